@@ -1,0 +1,81 @@
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+
+use bytes::Bytes;
+
+use super::Payload;
+use crate::driver::Block;
+
+/// Room for a payload, from [`Connection::buffer`](super::Connection::buffer).
+/// Write to it as a slice, then turn it into a [`Payload`] or [`Bytes`].
+pub struct Buffer(Memory);
+
+enum Memory {
+    Heap(Vec<u8>),
+    Registered(Registered),
+}
+
+struct Registered(Box<dyn Block>);
+
+impl AsRef<[u8]> for Registered {
+    fn as_ref(&self) -> &[u8] {
+        (*self.0).as_ref()
+    }
+}
+
+impl Buffer {
+    pub(super) fn new(block: Option<Box<dyn Block>>, len: usize) -> Self {
+        Self(
+            block.map_or_else(
+                || Memory::Heap(vec![0; len]),
+                |it| Memory::Registered(Registered(it)),
+            ),
+        )
+    }
+
+    /// Whether it lies in registered memory.
+    pub fn is_registered(&self) -> bool {
+        matches!(self.0, Memory::Registered(_))
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Memory::Heap(bytes) => bytes,
+            Memory::Registered(block) => block.as_ref(),
+        }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.0 {
+            Memory::Heap(bytes) => bytes,
+            Memory::Registered(Registered(block)) => (**block).as_mut(),
+        }
+    }
+}
+
+impl From<Buffer> for Bytes {
+    fn from(buffer: Buffer) -> Self {
+        match buffer.0 {
+            Memory::Heap(bytes) => bytes.into(),
+            Memory::Registered(block) => Bytes::from_owner(block),
+        }
+    }
+}
+
+impl From<Buffer> for Payload {
+    fn from(buffer: Buffer) -> Self {
+        Bytes::from(buffer).into()
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.len())
+    }
+}

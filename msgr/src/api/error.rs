@@ -1,0 +1,144 @@
+use std::io;
+use std::sync::Arc;
+
+use super::{EntityAddr, Message};
+
+/// Why a bind failed, or why a connection was interrupted or closed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The messenger could not listen.
+    #[error("cannot listen on {addr}: {cause}{}", bind_advice(cause))]
+    #[non_exhaustive]
+    Bind {
+        /// The address that was asked for.
+        addr: EntityAddr,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+    /// Nothing listens at the peer's address.
+    #[error("connection refused: check that the daemon runs and listens on that address")]
+    Refused,
+    /// The socket or the queue pair failed.
+    #[error("{0}")]
+    Io(Arc<io::Error>),
+    /// The peer closed the connection.
+    #[error("the peer closed the connection")]
+    PeerClosed,
+    /// The peer closed the connection before a session began.
+    #[error(
+        "the peer hung up during the handshake: check the address's nonce, and see the peer's log"
+    )]
+    HandshakeCut,
+    /// A deadline passed.
+    #[error("timed out {during}: check the peer and the network, or raise {option}")]
+    #[non_exhaustive]
+    TimedOut {
+        /// What was being waited for.
+        during: &'static str,
+        /// The option that sets the deadline.
+        option: &'static str,
+    },
+    /// A checksum did not match.
+    #[error("bad checksum in a frame's {0}: the network or a host's memory is corrupting data")]
+    Corrupt(&'static str),
+    /// The peer broke the protocol.
+    #[error("protocol violation: {0}")]
+    Protocol(String),
+    /// The peer and this messenger have no protocol, method or feature set in common.
+    #[error("{0}")]
+    Incompatible(String),
+    /// The peer went past a limit.
+    #[error("{what} of {found} is over the limit of {limit}: raise {option} if the peer is sound")]
+    #[non_exhaustive]
+    OverLimit {
+        /// What was measured.
+        what: &'static str,
+        /// What the peer asked for.
+        found: u64,
+        /// The most that is allowed.
+        limit: u64,
+        /// The option that sets the limit.
+        option: &'static str,
+    },
+    /// Another process answered than the one that was dialled.
+    #[error("wrong peer: {0}")]
+    WrongPeer(String),
+    /// RDMA cannot be used.
+    #[error("{0}")]
+    Rdma(String),
+    /// The peer restarted or dropped the session. Messages in flight may be lost.
+    #[error("the peer restarted or dropped the session")]
+    PeerReset,
+    /// This side called `mark_down`.
+    #[error("the connection was marked down")]
+    MarkedDown,
+    /// This side closed the connection or shut the messenger down.
+    #[error("the connection was shut down")]
+    Shutdown,
+    /// The handler panicked while it served this connection.
+    #[error("the handler panicked")]
+    HandlerPanicked,
+}
+
+impl Error {
+    pub(crate) fn protocol(what: impl Into<String>) -> Self {
+        Self::Protocol(what.into())
+    }
+
+    pub(crate) fn check_limit(
+        what: &'static str,
+        found: u64,
+        limit: u64,
+        option: &'static str,
+    ) -> Result<(), Self> {
+        if found > limit { Err(Self::OverLimit { what, found, limit, option }) } else { Ok(()) }
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::ConnectionRefused => Self::Refused,
+            io::ErrorKind::UnexpectedEof
+            | io::ErrorKind::ConnectionReset
+            | io::ErrorKind::BrokenPipe => Self::PeerClosed,
+            _ => Self::Io(Arc::new(error)),
+        }
+    }
+}
+
+fn bind_advice(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => {
+            "; stop the process that holds it, or use port 0 for a free one"
+        }
+        io::ErrorKind::AddrNotAvailable => "; use an address of this host (see `ip address`)",
+        io::ErrorKind::PermissionDenied => "; use a port above 1023",
+        _ => "",
+    }
+}
+
+/// Why a message was not queued. It hands the message back.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SendError {
+    /// The send queue is full. Only [`try_send`](super::Connection::try_send) gives this.
+    #[error("the send queue is full")]
+    Full(Box<Message>),
+    /// The message is larger than `ms_max_message_size`.
+    #[error("a message of {} bytes is over the limit: split it, or raise ms_max_message_size", .0.size())]
+    TooLarge(Box<Message>),
+    /// The connection has closed, for the given reason.
+    #[error("{1}")]
+    Closed(Box<Message>, Error),
+}
+
+impl SendError {
+    /// The message that was not queued.
+    pub fn into_message(self) -> Message {
+        match self {
+            Self::Full(message) | Self::TooLarge(message) | Self::Closed(message, _) => *message,
+        }
+    }
+}

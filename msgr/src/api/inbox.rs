@@ -1,0 +1,173 @@
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
+
+use super::{Connection, Event, Handler, Message};
+use crate::fair_queue::FairQueue;
+
+/// What an [`Inbox`] yields.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Received {
+    /// A message, and the connection that it came on.
+    Message(Connection, Message),
+    /// A change in a connection's state.
+    Event(Connection, Event),
+}
+
+/// A queue from a messenger to the embedder's own tasks or threads, by priority.
+///
+/// The policies' throttles bound it. Clones share the one queue.
+#[derive(Clone)]
+pub struct Inbox(Arc<Reader>);
+
+impl Inbox {
+    /// An inbox, and the handler that feeds it.
+    pub fn new() -> (impl Handler + use<>, Inbox) {
+        let shared = Arc::new(Shared::default());
+        (Feeder(shared.clone()), Inbox(Arc::new(Reader(shared))))
+    }
+
+    /// The next message or event. `None` once the messenger has shut down and the queue is empty.
+    pub async fn recv(&self) -> Option<Received> {
+        let shared = &self.0.0;
+        loop {
+            let filled = shared.tasks.notified();
+            {
+                let mut queue = shared.queue.lock();
+                let next = queue.pop();
+                if next.is_some() || queue.closed {
+                    return next;
+                }
+                queue.tasks_wait = true;
+            }
+            filled.await;
+        }
+    }
+
+    /// Like [`recv`](Self::recv), for a thread that runs no async code.
+    pub fn blocking_recv(&self) -> Option<Received> {
+        let shared = &self.0.0;
+        let mut queue = shared.queue.lock();
+        loop {
+            let next = queue.pop();
+            if next.is_some() || queue.closed {
+                return next;
+            }
+            shared.threads.wait(&mut queue);
+        }
+    }
+
+    /// The next message or event, if one is waiting.
+    pub fn try_recv(&self) -> Option<Received> {
+        self.0.0.queue.lock().pop()
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    tasks: Notify,
+    threads: Condvar,
+}
+
+impl Shared {
+    fn push(&self, received: Received) {
+        let mut queue = self.queue.lock();
+        if queue.closed {
+            return;
+        }
+        queue.push(received);
+        let tasks_wait = std::mem::take(&mut queue.tasks_wait);
+        drop(queue);
+        if tasks_wait {
+            self.tasks.notify_waiters();
+        }
+        self.threads.notify_one();
+    }
+}
+
+struct Feeder(Arc<Shared>);
+
+impl Handler for Feeder {
+    fn message(&self, connection: &Connection, message: Message) {
+        self.0.push(Received::Message(connection.clone(), message));
+    }
+
+    fn event(&self, connection: &Connection, event: Event) {
+        self.0.push(Received::Event(connection.clone(), event));
+    }
+}
+
+impl Drop for Feeder {
+    fn drop(&mut self) {
+        self.0.queue.lock().closed = true;
+        self.0.tasks.notify_waiters();
+        self.0.threads.notify_all();
+    }
+}
+
+struct Reader(Arc<Shared>);
+
+impl Drop for Reader {
+    /// Messages that nobody will read must not hold the throttle.
+    fn drop(&mut self) {
+        *self.0.queue.lock() = Queue { closed: true, ..Queue::default() };
+    }
+}
+
+/// Messages go by priority, within two rules. A connection's last event follows its messages.
+/// And nothing overtakes a reset, so that a peer's old session is done with before its new one.
+#[derive(Default)]
+struct Queue {
+    messages: FairQueue<Numbered>,
+    prompt_events: VecDeque<Numbered>,
+    final_events: VecDeque<Numbered>,
+    resets: VecDeque<u64>,
+    next_serial: u64,
+    tasks_wait: bool,
+    closed: bool,
+}
+
+struct Numbered {
+    serial: u64,
+    received: Received,
+}
+
+impl Queue {
+    fn push(&mut self, received: Received) {
+        let serial = self.next_serial;
+        self.next_serial += 1;
+        let entry = Numbered { serial, received };
+        match &entry.received {
+            Received::Message(_, message) => {
+                self.messages.push(message.priority, message.cost(), entry);
+            }
+            Received::Event(_, Event::Reset) => {
+                self.resets.push_back(serial);
+                self.final_events.push_back(entry);
+            }
+            Received::Event(_, Event::Closed(_)) => self.final_events.push_back(entry),
+            Received::Event(..) => self.prompt_events.push_back(entry),
+        }
+    }
+
+    fn pop(&mut self) -> Option<Received> {
+        let barrier = self.resets.front().copied().unwrap_or(u64::MAX);
+        let entry = if self.prompt_events.front().is_some_and(|event| event.serial < barrier) {
+            self.prompt_events.pop_front()
+        } else if let Some(event) = self.final_events.front()
+            && self.messages.heads().all(|message| message.serial > event.serial)
+        {
+            if event.serial == barrier {
+                self.resets.pop_front();
+            }
+            self.final_events.pop_front()
+        } else {
+            self.messages.pop_where(|message| message.serial < barrier)
+        };
+        entry.map(|entry| entry.received)
+    }
+}

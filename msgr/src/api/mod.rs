@@ -1,0 +1,28 @@
+//! The types that an embedder meets.
+
+mod addr;
+mod buffer;
+mod connection;
+mod counters;
+mod entity;
+mod error;
+mod handler;
+mod inbox;
+mod message;
+mod messenger;
+mod payload;
+mod policy;
+
+pub use addr::{AddrParseError, EntityAddr};
+pub use buffer::Buffer;
+pub use connection::{Connection, Transport};
+pub use counters::Counter;
+pub(crate) use counters::Counters;
+pub use entity::{EntityName, EntityType};
+pub use error::{Error, SendError};
+pub use handler::{Event, Handler};
+pub use inbox::{Inbox, Received};
+pub use message::{Message, Priority};
+pub use messenger::Messenger;
+pub use payload::Payload;
+pub use policy::{Policies, Policy};

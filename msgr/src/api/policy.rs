@@ -1,0 +1,95 @@
+use super::EntityType;
+
+/// What a messenger promises to one type of peer, under Ceph's names.
+///
+/// The side that accepts a connection decides whether its session is lossy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub(crate) lossy: bool,
+    /// Leaves it to the peer to dial again.
+    pub(crate) server: bool,
+    /// Dials again in a hurry only when there is something to send.
+    pub(crate) standby: bool,
+    pub(crate) throttle_bytes: usize,
+    pub(crate) throttle_messages: usize,
+}
+
+impl Policy {
+    const LOSSLESS: Self = Self {
+        lossy: false,
+        server: false,
+        standby: false,
+        throttle_bytes: 500 << 20,
+        throttle_messages: 65_536,
+    };
+
+    /// A fault closes the connection, and the embedder decides what to send again.
+    pub const fn lossy_client() -> Self {
+        Self { lossy: true, ..Self::LOSSLESS }
+    }
+
+    /// Serves lossy clients, and forgets each when its connection ends.
+    pub const fn stateless_server() -> Self {
+        Self { lossy: true, server: true, ..Self::LOSSLESS }
+    }
+
+    /// Keeps a client's session through faults, and waits for the client to return.
+    pub const fn stateful_server() -> Self {
+        Self { server: true, standby: true, ..Self::LOSSLESS }
+    }
+
+    /// Dials again after every fault, and replays what was not acknowledged.
+    pub const fn lossless_client() -> Self {
+        Self::LOSSLESS
+    }
+
+    /// One lossless session between equals, which either side may dial.
+    pub const fn lossless_peer() -> Self {
+        Self { standby: true, ..Self::LOSSLESS }
+    }
+
+    /// Limits the received messages that the embedder holds from all peers under this policy.
+    /// At either limit their connections stop reading. The defaults are 500 MiB and 65,536.
+    ///
+    /// A message larger than `bytes` passes alone.
+    #[must_use]
+    pub const fn throttle(self, bytes: usize, messages: usize) -> Self {
+        Self { throttle_bytes: bytes, throttle_messages: messages, ..self }
+    }
+}
+
+/// One value for each type of peer: a policy, or what a messenger builds from it.
+#[derive(Clone, Debug)]
+pub struct Policies<T = Policy> {
+    default: T,
+    by_type: Vec<(EntityType, T)>,
+}
+
+impl<T> Policies<T> {
+    /// The same value for every type.
+    pub fn new(default: T) -> Self {
+        Self { default, by_type: Vec::new() }
+    }
+
+    /// Replaces the value for the types that have none of their own.
+    pub fn set_default(&mut self, value: T) {
+        self.default = value;
+    }
+
+    /// Gives one type its own value.
+    pub fn set(&mut self, peer: EntityType, value: T) {
+        self.by_type.retain(|(kind, _)| *kind != peer);
+        self.by_type.push((peer, value));
+    }
+
+    pub(crate) fn get(&self, peer: EntityType) -> &T {
+        self.by_type.iter().find(|(kind, _)| *kind == peer).map_or(&self.default, |(_, own)| own)
+    }
+
+    pub(crate) fn map<U>(&self, build: impl Fn(&T) -> U) -> Policies<U> {
+        Policies {
+            default: build(&self.default),
+            by_type: self.by_type.iter().map(|(kind, value)| (*kind, build(value))).collect(),
+        }
+    }
+}

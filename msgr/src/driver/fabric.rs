@@ -1,0 +1,59 @@
+//! What a stack must supply to carry links over something faster than their sockets.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+use crate::Error;
+use crate::wire::Outgoing;
+
+/// A network that a link can move to once its peer has authenticated.
+#[async_trait]
+pub trait Fabric: Send + Sync + 'static {
+    /// Gets ready for links on this local address, or says why it cannot carry them.
+    async fn prepare(&self, local: IpAddr) -> Result<(), Error>;
+
+    /// Makes our end of a channel, for a link on this local address.
+    async fn open(&self, local: IpAddr) -> Result<Box<dyn Endpoint>, Error>;
+}
+
+/// One end of a channel that is not connected yet.
+#[async_trait]
+pub trait Endpoint: Send {
+    /// What the peer needs to know to reach it.
+    fn describe(&self) -> Bytes;
+
+    /// Connects it to the end that the peer described.
+    async fn connect(self: Box<Self>, peer: Bytes) -> Result<Box<dyn Channel>, Error>;
+}
+
+/// A reliable byte stream over a fabric. One task polls it.
+pub trait Channel: Send {
+    /// The next bytes, or [`Error::PeerClosed`] after the last. The reader has no use for fewer
+    /// than `wanted`.
+    fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>>;
+
+    /// Takes bytes from `out`, and is ready when none are left. It is also called with none, so
+    /// that the channel can keep house, and the task is woken when there is more to keep.
+    fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut Outgoing) -> Poll<Result<(), Error>>;
+
+    /// Tells the peer that no more bytes will come.
+    fn poll_finish(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
+
+    /// The memory that it can send from without a copy.
+    fn pool(&self) -> Option<Arc<dyn Pool>>;
+}
+
+/// Memory that a fabric's device can reach.
+pub trait Pool: Send + Sync {
+    /// A block of exactly `len` bytes, if there is room.
+    fn allocate(self: Arc<Self>, len: usize) -> Option<Box<dyn Block>>;
+}
+
+/// Bytes that go back to their pool on drop.
+pub trait Block: AsRef<[u8]> + AsMut<[u8]> + Send + Sync {}
+
+impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + Sync> Block for T {}

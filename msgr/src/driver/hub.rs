@@ -1,0 +1,160 @@
+//! What all of one messenger's tasks share, and the registry of its sessions.
+
+use std::fmt::Display;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use dashmap::{DashMap, Entry};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
+
+use super::accept::{self, Offer};
+use super::mailbox::Mailbox;
+use super::socket::Detached;
+use super::task::SessionTask;
+use super::workers::Spawner;
+use super::{Fabric, Parts};
+use crate::engine::{Local, Session};
+use crate::throttle::Throttle;
+use crate::wire::banner;
+use crate::{
+    Connection, Counter, Counters, EntityAddr, EntityType, Error, Handler, Policies, Policy,
+};
+
+pub(super) struct Hub {
+    pub local: Arc<Local>,
+    pub fabric: Option<Arc<dyn Fabric>>,
+    pub counters: Counters,
+    pub spawner: Spawner,
+    pub handshakes: Arc<Semaphore>,
+    /// Turns true at shutdown. Every task holds a receiver, so it also tells when all have ended.
+    pub stopping: watch::Sender<bool>,
+    policies: Policies<(Policy, Arc<Throttle>)>,
+    handler: Mutex<Option<Arc<dyn Handler>>>,
+    all: DashMap<u64, Connection>,
+    /// The sessions that a later link or a later call must find again. That leaves out the
+    /// lossy ones that peers began.
+    by_addr: DashMap<EntityAddr, Connection>,
+}
+
+impl Hub {
+    pub fn new(parts: Parts, fabric: Option<Arc<dyn Fabric>>) -> Arc<Self> {
+        let handshakes = Arc::new(Semaphore::new(parts.settings.max_handshakes as usize));
+        let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        let mut local = Local::new(parts.name, parts.settings, random() as u32, clock);
+        if fabric.is_some() {
+            local.banner.supported |= banner::UPGRADE;
+            if local.settings.require_fabric {
+                local.banner.required |= banner::UPGRADE;
+            }
+        }
+        Arc::new(Self {
+            local: Arc::new(local),
+            fabric,
+            counters: Counters::default(),
+            spawner: parts.workers.spawner.clone(),
+            handshakes,
+            stopping: watch::Sender::new(false),
+            policies: parts.policies.map(|policy| {
+                (*policy, Throttle::new(policy.throttle_bytes, policy.throttle_messages))
+            }),
+            handler: Mutex::new(Some(parts.handler)),
+            all: DashMap::new(),
+            by_addr: DashMap::new(),
+        })
+    }
+
+    pub fn connections(&self) -> Vec<Connection> {
+        let mut all: Vec<_> = self.all.iter().map(|entry| entry.clone()).collect();
+        all.sort_unstable_by_key(Connection::id);
+        all
+    }
+
+    /// The session with this peer, which is begun if there is none.
+    pub fn dial(self: &Arc<Self>, peer: (EntityType, EntityAddr)) -> Connection {
+        let entry = self.by_addr.entry(peer.1);
+        if let Entry::Occupied(existing) = &entry
+            && !existing.get().is_closed()
+        {
+            return existing.get().clone();
+        }
+        let connection = self.new_connection(peer);
+        entry.insert(connection.clone());
+        let policy = self.policies.get(peer.0).0;
+        let session = Session::dial(self.local.clone(), policy, peer, random(), Instant::now());
+        self.run(&connection, session, None);
+        connection
+    }
+
+    /// Brings a peer's link to its session, which is begun if there is none.
+    pub fn route(self: &Arc<Self>, mut offer: Offer) {
+        let peer = (offer.applicant.peer_type(), offer.applicant.peer_addr());
+        let policy = self.policies.get(peer.0).0;
+        let entry = (!policy.lossy).then(|| self.by_addr.entry(peer.1));
+        if let Some(Entry::Occupied(existing)) = &entry {
+            let Some(back) = existing.get().0.offer(offer) else { return };
+            offer = back;
+        }
+        let Offer { applicant, socket, slot } = offer;
+        match Session::accept(self.local.clone(), policy, applicant, random(), Instant::now()) {
+            Ok(session) => {
+                let connection = self.new_connection(peer);
+                drop(entry.map(|entry| entry.insert(connection.clone())));
+                self.run(&connection, session, Some(socket));
+            }
+            Err(incoming) => accept::go_on(self, incoming, socket, slot),
+        }
+    }
+
+    fn new_connection(&self, peer: (EntityType, EntityAddr)) -> Connection {
+        Connection(Arc::new(Mailbox::new(peer, &self.local.settings)))
+    }
+
+    fn run(self: &Arc<Self>, connection: &Connection, session: Session, socket: Option<Detached>) {
+        self.all.insert(connection.id(), connection.clone());
+        // Read after the insert: a shutdown either finds the connection or has taken the handler.
+        let handler = self.handler.lock().clone().unwrap_or_else(|| {
+            connection.0.abort(Error::Shutdown);
+            Arc::new(|_: &Connection, _| ())
+        });
+        let throttle = self.policies.get(connection.peer_type()).1.clone();
+        let task = SessionTask::new(self.clone(), connection.clone(), session, handler, throttle);
+        self.spawner.spawn_session(task.run(socket));
+    }
+
+    pub fn forget(&self, connection: &Connection) {
+        self.by_addr.remove_if(&connection.peer_addr(), |_, entry| entry == connection);
+        self.all.remove(&connection.id());
+    }
+
+    /// Stops listening and refuses new sessions. Gives the ones that are left to end.
+    pub fn stop(&self) -> Vec<Connection> {
+        self.stopping.send_replace(true);
+        let handler = self.handler.lock().take();
+        drop(handler);
+        self.connections()
+    }
+
+    /// Logs and counts a link's fault.
+    pub fn report(&self, peer: impl Display, error: &Error) {
+        let counter = match error {
+            Error::OverLimit { .. } => Some(Counter::OverLimit),
+            Error::TimedOut { .. } => Some(Counter::Timeouts),
+            Error::Corrupt(_) => Some(Counter::CorruptFrames),
+            Error::Protocol(_) | Error::Incompatible(_) | Error::WrongPeer(_) => {
+                Some(Counter::ProtocolErrors)
+            }
+            Error::HandlerPanicked => Some(Counter::HandlerPanics),
+            Error::Io(_) | Error::Rdma(_) => None,
+            _ => return tracing::debug!("{peer}: {error}"),
+        };
+        counter.into_iter().for_each(|counter| self.counters.add(counter));
+        tracing::warn!("{peer}: {error}");
+    }
+}
+
+/// Seeded by the kernel, so that two processes which start at once still differ.
+fn random() -> u64 {
+    RandomState::new().hash_one(())
+}

@@ -1,0 +1,21 @@
+//! Runs the engine: one task for each listener, handshake and session, on a `msgr-worker-N`.
+
+mod accept;
+mod admission;
+mod fabric;
+mod hub;
+pub(crate) mod mailbox;
+mod pipe;
+mod read_buffer;
+mod socket;
+mod stack;
+mod task;
+mod upgrade;
+mod workers;
+
+pub use fabric::{Block, Channel, Endpoint, Fabric, Pool};
+pub use read_buffer::ReadBuffer;
+pub use stack::{Parts, PosixStack, Stack};
+pub use workers::Workers;
+
+type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;

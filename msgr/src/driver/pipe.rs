@@ -1,0 +1,100 @@
+//! A link's byte stream: its socket at first, and then perhaps a fabric's channel.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::Bytes;
+
+use super::socket::Socket;
+use super::{Channel, Pool};
+use crate::Error;
+use crate::wire::Outgoing;
+
+pub(super) struct Pipe {
+    /// It stays open beside a channel, since only a socket tells of the peer's death.
+    socket: Socket,
+    moved: Option<Box<Moved>>,
+}
+
+/// Writes go to the channel. Each direction moves on its own, at a frame that says so.
+struct Moved {
+    channel: Box<dyn Channel>,
+    left_for_socket: Outgoing,
+    reads_too: bool,
+}
+
+impl Pipe {
+    pub fn new(socket: Socket) -> Self {
+        Self { socket, moved: None }
+    }
+
+    /// What is in `out` now is the last to go over the socket.
+    pub fn move_writes(&mut self, channel: Box<dyn Channel>, out: &mut Outgoing) {
+        let left_for_socket = std::mem::take(out);
+        self.moved = Some(Box::new(Moved { channel, left_for_socket, reads_too: false }));
+    }
+
+    pub fn pool(&self) -> Option<Arc<dyn Pool>> {
+        self.moved.as_ref()?.channel.pool()
+    }
+
+    pub fn move_reads(&mut self) {
+        if let Some(moved) = &mut self.moved {
+            moved.reads_too = true;
+        }
+    }
+
+    pub fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>> {
+        let Some(moved) = self.moved.as_mut().filter(|moved| moved.reads_too) else {
+            return self.socket.poll_read(cx, wanted);
+        };
+        if let Poll::Ready(read) = moved.channel.poll_read(cx, wanted) {
+            return Poll::Ready(read);
+        }
+        ready!(self.socket.poll_read(cx, 0))?;
+        Poll::Ready(Err(Error::protocol("bytes came over TCP after the switch to RDMA")))
+    }
+
+    /// Ready once `out` is empty.
+    pub fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        out: &mut Outgoing,
+    ) -> Poll<Result<(), Error>> {
+        let Some(moved) = &mut self.moved else { return self.socket.poll_write(cx, out) };
+        ready!(self.socket.poll_write(cx, &mut moved.left_for_socket))?;
+        moved.channel.poll_write(cx, out)
+    }
+
+    /// Writes as much as goes at once, before the pipe is dropped.
+    pub fn write_last_words(&mut self, out: &mut Outgoing) {
+        let _ = self.poll_write(&mut Context::from_waker(Waker::noop()), out);
+    }
+
+    /// Ends our direction, and waits for the peer to close. Closing first could reset the
+    /// stream before the peer has read all of it.
+    pub async fn finish(&mut self) -> Result<(), Error> {
+        poll_fn(|cx| self.poll_write(cx, &mut Outgoing::default())).await?;
+        match &mut self.moved {
+            Some(moved) => poll_fn(|cx| moved.channel.poll_finish(cx)).await?,
+            None => self.socket.finish()?,
+        }
+        poll_fn(|cx| self.poll_peer_closed(cx)).await
+    }
+
+    /// Discards what still arrives, so that the peer isn't held up.
+    fn poll_peer_closed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if let Some(moved) = &mut self.moved {
+            while let Poll::Ready(Ok(_)) = moved.channel.poll_read(cx, 0) {}
+            let _ = moved.channel.poll_write(cx, &mut Outgoing::default());
+        }
+        loop {
+            match ready!(self.socket.poll_read(cx, 0)) {
+                Ok(_) => {}
+                Err(Error::PeerClosed) => return Poll::Ready(Ok(())),
+                Err(error) => return Poll::Ready(Err(error)),
+            }
+        }
+    }
+}

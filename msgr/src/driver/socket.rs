@@ -1,0 +1,95 @@
+//! The TCP transport.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown};
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::TcpStream;
+
+use super::ReadBuffer;
+use crate::Error;
+use crate::engine::Ends;
+use crate::wire::Outgoing;
+
+/// Enough for all that a link frames ahead, in messages of 4 KiB.
+const SLICES_PER_WRITE: usize = 128;
+
+pub(super) struct Socket {
+    stream: TcpStream,
+    buffer: ReadBuffer,
+}
+
+/// A socket on its way from one worker to another.
+pub(super) struct Detached(std::net::TcpStream);
+
+impl Socket {
+    pub async fn dial(addr: SocketAddr) -> Result<(Self, Ends), Error> {
+        let (socket, ends) = Self::new(TcpStream::connect(addr).await?)?;
+        // TCP lets a socket connect to itself, if it draws the port of a daemon that is down.
+        if ends.local == ends.remote { Err(Error::Refused) } else { Ok((socket, ends)) }
+    }
+
+    pub fn new(stream: TcpStream) -> io::Result<(Self, Ends)> {
+        stream.set_nodelay(true)?;
+        let plain = |addr: SocketAddr| SocketAddr::new(addr.ip().to_canonical(), addr.port());
+        let ends = Ends { local: plain(stream.local_addr()?), remote: plain(stream.peer_addr()?) };
+        Ok((Self { stream, buffer: ReadBuffer::default() }, ends))
+    }
+
+    pub fn detach(self) -> io::Result<Detached> {
+        self.stream.into_std().map(Detached)
+    }
+
+    pub fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>> {
+        // Asked first, so that a turn with nothing to read doesn't touch the buffers.
+        ready!(self.stream.poll_read_ready(cx))?;
+        self.buffer.poll_fill(wanted, |chunk| {
+            // Unlike `try_read_buf`, this takes a short read as proof that no more is there.
+            match ready!(pin!(self.stream.read_buf(chunk)).poll(cx))? {
+                0 => Poll::Ready(Err(Error::PeerClosed)),
+                _ => Poll::Ready(Ok(())),
+            }
+        })
+    }
+
+    /// Ready once `out` is empty.
+    pub fn poll_write(&self, cx: &mut Context<'_>, out: &mut Outgoing) -> Poll<Result<(), Error>> {
+        while !out.is_empty() {
+            ready!(self.stream.poll_write_ready(cx))?;
+            match self.stream.try_io(Interest::WRITABLE, || self.send(out)) {
+                Ok(sent) => out.advance(sent),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Poll::Ready(Err(error.into())),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn send(&self, out: &Outgoing) -> io::Result<usize> {
+        let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
+        let mut count = 0;
+        for (slot, slice) in slices.iter_mut().zip(out.slices()) {
+            *slot = IoSlice::new(slice);
+            count += 1;
+        }
+        // `writev` would raise SIGPIPE, which the embedder may not ignore.
+        let (control, flags) = (&mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL);
+        Ok(rustix::net::sendmsg(&self.stream, &slices[..count], control, flags)?)
+    }
+
+    /// Tells the peer that no more bytes will come.
+    pub fn finish(&self) -> Result<(), Error> {
+        rustix::net::shutdown(&self.stream, Shutdown::Write).map_err(|_| Error::PeerClosed)
+    }
+}
+
+impl Detached {
+    /// Makes it a socket of the current worker.
+    pub fn attach(self) -> io::Result<Socket> {
+        Ok(Socket { stream: TcpStream::from_std(self.0)?, buffer: ReadBuffer::default() })
+    }
+}

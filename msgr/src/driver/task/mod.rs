@@ -1,0 +1,200 @@
+//! The task that runs one session.
+
+mod stream;
+mod voice;
+
+use std::future::poll_fn;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use tokio::sync::watch;
+use tokio::time::Sleep;
+
+use self::stream::Stream;
+use self::voice::Voice;
+use super::accept::{self, Offer};
+use super::admission::Admission;
+use super::hub::Hub;
+use super::mailbox::Mail;
+use super::socket::Detached;
+use crate::engine::{Action, Session, Verdict};
+use crate::throttle::Throttle;
+use crate::{Connection, Error, Event, Handler};
+
+/// The turns, each of one read and one write, that a session takes before its neighbours do.
+const TURNS_IN_A_ROW: usize = 8;
+
+const LINGER_TIMEOUT: Error =
+    Error::TimedOut { during: "waiting for the peer to close", option: "ms_close_timeout" };
+
+pub(super) struct SessionTask {
+    session: Session,
+    stream: Stream,
+    admission: Admission,
+    mail: Mail,
+    /// Links that belong to the peer's next session, which begins once this one has ended.
+    successors: Vec<Offer>,
+    /// The last event, once it is known.
+    ending: Option<Event>,
+    voice: Voice,
+    _running: watch::Receiver<bool>,
+}
+
+/// Breaks with the session's last event.
+type Flow<T = ()> = ControlFlow<Event, T>;
+
+impl SessionTask {
+    pub fn new(
+        hub: Arc<Hub>,
+        connection: Connection,
+        session: Session,
+        handler: Arc<dyn Handler>,
+        throttle: Arc<Throttle>,
+    ) -> Box<Self> {
+        Box::new(Self {
+            session,
+            stream: Stream::None,
+            admission: Admission::new(throttle),
+            mail: Mail::default(),
+            successors: Vec::new(),
+            ending: None,
+            _running: hub.stopping.subscribe(),
+            voice: Voice::new(hub, connection, handler),
+        })
+    }
+
+    pub async fn run(mut self: Box<Self>, accepted: Option<Detached>) {
+        if let Some(socket) = accepted {
+            self.stream.adopt(socket, &mut self.session, Instant::now());
+        }
+        let mut timer = pin!(tokio::time::sleep_until(tokio::time::Instant::now()));
+        let ending = loop {
+            match poll_fn(|cx| self.poll_turns(cx, timer.as_mut())).await {
+                Continue(()) => tokio::task::yield_now().await,
+                Break(ending) => break ending,
+            }
+        };
+        self.admission.withdraw();
+        self.ending = Some(match (ending, self.stream.pipe()) {
+            (Event::Closed(Error::Shutdown), Some(pipe)) if self.session.link().is_some() => {
+                let limit = self.voice.hub.local.settings.close_timeout;
+                let finished = tokio::time::timeout(limit, Box::pin(pipe.finish())).await;
+                Event::Closed(
+                    finished.unwrap_or(Err(LINGER_TIMEOUT)).err().unwrap_or(Error::Shutdown),
+                )
+            }
+            (ending, _) => ending,
+        });
+    }
+
+    fn poll_turns(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Flow> {
+        for _ in 0..TURNS_IN_A_ROW {
+            match self.turn(cx) {
+                Break(ending) => return Poll::Ready(Break(ending)),
+                Continue(true) => {}
+                Continue(false) if self.is_due(cx, timer.as_mut()) => {}
+                Continue(false) if self.voice.mailbox().sleep(cx.waker()) => return Poll::Pending,
+                Continue(false) => {}
+            }
+        }
+        Poll::Ready(Continue(()))
+    }
+
+    /// Says whether another turn may find more to do.
+    fn turn(&mut self, cx: &mut Context<'_>) -> Flow<bool> {
+        let now = Instant::now();
+        self.open_mail(now)?;
+        self.act(cx, now)?;
+        self.stream.follow(cx, &mut self.session, &self.voice, now);
+        let mut busy = self.stream.read(cx, &mut self.session, &self.voice, now);
+        self.act(cx, now)?;
+        // The handler's replies to this read leave in one write.
+        self.open_mail(now)?;
+        busy |= self.stream.poll_upgrade(cx, &mut self.session, &self.voice, now);
+        busy |= self.session.flush(now);
+        busy |= self.stream.write(cx, &mut self.session, &self.voice, now);
+        let released = self.session.take_released();
+        busy |= released != [0, 0] && self.voice.mailbox().release(released);
+        Continue(busy || !self.stream.fits(&self.session))
+    }
+
+    fn open_mail(&mut self, now: Instant) -> Flow {
+        self.voice.mailbox().collect(&mut self.mail);
+        if let Some(reason) = self.mail.abort.take() {
+            self.stream = Stream::None;
+            return Break(Event::Closed(reason));
+        }
+        for (message, account) in self.mail.messages.drain(..) {
+            self.session.send(message, account);
+        }
+        if std::mem::take(&mut self.mail.close) {
+            self.session.close(now);
+        }
+        for offer in std::mem::take(&mut self.mail.offers) {
+            self.consider(offer, now);
+        }
+        Continue(())
+    }
+
+    fn consider(&mut self, Offer { applicant, socket, slot }: Offer, now: Instant) {
+        match self.session.offer(applicant, now) {
+            Verdict::Taken => self.stream.adopt(socket, &mut self.session, now),
+            Verdict::Answered(incoming) => accept::go_on(&self.voice.hub, incoming, socket, slot),
+            Verdict::Superseded(applicant) => {
+                self.successors.push(Offer { applicant, socket, slot })
+            }
+            Verdict::Stale => {}
+        }
+    }
+
+    /// Does all that the session calls for.
+    fn act(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
+        loop {
+            if !self.session.awaits_admission() {
+                self.admission.withdraw();
+            } else if let Poll::Ready(permit) =
+                self.admission.poll(cx, &self.voice.hub, self.voice.mailbox())
+            {
+                self.session.admit(permit);
+            }
+            match self.session.poll(now) {
+                Some(Action::Announce(size)) => self.admission.announce(size),
+                Some(Action::Deliver(message)) => self.voice.deliver(message),
+                Some(Action::Event(event)) if event.is_final() => return Break(event),
+                Some(Action::Event(event)) => {
+                    if !matches!(event, Event::Interrupted(_)) {
+                        self.stream.opened(&mut self.session, &self.voice);
+                    }
+                    self.voice.tell(event);
+                }
+                Some(Action::Upgrade(step)) => {
+                    self.stream.hear(step, &mut self.session, &self.voice, now);
+                }
+                None => return Continue(()),
+            }
+        }
+    }
+
+    /// Whether the session's deadline has passed. The timer is only ever moved forward when it
+    /// fires, since deadlines recede with every message and moving one takes a lock.
+    fn is_due(&self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> bool {
+        let Some(deadline) = self.session.deadline().map(Into::into) else { return false };
+        if timer.is_elapsed() || deadline < timer.deadline() {
+            timer.as_mut().reset(deadline);
+        }
+        timer.poll(cx).is_ready()
+    }
+}
+
+impl Drop for SessionTask {
+    /// Here, so that the embedder also hears of a session whose worker is stopped under it.
+    fn drop(&mut self) {
+        self.stream = Stream::None;
+        let left = self.voice.end(self.ending.take().unwrap_or(Event::Closed(Error::MarkedDown)));
+        let offers = self.successors.drain(..).chain(self.mail.offers.drain(..)).chain(left);
+        offers.for_each(|offer| self.voice.hub.route(offer));
+    }
+}

@@ -1,0 +1,194 @@
+//! Keeps a session supplied with the byte stream that it needs, and moves bytes between them.
+
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use super::voice::Voice;
+use crate::driver::BoxFuture;
+use crate::driver::pipe::Pipe;
+use crate::driver::socket::{Detached, Socket};
+use crate::driver::upgrade::{Outcome, Upgrader};
+use crate::engine::{Ends, Need, Session};
+use crate::wire::upgrade::Upgrade;
+use crate::{Counter, Error};
+
+pub(super) enum Stream {
+    None,
+    Dialling { attempt: u64, socket: BoxFuture<Result<(Socket, Ends), Error>> },
+    Up { pipe: Pipe, dialled: bool, upgrader: Option<Box<Upgrader>> },
+}
+
+impl Stream {
+    fn up(socket: Socket, dialled: bool) -> Self {
+        Self::Up { pipe: Pipe::new(socket), dialled, upgrader: None }
+    }
+
+    /// Takes the socket of a link that the session has just accepted.
+    pub fn adopt(&mut self, socket: Detached, session: &mut Session, now: Instant) {
+        match socket.attach() {
+            Ok(socket) => *self = Self::up(socket, false),
+            Err(error) => self.fail(error.into(), session, now),
+        }
+    }
+
+    pub fn pipe(&mut self) -> Option<&mut Pipe> {
+        if let Self::Up { pipe, .. } = self { Some(pipe) } else { None }
+    }
+
+    pub fn fits(&self, session: &Session) -> bool {
+        match self {
+            Self::None => session.need() == Need::Nothing,
+            Self::Dialling { attempt, .. } => session.need() == Need::Dial(*attempt),
+            Self::Up { .. } => session.need() == Need::Keep,
+        }
+    }
+
+    /// Drops or dials, as the session needs.
+    pub fn follow(
+        &mut self,
+        cx: &mut Context<'_>,
+        session: &mut Session,
+        voice: &Voice,
+        now: Instant,
+    ) {
+        if !self.fits(session) {
+            *self = Self::None;
+            if let Need::Dial(attempt) = session.need() {
+                let socket = Box::pin(Socket::dial(voice.mailbox().peer_addr.socket()));
+                *self = Self::Dialling { attempt, socket };
+                voice.dialling();
+            }
+        }
+        if let Self::Dialling { socket, .. } = self
+            && let Poll::Ready(dialled) = socket.as_mut().poll(cx)
+        {
+            match dialled {
+                Ok((socket, ends)) => {
+                    *self = Self::up(socket, true);
+                    session.dialled(ends);
+                }
+                Err(error) => self.fail(error, session, now),
+            }
+        }
+    }
+
+    /// Reads once. Says whether anything came of it.
+    pub fn read(
+        &mut self,
+        cx: &mut Context<'_>,
+        session: &mut Session,
+        voice: &Voice,
+        now: Instant,
+    ) -> bool {
+        let wants_input = session.wants_input();
+        let (Some(pipe), Some(link), true) = (self.pipe(), session.link(), wants_input) else {
+            return false;
+        };
+        let Poll::Ready(read) = pipe.poll_read(cx, link.data_wanted()) else { return false };
+        match read.and_then(|bytes| inject_failure(voice).map(|()| bytes)) {
+            Ok(bytes) => link.feed(bytes),
+            Err(error) => self.fail(error, session, now),
+        }
+        true
+    }
+
+    /// Writes the link's output. Says whether the session may have more as a result.
+    pub fn write(
+        &mut self,
+        cx: &mut Context<'_>,
+        session: &mut Session,
+        voice: &Voice,
+        now: Instant,
+    ) -> bool {
+        let (Some(pipe), Some(link)) = (self.pipe(), session.link()) else { return false };
+        let before = link.output().len();
+        let written = pipe.poll_write(cx, link.output());
+        let progress = link.output().len() < before;
+        let outcome = match written {
+            Poll::Ready(Err(error)) => Err(error),
+            _ if progress => inject_failure(voice),
+            _ => return false,
+        };
+        outcome.unwrap_or_else(|error| self.fail(error, session, now));
+        true
+    }
+
+    /// The link has come into service, so it can move to the fabric if both sides have one.
+    pub fn opened(&mut self, session: &mut Session, voice: &Voice) {
+        let peer = session.peer();
+        let (Self::Up { dialled, upgrader, .. }, Some(link)) = (self, session.link()) else {
+            return voice.linked(peer, true);
+        };
+        let fabric = voice.hub.fabric.clone();
+        let upgrades = fabric.is_some() && link.can_upgrade();
+        voice.linked(peer, upgrades && *dialled);
+        match fabric {
+            Some(fabric) if upgrades => {
+                let (ip, timeout) =
+                    (link.ends().local.ip(), voice.hub.local.settings.upgrade_timeout);
+                *upgrader = Some(Box::new(Upgrader::new(fabric, ip, timeout, *dialled)));
+            }
+            Some(_) => voice.upgraded(Err("the peer does not offer osd-net's RDMA".into())),
+            None => {}
+        }
+    }
+
+    /// Says whether an attempt ended.
+    pub fn poll_upgrade(
+        &mut self,
+        cx: &mut Context<'_>,
+        session: &mut Session,
+        voice: &Voice,
+        now: Instant,
+    ) -> bool {
+        if let (Self::Up { pipe, upgrader: Some(upgrader), .. }, Some(link)) =
+            (&mut *self, session.link())
+            && let Poll::Ready(outcome) = upgrader.poll(cx, link, pipe)
+        {
+            self.settle(outcome, session, voice, now);
+            return true;
+        }
+        false
+    }
+
+    pub fn hear(&mut self, step: Upgrade, session: &mut Session, voice: &Voice, now: Instant) {
+        if let (Self::Up { pipe, upgrader: Some(upgrader), .. }, Some(link)) =
+            (&mut *self, session.link())
+        {
+            match upgrader.hear(step, link, pipe) {
+                Ok(Some(outcome)) => self.settle(outcome, session, voice, now),
+                Ok(None) => {}
+                Err(error) => self.fail(error, session, now),
+            }
+        }
+    }
+
+    fn settle(&mut self, outcome: Outcome, session: &mut Session, voice: &Voice, now: Instant) {
+        let (Some(pipe), Some(link)) = (self.pipe(), session.link()) else { return };
+        match outcome {
+            Err(reason) if link.must_upgrade => {
+                pipe.write_last_words(link.output());
+                self.fail(Error::Rdma(format!("RDMA is required, but {reason}")), session, now);
+            }
+            outcome => {
+                link.must_upgrade = false;
+                voice.upgraded(outcome);
+            }
+        }
+    }
+
+    fn fail(&mut self, error: Error, session: &mut Session, now: Instant) {
+        *self = Self::None;
+        session.link_failed(error, now);
+    }
+}
+
+/// Fails one in `ms_inject_socket_failures` reads and writes.
+fn inject_failure(voice: &Voice) -> Result<(), Error> {
+    let one_in = voice.hub.local.settings.inject_socket_failures;
+    if one_in == 0 || fastrand::u64(..one_in) != 0 {
+        return Ok(());
+    }
+    voice.hub.counters.add(Counter::InjectedFailures);
+    Err(std::io::Error::other("a failure injected by ms_inject_socket_failures").into())
+}

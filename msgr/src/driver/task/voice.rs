@@ -1,0 +1,114 @@
+//! All that a session's task tells the embedder: handler calls, status, logs and counts.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::driver::accept::Offer;
+use crate::driver::hub::Hub;
+use crate::driver::mailbox::{Mailbox, Phase};
+use crate::driver::upgrade::Outcome;
+use crate::engine::Peer;
+use crate::{Connection, Counter, Error, Event, Handler, Message, Transport};
+
+pub(super) struct Voice {
+    pub hub: Arc<Hub>,
+    connection: Connection,
+    handler: Arc<dyn Handler>,
+}
+
+impl Voice {
+    pub fn new(hub: Arc<Hub>, connection: Connection, handler: Arc<dyn Handler>) -> Self {
+        Self { hub, connection, handler }
+    }
+
+    pub fn mailbox(&self) -> &Mailbox {
+        &self.connection.0
+    }
+
+    pub fn deliver(&self, message: Message) {
+        if !self.mailbox().is_aborted() {
+            self.call(|handler, connection| handler.message(connection, message));
+        }
+    }
+
+    pub fn tell(&self, event: Event) {
+        match &event {
+            Event::Connected | Event::Accepted => self.hub.counters.add(Counter::Sessions),
+            Event::Resumed => self.hub.counters.add(Counter::Reconnects),
+            Event::Reset => {
+                self.hub.counters.add(Counter::Resets);
+                tracing::info!("{}: {}", self.peer(), Error::PeerReset);
+            }
+            Event::Interrupted(error) => {
+                self.hub.report(self.peer(), error);
+                self.mailbox().update(|status| {
+                    status.phase = match status.phase {
+                        Phase::Ready => Phase::Linking,
+                        _ => Phase::Failing(error.clone()),
+                    }
+                });
+            }
+            Event::Closed(reason) => self.hub.report(self.peer(), reason),
+        }
+        self.call(|handler, connection| handler.event(connection, event));
+    }
+
+    pub fn dialling(&self) {
+        self.mailbox().update(|status| status.phase = Phase::Linking);
+    }
+
+    /// A link has come into service. It is not ready yet if it is about to move.
+    pub fn linked(&self, peer: Option<Peer>, will_move: bool) {
+        self.mailbox().update(|status| {
+            status.peer = peer;
+            (status.transport, status.pool) = (Transport::Tcp, None);
+            status.phase = if will_move { Phase::Linking } else { Phase::Ready };
+        });
+    }
+
+    pub fn upgraded(&self, outcome: Outcome) {
+        let pool = outcome.as_ref().ok().and_then(|pool| pool.as_ref().map(Arc::downgrade));
+        let fallback = outcome.err();
+        match &fallback {
+            None => self.hub.counters.add(Counter::RdmaUpgrades),
+            // A retry that fails in the same way is no news.
+            Some(_) if fallback == self.connection.fallback_reason() => {}
+            Some(reason) => {
+                self.hub.counters.add(Counter::RdmaFallbacks);
+                tracing::warn!("{} stays on TCP: {reason}", self.peer());
+            }
+        }
+        self.mailbox().update(|status| {
+            status.transport = if fallback.is_none() { Transport::Rdma } else { Transport::Tcp };
+            (status.fallback, status.pool) = (fallback, pool);
+            status.phase = Phase::Ready;
+        });
+    }
+
+    /// Tells the last event. Gives the links that were waiting for the session, which are only
+    /// let go now so that their own session's events come after it.
+    pub fn end(&self, event: Event) -> Vec<Offer> {
+        let reason =
+            if let Event::Closed(reason) = &event { reason.clone() } else { Error::PeerReset };
+        self.mailbox().abort(reason.clone());
+        self.tell(event);
+        self.hub.forget(&self.connection);
+        let offers = self.mailbox().seal().offers;
+        self.mailbox().update(|status| status.phase = Phase::Ended(reason));
+        offers
+    }
+
+    fn call(&self, call: impl FnOnce(&dyn Handler, &Connection)) {
+        if catch_unwind(AssertUnwindSafe(|| call(&*self.handler, &self.connection))).is_err() {
+            self.mailbox().abort(Error::HandlerPanicked);
+        }
+    }
+
+    fn peer(&self) -> String {
+        let addr = self.connection.peer_addr();
+        match self.connection.peer_name() {
+            Some(name) => format!("{name} at {addr}"),
+            None => addr.to_string(),
+        }
+    }
+}

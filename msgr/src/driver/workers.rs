@@ -1,0 +1,83 @@
+use std::io;
+use std::sync::Arc;
+
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+
+use crate::thread::{self, Name, Thread};
+
+/// The `msgr-worker-N` threads, which a process's messengers share.
+/// They are joined when the last clone is dropped.
+#[derive(Clone)]
+pub struct Workers {
+    pub(super) spawner: Spawner,
+    _threads: Arc<[Running]>,
+}
+
+/// The fields drop in order: the signal to stop, then the join.
+struct Running {
+    _stop: oneshot::Sender<()>,
+    _thread: Thread,
+}
+
+impl Workers {
+    /// Starts `count` workers, and at least one. They are pinned to `cpus` in turn, if any.
+    pub fn start(count: usize, cpus: &[usize]) -> io::Result<Self> {
+        let mut cpus = cpus.iter().copied().cycle();
+        let started: Vec<_> =
+            (0..count.max(1)).map(|_| start_one(cpus.next())).collect::<io::Result<_>>()?;
+        let (workers, threads): (Vec<_>, Vec<_>) = started.into_iter().unzip();
+        Ok(Self { spawner: Spawner(workers.into()), _threads: threads.into() })
+    }
+}
+
+fn start_one(cpu: Option<usize>) -> io::Result<(Worker, Running)> {
+    let (stop, stopped) = oneshot::channel();
+    let (report, started) = std::sync::mpsc::channel();
+    let thread = thread::spawn(Name::Numbered("msgr-worker"), "worker", move || {
+        // Made here, since a runtime can't be dropped inside the embedder's if the spawn fails.
+        let pinned = cpu.map_or(Ok(()), thread::pin_to);
+        match pinned.and_then(|()| Builder::new_current_thread().enable_all().build()) {
+            Ok(runtime) => {
+                let _ = report.send(Ok(runtime.handle().clone()));
+                let _ = runtime.block_on(stopped);
+            }
+            Err(error) => _ = report.send(Err(error)),
+        }
+    })?;
+    let runtime = started.recv().map_err(io::Error::other)??;
+    Ok((Worker { runtime, sessions: Arc::new(()) }, Running { _stop: stop, _thread: thread }))
+}
+
+/// Starts tasks on the workers without keeping them alive.
+#[derive(Clone)]
+pub(super) struct Spawner(Arc<[Worker]>);
+
+struct Worker {
+    runtime: Handle,
+    /// Each of its sessions holds a clone.
+    sessions: Arc<()>,
+}
+
+impl Spawner {
+    /// The runtime of the worker with the fewest sessions.
+    pub fn runtime(&self) -> &Handle {
+        &self.least_busy().runtime
+    }
+
+    pub fn spawn_session(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let worker = self.least_busy();
+        let counted = worker.sessions.clone();
+        // Boxed, or the wrapper would hold room for the task twice.
+        let task = Box::pin(task);
+        worker.runtime.spawn(async move {
+            task.await;
+            drop(counted);
+        });
+    }
+
+    fn least_busy(&self) -> &Worker {
+        let load = |worker: &&Worker| Arc::strong_count(&worker.sessions);
+        self.0.iter().min_by_key(load).unwrap_or(&self.0[0])
+    }
+}

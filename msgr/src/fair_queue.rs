@@ -1,0 +1,93 @@
+//! A priority queue that starves no priority: weighted fair queueing, by bytes.
+
+use std::collections::VecDeque;
+
+use crate::Priority;
+
+/// Each priority is a FIFO lane. Under load a lane's share doubles for every 32 priority levels.
+pub(crate) struct FairQueue<T> {
+    /// Highest priority first. Empty lanes stay, to keep their buffers.
+    lanes: Vec<Lane<T>>,
+    /// The virtual time at which the latest item popped was due.
+    clock: u64,
+}
+
+struct Lane<T> {
+    level: u8,
+    /// Each item with the virtual time at which it is due.
+    items: VecDeque<(u64, T)>,
+}
+
+impl<T> Default for FairQueue<T> {
+    fn default() -> Self {
+        Self { lanes: Vec::new(), clock: 0 }
+    }
+}
+
+impl<T> FairQueue<T> {
+    pub fn push(&mut self, priority: Priority, cost: usize, item: T) {
+        // A peer picks the priorities, so they must not make lanes without bound.
+        let level = u8::try_from(priority.0).unwrap_or(u8::MAX);
+        let place = self.lanes.partition_point(|lane| lane.level > level);
+        if self.lanes.get(place).is_none_or(|lane| lane.level != level) {
+            self.lanes.insert(place, Lane { level, items: VecDeque::new() });
+        }
+        let items = &mut self.lanes[place].items;
+        let start = items.back().map_or(self.clock, |(due, _)| *due);
+        items.push_back((start + (cost as u64 >> (level / 32)).max(1), item));
+    }
+
+    pub fn pop(&mut self) -> Option<T> {
+        self.pop_where(|_| true)
+    }
+
+    /// Pops the item due first, among the lanes whose first item is `eligible`.
+    pub fn pop_where(&mut self, eligible: impl Fn(&T) -> bool) -> Option<T> {
+        let (_, lane) = self
+            .lanes
+            .iter_mut()
+            .filter_map(|lane| {
+                let (due, _) = lane.items.front().filter(|(_, item)| eligible(item))?;
+                Some((*due, lane))
+            })
+            .min_by_key(|(due, _)| *due)?;
+        let (due, item) = lane.items.pop_front()?;
+        self.clock = self.clock.max(due);
+        Some(item)
+    }
+
+    /// The first item of each lane.
+    pub fn heads(&self) -> impl Iterator<Item = &T> {
+        self.lanes.iter().filter_map(|lane| lane.items.front()).map(|(_, item)| item)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.heads().next().is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_urgent_item_overtakes_a_backlog() {
+        let mut queue = FairQueue::default();
+        (0..10).for_each(|n| queue.push(Priority::DEFAULT, 4 << 20, n));
+        assert_eq!(queue.pop(), Some(0));
+        queue.push(Priority::HIGH, 4096, 99);
+        assert_eq!([queue.pop(), queue.pop()], [Some(99), Some(1)]);
+    }
+
+    #[test]
+    fn an_endless_urgent_stream_leaves_the_lowest_priority_its_share() {
+        let mut queue = FairQueue::default();
+        (0..10).for_each(|n| queue.push(Priority(0), 4096, Some(n)));
+        let mut served = Vec::new();
+        for _ in 0..1300 {
+            queue.push(Priority::HIGHEST, 4096, None);
+            served.extend(queue.pop().flatten());
+        }
+        assert_eq!(served, (0..10).collect::<Vec<_>>());
+    }
+}

@@ -1,0 +1,153 @@
+//! The one place that starts threads, so that each has its own name.
+
+use std::io;
+use std::sync::mpsc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+/// Linux keeps this many bytes of a thread's name.
+const NAME_LIMIT: usize = 15;
+
+/// How long a thread that was told to stop is waited for.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The threads that were started here and still run.
+static RUNNING: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
+
+struct Entry {
+    name: String,
+    role: &'static str,
+    tid: Option<i32>,
+}
+
+/// How a thread is named.
+#[derive(Clone, Copy)]
+pub enum Name<'a> {
+    /// `name`, or `name-1`, `name-2` and so on while that is taken.
+    Sole(&'a str),
+    /// `name-N`, with the lowest free N.
+    Numbered(&'a str),
+}
+
+/// A thread that is joined when this is dropped, so tell it to stop first.
+pub struct Thread {
+    handle: Option<JoinHandle<()>>,
+    /// Disconnects when the thread's work is over.
+    finished: Mutex<mpsc::Receiver<()>>,
+}
+
+/// Starts a thread, and returns once the kernel shows its name. Until then it has its parent's.
+pub fn spawn(
+    name: Name<'_>,
+    role: &'static str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<Thread> {
+    let claim = Claim::new(name, role)?;
+    let (signal, finished) = mpsc::channel();
+    // The standard library sets the name in the new thread, before it runs the closure.
+    let handle = std::thread::Builder::new().name(claim.0.clone()).spawn(move || {
+        claim.record_tid();
+        let _ = signal.send(());
+        work();
+    })?;
+    let _ = finished.recv();
+    Ok(Thread { handle: Some(handle), finished: Mutex::new(finished) })
+}
+
+/// Keeps the calling thread on one CPU.
+pub fn pin_to(cpu: usize) -> io::Result<()> {
+    let mut set = rustix::thread::CpuSet::new();
+    if cpu < rustix::thread::CpuSet::MAX_CPU {
+        set.set(cpu);
+    }
+    rustix::thread::sched_setaffinity(None, &set).map_err(|_| {
+        let advice =
+            format!("cannot pin a thread to CPU {cpu}: name CPUs that this process may use");
+        io::Error::new(io::ErrorKind::InvalidInput, advice)
+    })
+}
+
+/// The role of a thread that was started here.
+pub fn role_of(tid: i32) -> Option<&'static str> {
+    RUNNING.lock().iter().find(|entry| entry.tid == Some(tid)).map(|entry| entry.role)
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        let Some(handle) = self.handle.take() else { return };
+        if handle.thread().id() == std::thread::current().id() {
+            return;
+        }
+        if self.finished.get_mut().recv_timeout(JOIN_TIMEOUT)
+            == Err(mpsc::RecvTimeoutError::Timeout)
+        {
+            let name = handle.thread().name().unwrap_or_default();
+            tracing::warn!(
+                "{name} did not stop within {JOIN_TIMEOUT:?}: is a handler blocking it?"
+            );
+        } else {
+            // A panic has been printed already.
+            let _ = handle.join();
+        }
+    }
+}
+
+/// Holds a name in [`RUNNING`].
+struct Claim(String);
+
+impl Claim {
+    fn new(name: Name<'_>, role: &'static str) -> io::Result<Self> {
+        let mut running = RUNNING.lock();
+        let free = (0..=running.len())
+            .map(|n| match name {
+                Name::Sole(stem) if n == 0 => stem.to_owned(),
+                Name::Sole(stem) | Name::Numbered(stem) => format!("{stem}-{n}"),
+            })
+            .find(|name| running.iter().all(|entry| entry.name != *name))
+            .filter(|name| name.len() <= NAME_LIMIT && !name.contains('\0'))
+            .ok_or_else(|| {
+                let advice = format!("a thread's name must be text of at most {NAME_LIMIT} bytes");
+                io::Error::new(io::ErrorKind::InvalidInput, advice)
+            })?;
+        running.push(Entry { name: free.clone(), role, tid: None });
+        Ok(Self(free))
+    }
+
+    fn record_tid(&self) {
+        if let Some(entry) = RUNNING.lock().iter_mut().find(|entry| entry.name == self.0) {
+            entry.tid = Some(rustix::thread::gettid().as_raw_nonzero().get());
+        }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        RUNNING.lock().retain(|entry| entry.name != self.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_started_by_another_has_its_own_name_when_spawn_returns() {
+        let (report, names) = mpsc::channel();
+        let _parent = spawn(Name::Sole("parent"), "test", move || {
+            let (release, held) = mpsc::channel::<()>();
+            let _child = spawn(Name::Sole("parent"), "child", move || _ = held.recv()).unwrap();
+            let tid = RUNNING.lock().iter().find(|entry| entry.role == "child").unwrap().tid;
+            let comm = std::fs::read_to_string(format!("/proc/self/task/{}/comm", tid.unwrap()));
+            report.send(comm.unwrap()).unwrap();
+            drop(release);
+        });
+        assert_eq!(names.recv().unwrap(), "parent-1\n");
+    }
+
+    #[test]
+    fn a_name_that_the_kernel_would_cut_is_refused() {
+        assert!(spawn(Name::Numbered("fourteen-bytes"), "test", || ()).is_err());
+    }
+}

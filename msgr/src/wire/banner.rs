@@ -1,0 +1,56 @@
+//! The banner that opens a connection, before any frame.
+
+use bytes::Bytes;
+
+use super::codec::{Decoder, Encoder};
+use crate::Error;
+
+const MAGIC: &[u8; 8] = b"ceph v2\n";
+const MSGR1_MAGIC: &[u8; 8] = b"ceph v02";
+
+/// The magic and the length of the rest.
+pub const PREFIX_LEN: usize = 10;
+
+/// Frames are laid out as in msgr2.1.
+pub const REVISION_1: u64 = 1;
+/// osd-net's extension: the link can move to a fabric.
+pub const UPGRADE: u64 = 1 << 56;
+
+/// The protocol features of one side.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Banner {
+    /// What it can do.
+    pub supported: u64,
+    /// What its peer must be able to do.
+    pub required: u64,
+}
+
+impl Banner {
+    /// The whole banner.
+    pub fn to_bytes(self) -> Bytes {
+        Encoder::default().put(MAGIC).put(16u16).put(self.supported).put(self.required).finish()
+    }
+
+    /// Checks a banner's magic, and gives the length of its body.
+    pub fn body_len(prefix: &[u8; PREFIX_LEN]) -> Result<usize, Error> {
+        let [magic @ .., low, high] = prefix;
+        match magic {
+            MAGIC => Ok(u16::from_le_bytes([*low, *high]).into()),
+            MSGR1_MAGIC => Err(Error::Incompatible(
+                "the peer speaks msgr1: use its v2: address, which is port 3300 on a monitor, \
+                 or turn on its ms_bind_msgr2"
+                    .into(),
+            )),
+            _ => Err(Error::Incompatible(format!(
+                "the peer does not speak msgr2, but began with \"{}\": check the address and port",
+                prefix.escape_ascii()
+            ))),
+        }
+    }
+
+    /// Reads a banner's body.
+    pub fn from_body(body: &Bytes) -> Result<Self, Error> {
+        let (supported, required) = Decoder::new(body).get()?;
+        Ok(Self { supported, required })
+    }
+}

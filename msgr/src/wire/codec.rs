@@ -1,0 +1,377 @@
+//! Ceph's encoding: little-endian integers, counted lists, and versioned structures.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use bytes::Bytes;
+
+use crate::{EntityAddr, EntityName, EntityType, Error};
+
+/// Why some bytes are not what they should encode.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DecodeError {
+    /// The bytes end before the value does.
+    #[error("the encoding ends too soon")]
+    Truncated,
+    /// The encoding is of a version that this release cannot read.
+    #[error("version {1} of {0} is not supported")]
+    Version(&'static str, u16),
+    /// A field has a value that it cannot have.
+    #[error("{0}")]
+    Invalid(&'static str),
+}
+
+impl From<DecodeError> for Error {
+    fn from(error: DecodeError) -> Self {
+        Self::Protocol(error.to_string())
+    }
+}
+
+/// A value that can be written in Ceph's encoding.
+pub trait Encode {
+    /// Appends the encoding.
+    fn encode(&self, out: &mut Encoder);
+}
+
+/// A value that can be read from Ceph's encoding.
+pub trait Decode: Sized {
+    /// Reads one value.
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError>;
+}
+
+/// Builds an encoding.
+#[derive(Default)]
+pub struct Encoder(Vec<u8>);
+
+impl Encoder {
+    /// An encoder with room for `bytes`.
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(Vec::with_capacity(bytes))
+    }
+
+    /// Appends a value.
+    #[inline]
+    pub fn put(&mut self, value: impl Encode) -> &mut Self {
+        value.encode(self);
+        self
+    }
+
+    /// Appends bytes with no length before them.
+    #[inline]
+    pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    /// Appends a string or a buffer: its length, then its bytes.
+    #[inline]
+    pub fn blob(&mut self, bytes: &[u8]) -> &mut Self {
+        self.put(bytes.len() as u32).raw(bytes)
+    }
+
+    /// Appends a structure that readers from version `compat` on can decode.
+    #[inline]
+    pub fn versioned(
+        &mut self,
+        version: u8,
+        compat: u8,
+        body: impl FnOnce(&mut Self),
+    ) -> &mut Self {
+        self.put(version).put(compat).put(0u32);
+        let start = self.0.len();
+        body(self);
+        let len = (self.0.len() - start) as u32;
+        self.0[start - 4..start].copy_from_slice(&len.to_le_bytes());
+        self
+    }
+
+    /// Takes the bytes so far.
+    pub fn finish(&mut self) -> Bytes {
+        std::mem::take(&mut self.0).into()
+    }
+}
+
+/// Reads an encoding. No length in it is trusted further than the bytes that are there.
+pub struct Decoder<'a> {
+    whole: &'a Bytes,
+    rest: &'a [u8],
+}
+
+impl<'a> Decoder<'a> {
+    /// A decoder at the start of `bytes`.
+    pub fn new(bytes: &'a Bytes) -> Self {
+        Self { whole: bytes, rest: bytes }
+    }
+
+    /// Reads a value.
+    #[inline]
+    pub fn get<T: Decode>(&mut self) -> Result<T, DecodeError> {
+        T::decode(self)
+    }
+
+    /// Reads `len` bytes that have no length before them.
+    #[inline]
+    pub fn raw(&mut self, len: usize) -> Result<&'a [u8], DecodeError> {
+        let (head, rest) = self.rest.split_at_checked(len).ok_or(DecodeError::Truncated)?;
+        self.rest = rest;
+        Ok(head)
+    }
+
+    /// Reads a string or a buffer.
+    #[inline]
+    pub fn blob(&mut self) -> Result<&'a [u8], DecodeError> {
+        let len: u32 = self.get()?;
+        self.raw(len as usize)
+    }
+
+    /// Enters a structure of which this reader knows version `known`. Gives its version and its
+    /// body, whose unread end, the fields of later versions, is skipped.
+    #[inline]
+    pub fn versioned(&mut self, what: &'static str, known: u8) -> Result<(u8, Self), DecodeError> {
+        let (version, compat): (u8, u8) = self.get()?;
+        if compat > known {
+            return Err(DecodeError::Version(what, version.into()));
+        }
+        Ok((version, Self { whole: self.whole, rest: self.blob()? }))
+    }
+
+    /// How many bytes are left.
+    pub fn remaining(&self) -> usize {
+        self.rest.len()
+    }
+}
+
+macro_rules! integers {
+    ($($int:ty),+) => {$(
+        impl Encode for $int {
+            #[inline]
+            fn encode(&self, out: &mut Encoder) {
+                out.raw(&self.to_le_bytes());
+            }
+        }
+
+        impl Decode for $int {
+            #[inline]
+            fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+                input.get().map(Self::from_le_bytes)
+            }
+        }
+    )+};
+}
+
+integers!(u8, i8, u16, u32, i32, u64, i64);
+
+/// Implements both traits for a struct that is encoded as its fields in the given order.
+#[macro_export]
+macro_rules! encoded_as_fields {
+    ($name:ident { $($field:ident),+ $(,)? }) => {
+        impl $crate::wire::codec::Encode for $name {
+            fn encode(&self, out: &mut $crate::wire::codec::Encoder) {
+                $(out.put(&self.$field);)+
+            }
+        }
+
+        impl $crate::wire::codec::Decode for $name {
+            fn decode(
+                input: &mut $crate::wire::codec::Decoder<'_>,
+            ) -> Result<Self, $crate::wire::codec::DecodeError> {
+                Ok(Self { $($field: input.get()?),+ })
+            }
+        }
+    };
+}
+
+impl<T: Encode + ?Sized> Encode for &T {
+    #[inline]
+    fn encode(&self, out: &mut Encoder) {
+        (**self).encode(out);
+    }
+}
+
+impl Encode for bool {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(u8::from(*self));
+    }
+}
+
+impl Decode for bool {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        Ok(input.get::<u8>()? != 0)
+    }
+}
+
+impl<const N: usize> Encode for [u8; N] {
+    #[inline]
+    fn encode(&self, out: &mut Encoder) {
+        out.raw(self);
+    }
+}
+
+impl<const N: usize> Decode for [u8; N] {
+    #[inline]
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        input.raw(N)?.try_into().map_err(|_| DecodeError::Truncated)
+    }
+}
+
+impl Encode for Bytes {
+    #[inline]
+    fn encode(&self, out: &mut Encoder) {
+        out.blob(self);
+    }
+}
+
+impl Decode for Bytes {
+    #[inline]
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        Ok(input.whole.slice_ref(input.blob()?))
+    }
+}
+
+impl<A: Encode, B: Encode> Encode for (A, B) {
+    #[inline]
+    fn encode(&self, out: &mut Encoder) {
+        out.put(&self.0).put(&self.1);
+    }
+}
+
+impl<A: Decode, B: Decode> Decode for (A, B) {
+    #[inline]
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        Ok((input.get()?, input.get()?))
+    }
+}
+
+impl<T: Encode> Encode for Vec<T> {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(self.len() as u32);
+        self.iter().for_each(|item| item.encode(out));
+    }
+}
+
+impl<T: Decode> Decode for Vec<T> {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        // Collecting results reserves nothing, so a false count allocates nothing.
+        (0..input.get::<u32>()?).map(|_| input.get()).collect()
+    }
+}
+
+impl Encode for EntityName {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(self.kind().code()).put(self.id());
+    }
+}
+
+impl Decode for EntityName {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        Ok(Self::new(EntityType::from_code(input.get()?), input.get()?))
+    }
+}
+
+const ADDR_MARKER: u8 = 1;
+const ADDR_LIST_MARKER: u8 = 2;
+const ADDR_MSGR2: u32 = 2;
+/// The kind of a peer that only dials, and so has no protocol to be reached by.
+const ADDR_ANY: u32 = 3;
+const AF_INET: u16 = 2;
+const AF_INET6: u16 = 10;
+
+impl Encode for EntityAddr {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(ADDR_MARKER).versioned(1, 1, |out| {
+            out.put(if self.listens() { ADDR_MSGR2 } else { ADDR_ANY }).put(self.nonce());
+            let port = self.socket().port().to_be_bytes();
+            match self.socket() {
+                SocketAddr::V4(v4) => {
+                    out.put(16u32).put(AF_INET).put(port).put(v4.ip().octets()).put(0u64)
+                }
+                SocketAddr::V6(v6) => {
+                    out.put(28u32).put(AF_INET6).put(port).put(0u32).put(v6.ip().octets()).put(0u32)
+                }
+            };
+        });
+    }
+}
+
+impl Encode for Option<EntityAddr> {
+    fn encode(&self, out: &mut Encoder) {
+        match self {
+            Some(addr) => out.put(addr),
+            None => out.put(ADDR_MARKER).versioned(1, 1, |out| _ = out.put([0; 12])),
+        };
+    }
+}
+
+/// `None` stands for an address that msgr2 cannot use: a blank one, or one for msgr1.
+impl Decode for Option<EntityAddr> {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        if input.get::<u8>()? != ADDR_MARKER {
+            return Err(DecodeError::Invalid("an address is in the encoding of msgr1"));
+        }
+        let (_, mut body) = input.versioned("an address", 1)?;
+        let (kind, nonce): (u32, u32) = body.get()?;
+        let mut sockaddr = Decoder { whole: body.whole, rest: body.blob()? };
+        if sockaddr.remaining() == 0 || !matches!(kind, ADDR_MSGR2 | ADDR_ANY) {
+            return Ok(None);
+        }
+        let (family, port): (u16, [u8; 2]) = sockaddr.get()?;
+        let ip = match family {
+            AF_INET => Ipv4Addr::from(sockaddr.get::<[u8; 4]>()?).into(),
+            AF_INET6 => Ipv6Addr::from(sockaddr.get::<(u32, [u8; 16])>()?.1).into(),
+            _ => return Ok(None),
+        };
+        Ok(Some(EntityAddr::new(SocketAddr::new(ip, u16::from_be_bytes(port)), nonce)))
+    }
+}
+
+/// The addresses of one process that msgr2 can use.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AddrList(pub Vec<EntityAddr>);
+
+impl Encode for AddrList {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(ADDR_LIST_MARKER).put(&self.0);
+    }
+}
+
+impl Decode for AddrList {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        if input.get::<u8>()? != ADDR_LIST_MARKER {
+            return Err(DecodeError::Invalid("an address list is in the encoding of msgr1"));
+        }
+        Ok(Self(input.get::<Vec<Option<EntityAddr>>>()?.into_iter().flatten().collect()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_of_both_families_survive_encoding() {
+        let addrs = ["v2:192.0.2.1:6800/9", "v2:[2001:db8::1]:6800", "192.0.2.1:0/5"];
+        let list = AddrList(addrs.iter().map(|text| text.parse().unwrap()).collect());
+        let bytes = Encoder::default().put(&list).finish();
+        assert_eq!(Decoder::new(&bytes).get(), Ok(list));
+    }
+
+    #[test]
+    fn a_count_beyond_the_bytes_is_an_error() {
+        let bytes = Encoder::default().put(u32::MAX).put(1u64).finish();
+        assert_eq!(Decoder::new(&bytes).get::<Vec<u64>>(), Err(DecodeError::Truncated));
+        assert_eq!(Decoder::new(&bytes).get::<Bytes>(), Err(DecodeError::Truncated));
+    }
+
+    #[test]
+    fn fields_of_a_later_version_are_skipped_unless_it_is_incompatible() {
+        let bytes =
+            Encoder::default().versioned(3, 2, |out| _ = out.put((7u8, 8u8))).put(9u8).finish();
+        let mut input = Decoder::new(&bytes);
+        assert_eq!(input.versioned("it", 2).unwrap().1.get(), Ok(7u8));
+        assert_eq!(input.get(), Ok(9u8));
+        assert_eq!(
+            Decoder::new(&bytes).versioned("it", 1).err(),
+            Some(DecodeError::Version("it", 3))
+        );
+    }
+}

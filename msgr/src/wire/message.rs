@@ -1,0 +1,62 @@
+//! A message as a frame: a fixed header, then its three segments.
+
+use bytes::BufMut;
+
+use super::FrameWriter;
+use super::codec::Decoder;
+use super::frame::Frame;
+use crate::{Error, Message, Priority};
+
+/// The tag of a message frame.
+pub const TAG: u8 = 17;
+
+pub const HEADER_LEN: usize = 41;
+
+/// Ceph's senders set this flag, though no receiver reads it.
+const FLAG_COMPLETE: u8 = 1;
+
+/// A message's place in its session.
+#[derive(Clone, Copy)]
+pub struct Numbers {
+    pub seq: u64,
+    /// The last message that the sender had received.
+    pub ack: u64,
+}
+
+pub fn write(writer: &mut FrameWriter, message: &Message, numbers: Numbers) {
+    let mut header = [0; HEADER_LEN];
+    let mut out = &mut header[..];
+    out.put_u64_le(numbers.seq);
+    out.put_u64_le(message.tid);
+    out.put_u16_le(message.kind);
+    out.put_u16_le(message.priority.0);
+    out.put_u16_le(message.version);
+    out.put_u32_le(0); // Padding before the data, which no sender uses.
+    out.put_u16_le(message.data_offset);
+    out.put_u64_le(numbers.ack);
+    out.put_u8(FLAG_COMPLETE);
+    out.put_u16_le(message.compat_version);
+    writer.frame(TAG, &header, [&message.front, &message.middle], &message.data);
+}
+
+pub fn read(frame: Frame) -> Result<(Message, Numbers), Error> {
+    let Frame { head: [header, front, middle], data, .. } = frame;
+    let mut input = Decoder::new(&header);
+    let (seq, tid) = input.get()?;
+    let (kind, priority) = input.get()?;
+    let (version, _padding): (_, u32) = input.get()?;
+    let (data_offset, ack) = input.get()?;
+    let (_flags, compat_version): (u8, _) = input.get()?;
+    let message = Message {
+        version,
+        compat_version,
+        priority: Priority(priority),
+        tid,
+        data_offset,
+        front,
+        middle,
+        data,
+        ..Message::new(kind)
+    };
+    Ok((message, Numbers { seq, ack }))
+}

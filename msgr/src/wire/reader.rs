@@ -1,0 +1,318 @@
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::crc::{SEGMENT_SEED, crc32c};
+use super::frame::{
+    Frame, PREAMBLE_LEN, Preamble, Revision, STATUS_ABORTED, STATUS_COMPLETE, le32,
+};
+use crate::Error;
+
+/// An unfinished data segment keeps pieces of this length by reference. Shorter ones are copied,
+/// or a peer that trickles bytes would hold a whole read buffer with each.
+const KEEP_FROM: usize = 8 << 10;
+
+/// Turns bytes into frames, however they are cut. It allocates only for bytes that have arrived.
+///
+/// For each frame call [`preamble`](Self::preamble) until it gives one, check its lengths, then
+/// call [`body`](Self::body) until that gives the frame. `None` asks for more bytes.
+#[derive(Default)]
+pub struct FrameReader {
+    /// The layout, which the banners settle.
+    pub revision: Revision,
+    input: Input,
+    current: Option<Unfinished>,
+}
+
+/// How a frame ended.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Body {
+    /// It is whole.
+    Complete(Frame),
+    /// Its sender gave up on it, as Linux's client may.
+    Aborted,
+}
+
+struct Unfinished {
+    preamble: Preamble,
+    step: Step,
+    frame: Frame,
+    data_crc: u32,
+    first_crc: u32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    First,
+    FirstCrc,
+    Middle(usize),
+    Data,
+    Epilogue,
+}
+
+impl FrameReader {
+    /// Adds bytes from the transport.
+    pub fn feed(&mut self, bytes: Bytes) {
+        let fresh = &mut self.input.fresh;
+        *fresh = if fresh.is_empty() { bytes } else { [&fresh[..], &bytes].concat().into() };
+    }
+
+    /// Takes bytes that are no frame: the banner.
+    pub fn unframed(&mut self, len: usize) -> Option<Bytes> {
+        self.input.take(len)
+    }
+
+    /// Whether part of a frame has arrived.
+    pub fn is_mid_frame(&self) -> bool {
+        self.current.is_some() || !self.input.gathered.is_empty() || !self.input.fresh.is_empty()
+    }
+
+    /// How many bytes of data the current frame still needs. A transport can read that many
+    /// before it feeds any.
+    pub fn data_wanted(&self) -> usize {
+        match &self.current {
+            Some(current) if current.step == Step::Data => {
+                let arrived = current.frame.data.len() + self.input.gathered.len();
+                (current.preamble.lengths[3] as usize)
+                    .saturating_sub(arrived + self.input.fresh.len())
+            }
+            _ => 0,
+        }
+    }
+
+    /// The preamble of the current frame.
+    pub fn preamble(&mut self) -> Result<Option<Preamble>, Error> {
+        if self.current.is_none()
+            && let Some(bytes) = self.input.take_array::<PREAMBLE_LEN>()
+        {
+            let preamble = Preamble::parse(&bytes)?;
+            self.current = Some(Unfinished {
+                preamble,
+                step: Step::First,
+                frame: Frame { tag: preamble.tag, ..Frame::default() },
+                data_crc: SEGMENT_SEED,
+                first_crc: SEGMENT_SEED,
+            });
+        }
+        Ok(self.current.as_ref().map(|current| current.preamble))
+    }
+
+    /// The rest of the current frame.
+    pub fn body(&mut self) -> Result<Option<Body>, Error> {
+        let Some(current) = &mut self.current else { return Ok(None) };
+        let Some(epilogue) = current.read(&mut self.input, self.revision) else { return Ok(None) };
+        let complete = current.verify(&epilogue, self.revision)?;
+        Ok(self
+            .current
+            .take()
+            .map(|it| if complete { Body::Complete(it.frame) } else { Body::Aborted }))
+    }
+}
+
+/// The end of a frame, in the terms of either revision.
+struct Epilogue {
+    status: u8,
+    crcs: [u32; 4],
+}
+
+impl Unfinished {
+    fn read(&mut self, input: &mut Input, revision: Revision) -> Option<Epilogue> {
+        let lengths = self.preamble.lengths.map(|len| len as usize);
+        loop {
+            self.step = match self.step {
+                Step::First => {
+                    self.frame.head[0] = input.take(lengths[0])?;
+                    let has_crc = revision == Revision::V21 && lengths[0] > 0;
+                    if has_crc { Step::FirstCrc } else { Step::Middle(1) }
+                }
+                Step::FirstCrc => {
+                    self.first_crc = u32::from_le_bytes(input.take_array()?);
+                    Step::Middle(1)
+                }
+                Step::Middle(n) => {
+                    self.frame.head[n] = input.take(lengths[n])?;
+                    if n == 1 { Step::Middle(2) } else { Step::Data }
+                }
+                Step::Data if self.frame.data.len() < lengths[3] => {
+                    // Checksummed now, while the piece is still in the cache.
+                    let piece = input.take_piece(lengths[3] - self.frame.data.len())?;
+                    self.data_crc = crc32c(self.data_crc, &piece);
+                    self.frame.data.push(piece);
+                    Step::Data
+                }
+                Step::Data => Step::Epilogue,
+                Step::Epilogue => return self.read_epilogue(input, revision),
+            };
+        }
+    }
+
+    fn read_epilogue(&self, input: &mut Input, revision: Revision) -> Option<Epilogue> {
+        Some(match revision {
+            Revision::V21 if self.preamble.segment_count() == 1 => {
+                Epilogue { status: STATUS_COMPLETE, crcs: [self.first_crc, 0, 0, 0] }
+            }
+            Revision::V21 => {
+                let bytes = input.take_array::<13>()?;
+                let crcs = [self.first_crc, le32(&bytes, 1), le32(&bytes, 5), le32(&bytes, 9)];
+                Epilogue { status: bytes[0], crcs }
+            }
+            Revision::V20 => {
+                let bytes = input.take_array::<17>()?;
+                Epilogue { status: bytes[0], crcs: [1, 5, 9, 13].map(|at| le32(&bytes, at)) }
+            }
+        })
+    }
+
+    /// Says whether the frame is complete, as opposed to aborted.
+    fn verify(&self, epilogue: &Epilogue, revision: Revision) -> Result<bool, Error> {
+        let complete = match (revision, epilogue.status & 0x0f) {
+            (Revision::V21, STATUS_COMPLETE) => true,
+            (Revision::V21, STATUS_ABORTED) => false,
+            (Revision::V21, _) => return Err(Error::Corrupt("epilogue")),
+            (Revision::V20, flags) => flags & STATUS_ABORTED == 0,
+        };
+        let checked = if complete { self.preamble.segment_count() } else { 0 };
+        for (n, name) in ["header", "front", "middle", "data"].into_iter().enumerate().take(checked)
+        {
+            let crc = self.frame.head.get(n).map_or(self.data_crc, |s| crc32c(SEGMENT_SEED, s));
+            if crc != epilogue.crcs[n] {
+                return Err(Error::Corrupt(name));
+            }
+        }
+        Ok(complete)
+    }
+}
+
+/// The bytes that have arrived: first those gathered from earlier reads, then the latest read.
+#[derive(Default)]
+struct Input {
+    gathered: BytesMut,
+    fresh: Bytes,
+}
+
+impl Input {
+    /// Takes `len` bytes as one buffer. It copies only what spans reads.
+    fn take(&mut self, len: usize) -> Option<Bytes> {
+        if len == 0 {
+            return Some(Bytes::new());
+        }
+        if self.gathered.is_empty() && self.fresh.len() >= len {
+            return Some(self.split_fresh(len));
+        }
+        let part = self.split_fresh(len - self.gathered.len());
+        self.gathered.extend_from_slice(&part);
+        (self.gathered.len() == len).then(|| std::mem::take(&mut self.gathered).freeze())
+    }
+
+    fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        if self.gathered.is_empty() && self.fresh.len() > N {
+            let array = self.fresh.first_chunk().copied();
+            self.fresh.advance(N);
+            return array;
+        }
+        self.take(N)?.first_chunk().copied()
+    }
+
+    /// Takes the next piece of a segment that still needs `missing` bytes.
+    fn take_piece(&mut self, missing: usize) -> Option<Bytes> {
+        if self.fresh.len() < KEEP_FROM {
+            self.take(missing.min(KEEP_FROM * 8))
+        } else if self.gathered.is_empty() {
+            Some(self.split_fresh(missing))
+        } else {
+            Some(std::mem::take(&mut self.gathered).freeze())
+        }
+    }
+
+    /// Takes up to `len` fresh bytes, and lets go of the read buffer with the last of them.
+    fn split_fresh(&mut self, len: usize) -> Bytes {
+        if len >= self.fresh.len() {
+            std::mem::take(&mut self.fresh)
+        } else {
+            self.fresh.split_to(len)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::FrameWriter;
+
+    fn random_frame(rng: &mut fastrand::Rng, longest: usize) -> Frame {
+        let mut segment = || {
+            let len = if rng.bool() { 0 } else { rng.usize(..longest) };
+            (0..len).map(|_| rng.u8(..)).collect::<Bytes>()
+        };
+        Frame { tag: 17, head: [segment(), segment(), segment()], data: segment().into() }
+    }
+
+    fn encode(frames: &[Frame], revision: Revision) -> Vec<u8> {
+        let mut writer = FrameWriter { revision, ..FrameWriter::default() };
+        for Frame { tag, head: [first, front, middle], data } in frames {
+            writer.frame(*tag, first, [front, middle], data);
+        }
+        writer.out.slices().flatten().copied().collect()
+    }
+
+    fn drain(reader: &mut FrameReader) -> Result<Vec<Body>, Error> {
+        let mut bodies = Vec::new();
+        while reader.preamble()?.is_some()
+            && let Some(body) = reader.body()?
+        {
+            bodies.push(body);
+        }
+        Ok(bodies)
+    }
+
+    #[test]
+    fn frames_survive_any_cutting_of_the_stream() {
+        for seed in 0..60 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let revision = [Revision::V20, Revision::V21][seed as usize % 2];
+            let frames: Vec<_> = (0..4).map(|_| random_frame(&mut rng, 90_000)).collect();
+            let mut stream = Bytes::from(encode(&frames, revision));
+            let mut reader = FrameReader { revision, ..FrameReader::default() };
+            let mut read = Vec::new();
+            while !stream.is_empty() {
+                let longest = [3, 100, 5000, 50_000][rng.usize(..4)];
+                reader.feed(stream.split_to(rng.usize(1..=longest).min(stream.len())));
+                read.extend(drain(&mut reader).unwrap());
+            }
+            assert_eq!(
+                read,
+                frames.into_iter().map(Body::Complete).collect::<Vec<_>>(),
+                "seed {seed}"
+            );
+            assert!(!reader.is_mid_frame());
+        }
+    }
+
+    #[test]
+    fn no_flipped_bit_changes_or_hides_a_frame() {
+        for seed in 0..20 {
+            let frame = || random_frame(&mut fastrand::Rng::with_seed(seed), 20);
+            let stream = encode(&[frame()], Revision::V21);
+            for bit in 0..stream.len() * 8 {
+                let mut damaged = stream.clone();
+                damaged[bit / 8] ^= 1 << (bit % 8);
+                let mut reader = FrameReader::default();
+                reader.feed(damaged.into());
+                if let Ok(read) = drain(&mut reader) {
+                    assert_eq!(read, [Body::Complete(frame())], "seed {seed}, bit {bit}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn data_that_arrives_in_large_reads_is_not_copied() {
+        let frame = Frame { tag: 17, data: vec![7; 100_000].into(), ..Frame::default() };
+        let stream = Bytes::from(encode(&[frame], Revision::V21));
+        let mut reader = FrameReader::default();
+        reader.feed(stream.slice(..50_000));
+        assert_eq!(drain(&mut reader).unwrap(), []);
+        assert_eq!(reader.data_wanted(), 50_032);
+        reader.feed(stream.slice(50_000..));
+        let [Body::Complete(frame)] = &drain(&mut reader).unwrap()[..] else { panic!("no frame") };
+        assert!(frame.data.chunks().all(|chunk| stream.as_ptr_range().contains(&chunk.as_ptr())));
+    }
+}

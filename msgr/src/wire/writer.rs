@@ -1,0 +1,53 @@
+use bytes::Bytes;
+
+use super::Outgoing;
+use super::control::Control;
+use super::crc::{SEGMENT_SEED, crc32c};
+use super::frame::{Preamble, Revision, STATUS_COMPLETE};
+use crate::Payload;
+
+/// Turns frames into bytes.
+#[derive(Default)]
+pub struct FrameWriter {
+    /// The layout, which the banners settle.
+    pub revision: Revision,
+    /// What has been framed and not yet written.
+    pub out: Outgoing,
+}
+
+impl FrameWriter {
+    /// Appends a control frame.
+    pub fn control(&mut self, control: &Control) {
+        let (tag, body) = control.encode();
+        self.frame(tag, &body, [&Bytes::new(); 2], &Payload::new());
+    }
+
+    /// Appends a frame. Each segment must be under 4 GiB.
+    pub fn frame(&mut self, tag: u8, first: &[u8], middle: [&Bytes; 2], data: &Payload) {
+        let lengths = [first.len(), middle[0].len(), middle[1].len(), data.len()];
+        let preamble = Preamble { tag, lengths: lengths.map(|len| len as u32) };
+        let count = preamble.segment_count();
+        let mut crcs = [
+            crc32c(SEGMENT_SEED, first),
+            crc32c(SEGMENT_SEED, middle[0]),
+            crc32c(SEGMENT_SEED, middle[1]),
+            data.chunks().fold(SEGMENT_SEED, |crc, chunk| crc32c(crc, chunk)),
+        ];
+        crcs[count..].fill(0);
+        let crcs = crcs.map(u32::to_le_bytes);
+
+        self.out.copy(&preamble.to_bytes());
+        self.out.copy(first);
+        if self.revision == Revision::V21 && !first.is_empty() {
+            self.out.copy(&crcs[0]);
+        }
+        middle.into_iter().chain(data.chunks()).for_each(|bytes| self.out.share(bytes));
+        let (status, crcs) = match self.revision {
+            Revision::V21 if count == 1 => return,
+            Revision::V21 => (STATUS_COMPLETE, &crcs[1..]),
+            Revision::V20 => (0, &crcs[..]),
+        };
+        self.out.copy(&[status]);
+        self.out.copy(crcs.as_flattened());
+    }
+}
