@@ -1,0 +1,255 @@
+//! Options, under Ceph's names.
+
+mod file;
+mod table;
+mod value;
+
+use std::path::Path;
+
+use osd_net_msgr::engine::Settings;
+
+use self::table::{Options, TABLE};
+pub(crate) use self::value::StackType;
+pub use self::value::parse_size;
+use crate::{EntityAddr, Policy};
+
+/// The values of all options. Names and values are written as in a ceph.conf.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub(crate) options: Options,
+}
+
+/// What there is to know about one option.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct OptionInfo {
+    /// Its name, with underscores.
+    pub name: &'static str,
+    /// Its default, which is empty if it has none.
+    pub default: &'static str,
+    /// A word that stands for its value, such as `SECONDS`.
+    pub placeholder: &'static str,
+    /// What it does.
+    pub help: &'static str,
+}
+
+/// What is wrong with an option or a file, and where.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+impl Config {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Every option.
+    pub fn options() -> &'static [OptionInfo] {
+        TABLE
+    }
+
+    /// Sets an option. Spaces, dashes and underscores in its name are all the same.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), ConfigError> {
+        let name = file::normal_name(name);
+        match self.options.set(&name, value.trim()) {
+            Some(Ok(())) => Ok(()),
+            Some(Err(advice)) => Err(ConfigError(format!("{name} cannot be {value:?}: {advice}"))),
+            None => Err(ConfigError(format!("there is no option {name:?}"))),
+        }
+    }
+
+    /// Like [`set`](Self::set), for chaining.
+    pub fn with(mut self, name: &str, value: &str) -> Result<Self, ConfigError> {
+        self.set(name, value).map(|()| self)
+    }
+
+    /// An option's value, or `None` if there is no such option.
+    pub fn get(&self, name: &str) -> Option<String> {
+        self.options.show(&file::normal_name(name))
+    }
+
+    /// Sets the options that a ceph.conf gives to `name`, such as `osd.3`. Its own section
+    /// overrules its type's, which overrules `[global]`. Options of other programs are ignored.
+    pub fn read_file(&mut self, path: impl AsRef<Path>, name: &str) -> Result<(), ConfigError> {
+        let path = path.as_ref();
+        let at = |line, what: &dyn std::fmt::Display| {
+            ConfigError(format!("{}:{line}: {what}", path.display()))
+        };
+        let text = std::fs::read_to_string(path)
+            .map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))?;
+        let entries = file::parse(&text).map_err(|(line, what)| at(line, &what))?;
+
+        let (kind, id) = name.split_once('.').unwrap_or((name, ""));
+        let cluster = path.file_stem().and_then(|stem| stem.to_str()).unwrap_or("ceph");
+        let mut config = self.clone();
+        for option in TABLE {
+            let within = |section| {
+                entries.iter().rfind(|it| it.section == section && it.name == option.name)
+            };
+            let Some(entry) = [name, kind, "global"].into_iter().find_map(within) else { continue };
+            let variables = [("cluster", cluster), ("type", kind), ("name", name), ("id", id)];
+            let value = expand(&entry.value, &variables, &entries);
+            config.set(option.name, &value).map_err(|error| at(entry.line, &error))?;
+        }
+        *self = config;
+        Ok(())
+    }
+
+    /// `public_addr`.
+    pub fn public_addr(&self) -> EntityAddr {
+        self.options.public_addr
+    }
+
+    /// `cluster_addr`.
+    pub fn cluster_addr(&self) -> EntityAddr {
+        self.options.cluster_addr
+    }
+
+    /// `admin_socket`.
+    pub fn admin_socket(&self) -> Option<&Path> {
+        self.options.admin_socket.as_deref().map(Path::new)
+    }
+
+    /// Whether `auth_service_required` lets anyone in without a key.
+    pub fn allows_unauthenticated(&self) -> bool {
+        self.options.auth_service_required.iter().any(|method| method == "none")
+    }
+
+    /// An OSD's policy for its clients: a stateless server, with the `osd_client_message_*` caps.
+    pub fn client_policy(&self) -> Policy {
+        let limit = |cap| if cap == 0 { usize::MAX } else { cap as usize };
+        let (bytes, messages) =
+            (self.options.osd_client_message_size_cap, self.options.osd_client_message_cap);
+        Policy::stateless_server().throttle(limit(bytes.0), limit(messages.0))
+    }
+
+    pub(crate) fn public_stack(&self) -> StackType {
+        self.options.ms_public_type.unwrap_or(self.options.ms_type)
+    }
+
+    pub(crate) fn cluster_stack(&self) -> StackType {
+        self.options.ms_cluster_type.unwrap_or(self.options.ms_type)
+    }
+
+    pub(crate) fn wants_rdma(&self) -> bool {
+        [self.public_stack(), self.cluster_stack()].contains(&StackType::Rdma)
+    }
+
+    pub(crate) fn messenger_settings(&self) -> Settings {
+        let options = &self.options;
+        Settings {
+            handshake_timeout: options.ms_connection_ready_timeout,
+            frame_timeout: options.ms_frame_timeout,
+            idle_timeout: options.ms_connection_idle_timeout,
+            keepalive_interval: options.ms_keepalive_interval,
+            close_timeout: options.ms_close_timeout,
+            upgrade_timeout: options.ms_async_rdma_connect_timeout,
+            initial_backoff: options.ms_initial_backoff,
+            max_backoff: options.ms_max_backoff,
+            max_message_bytes: options.ms_max_message_size.0,
+            max_control_bytes: options.ms_max_control_frame_size.0,
+            max_handshake_bytes: options.ms_max_handshake_bytes.0,
+            max_handshakes: options.ms_max_handshakes.0,
+            send_queue_bytes: options.ms_send_queue_bytes.0,
+            listen_backlog: options.ms_tcp_listen_backlog.0,
+            require_fabric: options.ms_async_rdma_required,
+            inject_socket_failures: options.ms_inject_socket_failures.0,
+            inject_delay_types: options.ms_inject_delay_type.clone(),
+            inject_delay_probability: options.ms_inject_delay_probability.0,
+            inject_delay_max: options.ms_inject_delay_max,
+        }
+    }
+
+    #[cfg(feature = "rdma")]
+    pub(crate) fn rdma_settings(&self) -> osd_net_rdma::Settings {
+        let options = &self.options;
+        osd_net_rdma::Settings {
+            device: options.ms_async_rdma_device_name.clone(),
+            port: options.ms_async_rdma_port_num.map(|it| it.0 as u8),
+            gid_index: options.ms_async_rdma_gid_idx.map(|it| it.0 as u8),
+            service_level: options.ms_async_rdma_sl.0 as u8,
+            traffic_class: options.ms_async_rdma_dscp.0 as u8,
+            pinned_bytes: options.ms_async_rdma_pinned_bytes.0 as usize,
+            send_queue_depth: options.ms_async_rdma_send_queue_depth.0 as u32,
+            bulk_threshold: options.ms_async_rdma_bulk_threshold.0 as usize,
+            pollers: options.ms_async_rdma_polling_threads.0 as usize,
+            poller_cpus: options.ms_async_rdma_polling_cores.clone(),
+            spin: std::time::Duration::from_micros(options.ms_async_rdma_polling_us.0),
+        }
+    }
+}
+
+/// Replaces `$name` and `${name}`. Of Ceph's other options, paths use only `$run_dir`.
+fn expand(value: &str, variables: &[(&str, &str)], entries: &[file::Entry]) -> String {
+    let run_dir = entries.iter().rfind(|entry| entry.name == "run_dir");
+    let (pid, host) = (std::process::id().to_string(), rustix::system::uname());
+    let host = host.nodename().to_string_lossy();
+    let of_process = [
+        ("run_dir", run_dir.map_or("/var/run/ceph", |entry| &entry.value)),
+        ("pid", &pid),
+        ("host", host.split('.').next().unwrap_or_default()),
+    ];
+    of_process.iter().chain(variables).fold(value.to_owned(), |text, (name, value)| {
+        text.replace(&format!("${{{name}}}"), value).replace(&format!("${name}"), value)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Config, ConfigError> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("ceph.conf");
+        std::fs::write(&path, text).unwrap();
+        let mut config = Config::new();
+        config.read_file(path, "osd.3").map(|()| config)
+    }
+
+    #[test]
+    fn the_defaults_are_those_of_the_stacks() {
+        let config = Config::new();
+        assert_eq!(
+            format!("{:?}", config.messenger_settings()),
+            format!("{:?}", Settings::default())
+        );
+        #[cfg(feature = "rdma")]
+        assert_eq!(
+            format!("{:?}", config.rdma_settings()),
+            format!("{:?}", osd_net_rdma::Settings::default())
+        );
+    }
+
+    #[test]
+    fn every_value_that_is_shown_can_be_set_again() {
+        for option in Config::options() {
+            let shown = Config::new().get(option.name).unwrap();
+            assert_eq!(
+                Config::new().with(option.name, &shown).unwrap().get(option.name),
+                Some(shown)
+            );
+        }
+    }
+
+    #[test]
+    fn the_closest_section_wins_and_variables_expand() {
+        let config = read(
+            "[osd.3]\nms max backoff = 3\n[osd]\nms max backoff = 2\nms frame timeout = 2\n\
+             [osd.4]\nms type = nonsense\n[global]\nms frame timeout = 1\nnot ours = 1\n\
+             admin socket = $run_dir/$cluster-${name}.asok\n",
+        );
+        let get = |name| config.as_ref().unwrap().get(name).unwrap();
+        assert_eq!([get("ms_max_backoff"), get("ms-frame-timeout")], ["3", "2"]);
+        assert_eq!(get("admin_socket"), "/var/run/ceph/ceph-osd.3.asok");
+    }
+
+    #[test]
+    fn a_bad_value_names_its_file_line_and_option() {
+        let error = read("[global]\n\nms type = dpdk\n").unwrap_err().to_string();
+        assert!(
+            error.contains("ceph.conf:3: ms_type cannot be \"dpdk\": expected async+"),
+            "{error}"
+        );
+    }
+}

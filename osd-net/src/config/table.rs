@@ -1,0 +1,147 @@
+//! The one table of options. It drives parsing, `--help`, `config show` and the manual.
+
+use std::time::Duration;
+
+use super::OptionInfo;
+use super::value::{LogLevel, Number, Probability, Size, StackType, Value};
+use crate::{EntityAddr, EntityType};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+macro_rules! options {
+    ($($(#[doc = $help:literal])+ $name:ident: $type:ty = $default:literal;)+) => {
+        #[derive(Clone, Debug)]
+        pub(crate) struct Options {
+            $(pub $name: $type,)+
+        }
+
+        pub(super) const TABLE: &[OptionInfo] = &[$(OptionInfo {
+            name: stringify!($name),
+            default: $default,
+            placeholder: <$type as Value>::PLACEHOLDER,
+            help: concat!($($help),+).trim_ascii(),
+        }),+];
+
+        impl Default for Options {
+            fn default() -> Self {
+                Self { $($name: Value::parse($default).expect("a valid default"),)+ }
+            }
+        }
+
+        impl Options {
+            /// `None` if there is no such option.
+            pub(super) fn set(&mut self, name: &str, text: &str) -> Option<Result<(), String>> {
+                match name {
+                    $(stringify!($name) => Some(Value::parse(text).map(|it| self.$name = it)),)+
+                    _ => None,
+                }
+            }
+
+            pub(super) fn show(&self, name: &str) -> Option<String> {
+                match name {
+                    $(stringify!($name) => Some(self.$name.show()),)+
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+options! {
+    /// The stack: async+posix or async+rdma.
+    ms_type: StackType = "async+posix";
+    /// The public network's stack, if it is not ms_type.
+    ms_public_type: Option<StackType> = "";
+    /// The cluster network's stack, if it is not ms_type.
+    ms_cluster_type: Option<StackType> = "";
+    /// Where a daemon listens for clients. Port 0 picks a free one.
+    public_addr: EntityAddr = "127.0.0.1:0";
+    /// Where a daemon listens for other OSDs.
+    cluster_addr: EntityAddr = "127.0.0.1:0";
+    /// The path of a daemon's admin socket. Without one it has none.
+    admin_socket: Option<String> = "";
+    /// Set it to none to let a daemon serve an address other than loopback without keys.
+    auth_service_required: Vec<String> = "cephx";
+    /// What the tools log: 0 for warnings, 1 to add notices, 5 to add every connection.
+    debug_ms: LogLevel = "0";
+
+    /// How many msgr-worker threads there are.
+    ms_async_op_threads: Number<1, 256> = "3";
+    /// The CPUs that the workers are pinned to, in turn.
+    ms_async_affinity_cores: Vec<usize> = "";
+
+    /// The deadline for dialling and the handshake.
+    ms_connection_ready_timeout: Duration = "10";
+    /// The deadline for finishing a frame. Each 64 KiB of it that arrives adds a second.
+    ms_frame_timeout: Duration = "30";
+    /// How long a peer may be silent, and how long a stateful server waits for one to return.
+    ms_connection_idle_timeout: Duration = "900";
+    /// The time between keepalives. It is at most a third of ms_connection_idle_timeout.
+    ms_keepalive_interval: Duration = "30";
+    /// How long an orderly close waits to send what is queued, and again for the peer to close.
+    ms_close_timeout: Duration = "5";
+    /// The first pause between a lossless session's attempts to dial. It doubles, with jitter.
+    ms_initial_backoff: Duration = "0.2";
+    /// The longest such pause, and the pause of a session on standby.
+    ms_max_backoff: Duration = "15";
+
+    /// The largest message that is sent or received.
+    ms_max_message_size: Size<KIB, { 2 * GIB }> = "256M";
+    /// The largest frame other than a message.
+    ms_max_control_frame_size: Size<KIB, { 16 * MIB }> = "64K";
+    /// The most that a peer may send before its session begins.
+    ms_max_handshake_bytes: Size<KIB, { 16 * MIB }> = "256K";
+    /// How many peers may be in a messenger's handshake at once.
+    ms_max_handshakes: Number<1, 1_000_000> = "4096";
+    /// How many peers may wait for a messenger to accept them.
+    ms_tcp_listen_backlog: Number<1, 1_000_000> = "4096";
+    /// How much a connection queues or keeps for replay before it pushes back. Replies have a
+    /// second budget of this size.
+    ms_send_queue_bytes: Size<KIB, { 1024 * GIB }> = "64M";
+    /// The bytes of client messages that a daemon holds at once. 0 means no limit.
+    osd_client_message_size_cap: Size<0, { 1024 * GIB }> = "500M";
+    /// The number of client messages that a daemon holds at once. 0 means no limit.
+    osd_client_message_cap: Number<0, 1_000_000_000> = "65536";
+
+    /// Refuse a connection that cannot use RDMA, instead of leaving it on TCP.
+    ms_async_rdma_required: bool = "false";
+    /// The device. By default it follows from the connection's local address.
+    ms_async_rdma_device_name: Option<String> = "";
+    /// The device's port, likewise.
+    ms_async_rdma_port_num: Option<Number<1, 255>> = "";
+    /// The index of the GID, likewise.
+    ms_async_rdma_gid_idx: Option<Number<0, 255>> = "";
+    /// The service level, which is the priority on RoCE.
+    ms_async_rdma_sl: Number<0, 15> = "3";
+    /// The traffic class byte, as in Ceph: four times the DSCP.
+    ms_async_rdma_dscp: Number<0, 255> = "96";
+    /// The memory that is pinned for each device, whatever the number of peers.
+    ms_async_rdma_pinned_bytes: Size<MIB, { 64 * GIB }> = "56M";
+    /// The smallest buffer that the receiver pulls with RDMA READs. Smaller ones go as SENDs.
+    ms_async_rdma_bulk_threshold: Size<{ 16 * KIB }, { 4 * GIB }> = "64K";
+    /// How many requests a queue pair may have under way.
+    ms_async_rdma_send_queue_depth: Number<4, 4095> = "63";
+    /// How long the RDMA path has to prove itself before a connection stays on TCP.
+    ms_async_rdma_connect_timeout: Duration = "3";
+    /// How many microseconds the polling thread spins before it sleeps.
+    ms_async_rdma_polling_us: Number<0, 1_000_000> = "20";
+    /// How many polling threads share the devices.
+    ms_async_rdma_polling_threads: Number<1, 64> = "1";
+    /// The CPUs that the polling threads are pinned to, in turn.
+    ms_async_rdma_polling_cores: Vec<usize> = "";
+    /// Ceph's switch for the RDMA connection manager, which is not supported.
+    ms_async_rdma_cm: bool = "false";
+    /// Ceph's kind of device. iwarp is not supported.
+    ms_async_rdma_type: String = "ib";
+
+    /// For tests: cut a link at one in so many reads and writes. 0 means never.
+    ms_inject_socket_failures: Number<0, { u64::MAX }> = "0";
+    /// For tests: the types of peer whose messages are delayed, such as osd,client.
+    ms_inject_delay_type: Vec<EntityType> = "";
+    /// For tests: the chance that such a message is delayed. Order is kept.
+    ms_inject_delay_probability: Probability = "0";
+    /// For tests: the longest delay.
+    ms_inject_delay_max: Duration = "1";
+}

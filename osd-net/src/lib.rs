@@ -1,0 +1,25 @@
+//! The network module of a storage-cluster OSD: Ceph's msgr2 protocol over TCP and RDMA.
+//!
+//! A daemon makes one [`Network`] from a [`Config`], and from that a [`Messenger`] for each of its
+//! endpoints. Messages arrive at a [`Handler`] or in an [`Inbox`], and leave through a
+//! [`Connection`]. The [`osd`] module encodes Ceph's object operations.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/embed.rs")]
+//! ```
+
+mod admin;
+mod config;
+mod network;
+pub mod osd;
+
+pub use admin::AdminSocket;
+pub use bytes::Bytes;
+pub use config::{Config, ConfigError, OptionInfo, parse_size};
+pub use network::{MessengerBuilder, Network, before_fork, spawn_thread};
+pub use osd_net_msgr::thread::Thread;
+pub use osd_net_msgr::wire::codec::DecodeError;
+pub use osd_net_msgr::{
+    AddrParseError, Buffer, Connection, Counter, EntityAddr, EntityName, EntityType, Error, Event,
+    Handler, Inbox, Message, Messenger, Payload, Policy, Priority, Received, SendError, Transport,
+};
