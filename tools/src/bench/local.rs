@@ -1,0 +1,108 @@
+//! The daemon that is measured when no other is named.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use anyhow::{Context, bail, ensure};
+use osd_net::EntityAddr;
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+
+use super::Args;
+use crate::cli::Options;
+
+const PROGRAM: &str = "osd-netd";
+
+pub struct LocalDaemon {
+    pub addr: EntityAddr,
+    child: Child,
+    socket: PathBuf,
+    _folder: TempDir,
+}
+
+impl LocalDaemon {
+    pub async fn start(args: &Args, options: &Options) -> anyhow::Result<Self> {
+        let folder =
+            TempDir::with_prefix("bench-osd.").context("cannot make a folder in TMPDIR")?;
+        let flag =
+            |wanted| options.flags.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value);
+        let socket =
+            flag("admin_socket").map_or_else(|| folder.path().join("osd.asok"), PathBuf::from);
+        let work = &args.workload;
+        let objects = u64::from(work.connections) * u64::from(work.depth);
+
+        let beside_us = std::env::current_exe().map(|us| us.with_file_name(PROGRAM));
+        let mut command =
+            Command::new(beside_us.ok().filter(|it| it.exists()).unwrap_or(PROGRAM.into()));
+        // A cluster's ceph.conf may name the addresses and the socket of a real osd.0.
+        command.args(["--exit-with-parent", "--public-addr=127.0.0.1", "--cluster-addr=127.0.0.1"]);
+        command.arg("--admin-socket").arg(&socket);
+        command.arg(format!("--store-size={}", objects * (work.size as u64 + 1024)));
+        command.args(args.store.iter().map(|store| format!("--store={store}")));
+        command.args(args.dispatch.iter().map(|dispatch| format!("--dispatch={dispatch}")));
+        command.args(options.file.iter().flat_map(|file| ["-c".as_ref(), file.as_os_str()]));
+        command.args(options.flags.iter().map(|(name, value)| format!("--{name}={value}")));
+        // In its own group, so that it outlives a Ctrl-C for long enough to be cleaned up.
+        command.process_group(0).kill_on_drop(true).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child =
+            command.spawn().context("cannot start osd-netd: install it, or pass --addr")?;
+
+        let (Some(output), Some(mut log)) = (child.stdout.take(), child.stderr.take()) else {
+            bail!("osd-netd has no output");
+        };
+        let Some(line) = BufReader::new(output).lines().next_line().await? else {
+            let mut why = String::new();
+            log.read_to_string(&mut why).await?;
+            bail!("{}", why.trim().lines().last().unwrap_or("osd-netd exited without a word"));
+        };
+        tokio::spawn(async move {
+            let mut lines = BufReader::new(log).lines();
+            while let Ok(Some(line)) = lines.next_line().await {
+                // The report says the same of a fallback, more briefly.
+                if !line.contains("TCP") {
+                    super::run::note(format_args!("osd-netd: {line}"));
+                }
+            }
+        });
+        let addr = line.trim_start_matches("ready ").parse().context("osd-netd gave no address")?;
+        Ok(Self { addr, child, socket, _folder: folder })
+    }
+
+    pub async fn thread_table(&self) -> anyhow::Result<String> {
+        let mut socket = UnixStream::connect(&self.socket).await.context("the admin socket")?;
+        socket.write_all(b"{\"prefix\": \"dump_threads\"}\0").await?;
+        let mut reply = Vec::new();
+        socket.read_u32().await?;
+        socket.read_to_end(&mut reply).await?;
+        let dump: serde_json::Value = serde_json::from_slice(&reply)?;
+
+        let mut table =
+            String::from("     tid  name             role         state     cpu   user  system\n");
+        for thread in dump["threads"].as_array().into_iter().flatten() {
+            let text = |key| thread[key].as_str().unwrap_or_default().escape_debug().to_string();
+            let number = |key| thread[key].as_f64().unwrap_or_default();
+            let [name, role, state] = ["name", "role", "state"].map(text);
+            let [tid, cpu, user, system] =
+                ["tid", "cpu", "user_seconds", "system_seconds"].map(number);
+            writeln!(
+                table,
+                "{tid:>8}  {name:<15}  {role:<11}  {state:<8}  {cpu:>3}  {user:>5.2}  {system:>6.2}"
+            )?;
+        }
+        writeln!(table, "duplicate names: {}", dump["duplicate_names"])?;
+        Ok(table)
+    }
+
+    pub async fn stop(mut self) -> anyhow::Result<()> {
+        if let Some(pid) = self.child.id().and_then(|id| Pid::from_raw(id as i32)) {
+            kill_process(pid, Signal::TERM)?;
+        }
+        let status = self.child.wait().await?;
+        ensure!(status.success(), "the local osd-netd ended with {status}");
+        Ok(())
+    }
+}

@@ -1,0 +1,5 @@
+//! Measures an OSD.
+
+fn main() -> std::process::ExitCode {
+    osd_net_tools::bench::main()
+}

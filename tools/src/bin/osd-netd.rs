@@ -1,0 +1,5 @@
+//! An OSD daemon that embeds osd-net.
+
+fn main() -> std::process::ExitCode {
+    osd_net_tools::daemon::main()
+}

@@ -1,0 +1,144 @@
+//! What the programs share: Ceph's options as flags, logging, and exit codes.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Arg, ArgMatches, Command, Parser};
+use osd_net::Config;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+
+/// A mistake in how the program was called.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// The options on a command line.
+pub struct Options {
+    pub file: Option<PathBuf>,
+    pub flags: Vec<(&'static str, String)>,
+}
+
+impl Options {
+    /// The configuration of the entity `name`. Flags overrule the file.
+    pub fn config(&self, name: &str) -> Result<Config, Usage> {
+        let mut config = Config::new();
+        let read = self.file.iter().try_for_each(|file| config.read_file(file, name));
+        read.and_then(|()| self.flags.iter().try_for_each(|(name, value)| config.set(name, value)))
+            .map_err(|error| Usage(error.to_string()))?;
+        Ok(config)
+    }
+}
+
+/// Parses the command line and runs `job`. Any error becomes one line and an exit code.
+pub fn main<A: Parser>(job: impl AsyncFnOnce(A, Options) -> anyhow::Result<()>) -> ExitCode {
+    let command = with_options(A::command());
+    let program = command.get_name().to_owned();
+    let outcome = parse(command).and_then(|(args, options)| {
+        // On the main thread, so that tokio starts none of its own.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(job(args, options))
+    });
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let _ = writeln!(std::io::stderr(), "{program}: {error:#}");
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}
+
+fn with_options(command: Command) -> Command {
+    let file = Arg::new("conf")
+        .short('c')
+        .long("conf")
+        .value_name("FILE")
+        .value_parser(clap::value_parser!(PathBuf))
+        .help("Read options from this ceph.conf");
+    let flags = Config::options().iter().map(|option| {
+        let default = match option.default {
+            "" => String::new(),
+            default => format!(" [default: {default}]"),
+        };
+        let everyday = ["ms_type", "public_addr", "admin_socket"].contains(&option.name);
+        let flag = Arg::new(option.name)
+            .long(option.name.replace('_', "-"))
+            .alias(option.name)
+            .value_name(option.placeholder)
+            .allow_negative_numbers(true)
+            .help(format!("{}{default}", option.help))
+            .help_heading("Ceph options (--help lists all)")
+            .hide_short_help(!everyday);
+        if option.placeholder == "BOOL" {
+            flag.num_args(0..=1).default_missing_value("true")
+        } else {
+            flag
+        }
+    });
+    command.args_override_self(true).arg(file).args(flags)
+}
+
+fn parse<A: Parser>(command: Command) -> anyhow::Result<(A, Options)> {
+    let parsed =
+        command.try_get_matches().and_then(|it| Ok((A::from_arg_matches(&it)?, options(&it))));
+    parsed.map_err(|error| {
+        if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) {
+            error.exit();
+        }
+        let text = error.to_string();
+        let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+        let what = lines.map(str::trim).collect::<Vec<_>>().join(" ");
+        Usage(match error.get(ContextKind::SuggestedArg) {
+            Some(similar) => format!("{what}; did you mean {similar}?"),
+            None => format!("{what}; see --help"),
+        })
+        .into()
+    })
+}
+
+fn options(matches: &ArgMatches) -> Options {
+    let given = |name| Some((name, matches.get_one::<String>(name)?.clone()));
+    Options {
+        file: matches.get_one("conf").cloned(),
+        flags: Config::options().iter().filter_map(|option| given(option.name)).collect(),
+    }
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    osd_net::parse_size(text).ok_or("expected a size such as 4096, 4K or 4MiB")
+}
+
+/// Logs to standard error: up to `usual` unless `debug_ms` asks for more.
+pub fn start_logging(config: &Config, usual: Level) {
+    let level = match config.get("debug_ms").and_then(|level| level.parse().ok()) {
+        None | Some(0u8) => usual,
+        Some(1..5) => Level::INFO,
+        Some(5..) => Level::DEBUG,
+    };
+    // A closed standard error must not be complained of on standard error, which would panic.
+    let logger = tracing_subscriber::fmt().log_internal_errors(false).with_writer(std::io::stderr);
+    logger.with_max_level(level).with_target(false).with_thread_names(true).init();
+}
+
+/// Catches SIGTERM and SIGINT from now on. The future is ready at the first.
+pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut term, mut int) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = term.recv() => {}
+            _ = int.recv() => {}
+        }
+    })
+}
+
+/// Lifts the soft limit on open files to the hard one, since each connection takes one.
+pub fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

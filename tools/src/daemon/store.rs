@@ -1,0 +1,178 @@
+//! The two stores. They exist to give the network something to carry: neither has snapshots, and
+//! a request's operations are not atomic together.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
+
+use bytes::{Bytes, BytesMut};
+use dashmap::{DashMap, Entry};
+use osd_net::Payload;
+use osd_net::osd::{Errno, Op, OsdOp, Stat};
+
+/// Ceph's `osd_max_object_size`.
+pub const LARGEST_OBJECT: u64 = 128 << 20;
+
+/// What an object counts for beyond its name and data.
+const OBJECT_OVERHEAD: u64 = 192;
+
+pub enum Store {
+    Null,
+    Memory(Memory),
+}
+
+pub struct Memory {
+    objects: DashMap<Key, Object>,
+    free: AtomicU64,
+}
+
+/// The pool, the namespace's length, the namespace and the name.
+type Key = Vec<u8>;
+
+struct Object {
+    /// Replies share it, so a read copies nothing.
+    data: Bytes,
+    modified: SystemTime,
+}
+
+impl Store {
+    pub fn memory(capacity: u64) -> Self {
+        Self::Memory(Memory { objects: DashMap::new(), free: capacity.into() })
+    }
+
+    pub fn perform(&self, request: &OsdOp, op: &Op) -> Result<Payload, Errno> {
+        match self {
+            _ if request.snapshot().is_some() => Err(Errno::NOT_SUPPORTED),
+            Self::Memory(memory) => memory.perform(request, op),
+            Self::Null => match op {
+                Op::Write { .. } | Op::WriteFull { .. } | Op::Delete => Ok(Payload::new()),
+                Op::Read { len, .. } if *len > LARGEST_OBJECT => Err(Errno::TOO_LARGE),
+                Op::Read { len, .. } => Ok(zeros(*len as usize)),
+                Op::Stat => Ok(Stat::new(0, SystemTime::UNIX_EPOCH).encode()),
+                _ => Err(Errno::NOT_SUPPORTED),
+            },
+        }
+    }
+}
+
+fn zeros(len: usize) -> Payload {
+    static ZEROS: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| vec![0; 1 << 20]);
+    let zeros: &'static [u8] = &ZEROS;
+    (0..len)
+        .step_by(zeros.len())
+        .map(|at| Bytes::from_static(&zeros[..zeros.len().min(len - at)]))
+        .collect()
+}
+
+impl Memory {
+    fn perform(&self, request: &OsdOp, op: &Op) -> Result<Payload, Errno> {
+        let (space, space_len) = (request.namespace(), request.namespace().len() as u32);
+        let key =
+            [&request.pool().to_le_bytes()[..], &space_len.to_le_bytes(), space, request.object()]
+                .concat();
+        match op {
+            Op::Write { offset, data, .. } => {
+                self.write(key, Some(*offset), data, request.modified())?
+            }
+            Op::WriteFull { data, .. } => self.write(key, None, data, request.modified())?,
+            Op::Delete => {
+                let (key, object) = self.objects.remove(&key).ok_or(Errno::NO_ENTRY)?;
+                self.free.fetch_add(cost(&key, object.data.len() as u64), Ordering::Relaxed);
+            }
+            Op::Read { offset, len, .. } => {
+                let data = &self.objects.get(&key).ok_or(Errno::NO_ENTRY)?.data;
+                let size = data.len() as u64;
+                let end = if *len == 0 { size } else { offset.saturating_add(*len).min(size) };
+                return Ok(data.slice(end.min(*offset) as usize..end as usize).into());
+            }
+            Op::Stat => {
+                let object = self.objects.get(&key).ok_or(Errno::NO_ENTRY)?;
+                return Ok(Stat::new(object.data.len() as u64, object.modified).encode());
+            }
+            _ => return Err(Errno::NOT_SUPPORTED),
+        }
+        Ok(Payload::new())
+    }
+
+    /// Without an offset, the data replaces the object. It is copied, since keeping it would
+    /// keep the whole buffer that it arrived in.
+    fn write(
+        &self,
+        key: Key,
+        offset: Option<u64>,
+        data: &Payload,
+        modified: SystemTime,
+    ) -> Result<(), Errno> {
+        let start = offset.filter(|_| !data.is_empty()).unwrap_or(0);
+        let end = start.checked_add(data.len() as u64).filter(|end| *end <= LARGEST_OBJECT);
+        let end = end.ok_or(Errno::TOO_LARGE)?;
+
+        let entry = self.objects.entry(key);
+        let old_size = match &entry {
+            Entry::Occupied(object) => Some(object.get().data.len() as u64),
+            Entry::Vacant(_) => None,
+        };
+        let size = if offset.is_some() { end.max(old_size.unwrap_or(0)) } else { end };
+        let (freed, needed) =
+            (old_size.map_or(0, |old| cost(entry.key(), old)), cost(entry.key(), size));
+        self.free
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| {
+                (free + freed).checked_sub(needed)
+            })
+            .map_err(|_| Errno::NO_SPACE)?;
+
+        let mut object = entry.or_insert_with(|| Object { data: Bytes::new(), modified });
+        let mut content = writable(std::mem::take(&mut object.data), size as usize);
+        let mut at = start as usize;
+        for chunk in data.chunks() {
+            content[at..at + chunk.len()].copy_from_slice(chunk);
+            at += chunk.len();
+        }
+        *object = Object { data: content.freeze(), modified };
+        Ok(())
+    }
+}
+
+/// The old content at its new size: in place if that is unchanged and no reply shares it.
+fn writable(old: Bytes, size: usize) -> BytesMut {
+    if old.len() == size {
+        return old.into();
+    }
+    let (mut content, kept) = (BytesMut::zeroed(size), old.len().min(size));
+    content[..kept].copy_from_slice(&old[..kept]);
+    content
+}
+
+fn cost(key: &Key, size: u64) -> u64 {
+    OBJECT_OVERHEAD + key.len() as u64 + size
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run(store: &Store, name: &'static str, op: Op) -> Result<Vec<u8>, Errno> {
+        store.perform(&OsdOp::new(1, name, op.clone()), &op).map(|output| output.to_vec())
+    }
+
+    #[test]
+    fn a_write_that_does_not_fit_changes_nothing_and_a_delete_makes_room() {
+        let store = Store::memory(1000);
+        run(&store, "a", Op::write_full(vec![1; 700])).unwrap();
+        assert_eq!(run(&store, "a", Op::write(600, vec![2; 300])), Err(Errno::NO_SPACE));
+        assert_eq!(run(&store, "b", Op::write_full("")), Err(Errno::NO_SPACE));
+        assert_eq!(run(&store, "a", Op::read(0, 0)), Ok(vec![1; 700]));
+        assert_eq!(run(&store, "b", Op::Stat), Err(Errno::NO_ENTRY));
+        run(&store, "a", Op::Delete).unwrap();
+        run(&store, "b", Op::write_full(vec![3; 700])).unwrap();
+    }
+
+    #[test]
+    fn absurd_ranges_are_refused_or_empty() {
+        let store = Store::memory(1 << 30);
+        assert_eq!(run(&store, "a", Op::write(u64::MAX, "x")), Err(Errno::TOO_LARGE));
+        run(&store, "a", Op::write_full("x")).unwrap();
+        assert_eq!(run(&store, "a", Op::read(u64::MAX, u64::MAX)), Ok(vec![]));
+        assert_eq!(run(&Store::Null, "a", Op::read(0, u64::MAX)), Err(Errno::TOO_LARGE));
+        assert_eq!(run(&Store::Null, "a", Op::read(0, 3 << 19)), Ok(vec![0; 3 << 19]));
+    }
+}
