@@ -8,8 +8,10 @@
 //! - [`verbs`]: a small trait over libibverbs, and queues that own what they have posted.
 //! - `device`: one open card, with its pools and its credits.
 //! - `channel`: a byte stream over one queue pair.
+//! - `ceph_dialect`: the same, as stock Ceph does it.
 //! - [`Dispatcher`]: the device list, and the threads that poll and set up.
 
+mod ceph_dialect;
 mod channel;
 mod device;
 mod dispatcher;
@@ -19,6 +21,7 @@ mod settings;
 #[allow(unsafe_code)]
 pub mod verbs;
 
+pub use ceph_dialect::Line;
 pub use device::{DeviceStatus, Stat};
 pub use dispatcher::Dispatcher;
 pub use settings::Settings;

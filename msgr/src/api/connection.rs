@@ -14,6 +14,8 @@ pub enum Transport {
     Tcp,
     /// A reliable queue pair, to another osd-net peer.
     Rdma,
+    /// A reliable queue pair, in the dialect of stock Ceph's `async+rdma`.
+    RdmaCeph,
 }
 
 impl fmt::Display for Transport {
@@ -21,6 +23,7 @@ impl fmt::Display for Transport {
         f.write_str(match self {
             Self::Tcp => "tcp",
             Self::Rdma => "rdma",
+            Self::RdmaCeph => "rdma-ceph",
         })
     }
 }

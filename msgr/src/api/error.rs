@@ -27,7 +27,8 @@ pub enum Error {
     PeerClosed,
     /// The peer closed the connection before a session began.
     #[error(
-        "the peer hung up during the handshake: check the address's nonce, and see the peer's log"
+        "the peer hung up during the handshake: check the address's nonce and the peer's ms_type, \
+         and see its log"
     )]
     HandshakeCut,
     /// A deadline passed.

@@ -4,14 +4,15 @@ use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::hub::Hub;
-use super::socket::{Detached, Socket};
+use super::opening;
+use super::pipe::{Detached, Pipe};
 use crate::engine::{Applicant, Incoming};
 use crate::{Counter, EntityAddr, Error};
 
@@ -21,7 +22,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A link on its way to its session.
 pub(super) struct Offer {
     pub applicant: Applicant,
-    pub socket: Detached,
+    pub pipe: Detached,
     /// Its place among the handshakes in progress.
     pub slot: OwnedSemaphorePermit,
 }
@@ -73,45 +74,37 @@ async fn accept_all(hub: Arc<Hub>, listener: TcpListener) {
 }
 
 fn begin(hub: &Arc<Hub>, stream: TcpStream, remote: SocketAddr) {
-    let Ok(slot) = hub.handshakes.clone().try_acquire_owned() else {
-        let limit = hub.local.settings.max_handshakes;
-        let (what, option) = ("the number of handshakes in progress", "ms_max_handshakes");
-        return hub.report(remote, &Error::OverLimit { what, found: limit + 1, limit, option });
+    let limit = hub.local.settings.max_handshakes;
+    let slot = match opening::take_slot(&hub.handshakes, limit, "ms_max_handshakes") {
+        Ok(slot) => slot,
+        Err(error) => return hub.report(remote, &error),
     };
-    match Socket::new(stream) {
-        Ok((socket, ends)) => {
-            let incoming = Incoming::new(&hub.local, ends, Instant::now());
-            tokio::spawn(until_stopped(hub, shake_hands(hub.clone(), incoming, Ok(socket), slot)));
-        }
-        Err(error) => tracing::debug!("{remote}: {error}"),
-    }
+    let ours = hub.clone();
+    tokio::spawn(until_stopped(hub, async move {
+        let offer = async {
+            let (incoming, pipe, slot) = opening::accept(&ours, stream, slot).await?;
+            hear_request(&ours, incoming, pipe, slot).await
+        };
+        conclude(&ours, remote, offer.await);
+    }));
 }
 
 /// Goes on with a handshake whose request was turned down.
 pub(super) fn go_on(
     hub: &Arc<Hub>,
     incoming: Box<Incoming>,
-    socket: Detached,
+    pipe: Detached,
     slot: OwnedSemaphorePermit,
 ) {
-    let ours = hub.clone();
-    let work = async move { shake_hands(ours, incoming, socket.attach(), slot).await };
-    hub.spawner.runtime().spawn(until_stopped(hub, work));
+    let (ours, remote) = (hub.clone(), incoming.link.ends().remote);
+    hub.spawner.runtime().spawn(until_stopped(hub, async move {
+        let offer = async { hear_request(&ours, incoming, pipe.attach()?, slot).await };
+        conclude(&ours, remote, offer.await);
+    }));
 }
 
-async fn shake_hands(
-    hub: Arc<Hub>,
-    incoming: Box<Incoming>,
-    socket: io::Result<Socket>,
-    slot: OwnedSemaphorePermit,
-) {
-    let remote = incoming.link.ends().remote;
-    let offer = async {
-        let mut socket = socket?;
-        let applicant = hear_request(&hub, incoming, &mut socket).await?;
-        Ok(Offer { applicant, socket: socket.detach()?, slot })
-    };
-    match offer.await {
+fn conclude(hub: &Arc<Hub>, remote: SocketAddr, offer: Result<Offer, Error>) {
+    match offer {
         Ok(offer) => hub.route(offer),
         Err(error) => hub.report(remote, &error),
     }
@@ -120,23 +113,22 @@ async fn shake_hands(
 async fn hear_request(
     hub: &Hub,
     mut incoming: Box<Incoming>,
-    socket: &mut Socket,
-) -> Result<Applicant, Error> {
+    mut pipe: Pipe,
+    slot: OwnedSemaphorePermit,
+) -> Result<Offer, Error> {
     loop {
         if let Err(error) = incoming.advance(&hub.local, Instant::now()) {
-            // A last word, if the socket takes it at once.
-            let _ =
-                socket.poll_write(&mut Context::from_waker(Waker::noop()), incoming.link.output());
+            pipe.write_last_words(incoming.link.output());
             return Err(error);
         }
         incoming = match incoming.apply() {
-            Ok(applicant) => return Ok(applicant),
+            Ok(applicant) => return Ok(Offer { applicant, pipe: pipe.detach()?, slot }),
             Err(incoming) => incoming,
         };
         let deadline = incoming.deadline().into();
         let exchange = poll_fn(|cx| {
-            ready!(socket.poll_write(cx, incoming.link.output()))?;
-            incoming.link.feed(ready!(socket.poll_read(cx, 0))?);
+            ready!(pipe.poll_write(cx, incoming.link.output()))?;
+            incoming.link.feed(ready!(pipe.poll_read(cx, 0))?);
             Poll::Ready(Ok::<_, Error>(()))
         });
         // The engine reports a missed deadline, on the next turn.

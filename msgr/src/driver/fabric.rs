@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use tokio::net::TcpStream;
 
 use crate::Error;
 use crate::wire::Outgoing;
@@ -18,6 +19,27 @@ pub trait Fabric: Send + Sync + 'static {
 
     /// Makes our end of a channel, for a link on this local address.
     async fn open(&self, local: IpAddr) -> Result<Box<dyn Endpoint>, Error>;
+
+    /// Stock Ceph's way onto this fabric, unless that is switched off.
+    fn dialect(&self) -> Option<&dyn Dialect>;
+}
+
+/// A set-up over the socket that puts a link on the fabric before its banner.
+#[async_trait]
+pub trait Dialect: Send + Sync {
+    /// Sets a channel up as the dialer.
+    async fn dial(&self, socket: &mut TcpStream, local: IpAddr) -> Result<Box<dyn Channel>, Error>;
+
+    /// Whether a dialer that begins with these bytes speaks it.
+    fn recognises(&self, opening: &[u8; 3]) -> bool;
+
+    /// Sets a channel up as the acceptor, having read the `opening` already.
+    async fn accept(
+        &self,
+        opening: &[u8],
+        socket: &mut TcpStream,
+        local: IpAddr,
+    ) -> Result<Box<dyn Channel>, Error>;
 }
 
 /// One end of a channel that is not connected yet.

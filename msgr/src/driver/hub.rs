@@ -11,10 +11,10 @@ use tokio::sync::{Semaphore, watch};
 
 use super::accept::{self, Offer};
 use super::mailbox::Mailbox;
-use super::socket::Detached;
+use super::pipe::Detached;
 use super::task::SessionTask;
 use super::workers::Spawner;
-use super::{Fabric, Parts};
+use super::{Dialect, Fabric, Parts};
 use crate::engine::{Local, Session};
 use crate::throttle::Throttle;
 use crate::wire::banner;
@@ -28,6 +28,7 @@ pub(super) struct Hub {
     pub counters: Counters,
     pub spawner: Spawner,
     pub handshakes: Arc<Semaphore>,
+    pub dialect_handshakes: Arc<Semaphore>,
     /// Turns true at shutdown. Every task holds a receiver, so it also tells when all have ended.
     pub stopping: watch::Sender<bool>,
     policies: Policies<(Policy, Arc<Throttle>)>,
@@ -40,7 +41,9 @@ pub(super) struct Hub {
 
 impl Hub {
     pub fn new(parts: Parts, fabric: Option<Arc<dyn Fabric>>) -> Arc<Self> {
-        let handshakes = Arc::new(Semaphore::new(parts.settings.max_handshakes as usize));
+        let limits = [parts.settings.max_handshakes, parts.settings.max_dialect_handshakes];
+        let [handshakes, dialect_handshakes] =
+            limits.map(|limit| Arc::new(Semaphore::new(limit as usize)));
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let mut local = Local::new(parts.name, parts.settings, random() as u32, clock);
         if fabric.is_some() {
@@ -55,6 +58,7 @@ impl Hub {
             counters: Counters::default(),
             spawner: parts.workers.spawner.clone(),
             handshakes,
+            dialect_handshakes,
             stopping: watch::Sender::new(false),
             policies: parts.policies.map(|policy| {
                 (*policy, Throttle::new(policy.throttle_bytes, policy.throttle_messages))
@@ -63,6 +67,10 @@ impl Hub {
             all: DashMap::new(),
             by_addr: DashMap::new(),
         })
+    }
+
+    pub fn dialect(&self) -> Option<&dyn Dialect> {
+        self.fabric.as_ref()?.dialect()
     }
 
     pub fn connections(&self) -> Vec<Connection> {
@@ -96,14 +104,14 @@ impl Hub {
             let Some(back) = existing.get().0.offer(offer) else { return };
             offer = back;
         }
-        let Offer { applicant, socket, slot } = offer;
+        let Offer { applicant, pipe, slot } = offer;
         match Session::accept(self.local.clone(), policy, applicant, random(), Instant::now()) {
             Ok(session) => {
                 let connection = self.new_connection(peer);
                 drop(entry.map(|entry| entry.insert(connection.clone())));
-                self.run(&connection, session, Some(socket));
+                self.run(&connection, session, Some(pipe));
             }
-            Err(incoming) => accept::go_on(self, incoming, socket, slot),
+            Err(incoming) => accept::go_on(self, incoming, pipe, slot),
         }
     }
 
@@ -111,7 +119,7 @@ impl Hub {
         Connection(Arc::new(Mailbox::new(peer, &self.local.settings)))
     }
 
-    fn run(self: &Arc<Self>, connection: &Connection, session: Session, socket: Option<Detached>) {
+    fn run(self: &Arc<Self>, connection: &Connection, session: Session, pipe: Option<Detached>) {
         self.all.insert(connection.id(), connection.clone());
         // Read after the insert: a shutdown either finds the connection or has taken the handler.
         let handler = self.handler.lock().clone().unwrap_or_else(|| {
@@ -120,7 +128,7 @@ impl Hub {
         });
         let throttle = self.policies.get(connection.peer_type()).1.clone();
         let task = SessionTask::new(self.clone(), connection.clone(), session, handler, throttle);
-        self.spawner.spawn_session(task.run(socket));
+        self.spawner.spawn_session(task.run(pipe));
     }
 
     pub fn forget(&self, connection: &Connection) {

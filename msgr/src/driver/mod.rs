@@ -5,6 +5,7 @@ mod admission;
 mod fabric;
 mod hub;
 pub(crate) mod mailbox;
+mod opening;
 mod pipe;
 mod read_buffer;
 mod socket;
@@ -13,7 +14,7 @@ mod task;
 mod upgrade;
 mod workers;
 
-pub use fabric::{Block, Channel, Endpoint, Fabric, Pool};
+pub use fabric::{Block, Channel, Dialect, Endpoint, Fabric, Pool};
 pub use read_buffer::ReadBuffer;
 pub use stack::{Parts, PosixStack, Stack};
 pub use workers::Workers;

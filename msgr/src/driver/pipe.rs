@@ -1,10 +1,12 @@
 //! A link's byte stream: its socket at first, and then perhaps a fabric's channel.
 
 use std::future::poll_fn;
+use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
+use tokio::net::TcpStream;
 
 use super::socket::Socket;
 use super::{Channel, Pool};
@@ -24,9 +26,31 @@ struct Moved {
     reads_too: bool,
 }
 
+/// A pipe on its way from one worker to another.
+pub(super) struct Detached {
+    socket: std::net::TcpStream,
+    moved: Option<Box<Moved>>,
+}
+
+impl Detached {
+    /// Makes it a pipe of the current worker.
+    pub fn attach(self) -> io::Result<Pipe> {
+        Ok(Pipe { socket: TcpStream::from_std(self.socket)?.into(), moved: self.moved })
+    }
+}
+
 impl Pipe {
     pub fn new(socket: Socket) -> Self {
         Self { socket, moved: None }
+    }
+
+    pub fn on_fabric(socket: Socket, channel: Box<dyn Channel>) -> Self {
+        let moved = Moved { channel, left_for_socket: Outgoing::default(), reads_too: true };
+        Self { socket, moved: Some(Box::new(moved)) }
+    }
+
+    pub fn detach(self) -> io::Result<Detached> {
+        Ok(Detached { socket: self.socket.stream.into_std()?, moved: self.moved })
     }
 
     /// What is in `out` now is the last to go over the socket.

@@ -19,12 +19,9 @@ use crate::wire::Outgoing;
 const SLICES_PER_WRITE: usize = 128;
 
 pub(super) struct Socket {
-    stream: TcpStream,
+    pub stream: TcpStream,
     buffer: ReadBuffer,
 }
-
-/// A socket on its way from one worker to another.
-pub(super) struct Detached(std::net::TcpStream);
 
 impl Socket {
     pub async fn dial(addr: SocketAddr) -> Result<(Self, Ends), Error> {
@@ -36,12 +33,12 @@ impl Socket {
     pub fn new(stream: TcpStream) -> io::Result<(Self, Ends)> {
         stream.set_nodelay(true)?;
         let plain = |addr: SocketAddr| SocketAddr::new(addr.ip().to_canonical(), addr.port());
-        let ends = Ends { local: plain(stream.local_addr()?), remote: plain(stream.peer_addr()?) };
-        Ok((Self { stream, buffer: ReadBuffer::default() }, ends))
-    }
-
-    pub fn detach(self) -> io::Result<Detached> {
-        self.stream.into_std().map(Detached)
+        let ends = Ends {
+            local: plain(stream.local_addr()?),
+            remote: plain(stream.peer_addr()?),
+            on_fabric: false,
+        };
+        Ok((stream.into(), ends))
     }
 
     pub fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>> {
@@ -87,9 +84,8 @@ impl Socket {
     }
 }
 
-impl Detached {
-    /// Makes it a socket of the current worker.
-    pub fn attach(self) -> io::Result<Socket> {
-        Ok(Socket { stream: TcpStream::from_std(self.0)?, buffer: ReadBuffer::default() })
+impl From<TcpStream> for Socket {
+    fn from(stream: TcpStream) -> Self {
+        Self { stream, buffer: ReadBuffer::default() }
     }
 }

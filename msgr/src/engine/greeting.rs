@@ -62,7 +62,7 @@ impl Greeting {
             }
             Awaiting::BannerBody(len) => {
                 let Some(body) = link.reader.unframed(len) else { return Ok(None) };
-                link.agree(local.banner, Banner::from_body(&body)?)?;
+                link.agree(Banner::from_body(&body)?)?;
                 link.send(Control::Hello {
                     entity_type: local.name.kind().code(),
                     peer_addr: Some(link.ends.remote.into()),

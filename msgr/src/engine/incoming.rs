@@ -9,7 +9,7 @@ use crate::wire::codec::AddrList;
 use crate::wire::control::{Control, Ident, Resume};
 use crate::{EntityAddr, EntityType, Error};
 
-pub(super) const HANDSHAKE_TIMEOUT: Error =
+pub(crate) const HANDSHAKE_TIMEOUT: Error =
     Error::TimedOut { during: "in the handshake", option: "ms_connection_ready_timeout" };
 
 /// The acceptor's side of a handshake.

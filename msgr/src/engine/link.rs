@@ -16,6 +16,8 @@ pub struct Ends {
     pub local: SocketAddr,
     /// The peer's side.
     pub remote: SocketAddr,
+    /// Whether the link is on a fabric from its first byte, and so has no move to make.
+    pub on_fabric: bool,
 }
 
 /// The engine's end of one byte stream. A transport feeds it and drains it.
@@ -25,6 +27,7 @@ pub struct Link {
     pub(super) ends: Ends,
     /// What the peer's hello said. It means nothing before that.
     pub(super) peer_type: EntityType,
+    banner: Banner,
     /// The banner bits that both sides have.
     agreed: u64,
     /// Set while no message may cross, because one side allows them only on a fabric.
@@ -35,7 +38,11 @@ pub struct Link {
 }
 
 impl Link {
-    pub(super) fn new(ends: Ends, banner: Banner) -> Self {
+    pub(super) fn new(ends: Ends, mut banner: Banner) -> Self {
+        if ends.on_fabric {
+            banner.supported &= !banner::UPGRADE;
+            banner.required &= !banner::UPGRADE;
+        }
         let mut writer = FrameWriter::default();
         writer.out.copy(&banner.to_bytes());
         Self {
@@ -43,6 +50,7 @@ impl Link {
             writer,
             ends,
             peer_type: EntityType::from_code(0),
+            banner,
             agreed: 0,
             must_upgrade: false,
             fed: 0,
@@ -81,7 +89,8 @@ impl Link {
         self.writer.control(&control);
     }
 
-    pub(super) fn agree(&mut self, ours: Banner, theirs: Banner) -> Result<(), Error> {
+    pub(super) fn agree(&mut self, theirs: Banner) -> Result<(), Error> {
+        let ours = self.banner;
         let unmet = (theirs.required & !ours.supported) | (ours.required & !theirs.supported);
         if unmet == banner::UPGRADE {
             let which = if ours.required & unmet != 0 { "this side" } else { "the peer" };

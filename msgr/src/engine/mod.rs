@@ -18,6 +18,7 @@ mod traffic;
 
 pub use crate::throttle::Permit;
 pub use contest::Verdict;
+pub(crate) use incoming::HANDSHAKE_TIMEOUT;
 pub use incoming::{Applicant, Incoming};
 pub use ledger::Account;
 pub use link::{Ends, Link};

@@ -23,6 +23,7 @@ pub struct Settings {
     pub listen_backlog: u64,
 
     pub require_fabric: bool,
+    pub max_dialect_handshakes: u64,
 
     pub inject_socket_failures: u64,
     pub inject_delay_types: Vec<EntityType>,
@@ -50,6 +51,7 @@ impl Default for Settings {
             listen_backlog: 4096,
 
             require_fabric: false,
+            max_dialect_handshakes: 8,
 
             inject_socket_failures: 0,
             inject_delay_types: Vec::new(),

@@ -19,7 +19,7 @@ const ALIGNMENTS: [u16; 4] = [8, 8, 8, 4096];
 
 /// The status of a msgr2.1 frame that its sender finished. Only the low four bits count.
 pub(super) const STATUS_COMPLETE: u8 = 0x0e;
-/// The status or flag of a frame that its sender gave up on. The receiver skips it.
+/// The status of one that its sender gave up on. The receiver skips it.
 pub(super) const STATUS_ABORTED: u8 = 0x01;
 
 /// Which frame layout a link uses.

@@ -167,7 +167,9 @@ impl Unfinished {
             (Revision::V21, STATUS_COMPLETE) => true,
             (Revision::V21, STATUS_ABORTED) => false,
             (Revision::V21, _) => return Err(Error::Corrupt("epilogue")),
-            (Revision::V20, flags) => flags & STATUS_ABORTED == 0,
+            // One bit with no checksum says "aborted" here, and no sender of msgr2.0 ever set it.
+            (Revision::V20, 0) => true,
+            (Revision::V20, _) => return Err(Error::Corrupt("epilogue")),
         };
         let checked = if complete { self.preamble.segment_count() } else { 0 };
         for (n, name) in ["header", "front", "middle", "data"].into_iter().enumerate().take(checked)
@@ -290,11 +292,12 @@ mod tests {
     fn no_flipped_bit_changes_or_hides_a_frame() {
         for seed in 0..20 {
             let frame = || random_frame(&mut fastrand::Rng::with_seed(seed), 20);
-            let stream = encode(&[frame()], Revision::V21);
+            let revision = [Revision::V20, Revision::V21][seed as usize % 2];
+            let stream = encode(&[frame()], revision);
             for bit in 0..stream.len() * 8 {
                 let mut damaged = stream.clone();
                 damaged[bit / 8] ^= 1 << (bit % 8);
-                let mut reader = FrameReader::default();
+                let mut reader = FrameReader { revision, ..FrameReader::default() };
                 reader.feed(damaged.into());
                 if let Ok(read) = drain(&mut reader) {
                     assert_eq!(read, [Body::Complete(frame())], "seed {seed}, bit {bit}");

@@ -131,6 +131,13 @@ options! {
     ms_async_rdma_polling_threads: Number<1, 64> = "1";
     /// The CPUs that the polling threads are pinned to, in turn.
     ms_async_rdma_polling_cores: Vec<usize> = "";
+    /// Speak the dialect of stock Ceph's async+rdma too. It makes a queue pair before the peer has
+    /// authenticated.
+    ms_async_rdma_ceph_peers: bool = "true";
+    /// How many such peers may be in a messenger's handshake at once.
+    ms_async_rdma_ceph_handshakes: Number<1, 1_000_000> = "8";
+    /// The size of such a peer's buffers, which must be the same here.
+    ms_async_rdma_buffer_size: Size<{ 4 * KIB }, { 16 * MIB }> = "128K";
     /// Ceph's switch for the RDMA connection manager, which is not supported.
     ms_async_rdma_cm: bool = "false";
     /// Ceph's kind of device. iwarp is not supported.

@@ -7,9 +7,18 @@ use osd_net_msgr::Error;
 use crate::Settings;
 use crate::device::{Device, Inlet, Lease, Stat};
 use crate::dispatcher::{Setup, Site};
+use crate::memory::Buffer;
 use crate::verbs::{Pair, PairAddr, Route, Shape};
 
 const PSN_MASK: u32 = 0xff_ffff;
+
+/// What a queue pair is to have.
+pub(crate) struct Needs {
+    pub sends: u32,
+    pub windows: usize,
+    /// Its own receive buffers. With none it uses the shared queue.
+    pub slots: Vec<Buffer>,
+}
 
 /// What must stay alive until a queue pair has drained.
 pub(crate) struct Holdings {
@@ -31,9 +40,9 @@ pub(crate) struct Conduit {
 impl Conduit {
     /// A slow call, for the set-up thread.
     pub fn new(
+        Needs { sends, windows, slots }: Needs,
         device: Arc<Device>,
         site: Site,
-        shape: Shape,
         setup: Setup,
         settings: Arc<Settings>,
     ) -> Result<Self, Error> {
@@ -45,13 +54,19 @@ impl Conduit {
                  ms_async_rdma_pinned_bytes, and memlock with it"
             ))
         })?;
-        let raw = device.nic.clone().queue_pair(shape).map_err(|error| {
+        let shape = Shape { port: site.port, sends, own_receives: slots.len() as u32, windows };
+        let made = device
+            .nic
+            .clone()
+            .queue_pair(shape)
+            .and_then(|raw| Pair::new(raw, sends as usize - 1, slots));
+        let pair = made.map_err(|error| {
             Error::Rdma(format!(
                 "{name} cannot make a queue pair ({error}): check `ulimit -l`, and the card's \
                  limits in `ibv_devinfo -v`"
             ))
         })?;
-        let (pair, inlet) = (Pair::new(raw, shape.sends as usize - 1), Arc::new(Inlet::new(site)));
+        let inlet = Arc::new(Inlet::new(site));
         device.inlets.insert(pair.number(), inlet.clone());
         let holdings = Some(Holdings { pair, lease, inlet, device, connected: false });
         Ok(Self { holdings, setup, settings, first_psn: fastrand::u32(..) & PSN_MASK })

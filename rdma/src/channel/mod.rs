@@ -17,7 +17,7 @@ use osd_net_msgr::Error;
 use osd_net_msgr::driver::{Channel, Pool};
 use osd_net_msgr::wire::Outgoing;
 
-pub(crate) use self::conduit::{Conduit, Holdings};
+pub(crate) use self::conduit::{Conduit, Holdings, Needs};
 use self::credits::{Credits, Stamp};
 pub(crate) use self::endpoint::Unconnected;
 use self::inbound::Inbound;

@@ -129,6 +129,9 @@ impl Device {
                 Done::Failed { receipt: Some(receipt), .. } if receipt.is_unsignalled() => {
                     self.stats.add(Stat::FlushedUnsignalled, 1);
                 }
+                Done::Finished(it) if it.is_receive() => {
+                    self.stats.add(Stat::ReceiveCompletions, 1)
+                }
                 Done::Finished(_) => self.stats.add(Stat::SendCompletions, 1),
                 Done::Failed { .. } => {}
             }

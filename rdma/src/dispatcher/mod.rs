@@ -11,7 +11,7 @@ use std::sync::{Arc, mpsc};
 
 use async_trait::async_trait;
 use osd_net_msgr::Error;
-use osd_net_msgr::driver::{Endpoint, Fabric};
+use osd_net_msgr::driver::{Dialect, Endpoint, Fabric};
 use osd_net_msgr::thread::{self, Name, Thread};
 use parking_lot::Mutex;
 
@@ -19,8 +19,9 @@ use self::fleet::Fleet;
 use self::poller::{Poller, Roster};
 pub(crate) use self::setup::Setup;
 pub(crate) use self::site::Site;
-use crate::channel::{Conduit, Unconnected, WINDOWS};
-use crate::verbs::{Shape, Verbs};
+use crate::channel::{Conduit, Needs, Unconnected, WINDOWS};
+use crate::device::Device;
+use crate::verbs::Verbs;
 use crate::{DeviceStatus, Settings};
 
 /// Owns the open devices and the `rdma-polling` thread.
@@ -28,7 +29,7 @@ use crate::{DeviceStatus, Settings};
 pub struct Dispatcher {
     threads: Mutex<Option<Threads>>,
     fleet: Arc<Fleet>,
-    settings: Arc<Settings>,
+    pub(crate) settings: Arc<Settings>,
 }
 
 /// The set-up thread stops first, since its last queue pairs need the pollers to drain.
@@ -66,6 +67,20 @@ impl Dispatcher {
     /// The state of each open device.
     pub fn status(&self) -> Vec<DeviceStatus> {
         self.fleet.devices().iter().map(|device| device.status()).collect()
+    }
+
+    /// A queue pair for a link on `local`.
+    pub(crate) async fn conduit(
+        &self,
+        local: IpAddr,
+        needs: impl FnOnce(&Device) -> Result<Needs, Error> + Send + 'static,
+    ) -> Result<Conduit, Error> {
+        let (fleet, settings, setup) = (self.fleet.clone(), self.settings.clone(), self.setup()?);
+        let make = move |setup| {
+            let (device, site) = fleet.locate(local)?;
+            Conduit::new(needs(&device)?, device, site, setup, settings)
+        };
+        setup.clone().run(move || make(setup)).await
     }
 
     /// The set-up thread. The first call starts all threads, from whichever thread makes it.
@@ -106,20 +121,15 @@ impl Fabric for Dispatcher {
     }
 
     async fn open(&self, local: IpAddr) -> Result<Box<dyn Endpoint>, Error> {
-        let (fleet, settings, setup) = (self.fleet.clone(), self.settings.clone(), self.setup()?);
-        let conduit = setup
-            .clone()
-            .run(move || {
-                let (device, site) = fleet.locate(local)?;
-                let shape = Shape {
-                    port: site.port,
-                    sends: settings.send_queue_depth + 1,
-                    own_receives: 0,
-                    windows: if device.nic.abilities().windows { WINDOWS } else { 0 },
-                };
-                Conduit::new(device, site, shape, setup, settings)
-            })
-            .await?;
-        Ok(Box::new(Unconnected(conduit)))
+        let sends = self.settings.send_queue_depth + 1;
+        let conduit = self.conduit(local, move |device| {
+            let windows = if device.nic.abilities().windows { WINDOWS } else { 0 };
+            Ok(Needs { sends, windows, slots: Vec::new() })
+        });
+        Ok(Box::new(Unconnected(conduit.await?)))
+    }
+
+    fn dialect(&self) -> Option<&dyn Dialect> {
+        self.settings.ceph_peers.then_some(self)
     }
 }

@@ -53,9 +53,10 @@ enum Hold {
 
 impl Pair {
     /// `raw` must have room for `depth` requests and one more, for [`drain`](Self::drain).
-    pub fn new(raw: Box<dyn QueuePair>, depth: usize) -> Self {
+    /// `slots` are posted to its own receive queue.
+    pub fn new(raw: Box<dyn QueuePair>, depth: usize, slots: Vec<Buffer>) -> io::Result<Self> {
         let windows = raw.window_keys().into_iter().enumerate();
-        Self {
+        let mut pair = Self {
             unbound: windows.map(|(index, key)| Window { index, key }).collect(),
             raw,
             depth,
@@ -64,8 +65,10 @@ impl Pair {
             finished: 0,
             unsignalled: 0,
             bound: VecDeque::new(),
-            slots: Vec::new(),
-        }
+            slots: slots.into_iter().map(|buffer| (buffer, false)).collect(),
+        };
+        (0..pair.slots.len()).try_for_each(|slot| pair.post_slot(slot))?;
+        Ok(pair)
     }
 
     pub fn number(&self) -> u32 {
@@ -178,12 +181,6 @@ impl Pair {
             Hold::ReadInto(buffer) => Some(buffer),
             _ => None,
         })
-    }
-
-    /// Adds a slot to its own receive queue.
-    pub fn add_slot(&mut self, buffer: Buffer) -> io::Result<()> {
-        self.slots.push((buffer, false));
-        self.post_slot(self.slots.len() - 1)
     }
 
     /// What arrived, if this receipt is for its own receive queue.

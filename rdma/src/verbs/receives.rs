@@ -96,6 +96,11 @@ impl Receives {
 }
 
 impl Receipt {
+    /// Whether it is for a pair's own receive queue, as opposed to its send queue.
+    pub fn is_receive(&self) -> bool {
+        matches!(self.id, RequestId::Own(_))
+    }
+
     /// Whether it is for a request that asked for no completion, and got one by failing.
     pub fn is_unsignalled(&self) -> bool {
         matches!(self.id, RequestId::Send { signalled: false, .. })

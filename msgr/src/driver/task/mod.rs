@@ -19,7 +19,7 @@ use super::accept::{self, Offer};
 use super::admission::Admission;
 use super::hub::Hub;
 use super::mailbox::Mail;
-use super::socket::Detached;
+use super::pipe::Detached;
 use crate::engine::{Action, Session, Verdict};
 use crate::throttle::Throttle;
 use crate::{Connection, Error, Event, Handler};
@@ -67,8 +67,8 @@ impl SessionTask {
     }
 
     pub async fn run(mut self: Box<Self>, accepted: Option<Detached>) {
-        if let Some(socket) = accepted {
-            self.stream.adopt(socket, &mut self.session, Instant::now());
+        if let Some(pipe) = accepted {
+            self.stream.adopt(pipe, &mut self.session, Instant::now());
         }
         let mut timer = pin!(tokio::time::sleep_until(tokio::time::Instant::now()));
         let ending = loop {
@@ -139,13 +139,11 @@ impl SessionTask {
         Continue(())
     }
 
-    fn consider(&mut self, Offer { applicant, socket, slot }: Offer, now: Instant) {
+    fn consider(&mut self, Offer { applicant, pipe, slot }: Offer, now: Instant) {
         match self.session.offer(applicant, now) {
-            Verdict::Taken => self.stream.adopt(socket, &mut self.session, now),
-            Verdict::Answered(incoming) => accept::go_on(&self.voice.hub, incoming, socket, slot),
-            Verdict::Superseded(applicant) => {
-                self.successors.push(Offer { applicant, socket, slot })
-            }
+            Verdict::Taken => self.stream.adopt(pipe, &mut self.session, now),
+            Verdict::Answered(incoming) => accept::go_on(&self.voice.hub, incoming, pipe, slot),
+            Verdict::Superseded(applicant) => self.successors.push(Offer { applicant, pipe, slot }),
             Verdict::Stale => {}
         }
     }

@@ -5,28 +5,28 @@ use std::time::Instant;
 
 use super::voice::Voice;
 use crate::driver::BoxFuture;
-use crate::driver::pipe::Pipe;
-use crate::driver::socket::{Detached, Socket};
+use crate::driver::opening::{self, Dialled};
+use crate::driver::pipe::{Detached, Pipe};
 use crate::driver::upgrade::{Outcome, Upgrader};
-use crate::engine::{Ends, Need, Session};
+use crate::engine::{Need, Session};
 use crate::wire::upgrade::Upgrade;
-use crate::{Counter, Error};
+use crate::{Counter, Error, Transport};
 
 pub(super) enum Stream {
     None,
-    Dialling { attempt: u64, socket: BoxFuture<Result<(Socket, Ends), Error>> },
+    Dialling { attempt: u64, opening: BoxFuture<Result<Dialled, Error>> },
     Up { pipe: Pipe, dialled: bool, upgrader: Option<Box<Upgrader>> },
 }
 
 impl Stream {
-    fn up(socket: Socket, dialled: bool) -> Self {
-        Self::Up { pipe: Pipe::new(socket), dialled, upgrader: None }
+    fn up(pipe: Pipe, dialled: bool) -> Self {
+        Self::Up { pipe, dialled, upgrader: None }
     }
 
-    /// Takes the socket of a link that the session has just accepted.
-    pub fn adopt(&mut self, socket: Detached, session: &mut Session, now: Instant) {
-        match socket.attach() {
-            Ok(socket) => *self = Self::up(socket, false),
+    /// Takes the pipe of a link that the session has just accepted.
+    pub fn adopt(&mut self, pipe: Detached, session: &mut Session, now: Instant) {
+        match pipe.attach() {
+            Ok(pipe) => *self = Self::up(pipe, false),
             Err(error) => self.fail(error.into(), session, now),
         }
     }
@@ -54,18 +54,20 @@ impl Stream {
         if !self.fits(session) {
             *self = Self::None;
             if let Need::Dial(attempt) = session.need() {
-                let socket = Box::pin(Socket::dial(voice.mailbox().peer_addr.socket()));
-                *self = Self::Dialling { attempt, socket };
+                let opening =
+                    Box::pin(opening::dial(voice.hub.clone(), voice.mailbox().peer_addr.socket()));
+                *self = Self::Dialling { attempt, opening };
                 voice.dialling();
             }
         }
-        if let Self::Dialling { socket, .. } = self
-            && let Poll::Ready(dialled) = socket.as_mut().poll(cx)
+        if let Self::Dialling { opening, .. } = self
+            && let Poll::Ready(dialled) = opening.as_mut().poll(cx)
         {
             match dialled {
-                Ok((socket, ends)) => {
-                    *self = Self::up(socket, true);
+                Ok(Dialled { pipe, ends, sent }) => {
+                    *self = Self::up(pipe, true);
                     session.dialled(ends);
+                    session.link().into_iter().for_each(|link| link.output().advance(sent));
                 }
                 Err(error) => self.fail(error, session, now),
             }
@@ -117,19 +119,21 @@ impl Stream {
     pub fn opened(&mut self, session: &mut Session, voice: &Voice) {
         let peer = session.peer();
         let (Self::Up { dialled, upgrader, .. }, Some(link)) = (self, session.link()) else {
-            return voice.linked(peer, true);
+            return voice.linked(peer, None);
         };
-        let fabric = voice.hub.fabric.clone();
-        let upgrades = fabric.is_some() && link.can_upgrade();
-        voice.linked(peer, upgrades && *dialled);
-        match fabric {
-            Some(fabric) if upgrades => {
+        match voice.hub.fabric.clone() {
+            None => voice.linked(peer, Some(Transport::Tcp)),
+            Some(_) if link.ends().on_fabric => voice.linked(peer, Some(Transport::RdmaCeph)),
+            Some(fabric) if link.can_upgrade() => {
+                voice.linked(peer, (!*dialled).then_some(Transport::Tcp));
                 let (ip, timeout) =
                     (link.ends().local.ip(), voice.hub.local.settings.upgrade_timeout);
                 *upgrader = Some(Box::new(Upgrader::new(fabric, ip, timeout, *dialled)));
             }
-            Some(_) => voice.upgraded(Err("the peer does not offer osd-net's RDMA".into())),
-            None => {}
+            Some(_) => {
+                voice.linked(peer, None);
+                voice.upgraded(Err("the peer offers only TCP".into()));
+            }
         }
     }
 

@@ -57,12 +57,12 @@ impl Voice {
         self.mailbox().update(|status| status.phase = Phase::Linking);
     }
 
-    /// A link has come into service. It is not ready yet if it is about to move.
-    pub fn linked(&self, peer: Option<Peer>, will_move: bool) {
+    /// A link has come into service. It is ready once its transport is known.
+    pub fn linked(&self, peer: Option<Peer>, transport: Option<Transport>) {
         self.mailbox().update(|status| {
             status.peer = peer;
-            (status.transport, status.pool) = (Transport::Tcp, None);
-            status.phase = if will_move { Phase::Linking } else { Phase::Ready };
+            (status.transport, status.pool) = (transport.unwrap_or_default(), None);
+            status.phase = if transport.is_some() { Phase::Ready } else { Phase::Linking };
         });
     }
 

@@ -1,0 +1,91 @@
+//! Makes a pipe of a new socket. With a fabric, that means finding out whether the peer is a
+//! stock Ceph daemon on RDMA, which speaks its own dialect before any banner.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::hub::Hub;
+use super::pipe::Pipe;
+use super::socket::Socket;
+use crate::Error;
+use crate::engine::{Ends, HANDSHAKE_TIMEOUT, Incoming};
+use crate::wire::Outgoing;
+
+/// A pipe that this side dialled.
+pub(super) struct Dialled {
+    pub pipe: Pipe,
+    pub ends: Ends,
+    /// How much of the link's banner has been sent already.
+    pub sent: usize,
+}
+
+pub(super) async fn dial(hub: Arc<Hub>, addr: SocketAddr) -> Result<Dialled, Error> {
+    let (socket, ends) = Socket::dial(addr).await?;
+    let Some(dialect) = hub.dialect() else {
+        return Ok(Dialled { pipe: Pipe::new(socket), ends, sent: 0 });
+    };
+    let mut banner = Outgoing::default();
+    banner.copy(&hub.local.banner.to_bytes());
+    let sent = banner.len();
+    std::future::poll_fn(|cx| socket.poll_write(cx, &mut banner)).await?;
+    if matches!(socket.stream.peek(&mut [0]).await, Ok(1)) {
+        return Ok(Dialled { pipe: Pipe::new(socket), ends, sent });
+    }
+    // Ceph's RDMA listener answers a banner by closing without a byte.
+    let (mut socket, ends) = Socket::dial(addr).await?;
+    let channel = dialect.dial(&mut socket.stream, ends.local.ip()).await?;
+    Ok(Dialled {
+        pipe: Pipe::on_fabric(socket, channel),
+        ends: Ends { on_fabric: true, ..ends },
+        sent: 0,
+    })
+}
+
+/// Gives the handshake, its pipe, and its place among the handshakes of its kind.
+pub(super) async fn accept(
+    hub: &Hub,
+    stream: TcpStream,
+    slot: OwnedSemaphorePermit,
+) -> Result<(Box<Incoming>, Pipe, OwnedSemaphorePermit), Error> {
+    let (now, (mut socket, ends)) = (Instant::now(), Socket::new(stream)?);
+    let mut incoming = Incoming::new(&hub.local, ends, now);
+    let Some(dialect) = hub.dialect() else { return Ok((incoming, Pipe::new(socket), slot)) };
+
+    // Our banner must wait, since a dialer of the dialect would choke on it.
+    let deadline = incoming.deadline().into();
+    let sort_out = async {
+        let mut opening = [0; 3];
+        socket.stream.read_exact(&mut opening).await?;
+        if !dialect.recognises(&opening) {
+            incoming.link.feed(Bytes::copy_from_slice(&opening));
+            return Ok((incoming, Pipe::new(socket), slot));
+        }
+        // This pins memory for a stranger, so far fewer may do it at once.
+        let limit = hub.local.settings.max_dialect_handshakes;
+        let slot = take_slot(&hub.dialect_handshakes, limit, "ms_async_rdma_ceph_handshakes")?;
+        let channel = dialect.accept(&opening, &mut socket.stream, ends.local.ip()).await?;
+        let incoming = Incoming::new(&hub.local, Ends { on_fabric: true, ..ends }, now);
+        Ok((incoming, Pipe::on_fabric(socket, channel), slot))
+    };
+    tokio::time::timeout_at(deadline, Box::pin(sort_out)).await.unwrap_or(Err(HANDSHAKE_TIMEOUT))
+}
+
+pub(super) fn take_slot(
+    slots: &Arc<Semaphore>,
+    limit: u64,
+    option: &'static str,
+) -> Result<OwnedSemaphorePermit, Error> {
+    let what = "a number of handshakes";
+    slots.clone().try_acquire_owned().map_err(|_| Error::OverLimit {
+        what,
+        found: limit + 1,
+        limit,
+        option,
+    })
+}
