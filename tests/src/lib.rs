@@ -1,1 +1,17 @@
-//! x
+//! What the suites share. `README.md` beside this folder says which suite proves what.
+
+#![allow(missing_docs, reason = "this crate is never published")]
+
+pub mod conformance;
+pub mod daemon;
+#[allow(unsafe_code)]
+pub mod fake;
+pub mod lab;
+pub mod numbered;
+pub mod proxy;
+pub mod raw;
+pub mod rig;
+pub mod sim;
+#[allow(unsafe_code)]
+pub mod spy;
+pub mod wait;

@@ -2,20 +2,25 @@
 //! stock Ceph daemon on RDMA, which speaks its own dialect before any banner.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::Dialect;
 use super::hub::Hub;
 use super::pipe::Pipe;
 use super::socket::Socket;
 use crate::Error;
 use crate::engine::{Ends, HANDSHAKE_TIMEOUT, Incoming};
 use crate::wire::Outgoing;
+
+/// How long a listener may be silent before the dialect is tried beside msgr2.
+const SILENCE: Duration = Duration::from_millis(500);
 
 /// A pipe that this side dialled.
 pub(super) struct Dialled {
@@ -34,10 +39,27 @@ pub(super) async fn dial(hub: Arc<Hub>, addr: SocketAddr) -> Result<Dialled, Err
     banner.copy(&hub.local.banner.to_bytes());
     let sent = banner.len();
     std::future::poll_fn(|cx| socket.poll_write(cx, &mut banner)).await?;
-    if matches!(socket.stream.peek(&mut [0]).await, Ok(1)) {
-        return Ok(Dialled { pipe: Pipe::new(socket), ends, sent });
-    }
-    // Ceph's RDMA listener answers a banner by closing without a byte.
+
+    // Ceph's RDMA listener answers a banner with silence, and in the end by closing. A slow
+    // listener is silent too, so the first socket stays in the race.
+    let speaks = async { matches!(socket.stream.peek(&mut [0]).await, Ok(1)) };
+    let other = {
+        let mut speaks = pin!(speaks);
+        match tokio::time::timeout(SILENCE, &mut speaks).await {
+            Ok(true) => None,
+            Ok(false) => Some(dial_in_dialect(dialect, addr).await?),
+            Err(_) => tokio::select! {
+                biased;
+                true = speaks => None,
+                Ok(dialled) = dial_in_dialect(dialect, addr) => Some(dialled),
+                else => Some(dial_in_dialect(dialect, addr).await?),
+            },
+        }
+    };
+    Ok(other.unwrap_or(Dialled { pipe: Pipe::new(socket), ends, sent }))
+}
+
+async fn dial_in_dialect(dialect: &dyn Dialect, addr: SocketAddr) -> Result<Dialled, Error> {
     let (mut socket, ends) = Socket::dial(addr).await?;
     let channel = dialect.dial(&mut socket.stream, ends.local.ip()).await?;
     Ok(Dialled {

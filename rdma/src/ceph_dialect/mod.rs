@@ -33,7 +33,7 @@ impl Dialect for Dispatcher {
     async fn dial(&self, socket: &mut TcpStream, local: IpAddr) -> Result<Box<dyn Channel>, Error> {
         let conduit = self.ceph_conduit(local).await.map_err(|error| {
             Error::Rdma(format!(
-                "the peer hung up on msgr2, so it may be Ceph on async+rdma, but {error}"
+                "the peer does not answer msgr2, so it may be Ceph on async+rdma, but {error}"
             ))
         })?;
         write_line(socket, conduit.addr(), 0).await?;

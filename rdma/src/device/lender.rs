@@ -13,6 +13,9 @@ pub(crate) const BASE_SLOTS: usize = 4;
 /// A window of 1 MiB, beyond which more credits gain nothing.
 const MOST_BORROWED: usize = 63;
 
+/// A quarter is lent. The rest is kept for new peers, who can't wait for a recall.
+const LENDABLE_PART: usize = 4;
+
 const RECALL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Lender {
@@ -47,6 +50,11 @@ impl Lender {
         Arc::new(Self { slots, share: MOST_BORROWED.into(), books: Mutex::default() })
     }
 
+    /// How many peers so many slots serve, however much is lent.
+    pub fn sure_peers(slots: usize) -> usize {
+        (slots - slots / LENDABLE_PART) / BASE_SLOTS
+    }
+
     pub fn lease(self: &Arc<Self>) -> Option<Lease> {
         let mut books = self.books.lock();
         (books.promised() + BASE_SLOTS <= self.slots).then(|| {
@@ -69,9 +77,8 @@ impl Lender {
         due
     }
 
-    /// Three quarters are kept for new peers, who can't wait for a recall.
     fn lendable(&self) -> usize {
-        self.slots / 4
+        self.slots / LENDABLE_PART
     }
 
     fn record(&self, books: &mut Books, before: usize, after: usize) {

@@ -75,9 +75,9 @@ impl Device {
                 "{name} pins {} MiB, enough for {} RDMA connections; the full {} MiB would serve \
                  {}: raise `ulimit -l`, or LimitMEMLOCK under systemd",
                 budget >> 20,
-                receive_slots(budget) / BASE_SLOTS,
+                Lender::sure_peers(receive_slots(budget)),
                 settings.pinned_bytes >> 20,
-                receive_slots(settings.pinned_bytes) / BASE_SLOTS,
+                Lender::sure_peers(receive_slots(settings.pinned_bytes)),
             );
         }
         Ok(Arc::new(device))

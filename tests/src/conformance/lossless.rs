@@ -1,0 +1,99 @@
+use osd_net::{Connection, Counter, EntityType, Error, Event, Message, Policy};
+
+use crate::numbered::{expect, message, send, stream};
+use crate::rig::{Plan, Rig};
+use crate::wait::soon;
+
+fn peer(rig: &Rig, id: u32) -> Plan<'_> {
+    rig.osd(id).policy(Policy::lossless_peer())
+}
+
+fn client(rig: &Rig) -> Plan<'_> {
+    rig.client().policy(Policy::lossless_client())
+}
+
+fn server(rig: &Rig) -> Plan<'_> {
+    rig.osd(0).policy(Policy::stateful_server())
+}
+
+pub async fn peers_that_dial_at_once_share_one_session(rig: &Rig) {
+    for _ in 0..10 {
+        let (a, b) = (peer(rig, 0).listen().await, peer(rig, 1).listen().await);
+        let (to_b, to_a) =
+            (a.connection(EntityType::OSD, b.addr()), b.connection(EntityType::OSD, a.addr()));
+        tokio::join!(stream(&to_b, &b, 0..20, |_| 100), stream(&to_a, &a, 0..20, |_| 100));
+        assert!(to_a.is_lossless() && to_b.is_lossless());
+        assert_eq!((a.connections(), b.connections()), (vec![to_b], vec![to_a]));
+    }
+}
+
+pub async fn injected_failures_lose_and_repeat_nothing(rig: &Rig) {
+    let flaky = |id| {
+        peer(rig, id).set(|it| {
+            (it.inject_socket_failures, it.send_queue_bytes) = (100, 64 << 10);
+            (it.inject_delay_types, it.inject_delay_probability) = (vec![EntityType::OSD], 0.01);
+            it.inject_delay_max = std::time::Duration::from_millis(5);
+        })
+    };
+    let (a, b) = (flaky(0).listen().await, flaky(1).listen().await);
+    let (to_b, to_a) =
+        (a.connection(EntityType::OSD, b.addr()), b.connection(EntityType::OSD, a.addr()));
+    let len = |n| if n % 50 == 0 { 100_000 } else { n as usize % 3000 };
+    let mut sent = 0;
+    while a.count(Counter::Reconnects) < 10 {
+        tokio::join!(
+            stream(&to_b, &b, sent..sent + 100, len),
+            stream(&to_a, &a, sent..sent + 100, len)
+        );
+        sent += 100;
+        assert!(sent < 1_000_000, "no failures were injected");
+    }
+}
+
+pub async fn a_restarted_server_is_a_reset_and_is_served_again(rig: &Rig) {
+    let (client, old, first) = rig.pair(client(rig), server(rig)).await;
+    stream(&old, &first, 0..5, |_| 10).await;
+    let addr = first.addr();
+    first.crash().await;
+    let second = server(rig).listen_on(addr).await;
+
+    let (ended, event) = client.event(Event::is_final).await;
+    assert!(matches!(event, Event::Reset) && ended == old, "{event:?}");
+    assert!(matches!(soon("it ends", old.closed()).await, Error::PeerReset));
+    stream(&rig.connect(&client, &second).await, &second, 5..10, |_| 10).await;
+}
+
+pub async fn a_restarted_peer_is_a_reset_even_with_nothing_to_send(rig: &Rig) {
+    let (a, b) = (peer(rig, 0).listen().await, peer(rig, 1).listen().await);
+    stream(&rig.connect(&b, &a).await, &a, 0..5, |_| 10).await;
+    let addr = b.addr();
+    b.crash().await;
+    let _silent = peer(rig, 1).listen_on(addr).await;
+    assert!(matches!(a.event(Event::is_final).await.1, Event::Reset));
+}
+
+pub async fn messages_wait_for_a_peer_that_starts_later(rig: &Rig) {
+    let absent = server(rig).listen().await;
+    let addr = absent.addr();
+    absent.crash().await;
+    let client = client(rig).start();
+    send(&client.connection(EntityType::OSD, addr), 0..5, |_| 10).await;
+    client.event(|event| matches!(event, Event::Interrupted(Error::Refused))).await;
+    expect(&server(rig).listen_on(addr).await, 0..5, |_| 10).await;
+}
+
+/// The replies fill the replay buffer, and the acks that would empty it are behind the requests.
+pub async fn large_replies_do_not_deadlock_on_their_acks(rig: &Rig) {
+    let server = server(rig).set(|it| it.send_queue_bytes = 100_000);
+    let server = server.inline(|connection: &Connection, request: Message| {
+        connection.reply(message(request.tid, 40_000)).unwrap();
+    });
+    let (client, connection, _server) = rig.pair(client(rig), server).await;
+    send(&connection, 0..100, |_| 0).await;
+    expect(&client, 0..100, |_| 40_000).await;
+    assert_eq!(client.count(Counter::Reconnects), 0, "reading ahead should have been enough");
+
+    // These are too many to read past, so the ack must come with a new link's handshake.
+    send(&connection, 100..108, |_| 60_000).await;
+    expect(&client, 100..108, |_| 40_000).await;
+}

@@ -1,0 +1,58 @@
+//! What every stack must do, written against `dyn Messenger`.
+
+mod delivery;
+mod lifecycle;
+mod lossless;
+
+use libtest_mimic::Trial;
+
+use crate::rig::Rig;
+use crate::wait::block_on;
+
+macro_rules! cases {
+    ($stack:ident, $rig:ident: $($module:ident::$case:ident,)+) => {
+        vec![$({
+            let rig = $rig.clone();
+            Trial::test(format!("{}::{}", $stack, stringify!($case)), move || {
+                let (rig, verdict) = rig();
+                block_on($module::$case(&rig));
+                rig.expect_all_returned();
+                verdict();
+                Ok(())
+            })
+        }),+]
+    };
+}
+
+/// Every case, each on a rig of its own. `rig` also gives a check to make afterwards.
+pub fn trials<V: FnOnce()>(
+    stack: &str,
+    rig: impl Fn() -> (Rig, V) + Clone + Send + 'static,
+) -> Vec<Trial> {
+    cases!(stack, rig:
+        delivery::payloads_from_nothing_to_64_mib_arrive_byte_for_byte,
+        delivery::every_field_and_segment_of_an_unknown_type_passes_through,
+        delivery::each_of_many_senders_keeps_its_order,
+        delivery::the_last_message_of_a_burst_always_arrives,
+        delivery::an_inline_handler_runs_on_a_worker,
+        delivery::a_plain_thread_can_drain_the_inbox,
+        delivery::a_stalled_reader_pushes_back_and_loses_nothing,
+        delivery::a_peer_that_does_not_read_its_replies_is_not_served_further,
+        delivery::a_stalled_reader_does_not_hold_up_other_peers,
+        delivery::an_urgent_message_overtakes_a_queue_of_large_ones,
+        delivery::an_oversized_message_is_handed_back,
+        lifecycle::both_sides_learn_of_the_session_and_of_each_other,
+        lifecycle::one_address_has_one_connection_until_that_ends,
+        lifecycle::mark_down_ends_both_sides,
+        lifecycle::shutdown_delivers_what_was_queued_and_frees_the_port,
+        lifecycle::a_refused_connection_and_a_busy_port_name_the_fix,
+        lifecycle::the_wrong_process_is_not_taken_for_the_peer,
+        lifecycle::a_panicking_handler_costs_only_its_connection,
+        lossless::peers_that_dial_at_once_share_one_session,
+        lossless::injected_failures_lose_and_repeat_nothing,
+        lossless::a_restarted_server_is_a_reset_and_is_served_again,
+        lossless::a_restarted_peer_is_a_reset_even_with_nothing_to_send,
+        lossless::messages_wait_for_a_peer_that_starts_later,
+        lossless::large_replies_do_not_deadlock_on_their_acks,
+    )
+}

@@ -1,0 +1,131 @@
+//! The scripts in `lab/`, and the processes that tests start.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::wait::{PATIENCE, until};
+
+pub fn script(name: &str) -> Command {
+    Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("lab").join(name))
+}
+
+/// Whether the lab is installed. If not, the test says that it is skipped, or fails in CI.
+pub fn is_installed() -> bool {
+    let installed = script("install").arg("--check").status().is_ok_and(|status| status.success());
+    if !installed {
+        let why = "this needs the lab, which `make test` installs";
+        assert!(std::env::var_os("CI").is_none(), "{why}");
+        // Past the harness, which would hide it.
+        let _ = writeln!(
+            std::io::stderr(),
+            "SKIPPED {}: {why}",
+            std::thread::current().name().unwrap_or("")
+        );
+    }
+    installed
+}
+
+/// One of the workspace's programs, which lie one folder above the test binaries.
+pub fn program(name: &str) -> PathBuf {
+    let path = std::env::current_exe().unwrap().parent().unwrap().with_file_name(name);
+    assert!(path.exists(), "{name} is not built: run `make test`, or `cargo build` first");
+    path
+}
+
+/// Runs a command to its end.
+pub fn finish(command: &mut Command) -> Output {
+    let mut process = Process::spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
+    let pipes: [Box<dyn Read + Send>; 2] =
+        [Box::new(process.0.stdout.take().unwrap()), Box::new(process.0.stderr.take().unwrap())];
+    let readers = pipes.map(|mut pipe| {
+        std::thread::spawn(move || {
+            let mut bytes = Vec::new();
+            pipe.read_to_end(&mut bytes).map(|_| bytes).unwrap()
+        })
+    });
+    let status = process.wait();
+    let [stdout, stderr] = readers.map(|reader| reader.join().unwrap());
+    Output { status, stdout, stderr }
+}
+
+/// Runs a command that must succeed, and gives its standard output.
+pub fn succeed(command: &mut Command) -> String {
+    let output = finish(command);
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
+    assert!(output.status.success(), "{command:?}: {}\n{stdout}{stderr}", output.status);
+    stdout
+}
+
+pub fn shell(line: &str) -> String {
+    succeed(Command::new("sh").args(["-c", line]))
+}
+
+/// A child that is killed on drop.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(
+            command
+                .stdin(Stdio::null())
+                .spawn()
+                .unwrap_or_else(|error| panic!("{command:?}: {error}")),
+        )
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        until("a process exits", || self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// An address for a program that can't pick a port itself.
+pub fn free_addr(ip: &str) -> SocketAddr {
+    TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
+}
+
+/// Ceph 18's benchmark, over `posix` or `rdma`.
+pub fn ceph_benchmark(stack: &str) -> Command {
+    let mut command = script("ceph-msgr");
+    command.env("STACK", stack).env("LIMIT_S", PATIENCE.as_secs().to_string());
+    command
+}
+
+pub fn ceph_server(stack: &str, ip: &str) -> (Process, SocketAddr) {
+    let addr = free_addr(ip);
+    let server = Process::spawn(
+        ceph_benchmark(stack).args(["server", &addr.to_string()]).stderr(Stdio::null()),
+    );
+    until("Ceph's server listens", || TcpStream::connect(addr).is_ok());
+    (server, addr)
+}
+
+/// Runs Ceph's client to its end, with `options` for Ceph.
+pub fn ceph_client(
+    stack: &str,
+    addr: SocketAddr,
+    [size, depth, ops]: [usize; 3],
+    options: &[&str],
+) {
+    let workload = [size, depth, ops].map(|number| number.to_string());
+    let rate = succeed(
+        ceph_benchmark(stack).args(["client", &addr.to_string()]).args(workload).args(options),
+    );
+    assert!(rate.trim().parse::<f64>().unwrap() > 0.0);
+}

@@ -1,0 +1,139 @@
+//! The programs, ours and Ceph's.
+
+use std::time::Duration;
+
+use osd_net_tests::daemon::{Daemon, bench};
+use osd_net_tests::lab::{ceph_client, ceph_server};
+use osd_net_tests::wait::until;
+use serde_json::Value;
+
+use crate::RXE0;
+
+pub const RDMA: &str = "--ms-type async+rdma";
+
+pub fn flags(ip: &str) -> String {
+    format!("{RDMA} --public-addr {ip} --auth-service-required none")
+}
+
+fn device(daemon: &Daemon) -> Value {
+    daemon.admin("rdma status")["devices"][0].clone()
+}
+
+fn packets_received() -> u64 {
+    let path = "/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts";
+    std::fs::read_to_string(path).unwrap().trim().parse().unwrap()
+}
+
+fn tcp_bytes() -> u64 {
+    std::fs::read_to_string("/sys/class/net/lo/statistics/rx_bytes")
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap()
+}
+
+pub async fn bench_osd_verifies_and_the_device_counts_the_packets() {
+    let daemon = Daemon::start(&flags(RXE0));
+    for (size, ops) in [(4096, 1000), (1 << 20, 16)] {
+        let (packets, over_tcp) = (packets_received(), tcp_bytes());
+        let report = daemon.bench(&format!("{RDMA} --verify --size {size} --ops {ops} --depth 8"));
+        assert_eq!((&report["transport"], &report["ops"]), (&"rdma".into(), &ops.into()));
+        // Each byte goes there and back, in packets of at most 4 KiB.
+        assert!(packets_received() - packets >= 2 * size * ops / 4096);
+        assert!(tcp_bytes() - over_tcp < 20_000);
+    }
+    daemon.stop();
+}
+
+pub async fn ceph_s_tool_shows_one_poller_beside_the_workers() {
+    let daemon = Daemon::start(&flags(RXE0));
+    daemon.bench(&format!("{RDMA} --ops 100"));
+    let names = daemon.check_threads(&daemon.ceph_admin("dump_threads"));
+    let workers = ["msgr-worker-0", "msgr-worker-1", "msgr-worker-2"];
+    assert_eq!(
+        names,
+        [&["admin-socket"][..], &workers, &["osd-netd", "rdma-polling", "rdma-setup"]].concat()
+    );
+    let idle = daemon.cpu_share(Duration::from_secs(4));
+    assert!(idle < 0.01, "it idles at {idle} of a CPU");
+}
+
+pub async fn one_port_serves_ceph_over_rdma_and_both_stacks_of_ours_at_once() {
+    let daemon = Daemon::start(&flags(RXE0));
+    for workload in [[4096, 32, 2000], [1 << 20, 4, 20]] {
+        std::thread::scope(|scope| {
+            let ceph = scope.spawn(|| ceph_client("rdma", daemon.addr.socket(), workload, &[]));
+            while !ceph.is_finished() {
+                assert_eq!(daemon.bench("--verify --ops 200")["transport"], "tcp");
+                assert_eq!(
+                    daemon.bench(&format!("{RDMA} --verify --ops 200"))["transport"],
+                    "rdma"
+                );
+            }
+        });
+    }
+    until("all is returned", || {
+        device(&daemon)["queue_pairs"] == 0 && device(&daemon)["bulk_bytes_in_use"] == 0
+    });
+    daemon.stop();
+}
+
+pub async fn bench_osd_finds_out_that_ceph_s_server_is_on_rdma() {
+    let (_server, addr) = ceph_server("rdma", RXE0);
+    for workload in ["--ops 1000", "--ops 20 --size 1M --depth 4"] {
+        assert_eq!(bench(&format!("{RDMA} --addr {addr} {workload}"))["transport"], "rdma-ceph");
+    }
+}
+
+fn pinned_kib(daemon: &Daemon) -> u64 {
+    daemon.proc().status().unwrap().vmpin.unwrap()
+}
+
+pub async fn three_hundred_connections_fit_the_default_budget() {
+    let daemon = Daemon::start(&flags(RXE0));
+    let (alone, mut most_pairs) = (pinned_kib(&daemon), 0);
+    assert!((1..=64 << 10).contains(&alone), "{alone} KiB are pinned");
+    std::thread::scope(|scope| {
+        let run = scope.spawn(|| {
+            daemon.bench(&format!(
+                "{RDMA} --verify --connections 300 --depth 2 --size 20K --ops 1500"
+            ))
+        });
+        until("it is over", || {
+            std::thread::sleep(Duration::from_millis(500));
+            assert_eq!(pinned_kib(&daemon), alone);
+            most_pairs = most_pairs.max(device(&daemon)["queue_pairs"].as_u64().unwrap());
+            run.is_finished()
+        });
+        assert_eq!(run.join().unwrap()["transport"], "rdma");
+    });
+    assert_eq!(most_pairs, 300);
+}
+
+/// The program is copied, since the user may have no way into the build folder.
+fn unprivileged(memlock_kib: u32) -> Daemon {
+    let prefix = format!(
+        "chmod 777 \"$FOLDER\" /dev/infiniband/*; cp \"$1\" \"$FOLDER\"; shift; ulimit -l {memlock_kib}; \
+         exec setpriv --reuid 65534 --regid 65534 --clear-groups \"$FOLDER/osd-netd\""
+    );
+    Daemon::start_under(&prefix, &flags(RXE0))
+}
+
+pub async fn an_unprivileged_daemon_works_with_8_mib_of_memlock() {
+    let daemon = unprivileged(8192);
+    for workload in ["--size 4K --ops 500", "--size 2M --depth 4 --ops 8"] {
+        assert_eq!(
+            daemon.bench(&format!("{RDMA} --verify --connections 2 {workload}"))["transport"],
+            "rdma"
+        );
+    }
+    assert!(pinned_kib(&daemon) <= 8192);
+    let advice = "pins 6 MiB, enough for 36 RDMA connections; the full 56 MiB would serve 336: raise `ulimit -l`";
+    assert!(daemon.log().contains(advice), "{}", daemon.log());
+}
+
+pub async fn too_little_memlock_names_the_fix() {
+    let report = unprivileged(64).bench(&format!("{RDMA} --verify --ops 10"));
+    assert_eq!(report["transport"], "tcp");
+    assert!(report["fallback_reason"].as_str().unwrap().contains("raise `ulimit -l`"), "{report}");
+}

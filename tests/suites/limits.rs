@@ -1,0 +1,210 @@
+//! Hostile and odd peers, and what a daemon needs for many of them.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use osd_net::{Counter, EntityType, Error, Event};
+use osd_net_msgr::wire::banner::{Banner, REVISION_1};
+use osd_net_msgr::wire::control::Control;
+use osd_net_msgr::wire::frame::Preamble;
+use osd_net_tests::daemon::Daemon;
+use osd_net_tests::raw::{MESSAGE_TAG, RawPeer, expect_hang_up};
+use osd_net_tests::rig::Rig;
+use osd_net_tests::wait::until;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+const LOOPBACK: &str = "127.0.0.1";
+const AUTH_REQUEST_TAG: u8 = 2;
+const KEEPALIVE_TAG: u8 = 18;
+
+fn claim(tag: u8, lengths: [u32; 4]) -> [u8; 32] {
+    Preamble { tag, lengths }.to_bytes()
+}
+
+#[tokio::test]
+async fn a_length_over_a_limit_is_refused_at_its_preamble_though_its_checksum_holds() {
+    let server = Rig::posix(LOOPBACK).osd(0).listen().await;
+    let (stranger, client): (fn(_) -> _, fn(_) -> _) = (RawPeer::stranger, RawPeer::client);
+    let cases = [
+        (stranger, claim(AUTH_REQUEST_TAG, [u32::MAX, 0, 0, 0])),
+        (stranger, claim(MESSAGE_TAG, [41, 0, 0, 1 << 20])),
+        (client, claim(KEEPALIVE_TAG, [(64 << 10) + 1, 0, 0, 0])),
+        (client, claim(MESSAGE_TAG, [41, 0, 1, 256 << 20])),
+        (client, claim(MESSAGE_TAG, [41, u32::MAX, u32::MAX, u32::MAX])),
+    ];
+    for ((connect, preamble), refusals) in cases.into_iter().zip(1..) {
+        let mut peer = connect(server.addr());
+        peer.write(&preamble);
+        expect_hang_up(&mut peer.stream);
+        until("it is counted", || server.count(Counter::OverLimit) == refusals);
+    }
+}
+
+#[test]
+fn a_refusal_is_logged_with_the_option_that_allows_more() {
+    let daemon = Daemon::start("--ms-max-message-size 1M");
+    RawPeer::client(daemon.addr).write(&claim(MESSAGE_TAG, [41, 0, 0, (1 << 20) + 1]));
+    until("it is logged", || {
+        daemon.log().contains("1048577 is over the limit of 1048576: raise ms_max_message_size")
+    });
+    daemon.bench("--ops 10 --size 1000K");
+}
+
+#[tokio::test]
+async fn a_stranger_cannot_talk_for_ever() {
+    let server = Rig::posix(LOOPBACK).osd(0).listen().await;
+    let mut peer = RawPeer::stranger(server.addr());
+    for _ in 0..5 {
+        peer.send(Control::AuthRequest {
+            method: 99,
+            modes: vec![1],
+            payload: Bytes::from(vec![0; 60_000]),
+        });
+    }
+    expect_hang_up(&mut peer.stream);
+    until("it is counted", || server.count(Counter::OverLimit) == 1);
+}
+
+#[tokio::test]
+async fn handshakes_over_the_limit_are_refused_and_sessions_do_not_count() {
+    let server = Rig::posix(LOOPBACK).osd(0).set(|it| it.max_handshakes = 2).listen().await;
+    let waiting = [RawPeer::stranger(server.addr()), RawPeer::stranger(server.addr())];
+    expect_hang_up(&mut TcpStream::connect(server.addr().socket()).unwrap());
+    until("it is counted", || server.count(Counter::OverLimit) == 1);
+    let _sessions = waiting.map(|peer| peer.begin(server.addr()));
+    until("both have begun", || server.count(Counter::Sessions) == 2);
+    RawPeer::client(server.addr());
+}
+
+#[tokio::test]
+async fn a_peer_that_stops_is_timed_out_in_the_handshake_in_a_frame_and_when_idle() {
+    let (rig, short) = (Rig::posix(LOOPBACK), Duration::from_millis(500));
+    let server = rig.osd(0).set(|it| it.handshake_timeout = short).listen().await;
+    expect_hang_up(&mut TcpStream::connect(server.addr().socket()).unwrap());
+    until("it is counted", || server.count(Counter::Timeouts) == 1);
+
+    for (option, bytes_sent) in [("ms_frame_timeout", 100), ("ms_connection_idle_timeout", 0)] {
+        let server = rig.osd(0).set(|it| {
+            *if bytes_sent > 0 { &mut it.frame_timeout } else { &mut it.idle_timeout } = short
+        });
+        let server = server.listen().await;
+        let mut peer = RawPeer::client(server.addr());
+        let bytes = peer.message_bytes(1, &[0; 1000]);
+        peer.write(&bytes[..bytes_sent]);
+        let (_, event) = server.event(Event::is_final).await;
+        assert!(
+            matches!(event, Event::Closed(Error::TimedOut { option: named, .. }) if named == option),
+            "{event:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_repeated_or_aborted_message_is_skipped() {
+    let server = Rig::posix(LOOPBACK).osd(0).listen().await;
+    let mut peer = RawPeer::client(server.addr());
+    let [first, mut aborted, third] = [1, 2, 3].map(|seq| peer.message_bytes(seq, b"data"));
+    let status = aborted.len() - 13;
+    aborted[status] = 0x01;
+    peer.write(&[&first[..], &first, &aborted, &third].concat());
+    assert_eq!([server.message().await.1.tid, server.message().await.1.tid], [1, 3]);
+}
+
+#[tokio::test]
+async fn an_older_peer_is_served_with_msgr2_0_frames() {
+    let server = Rig::posix(LOOPBACK).osd(0).echo().listen().await;
+    let stream = TcpStream::connect(server.addr().socket()).unwrap();
+    let mut peer = RawPeer::greet(stream, EntityType::CLIENT, 0).begin(server.addr());
+    let bytes = peer.message_bytes(1, b"data");
+    assert_eq!(bytes.len(), 32 + 41 + 4 + 17);
+    peer.write(&bytes);
+    assert_eq!(peer.frame().data.to_vec(), b"data");
+    peer.send(Control::Keepalive { stamp: 77 });
+    assert_eq!(peer.control(), Control::KeepaliveAck { stamp: 77 });
+}
+
+#[test]
+fn a_stranger_s_bytes_stay_text_in_the_log() {
+    let daemon = Daemon::start("");
+    let unknown_feature = Banner { supported: REVISION_1, required: 1 << 40 }.to_bytes();
+    for opening in [&b"\x1b[2J\n\x07GET / HTTP/1.1"[..], &unknown_feature] {
+        let mut stream = TcpStream::connect(daemon.addr.socket()).unwrap();
+        stream.write_all(opening).unwrap();
+        expect_hang_up(&mut stream);
+    }
+    until("both are logged", || daemon.log().lines().count() == 2);
+    assert!(daemon.log().contains(r#"began with "\x1b[2J\n\x07GET ""#), "{}", daemon.log());
+}
+
+#[test]
+fn memory_follows_the_bytes_that_arrived_and_not_the_lengths_claimed() {
+    let daemon = Daemon::start("--osd-client-message-size-cap 0");
+    // Memory that is reserved and not yet touched counts too.
+    let reserved_kib = || daemon.proc().status().unwrap().vmdata.unwrap();
+    let mut peers: Vec<_> = (0..100).map(|_| RawPeer::client(daemon.addr)).collect();
+    let before = reserved_kib();
+    for (peer, segment) in peers.iter_mut().zip((1..4).cycle()) {
+        let mut lengths = [41, 0, 0, 0];
+        lengths[segment] = 250 << 20;
+        peer.write(&[&claim(MESSAGE_TAG, lengths)[..], &[0; 1000]].concat());
+    }
+    daemon.bench("--ops 100 --connections 6");
+    let grown = reserved_kib().saturating_sub(before);
+    assert!(grown < 100 * 64, "claims of 25 GB reserved {grown} KiB");
+}
+
+#[test]
+fn running_out_of_files_costs_only_the_connections_that_find_none() {
+    let daemon = Daemon::start_under("ulimit -n 60; exec", "");
+    let mut early = RawPeer::client(daemon.addr);
+    let crowd: Vec<_> =
+        (0..100).map(|_| TcpStream::connect(daemon.addr.socket()).unwrap()).collect();
+    until("files run out", || daemon.log().contains("ulimit -n"));
+    early.send(Control::Keepalive { stamp: 1 });
+    assert_eq!(early.control(), Control::KeepaliveAck { stamp: 1 });
+    assert!(daemon.cpu_share(Duration::from_millis(500)) < 0.2, "it spins on accept");
+    drop(crowd);
+    daemon.bench("--ops 100");
+    daemon.stop();
+}
+
+/// The daemon's CPU time stands for time, since a busy machine does not stretch it.
+#[test]
+fn ten_thousand_idle_connections_take_under_16_kib_each_and_grow_linearly() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    assert!(maximum.is_none_or(|it| it > 11_000), "this needs a hard `ulimit -n` above 11,000");
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let daemon = Daemon::start("--store null");
+    let usage = || {
+        let cpu: u64 = daemon
+            .proc()
+            .tasks()
+            .unwrap()
+            .map(|it| it.unwrap().schedstat().unwrap().sum_exec_runtime)
+            .sum();
+        [daemon.proc().status().unwrap().vmrss.unwrap() as f64, cpu as f64 / 1e3]
+    };
+    daemon.bench("--ops 100 --connections 3");
+    let (base, start, mut peers) = (usage(), Instant::now(), Vec::new());
+    let [thousand, ten_thousand] = [1000, 10_000].map(|count| {
+        peers.resize_with(count, || RawPeer::client(daemon.addr).stream);
+        let each = [0, 1].map(|n| (usage()[n] - base[n]) / count as f64);
+        println!(
+            "{count} connections: {:.1} KiB and {:.0} µs of CPU each, after {:.1?}",
+            each[0],
+            each[1],
+            start.elapsed()
+        );
+        each
+    });
+    assert!(ten_thousand[0] <= 16.0, "{ten_thousand:?}");
+    assert!(
+        (0..2).all(|n| ten_thousand[n] < 3.0 * thousand[n]),
+        "{thousand:?}, then {ten_thousand:?}"
+    );
+    daemon.bench("--ops 1000");
+    drop(peers);
+    daemon.stop();
+}
