@@ -6,6 +6,7 @@ pub mod conformance;
 pub mod daemon;
 #[allow(unsafe_code)]
 pub mod fake;
+pub mod fuzz;
 pub mod lab;
 pub mod numbered;
 pub mod proxy;

@@ -1,0 +1,60 @@
+BUILD_PACKAGES = build-essential cmake python3 pkg-config libclang-dev libnl-3-dev \
+	libnl-route-3-dev libibverbs-dev ibverbs-providers
+RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
+SEEDS = 1000000
+FUZZ_SECONDS = 600
+
+.PHONY: run run-rdma test lint bench soak fuzz release packages lab
+
+## Build, benchmark a local daemon, and show its threads.
+run: release
+	$(RELEASE)/bench-osd --dump-threads
+
+## The same over RDMA: on a card, or in the Soft-RoCE guest if there is none.
+run-rdma: RUN = $(RELEASE)/bench-osd --ms-type async+rdma --ms-async-rdma-required --dump-threads
+run-rdma: release
+ifeq ($(wildcard /sys/class/infiniband/*),)
+	@tests/lab/install --guest
+	@echo "There is no RDMA device, so this runs on Soft-RoCE in an emulated guest." >&2
+	tests/lab/rxe-vm $(RUN)
+else
+	$(RUN)
+endif
+
+## Every test, those against real Ceph and real verbs included.
+test: packages lab
+	cargo build --locked --workspace
+	cargo test --locked --workspace --no-fail-fast
+
+lint: packages
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked -p osd-net -p osd-net-tools --no-default-features -- -D warnings
+	cargo check --locked -p osd-net -p osd-net-tools --no-default-features
+
+## Us and Ceph in turn, over TCP and in the guest.
+bench: release lab
+	tests/bench $(RELEASE) tcp
+	tests/lab/rxe-vm tests/bench $(RELEASE) rdma
+
+## The simulator at length, and then proof that it notices a broken engine.
+soak: packages
+	cargo run --locked --release --example simulate -- $(SEEDS)
+	tests/mutations
+
+## Each fuzz target in turn. It needs cargo-fuzz and a nightly toolchain.
+fuzz: packages
+	for target in $$(cargo +nightly fuzz list --fuzz-dir tests/fuzz); do \
+		cargo +nightly fuzz run --fuzz-dir tests/fuzz $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -malloc_limit_mb=32 || exit; \
+	done
+
+release: packages
+	cargo build --locked --release -p osd-net-tools
+
+packages:
+	@command -v cargo >/dev/null || { echo "Install Rust 1.89 or later first, with rustup." >&2; exit 1; }
+	@tests/packages $(BUILD_PACKAGES)
+
+lab: packages
+	@tests/lab/install

@@ -1,0 +1,112 @@
+//! One function for each parser of outside bytes. `fuzz/` runs them under libFuzzer, and the
+//! `fuzzed` suite on seeded input.
+
+#[allow(unsafe_code)]
+mod rdma;
+mod session;
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use osd_net::osd::{OsdOp, OsdOpReply, Stat};
+use osd_net::{AdminSocket, Config, EntityAddr, Message, Network, Payload};
+use osd_net_msgr::wire::FrameReader;
+use osd_net_msgr::wire::banner::Banner;
+use osd_net_msgr::wire::control::Control;
+use osd_net_msgr::wire::frame::{Preamble, Revision};
+
+pub use self::rdma::rdma_peer;
+pub use self::session::session;
+
+/// The input, taken a piece at a time. Past its end it gives zeros and empty pieces.
+struct Input<'a>(&'a [u8]);
+
+impl<'a> Input<'a> {
+    fn take(&mut self, len: usize) -> &'a [u8] {
+        self.0.split_off(..len.min(self.0.len())).unwrap()
+    }
+
+    fn byte(&mut self) -> u8 {
+        self.take(1).first().copied().unwrap_or(0)
+    }
+
+    fn word(&mut self) -> u32 {
+        u32::from_le_bytes([(); 4].map(|()| self.byte()))
+    }
+
+    fn piece(&mut self) -> Bytes {
+        let len = self.byte();
+        Bytes::copy_from_slice(self.take(len.into()))
+    }
+}
+
+/// A banner, a control frame's body, and a frame with any lengths behind a sound preamble.
+pub fn frames(bytes: &[u8]) {
+    let mut input = Input(bytes);
+    let (tag, step) = (input.byte(), usize::from(input.byte()) + 1);
+    let rest = Bytes::copy_from_slice(input.0);
+    let _ = (rest.first_chunk().map(Banner::body_len), Banner::from_body(&rest));
+    if let Ok(control) = Control::decode(tag, &rest) {
+        let (tag, body) = control.encode();
+        assert_eq!(Control::decode(tag, &body).unwrap(), control);
+    }
+
+    let mut reader = FrameReader::default();
+    reader.revision = if step % 2 == 0 { Revision::V20 } else { Revision::V21 };
+    reader.feed(Preamble { tag, lengths: [(); 4].map(|()| input.word()) }.to_bytes().to_vec().into());
+    for piece in input.0.chunks(step) {
+        reader.feed(Bytes::copy_from_slice(piece));
+        while let Ok(Some(_)) = reader.preamble()
+            && let Ok(Some(_)) = reader.body()
+        {}
+        let _ = reader.data_wanted();
+    }
+}
+
+pub fn osd_messages(bytes: &[u8]) {
+    let mut input = Input(bytes);
+    let (data, front) = (input.piece(), Bytes::copy_from_slice(input.0));
+    let message = |kind| {
+        let mut message = Message::new(kind).with_front(front.clone()).with_data(data.clone());
+        message.version = 8;
+        message
+    };
+    let _ = (OsdOpReply::decode(message(OsdOpReply::KIND)), Stat::decode(data.clone().into()));
+    if let Ok(request) = OsdOp::decode(message(OsdOp::KIND)) {
+        let reply = OsdOpReply::answering(&request, |_| Ok(Payload::from("out")));
+        assert_eq!(OsdOpReply::decode(reply.clone().encode()), Ok(reply));
+        assert_eq!(OsdOp::decode(request.clone().encode()).unwrap().ops(), request.ops());
+    }
+}
+
+/// The input as a ceph.conf, and as the value of the option that its first byte picks.
+pub fn config_file(bytes: &[u8]) {
+    thread_local!(static FILE: tempfile::NamedTempFile = tempfile::NamedTempFile::new_in("/dev/shm").unwrap());
+    let mut input = Input(bytes);
+    let name = Config::options()[usize::from(input.byte()) % Config::options().len()].name;
+    let (mut config, text) = (Config::new(), String::from_utf8_lossy(input.0));
+    let _ = (config.set(name, &text), text.parse::<EntityAddr>());
+    FILE.with(|file| {
+        std::fs::write(file, [name.as_bytes(), b" = ", input.0].concat()).unwrap();
+        let _ = config.read_file(file, "osd.0");
+    });
+    Config::new().set(name, &config.get(name).unwrap()).unwrap();
+}
+
+/// Whatever is asked, the answer is JSON.
+pub fn admin_request(bytes: &[u8]) {
+    static SOCKET: LazyLock<(std::path::PathBuf, AdminSocket)> = LazyLock::new(|| {
+        let path = std::env::temp_dir().join(format!("osd-net-fuzz.{}.asok", std::process::id()));
+        let socket = AdminSocket::start(&path, &Network::new(&Config::new()).unwrap()).unwrap();
+        (path, socket)
+    });
+    let mut stream = UnixStream::connect(&SOCKET.0).unwrap();
+    // It may have answered and hung up before the end.
+    let _ = stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write));
+    let mut len = [0; 4];
+    stream.read_exact(&mut len).unwrap();
+    serde_json::from_reader::<_, serde_json::Value>(std::io::BufReader::new(stream.take(u32::from_be_bytes(len).into()))).unwrap();
+}

@@ -1,0 +1,49 @@
+//! Each fuzz target on seeded input, so that none rots. A target fails by panicking.
+
+use osd_net::osd::{Op, OsdOp};
+use osd_net_tests::fuzz;
+
+/// Feeds `target` random bytes, and copies of `sample` with a few bytes changed.
+fn shake(target: fn(&[u8]), sample: &[u8], runs: u64) {
+    for seed in 0..runs {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut bytes = if seed % 2 == 0 { sample.to_vec() } else { vec![0; rng.usize(1..300)] };
+        for _ in 0..if seed % 2 == 0 { 3 } else { bytes.len() } {
+            let at = rng.usize(..bytes.len());
+            bytes[at] = if rng.bool() { rng.u8(..) } else { rng.u8(..4) };
+        }
+        assert!(std::panic::catch_unwind(|| target(&bytes)).is_ok(), "seed {seed}: {bytes:?}");
+    }
+}
+
+#[test]
+fn frames() {
+    shake(fuzz::frames, &[&[17, 5, 9][..], &[0; 80]].concat(), 20_000);
+}
+
+#[test]
+fn session() {
+    shake(fuzz::session, &[0, 0, 2, 1, 0, 1, 6, 10, 1, 0, 0, 7, 0, 4, 1, 0, 2, 1, 1, 26, 2, 1, 0, 8], 20_000);
+}
+
+#[test]
+fn osd_messages() {
+    let front = OsdOp::new(1, "object", Op::write(0, "data")).and(Op::Stat).encode().front;
+    shake(fuzz::osd_messages, &[&b"\x04data"[..], &front].concat(), 20_000);
+}
+
+#[test]
+fn config_file() {
+    shake(fuzz::config_file, b"\0async ; note\n[osd.0]\nadmin socket = \"$run_dir/\\\n$name\"\n", 2000);
+}
+
+#[test]
+fn admin_request() {
+    shake(fuzz::admin_request, b"{\"prefix\": \"version\"}\0", 1000);
+}
+
+#[test]
+fn rdma_peer() {
+    let advert = [2, 4, 0, 0, 16, 0, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0];
+    shake(fuzz::rdma_peer, &[&[1, 0, 64, 0, 0, 4, 0, 0, 1, 0][..], &advert].concat(), 1000);
+}
