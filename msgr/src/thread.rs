@@ -74,6 +74,13 @@ pub fn role_of(tid: i32) -> Option<&'static str> {
     RUNNING.lock().iter().find(|entry| entry.tid == Some(tid)).map(|entry| entry.role)
 }
 
+impl Thread {
+    /// Whether its work is over, so that dropping this will not wait.
+    pub fn is_finished(&self) -> bool {
+        self.handle.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+}
+
 impl Drop for Thread {
     fn drop(&mut self) {
         let Some(handle) = self.handle.take() else { return };

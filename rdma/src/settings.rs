@@ -28,7 +28,7 @@ impl Default for Settings {
             gid_index: None,
             service_level: 3,
             traffic_class: 96,
-            pinned_bytes: 56 << 20,
+            pinned_bytes: 52 << 20,
             send_queue_depth: 63,
             bulk_threshold: 64 << 10,
             ceph_peers: true,

@@ -56,7 +56,7 @@ impl Rig {
         let held = |it: &DeviceStatus| {
             [
                 it.queue_pairs,
-                it.receive_buffers_held,
+                it.receive_buffers_held + it.receive_buffers_missing,
                 it.credits_promised,
                 it.send_bytes_in_use,
                 it.bulk_bytes_in_use,

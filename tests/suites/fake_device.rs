@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use bytes::Bytes;
-use osd_net::{Connection, Counter, EntityType, Error, Policy, Transport};
+use osd_net::{Connection, Counter, EntityType, Error, Event, Policy, Transport};
 use osd_net_msgr::wire::banner::{REVISION_1, UPGRADE};
 use osd_net_msgr::wire::control::Control;
 use osd_net_msgr::wire::upgrade::{Upgrade, Verb};
@@ -115,7 +115,7 @@ async fn when_rdma_is_required_no_message_crosses_over_tcp() {
         let reason = soon("it ends", connection.closed()).await.to_string();
         assert!(reason.contains(why), "{reason}");
     }
-    server.event(osd_net::Event::is_final).await;
+    server.event(Event::is_final).await;
 
     fabric.set(|it| it.black_hole = false);
     let client = rig.client().start();
@@ -158,8 +158,17 @@ async fn a_dead_host_does_not_slow_other_connections() {
         .iter()
         .map(|it| client.connection(EntityType::OSD, it.local_addr().unwrap().into()))
         .collect();
+    // And some whose TCP works, but whose card the fabric can't find.
+    let ip = [127, 0, 0, 9].into();
+    fabric.set(|it| it.dead_host = Some(ip));
+    let unfindable = host(&fabric, Card { name: "dead", ip, ..Card::default() }, |_| ());
+    let dialers: Vec<_> = (0..4).map(|_| unfindable.client().start()).collect();
+    dialers.iter().for_each(|it| drop(it.connection(EntityType::OSD, server.addr())));
+    until("they are being connected", || rig.device().queue_pairs >= 6);
+
     stream(&connection, &server, 0..100, mixed_len).await;
     rig.connect(&client, &rig.osd(1).listen().await).await;
+    fabric.set(|it| it.dead_host = None);
     assert!(stuck.iter().all(|it| it.peer_name().is_none() && !it.is_closed()));
 }
 
@@ -291,6 +300,47 @@ async fn a_stale_answer_does_not_configure_a_newer_queue_pair() {
     until("the reason is text", || {
         connection.fallback_reason().is_some_and(|it| it == "the peer declined: ?[2J?")
     });
+}
+
+#[tokio::test]
+async fn a_peer_that_keeps_asking_to_move_or_never_moves_is_dropped() {
+    let fabric = Fabric::new(17);
+    let rig = usual_host(&fabric);
+    let connect = |server: &Node| {
+        let stream = std::net::TcpStream::connect(server.addr().socket()).unwrap();
+        RawPeer::greet(stream, EntityType::CLIENT, REVISION_1 | UPGRADE).begin(server.addr())
+    };
+    let server = rig.osd(0).listen().await;
+    let mut pest = connect(&server);
+    (0..100).for_each(|attempt| {
+        pest.send(Control::Upgrade { step: Upgrade { attempt, verb: Verb::Unknown } })
+    });
+    assert!(matches!(server.event(Event::is_final).await.1, Event::Closed(Error::Protocol(_))));
+
+    let strict =
+        rig.osd(0).set(|it| (it.require_fabric, it.idle_timeout) = (true, Duration::from_secs(1)));
+    let strict = strict.listen().await;
+    let mut idler = connect(&strict);
+    let (connection, _) = strict.event(|_| true).await;
+    until("it is dropped", || {
+        idler.send(Control::Keepalive { stamp: 0 });
+        connection.is_closed()
+    });
+    assert!(connection.closed().await.to_string().contains("move to RDMA"));
+}
+
+#[tokio::test]
+async fn connect_reports_that_required_rdma_fails_though_the_session_tries_on() {
+    let fabric = Fabric::new(18);
+    fabric.set(|it| it.black_hole = true);
+    let rig = usual_host(&fabric);
+    let server = rig.osd(0).policy(Policy::stateful_server()).listen().await;
+    let client = hasty(rig.client())
+        .policy(Policy::lossless_client())
+        .set(|it| it.require_fabric = true)
+        .start();
+    let error = soon("it fails", client.connect(EntityType::OSD, server.addr())).await.unwrap_err();
+    assert!(error.to_string().contains("RDMA is required"), "{error}");
 }
 
 #[tokio::test]

@@ -23,7 +23,11 @@ fn frames() {
 
 #[test]
 fn session() {
-    shake(fuzz::session, &[0, 0, 2, 1, 0, 1, 6, 10, 1, 0, 0, 7, 0, 4, 1, 0, 2, 1, 1, 26, 2, 1, 0, 8], 20_000);
+    shake(
+        fuzz::session,
+        &[0, 0, 2, 1, 0, 1, 6, 10, 1, 0, 0, 7, 0, 4, 1, 0, 2, 1, 1, 26, 2, 1, 0, 8],
+        20_000,
+    );
 }
 
 #[test]
@@ -34,7 +38,11 @@ fn osd_messages() {
 
 #[test]
 fn config_file() {
-    shake(fuzz::config_file, b"\0async ; note\n[osd.0]\nadmin socket = \"$run_dir/\\\n$name\"\n", 2000);
+    shake(
+        fuzz::config_file,
+        b"\0async ; note\n[osd.0]\nadmin socket = \"$run_dir/\\\n$name\"\n",
+        2000,
+    );
 }
 
 #[test]

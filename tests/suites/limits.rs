@@ -5,11 +5,13 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use osd_net::{Counter, EntityType, Error, Event};
+use osd_net::{Counter, EntityType, Error, Event, SendError};
+use osd_net_msgr::engine::Settings;
 use osd_net_msgr::wire::banner::{Banner, REVISION_1};
 use osd_net_msgr::wire::control::Control;
 use osd_net_msgr::wire::frame::Preamble;
 use osd_net_tests::daemon::Daemon;
+use osd_net_tests::numbered::message;
 use osd_net_tests::raw::{MESSAGE_TAG, RawPeer, expect_hang_up};
 use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::until;
@@ -76,6 +78,30 @@ async fn handshakes_over_the_limit_are_refused_and_sessions_do_not_count() {
     let _sessions = waiting.map(|peer| peer.begin(server.addr()));
     until("both have begun", || server.count(Counter::Sessions) == 2);
     RawPeer::client(server.addr());
+}
+
+#[tokio::test]
+async fn a_session_over_the_limit_is_refused_until_one_has_ended() {
+    let rig = Rig::posix(LOOPBACK);
+    let (_first, connection, server) =
+        rig.pair(rig.client(), rig.osd(0).set(|it| it.max_sessions = 1)).await;
+    let second = rig.client().start();
+    assert!(second.connect(EntityType::OSD, server.addr()).await.is_err());
+    until("it is counted", || server.count(Counter::OverLimit) == 1);
+    connection.mark_down();
+    until("it has ended", || server.connections().is_empty());
+    rig.connect(&second, &server).await;
+}
+
+#[tokio::test]
+async fn a_peer_that_lets_its_replies_pile_up_is_dropped() {
+    let limits =
+        |it: &mut Settings| (it.send_queue_bytes, it.max_message_bytes) = (64 << 10, 1 << 20);
+    let server = Rig::posix(LOOPBACK).osd(0).set(limits).listen().await;
+    let _deaf = RawPeer::client(server.addr());
+    let (connection, _) = server.event(|_| true).await;
+    let refusal = (0..100).find_map(|n| connection.reply(message(n, 1_000_000)).err()).unwrap();
+    assert!(matches!(refusal, SendError::Closed(_, Error::OverLimit { .. })), "{refusal}");
 }
 
 #[tokio::test]

@@ -74,13 +74,16 @@ impl Connection {
     }
 
     /// Waits until the session has a link, on the transport that it will use. Gives the error
-    /// if the connection has ended or its latest attempt to dial failed.
+    /// if the connection ends, or an attempt at a link fails, before that.
     pub async fn ready(&self) -> Result<(), Error> {
+        let earlier = self.0.status(|status| status.failures.0);
         self.0
-            .wait_for(|status| match &status.phase {
-                Phase::Linking => None,
-                Phase::Ready => Some(Ok(())),
-                Phase::Failing(error) | Phase::Ended(error) => Some(Err(error.clone())),
+            .wait_for(|status| match (&status.phase, &status.failures) {
+                (Phase::Ready, _) => Some(Ok(())),
+                (Phase::Ended(error), _) => Some(Err(error.clone())),
+                (Phase::Linking, (count, latest)) => {
+                    latest.clone().filter(|_| *count > earlier).map(Err)
+                }
             })
             .await
     }
@@ -96,7 +99,8 @@ impl Connection {
     }
 
     /// Refuses new messages, sends those that are queued, and ends the connection.
-    /// An error means that some may not have arrived. It waits at most `ms_close_timeout`.
+    /// An error means that some may not have arrived, and on a lossless session `Ok` that all
+    /// have. It waits at most twice `ms_close_timeout`.
     pub async fn close(&self) -> Result<(), Error> {
         self.0.close();
         match self.closed().await {

@@ -47,6 +47,7 @@ pub enum Event {
     /// The session that a peer asked for has begun.
     Accepted,
     /// A lossless session lost its link, or failed to dial. Nothing is lost, and it goes on.
+    /// Further attempts that fail in the same way are not told.
     Interrupted(Error),
     /// A lossless session has a link again.
     Resumed,

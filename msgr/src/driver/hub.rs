@@ -11,8 +11,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::accept::{self, Offer};
 use super::mailbox::Mailbox;
-use super::pipe::Detached;
-use super::task::SessionTask;
+use super::task::{Origin, SessionTask};
 use super::workers::Spawner;
 use super::{Dialect, Fabric, Parts};
 use crate::engine::{Local, Session};
@@ -82,16 +81,16 @@ impl Hub {
     /// The session with this peer, which is begun if there is none.
     pub fn dial(self: &Arc<Self>, peer: (EntityType, EntityAddr)) -> Connection {
         let entry = self.by_addr.entry(peer.1);
-        if let Entry::Occupied(existing) = &entry
-            && !existing.get().is_closed()
-        {
-            return existing.get().clone();
-        }
+        let after = match &entry {
+            Entry::Occupied(open) if !open.get().is_closed() => return open.get().clone(),
+            Entry::Occupied(closing) => Some(closing.get().clone()),
+            Entry::Vacant(_) => None,
+        };
         let connection = self.new_connection(peer);
         entry.insert(connection.clone());
         let policy = self.policies.get(peer.0).0;
         let session = Session::dial(self.local.clone(), policy, peer, random(), Instant::now());
-        self.run(&connection, session, None);
+        self.run(&connection, session, Origin::Dialled { after });
         connection
     }
 
@@ -104,12 +103,18 @@ impl Hub {
             let Some(back) = existing.get().0.offer(offer) else { return };
             offer = back;
         }
+        let (sessions, limit) = (self.all.len() as u64 + 1, self.local.settings.max_sessions);
+        if let Err(error) =
+            Error::check_limit("a number of sessions", sessions, limit, "ms_max_sessions")
+        {
+            return self.report(peer.1, &error);
+        }
         let Offer { applicant, pipe, slot } = offer;
         match Session::accept(self.local.clone(), policy, applicant, random(), Instant::now()) {
             Ok(session) => {
                 let connection = self.new_connection(peer);
                 drop(entry.map(|entry| entry.insert(connection.clone())));
-                self.run(&connection, session, Some(pipe));
+                self.run(&connection, session, Origin::Accepted(pipe));
             }
             Err(incoming) => accept::go_on(self, incoming, pipe, slot),
         }
@@ -119,7 +124,7 @@ impl Hub {
         Connection(Arc::new(Mailbox::new(peer, &self.local.settings)))
     }
 
-    fn run(self: &Arc<Self>, connection: &Connection, session: Session, pipe: Option<Detached>) {
+    fn run(self: &Arc<Self>, connection: &Connection, session: Session, origin: Origin) {
         self.all.insert(connection.id(), connection.clone());
         // Read after the insert: a shutdown either finds the connection or has taken the handler.
         let handler = self.handler.lock().clone().unwrap_or_else(|| {
@@ -128,7 +133,7 @@ impl Hub {
         });
         let throttle = self.policies.get(connection.peer_type()).1.clone();
         let task = SessionTask::new(self.clone(), connection.clone(), session, handler, throttle);
-        self.spawner.spawn_session(task.run(pipe));
+        self.spawner.spawn_session(task.run(origin));
     }
 
     pub fn forget(&self, connection: &Connection) {

@@ -13,6 +13,14 @@ use super::accept::Offer;
 use crate::engine::{Account, Peer, Permit, Settings};
 use crate::{EntityAddr, EntityType, Error, Message, SendError, Transport};
 
+/// If both sides paused for their replies, neither would read the other's. So the side that
+/// dialled the link pauses only at this many budgets.
+const DIALER_BUDGETS: usize = 16;
+
+/// Requests that were delivered before a pause are still answered. A peer that lets those
+/// answers pile up to this many budgets is dropped.
+const MOST_BUDGETS: usize = 32;
+
 pub(crate) struct Mailbox {
     pub id: u64,
     pub peer_type: EntityType,
@@ -35,6 +43,7 @@ struct Queue {
     /// Why no more messages are taken.
     refusal: Option<Error>,
     aborted: bool,
+    dialled: bool,
     refuses_offers: bool,
     /// Set only while the task sleeps, so that a batch wakes it once.
     waker: Option<Waker>,
@@ -58,6 +67,8 @@ impl Mail {
 #[derive(Default)]
 pub(crate) struct Status {
     pub phase: Phase,
+    /// How many attempts at a link have failed, and why the latest did.
+    pub failures: (u64, Option<Error>),
     pub peer: Option<Peer>,
     pub transport: Transport,
     pub fallback: Option<String>,
@@ -70,8 +81,6 @@ pub(crate) enum Phase {
     #[default]
     Linking,
     Ready,
-    /// The latest attempt to dial failed, and the next has not begun.
-    Failing(Error),
     Ended(Error),
 }
 
@@ -89,6 +98,18 @@ impl Mailbox {
         }
         if matches!(account, Account::Sent) && queue.backlog[account as usize] >= self.budget {
             return Err(SendError::Full(Box::new(message)));
+        }
+        let (found, limit) =
+            (queue.backlog[account as usize], MOST_BUDGETS * self.budget + self.max_message);
+        if let Err(reason) = Error::check_limit(
+            "a backlog of replies",
+            found as u64,
+            limit as u64,
+            "ms_send_queue_bytes",
+        ) {
+            drop(queue);
+            self.abort(reason.clone());
+            return Err(SendError::Closed(Box::new(message), reason));
         }
         queue.backlog[account as usize] += message.cost();
         queue.mail.messages.push((message, account));
@@ -155,7 +176,8 @@ impl Mailbox {
     }
 
     fn update_halted(&self, queue: &Queue) {
-        let overdrawn = queue.backlog[Account::Replied as usize] >= self.budget;
+        let budgets = if queue.dialled { DIALER_BUDGETS } else { 1 };
+        let overdrawn = queue.backlog[Account::Replied as usize] >= budgets * self.budget;
         self.halted.store(queue.aborted || overdrawn, Ordering::Relaxed);
     }
 }
@@ -191,16 +213,21 @@ impl Mailbox {
     /// Takes messages off the budgets. Says whether deliveries can go on as a result.
     pub(super) fn release(&self, costs: [usize; 2]) -> bool {
         let mut queue = self.queue.lock();
-        let was_full = queue.backlog.map(|backlog| backlog >= self.budget);
+        let is_full = |queue: &Queue| queue.backlog[Account::Sent as usize] >= self.budget;
+        let (was_full, was_halted) = (is_full(&queue), self.is_halted());
         queue.backlog = [0, 1].map(|account| queue.backlog[account] - costs[account]);
         self.update_halted(&queue);
-        let freed = |account: Account| {
-            was_full[account as usize] && queue.backlog[account as usize] < self.budget
-        };
-        if freed(Account::Sent) {
+        if was_full && !is_full(&queue) {
             self.room.notify_waiters();
         }
-        freed(Account::Replied)
+        was_halted && !self.is_halted()
+    }
+
+    /// Says which side dialled the link that has just come into service.
+    pub(super) fn set_dialled(&self, dialled: bool) {
+        let mut queue = self.queue.lock();
+        queue.dialled = dialled;
+        self.update_halted(&queue);
     }
 
     /// Asks to be woken by the next mail, unless some is there already.

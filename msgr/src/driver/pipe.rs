@@ -110,15 +110,16 @@ impl Pipe {
     /// Discards what still arrives, so that the peer isn't held up.
     fn poll_peer_closed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if let Some(moved) = &mut self.moved {
-            while let Poll::Ready(Ok(_)) = moved.channel.poll_read(cx, 0) {}
+            let mut read = moved.channel.poll_read(cx, 0);
+            while let Poll::Ready(Ok(_)) = read {
+                read = moved.channel.poll_read(cx, 0);
+            }
+            // The peer is finishing too, and waits for our socket as we wait for its.
+            if let Poll::Ready(Err(Error::PeerClosed)) = read {
+                let _ = self.socket.finish();
+            }
             let _ = moved.channel.poll_write(cx, &mut Outgoing::default());
         }
-        loop {
-            match ready!(self.socket.poll_read(cx, 0)) {
-                Ok(_) => {}
-                Err(Error::PeerClosed) => return Poll::Ready(Ok(())),
-                Err(error) => return Poll::Ready(Err(error)),
-            }
-        }
+        self.socket.poll_discard(cx)
     }
 }

@@ -53,6 +53,12 @@ impl Socket {
         })
     }
 
+    /// Discards all up to the stream's end. A reset is an error here: the peer left bytes unread.
+    pub fn poll_discard(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        while ready!(pin!(self.stream.read(&mut [0; 4096])).poll(cx))? > 0 {}
+        Poll::Ready(Ok(()))
+    }
+
     /// Ready once `out` is empty.
     pub fn poll_write(&self, cx: &mut Context<'_>, out: &mut Outgoing) -> Poll<Result<(), Error>> {
         while !out.is_empty() {

@@ -16,15 +16,16 @@ use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
+use tokio::time::Sleep;
 
 use super::pipe::Pipe;
 use super::{BoxFuture, Channel, Fabric, Pool};
 use crate::Error;
-use crate::engine::Link;
+use crate::engine::{Link, Settings};
 use crate::wire::Outgoing;
 use crate::wire::control::Control;
 use crate::wire::upgrade::{Upgrade, Verb};
@@ -47,6 +48,12 @@ pub(super) struct Upgrader {
     attempt: u32,
     retry_after: Duration,
     stage: Stage,
+    /// The deadline for the peer's next step. It is a long one, since a peer that is throttled
+    /// does not read ours.
+    patience: Duration,
+    waiting: Option<Pin<Box<Sleep>>>,
+    began: Instant,
+    steps_heard: u64,
 }
 
 enum Stage {
@@ -67,9 +74,20 @@ struct Trial {
 }
 
 impl Upgrader {
-    pub fn new(fabric: Arc<dyn Fabric>, local: IpAddr, timeout: Duration, leads: bool) -> Self {
-        let (attempt, retry_after, stage) = (0, FIRST_RETRY, Stage::Idle);
-        let mut upgrader = Self { fabric, local, timeout, leads, attempt, retry_after, stage };
+    pub fn new(fabric: Arc<dyn Fabric>, local: IpAddr, settings: &Settings, leads: bool) -> Self {
+        let mut upgrader = Self {
+            fabric,
+            local,
+            timeout: settings.upgrade_timeout,
+            leads,
+            attempt: 0,
+            retry_after: FIRST_RETRY,
+            stage: Stage::Idle,
+            patience: settings.idle_timeout,
+            waiting: None,
+            began: Instant::now(),
+            steps_heard: 0,
+        };
         if leads {
             upgrader.lead(None);
         }
@@ -81,8 +99,13 @@ impl Upgrader {
         cx: &mut Context<'_>,
         link: &mut Link,
         pipe: &mut Pipe,
-    ) -> Poll<Outcome> {
-        let Stage::Trying(trial) = &mut self.stage else { return Poll::Pending };
+    ) -> Poll<Result<Outcome, Error>> {
+        let trial = match &mut self.stage {
+            Stage::Trying(trial) => trial,
+            Stage::Done => return Poll::Pending,
+            Stage::Idle if !link.must_upgrade => return Poll::Pending,
+            _ => return self.poll_patience(cx).map(Err),
+        };
         let result = trial.work.as_mut().poll(cx);
         if let Some(said) = &mut trial.said
             && let Poll::Ready(verb) = Pin::new(said).poll(cx)
@@ -95,10 +118,18 @@ impl Upgrader {
             Ok(channel) => self.stage = Stage::Proven(channel),
             Err(error) => {
                 self.say(Verb::Decline(error.to_string()), link);
-                return Poll::Ready(self.give_up(error.to_string()));
+                return Poll::Ready(Ok(self.give_up(error.to_string())));
             }
         }
-        Poll::Pending
+        self.poll_patience(cx).map(Err)
+    }
+
+    fn poll_patience(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        let waiting =
+            self.waiting.get_or_insert_with(|| Box::pin(tokio::time::sleep(self.patience)));
+        let (during, option) =
+            ("waiting for the peer to move to RDMA", "ms_connection_idle_timeout");
+        waiting.as_mut().poll(cx).map(|()| Error::TimedOut { during, option })
     }
 
     /// Takes a step of the peer's. [`poll`](Self::poll) must follow.
@@ -108,6 +139,11 @@ impl Upgrader {
         link: &mut Link,
         pipe: &mut Pipe,
     ) -> Result<Option<Outcome>, Error> {
+        // Each step may cost us a queue pair and an answer. Retries slow to one a minute.
+        (self.steps_heard, self.waiting) = (self.steps_heard + 1, None);
+        if self.steps_heard > 32 + self.began.elapsed().as_secs() / 10 {
+            return Err(Error::protocol("the peer tries to move to RDMA far too often"));
+        }
         let moved = matches!(self.stage, Stage::Switching | Stage::Done);
         match step.verb {
             Verb::Offer(peer) if !self.leads && !moved => self.follow(step.attempt, peer),
@@ -173,7 +209,8 @@ impl Upgrader {
             if let Some(delay) = delay {
                 tokio::time::sleep(delay).await;
             }
-            let endpoint = fabric.open(local).await?;
+            // The first use of a device opens it, and pins its memory.
+            let endpoint = within(timeout * 10, fabric.open(local)).await?;
             let _ = say.send(Verb::Offer(endpoint.describe()));
             within(timeout, async {
                 let peer = answered.await.map_err(|_| Error::Shutdown)?;

@@ -346,7 +346,8 @@ impl Session {
         let settings = &self.local.settings;
         // A peer that takes every link and drops it at once must not be dialled in a tight loop.
         let served = self.ledger.progress() != self.progress_when_linked
-            || now >= self.linked_at + settings.initial_backoff;
+            || now >= self.linked_at + settings.initial_backoff
+                && self.link.as_ref().is_some_and(|link| !link.must_upgrade);
         match self.state {
             State::Open(_) if served => self.backoff.reset(),
             State::Open(_) => {}

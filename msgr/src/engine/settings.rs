@@ -19,6 +19,7 @@ pub struct Settings {
     pub max_control_bytes: u64,
     pub max_handshake_bytes: u64,
     pub max_handshakes: u64,
+    pub max_sessions: u64,
     pub send_queue_bytes: u64,
     pub listen_backlog: u64,
 
@@ -47,6 +48,7 @@ impl Default for Settings {
             max_control_bytes: 64 << 10,
             max_handshake_bytes: 256 << 10,
             max_handshakes: 4096,
+            max_sessions: 100_000,
             send_queue_bytes: 64 << 20,
             listen_backlog: 4096,
 

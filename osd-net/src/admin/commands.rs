@@ -86,6 +86,7 @@ fn rdma_status(network: &Network) -> impl Fn(&Commands) -> Value + use<> {
                 "queue_pairs": device.queue_pairs,
                 "receive_buffers": device.receive_buffers,
                 "receive_buffers_held": device.receive_buffers_held,
+                "receive_buffers_missing": device.receive_buffers_missing,
                 "credits_promised": device.credits_promised,
                 "send_bytes_in_use": device.send_bytes_in_use,
                 "bulk_bytes_in_use": device.bulk_bytes_in_use,

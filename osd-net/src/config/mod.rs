@@ -151,6 +151,7 @@ impl Config {
             max_control_bytes: options.ms_max_control_frame_size.0,
             max_handshake_bytes: options.ms_max_handshake_bytes.0,
             max_handshakes: options.ms_max_handshakes.0,
+            max_sessions: options.ms_max_sessions.0,
             send_queue_bytes: options.ms_send_queue_bytes.0,
             listen_backlog: options.ms_tcp_listen_backlog.0,
             require_fabric: options.ms_async_rdma_required,

@@ -95,6 +95,8 @@ options! {
     ms_max_handshake_bytes: Size<KIB, { 16 * MIB }> = "256K";
     /// How many peers may be in a messenger's handshake at once.
     ms_max_handshakes: Number<1, 1_000_000> = "4096";
+    /// With this many sessions, a messenger lets no peer begin another.
+    ms_max_sessions: Number<1, 1_000_000_000> = "100000";
     /// How many peers may wait for a messenger to accept them.
     ms_tcp_listen_backlog: Number<1, 1_000_000> = "4096";
     /// How much a connection queues or keeps for replay before it pushes back. Replies have a
@@ -118,7 +120,7 @@ options! {
     /// The traffic class byte, as in Ceph: four times the DSCP.
     ms_async_rdma_dscp: Number<0, 255> = "96";
     /// The memory that is pinned for each device, whatever the number of peers.
-    ms_async_rdma_pinned_bytes: Size<MIB, { 64 * GIB }> = "56M";
+    ms_async_rdma_pinned_bytes: Size<MIB, { 64 * GIB }> = "52M";
     /// The smallest buffer that the receiver pulls with RDMA READs. Smaller ones go as SENDs.
     ms_async_rdma_bulk_threshold: Size<{ 16 * KIB }, { 4 * GIB }> = "64K";
     /// How many requests a queue pair may have under way.

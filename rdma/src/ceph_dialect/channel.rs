@@ -61,8 +61,11 @@ impl Channel for PlainChannel {
         }
         let len = SLOT_LEN.min(self.conduit.settings.ceph_buffer_len);
         let Holdings { pair, device, .. } = &mut *self.conduit;
+        // A peer that has stopped receiving holds our buffers for as long as it likes. So beyond
+        // half of the pool, each gets only one at a time.
         while !out.is_empty()
             && pair.room() > 0
+            && (pair.is_idle() || device.sends.free_bytes() > device.sends.size() / 2)
             && let Some(mut buffer) = device.sends.take(len, Some(cx.waker()))
         {
             let filled = out.move_to(&mut buffer);
@@ -71,6 +74,7 @@ impl Channel for PlainChannel {
             device.stats.add(Stat::Sends, 1);
             device.stats.add(Stat::SendBytesCopied, filled);
         }
+        pair.signal();
         self.conduit.ring()?;
         if out.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
     }

@@ -69,14 +69,12 @@ impl Dispatcher {
     }
 }
 
-/// The more peers there are, the fewer buffers each gets. A quarter of the bulk pool is left to
-/// osd-net's own peers.
+/// The fuller the bulk pool is, the fewer buffers a peer gets.
 fn needs(device: &Device, depth: u32, slot_len: usize) -> Result<Needs, Error> {
-    let spare = device.bulk.free_bytes().saturating_sub(device.bulk.size() / 4) / slot_len;
     // The two queues together must not be deeper than the completion queue allows for a peer.
     let most = MOST_SLOTS.min(BASE_SLOTS + depth as usize / 4);
-    let count = (spare / 8).clamp(FEWEST_SLOTS, most).min(spare);
-    let slots: Vec<_> = (0..count).map_while(|_| device.bulk.take(slot_len, None)).collect();
+    let count = (device.bulk.free_bytes() / slot_len / 10).clamp(FEWEST_SLOTS, most);
+    let slots: Vec<_> = (0..count).map_while(|_| device.bulk.take_reserved(slot_len)).collect();
     if slots.len() < FEWEST_SLOTS {
         let name = &device.name;
         let advice = "raise ms_async_rdma_pinned_bytes, and memlock with it";
@@ -88,7 +86,7 @@ fn needs(device: &Device, depth: u32, slot_len: usize) -> Result<Needs, Error> {
 }
 
 async fn connect(conduit: Conduit, peer: PairAddr) -> Result<Conduit, Error> {
-    let route = Route { mtu: MTU, global: true, waits_for_buffers: true, ..conduit.route_to(peer) };
+    let route = Route { mtu: MTU, waits_for_buffers: true, ..conduit.route_to(peer) };
     conduit.connect(route).await
 }
 

@@ -88,7 +88,6 @@ impl Conduit {
         Route {
             port: site.port,
             gid_index: site.gid.index,
-            global: site.needs_global_route(peer.gid),
             service_level: self.settings.service_level,
             traffic_class: self.settings.traffic_class,
             mtu: site.mtu,
@@ -109,7 +108,7 @@ impl Conduit {
             })?;
             Ok(self)
         };
-        setup.run(connect).await
+        setup.run_aside(connect).await
     }
 
     /// Posts the requests that have been gathered.

@@ -5,6 +5,7 @@ use std::task::Waker;
 
 use parking_lot::Mutex;
 
+use super::lender::LARGEST_LEASE;
 use crate::dispatcher::Site;
 use crate::verbs::Done;
 
@@ -22,6 +23,7 @@ pub(crate) struct News {
     pub failure: Option<String>,
     /// Other peers are short of credits.
     pub recall: bool,
+    arrivals: usize,
 }
 
 impl Inlet {
@@ -33,6 +35,7 @@ impl Inlet {
     pub fn collect(&self, empty: &mut News, waker: &Waker) {
         let (news, registered) = &mut *self.state.lock();
         std::mem::swap(news, empty);
+        news.arrivals = 0;
         if !registered.as_ref().is_some_and(|it| it.will_wake(waker)) {
             *registered = Some(waker.clone());
         }
@@ -40,7 +43,16 @@ impl Inlet {
 
     /// Gives the waker to wake, unless that has been given already.
     pub fn push(&self, done: Done) -> Option<Waker> {
-        self.tell(|news| news.done.push(done))
+        self.tell(|news| {
+            // The task checks credits, but only when it runs. Others need these buffers now.
+            news.arrivals += usize::from(matches!(done, Done::Arrived(_)));
+            if news.arrivals > LARGEST_LEASE && matches!(done, Done::Arrived(_)) {
+                news.done.retain(|done| !matches!(done, Done::Arrived(_)));
+                news.failure.get_or_insert_with(|| "the peer ignores its credits".into());
+            } else {
+                news.done.push(done);
+            }
+        })
     }
 
     pub fn fail(&self, reason: String) {

@@ -13,6 +13,9 @@ pub(crate) const BASE_SLOTS: usize = 4;
 /// A window of 1 MiB, beyond which more credits gain nothing.
 const MOST_BORROWED: usize = 63;
 
+/// No peer that keeps to its credits has more SENDs waiting.
+pub(crate) const LARGEST_LEASE: usize = BASE_SLOTS + MOST_BORROWED;
+
 /// A quarter is lent. The rest is kept for new peers, who can't wait for a recall.
 const LENDABLE_PART: usize = 4;
 
@@ -30,6 +33,7 @@ struct Books {
     leases: usize,
     borrowers: usize,
     lent: usize,
+    missing: usize,
     recalled_at: Option<Instant>,
 }
 
@@ -57,7 +61,7 @@ impl Lender {
 
     pub fn lease(self: &Arc<Self>) -> Option<Lease> {
         let mut books = self.books.lock();
-        (books.promised() + BASE_SLOTS <= self.slots).then(|| {
+        (self.spare(&books) >= BASE_SLOTS).then(|| {
             books.leases += 1;
             Lease { lender: self.clone(), borrowed: 0 }
         })
@@ -75,6 +79,14 @@ impl Lender {
             books.recalled_at = Some(Instant::now());
         }
         due
+    }
+
+    pub fn set_missing(&self, slots: usize) {
+        self.books.lock().missing = slots;
+    }
+
+    fn spare(&self, books: &Books) -> usize {
+        self.slots.saturating_sub(books.promised() + books.missing)
     }
 
     fn lendable(&self) -> usize {
@@ -103,7 +115,7 @@ impl Lease {
         let gain = wanted
             .min(lender.share.load(Ordering::Relaxed).saturating_sub(self.borrowed))
             .min(lender.lendable().saturating_sub(books.lent))
-            .min(lender.slots - books.promised());
+            .min(lender.spare(&books));
         let others_borrowed = books.lent > self.borrowed;
         lender.record(&mut books, self.borrowed, self.borrowed + gain);
         self.borrowed += gain;

@@ -55,29 +55,35 @@ impl Device {
     /// Opens a device with its budget of pinned memory, or with as much of it as is allowed.
     pub fn open(verbs: &dyn Verbs, name: &str, settings: &Settings) -> io::Result<Arc<Self>> {
         let memlock = getrlimit(Resource::Memlock).current.map_or(usize::MAX, |it| it as usize);
-        let mut budget = settings.pinned_bytes;
+        let (mut budget, mut advice) = (settings.pinned_bytes, "");
         let device = loop {
-            match Self::with_budget(verbs, name, budget, settings) {
-                Err(error) if error.kind() != io::ErrorKind::OutOfMemory => return Err(error),
+            let error = match Self::with_budget(verbs, name, budget, settings) {
                 Ok(device) => break device,
-                Err(_) if budget > SMALLEST_BUDGET => {
-                    // The rest of the limit is for the card's own queues.
-                    budget = (budget.min(memlock) / 4 * 3).max(SMALLEST_BUDGET);
+                Err(error) => error,
+            };
+            let ceiling;
+            (ceiling, advice) = match error.kind() {
+                io::ErrorKind::OutOfMemory => {
+                    (memlock, "raise `ulimit -l`, or LimitMEMLOCK under systemd")
                 }
-                Err(error) => {
-                    let advice = "raise `ulimit -l`, or LimitMEMLOCK under systemd, to 64 MiB";
-                    return Err(io::Error::other(format!("cannot pin 1 MiB ({error}): {advice}")));
+                io::ErrorKind::QuotaExceeded => {
+                    (budget, "its queues are too short; lower ms_async_rdma_send_queue_depth")
                 }
+                _ => return Err(error),
+            };
+            if budget <= SMALLEST_BUDGET {
+                return Err(io::Error::other(format!("cannot pin even 1 MiB: {advice}")));
             }
+            // The rest of a memlock limit is for the card's own queues.
+            budget = (budget.min(ceiling) / 4 * 3).max(SMALLEST_BUDGET);
         };
         if budget < settings.pinned_bytes {
+            let describe = |bytes: usize| (bytes >> 20, Lender::sure_peers(receive_slots(bytes)));
+            let [(mib, peers), (full_mib, full_peers)] =
+                [budget, settings.pinned_bytes].map(describe);
             tracing::warn!(
-                "{name} pins {} MiB, enough for {} RDMA connections; the full {} MiB would serve \
-                 {}: raise `ulimit -l`, or LimitMEMLOCK under systemd",
-                budget >> 20,
-                Lender::sure_peers(receive_slots(budget)),
-                settings.pinned_bytes >> 20,
-                Lender::sure_peers(receive_slots(settings.pinned_bytes)),
+                "{name} pins {mib} MiB, enough for {peers} RDMA connections; the full {full_mib} \
+                 MiB would serve {full_peers}: {advice}"
             );
         }
         Ok(Arc::new(device))
@@ -100,7 +106,12 @@ impl Device {
             receives: Receives::new(nic.clone(), memory.take(slots * SLOT_LEN), SLOT_LEN)?,
             sends: Arena::new(memory.take(slots / 4 * SLOT_LEN), SLOT_LEN),
             transit: Arena::new(memory.take(2 * piece_len), piece_len),
-            bulk: Arena::new(memory, PAGE),
+            // A peer in Ceph's dialect has no TCP to fall back to, so payloads leave room for some.
+            bulk: Arena::with_reserve(
+                if settings.ceph_peers { memory.size() / 4 } else { 0 },
+                memory,
+                PAGE,
+            ),
             name: name.to_owned(),
             nic,
             region,
@@ -188,6 +199,11 @@ impl Device {
         }
     }
 
+    /// Stops promising the receive buffers that a failed queue pair has taken with it.
+    pub fn audit_receives(&self) {
+        self.lender.set_missing(self.receives.missing());
+    }
+
     pub fn status(&self) -> DeviceStatus {
         let in_use = |arena: &Arena| arena.size() - arena.free_bytes();
         DeviceStatus {
@@ -197,6 +213,7 @@ impl Device {
             queue_pairs: self.inlets.len(),
             receive_buffers: self.receives.count(),
             receive_buffers_held: self.receives.held(),
+            receive_buffers_missing: self.receives.missing(),
             credits_promised: self.lender.promised(),
             send_bytes_in_use: in_use(&self.sends),
             bulk_bytes_in_use: in_use(&self.bulk) + in_use(&self.transit),

@@ -73,6 +73,7 @@ pub struct DeviceStatus {
     pub queue_pairs: usize,
     pub receive_buffers: usize,
     pub receive_buffers_held: usize,
+    pub receive_buffers_missing: usize,
     pub credits_promised: usize,
     pub send_bytes_in_use: usize,
     pub bulk_bytes_in_use: usize,

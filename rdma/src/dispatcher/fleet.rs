@@ -3,6 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use osd_net_msgr::Error;
 use parking_lot::Mutex;
@@ -13,6 +14,9 @@ use crate::Settings;
 use crate::device::Device;
 use crate::verbs::{Port, Verbs};
 
+/// Some changes, such as that of an MTU, come with no event.
+const LIST_LIFETIME: Duration = Duration::from_secs(5);
+
 pub(super) struct Fleet {
     verbs: Box<dyn Verbs>,
     settings: Arc<Settings>,
@@ -20,13 +24,20 @@ pub(super) struct Fleet {
     pub rosters: Vec<Arc<Roster>>,
     /// As last listed. Listing opens every device, which is too slow to do for each link.
     ports: Mutex<Vec<Port>>,
+    listed_at: Mutex<Instant>,
 }
 
 impl Fleet {
     pub fn new(verbs: Box<dyn Verbs>, settings: Arc<Settings>) -> io::Result<Self> {
         let rosters =
             (0..settings.pollers.max(1)).map(|_| Roster::new()).collect::<io::Result<_>>()?;
-        Ok(Self { verbs, settings, rosters, ports: Mutex::default() })
+        Ok(Self {
+            verbs,
+            settings,
+            rosters,
+            ports: Mutex::default(),
+            listed_at: Mutex::new(Instant::now()),
+        })
     }
 
     pub fn devices(&self) -> Vec<Arc<Device>> {
@@ -42,7 +53,8 @@ impl Fleet {
             Site::choose(&ports, local, &self.settings).map_err(Error::Rdma)
         };
         // Only an open device tells us of changes, so the list is trusted for no other.
-        if let Ok(site) = choose()
+        if self.listed_at.lock().elapsed() < LIST_LIFETIME
+            && let Ok(site) = choose()
             && let Some(device) = self.find(&site.device)
         {
             return Ok((device, site));
@@ -67,6 +79,7 @@ impl Fleet {
 
     fn list_ports(&self) -> io::Result<()> {
         let listed = self.verbs.ports();
+        *self.listed_at.lock() = Instant::now();
         *self.ports.lock() = listed.as_ref().cloned().unwrap_or_default();
         listed.map(drop)
     }

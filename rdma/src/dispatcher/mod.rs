@@ -1,5 +1,6 @@
 //! The one object that a process's RDMA messengers share.
 
+mod drain;
 mod fleet;
 mod poller;
 mod setup;

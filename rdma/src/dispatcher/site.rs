@@ -1,6 +1,6 @@
 //! Finds the device, port and GID for a local address.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
 use crate::Settings;
 use crate::verbs::{Gid, Port, PortKind};
@@ -79,11 +79,6 @@ impl Site {
     /// 0 on InfiniBand.
     pub fn roce_version(&self) -> u8 {
         if self.kind == PortKind::Roce { 1 + u8::from(self.gid.roce_v2) } else { 0 }
-    }
-
-    /// Within one InfiniBand subnet, the LID is enough.
-    pub fn needs_global_route(&self, peer: Ipv6Addr) -> bool {
-        self.kind == PortKind::Roce || self.gid.value.octets()[..8] != peer.octets()[..8]
     }
 }
 

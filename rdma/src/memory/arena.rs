@@ -12,6 +12,7 @@ use super::{Extent, Span};
 pub struct Arena {
     extent: Extent,
     grain: usize,
+    reserve: usize,
     free_bytes: AtomicUsize,
     state: Mutex<State>,
 }
@@ -32,9 +33,14 @@ pub struct Buffer {
 impl Arena {
     /// An arena over as many grains as fit in `extent`.
     pub fn new(extent: Extent, grain: usize) -> Arc<Self> {
+        Self::with_reserve(0, extent, grain)
+    }
+
+    /// The same, but only [`take_reserved`](Self::take_reserved) gets the last `reserve` bytes.
+    pub fn with_reserve(reserve: usize, extent: Extent, grain: usize) -> Arc<Self> {
         let size = extent.size() / grain * grain;
         let state = State { free: std::iter::once(0..size).collect(), waiting: Vec::new() };
-        Arc::new(Self { extent, grain, free_bytes: size.into(), state: Mutex::new(state) })
+        Arc::new(Self { extent, grain, reserve, free_bytes: size.into(), state: Mutex::new(state) })
     }
 
     /// How many bytes it has in all.
@@ -49,9 +55,24 @@ impl Arena {
 
     /// A buffer of `len` bytes. If there is no room, `waker` is woken when there may be.
     pub fn take(self: &Arc<Self>, len: usize, waker: Option<&Waker>) -> Option<Buffer> {
+        self.take_leaving(self.reserve, len, waker)
+    }
+
+    /// A buffer of `len` bytes, from the reserve if need be.
+    pub fn take_reserved(self: &Arc<Self>, len: usize) -> Option<Buffer> {
+        self.take_leaving(0, len, None)
+    }
+
+    fn take_leaving(
+        self: &Arc<Self>,
+        reserve: usize,
+        len: usize,
+        waker: Option<&Waker>,
+    ) -> Option<Buffer> {
         let size = len.max(1).checked_next_multiple_of(self.grain)?;
         let mut state = self.state.lock();
-        let Some(at) = state.free.iter().position(|range| range.len() >= size) else {
+        let allowed = size <= self.free_bytes().saturating_sub(reserve);
+        let Some(at) = state.free.iter().position(|range| allowed && range.len() >= size) else {
             let known = |waker: &&Waker| state.waiting.iter().any(|it| it.will_wake(waker));
             let new = waker.filter(|waker| !known(waker)).cloned();
             state.waiting.extend(new);

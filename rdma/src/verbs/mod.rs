@@ -24,7 +24,8 @@ pub trait Verbs: Send + Sync + 'static {
     fn ports(&self) -> io::Result<Vec<Port>>;
 
     /// Opens a device with one completion queue and one shared receive queue, and registers
-    /// `region` for local use. `OutOfMemory` means that a smaller region may do.
+    /// `region` for local use. `OutOfMemory` means that a smaller region may do, and
+    /// `QuotaExceeded` that smaller queues may.
     fn open(&self, device: &str, region: Arc<Region>, sizes: Sizes) -> io::Result<Arc<dyn Nic>>;
 }
 
@@ -167,8 +168,6 @@ pub unsafe trait QueuePair: Send {
 pub struct Route {
     pub port: u8,
     pub gid_index: u8,
-    /// Whether packets carry a global route header, as RoCE's must.
-    pub global: bool,
     pub service_level: u8,
     pub traffic_class: u8,
     pub mtu: u16,

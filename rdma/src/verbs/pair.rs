@@ -207,15 +207,19 @@ impl Pair {
         unsafe { self.raw.post_receive(RequestId::Own(slot as u32).pack(), buffer.span()) }
     }
 
-    /// Fails the pair, and posts a marker. When that has finished, [`is_drained`](Self::is_drained).
+    /// Puts it in the error state, where every request completes as flushed.
+    pub fn fail(&mut self) -> io::Result<()> {
+        self.raw.fail()
+    }
+
+    /// Posts a marker, whose completion comes after all others. Then it [`is_idle`](Self::is_idle).
     pub fn drain(&mut self) -> io::Result<()> {
-        self.raw.fail()?;
         self.send(None, None);
         self.signal();
         self.ring().map(drop)
     }
 
-    pub fn is_drained(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.holds.is_empty()
     }
 }

@@ -3,10 +3,12 @@
 use std::io;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use super::{Completion, Failure, Nic, RequestId};
 use crate::memory::{Extent, Span};
+
+const NOT_POSTED: u64 = u64::MAX;
 
 /// Equal slots, each of which is either posted or held by one [`Arrival`].
 pub struct Receives {
@@ -15,6 +17,10 @@ pub struct Receives {
     slots: Extent,
     slot_len: usize,
     held: AtomicUsize,
+    /// Each posted slot's place in the queue, counted from the first post ever.
+    places: Vec<AtomicU64>,
+    next_place: AtomicU64,
+    furthest_completed: AtomicU64,
 }
 
 /// A received SEND. Its slot is posted again on drop, so none can leak.
@@ -42,7 +48,9 @@ pub enum Done {
 impl Receives {
     /// Posts all of `slots`, which must lie in the device's region.
     pub fn new(nic: Arc<dyn Nic>, slots: Extent, slot_len: usize) -> io::Result<Arc<Self>> {
-        let queue = Self { nic, slots, slot_len, held: AtomicUsize::new(0) };
+        let places = (0..slots.size() / slot_len).map(|_| AtomicU64::new(NOT_POSTED)).collect();
+        let (held, next_place, furthest_completed) = Default::default();
+        let queue = Self { nic, slots, slot_len, held, places, next_place, furthest_completed };
         for slot in 0..queue.count() as u32 {
             // SAFETY: no arrival exists yet, and each slot is posted once.
             unsafe { queue.post(slot) }?;
@@ -51,12 +59,19 @@ impl Receives {
     }
 
     pub fn count(&self) -> usize {
-        self.slots.size() / self.slot_len
+        self.places.len()
     }
 
     /// How many slots are off the queue.
     pub fn held(&self) -> usize {
         self.held.load(Ordering::Relaxed)
+    }
+
+    /// How many slots later ones have overtaken. Each is being filled just now, or was when its
+    /// pair failed: some drivers never complete those.
+    pub fn missing(&self) -> usize {
+        let furthest = self.furthest_completed.load(Ordering::Relaxed);
+        self.places.iter().filter(|place| place.load(Ordering::Relaxed) < furthest).count()
     }
 
     /// Gives up to `most` completions, each with the number of its queue pair.
@@ -81,6 +96,8 @@ impl Receives {
             };
         };
         self.held.fetch_add(1, Ordering::Relaxed);
+        let place = self.places[slot as usize].swap(NOT_POSTED, Ordering::Relaxed);
+        self.furthest_completed.fetch_max(place, Ordering::Relaxed);
         let arrival = Arrival { queue: self.clone(), slot, len: len.min(self.slot_len), immediate };
         failure.map_or(Done::Arrived(arrival), |failure| Done::Failed { failure, receipt: None })
     }
@@ -90,6 +107,8 @@ impl Receives {
     unsafe fn post(&self, slot: u32) -> io::Result<()> {
         let addr = self.slots.at(slot as usize * self.slot_len).expose_provenance() as u64;
         let span = Span { addr, len: self.slot_len as u32 };
+        self.places[slot as usize]
+            .store(self.next_place.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
         // SAFETY: the slot is read next by the arrival that its completion makes.
         unsafe { self.nic.post_receive(RequestId::Shared(slot).pack(), span) }
     }

@@ -63,6 +63,16 @@ pub async fn shutdown_delivers_what_was_queued_and_frees_the_port(rig: &Rig) {
     rig.osd(1).listen_on(server.addr()).await;
 }
 
+pub async fn both_sides_can_close_at_once(rig: &Rig) {
+    for _ in 0..10 {
+        let (_client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
+        let (accepted, _) = server.event(|_| true).await;
+        let (ours, theirs) = tokio::join!(connection.close(), accepted.close());
+        // The slower one may hear of the other's close first.
+        assert!([ours, theirs].iter().all(|it| matches!(it, Ok(()) | Err(Error::PeerClosed))));
+    }
+}
+
 pub async fn a_refused_connection_and_a_busy_port_name_the_fix(rig: &Rig) {
     let (server, other) = (rig.osd(0).listen().await, rig.osd(1).start());
     let busy = other.bind(server.addr()).await.unwrap_err();

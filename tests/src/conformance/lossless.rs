@@ -1,4 +1,4 @@
-use osd_net::{Connection, Counter, EntityType, Error, Event, Message, Policy};
+use osd_net::{Connection, Counter, EntityType, Error, Event, Handler, Inbox, Message, Policy};
 
 use crate::numbered::{expect, message, send, stream};
 use crate::rig::{Plan, Rig};
@@ -80,6 +80,40 @@ pub async fn messages_wait_for_a_peer_that_starts_later(rig: &Rig) {
     send(&client.connection(EntityType::OSD, addr), 0..5, |_| 10).await;
     client.event(|event| matches!(event, Event::Interrupted(Error::Refused))).await;
     expect(&server(rig).listen_on(addr).await, 0..5, |_| 10).await;
+}
+
+pub async fn peers_that_answer_each_other_at_length_do_not_deadlock(rig: &Rig) {
+    const REQUEST: u16 = 1;
+    let start = async |id| {
+        let (queue, answers) = Inbox::new();
+        let plan = peer(rig, id).set(|it| it.send_queue_bytes = 6 << 20);
+        let mut node = plan
+            .inline(move |connection: &Connection, received: Message| match received.kind {
+                REQUEST => connection.reply(message(received.tid, 1 << 20)).unwrap(),
+                _ => queue.message(connection, received),
+            })
+            .listen()
+            .await;
+        node.inbox = answers;
+        node
+    };
+    let (a, b) = (start(0).await, start(1).await);
+    // Queued before there is a link, so that each side has all its requests out before any reply.
+    for connection in
+        [a.connection(EntityType::OSD, b.addr()), b.connection(EntityType::OSD, a.addr())]
+    {
+        (0..12).for_each(|n| connection.try_send(Message::new(REQUEST).with_tid(n)).unwrap());
+    }
+    tokio::join!(expect(&a, 0..12, |_| 1 << 20), expect(&b, 0..12, |_| 1 << 20));
+}
+
+pub async fn a_new_connection_waits_for_the_one_that_is_closing(rig: &Rig) {
+    let (client, old, server) = rig.pair(peer(rig, 1), server(rig)).await;
+    send(&old, 0..20, |_| 300_000).await;
+    let redial = async { client.connect(EntityType::OSD, server.addr()).await.unwrap() };
+    let (closed, new) = tokio::join!(biased; old.close(), redial);
+    assert!(closed.is_ok() && new != old, "{closed:?}");
+    expect(&server, 0..20, |_| 300_000).await;
 }
 
 /// The replies fill the replay buffer, and the acks that would empty it are behind the requests.

@@ -45,6 +45,7 @@ pub fn trials<V: FnOnce()>(
         lifecycle::one_address_has_one_connection_until_that_ends,
         lifecycle::mark_down_ends_both_sides,
         lifecycle::shutdown_delivers_what_was_queued_and_frees_the_port,
+        lifecycle::both_sides_can_close_at_once,
         lifecycle::a_refused_connection_and_a_busy_port_name_the_fix,
         lifecycle::the_wrong_process_is_not_taken_for_the_peer,
         lifecycle::a_panicking_handler_costs_only_its_connection,
@@ -53,6 +54,8 @@ pub fn trials<V: FnOnce()>(
         lossless::a_restarted_server_is_a_reset_and_is_served_again,
         lossless::a_restarted_peer_is_a_reset_even_with_nothing_to_send,
         lossless::messages_wait_for_a_peer_that_starts_later,
+        lossless::peers_that_answer_each_other_at_length_do_not_deadlock,
+        lossless::a_new_connection_waits_for_the_one_that_is_closing,
         lossless::large_replies_do_not_deadlock_on_their_acks,
     )
 }

@@ -217,6 +217,11 @@ unsafe impl QueuePair for FakePair {
     }
 
     fn connect(&mut self, route: &Route) -> io::Result<()> {
+        let is_dead =
+            || self.nic.shared.state.lock().switches.dead_host == route.peer.gid.to_ipv4_mapped();
+        crate::wait::until("the dead host is back", || {
+            route.peer.gid.to_ipv4_mapped().is_none() || !is_dead()
+        });
         self.nic.shared.change(|state| {
             self.nic.check(
                 state,

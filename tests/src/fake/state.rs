@@ -1,6 +1,7 @@
 //! What the fake cards do with requests, and the rules that they hold the stack to.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -18,6 +19,8 @@ pub struct Switches {
     pub refuse_pairs: bool,
     /// Packets vanish, and the sender's retries never run out.
     pub black_hole: bool,
+    /// Connecting a queue pair to this host blocks, as the search for its hardware address does.
+    pub dead_host: Option<Ipv4Addr>,
     /// READs stay unanswered.
     pub hold_reads: bool,
     /// A failed queue pair flushes nothing and sends no event.

@@ -56,7 +56,8 @@ pub fn frames(bytes: &[u8]) {
 
     let mut reader = FrameReader::default();
     reader.revision = if step % 2 == 0 { Revision::V20 } else { Revision::V21 };
-    reader.feed(Preamble { tag, lengths: [(); 4].map(|()| input.word()) }.to_bytes().to_vec().into());
+    reader
+        .feed(Preamble { tag, lengths: [(); 4].map(|()| input.word()) }.to_bytes().to_vec().into());
     for piece in input.0.chunks(step) {
         reader.feed(Bytes::copy_from_slice(piece));
         while let Ok(Some(_)) = reader.preamble()
@@ -108,5 +109,8 @@ pub fn admin_request(bytes: &[u8]) {
     let _ = stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write));
     let mut len = [0; 4];
     stream.read_exact(&mut len).unwrap();
-    serde_json::from_reader::<_, serde_json::Value>(std::io::BufReader::new(stream.take(u32::from_be_bytes(len).into()))).unwrap();
+    serde_json::from_reader::<_, serde_json::Value>(std::io::BufReader::new(
+        stream.take(u32::from_be_bytes(len).into()),
+    ))
+    .unwrap();
 }

@@ -31,12 +31,15 @@ struct Bench {
 
 static BENCH: LazyLock<Bench> = LazyLock::new(|| {
     let (fabric, (region, extent)) = (Fabric::new(0), Region::map(1 << 20).unwrap());
-    let settings = Settings { pinned_bytes: 8 << 20, bulk_threshold: SLOT_LEN, ..Settings::default() };
+    let settings =
+        Settings { pinned_bytes: 8 << 20, bulk_threshold: SLOT_LEN, ..Settings::default() };
     let host = || fabric.host([Card::default()]);
     Bench {
         runtime: tokio::runtime::Builder::new_current_thread().build().unwrap(),
         dispatcher: Dispatcher::new(host(), settings).unwrap(),
-        nic: host().open(Card::default().name, region, Sizes { receives: 0, completions: 1000 }).unwrap(),
+        nic: host()
+            .open(Card::default().name, region, Sizes { receives: 0, completions: 1000 })
+            .unwrap(),
         memory: Arena::new(extent, SLOT_LEN),
         _fabric: fabric,
     }
@@ -54,7 +57,8 @@ async fn converse(bench: &Bench, mut input: Input<'_>) -> Result<(), Error> {
     }
     // Made before the pair, so that they are dropped after it.
     let slots: Vec<_> = (0..SLOTS).map(|_| bench.memory.take(SLOT_LEN, None).unwrap()).collect();
-    let shape = Shape { port: 1, sends: MOST_SENDS as u32 + 1, own_receives: SLOTS as u32, windows: 0 };
+    let shape =
+        Shape { port: 1, sends: MOST_SENDS as u32 + 1, own_receives: SLOTS as u32, windows: 0 };
     let mut pair = bench.nic.clone().queue_pair(shape)?;
 
     let described = endpoint.describe();
@@ -63,7 +67,6 @@ async fn converse(bench: &Bench, mut input: Input<'_>) -> Result<(), Error> {
     pair.connect(&Route {
         port: 1,
         gid_index: 0,
-        global: true,
         service_level: 0,
         traffic_class: 0,
         mtu: 4096,
@@ -74,17 +77,21 @@ async fn converse(bench: &Bench, mut input: Input<'_>) -> Result<(), Error> {
     })?;
     // SAFETY: nothing else touches the slots, and they outlive the pair.
     slots.iter().try_for_each(|slot| unsafe { pair.post_receive(0, slot.span()) })?;
-    let ours = Encoder::default().versioned(1, 1, |out| {
-        out.put(2u8).put(gid.octets()).put(0u16).put(pair.number()).put(0u32).put(4096u16);
-        out.put(input.word()).put(input.byte()).put(input.word());
-    }).finish();
+    let ours = Encoder::default()
+        .versioned(1, 1, |out| {
+            out.put(2u8).put(gid.octets()).put(0u16).put(pair.number()).put(0u32).put(4096u16);
+            out.put(input.word()).put(input.byte()).put(input.word());
+        })
+        .finish();
     let mut channel = endpoint.connect(ours).await?;
 
     // The last has no stamp, which ends the conversation if nothing else has.
-    let stamped = std::iter::from_fn(|| (!input.0.is_empty()).then(|| (Some(input.word()), input.piece())));
+    let stamped =
+        std::iter::from_fn(|| (!input.0.is_empty()).then(|| (Some(input.word()), input.piece())));
     for (immediate, data) in stamped.take(MOST_SENDS).chain([(None, Bytes::new())]) {
         let span = Span::of(&data[..data.len().min(pair.inline_limit())]);
-        let request = Request { id: 0, signalled: false, work: Work::Send { span, immediate, inline: true } };
+        let request =
+            Request { id: 0, signalled: false, work: Work::Send { span, immediate, inline: true } };
         // SAFETY: an inline SEND needs its bytes only during the call.
         unsafe { pair.post(&[request]) }?;
     }

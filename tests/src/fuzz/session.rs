@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use osd_net::{EntityAddr, EntityName, EntityType, Error, Message, Policy};
-use osd_net_msgr::engine::{Account, Action, Ends, Incoming, Link, Local, Need, Permit, Session, Settings, Verdict};
+use osd_net_msgr::engine::{
+    Account, Action, Ends, Incoming, Link, Local, Need, Permit, Session, Settings, Verdict,
+};
 use osd_net_msgr::wire::FrameWriter;
 use osd_net_msgr::wire::banner::{Banner, REVISION_1, UPGRADE};
 use osd_net_msgr::wire::codec::AddrList;
@@ -27,11 +29,29 @@ struct Target {
 
 pub fn session(bytes: &[u8]) {
     let mut input = Input(bytes);
-    let policies = [Policy::lossless_peer(), Policy::stateful_server(), Policy::lossless_client(), Policy::lossy_client()];
-    let mut local = Local::new(EntityName::osd(0), Settings { send_queue_bytes: 600, ..Settings::default() }, 0, 1);
+    let policies = [
+        Policy::lossless_peer(),
+        Policy::stateful_server(),
+        Policy::lossless_client(),
+        Policy::lossy_client(),
+    ];
+    let mut local = Local::new(
+        EntityName::osd(0),
+        Settings { send_queue_bytes: 600, ..Settings::default() },
+        0,
+        1,
+    );
     local.banner = BANNER;
-    let (policy, peer) = (policies[usize::from(input.byte() % 4)], "192.0.2.2:6800".parse().unwrap());
-    let mut target = Target { local: Arc::new(local), policy, peer, now: Instant::now(), session: None, incoming: None };
+    let (policy, peer) =
+        (policies[usize::from(input.byte() % 4)], "192.0.2.2:6800".parse().unwrap());
+    let mut target = Target {
+        local: Arc::new(local),
+        policy,
+        peer,
+        now: Instant::now(),
+        session: None,
+        incoming: None,
+    };
     while !input.0.is_empty() {
         let step = input.byte();
         target.play(step % 16, &mut input);
@@ -42,19 +62,37 @@ pub fn session(bytes: &[u8]) {
 
 impl Target {
     fn play(&mut self, step: u8, input: &mut Input<'_>) {
-        let ends = Ends { local: ([192, 0, 2, 1], 6800).into(), remote: self.peer.socket(), on_fabric: false };
+        let ends = Ends {
+            local: ([192, 0, 2, 1], 6800).into(),
+            remote: self.peer.socket(),
+            on_fabric: false,
+        };
         let addrs = AddrList(vec![self.peer]);
         // Small numbers, which can match, and the largest, which can overflow.
         let mut number = || i64::from(input.byte() as i8) as u64;
-        let mut ident = || Ident { id: 1, global_seq: number(), supported: !0, required: 0, flags: number(), cookie: number() };
+        let mut ident = || Ident {
+            id: 1,
+            global_seq: number(),
+            supported: !0,
+            required: 0,
+            flags: number(),
+            cookie: number(),
+        };
         match step {
             0 => {
                 self.incoming = Some(Incoming::new(&self.local, ends, self.now));
-                self.greet(Control::AuthRequest { method: 1, modes: vec![1], payload: Bytes::new() });
+                self.greet(Control::AuthRequest {
+                    method: 1,
+                    modes: vec![1],
+                    payload: Bytes::new(),
+                });
             }
             1 => {
-                let (local, peer, now) = (self.local.clone(), (EntityType::OSD, self.peer), self.now);
-                let session = self.session.get_or_insert_with(|| Session::dial(local, self.policy, peer, 1, now));
+                let (local, peer, now) =
+                    (self.local.clone(), (EntityType::OSD, self.peer), self.now);
+                let session = self
+                    .session
+                    .get_or_insert_with(|| Session::dial(local, self.policy, peer, 1, now));
                 session.flush(now);
                 if let Need::Dial(_) = session.need() {
                     session.dialled(ends);
@@ -62,14 +100,25 @@ impl Target {
                     self.greet(Control::AuthDone { global_id: 0, mode: 1, payload: Bytes::new() });
                 }
             }
-            2 => self.control(Control::ClientIdent { addrs, target: Some(ends.local.into()), ident: ident() }),
+            2 => self.control(Control::ClientIdent {
+                addrs,
+                target: Some(ends.local.into()),
+                ident: ident(),
+            }),
             3 => self.control(Control::ServerIdent { addrs, ident: ident() }),
             4 => {
                 // The second cookie is the one that a session seeded with 1 grants.
                 let mut rng = fastrand::Rng::with_seed(1);
                 let cookies = [rng.u64(1..), rng.u64(1..)];
-                let [client_cookie, server_cookie] = cookies.map(|ours| Some(number()).filter(|it| *it != 0).unwrap_or(ours));
-                let resume = Resume { client_cookie, server_cookie, global_seq: number(), connect_seq: number(), received: number() };
+                let [client_cookie, server_cookie] =
+                    cookies.map(|ours| Some(number()).filter(|it| *it != 0).unwrap_or(ours));
+                let resume = Resume {
+                    client_cookie,
+                    server_cookie,
+                    global_seq: number(),
+                    connect_seq: number(),
+                    received: number(),
+                };
                 self.control(Control::Reconnect { addrs, resume });
             }
             5 => self.now += Duration::from_millis(u64::from(input.byte()).pow(3)),
@@ -78,7 +127,9 @@ impl Target {
             8 => self.session.iter_mut().for_each(|it| it.close(self.now)),
             9 => self.feed(input.piece()),
             10 | 11 => {
-                let header = [&number().to_le_bytes()[..], &[0; 20], &number().to_le_bytes(), &[0; 5]].concat();
+                let header =
+                    [&number().to_le_bytes()[..], &[0; 20], &number().to_le_bytes(), &[0; 5]]
+                        .concat();
                 self.frame(17, &header, &input.piece());
             }
             _ => self.frame(input.byte(), &input.piece(), &Bytes::new()),
@@ -88,7 +139,9 @@ impl Target {
     fn greet(&mut self, auth: Control) {
         self.feed(BANNER.to_bytes());
         let hello = Control::Hello { entity_type: EntityType::OSD.code(), peer_addr: None };
-        [hello, auth, Control::AuthSignature { signature: [0; 32] }].into_iter().for_each(|it| self.control(it));
+        [hello, auth, Control::AuthSignature { signature: [0; 32] }]
+            .into_iter()
+            .for_each(|it| self.control(it));
     }
 
     fn control(&mut self, control: Control) {
@@ -123,10 +176,12 @@ impl Target {
         };
         match verdict {
             Verdict::Answered(incoming) => self.incoming = Some(incoming),
-            Verdict::Superseded(applicant) => match Session::accept(self.local.clone(), self.policy, applicant, 1, self.now) {
-                Ok(session) => self.session = Some(session),
-                Err(incoming) => self.incoming = Some(incoming),
-            },
+            Verdict::Superseded(applicant) => {
+                match Session::accept(self.local.clone(), self.policy, applicant, 1, self.now) {
+                    Ok(session) => self.session = Some(session),
+                    Err(incoming) => self.incoming = Some(incoming),
+                }
+            }
             Verdict::Taken | Verdict::Stale => {}
         }
     }
@@ -139,8 +194,14 @@ impl Target {
             match session.poll(self.now) {
                 Some(Action::Event(event)) if event.is_final() => self.session = None,
                 None if !session.flush(self.now) => {
-                    assert!(session.deadline().is_some_and(|at| at > self.now), "it would spin, or wait for ever");
-                    return session.link().into_iter().for_each(|link| link.output().advance(usize::MAX));
+                    assert!(
+                        session.deadline().is_some_and(|at| at > self.now),
+                        "it would spin, or wait for ever"
+                    );
+                    return session
+                        .link()
+                        .into_iter()
+                        .for_each(|link| link.output().advance(usize::MAX));
                 }
                 _ => {}
             }

@@ -128,7 +128,7 @@ pub async fn an_unprivileged_daemon_works_with_8_mib_of_memlock() {
         );
     }
     assert!(pinned_kib(&daemon) <= 8192);
-    let advice = "pins 6 MiB, enough for 36 RDMA connections; the full 56 MiB would serve 336: raise `ulimit -l`";
+    let advice = "pins 6 MiB, enough for 36 RDMA connections; the full 52 MiB would serve 312: raise `ulimit -l`";
     assert!(daemon.log().contains(advice), "{}", daemon.log());
 }
 

@@ -43,6 +43,12 @@ pub(super) struct SessionTask {
     _running: watch::Receiver<bool>,
 }
 
+/// How a session came to be.
+pub(super) enum Origin {
+    Accepted(Detached),
+    Dialled { after: Option<Connection> },
+}
+
 /// Breaks with the session's last event.
 type Flow<T = ()> = ControlFlow<Event, T>;
 
@@ -66,9 +72,12 @@ impl SessionTask {
         })
     }
 
-    pub async fn run(mut self: Box<Self>, accepted: Option<Detached>) {
-        if let Some(pipe) = accepted {
-            self.stream.adopt(pipe, &mut self.session, Instant::now());
+    pub async fn run(mut self: Box<Self>, origin: Origin) {
+        match origin {
+            Origin::Accepted(pipe) => self.stream.adopt(pipe, &mut self.session, Instant::now()),
+            // The peer would take a new session for a restart, and cut the old one's close short.
+            Origin::Dialled { after: Some(closing) } => _ = closing.closed().await,
+            Origin::Dialled { after: None } => {}
         }
         let mut timer = pin!(tokio::time::sleep_until(tokio::time::Instant::now()));
         let ending = loop {
@@ -78,7 +87,7 @@ impl SessionTask {
             }
         };
         self.admission.withdraw();
-        self.ending = Some(match (ending, self.stream.pipe()) {
+        self.ending = Some(match (ending, self.stream.used_pipe()) {
             (Event::Closed(Error::Shutdown), Some(pipe)) if self.session.link().is_some() => {
                 let limit = self.voice.hub.local.settings.close_timeout;
                 let finished = tokio::time::timeout(limit, Box::pin(pipe.finish())).await;

@@ -15,12 +15,12 @@ use crate::{Counter, Error, Transport};
 pub(super) enum Stream {
     None,
     Dialling { attempt: u64, opening: BoxFuture<Result<Dialled, Error>> },
-    Up { pipe: Pipe, dialled: bool, upgrader: Option<Box<Upgrader>> },
+    Up { pipe: Pipe, dialled: bool, in_service: bool, upgrader: Option<Box<Upgrader>> },
 }
 
 impl Stream {
     fn up(pipe: Pipe, dialled: bool) -> Self {
-        Self::Up { pipe, dialled, upgrader: None }
+        Self::Up { pipe, dialled, in_service: false, upgrader: None }
     }
 
     /// Takes the pipe of a link that the session has just accepted.
@@ -31,7 +31,12 @@ impl Stream {
         }
     }
 
-    pub fn pipe(&mut self) -> Option<&mut Pipe> {
+    /// The pipe, if messages may have gone into it.
+    pub fn used_pipe(&mut self) -> Option<&mut Pipe> {
+        if let Self::Up { pipe, in_service: true, .. } = self { Some(pipe) } else { None }
+    }
+
+    fn pipe(&mut self) -> Option<&mut Pipe> {
         if let Self::Up { pipe, .. } = self { Some(pipe) } else { None }
     }
 
@@ -57,7 +62,6 @@ impl Stream {
                 let opening =
                     Box::pin(opening::dial(voice.hub.clone(), voice.mailbox().peer_addr.socket()));
                 *self = Self::Dialling { attempt, opening };
-                voice.dialling();
             }
         }
         if let Self::Dialling { opening, .. } = self
@@ -118,17 +122,19 @@ impl Stream {
     /// The link has come into service, so it can move to the fabric if both sides have one.
     pub fn opened(&mut self, session: &mut Session, voice: &Voice) {
         let peer = session.peer();
-        let (Self::Up { dialled, upgrader, .. }, Some(link)) = (self, session.link()) else {
+        let (Self::Up { dialled, in_service, upgrader, .. }, Some(link)) = (self, session.link())
+        else {
             return voice.linked(peer, None);
         };
+        voice.mailbox().set_dialled(*dialled);
+        *in_service = true;
         match voice.hub.fabric.clone() {
             None => voice.linked(peer, Some(Transport::Tcp)),
             Some(_) if link.ends().on_fabric => voice.linked(peer, Some(Transport::RdmaCeph)),
             Some(fabric) if link.can_upgrade() => {
                 voice.linked(peer, (!*dialled).then_some(Transport::Tcp));
-                let (ip, timeout) =
-                    (link.ends().local.ip(), voice.hub.local.settings.upgrade_timeout);
-                *upgrader = Some(Box::new(Upgrader::new(fabric, ip, timeout, *dialled)));
+                let (ip, settings) = (link.ends().local.ip(), &voice.hub.local.settings);
+                *upgrader = Some(Box::new(Upgrader::new(fabric, ip, settings, *dialled)));
             }
             Some(_) => {
                 voice.linked(peer, None);
@@ -158,23 +164,27 @@ impl Stream {
     pub fn hear(&mut self, step: Upgrade, session: &mut Session, voice: &Voice, now: Instant) {
         if let (Self::Up { pipe, upgrader: Some(upgrader), .. }, Some(link)) =
             (&mut *self, session.link())
+            && let Some(outcome) = upgrader.hear(step, link, pipe).transpose()
         {
-            match upgrader.hear(step, link, pipe) {
-                Ok(Some(outcome)) => self.settle(outcome, session, voice, now),
-                Ok(None) => {}
-                Err(error) => self.fail(error, session, now),
-            }
+            self.settle(outcome, session, voice, now);
         }
     }
 
-    fn settle(&mut self, outcome: Outcome, session: &mut Session, voice: &Voice, now: Instant) {
+    fn settle(
+        &mut self,
+        outcome: Result<Outcome, Error>,
+        session: &mut Session,
+        voice: &Voice,
+        now: Instant,
+    ) {
         let (Some(pipe), Some(link)) = (self.pipe(), session.link()) else { return };
         match outcome {
-            Err(reason) if link.must_upgrade => {
+            Err(error) => self.fail(error, session, now),
+            Ok(Err(reason)) if link.must_upgrade => {
                 pipe.write_last_words(link.output());
                 self.fail(Error::Rdma(format!("RDMA is required, but {reason}")), session, now);
             }
-            outcome => {
+            Ok(outcome) => {
                 link.must_upgrade = false;
                 voice.upgraded(outcome);
             }

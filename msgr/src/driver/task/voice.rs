@@ -1,5 +1,7 @@
 //! All that a session's task tells the embedder: handler calls, status, logs and counts.
 
+use std::cell::Cell;
+use std::mem::{Discriminant, discriminant};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -14,11 +16,13 @@ pub(super) struct Voice {
     pub hub: Arc<Hub>,
     connection: Connection,
     handler: Arc<dyn Handler>,
+    /// The kind of the latest fault since the last link.
+    latest_fault: Cell<Option<Discriminant<Error>>>,
 }
 
 impl Voice {
     pub fn new(hub: Arc<Hub>, connection: Connection, handler: Arc<dyn Handler>) -> Self {
-        Self { hub, connection, handler }
+        Self { hub, connection, handler, latest_fault: Cell::new(None) }
     }
 
     pub fn mailbox(&self) -> &Mailbox {
@@ -39,26 +43,27 @@ impl Voice {
                 self.hub.counters.add(Counter::Resets);
                 tracing::info!("{}: {}", self.peer(), Error::PeerReset);
             }
-            Event::Interrupted(error) => {
-                self.hub.report(self.peer(), error);
-                self.mailbox().update(|status| {
-                    status.phase = match status.phase {
-                        Phase::Ready => Phase::Linking,
-                        _ => Phase::Failing(error.clone()),
-                    }
-                });
-            }
+            Event::Interrupted(error) if !self.note_interruption(error) => return,
+            Event::Interrupted(_) => {}
             Event::Closed(reason) => self.hub.report(self.peer(), reason),
         }
         self.call(|handler, connection| handler.event(connection, event));
     }
 
-    pub fn dialling(&self) {
-        self.mailbox().update(|status| status.phase = Phase::Linking);
+    /// Says whether it is news. The same fault over and over is not, and would fill an inbox.
+    fn note_interruption(&self, error: &Error) -> bool {
+        self.hub.report(self.peer(), error);
+        self.mailbox().update(|status| {
+            if !matches!(std::mem::take(&mut status.phase), Phase::Ready) {
+                status.failures = (status.failures.0 + 1, Some(error.clone()));
+            }
+        });
+        self.latest_fault.replace(Some(discriminant(error))) != Some(discriminant(error))
     }
 
     /// A link has come into service. It is ready once its transport is known.
     pub fn linked(&self, peer: Option<Peer>, transport: Option<Transport>) {
+        self.latest_fault.set(None);
         self.mailbox().update(|status| {
             status.peer = peer;
             (status.transport, status.pool) = (transport.unwrap_or_default(), None);

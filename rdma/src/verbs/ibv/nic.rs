@@ -19,6 +19,8 @@ const POLL_BATCH: usize = 64;
 /// More READs at once gain nothing, and each takes memory on the card.
 const MOST_READS: i32 = 16;
 
+const TYPE_2_WINDOWS: u32 = ffi::IBV_DEVICE_MEM_WINDOW_TYPE_2A | ffi::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+
 /// The fields are in the order in which they must be destroyed.
 pub struct Card {
     pub(super) receives: Owned<ffi::ibv_srq>,
@@ -38,11 +40,17 @@ impl Card {
         if limits.max_srq == 0 {
             return Err(io::Error::other("it has no shared receive queues: use another card"));
         }
-        // Too small a queue calls for a smaller pool, just as too little memory does.
         if sizes.receives > limits.max_srq_wr as u32 || sizes.completions > limits.max_cqe as u32 {
-            return Err(io::ErrorKind::OutOfMemory.into());
+            return Err(io::ErrorKind::QuotaExceeded.into());
         }
-        let abilities = abilities(&limits, &context);
+        // SAFETY: the context is open, and the domain is dropped before it.
+        let domain = unsafe { Owned::new(ffi::ibv_alloc_pd(context.get()), ffi::ibv_dealloc_pd) }?;
+        let abilities = Abilities {
+            // Some kernel drivers claim windows that their library cannot make, so one is tried.
+            windows: limits.device_cap_flags & TYPE_2_WINDOWS != 0
+                && window(&context, &domain).is_ok(),
+            reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, MOST_READS) as u8,
+        };
         // No remote access: a peer gets that only through a window, for one payload.
         let mut rights = access::IBV_ACCESS_LOCAL_WRITE;
         if abilities.windows {
@@ -55,7 +63,6 @@ impl Card {
         // destructor. Locals drop in reverse, so an early return keeps the order too. The card
         // holds the region for as long as it is registered.
         let card = unsafe {
-            let domain = Owned::new(ffi::ibv_alloc_pd(context.get()), ffi::ibv_dealloc_pd)?;
             let (base, size) = (region.base().cast(), region.size());
             let memory = ffi::ibv_reg_mr(domain.get(), base, size, rights.0 as i32);
             let memory = Owned::new(memory, ffi::ibv_dereg_mr)?;
@@ -91,12 +98,14 @@ impl Card {
     }
 }
 
-fn abilities(limits: &ffi::ibv_device_attr, context: &Context) -> Abilities {
-    let type_2 = ffi::IBV_DEVICE_MEM_WINDOW_TYPE_2A | ffi::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-    Abilities {
-        windows: limits.device_cap_flags & type_2 != 0 && context.ops().alloc_mw.is_some(),
-        reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, MOST_READS) as u8,
-    }
+/// A type 2 memory window, which must be dropped before its domain.
+pub(super) fn window(
+    context: &Context,
+    domain: &Owned<ffi::ibv_pd>,
+) -> io::Result<Owned<ffi::ibv_mw>> {
+    let (allocate, free) = (provided(context.ops().alloc_mw)?, provided(context.ops().dealloc_mw)?);
+    // SAFETY: the domain is alive, and of this context.
+    unsafe { Owned::new(allocate(domain.get(), ffi::IBV_MW_TYPE_2), free) }
 }
 
 pub(super) fn provided<F>(function: Option<F>) -> io::Result<F> {

@@ -9,7 +9,7 @@ use ibverbs_sys::{
     ibv_send_flags as flags, ibv_wr_opcode as opcode,
 };
 
-use super::nic::{Card, provided};
+use super::nic::{Card, provided, window};
 use super::{Owned, check};
 use crate::memory::Span;
 use crate::verbs::{QueuePair, Request, Route, Shape, Work};
@@ -45,7 +45,9 @@ impl ReliablePair {
             made = made.or_else(|_| create(&card, shape, limit).map(|pair| (pair, limit)));
         }
         let (pair, inline_limit) = made?;
-        let windows = (0..shape.windows).map(|_| window(&card)).collect::<io::Result<_>>()?;
+        let windows = (0..shape.windows)
+            .map(|_| window(&card.context, &card.domain))
+            .collect::<io::Result<_>>()?;
         let mut pair =
             Self { windows, pair, card, inline_limit: inline_limit as usize, scratch: Vec::new() };
 
@@ -131,13 +133,6 @@ fn create(card: &Card, shape: Shape, inline_limit: u32) -> io::Result<Owned<ffi:
     unsafe { Owned::new(ffi::ibv_create_qp(card.domain.get(), &mut attr), ffi::ibv_destroy_qp) }
 }
 
-fn window(card: &Card) -> io::Result<Owned<ffi::ibv_mw>> {
-    let ops = card.context.ops();
-    let (allocate, free) = (provided(ops.alloc_mw)?, provided(ops.dealloc_mw)?);
-    // SAFETY: the domain is the card's, which outlives the window.
-    unsafe { Owned::new(allocate(card.domain.get(), ffi::IBV_MW_TYPE_2), free) }
-}
-
 // SAFETY: the verbs specification promises all that the trait asks.
 unsafe impl QueuePair for ReliablePair {
     fn number(&self) -> u32 {
@@ -165,7 +160,8 @@ unsafe impl QueuePair for ReliablePair {
             },
             dlid: route.peer.lid,
             sl: route.service_level,
-            is_global: route.global.into(),
+            // RoCE needs the global header, and so do InfiniBand's virtual functions.
+            is_global: 1,
             port_num: route.port,
             ..Default::default()
         };
