@@ -1,6 +1,6 @@
 //! The guarantees. It knows sessions only by number, and sees only what an embedder would.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use osd_net::{Error, Event, Message, Priority};
 
@@ -15,6 +15,8 @@ pub struct Judge {
     streams: HashMap<(usize, usize), Stream>,
     /// The session at the other end of each session's first link.
     partners: HashMap<usize, usize>,
+    /// The sessions that a message has reached or come from.
+    talked: HashSet<usize>,
     ended: Vec<usize>,
     pub totals: Totals,
 }
@@ -47,6 +49,7 @@ impl Judge {
             "lost, repeated or out of order"
         );
         stream.delivered += 1;
+        self.talked.extend([sender, session]);
         self.totals.delivered += 1;
     }
 
@@ -57,13 +60,9 @@ impl Judge {
                 assert!(self.partners.insert(session, across.unwrap()).is_none(), "it began twice");
             }
             Event::Resumed => {
-                // A peer that never heard the grant may be replaced, having had no message.
+                // If the first handshake was cut, the session may go on with the peer's successor.
                 let before = self.partners.insert(session, across.unwrap());
-                let unheard = |partner| !self.partners.contains_key(&partner);
-                assert!(
-                    before == across || before.is_some_and(unheard),
-                    "a restart went unnoticed"
-                );
+                assert!(before == across || !self.talked.contains(&session), "a restart went unnoticed");
                 self.totals.resumed += 1;
             }
             Event::Interrupted(Error::Corrupt(_)) => self.totals.corrupt += 1,
@@ -90,7 +89,7 @@ impl Judge {
     }
 
     pub fn has_delivered_all(&self, session: usize) -> bool {
-        let of_session = self.streams.iter().filter(|((sender, _), _)| *sender == session);
-        of_session.into_iter().all(|(_, stream)| stream.delivered == stream.sent.len())
+        let mut of_session = self.streams.iter().filter(|((sender, _), _)| *sender == session);
+        of_session.all(|(_, stream)| stream.delivered == stream.sent.len())
     }
 }
