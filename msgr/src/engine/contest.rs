@@ -47,6 +47,7 @@ impl Session {
         self.note_confirmation();
         match applicant.request {
             _ if matches!(self.state, State::Ended) => Verdict::Superseded(applicant),
+            _ if self.is_stale(&applicant) => Verdict::Stale,
             Request::Begin { ident, our_addr } if self.identity.server_cookie.is_some() => {
                 self.begin_again(applicant, ident, our_addr, now)
             }
@@ -69,16 +70,7 @@ impl Session {
         our_addr: EntityAddr,
         now: Instant,
     ) -> Verdict {
-        let same_session = ident.cookie == self.identity.client_cookie;
-        // A restarted peer counts from the start again, so its numbers can't show it stale.
-        let stale = if same_session {
-            ident.global_seq < self.identity.peer_global_seq && self.predates_link(&applicant)
-        } else {
-            self.predates_link(&applicant)
-        };
-        if stale {
-            Verdict::Stale
-        } else if same_session && !self.identity.confirmed {
+        if ident.cookie == self.identity.client_cookie && !self.identity.confirmed {
             self.grant(applicant, ident, our_addr, now)
         } else {
             self.end(Event::Reset);
@@ -115,17 +107,11 @@ impl Session {
             self.drop_link(now);
             return Verdict::Answered(applicant.answer(Control::SessionReset { full: false }));
         }
-        if resume.global_seq < ours.peer_global_seq
-            || self.is_open() && self.predates_link(&applicant)
-        {
-            return Verdict::Stale;
-        }
         if matches!(self.state, State::Asking { .. }) && self.wins_races() {
             return Verdict::Answered(applicant.answer(Control::Wait {}));
         }
         self.identity.confirmed = true;
         self.identity.connect_seq = resume.connect_seq;
-        self.identity.peer_global_seq = resume.global_seq;
         let received = self.ledger.received();
         self.take(applicant, Control::ReconnectOk { received }, resume.received, now)
     }
@@ -138,8 +124,9 @@ impl Session {
 
     /// A peer asks only after our banner, and gives a link up before it uses a later one. So an
     /// overtaken request always comes on a link that we accepted before the latest one opened.
-    fn predates_link(&self, applicant: &Applicant) -> bool {
-        applicant.incoming.accepted_at <= self.linked_at
+    /// Its sequence numbers would not tell: a restarted peer counts from the start again.
+    fn is_stale(&self, applicant: &Applicant) -> bool {
+        self.peer.is_some() && applicant.incoming.accepted_at <= self.linked_at
     }
 
     /// When both sides dial at once, the link of the lower address wins.

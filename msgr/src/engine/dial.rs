@@ -103,7 +103,6 @@ impl Session {
     }
 
     pub(super) fn meet(&mut self, ident: &Ident, lossy: bool) {
-        self.identity.peer_global_seq = ident.global_seq;
         let name = EntityName::new(self.peer_type, ident.id);
         self.peer = Some(Peer { name, features: common_features(ident), lossy });
     }

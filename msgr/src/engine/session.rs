@@ -64,7 +64,6 @@ pub(super) struct Identity {
     /// Whether the peer has shown that it knows the session began.
     pub confirmed: bool,
     pub connect_seq: u64,
-    pub peer_global_seq: u64,
 }
 
 pub(super) enum State {
@@ -148,7 +147,6 @@ impl Session {
                 asked: false,
                 confirmed: false,
                 connect_seq: 0,
-                peer_global_seq: 0,
             },
             state: State::Waiting { since: now, retry_at: now, probe_at: now },
             link: None,

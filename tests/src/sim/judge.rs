@@ -62,7 +62,10 @@ impl Judge {
             Event::Resumed => {
                 // If the first handshake was cut, the session may go on with the peer's successor.
                 let before = self.partners.insert(session, across.unwrap());
-                assert!(before == across || !self.talked.contains(&session), "a restart went unnoticed");
+                assert!(
+                    before == across || !self.talked.contains(&session),
+                    "a restart went unnoticed"
+                );
                 self.totals.resumed += 1;
             }
             Event::Interrupted(Error::Corrupt(_)) => self.totals.corrupt += 1,
