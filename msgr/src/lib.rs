@@ -5,10 +5,12 @@
 //!
 //! Each layer uses only those listed before it:
 //! - [`wire`]: bytes to frames and back.
+//! - [`auth`]: keys, tickets and the exchanges of cephx.
 //! - [`engine`]: handshake and session state machines, with no socket, clock or lock.
 //! - [`driver`]: runs the engine on `msgr-worker-N` threads, over sockets and fabrics.
 
 mod api;
+pub mod auth;
 pub mod driver;
 pub mod engine;
 mod fair_queue;

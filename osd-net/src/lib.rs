@@ -2,14 +2,19 @@
 //!
 //! A daemon makes one [`Network`] from a [`Config`], and from that a [`Messenger`] for each of its
 //! endpoints. Messages arrive at a [`Handler`] or in an [`Inbox`], and leave through a
-//! [`Connection`]. The [`osd`] module encodes Ceph's object operations.
+//! [`Connection`]. The [`osd`] module encodes Ceph's object operations, and [`cluster`] talks to
+//! monitors.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/embed.rs")]
 //! ```
 
 mod admin;
+pub mod cluster;
 mod config;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod network;
 pub mod osd;
 
@@ -17,9 +22,11 @@ pub use admin::AdminSocket;
 pub use bytes::Bytes;
 pub use config::{Config, ConfigError, OptionInfo, parse_size};
 pub use network::{MessengerBuilder, Network, before_fork, spawn_thread};
+pub use osd_net_msgr::auth::Principal;
 pub use osd_net_msgr::thread::Thread;
 pub use osd_net_msgr::wire::codec::DecodeError;
 pub use osd_net_msgr::{
     AddrParseError, Buffer, Connection, Counter, EntityAddr, EntityName, EntityType, Error, Event,
-    Handler, Inbox, Message, Messenger, Payload, Policy, Priority, Received, SendError, Transport,
+    Handler, Inbox, Message, Messenger, Mode, Payload, Policy, Priority, Received, SendError,
+    Transport,
 };

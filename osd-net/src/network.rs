@@ -3,28 +3,31 @@
 use std::io;
 use std::sync::Arc;
 
+use osd_net_msgr::auth::Auth;
 use osd_net_msgr::driver::Parts;
+use osd_net_msgr::engine::Settings;
 use osd_net_msgr::thread::{self, Name};
 use osd_net_msgr::{Policies, PosixStack, Workers};
 #[cfg(feature = "rdma")]
 use osd_net_rdma::{Dispatcher, RdmaStack, verbs};
 
 use crate::config::StackType;
-use crate::{Config, EntityName, EntityType, Handler, Messenger, Policy, Thread};
+use crate::{Config, EntityAddr, EntityName, EntityType, Handler, Messenger, Policy, Thread};
 
 /// What a process's messengers share: the `msgr-worker-N` threads and the RDMA dispatcher.
 ///
 /// The threads are joined once it and all its messengers have been dropped.
 pub struct Network {
     pub(crate) config: Config,
+    pub(crate) auth: Auth,
     // Before the dispatcher, whose queue pairs the workers' connections must let go of first.
-    workers: Workers,
+    pub(crate) workers: Workers,
     #[cfg(feature = "rdma")]
     pub(crate) dispatcher: Arc<Dispatcher>,
 }
 
 impl Network {
-    /// Starts the workers. No RDMA device is touched until a messenger needs one.
+    /// Reads the keyring and starts the workers. No RDMA device is touched until a messenger needs one.
     pub fn new(config: &Config) -> io::Result<Self> {
         let options = &config.options;
         if config.wants_rdma() {
@@ -44,6 +47,7 @@ impl Network {
         let (count, cpus) = (options.ms_async_op_threads.0, &options.ms_async_affinity_cores);
         Ok(Self {
             config: config.clone(),
+            auth: config.auth().map_err(io::Error::other)?,
             workers: Workers::start(count as usize, cpus)?,
             #[cfg(feature = "rdma")]
             dispatcher: Dispatcher::new(verbs::Libibverbs, config.rdma_settings())?,
@@ -53,7 +57,9 @@ impl Network {
     /// Begins a messenger that peers will know as `name`.
     pub fn messenger(&self, name: EntityName) -> MessengerBuilder<'_> {
         let policies = Policies::new(Policy::lossy_client());
-        MessengerBuilder { network: self, name, policies, stack: self.config.public_stack() }
+        let (stack, settings) =
+            (self.config.public_stack(), self.config.messenger_settings(self.auth.clone()));
+        MessengerBuilder { network: self, name, policies, stack, settings, poses_as: None }
     }
 }
 
@@ -64,6 +70,8 @@ pub struct MessengerBuilder<'a> {
     name: EntityName,
     policies: Policies,
     stack: StackType,
+    settings: Settings,
+    poses_as: Option<EntityAddr>,
 }
 
 impl MessengerBuilder<'_> {
@@ -71,6 +79,13 @@ impl MessengerBuilder<'_> {
     pub fn on_cluster_network(mut self) -> Self {
         self.stack = self.network.config.cluster_stack();
         self
+    }
+
+    /// A monitor that does not answer must be left far sooner than another peer.
+    pub(crate) fn for_monitors(mut self, poses_as: Option<EntityAddr>) -> Self {
+        self.settings.handshake_timeout = self.network.config.options.mon_client_hunt_interval;
+        self.settings.idle_timeout = self.network.config.options.mon_client_ping_timeout;
+        Self { poses_as, ..self }
     }
 
     /// Sets the policy for the types of peer that have none of their own.
@@ -87,13 +102,15 @@ impl MessengerBuilder<'_> {
 
     /// The messenger, which hands all that arrives to `handler`.
     pub fn build(self, handler: impl Handler) -> Arc<dyn Messenger> {
-        let Self { network, name, policies, stack } = self;
-        let (settings, workers) = (network.config.messenger_settings(), network.workers.clone());
+        let Self { network, name, policies, stack, settings, poses_as } = self;
+        let workers = network.workers.clone();
         let parts = Parts { name, settings, policies, handler: Arc::new(handler), workers };
         match stack {
             #[cfg(feature = "rdma")]
-            StackType::Rdma => Arc::new(RdmaStack::with_fabric(parts, network.dispatcher.clone())),
-            _ => Arc::new(PosixStack::new(parts)),
+            StackType::Rdma => Arc::new(
+                RdmaStack::with_fabric(parts, network.dispatcher.clone()).posing_as(poses_as),
+            ),
+            _ => Arc::new(PosixStack::new(parts).posing_as(poses_as)),
         }
     }
 }

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::lab::{Process, program, succeed};
+use crate::lab::{Process, finish, program, succeed};
 
 pub struct Daemon {
     pub addr: EntityAddr,
@@ -132,4 +132,14 @@ pub fn bench(flags: &str) -> Value {
         serde_json::from_str(&succeed(command("bench-osd", flags).arg("--json"))).unwrap();
     assert_eq!(report["errors"], 0);
     report
+}
+
+/// Runs a program that must fail with this code and one line that holds `advice`.
+/// Gives its standard output.
+pub fn fails(name: &str, flags: &str, code: i32, advice: &str) -> String {
+    let output = finish(&mut command(name, flags));
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert_eq!((output.status.code(), said.lines().count()), (Some(code), 1), "{flags}: {said}");
+    assert!(said.contains(advice), "{flags}: {said}");
+    String::from_utf8(output.stdout).unwrap()
 }

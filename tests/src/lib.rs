@@ -2,11 +2,13 @@
 
 #![allow(missing_docs, reason = "this crate is never published")]
 
+pub mod cluster;
 pub mod conformance;
 pub mod daemon;
 #[allow(unsafe_code)]
 pub mod fake;
 pub mod fuzz;
+pub mod keys;
 pub mod lab;
 pub mod numbered;
 pub mod proxy;

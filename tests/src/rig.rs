@@ -9,6 +9,7 @@ use osd_net::{
     Connection, EntityAddr, EntityName, Event, Handler, Inbox, Message, Messenger, Policy,
     Received, Transport,
 };
+use osd_net_msgr::auth::Auth;
 use osd_net_msgr::driver::Parts;
 use osd_net_msgr::engine::Settings;
 use osd_net_msgr::{Policies, PosixStack, Workers};
@@ -22,16 +23,26 @@ use crate::wait::{soon, until};
 pub struct Rig {
     workers: Workers,
     dispatcher: Option<Arc<Dispatcher>>,
+    auth: Auth,
     pub ip: IpAddr,
 }
 
 impl Rig {
     pub fn posix(ip: &str) -> Self {
-        Self { workers: Workers::start(2, &[]).unwrap(), dispatcher: None, ip: ip.parse().unwrap() }
+        Self {
+            workers: Workers::start(2, &[]).unwrap(),
+            dispatcher: None,
+            auth: Auth::default(),
+            ip: ip.parse().unwrap(),
+        }
     }
 
     pub fn rdma(ip: &str, verbs: impl Verbs, settings: osd_net_rdma::Settings) -> Self {
         Self { dispatcher: Some(Dispatcher::new(verbs, settings).unwrap()), ..Self::posix(ip) }
+    }
+
+    pub fn with_auth(self, auth: Auth) -> Self {
+        Self { auth, ..self }
     }
 
     /// The same process, on another of its addresses.
@@ -80,6 +91,7 @@ impl Rig {
             // The emulated guest can take this long over a queue of large messages.
             close_timeout: Duration::from_secs(60),
             upgrade_timeout: Duration::from_secs(30),
+            auth: self.auth.clone(),
             ..Settings::default()
         };
         Plan { rig: self, name, policies: Policies::new(policy), settings, handler: None }

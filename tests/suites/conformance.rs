@@ -5,6 +5,7 @@ use libtest_mimic::Arguments;
 use osd_net_rdma::Settings;
 use osd_net_tests::conformance::trials;
 use osd_net_tests::fake::{Card, Fabric};
+use osd_net_tests::keys;
 use osd_net_tests::rig::Rig;
 
 fn main() {
@@ -21,6 +22,7 @@ fn main() {
     let all = [
         trials("ipv4", || (Rig::posix("127.0.0.1"), || ())),
         trials("ipv6", || (Rig::posix("::1"), || ())),
+        trials("secure", || (Rig::posix("127.0.0.1").with_auth(keys::secure()), || ())),
         trials("fake_device", on_fake(Card::default(), Settings::default())),
         trials("poor_fake_device", on_fake(poor_card, poor)),
     ];

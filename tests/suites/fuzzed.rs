@@ -55,3 +55,17 @@ fn rdma_peer() {
     let advert = [2, 4, 0, 0, 16, 0, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0];
     shake(fuzz::rdma_peer, &[&[1, 0, 64, 0, 0, 4, 0, 0, 1, 0][..], &advert].concat(), 1000);
 }
+
+#[test]
+fn sealed() {
+    shake(fuzz::sealed, &[&[0, 0, 60, 0, 0, 3][..], &[14; 80]].concat(), 2000);
+}
+
+#[test]
+fn cluster_messages() {
+    shake(
+        fuzz::cluster_messages,
+        b"\x02allow rw pool=pool namespace='a*', allow class-read",
+        20_000,
+    );
+}

@@ -22,7 +22,7 @@ const AUTH_REQUEST_TAG: u8 = 2;
 const KEEPALIVE_TAG: u8 = 18;
 
 fn claim(tag: u8, lengths: [u32; 4]) -> [u8; 32] {
-    Preamble { tag, lengths }.to_bytes()
+    Preamble { tag, lengths, compressed: false }.to_bytes()
 }
 
 #[tokio::test]

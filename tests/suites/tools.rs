@@ -9,22 +9,12 @@ use std::time::Duration;
 
 use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply};
 use osd_net::{AdminSocket, Config, Connection, Message, Network, Payload};
-use osd_net_tests::daemon::{Daemon, admin_request, bench, command};
+use osd_net_tests::daemon::{Daemon, admin_request, bench, command, fails};
 use osd_net_tests::lab::{Process, finish, free_addr, program, succeed};
 use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::until;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-/// Runs a program that must fail with this code and one line that holds `advice`.
-/// Gives its standard output.
-fn fails(name: &str, flags: &str, code: i32, advice: &str) -> String {
-    let output = finish(&mut command(name, flags));
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert_eq!((output.status.code(), said.lines().count()), (Some(code), 1), "{flags}: {said}");
-    assert!(said.contains(advice), "{flags}: {said}");
-    String::from_utf8(output.stdout).unwrap()
-}
 
 #[test]
 fn every_workload_verifies_against_either_dispatch() {

@@ -31,7 +31,10 @@ pub struct Options {
 impl Options {
     /// The configuration of the entity `name`. Flags overrule the file.
     pub fn config(&self, name: &str) -> Result<Config, Usage> {
-        let mut config = Config::new();
+        let name =
+            self.flags.iter().find(|(option, _)| *option == "name").map_or(name, |(_, name)| name);
+        let mut config =
+            Config::new().with("name", name).map_err(|error| Usage(error.to_string()))?;
         let read = self.file.iter().try_for_each(|file| config.read_file(file, name));
         read.and_then(|()| self.flags.iter().try_for_each(|(name, value)| config.set(name, value)))
             .map_err(|error| Usage(error.to_string()))?;
@@ -65,7 +68,8 @@ fn with_options(command: Command) -> Command {
             "" => String::new(),
             default => format!(" [default: {default}]"),
         };
-        let everyday = ["ms_type", "public_addr", "admin_socket"].contains(&option.name);
+        let everyday =
+            ["ms_type", "public_addr", "admin_socket", "keyring", "name"].contains(&option.name);
         let flag = Arg::new(option.name)
             .long(option.name.replace('_', "-"))
             .alias(option.name)

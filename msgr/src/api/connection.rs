@@ -2,8 +2,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Buffer, EntityAddr, EntityName, EntityType, Error, Message, SendError};
+use crate::auth::Principal;
 use crate::driver::mailbox::{Mailbox, Phase};
 use crate::engine::Account;
+use crate::wire::compression::Algorithm;
 
 /// What carries a connection's bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -25,6 +27,33 @@ impl fmt::Display for Transport {
             Self::Rdma => "rdma",
             Self::RdmaCeph => "rdma-ceph",
         })
+    }
+}
+
+/// How a connection's frames are protected.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// By checksums, against accidents.
+    #[default]
+    Crc,
+    /// By AES-128-GCM, against reading and forging.
+    Secure,
+}
+
+impl Mode {
+    pub(crate) fn code(self) -> u32 {
+        self as u32 + 1
+    }
+
+    pub(crate) fn from_code(code: u32) -> Option<Self> {
+        [Self::Crc, Self::Secure].into_iter().find(|mode| mode.code() == code)
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Crc { "crc" } else { "secure" })
     }
 }
 
@@ -136,17 +165,34 @@ impl Connection {
 
     /// The peer's name, once the session has begun.
     pub fn peer_name(&self) -> Option<EntityName> {
-        self.0.status(|status| status.peer.map(|peer| peer.name))
+        self.0.status(|status| status.peer.as_ref().map(|peer| peer.name))
     }
 
     /// Ceph's feature bits that both sides have, once the session has begun.
     pub fn features(&self) -> Option<u64> {
-        self.0.status(|status| status.peer.map(|peer| peer.features))
+        self.0.status(|status| status.peer.as_ref().map(|peer| peer.features))
     }
 
     /// Whether the session has begun and survives faults.
     pub fn is_lossless(&self) -> bool {
-        self.0.status(|status| status.peer.is_some_and(|peer| !peer.lossy))
+        self.0.status(|status| status.peer.as_ref().is_some_and(|peer| !peer.lossy))
+    }
+
+    /// Who the peer has proved to be, if it dialled and showed a key.
+    pub fn principal(&self) -> Option<Arc<Principal>> {
+        self.0.status(|status| status.peer.as_ref()?.principal.clone())
+    }
+
+    /// How its frames are protected.
+    pub fn mode(&self) -> Mode {
+        self.0.status(|status| status.peer.as_ref().map(|peer| peer.mode).unwrap_or_default())
+    }
+
+    /// The name of the algorithm that its frames are compressed with.
+    pub fn compression(&self) -> Option<&'static str> {
+        self.0.status(|status| {
+            Some(Algorithm::ALL[status.peer.as_ref()?.compression? as usize - 1].1)
+        })
     }
 
     /// What carries its bytes now, or last did.

@@ -34,8 +34,10 @@ counters! {
     OverLimit = "msgr_over_limit",
     /// Deadlines that passed.
     Timeouts = "msgr_timeouts",
-    /// Frames with a bad checksum.
+    /// Frames with a bad checksum or seal.
     CorruptFrames = "msgr_corrupt_frames",
+    /// Handshakes that failed over a key, a ticket or a mode.
+    AuthFailures = "msgr_auth_failures",
     /// Links dropped because the peer broke the protocol or speaks another.
     ProtocolErrors = "msgr_protocol_errors",
     /// Messages that waited for a policy's throttle.

@@ -40,6 +40,18 @@ impl fmt::Display for EntityType {
     }
 }
 
+impl std::str::FromStr for EntityType {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let known = [Self::MON, Self::MDS, Self::OSD, Self::CLIENT, Self::MGR];
+        known
+            .into_iter()
+            .find(|kind| kind.to_string() == text)
+            .ok_or("expected mon, mds, osd, client or mgr")
+    }
+}
+
 impl fmt::Debug for EntityType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)

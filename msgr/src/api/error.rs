@@ -43,6 +43,12 @@ pub enum Error {
     /// A checksum did not match.
     #[error("bad checksum in a frame's {0}: the network or a host's memory is corrupting data")]
     Corrupt(&'static str),
+    /// A sealed frame, or the handshake's signature, is not what its sender made.
+    #[error("a frame fails its authentication: something on the path is changing the stream")]
+    Tampered,
+    /// One side did not accept the other's key, ticket or mode.
+    #[error("authentication failed: {0}")]
+    Auth(String),
     /// The peer broke the protocol.
     #[error("protocol violation: {0}")]
     Protocol(String),

@@ -15,7 +15,7 @@ mod policy;
 
 pub use addr::{AddrParseError, EntityAddr};
 pub use buffer::Buffer;
-pub use connection::{Connection, Transport};
+pub use connection::{Connection, Mode, Transport};
 pub use counters::Counter;
 pub(crate) use counters::Counters;
 pub use entity::{EntityName, EntityType};

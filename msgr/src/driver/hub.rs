@@ -151,19 +151,29 @@ impl Hub {
 
     /// Logs and counts a link's fault.
     pub fn report(&self, peer: impl Display, error: &Error) {
+        if self.count(error) {
+            tracing::warn!("{peer}: {error}")
+        } else {
+            tracing::debug!("{peer}: {error}")
+        }
+    }
+
+    /// Says whether it is a fault, as opposed to an everyday end.
+    pub fn count(&self, error: &Error) -> bool {
         let counter = match error {
             Error::OverLimit { .. } => Some(Counter::OverLimit),
             Error::TimedOut { .. } => Some(Counter::Timeouts),
-            Error::Corrupt(_) => Some(Counter::CorruptFrames),
+            Error::Corrupt(_) | Error::Tampered => Some(Counter::CorruptFrames),
+            Error::Auth(_) => Some(Counter::AuthFailures),
             Error::Protocol(_) | Error::Incompatible(_) | Error::WrongPeer(_) => {
                 Some(Counter::ProtocolErrors)
             }
             Error::HandlerPanicked => Some(Counter::HandlerPanics),
             Error::Io(_) | Error::Rdma(_) => None,
-            _ => return tracing::debug!("{peer}: {error}"),
+            _ => return false,
         };
         counter.into_iter().for_each(|counter| self.counters.add(counter));
-        tracing::warn!("{peer}: {error}");
+        true
     }
 }
 

@@ -50,6 +50,13 @@ impl<F> Stack<F> {
         Self::assemble(parts, Some(fabric))
     }
 
+    /// Gives peers `addr` as its own without listening on it, since another messenger does.
+    #[must_use]
+    pub fn posing_as(self, addr: Option<EntityAddr>) -> Self {
+        addr.into_iter().for_each(|addr| _ = self.hub.local.bound.set(addr));
+        self
+    }
+
     fn assemble(parts: Parts, fabric: Option<Arc<dyn Fabric>>) -> Self {
         Self { _workers: parts.workers.clone(), hub: Hub::new(parts, fabric), _fabric: PhantomData }
     }

@@ -3,6 +3,7 @@ use std::sync::Arc;
 
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 use crate::thread::{self, Name, Thread};
 
@@ -28,6 +29,14 @@ impl Workers {
             (0..count.max(1)).map(|_| start_one(cpus.next())).collect::<io::Result<_>>()?;
         let (workers, threads): (Vec<_>, Vec<_>) = started.into_iter().unzip();
         Ok(Self { spawner: Spawner(workers.into()), _threads: threads.into() })
+    }
+
+    /// Runs a task that needs timers, whatever runtime its caller has.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        self.spawner.runtime().spawn(task)
     }
 }
 

@@ -17,7 +17,7 @@ pub enum Verdict {
     Taken,
     /// It turned the request down. Go on with the handshake.
     Answered(Box<Incoming>),
-    /// The peer has given this link up already. Drop it.
+    /// The peer has given this link up already, or it is not the peer's. Drop it.
     Stale,
     /// The peer has lost the session, which has now ended. Treat the applicant as having none.
     Superseded(Applicant),
@@ -47,7 +47,7 @@ impl Session {
         self.note_confirmation();
         match applicant.request {
             _ if matches!(self.state, State::Ended) => Verdict::Superseded(applicant),
-            _ if self.is_stale(&applicant) => Verdict::Stale,
+            _ if self.is_stale(&applicant) || self.is_impostor(&applicant) => Verdict::Stale,
             Request::Begin { ident, our_addr } if self.identity.server_cookie.is_some() => {
                 self.begin_again(applicant, ident, our_addr, now)
             }
@@ -120,6 +120,14 @@ impl Session {
         self.link = Some(applicant.answer(yes).link);
         self.open(received, now);
         Verdict::Taken
+    }
+
+    /// Anyone with a key can claim any address, so a session stays with the key that began it.
+    fn is_impostor(&self, applicant: &Applicant) -> bool {
+        let known = self.peer.as_ref().and_then(|peer| peer.principal.as_ref());
+        let claimed = applicant.incoming.link.principal.as_ref();
+        applicant.peer_type() != self.peer_type
+            || known.is_some_and(|known| claimed.is_none_or(|it| it.name != known.name))
     }
 
     /// A peer asks only after our banner, and gives a link up before it uses a later one. So an

@@ -6,7 +6,7 @@ use super::local::common_features;
 use super::session::{Peer, Session, State};
 use crate::wire::codec::AddrList;
 use crate::wire::control::{Control, FLAG_LOSSY, Ident, Resume};
-use crate::{EntityName, Error, Event};
+use crate::{EntityName, Error, Event, Mode};
 
 impl Session {
     pub(super) fn advance_handshake(&mut self, now: Instant) -> Result<(), Error> {
@@ -104,6 +104,8 @@ impl Session {
 
     pub(super) fn meet(&mut self, ident: &Ident, lossy: bool) {
         let name = EntityName::new(self.peer_type, ident.id);
-        self.peer = Some(Peer { name, features: common_features(ident), lossy });
+        let (features, mode) = (common_features(ident), Mode::Crc);
+        let principal = self.peer.take().and_then(|known| known.principal);
+        self.peer = Some(Peer { name, features, lossy, principal, mode, compression: None });
     }
 }

@@ -1,18 +1,14 @@
-//! The start of every link: banners, hellos and authentication.
+//! The start of every link: banners, hellos, authentication, and the choice of compression.
 
-use bytes::Bytes;
+use aws_lc_rs::constant_time::verify_slices_are_equal;
 
+use super::authentication::{Authentication, Outcome};
 use super::{Link, Local};
+use crate::auth::Proof;
 use crate::wire::banner::{self, Banner};
-use crate::wire::codec::Encoder;
+use crate::wire::compression::Algorithm;
 use crate::wire::control::Control;
-use crate::{EntityType, Error};
-
-const AUTH_NONE: u32 = 1;
-const MODE_CRC: u32 = 1;
-const EOPNOTSUPP: i32 = 95;
-/// Auth "none" has no key to sign with.
-const UNSIGNED: [u8; 32] = [0; 32];
+use crate::{EntityType, Error, Mode};
 
 #[derive(Clone, Copy)]
 pub(super) enum Role {
@@ -26,14 +22,13 @@ pub(super) struct Greeting {
     awaiting: Awaiting,
 }
 
-#[derive(Clone, Copy, PartialEq)]
 enum Awaiting {
     BannerPrefix,
     BannerBody(usize),
     Hello,
-    AuthRequest,
-    AuthDone,
-    Signature,
+    Auth(Authentication),
+    Signature([u8; 32], Option<Proof>),
+    Compression,
     Nothing,
 }
 
@@ -44,93 +39,107 @@ impl Greeting {
 
     /// Takes what has arrived and answers it. Says whether the greeting is over.
     pub fn advance(&mut self, link: &mut Link, local: &Local) -> Result<bool, Error> {
-        while self.awaiting != Awaiting::Nothing {
-            let Some(next) = self.step(link, local)? else { return Ok(false) };
-            self.awaiting = next;
+        loop {
+            let next = match self.awaiting {
+                Awaiting::Nothing => return Ok(true),
+                Awaiting::BannerPrefix => {
+                    let prefix = link.reader.unframed(banner::PREFIX_LEN);
+                    let Some(prefix) = prefix.as_ref().and_then(|bytes| bytes.first_chunk()) else {
+                        break;
+                    };
+                    Some(Awaiting::BannerBody(Banner::body_len(prefix)?))
+                }
+                Awaiting::BannerBody(len) => {
+                    let Some(body) = link.reader.unframed(len) else { break };
+                    link.agree(Banner::from_body(&body)?)?;
+                    let peer_addr = Some(link.ends.remote.into());
+                    link.send(Control::Hello { entity_type: local.name.kind().code(), peer_addr });
+                    Some(Awaiting::Hello)
+                }
+                _ => {
+                    let Some(frame) = link.handshake_frame(&local.settings)? else { break };
+                    self.answer(frame, link, local)?
+                }
+            };
+            next.into_iter().for_each(|next| self.awaiting = next);
         }
-        Ok(true)
+        Ok(false)
     }
 
-    fn step(&self, link: &mut Link, local: &Local) -> Result<Option<Awaiting>, Error> {
-        match self.awaiting {
-            Awaiting::BannerPrefix => {
-                let prefix = link.reader.unframed(banner::PREFIX_LEN);
-                let Some(prefix) = prefix.as_ref().and_then(|bytes| bytes.first_chunk()) else {
+    /// Gives what is awaited next, if that changes.
+    fn answer(
+        &mut self,
+        frame: Control,
+        link: &mut Link,
+        local: &Local,
+    ) -> Result<Option<Awaiting>, Error> {
+        let dials = matches!(self.role, Role::Dialer(_));
+        Ok(Some(match (&mut self.awaiting, frame) {
+            (Awaiting::Hello, Control::Hello { entity_type, .. }) => {
+                let found = EntityType::from_code(entity_type);
+                link.peer_type = found;
+                Awaiting::Auth(match self.role {
+                    Role::Acceptor => Authentication::accept(),
+                    Role::Dialer(expected) if expected == found => {
+                        Authentication::dial(link, local)?
+                    }
+                    Role::Dialer(expected) => {
+                        let advice =
+                            format!("its type is {found}, not {expected}: check the address");
+                        return Err(Error::WrongPeer(advice));
+                    }
+                })
+            }
+            (Awaiting::Auth(exchange), frame) => {
+                let Some(Outcome { mode, proof }) = exchange.hear(frame, link, local)? else {
                     return Ok(None);
                 };
-                Ok(Some(Awaiting::BannerBody(Banner::body_len(prefix)?)))
+                Awaiting::Signature(link.conclude_auth(mode, proof.as_ref(), dials)?, proof)
             }
-            Awaiting::BannerBody(len) => {
-                let Some(body) = link.reader.unframed(len) else { return Ok(None) };
-                link.agree(Banner::from_body(&body)?)?;
-                link.send(Control::Hello {
-                    entity_type: local.name.kind().code(),
-                    peer_addr: Some(link.ends.remote.into()),
-                });
-                Ok(Some(Awaiting::Hello))
-            }
-            _ => match link.handshake_frame(&local.settings)? {
-                Some(frame) => self.answer(frame, link, local).map(Some),
-                None => Ok(None),
-            },
-        }
-    }
-
-    fn answer(&self, frame: Control, link: &mut Link, local: &Local) -> Result<Awaiting, Error> {
-        match (self.awaiting, frame) {
-            (Awaiting::Hello, Control::Hello { entity_type, .. }) => {
-                link.peer_type = EntityType::from_code(entity_type);
-                let Role::Dialer(expected) = self.role else { return Ok(Awaiting::AuthRequest) };
-                if link.peer_type != expected {
-                    let found = link.peer_type;
-                    let advice = format!("its type is {found}, not {expected}: check the address");
-                    return Err(Error::WrongPeer(advice));
+            (Awaiting::Signature(expected, proof), Control::AuthSignature { signature }) => {
+                verify_slices_are_equal(expected, &signature).map_err(|_| Error::Tampered)?;
+                proof.take().and_then(|it| it.commit).into_iter().for_each(|commit| commit());
+                if !link.can_compress() {
+                    return Ok(Some(Awaiting::Nothing));
+                } else if dials {
+                    let methods: Vec<_> =
+                        algorithms(link, local).iter().map(|it| *it as u32).collect();
+                    link.send(Control::CompressionRequest { wanted: !methods.is_empty(), methods });
                 }
-                link.send(auth_request(local, expected));
-                Ok(Awaiting::AuthDone)
+                Awaiting::Compression
             }
-            (Awaiting::AuthRequest, Control::AuthRequest { method, modes, .. }) => {
-                if method != AUTH_NONE || !modes.contains(&MODE_CRC) {
-                    link.send(Control::AuthBadMethod {
-                        method,
-                        result: -EOPNOTSUPP,
-                        methods: vec![AUTH_NONE],
-                        modes: vec![MODE_CRC],
-                    });
-                    return Ok(Awaiting::AuthRequest);
-                }
-                link.send(Control::AuthDone {
-                    global_id: 0,
-                    mode: MODE_CRC,
-                    payload: Bytes::new(),
+            (Awaiting::Compression, Control::CompressionRequest { wanted, methods }) if !dials => {
+                let ours = algorithms(link, local);
+                let chosen = methods.iter().find_map(|it| find(ours, *it)).filter(|_| wanted);
+                link.send(Control::CompressionDone {
+                    agreed: chosen.is_some(),
+                    method: chosen.map_or(0, |it| it as u32),
                 });
-                link.send(Control::AuthSignature { signature: UNSIGNED });
-                Ok(Awaiting::Signature)
+                link.compress(chosen, &local.settings);
+                Awaiting::Nothing
             }
-            (Awaiting::AuthDone, Control::AuthDone { mode: MODE_CRC, .. }) => {
-                link.send(Control::AuthSignature { signature: UNSIGNED });
-                Ok(Awaiting::Signature)
+            (Awaiting::Compression, Control::CompressionDone { agreed, method }) if dials => {
+                let chosen = find(algorithms(link, local), method).filter(|_| agreed);
+                if agreed && method != 0 && chosen.is_none() {
+                    return Err(Error::protocol(
+                        "the peer chose a compression that we did not offer",
+                    ));
+                }
+                link.compress(chosen, &local.settings);
+                Awaiting::Nothing
             }
-            (Awaiting::AuthDone, Control::AuthBadMethod { .. }) => Err(Error::Incompatible(
-                "the peer refuses auth \"none\" in crc mode: set its auth_service_required to \
-                 none, and allow crc in its ms_service_mode"
-                    .into(),
-            )),
-            (Awaiting::Signature, Control::AuthSignature { signature: UNSIGNED }) => {
-                Ok(Awaiting::Nothing)
-            }
-            (_, frame) => Err(frame.unexpected()),
-        }
+            (_, frame) => return Err(frame.unexpected()),
+        }))
     }
 }
 
-/// Auth "none" only states a name. Its first byte tells a monitor's exchange from a service's.
-fn auth_request(local: &Local, peer: EntityType) -> Control {
-    let payload = Encoder::default()
-        .put(if peer == EntityType::MON { 10u8 } else { 1 })
-        .put(u32::from(local.name.kind().code()))
-        .blob(local.name.id().to_string().as_bytes())
-        .put(0u64) // No monitor has given us a global id.
-        .finish();
-    Control::AuthRequest { method: AUTH_NONE, modes: vec![MODE_CRC], payload }
+/// As in Ceph, only between OSDs. Lengths would give secrets away, so secure mode needs a switch.
+fn algorithms<'a>(link: &Link, local: &'a Local) -> &'a [Algorithm] {
+    let between_osds = [local.name.kind(), link.peer_type] == [EntityType::OSD; 2];
+    let allowed = between_osds && (link.mode == Mode::Crc || local.settings.compress_secure);
+    if allowed { &local.settings.compression } else { &[] }
+}
+
+fn find(algorithms: &[Algorithm], code: u32) -> Option<Algorithm> {
+    algorithms.iter().copied().find(|it| *it as u32 == code)
 }

@@ -1,13 +1,18 @@
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::Settings;
+use crate::auth::{Principal, Proof};
 use crate::wire::banner::{self, Banner};
+use crate::wire::compression::Algorithm;
 use crate::wire::control::Control;
 use crate::wire::frame::{PREAMBLE_LEN, Preamble, Revision};
+use crate::wire::message;
+use crate::wire::secure::Cipher;
 use crate::wire::{Body, FrameReader, FrameWriter, Outgoing};
-use crate::{EntityType, Error};
+use crate::{EntityType, Error, Mode};
 
 /// The addresses of a link's socket.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +40,11 @@ pub struct Link {
     /// All the bytes that were fed.
     pub(super) fed: u64,
     handshake_bytes: u64,
+    /// All that was fed and all that was sent, until authentication signs them.
+    transcript: Option<Box<[Vec<u8>; 2]>>,
+    pub(super) mode: Mode,
+    /// Who an accepted peer has proved to be.
+    pub(super) principal: Option<Arc<Principal>>,
 }
 
 impl Link {
@@ -55,12 +65,18 @@ impl Link {
             must_upgrade: false,
             fed: 0,
             handshake_bytes: 0,
+            transcript: Some(Box::new([Vec::new(), banner.to_bytes().to_vec()])),
+            mode: Mode::Crc,
+            principal: None,
         }
     }
 
     /// Adds bytes from the peer.
     pub fn feed(&mut self, bytes: Bytes) {
         self.fed += bytes.len() as u64;
+        if let Some([fed, _]) = self.transcript.as_deref_mut() {
+            fed.extend_from_slice(&bytes);
+        }
         self.reader.feed(bytes);
     }
 
@@ -86,7 +102,50 @@ impl Link {
 
     /// Appends a control frame to the output.
     pub fn send(&mut self, control: Control) {
+        if let Some([_, sent]) = self.transcript.as_deref_mut() {
+            let mut copy = FrameWriter::new(self.writer.revision);
+            copy.control(&control);
+            copy.out.slices().for_each(|bytes| sent.extend_from_slice(bytes));
+        }
         self.writer.control(&control);
+    }
+
+    /// Enters the agreed mode, and signs all that we have read. Gives what the peer must sign.
+    pub(super) fn conclude_auth(
+        &mut self,
+        mode: Mode,
+        proof: Option<&Proof>,
+        dialled: bool,
+    ) -> Result<[u8; 32], Error> {
+        let [mut read, sent] = *self.transcript.take().unwrap_or_default();
+        read.truncate(read.len().saturating_sub(self.reader.unread()));
+        self.mode = mode;
+        if mode == Mode::Secure {
+            let [to_dialer, from_dialer] = Cipher::pair(proof.map_or(&[], |it| &it.secret))?;
+            let (incoming, outgoing) =
+                if dialled { (to_dialer, from_dialer) } else { (from_dialer, to_dialer) };
+            self.reader.secure(incoming);
+            self.writer.cipher = Some(Box::new(outgoing));
+        }
+        // Auth "none" has no key, and signs with zeros.
+        let sign = |bytes| proof.map_or([0; 32], |it| it.session_key.sign(bytes));
+        self.send(Control::AuthSignature { signature: sign(&read) });
+        Ok(sign(&sent))
+    }
+
+    pub(super) fn can_compress(&self) -> bool {
+        self.agreed & banner::COMPRESSION != 0
+    }
+
+    pub(super) fn compress(&mut self, algorithm: Option<Algorithm>, settings: &Settings) {
+        let room = settings.max_message_bytes + message::HEADER_LEN as u64;
+        self.reader.compression = algorithm.map(|it| (it, [settings.max_control_bytes, room]));
+        self.writer.compression = algorithm.map(|it| (it, settings.compress_from_bytes));
+    }
+
+    /// The compression that was agreed.
+    pub fn compression(&self) -> Option<Algorithm> {
+        self.writer.compression.map(|(algorithm, _)| algorithm)
     }
 
     pub(super) fn agree(&mut self, theirs: Banner) -> Result<(), Error> {

@@ -8,7 +8,7 @@ use crate::wire::control::{FLAG_LOSSY, Ident};
 use crate::{EntityAddr, EntityName};
 
 /// The feature bits of Ceph 16, whose encodings every later release still speaks.
-const FEATURES: u64 = 0x3f01_cfb9_fffd_ffff;
+pub const FEATURES: u64 = 0x3f01_cfb9_fffd_ffff;
 
 /// `MSG_ADDR2`: msgr2's own frames need this address encoding.
 const REQUIRED_FEATURES: u64 = 1 << 59;
@@ -32,10 +32,12 @@ impl Local {
     /// `first_seq` should be above any that an earlier process at this address used, such as the
     /// wall clock: Ceph takes a peer whose numbers went back for a stale one.
     pub fn new(name: EntityName, settings: Settings, nonce: u32, first_seq: u64) -> Self {
+        // It costs the handshake a round trip, so it is offered only when it is wanted.
+        let compression = if settings.compression.is_empty() { 0 } else { banner::COMPRESSION };
         Self {
             name,
             settings,
-            banner: Banner { supported: banner::REVISION_1, required: 0 },
+            banner: Banner { supported: banner::REVISION_1 | compression, required: 0 },
             bound: OnceLock::new(),
             nonce,
             global_seq: first_seq.into(),

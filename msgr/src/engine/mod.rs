@@ -4,6 +4,7 @@
 //! one link after another. A link that a peer dialled is an [`Incoming`] until it has said which
 //! session it is for.
 
+mod authentication;
 mod backoff;
 mod contest;
 mod dial;
@@ -22,6 +23,6 @@ pub(crate) use incoming::HANDSHAKE_TIMEOUT;
 pub use incoming::{Applicant, Incoming};
 pub use ledger::Account;
 pub use link::{Ends, Link};
-pub use local::Local;
+pub use local::{FEATURES, Local};
 pub use session::{Action, Need, Peer, Session};
 pub use settings::Settings;

@@ -10,8 +10,10 @@ use super::incoming::HANDSHAKE_TIMEOUT;
 use super::ledger::Ledger;
 use super::traffic::Traffic;
 use super::{Account, Ends, Link, Local, Permit};
+use crate::auth::Principal;
+use crate::wire::compression::Algorithm;
 use crate::wire::upgrade::Upgrade;
-use crate::{EntityAddr, EntityName, EntityType, Error, Event, Message, Policy};
+use crate::{EntityAddr, EntityName, EntityType, Error, Event, Message, Mode, Policy};
 
 const CLOSE_TIMEOUT: Error =
     Error::TimedOut { during: "sending the last messages", option: "ms_close_timeout" };
@@ -89,7 +91,7 @@ pub(super) enum State {
 }
 
 /// What the handshake taught about the peer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Peer {
     /// Its name.
     pub name: EntityName,
@@ -97,6 +99,12 @@ pub struct Peer {
     pub features: u64,
     /// Whether the session ends at its first fault.
     pub lossy: bool,
+    /// Who it has proved to be, on a link that it dialled.
+    pub principal: Option<Arc<Principal>>,
+    /// The mode of the latest link.
+    pub mode: Mode,
+    /// The compression of the latest link.
+    pub compression: Option<Algorithm>,
 }
 
 /// Which byte stream a session needs now.
@@ -171,7 +179,7 @@ impl Session {
 
     /// What the handshake taught, once the session has begun.
     pub fn peer(&self) -> Option<Peer> {
-        self.peer
+        self.peer.clone()
     }
 
     /// Queues a message. The driver bounds the queue, with [`take_released`](Self::take_released).
@@ -330,7 +338,7 @@ impl Session {
             }
             (_, error) => error,
         };
-        if self.peer.map_or(self.policy.lossy, |peer| peer.lossy) {
+        if self.peer.as_ref().map_or(self.policy.lossy, |peer| peer.lossy) {
             self.link = None;
             return self.end(Event::Closed(error));
         }
@@ -365,7 +373,9 @@ impl Session {
 
     /// Puts the link into service. The peer has every message up to `peer_received`.
     pub(super) fn open(&mut self, peer_received: u64, now: Instant) {
-        let (Some(link), Some(peer)) = (&self.link, self.peer) else { return };
+        let (Some(link), Some(peer)) = (&self.link, &mut self.peer) else { return };
+        (peer.mode, peer.compression) = (link.mode, link.compression());
+        peer.principal = link.principal.clone().or(peer.principal.take());
         self.progress_when_linked = self.ledger.progress();
         self.ledger.relink(peer_received);
         self.linked_at = now;

@@ -1,6 +1,8 @@
 use std::time::Duration;
 
 use crate::EntityType;
+use crate::auth::Auth;
+use crate::wire::compression::Algorithm;
 
 /// A messenger's deadlines and limits. `osd-net`'s table of options describes each.
 #[derive(Clone, Debug)]
@@ -22,6 +24,11 @@ pub struct Settings {
     pub max_sessions: u64,
     pub send_queue_bytes: u64,
     pub listen_backlog: u64,
+
+    pub auth: Auth,
+    pub compression: Vec<Algorithm>,
+    pub compress_from_bytes: u64,
+    pub compress_secure: bool,
 
     pub require_fabric: bool,
     pub max_dialect_handshakes: u64,
@@ -51,6 +58,11 @@ impl Default for Settings {
             max_sessions: 100_000,
             send_queue_bytes: 64 << 20,
             listen_backlog: 4096,
+
+            auth: Auth::default(),
+            compression: Vec::new(),
+            compress_from_bytes: 1 << 10,
+            compress_secure: false,
 
             require_fabric: false,
             max_dialect_handshakes: 8,

@@ -108,7 +108,8 @@ impl Traffic {
                     ));
                 }
                 let size = message_size(&preamble, settings)?;
-                if let Gate::Shut = self.gate {
+                // A compressed message's size is known only after it is read, so the gate comes then.
+                if matches!(self.gate, Gate::Shut) && !preamble.compressed {
                     self.gate = Gate::Asked;
                     return Ok(Some(Action::Announce(size)));
                 }
@@ -148,7 +149,7 @@ impl Traffic {
         if frame.tag == message::TAG {
             let (message, numbers) = message::read(frame)?;
             ledger.acknowledge(numbers.ack);
-            if !self.awaits_admission() {
+            if let Gate::Open(_) = self.gate {
                 return Ok(self.deliver(numbers.seq, message, ledger));
             }
             self.read_ahead_bytes += message.cost();
@@ -274,7 +275,8 @@ fn keepalive_interval(settings: &Settings) -> Duration {
 
 fn message_size(preamble: &Preamble, settings: &Settings) -> Result<usize, Error> {
     let header = u64::from(preamble.lengths[0]);
-    if !(message::HEADER_LEN as u64..=settings.max_control_bytes).contains(&header) {
+    let shortest = if preamble.compressed { 1 } else { message::HEADER_LEN as u64 };
+    if !(shortest..=settings.max_control_bytes).contains(&header) {
         return Err(Error::protocol(format!("a message's header has {header} bytes")));
     }
     let size = preamble.total_len() - header;

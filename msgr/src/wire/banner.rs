@@ -13,6 +13,8 @@ pub const PREFIX_LEN: usize = 10;
 
 /// Frames are laid out as in msgr2.1.
 pub const REVISION_1: u64 = 1;
+/// The handshake has a step that may turn compression on.
+pub const COMPRESSION: u64 = 2;
 /// osd-net's extension: the link can move to a fabric.
 pub const UPGRADE: u64 = 1 << 56;
 

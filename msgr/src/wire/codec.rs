@@ -1,6 +1,7 @@
 //! Ceph's encoding: little-endian integers, counted lists, and versioned structures.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
@@ -253,6 +254,23 @@ impl<T: Decode> Decode for Vec<T> {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         // Collecting results reserves nothing, so a false count allocates nothing.
         (0..input.get::<u32>()?).map(|_| input.get()).collect()
+    }
+}
+
+/// Ceph's `utime_t`.
+pub struct Timestamp(pub SystemTime);
+
+impl Encode for Timestamp {
+    fn encode(&self, out: &mut Encoder) {
+        let since = self.0.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        out.put(since.as_secs() as u32).put(since.subsec_nanos());
+    }
+}
+
+impl Decode for Timestamp {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        let (seconds, nanos): (u32, u32) = input.get()?;
+        Ok(Self(SystemTime::UNIX_EPOCH + Duration::new(seconds.into(), nanos)))
     }
 }
 

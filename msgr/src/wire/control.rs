@@ -85,6 +85,10 @@ control_frames! {
     19 => KeepaliveAck { stamp: u64 }
     /// The sender has every message up to `received`.
     20 => Ack { received: u64 }
+    /// The dialer lists the compression methods that it would use.
+    21 => CompressionRequest { wanted: bool, methods: Vec<u32> }
+    /// The acceptor picks one, or none.
+    22 => CompressionDone { agreed: bool, method: u32 }
     /// osd-net's extension, sent only if both banners offer it.
     0xe0 => Upgrade { step: Upgrade }
 }

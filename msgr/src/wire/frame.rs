@@ -39,6 +39,8 @@ pub struct Preamble {
     pub tag: u8,
     /// The length of each segment.
     pub lengths: [u32; 4],
+    /// Whether the segments are compressed, and the lengths are those of the result.
+    pub compressed: bool,
 }
 
 impl Preamble {
@@ -61,6 +63,7 @@ impl Preamble {
             slot[..4].copy_from_slice(&self.lengths[n].to_le_bytes());
             slot[4..].copy_from_slice(&ALIGNMENTS[n].to_le_bytes());
         }
+        bytes[26] = self.compressed.into();
         let crc = crc32c(0, &bytes[..28]);
         bytes[28..].copy_from_slice(&crc.to_le_bytes());
         bytes
@@ -73,12 +76,9 @@ impl Preamble {
         let [tag, count, ..] = *bytes;
         let count = usize::from(count);
         let lengths = std::array::from_fn(|n| if n < count { le32(bytes, 2 + 6 * n) } else { 0 });
-        let preamble = Self { tag, lengths };
+        let preamble = Self { tag, lengths, compressed: bytes[26] & 1 != 0 };
         if preamble.segment_count() != count {
             return Err(Error::protocol("a frame's segment count does not fit its lengths"));
-        }
-        if bytes[26] != 0 {
-            return Err(Error::protocol("a frame is compressed, which was not agreed"));
         }
         Ok(preamble)
     }

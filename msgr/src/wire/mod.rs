@@ -2,15 +2,20 @@
 
 pub mod banner;
 pub mod codec;
+pub mod compression;
 pub mod control;
 mod crc;
 pub mod frame;
+mod input;
 pub(crate) mod message;
 mod outgoing;
 mod reader;
+pub(crate) mod secure;
 pub mod upgrade;
 mod writer;
 
 pub use outgoing::Outgoing;
 pub use reader::{Body, FrameReader};
+#[cfg(feature = "fuzzing")]
+pub use secure::read_sealed;
 pub use writer::FrameWriter;

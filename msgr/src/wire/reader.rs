@@ -1,14 +1,13 @@
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::Bytes;
 
+use super::compression::Algorithm;
 use super::crc::{SEGMENT_SEED, crc32c};
 use super::frame::{
     Frame, PREAMBLE_LEN, Preamble, Revision, STATUS_ABORTED, STATUS_COMPLETE, le32,
 };
+use super::input::Input;
+use super::secure::{Cipher, SecureReader};
 use crate::Error;
-
-/// An unfinished data segment keeps pieces of this length by reference. Shorter ones are copied,
-/// or a peer that trickles bytes would hold a whole read buffer with each.
-const KEEP_FROM: usize = 8 << 10;
 
 /// Turns bytes into frames, however they are cut. It allocates only for bytes that have arrived.
 ///
@@ -20,6 +19,9 @@ pub struct FrameReader {
     pub revision: Revision,
     input: Input,
     current: Option<Unfinished>,
+    secure: Option<Box<SecureReader>>,
+    /// The agreed compression, and the most that a control frame and a message may expand to.
+    pub(crate) compression: Option<(Algorithm, [u64; 2])>,
 }
 
 /// How a frame ended.
@@ -51,8 +53,17 @@ enum Step {
 impl FrameReader {
     /// Adds bytes from the transport.
     pub fn feed(&mut self, bytes: Bytes) {
-        let fresh = &mut self.input.fresh;
-        *fresh = if fresh.is_empty() { bytes } else { [&fresh[..], &bytes].concat().into() };
+        self.input.feed(bytes);
+    }
+
+    /// Every frame from here on is sealed.
+    pub(crate) fn secure(&mut self, cipher: Cipher) {
+        self.secure = Some(Box::new(SecureReader::new(cipher)));
+    }
+
+    /// How many of the bytes that were fed have not been looked at.
+    pub(crate) fn unread(&self) -> usize {
+        self.input.len()
     }
 
     /// Takes bytes that are no frame: the banner.
@@ -62,24 +73,26 @@ impl FrameReader {
 
     /// Whether part of a frame has arrived.
     pub fn is_mid_frame(&self) -> bool {
-        self.current.is_some() || !self.input.gathered.is_empty() || !self.input.fresh.is_empty()
+        self.current.is_some()
+            || self.input.len() > 0
+            || self.secure.as_ref().is_some_and(|it| it.is_mid_frame())
     }
 
     /// How many bytes of data the current frame still needs. A transport can read that many
     /// before it feeds any.
     pub fn data_wanted(&self) -> usize {
         match &self.current {
-            Some(current) if current.step == Step::Data => {
-                let arrived = current.frame.data.len() + self.input.gathered.len();
-                (current.preamble.lengths[3] as usize)
-                    .saturating_sub(arrived + self.input.fresh.len())
-            }
+            Some(current) if current.step == Step::Data => (current.preamble.lengths[3] as usize)
+                .saturating_sub(current.frame.data.len() + self.input.len()),
             _ => 0,
         }
     }
 
     /// The preamble of the current frame.
     pub fn preamble(&mut self) -> Result<Option<Preamble>, Error> {
+        if let Some(secure) = &mut self.secure {
+            return secure.preamble(&mut self.input);
+        }
         if self.current.is_none()
             && let Some(bytes) = self.input.take_array::<PREAMBLE_LEN>()
         {
@@ -97,6 +110,31 @@ impl FrameReader {
 
     /// The rest of the current frame.
     pub fn body(&mut self) -> Result<Option<Body>, Error> {
+        let Some(preamble) = self.preamble()? else { return Ok(None) };
+        let body = match &mut self.secure {
+            Some(secure) => secure.body(&mut self.input),
+            None => self.plain_body(),
+        };
+        match body {
+            Ok(Some(Body::Complete(frame))) if preamble.compressed => {
+                self.expand(frame).map(|it| Some(Body::Complete(it)))
+            }
+            body => body,
+        }
+    }
+
+    fn expand(&self, mut frame: Frame) -> Result<Frame, Error> {
+        let unagreed = || Error::protocol("a frame is compressed, which was not agreed");
+        let (algorithm, limits) = self.compression.ok_or_else(unagreed)?;
+        let mut room = limits[usize::from(frame.tag == super::message::TAG)];
+        for segment in &mut frame.head {
+            *segment = algorithm.expand(segment, &mut room)?;
+        }
+        frame.data = algorithm.expand(&frame.data.into_bytes(), &mut room)?.into();
+        Ok(frame)
+    }
+
+    fn plain_body(&mut self) -> Result<Option<Body>, Error> {
         let Some(current) = &mut self.current else { return Ok(None) };
         let Some(epilogue) = current.read(&mut self.input, self.revision) else { return Ok(None) };
         let complete = current.verify(&epilogue, self.revision)?;
@@ -183,57 +221,6 @@ impl Unfinished {
     }
 }
 
-/// The bytes that have arrived: first those gathered from earlier reads, then the latest read.
-#[derive(Default)]
-struct Input {
-    gathered: BytesMut,
-    fresh: Bytes,
-}
-
-impl Input {
-    /// Takes `len` bytes as one buffer. It copies only what spans reads.
-    fn take(&mut self, len: usize) -> Option<Bytes> {
-        if len == 0 {
-            return Some(Bytes::new());
-        }
-        if self.gathered.is_empty() && self.fresh.len() >= len {
-            return Some(self.split_fresh(len));
-        }
-        let part = self.split_fresh(len - self.gathered.len());
-        self.gathered.extend_from_slice(&part);
-        (self.gathered.len() == len).then(|| std::mem::take(&mut self.gathered).freeze())
-    }
-
-    fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {
-        if self.gathered.is_empty() && self.fresh.len() > N {
-            let array = self.fresh.first_chunk().copied();
-            self.fresh.advance(N);
-            return array;
-        }
-        self.take(N)?.first_chunk().copied()
-    }
-
-    /// Takes the next piece of a segment that still needs `missing` bytes.
-    fn take_piece(&mut self, missing: usize) -> Option<Bytes> {
-        if self.fresh.len() < KEEP_FROM {
-            self.take(missing.min(KEEP_FROM * 8))
-        } else if self.gathered.is_empty() {
-            Some(self.split_fresh(missing))
-        } else {
-            Some(std::mem::take(&mut self.gathered).freeze())
-        }
-    }
-
-    /// Takes up to `len` fresh bytes, and lets go of the read buffer with the last of them.
-    fn split_fresh(&mut self, len: usize) -> Bytes {
-        if len >= self.fresh.len() {
-            std::mem::take(&mut self.fresh)
-        } else {
-            self.fresh.split_to(len)
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -248,7 +235,7 @@ mod tests {
     }
 
     fn encode(frames: &[Frame], revision: Revision) -> Vec<u8> {
-        let mut writer = FrameWriter { revision, ..FrameWriter::default() };
+        let mut writer = FrameWriter::new(revision);
         for Frame { tag, head: [first, front, middle], data } in frames {
             writer.frame(*tag, first, [front, middle], data);
         }

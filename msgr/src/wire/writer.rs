@@ -1,9 +1,11 @@
 use bytes::Bytes;
 
 use super::Outgoing;
+use super::compression::Algorithm;
 use super::control::Control;
 use super::crc::{SEGMENT_SEED, crc32c};
 use super::frame::{Preamble, Revision, STATUS_COMPLETE};
+use super::secure::Cipher;
 use crate::Payload;
 
 /// Turns frames into bytes.
@@ -13,9 +15,18 @@ pub struct FrameWriter {
     pub revision: Revision,
     /// What has been framed and not yet written.
     pub out: Outgoing,
+    /// With one, every frame is sealed.
+    pub(crate) cipher: Option<Box<Cipher>>,
+    /// The agreed compression, and the shortest frame that is worth it.
+    pub(crate) compression: Option<(Algorithm, u64)>,
 }
 
 impl FrameWriter {
+    /// A writer in crc mode, without compression.
+    pub fn new(revision: Revision) -> Self {
+        Self { revision, ..Self::default() }
+    }
+
     /// Appends a control frame.
     pub fn control(&mut self, control: &Control) {
         let (tag, body) = control.encode();
@@ -24,8 +35,37 @@ impl FrameWriter {
 
     /// Appends a frame. Each segment must be under 4 GiB.
     pub fn frame(&mut self, tag: u8, first: &[u8], middle: [&Bytes; 2], data: &Payload) {
+        let len = first.len() + middle[0].len() + middle[1].len() + data.len();
+        let packed = self.compression.filter(|(_, least)| len as u64 >= *least).and_then(
+            |(algorithm, _)| {
+                let [first, front, middle, data] =
+                    [first, middle[0], middle[1], &data.clone().into_bytes()]
+                        .map(|it| algorithm.compress(it));
+                Some([first?, front?, middle?, data?])
+                    .filter(|all| all.iter().map(Bytes::len).sum::<usize>() < len)
+            },
+        );
+        match packed {
+            Some([first, front, middle, data]) => {
+                self.write(tag, true, &first, [&front, &middle], &data.into())
+            }
+            None => self.write(tag, false, first, middle, data),
+        }
+    }
+
+    fn write(
+        &mut self,
+        tag: u8,
+        compressed: bool,
+        first: &[u8],
+        middle: [&Bytes; 2],
+        data: &Payload,
+    ) {
         let lengths = [first.len(), middle[0].len(), middle[1].len(), data.len()];
-        let preamble = Preamble { tag, lengths: lengths.map(|len| len as u32) };
+        let preamble = Preamble { tag, lengths: lengths.map(|len| len as u32), compressed };
+        if let Some(cipher) = &mut self.cipher {
+            return cipher.write(&preamble, first, middle, data, &mut self.out);
+        }
         let count = preamble.segment_count();
         let mut crcs = [
             crc32c(SEGMENT_SEED, first),

@@ -1,4 +1,12 @@
-//! The syntax of ceph.conf.
+//! The syntax of ceph.conf, which keyrings have too.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use super::ConfigError;
+
+/// Options may name each other in a circle.
+const MOST_EXPANSIONS: usize = 64;
 
 /// One `name = value` line.
 #[derive(Debug, PartialEq, Eq)]
@@ -10,8 +18,84 @@ pub(super) struct Entry {
     pub line: usize,
 }
 
+/// A file as one entity sees it.
+pub(super) struct Source<'a> {
+    pub entries: &'a [Entry],
+    pub cluster: &'a str,
+    pub name: &'a str,
+}
+
+impl Source<'_> {
+    /// The entity's own section overrules its type's, which overrules `[global]`.
+    pub fn find(&self, option: &str) -> Option<&Entry> {
+        let within =
+            |section| self.entries.iter().rfind(|it| it.section == section && it.name == option);
+        [self.name, self.parts().0, "global"].into_iter().find_map(within)
+    }
+
+    /// Replaces `$variable` and `${variable}`. One that is not known stays as it is.
+    pub fn expand(&self, text: &str) -> String {
+        let mut budget = MOST_EXPANSIONS;
+        self.expand_within(text, &mut budget)
+    }
+
+    fn expand_within(&self, text: &str, budget: &mut usize) -> String {
+        let mut pieces = text.split('$');
+        let start = pieces.next().unwrap_or_default().to_owned();
+        pieces.fold(start, |done, piece| {
+            let bare = || {
+                piece.split_at(
+                    piece
+                        .find(|c: char| !c.is_ascii_lowercase() && c != '_')
+                        .unwrap_or(piece.len()),
+                )
+            };
+            let (variable, rest) =
+                piece.strip_prefix('{').and_then(|it| it.split_once('}')).unwrap_or_else(bare);
+            match self.variable(variable).filter(|_| *budget > 0) {
+                Some(value) => {
+                    *budget -= 1;
+                    done + &self.expand_within(&value, budget) + rest
+                }
+                None => done + "$" + piece,
+            }
+        })
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        Some(match (name, self.find(name)) {
+            ("cluster", _) => self.cluster.into(),
+            ("name", _) => self.name.into(),
+            ("type", _) => self.parts().0.into(),
+            ("id" | "num", _) => self.parts().1.into(),
+            ("pid", _) => std::process::id().to_string(),
+            (_, Some(entry)) => entry.value.clone(),
+            ("host", _) => {
+                rustix::system::uname().nodename().to_string_lossy().split('.').next()?.into()
+            }
+            ("run_dir", _) => "/var/run/ceph".into(),
+            ("osd_data", _) => "/var/lib/ceph/osd/$cluster-$id".into(),
+            _ => return None,
+        })
+    }
+
+    fn parts(&self) -> (&str, &str) {
+        self.name.split_once('.').unwrap_or((self.name, ""))
+    }
+}
+
+pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
+    let bytes = std::fs::read(path)
+        .map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))?;
+    parse(&String::from_utf8_lossy(&bytes)).map_err(|(line, what)| error_at(path, line, &what))
+}
+
+pub(super) fn error_at(path: &Path, line: usize, what: &dyn Display) -> ConfigError {
+    ConfigError(format!("{}:{line}: {what}", path.display()))
+}
+
 /// The entries of a file, or the number of a bad line and what is wrong with it.
-pub(super) fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
+fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
     let mut entries = Vec::new();
     let mut section = String::from("global");
     let mut lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
@@ -20,7 +104,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
         if whole.is_empty() || whole.starts_with(['#', ';']) {
             continue;
         }
-        while whole.ends_with('\\')
+        while continues(&whole)
             && let Some((next, _)) = lines.next()
         {
             whole.pop();
@@ -37,6 +121,20 @@ pub(super) fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
         }
     }
     Ok(entries)
+}
+
+/// Whether a line ends with a backslash that is not part of a comment.
+fn continues(line: &str) -> bool {
+    let value = line.split_once('=').map_or("", |(_, value)| value.trim_start());
+    let mut chars = value.chars();
+    while let Some(next) = chars.next() {
+        match next {
+            '\\' if chars.next().is_none() => return true,
+            '#' | ';' if !value.starts_with(['"', '\'']) => break,
+            _ => {}
+        }
+    }
+    false
 }
 
 /// Spaces, dashes and underscores in a name are all the same.

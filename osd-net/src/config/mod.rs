@@ -1,11 +1,15 @@
 //! Options, under Ceph's names.
 
+mod addresses;
 mod file;
+mod keys;
 mod table;
 mod value;
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 
+use osd_net_msgr::auth::Auth;
 use osd_net_msgr::engine::Settings;
 
 use self::table::{Options, TABLE};
@@ -71,39 +75,52 @@ impl Config {
 
     /// Sets the options that a ceph.conf gives to `name`, such as `osd.3`. Its own section
     /// overrules its type's, which overrules `[global]`. Options of other programs are ignored.
+    /// A file that names monitors and no keyring gets one from Ceph's usual places.
     pub fn read_file(&mut self, path: impl AsRef<Path>, name: &str) -> Result<(), ConfigError> {
         let path = path.as_ref();
-        let at = |line, what: &dyn std::fmt::Display| {
-            ConfigError(format!("{}:{line}: {what}", path.display()))
-        };
-        let text = std::fs::read_to_string(path)
-            .map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))?;
-        let entries = file::parse(&text).map_err(|(line, what)| at(line, &what))?;
-
+        let entries = file::read(path)?;
         let (kind, id) = name.split_once('.').unwrap_or((name, ""));
-        let cluster = path.file_stem().and_then(|stem| stem.to_str()).unwrap_or("ceph");
-        let mut config = self.clone();
-        for option in TABLE {
-            let within = |section| {
-                entries.iter().rfind(|it| it.section == section && it.name == option.name)
-            };
-            let Some(entry) = [name, kind, "global"].into_iter().find_map(within) else { continue };
-            let variables = [("cluster", cluster), ("type", kind), ("name", name), ("id", id)];
-            let value = expand(&entry.value, &variables, &entries);
-            config.set(option.name, &value).map_err(|error| at(entry.line, &error))?;
+        let cluster = path
+            .file_name()
+            .and_then(|name| name.to_str()?.strip_suffix(".conf"))
+            .unwrap_or("ceph");
+        let mut config = self.clone().with("name", name)?;
+        let source = file::Source { entries: &entries, cluster, name };
+        for option in TABLE.iter().filter(|option| option.name != "name") {
+            if let Some(entry) = source.find(option.name) {
+                let set = config.set(option.name, &source.expand(&entry.value));
+                set.map_err(|error| file::error_at(path, entry.line, &error))?;
+            }
+        }
+        if config.options.keyring.is_empty() && !config.options.mon_host.is_empty() {
+            let usual = [
+                format!("/var/lib/ceph/{kind}/{cluster}-{id}/keyring"),
+                format!("/etc/ceph/{cluster}.{name}.keyring"),
+                format!("/etc/ceph/{cluster}.keyring"),
+                "/etc/ceph/keyring".into(),
+            ];
+            config.options.keyring.extend(usual.into_iter().find(|path| Path::new(path).exists()));
         }
         *self = config;
         Ok(())
     }
 
-    /// `public_addr`.
-    pub fn public_addr(&self) -> EntityAddr {
-        self.options.public_addr
+    /// `public_addr`, or else this host's address in `public_network`, or else loopback.
+    pub fn public_addr(&self) -> Result<EntityAddr, ConfigError> {
+        listening_addr(self.options.public_addr, &self.options.public_network, "public_network")
     }
 
-    /// `cluster_addr`.
-    pub fn cluster_addr(&self) -> EntityAddr {
-        self.options.cluster_addr
+    /// The same for the cluster network. In a cluster that has none, it is the public one's host.
+    pub fn cluster_addr(&self) -> Result<EntityAddr, ConfigError> {
+        let Options { cluster_addr, cluster_network, mon_host, .. } = &self.options;
+        if cluster_addr.is_none() && cluster_network.is_empty() && !mon_host.is_empty() {
+            return Ok(SocketAddr::new(self.public_addr()?.socket().ip(), 0).into());
+        }
+        listening_addr(*cluster_addr, cluster_network, "cluster_network")
+    }
+
+    pub(crate) fn monitors(&self) -> Result<Vec<EntityAddr>, String> {
+        addresses::monitors(&self.options.mon_host)
     }
 
     /// `admin_socket`.
@@ -113,7 +130,7 @@ impl Config {
 
     /// Whether `auth_service_required` lets anyone in without a key.
     pub fn allows_unauthenticated(&self) -> bool {
-        self.options.auth_service_required.iter().any(|method| method == "none")
+        self.options.auth_service_required.none
     }
 
     /// An OSD's policy for its clients: a stateless server, with the `osd_client_message_*` caps.
@@ -136,7 +153,7 @@ impl Config {
         [self.public_stack(), self.cluster_stack()].contains(&StackType::Rdma)
     }
 
-    pub(crate) fn messenger_settings(&self) -> Settings {
+    pub(crate) fn messenger_settings(&self, auth: Auth) -> Settings {
         let options = &self.options;
         Settings {
             handshake_timeout: options.ms_connection_ready_timeout,
@@ -154,6 +171,14 @@ impl Config {
             max_sessions: options.ms_max_sessions.0,
             send_queue_bytes: options.ms_send_queue_bytes.0,
             listen_backlog: options.ms_tcp_listen_backlog.0,
+            auth,
+            compression: if options.ms_osd_compress_mode.0 {
+                options.ms_osd_compression_algorithm.clone()
+            } else {
+                Vec::new()
+            },
+            compress_from_bytes: options.ms_osd_compress_min_size.0,
+            compress_secure: options.ms_compress_secure,
             require_fabric: options.ms_async_rdma_required,
             max_dialect_handshakes: options.ms_async_rdma_ceph_handshakes.0,
             inject_socket_failures: options.ms_inject_socket_failures.0,
@@ -184,19 +209,19 @@ impl Config {
     }
 }
 
-/// Replaces `$name` and `${name}`. Of Ceph's other options, paths use only `$run_dir`.
-fn expand(value: &str, variables: &[(&str, &str)], entries: &[file::Entry]) -> String {
-    let run_dir = entries.iter().rfind(|entry| entry.name == "run_dir");
-    let (pid, host) = (std::process::id().to_string(), rustix::system::uname());
-    let host = host.nodename().to_string_lossy();
-    let of_process = [
-        ("run_dir", run_dir.map_or("/var/run/ceph", |entry| &entry.value)),
-        ("pid", &pid),
-        ("host", host.split('.').next().unwrap_or_default()),
-    ];
-    of_process.iter().chain(variables).fold(value.to_owned(), |text, (name, value)| {
-        text.replace(&format!("${{{name}}}"), value).replace(&format!("${name}"), value)
-    })
+fn listening_addr(
+    given: Option<EntityAddr>,
+    networks: &[String],
+    option: &str,
+) -> Result<EntityAddr, ConfigError> {
+    let ip = match (given, networks) {
+        (Some(addr), _) => return Ok(addr),
+        (None, []) => Ipv4Addr::LOCALHOST.into(),
+        (None, _) => {
+            addresses::within(networks).map_err(|why| ConfigError(format!("{option}: {why}")))?
+        }
+    };
+    Ok(SocketAddr::new(ip, 0).into())
 }
 
 #[cfg(test)]
@@ -215,7 +240,7 @@ mod tests {
     fn the_defaults_are_those_of_the_stacks() {
         let config = Config::new();
         assert_eq!(
-            format!("{:?}", config.messenger_settings()),
+            format!("{:?}", config.messenger_settings(config.auth().unwrap())),
             format!("{:?}", Settings::default())
         );
         #[cfg(feature = "rdma")]

@@ -2,9 +2,14 @@
 
 use std::time::Duration;
 
+use osd_net_msgr::auth::AuthName;
+use osd_net_msgr::wire::compression::Algorithm;
+
 use super::OptionInfo;
-use super::value::{LogLevel, Number, Probability, Size, StackType, Value};
-use crate::{EntityAddr, EntityType};
+use super::value::{
+    Forced, LogLevel, Methods, Number, Patience, Probability, Size, StackType, Value,
+};
+use crate::{EntityAddr, EntityType, Mode};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -56,16 +61,55 @@ options! {
     ms_public_type: Option<StackType> = "";
     /// The cluster network's stack, if it is not ms_type.
     ms_cluster_type: Option<StackType> = "";
-    /// Where a daemon listens for clients. Port 0 picks a free one.
-    public_addr: EntityAddr = "127.0.0.1:0";
+    /// Where a daemon listens for clients. Port 0, or none, picks a free one.
+    public_addr: Option<EntityAddr> = "";
+    /// Without public_addr, it listens on its address in one of these networks, or on loopback.
+    public_network: Vec<String> = "";
     /// Where a daemon listens for other OSDs.
-    cluster_addr: EntityAddr = "127.0.0.1:0";
+    cluster_addr: Option<EntityAddr> = "";
+    /// As public_network, for cluster_addr.
+    cluster_network: Vec<String> = "";
     /// The path of a daemon's admin socket. Without one it has none.
     admin_socket: Option<String> = "";
-    /// Set it to none to let a daemon serve an address other than loopback without keys.
-    auth_service_required: Vec<String> = "cephx";
     /// What the tools log: 0 for warnings, 1 to add notices, 5 to add every connection.
     debug_ms: LogLevel = "0";
+
+    /// Whose key is used. osd-netd takes its own from its id.
+    name: AuthName = "client.admin";
+    /// The keyring: the first of these files that exists.
+    keyring: Vec<String> = "";
+    /// What a daemon accepts: cephx, none or both. Without a keyring, none must be given for the
+    /// tools to serve an address other than loopback.
+    auth_service_required: Methods = "cephx";
+    /// A client with a keyring uses cephx, and only that, if this lists it.
+    auth_client_required: Methods = "cephx";
+    /// The same for a daemon that dials.
+    auth_cluster_required: Methods = "cephx";
+    /// The modes that a client asks a daemon for, best first.
+    ms_client_mode: Vec<Mode> = "crc secure";
+    /// The modes that a daemon allows its clients.
+    ms_service_mode: Vec<Mode> = "crc secure";
+    /// The modes between daemons.
+    ms_cluster_mode: Vec<Mode> = "crc secure";
+    /// The modes towards monitors.
+    ms_mon_client_mode: Vec<Mode> = "secure crc";
+    /// force compresses the frames between OSDs.
+    ms_osd_compress_mode: Forced = "none";
+    /// The algorithms for that, best first.
+    ms_osd_compression_algorithm: Vec<Algorithm> = "snappy";
+    /// The bytes of the shortest frame that is compressed.
+    ms_osd_compress_min_size: Number<0, { 4 * GIB }> = "1024";
+    /// Compress in secure mode too, though lengths can give secrets away.
+    ms_compress_secure: bool = "false";
+
+    /// The monitors: addresses or host names.
+    mon_host: String = "";
+    /// How long one monitor has to answer before the next is tried.
+    mon_client_hunt_interval: Duration = "3";
+    /// How long a monitor may be silent before it is left.
+    mon_client_ping_timeout: Duration = "30";
+    /// How long anything that needs the monitors waits for them. 0 means no limit.
+    client_mount_timeout: Patience = "300";
 
     /// How many msgr-worker threads there are.
     ms_async_op_threads: Number<1, 256> = "3";

@@ -3,7 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use crate::{EntityAddr, EntityType};
+use osd_net_msgr::auth::AuthName;
+use osd_net_msgr::wire::compression::Algorithm;
+
+use crate::{EntityAddr, EntityType, Mode};
 
 /// Parsing gives advice on failure. What `show` gives parses to the same value.
 pub(super) trait Value: Sized {
@@ -25,6 +28,13 @@ pub fn parse_size(text: &str) -> Option<u64> {
     digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
 }
 
+/// A number that may end in one of these units.
+fn scaled(text: &str, units: &[(&str, f64)]) -> Option<f64> {
+    let split = units.iter().find_map(|(unit, scale)| Some((text.strip_suffix(unit)?, *scale)));
+    let (number, scale) = split.unwrap_or((text, 1.0));
+    Some(number.parse::<f64>().ok()? * scale)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Number<const MIN: u64, const MAX: u64>(pub u64);
 
@@ -32,7 +42,12 @@ impl<const MIN: u64, const MAX: u64> Value for Number<MIN, MAX> {
     const PLACEHOLDER: &'static str = "N";
 
     fn parse(text: &str) -> Result<Self, String> {
-        let number = text.parse().ok().filter(|number| (MIN..=MAX).contains(number));
+        let with_unit = || {
+            scaled(text, &[("K", 1e3), ("M", 1e6), ("G", 1e9)])
+                .filter(|it| *it >= 0.0 && it.fract() == 0.0)
+        };
+        let number = text.parse().ok().or_else(|| Some(with_unit()? as u64));
+        let number = number.filter(|number| (MIN..=MAX).contains(number));
         number.map(Self).ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))
     }
 
@@ -62,7 +77,8 @@ impl Value for Duration {
     const PLACEHOLDER: &'static str = "SECONDS";
 
     fn parse(text: &str) -> Result<Self, String> {
-        let seconds = text.parse().ok().filter(|seconds| (0.001..=1e8).contains(seconds));
+        let seconds = scaled(text, &[("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)]);
+        let seconds = seconds.filter(|seconds| (0.001..=1e8).contains(seconds));
         seconds.map(Self::from_secs_f64).ok_or_else(|| "expected seconds, from 0.001 to 1e8".into())
     }
 
@@ -159,13 +175,114 @@ impl Value for EntityType {
     const PLACEHOLDER: &'static str = "TYPE";
 
     fn parse(text: &str) -> Result<Self, String> {
-        let known = [Self::MON, Self::MDS, Self::OSD, Self::CLIENT, Self::MGR];
-        let found = known.into_iter().find(|kind| kind.to_string() == text);
-        found.ok_or_else(|| "expected some of mon, mds, osd, client and mgr".into())
+        text.parse().map_err(str::to_owned)
     }
 
     fn show(&self) -> String {
         self.to_string()
+    }
+}
+
+impl Value for AuthName {
+    const PLACEHOLDER: &'static str = "NAME";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse().map_err(str::to_owned)
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+impl Value for Mode {
+    const PLACEHOLDER: &'static str = "MODE";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        [Self::Crc, Self::Secure]
+            .into_iter()
+            .find(|it| it.show() == text)
+            .ok_or_else(|| "expected crc, secure or both".into())
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+impl Value for Algorithm {
+    const PLACEHOLDER: &'static str = "ALGORITHM";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let found = Self::ALL.into_iter().find(|(_, name)| *name == text);
+        found.map(|(it, _)| it).ok_or_else(|| "expected some of snappy, zlib, zstd and lz4".into())
+    }
+
+    fn show(&self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+/// The methods of authentication that are allowed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Methods {
+    pub cephx: bool,
+    pub none: bool,
+}
+
+impl Value for Methods {
+    const PLACEHOLDER: &'static str = "cephx|none";
+
+    /// A slip here must not turn authentication off.
+    fn parse(text: &str) -> Result<Self, String> {
+        let names = Vec::<String>::parse(text)?;
+        let count = |wanted| names.iter().filter(|name| *name == wanted).count();
+        let is_sound = !names.is_empty() && count("cephx") + count("none") == names.len();
+        is_sound
+            .then(|| Self { cephx: count("cephx") > 0, none: count("none") > 0 })
+            .ok_or_else(|| "expected cephx, none or both".into())
+    }
+
+    fn show(&self) -> String {
+        [self.cephx.then_some("cephx"), self.none.then_some("none")]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(",")
+    }
+}
+
+/// A time for which 0 means no limit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Patience(pub Duration);
+
+impl Value for Patience {
+    const PLACEHOLDER: &'static str = Duration::PLACEHOLDER;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        Duration::parse(if text.parse() == Ok(0.0) { "1e8" } else { text }).map(Self)
+    }
+
+    fn show(&self) -> String {
+        self.0.show()
+    }
+}
+
+/// Ceph's word for whether compression is on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Forced(pub bool);
+
+impl Value for Forced {
+    const PLACEHOLDER: &'static str = "none|force";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        matches!(text, "none" | "force")
+            .then(|| Self(text == "force"))
+            .ok_or_else(|| "expected none or force".into())
+    }
+
+    fn show(&self) -> String {
+        if self.0 { "force" } else { "none" }.into()
     }
 }
 

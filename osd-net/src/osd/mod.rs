@@ -1,14 +1,16 @@
 //! Ceph's `MOSDOp` and `MOSDOpReply`: a client's operations on one object, and their results.
 
+mod caps;
 mod op;
+pub(crate) mod ping;
 mod reply;
 mod request;
 
-use std::time::{Duration, SystemTime};
+use osd_net_msgr::wire::codec::{Decode, Decoder, Encode, Encoder, Timestamp};
 
-use osd_net_msgr::wire::codec::{Decode, Decoder, Encode, Encoder};
-
+pub use self::caps::{Capabilities, UnknownCapability};
 pub use self::op::{Errno, Op, Stat};
+pub use self::ping::PingResponder;
 pub use self::reply::OsdOpReply;
 pub use self::request::OsdOp;
 use crate::{DecodeError, Message};
@@ -52,23 +54,6 @@ impl Decode for Group {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         let ((_version, pool), (seed, _preferred)): ((u8, _), (_, i32)) = input.get()?;
         Ok(Self { pool, seed })
-    }
-}
-
-/// Ceph's `utime_t`.
-struct Timestamp(SystemTime);
-
-impl Encode for Timestamp {
-    fn encode(&self, out: &mut Encoder) {
-        let since = self.0.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        out.put(since.as_secs() as u32).put(since.subsec_nanos());
-    }
-}
-
-impl Decode for Timestamp {
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        let (seconds, nanos): (u32, u32) = input.get()?;
-        Ok(Self(SystemTime::UNIX_EPOCH + Duration::new(seconds.into(), nanos)))
     }
 }
 

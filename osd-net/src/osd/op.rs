@@ -12,6 +12,7 @@ const STAT: u16 = 0x1202;
 const WRITE: u16 = 0x2201;
 const WRITE_FULL: u16 = 0x2202;
 const DELETE: u16 = 0x2205;
+const SET_ALLOC_HINT: u16 = 0x2223;
 /// The bit of a code that says that the operation changes the object.
 const MODE_WRITE: u16 = 0x2000;
 
@@ -84,6 +85,11 @@ impl Op {
     /// An [`Op::Read`].
     pub fn read(offset: u64, len: u64) -> Self {
         Self::Read { offset, len }
+    }
+
+    /// Whether it is only advice on how the object will be used, which a store may ignore.
+    pub fn is_hint(&self) -> bool {
+        matches!(self, Self::Other { code: SET_ALLOC_HINT, .. })
     }
 
     /// Whether it changes the object.
@@ -191,6 +197,10 @@ impl Stat {
 pub struct Errno(pub i32);
 
 impl Errno {
+    /// `EPERM`: the client's capabilities do not allow it.
+    pub const NOT_PERMITTED: Self = Self(1);
+    /// `EAGAIN`: the client is to send the request again.
+    pub const TRY_AGAIN: Self = Self(11);
     /// `ENOENT`: there is no such object.
     pub const NO_ENTRY: Self = Self(2);
     /// `EINVAL`: the request makes no sense.

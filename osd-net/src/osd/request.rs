@@ -104,6 +104,11 @@ impl OsdOp {
         self.tid
     }
 
+    /// The epoch of the client's OSD map.
+    pub fn epoch(&self) -> u32 {
+        self.epoch
+    }
+
     /// The object's pool.
     pub fn pool(&self) -> i64 {
         self.group.pool

@@ -8,18 +8,22 @@ mod session;
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use osd_net::osd::{OsdOp, OsdOpReply, Stat};
+use osd_net::cluster::OsdMap;
+use osd_net::osd::{Capabilities, Op, OsdOp, OsdOpReply, Stat};
 use osd_net::{AdminSocket, Config, EntityAddr, Message, Network, Payload};
+use osd_net_msgr::auth::Credentials;
 use osd_net_msgr::wire::FrameReader;
 use osd_net_msgr::wire::banner::Banner;
+use osd_net_msgr::wire::compression::Algorithm;
 use osd_net_msgr::wire::control::Control;
 use osd_net_msgr::wire::frame::{Preamble, Revision};
 
 pub use self::rdma::rdma_peer;
 pub use self::session::session;
+use crate::keys::{self, AES_KEY, AES256K_KEY};
 
 /// The input, taken a piece at a time. Past its end it gives zeros and empty pieces.
 struct Input<'a>(&'a [u8]);
@@ -54,10 +58,16 @@ pub fn frames(bytes: &[u8]) {
         assert_eq!(Control::decode(tag, &body).unwrap(), control);
     }
 
+    let _ = Algorithm::ALL[usize::from(tag % 4)].0.expand(&rest, &mut (1 << 20));
+
     let mut reader = FrameReader::default();
     reader.revision = if step % 2 == 0 { Revision::V20 } else { Revision::V21 };
-    reader
-        .feed(Preamble { tag, lengths: [(); 4].map(|()| input.word()) }.to_bytes().to_vec().into());
+    reader.feed(
+        Preamble { tag, lengths: [(); 4].map(|()| input.word()), compressed: false }
+            .to_bytes()
+            .to_vec()
+            .into(),
+    );
     for piece in input.0.chunks(step) {
         reader.feed(Bytes::copy_from_slice(piece));
         while let Ok(Some(_)) = reader.preamble()
@@ -83,7 +93,7 @@ pub fn osd_messages(bytes: &[u8]) {
     }
 }
 
-/// The input as a ceph.conf, and as the value of the option that its first byte picks.
+/// The input as a ceph.conf, as a keyring, and as the value of the option that its first byte picks.
 pub fn config_file(bytes: &[u8]) {
     thread_local!(static FILE: tempfile::NamedTempFile = tempfile::NamedTempFile::new_in("/dev/shm").unwrap());
     let mut input = Input(bytes);
@@ -93,8 +103,40 @@ pub fn config_file(bytes: &[u8]) {
     FILE.with(|file| {
         std::fs::write(file, [name.as_bytes(), b" = ", input.0].concat()).unwrap();
         let _ = config.read_file(file, "osd.0");
+        std::fs::write(file, [b"[client.admin]\nkey = ", input.0].concat()).unwrap();
+        osd_net::fuzzing::keyring(
+            &Config::new().with("keyring", file.path().to_str().unwrap()).unwrap(),
+        );
     });
     Config::new().set(name, &config.get(name).unwrap()).unwrap();
+}
+
+/// cephx under either type of key, and a sealed frame.
+pub fn sealed(bytes: &[u8]) {
+    static HOLDERS: LazyLock<[Arc<Credentials>; 2]> =
+        LazyLock::new(|| [AES_KEY, AES256K_KEY].map(keys::credentials));
+    let mut input = Input(bytes);
+    let (choice, outer) = (input.byte(), input.piece());
+    osd_net_msgr::auth::fuzzing::exchange(&HOLDERS[usize::from(choice % 2)], &outer, input.0)
+        .unwrap();
+    let lengths =
+        [(); 4].map(|()| if choice & 2 == 0 { input.byte().into() } else { input.word() });
+    let _ = osd_net_msgr::wire::read_sealed(
+        Preamble { tag: 17, lengths, compressed: choice & 4 != 0 },
+        input.0,
+    );
+}
+
+/// What monitors and other OSDs send, and a capability string.
+pub fn cluster_messages(bytes: &[u8]) {
+    let mut input = Input(bytes);
+    let (kind, rest) =
+        ([4, 18, 41, 51, 70][usize::from(input.byte() % 5)], Bytes::copy_from_slice(input.0));
+    osd_net::fuzzing::daemon_message(Message::new(kind).with_front(rest.clone()));
+    let _ = OsdMap::decode(&rest);
+    if let Ok(capabilities) = String::from_utf8_lossy(&rest).parse::<Capabilities>() {
+        capabilities.allow(&OsdOp::new(1, "object", Op::Stat), Some("pool"));
+    }
 }
 
 /// Whatever is asked, the answer is JSON.

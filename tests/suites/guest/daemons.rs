@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use osd_net_tests::cluster::Cluster;
 use osd_net_tests::daemon::{Daemon, bench};
-use osd_net_tests::lab::{ceph_client, ceph_server};
+use osd_net_tests::keys::{AES_KEY, keyring};
+use osd_net_tests::lab::{ceph_client, ceph_server, succeed};
 use osd_net_tests::wait::until;
 use serde_json::Value;
 
@@ -82,6 +84,38 @@ pub async fn bench_osd_finds_out_that_ceph_s_server_is_on_rdma() {
     let (_server, addr) = ceph_server("rdma", RXE0);
     for workload in ["--ops 1000", "--ops 20 --size 1M --depth 4"] {
         assert_eq!(bench(&format!("{RDMA} --addr {addr} {workload}"))["transport"], "rdma-ceph");
+    }
+}
+
+pub async fn secure_mode_verifies_over_rdma_with_bulk_transfers() {
+    let file = keyring(&[["osd.0", AES_KEY, ""], ["client.admin", AES_KEY, "allow *"]]);
+    let secure = format!("{RDMA} --keyring {} --ms-client-mode secure", file.path().display());
+    let daemon = Daemon::start(&format!("{secure} --public-addr {RXE0}"));
+    let report = daemon.bench(&format!("{secure} --verify --size 1M --depth 2 --ops 6"));
+    assert_eq!([&report["transport"], &report["mode"]], ["rdma", "secure"]);
+    assert!(device(&daemon)["counters"]["reads"].as_u64().unwrap() >= 6);
+}
+
+pub async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
+    let lines = [
+        "ms type = async+rdma",
+        "ms async rdma device name = rxe0",
+        "ms async rdma gid idx = 1",
+        "ms async rdma local gid = 0000:0000:0000:0000:0000:ffff:c000:0201",
+        "ms async rdma roce ver = 2",
+        "ms async rdma receive buffers = 512",
+        "ms async rdma receive queue len = 256",
+        "ms async rdma send buffers = 256",
+        "ms async rdma polling us = 0",
+    ];
+    let cluster = Cluster::start_on(RXE0, "16", &lines);
+    // It returns once the pool serves.
+    succeed(&mut cluster.rados("-p bench put object /etc/passwd"));
+    for mode in ["crc", "secure"] {
+        let report = cluster.bench(&format!(
+            "--osd 0 --pool bench --verify --depth 4 --size 64K --ops 20 --ms-client-mode {mode}"
+        ));
+        assert_eq!([&report["transport"], &report["mode"]], ["rdma-ceph", mode]);
     }
 }
 

@@ -57,6 +57,8 @@ fn main() -> ExitCode {
         daemons::ceph_s_tool_shows_one_poller_beside_the_workers,
         daemons::one_port_serves_ceph_over_rdma_and_both_stacks_of_ours_at_once,
         daemons::bench_osd_finds_out_that_ceph_s_server_is_on_rdma,
+        daemons::secure_mode_verifies_over_rdma_with_bulk_transfers,
+        daemons::bench_osd_verifies_an_osd_of_a_cluster_on_rdma,
         daemons::three_hundred_connections_fit_the_default_budget,
         daemons::an_unprivileged_daemon_works_with_8_mib_of_memlock,
         daemons::too_little_memlock_names_the_fix,

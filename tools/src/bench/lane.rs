@@ -7,15 +7,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply};
+use osd_net::osd::{Errno, Op, OsdOpReply};
 use osd_net::{Connection, Event, Handler, Message, Payload};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::tally::Tally;
+use super::target::Object;
 use super::{Operation, Workload};
-
-const POOL: i64 = 1;
 
 /// Each write is a window into one random buffer, at one of so many offsets.
 pub const VARIANTS: usize = 4096;
@@ -65,7 +64,7 @@ struct State {
 }
 
 struct Slot {
-    object: Bytes,
+    object: Object,
     /// Which variant was written last.
     holds: Option<usize>,
     flight: Option<Flight>,
@@ -88,16 +87,17 @@ enum Step {
 }
 
 impl Lane {
-    pub fn new(workload: Workload, prefix: &str, done: Arc<Notify>) -> Self {
-        let slot = |n| Slot { object: format!("{prefix}.{n}").into(), holds: None, flight: None };
+    /// An OSD takes an id that it has seen from a client for a repeat, so each lane has its own.
+    pub fn new(workload: Workload, number: u32, objects: Vec<Object>, done: Arc<Notify>) -> Self {
+        let slot = |object| Slot { object, holds: None, flight: None };
         let state = State {
             phase: Phase::Fill,
             started: 0,
             exhausted: true,
-            slots: (0..workload.depth).map(slot).collect(),
+            slots: objects.into_iter().map(slot).collect(),
             idle: (0..workload.depth as usize).collect(),
             content: Bytes::new(),
-            serial: 0,
+            serial: u64::from(number) << 32,
             rng: fastrand::Rng::new(),
             last_heard: Instant::now(),
             failed: false,
@@ -205,7 +205,7 @@ impl Lane {
         state.serial += 1;
         let tid = state.serial << SLOT_BITS | at as u64;
         slot.flight = Some(Flight { tid, step, due });
-        let request = OsdOp::new(POOL, slot.object.clone(), op).with_tid(tid);
+        let request = slot.object.request(op).with_tid(tid);
         if let Err(error) = connection.try_send(request.encode()) {
             self.give_up(state, error);
         }
@@ -244,6 +244,9 @@ impl Lane {
             }
             (_, Err(Errno::NO_SPACE)) => {
                 return Err("the store is full: raise the daemon's --store-size".into());
+            }
+            (_, Err(Errno::NOT_PERMITTED)) => {
+                return Err("the OSD does not permit it: check this key's capabilities".into());
             }
             (_, Err(errno)) => return Err(format!("the OSD answered: {errno}")),
             (_, Ok(data)) => data,

@@ -45,7 +45,13 @@ impl LocalDaemon {
         command.args(args.store.iter().map(|store| format!("--store={store}")));
         command.args(args.dispatch.iter().map(|dispatch| format!("--dispatch={dispatch}")));
         command.args(options.file.iter().flat_map(|file| ["-c".as_ref(), file.as_os_str()]));
-        command.args(options.flags.iter().map(|(name, value)| format!("--{name}={value}")));
+        command.args(
+            options
+                .flags
+                .iter()
+                .filter(|(name, _)| *name != "name")
+                .map(|(name, value)| format!("--{name}={value}")),
+        );
         // In its own group, so that it outlives a Ctrl-C for long enough to be cleaned up.
         command.process_group(0).kill_on_drop(true).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child =

@@ -5,6 +5,7 @@ mod local;
 mod report;
 mod run;
 mod tally;
+mod target;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -15,12 +16,13 @@ use clap::{Parser, ValueEnum};
 use osd_net::EntityAddr;
 
 use self::local::LocalDaemon;
+use self::target::Aim;
 use crate::cli::{self, Options, Usage};
 
 /// The largest object that an OSD takes by default.
 const LARGEST_SIZE: u64 = 128 << 20;
 
-/// Measures an OSD with real object operations. With no --addr it starts a local osd-netd and
+/// Measures an OSD with real object operations. With no --addr or --osd it starts a local osd-netd and
 /// measures that. It works on objects of its own, and removes them afterwards.
 #[derive(Parser)]
 #[command(name = "bench-osd", version)]
@@ -28,6 +30,12 @@ struct Args {
     /// An osd-netd or a ceph_perf_msgr_server
     #[arg(long)]
     addr: Option<EntityAddr>,
+    /// One OSD of the Ceph cluster that -c names
+    #[arg(long, value_name = "ID", requires = "pool", conflicts_with_all = ["addr", "store", "dispatch", "dump_threads"])]
+    osd: Option<u32>,
+    /// The pool to use there
+    #[arg(long, value_name = "NAME", requires = "osd")]
+    pool: Option<String>,
     #[command(flatten)]
     workload: Workload,
     /// Print one JSON object
@@ -116,11 +124,12 @@ async fn measure(args: Args, options: Options) -> anyhow::Result<()> {
     cli::raise_file_limit();
     let stop = cli::stop_signal()?;
 
-    let (addr, daemon) = match args.addr {
-        Some(addr) => (addr, None),
-        None => LocalDaemon::start(&args, &options).await.map(|it| (it.addr, Some(it)))?,
+    let (aim, daemon) = match (args.addr, args.osd.zip(args.pool.clone())) {
+        (Some(addr), _) => (Aim::Addr(addr), None),
+        (_, Some((id, pool))) => (Aim::Osd { id, pool }, None),
+        _ => LocalDaemon::start(&args, &options).await.map(|it| (Aim::Addr(it.addr), Some(it)))?,
     };
-    let report = run::run(config, addr, args.workload, stop).await?;
+    let report = run::run(config, aim, args.workload, stop).await?;
 
     let mut out = std::io::stdout();
     if args.json {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use osd_net::{EntityAddr, Transport};
+use osd_net::{EntityAddr, Mode, Transport};
 use serde::Serialize;
 
 use super::tally::Tally;
@@ -33,7 +33,7 @@ pub struct Report {
     latency_us: Latencies,
     transport: String,
     fallback_reason: Option<String>,
-    mode: &'static str,
+    mode: String,
 }
 
 #[derive(Serialize)]
@@ -50,7 +50,7 @@ impl Report {
         addr: EntityAddr,
         tally: Tally,
         (start, cpu): (Instant, Duration),
-        (transport, fallback_reason): (Transport, Option<String>),
+        (transport, mode, fallback_reason): (Transport, Mode, Option<String>),
     ) -> Self {
         let ops = tally.latencies.len();
         let seconds = tally.last_success.map_or(0.0, |last| (last - start).as_secs_f64());
@@ -76,7 +76,7 @@ impl Report {
             latency_us: Latencies { p50, p99, p999, max },
             transport: transport.to_string(),
             fallback_reason,
-            mode: "crc",
+            mode: mode.to_string(),
         }
     }
 }

@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
-use osd_net::{Config, Connection, EntityAddr, EntityName, EntityType, Messenger, Network};
+use osd_net::{Config, Connection, EntityType, Messenger, Network};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
 
 use super::lane::{Lane, Phase, Schedule, VARIANTS};
 use super::report::Report;
 use super::tally::Tally;
+use super::target::{Aim, Target};
 use super::{Operation, Workload};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -39,7 +40,7 @@ struct Run<'a> {
 
 pub async fn run(
     mut config: Config,
-    addr: EntityAddr,
+    aim: Aim,
     workload: Workload,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<Report> {
@@ -48,8 +49,9 @@ pub async fn run(
     config.set("ms_send_queue_bytes", &(2 * in_flight).clamp(64 << 20, 1 << 40).to_string())?;
     let (network, done) = (Network::new(&config)?, Arc::new(Notify::new()));
     let mut stop = pin!(stop);
-    let clients = tokio::select! {
-        clients = connect(&network, addr, workload, &done) => clients?,
+    // The target is kept, since its monitor client renews our tickets.
+    let (target, clients) = tokio::select! {
+        connected = connect(&network, aim, workload, &done) => connected?,
         () = &mut stop => anyhow::bail!("interrupted"),
     };
     let mut content = clients[0].connection.buffer(workload.size + VARIANTS);
@@ -78,7 +80,8 @@ pub async fn run(
     // If even one has fallen back, the figures are not those of RDMA.
     let slowest =
         connections.iter().find(|it| it.fallback_reason().is_some()).unwrap_or(&connections[0]);
-    let (transport, fallback) = (slowest.transport(), slowest.fallback_reason());
+    let (transport, mode, fallback) =
+        (slowest.transport(), slowest.mode(), slowest.fallback_reason());
     if let Some(reason) = &fallback {
         note(format_args!("bench-osd: measured TCP, not RDMA: {reason}"));
     }
@@ -89,25 +92,29 @@ pub async fn run(
     for client in &run.clients {
         client.messenger.shutdown().await;
     }
-    Ok(Report::new(&workload, addr, tally, (start, cpu), (transport, fallback)))
+    Ok(Report::new(&workload, target.addr, tally, (start, cpu), (transport, mode, fallback)))
 }
 
 async fn connect(
     network: &Network,
-    addr: EntityAddr,
+    aim: Aim,
     workload: Workload,
     done: &Arc<Notify>,
-) -> anyhow::Result<Vec<Client>> {
-    let (mut clients, run_id) = (Vec::new(), fastrand::u32(..));
+) -> anyhow::Result<(Target, Vec<Client>)> {
+    let (mut clients, mut target) = (Vec::new(), Target::find(network, aim).await?);
+    let addr = target.addr;
     for n in 0..workload.connections {
-        let lane = Arc::new(Lane::new(workload, &format!("bench.{run_id:08x}.{n}"), done.clone()));
-        let name = EntityName::client(i64::from(run_id) << 16 | i64::from(n));
-        let messenger = network.messenger(name).build(lane.clone());
+        let mut objects = Vec::new();
+        for _ in 0..workload.depth {
+            objects.push(target.object().await?);
+        }
+        let lane = Arc::new(Lane::new(workload, n, objects, done.clone()));
+        let messenger = network.messenger(target.name).build(lane.clone());
         let connection = messenger.connect(EntityType::OSD, addr).await;
         let connection = connection.with_context(|| format!("cannot connect to {addr}"))?;
         clients.push(Client { messenger, connection, lane });
     }
-    Ok(clients)
+    Ok((target, clients))
 }
 
 /// A lane's share of the operations. At a fixed rate the lanes take turns.

@@ -42,6 +42,7 @@ impl Store {
     pub fn perform(&self, request: &OsdOp, op: &Op) -> Result<Payload, Errno> {
         match self {
             _ if request.snapshot().is_some() => Err(Errno::NOT_SUPPORTED),
+            _ if op.is_hint() => Ok(Payload::new()),
             Self::Memory(memory) => memory.perform(request, op),
             Self::Null => match op {
                 Op::Write { .. } | Op::WriteFull { .. } | Op::Delete => Ok(Payload::new()),

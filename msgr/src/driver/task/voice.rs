@@ -45,6 +45,10 @@ impl Voice {
             }
             Event::Interrupted(error) if !self.note_interruption(error) => return,
             Event::Interrupted(_) => {}
+            // Only the side that asked for a session can see it end before it began, and is told why.
+            Event::Closed(reason) if self.connection.peer_name().is_none() => {
+                _ = self.hub.count(reason)
+            }
             Event::Closed(reason) => self.hub.report(self.peer(), reason),
         }
         self.call(|handler, connection| handler.event(connection, event));

@@ -1,0 +1,148 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::authorizer::Authorizer;
+use super::key::Usage;
+use super::monitor::Login;
+use super::ticket::{Blob, Grant, Ticket};
+use super::{AuthName, Key, Keyring, Principal, Prover, refused};
+use crate::wire::codec::Decoder;
+use crate::{EntityType, Error};
+
+/// The ticket for the monitors' own authentication service.
+pub(super) const AUTH_SERVICE: u32 = 0x20;
+
+/// A ticket that its holder sealed is for one handshake. This allows for the clocks to differ.
+const OWN_TICKET_LIFETIME: Duration = Duration::from_secs(3600);
+
+/// One entity's key, and all that it has been given on the strength of it.
+pub struct Credentials {
+    pub(super) name: AuthName,
+    pub(super) key: Key,
+    keyring: Keyring,
+    pub(super) issued: Mutex<Issued>,
+}
+
+/// What has come from the monitors.
+#[derive(Default)]
+pub(super) struct Issued {
+    /// Once this is set, only the monitors' tickets are shown or believed.
+    pub from_monitors_only: bool,
+    pub global_id: u64,
+    pub tickets: BTreeMap<u32, Ticket>,
+    pub service_keys: BTreeMap<u64, Key>,
+}
+
+impl Credentials {
+    /// `None` if the keyring has no key for `name`.
+    pub fn new(name: AuthName, keyring: Keyring) -> Option<Arc<Self>> {
+        let key = keyring.find(|it| *it == name)?.1.clone();
+        Some(Arc::new(Self { name, key, keyring, issued: Mutex::default() }))
+    }
+
+    /// From now on the keyring vouches for nobody: the monitors do.
+    pub fn defer_to_monitors(&self) {
+        self.issued.lock().from_monitors_only = true;
+    }
+
+    /// The number that the monitors gave this process, or 0.
+    pub fn global_id(&self) -> u64 {
+        self.issued.lock().global_id
+    }
+
+    /// When to log in to a monitor again: a third of the way through the shortest ticket.
+    pub fn renew_at(&self) -> Option<Instant> {
+        self.issued.lock().tickets.values().map(|it| it.received + it.validity / 3).min()
+    }
+
+    /// Begins an exchange with a peer, and gives its first word.
+    pub(crate) fn prove_to(
+        self: &Arc<Self>,
+        peer: EntityType,
+    ) -> Result<(Box<dyn Prover>, Bytes), Error> {
+        if peer == EntityType::MON {
+            return Ok(Login::begin(self.clone()));
+        }
+        let issued = self.issued.lock();
+        let ticket = match issued.tickets.get(&peer.code().into()) {
+            Some(ticket) => ticket.clone(),
+            None if !issued.from_monitors_only => {
+                self.own_ticket(SystemTime::now() + OWN_TICKET_LIFETIME)?
+            }
+            None => {
+                return Err(refused(format!(
+                    "the monitors gave {} no ticket for {peer}: check its caps",
+                    self.name
+                )));
+            }
+        };
+        Authorizer::begin(ticket, issued.global_id, peer)
+    }
+
+    pub(super) fn own_ticket(&self, expires: SystemTime) -> Result<Ticket, Error> {
+        let principal = Principal { name: self.name.clone(), global_id: 0, caps: String::new() };
+        let grant = Grant { principal, expires, session_key: self.key.fresh()? };
+        let sealed = self.key.seal(Usage::TicketInfo, |out| _ = out.put(&grant))?;
+        let blob = Blob { secret_id: own_secret_id(&self.name), sealed };
+        Ok(Ticket {
+            blob,
+            session_key: grant.session_key,
+            received: Instant::now(),
+            validity: OWN_TICKET_LIFETIME,
+        })
+    }
+
+    /// Opens a ticket that a peer shows to this `service`.
+    pub(super) fn open_ticket(&self, blob: &Blob, service: EntityType) -> Result<Grant, Error> {
+        let open = |key: &Key, why: String| -> Result<Grant, Error> {
+            let plain = key.open(Usage::TicketInfo, &blob.sealed).ok_or_else(|| refused(why))?;
+            Ok(Decoder::new(&plain).get()?)
+        };
+        let issued = self.issued.lock();
+        let grant = if issued.from_monitors_only {
+            let stale = || {
+                refused("its ticket is under a service key that we do not have: check the clocks")
+            };
+            open(
+                issued.service_keys.get(&blob.secret_id).ok_or_else(stale)?,
+                "its ticket is from another cluster".into(),
+            )?
+        } else {
+            let found = self.keyring.find(|name| own_secret_id(name) == blob.secret_id);
+            let (entry, key) = found.ok_or_else(|| refused("its name is not in our keyring"))?;
+            let grant =
+                open(key, format!("its key for {} is not the one in our keyring", entry.name))?;
+            // It sealed the ticket itself, so only our keyring says who it is and what it may do.
+            let principal = Principal {
+                name: entry.name.clone(),
+                global_id: 0,
+                caps: entry.caps_with(service).into(),
+            };
+            Grant { principal, ..grant }
+        };
+        if grant.expires < SystemTime::now() {
+            return Err(refused(format!(
+                "the ticket of {} has expired: check the clocks",
+                grant.principal.name
+            )));
+        }
+        Ok(grant)
+    }
+}
+
+/// Names the key that an entity seals its own tickets with. The monitors count theirs from 1.
+fn own_secret_id(name: &AuthName) -> u64 {
+    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, name.to_string().as_bytes());
+    u64::from_le_bytes(std::array::from_fn(|n| digest.as_ref()[n])) | 1 << 63
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Credentials({})", self.name)
+    }
+}

@@ -1,0 +1,143 @@
+use std::fmt;
+
+use aws_lc_rs::cipher::{
+    AES_128, DecryptionContext, EncryptionContext, PaddedBlockDecryptingKey,
+    PaddedBlockEncryptingKey, UnboundCipherKey,
+};
+use aws_lc_rs::error::Unspecified;
+use aws_lc_rs::hmac;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use zeroize::Zeroizing;
+
+use super::{aes256k, random, refused};
+use crate::Error;
+use crate::wire::codec::{Decode, DecodeError, Decoder, Encode, Encoder};
+
+const AES: u16 = 1;
+const AES256K: u16 = 2;
+
+const AES_IV: [u8; 16] = *b"cephsageyudagreg";
+
+/// Begins everything that is sealed, so that a wrong key shows.
+const MAGIC: u64 = 0xff00_9cad_8826_aa55;
+
+/// What is being sealed. An aes256k key derives another key for each; an AES key ignores it.
+#[derive(Clone, Copy)]
+pub(super) enum Usage {
+    ConnectionSecret = 0x03,
+    SessionKey = 0x04,
+    TicketBlob = 0x05,
+    Authorize = 0x10,
+    Challenge = 0x11,
+    AuthorizeReply = 0x12,
+    RotatingKeys = 0x20,
+    TicketInfo = 0x30,
+}
+
+/// A secret key of either of Ceph's types. It is zeroed on drop, and never shown.
+#[derive(Clone)]
+pub struct Key {
+    kind: u16,
+    secret: Zeroizing<Vec<u8>>,
+}
+
+impl Key {
+    /// Reads a key as a keyring has it.
+    pub fn from_base64(text: &str) -> Result<Self, DecodeError> {
+        let bytes =
+            BASE64_STANDARD.decode(text).map_err(|_| DecodeError::Invalid("it is not base64"))?;
+        Decoder::new(&wiped(bytes)).get()
+    }
+
+    /// A new key of this one's type.
+    pub(super) fn fresh(&self) -> Result<Self, Error> {
+        let len = if self.kind == AES { 16 } else { 32 };
+        Ok(Self {
+            kind: self.kind,
+            secret: Zeroizing::new(Zeroizing::new(random::<32>()?)[..len].to_vec()),
+        })
+    }
+
+    /// Encrypts the encoding that `body` makes.
+    pub(super) fn seal(
+        &self,
+        usage: Usage,
+        body: impl FnOnce(&mut Encoder),
+    ) -> Result<Bytes, Error> {
+        // Room enough that growing leaves no copy behind.
+        let mut plain = Encoder::with_capacity(1024);
+        body(plain.put(1u8).put(MAGIC));
+        let mut plain = Zeroizing::new(Vec::from(plain.finish()));
+        let sealed = match self.kind {
+            AES => self.aes().and_then(PaddedBlockEncryptingKey::cbc_pkcs7).and_then(|key| {
+                key.less_safe_encrypt(&mut *plain, EncryptionContext::Iv128(AES_IV.into()))?;
+                Ok(plain.to_vec())
+            }),
+            _ => aes256k::encrypt(&self.secret, usage as u32, random()?, &plain),
+        };
+        sealed.map(Bytes::from).map_err(|_| refused("a key cannot be used to encrypt"))
+    }
+
+    /// Decrypts, or gives `None` if this is not the key.
+    pub(super) fn open(&self, usage: Usage, sealed: &[u8]) -> Option<Bytes> {
+        let plain = match self.kind {
+            AES => {
+                let key = self.aes().and_then(PaddedBlockDecryptingKey::cbc_pkcs7).ok()?;
+                let mut text = Zeroizing::new(sealed.to_vec());
+                key.decrypt(&mut text, DecryptionContext::Iv128(AES_IV.into())).ok()?.to_vec()
+            }
+            _ => aes256k::decrypt(&self.secret, usage as u32, sealed).ok()?,
+        };
+        let plain = wiped(plain);
+        matches!(Decoder::new(&plain).get(), Ok((1u8, MAGIC))).then(|| plain.slice(9..))
+    }
+
+    pub(crate) fn sign(&self, bytes: &[u8]) -> [u8; 32] {
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.secret), bytes);
+        std::array::from_fn(|n| tag.as_ref()[n])
+    }
+
+    /// Shows a monitor that we have this key.
+    pub(super) fn answer_challenge(&self, theirs: u64, ours: u64) -> Result<u64, Error> {
+        let digest = match self.kind {
+            AES => Encoder::default()
+                .put(self.seal(Usage::SessionKey, |out| _ = out.put((theirs, ours)))?)
+                .finish(),
+            _ => self.sign(&Encoder::default().put((theirs, ours)).finish()).to_vec().into(),
+        };
+        Ok(digest.as_chunks().0.iter().fold(0, |sum, word| sum ^ u64::from_le_bytes(*word)))
+    }
+
+    fn aes(&self) -> Result<UnboundCipherKey, Unspecified> {
+        UnboundCipherKey::new(&AES_128, &self.secret[..16])
+    }
+}
+
+fn wiped(bytes: Vec<u8>) -> Bytes {
+    Bytes::from_owner(Zeroizing::new(bytes))
+}
+
+impl Encode for Key {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(self.kind).put(0u64).put(self.secret.len() as u16).raw(&self.secret);
+    }
+}
+
+impl Decode for Key {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        let (kind, (_created, len)): (u16, (u64, u16)) = input.get()?;
+        match (kind, len) {
+            (AES, 16..) | (AES256K, 32..) => {
+                Ok(Self { kind, secret: Zeroizing::new(input.raw(len.into())?.to_vec()) })
+            }
+            _ => Err(DecodeError::Invalid("it is no key of type aes or aes256k")),
+        }
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key")
+    }
+}

@@ -1,0 +1,138 @@
+//! The exchanges with a monitor: logging in, and fetching a service's rotating keys.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use zeroize::Zeroizing;
+
+use super::credentials::AUTH_SERVICE;
+use super::key::Usage;
+use super::ticket::Ticket;
+use super::{Credentials, Key, Proof, Prover, random, refused};
+use crate::wire::codec::{Decoder, Encoder};
+use crate::{EntityType, Error};
+
+const AUTH_MODE_MONITOR: u8 = 10;
+const GET_AUTH_SESSION_KEY: u16 = 0x0100;
+const GET_ROTATING_KEYS: u16 = 0x0400;
+
+/// Proves our key, and gets all tickets anew. Showing the old one keeps our global id.
+pub(super) struct Login(Arc<Credentials>);
+
+impl Login {
+    pub fn begin(credentials: Arc<Credentials>) -> (Box<dyn Prover>, Bytes) {
+        let mut issued = credentials.issued.lock();
+        // The id goes with its ticket, so after a long outage we must ask for a new one.
+        let is_valid = |ticket: &Ticket| ticket.received.elapsed() < ticket.validity;
+        issued.tickets.retain(|service, ticket| *service != AUTH_SERVICE || is_valid(ticket));
+        let id = if issued.tickets.contains_key(&AUTH_SERVICE) { issued.global_id } else { 0 };
+        let first =
+            Encoder::default().put(AUTH_MODE_MONITOR).put(&credentials.name).put(id).finish();
+        drop(issued);
+        (Box::new(Self(credentials)), first)
+    }
+}
+
+impl Prover for Login {
+    fn answer(&mut self, challenge: &Bytes) -> Result<Bytes, Error> {
+        let ((_version, theirs), ours): ((u8, u64), _) =
+            (Decoder::new(challenge).get()?, u64::from_le_bytes(random()?));
+        let old = self.0.issued.lock().tickets.get(&AUTH_SERVICE).map(|it| it.blob.clone());
+        let wanted = AUTH_SERVICE | u32::from(EntityType::MON.code() | EntityType::OSD.code());
+        let mut answer = Encoder::default();
+        answer
+            .put(GET_AUTH_SESSION_KEY)
+            .put(3u8)
+            .put(ours)
+            .put(self.0.key.answer_challenge(theirs, ours)?);
+        Ok(answer.put(old.unwrap_or_default()).put(wanted).finish())
+    }
+
+    fn finish(&mut self, global_id: u64, last_word: &Bytes) -> Result<Proof, Error> {
+        let mut input = reply_body(last_word, GET_AUTH_SESSION_KEY)?;
+        let mut tickets = self.0.issued.lock().tickets.clone();
+        let session_key =
+            take_tickets(&mut input, &self.0.key, &mut tickets)?.filter(|_| global_id != 0);
+        let session_key =
+            session_key.ok_or_else(|| refused("the monitor gave no ticket or no id"))?;
+
+        let (sealed_secret, others): (Bytes, Bytes) = input.get()?;
+        let mut secret = Zeroizing::default();
+        if !sealed_secret.is_empty() {
+            let plain =
+                open(&session_key, Usage::ConnectionSecret, Decoder::new(&sealed_secret).blob()?)?;
+            *secret = Decoder::new(&plain).blob()?.to_vec();
+        }
+        if !others.is_empty() {
+            take_tickets(&mut Decoder::new(&others), &session_key, &mut tickets)?;
+        }
+        let credentials = self.0.clone();
+        let commit = move || {
+            let mut issued = credentials.issued.lock();
+            (issued.global_id, issued.tickets) = (global_id, tickets);
+        };
+        Ok(Proof { session_key, secret, commit: Some(Box::new(commit)) })
+    }
+}
+
+impl Credentials {
+    /// The payload of an `MAuth` that asks for our service's rotating keys.
+    pub fn service_keys_request() -> Bytes {
+        Encoder::default().put(GET_ROTATING_KEYS).finish()
+    }
+
+    /// Takes the payload of the `MAuthReply`.
+    pub fn take_service_keys(&self, reply: &Bytes) -> Result<(), Error> {
+        let plain =
+            open(&self.key, Usage::RotatingKeys, reply_body(reply, GET_ROTATING_KEYS)?.blob()?)?;
+        // Each has an id, a version, the key and its expiry. The monitors drop the old ones.
+        type Rotating = (u64, (u8, (Key, u64)));
+        let (_version, keys): (u8, Vec<Rotating>) = Decoder::new(&plain).get()?;
+        self.issued.lock().service_keys =
+            keys.into_iter().map(|(id, (_, (key, _)))| (id, key)).collect();
+        Ok(())
+    }
+}
+
+fn reply_body(reply: &Bytes, request: u16) -> Result<Decoder<'_>, Error> {
+    let mut input = Decoder::new(reply);
+    match input.get::<(u16, i32)>()? {
+        (answered, 0i32) if answered == request => Ok(input),
+        (_, status) => Err(refused(format!("the monitor answered with status {status}"))),
+    }
+}
+
+fn open(key: &Key, usage: Usage, sealed: &[u8]) -> Result<Bytes, Error> {
+    key.open(usage, sealed)
+        .ok_or_else(|| refused("the monitor's answer is not sealed with our key"))
+}
+
+/// Stores a list of tickets. Gives the session key of the one for the monitors' own service.
+fn take_tickets(
+    input: &mut Decoder<'_>,
+    key: &Key,
+    tickets: &mut BTreeMap<u32, Ticket>,
+) -> Result<Option<Key>, Error> {
+    let mut auth_key = None;
+    for _ in 0..input.get::<(u8, u32)>()?.1 {
+        let (service, _version): (u32, u8) = input.get()?;
+        let plain = open(key, Usage::SessionKey, input.blob()?)?;
+        let ((_, session_key), (seconds, nanos)): ((u8, Key), (u32, u32)) =
+            Decoder::new(&plain).get()?;
+        let blob: Bytes = match (input.get::<bool>()?, tickets.get(&service)) {
+            (false, _) => input.get()?,
+            (true, Some(old)) => {
+                Decoder::new(&open(&old.session_key, Usage::TicketBlob, input.blob()?)?).get()?
+            }
+            (true, None) => return Err(refused("a ticket is sealed with a key that we never had")),
+        };
+        if service == AUTH_SERVICE {
+            auth_key = Some(session_key.clone());
+        }
+        let (blob, validity) = (Decoder::new(&blob).get()?, Duration::new(seconds.into(), nanos));
+        tickets.insert(service, Ticket { blob, session_key, received: Instant::now(), validity });
+    }
+    Ok(auth_key)
+}

@@ -1,0 +1,186 @@
+//! The frames of authentication: which method, which mode, and the rounds of cephx.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Link, Local};
+use crate::auth::{Proof, Prover, Verifier};
+use crate::wire::codec::Encoder;
+use crate::wire::control::Control;
+use crate::wire::frame::Revision;
+use crate::{EntityType, Error, Mode};
+
+const NONE: u32 = 1;
+const CEPHX: u32 = 2;
+const EACCES: i32 = 13;
+const EOPNOTSUPP: i32 = 95;
+
+pub(super) enum Authentication {
+    /// With no prover the method is "none".
+    Dialer(Option<Box<dyn Prover>>),
+    AwaitingRequest,
+    Verifying(Verifier, Mode),
+}
+
+pub(super) struct Outcome {
+    pub mode: Mode,
+    pub proof: Option<Proof>,
+}
+
+impl Authentication {
+    pub fn accept() -> Self {
+        Self::AwaitingRequest
+    }
+
+    pub fn dial(link: &mut Link, local: &Local) -> Result<Self, Error> {
+        let (prover, method, payload) = match &local.settings.auth.dial_with {
+            Some(credentials) => {
+                credentials.prove_to(link.peer_type).map(|(it, first)| (Some(it), CEPHX, first))?
+            }
+            None => (None, NONE, introduction(local, link.peer_type)),
+        };
+        let modes = modes(link, local, method);
+        if modes.is_empty() {
+            return Err(Error::Auth("secure mode needs a keyring, and a peer with msgr2.1".into()));
+        }
+        link.send(Control::AuthRequest { method, modes, payload });
+        Ok(Self::Dialer(prover))
+    }
+
+    pub fn hear(
+        &mut self,
+        frame: Control,
+        link: &mut Link,
+        local: &Local,
+    ) -> Result<Option<Outcome>, Error> {
+        match (&mut *self, frame) {
+            (Self::Dialer(Some(prover)), Control::AuthReplyMore { payload }) => {
+                link.send(Control::AuthRequestMore { payload: prover.answer(&payload)? });
+                Ok(None)
+            }
+            (Self::Dialer(prover), Control::AuthDone { global_id, mode, payload }) => {
+                let offered =
+                    modes(link, local, if prover.is_some() { CEPHX } else { NONE }).contains(&mode);
+                let mode = Mode::from_code(mode).filter(|_| offered);
+                let mode = mode.ok_or_else(|| {
+                    Error::protocol("the peer chose a mode that we did not offer")
+                })?;
+                let proof = prover.as_mut().map(|it| it.finish(global_id, &payload)).transpose()?;
+                Ok(Some(Outcome { mode, proof }))
+            }
+            (Self::Dialer(_), Control::AuthBadMethod { method, result, methods, .. }) => {
+                Err(Error::Auth(explain(method, result, &methods).into()))
+            }
+            (Self::AwaitingRequest, Control::AuthRequest { method, modes: wanted, payload }) => {
+                let ours = if methods(local).contains(&method) {
+                    modes(link, local, method)
+                } else {
+                    Vec::new()
+                };
+                match wanted
+                    .into_iter()
+                    .filter(|mode| ours.contains(mode))
+                    .find_map(Mode::from_code)
+                {
+                    // A Ceph client tries its next method, so the link stays.
+                    None => {
+                        refuse(method, EOPNOTSUPP, link, local);
+                        Ok(None)
+                    }
+                    Some(mode) if method == NONE => {
+                        link.send(Control::AuthDone {
+                            global_id: 0,
+                            mode: mode.code(),
+                            payload: Bytes::new(),
+                        });
+                        Ok(Some(Outcome { mode, proof: None }))
+                    }
+                    Some(mode) => {
+                        *self = Self::Verifying(Verifier::default(), mode);
+                        self.hear(Control::AuthRequestMore { payload }, link, local)
+                    }
+                }
+            }
+            (Self::Verifying(verifier, mode), Control::AuthRequestMore { payload }) => {
+                verify(verifier, *mode, &payload, link, local)
+                    .inspect_err(|_| refuse(CEPHX, EACCES, link, local))
+            }
+            (_, frame) => Err(frame.unexpected()),
+        }
+    }
+}
+
+fn verify(
+    verifier: &mut Verifier,
+    mode: Mode,
+    authorizer: &Bytes,
+    link: &mut Link,
+    local: &Local,
+) -> Result<Option<Outcome>, Error> {
+    let credentials = local
+        .settings
+        .auth
+        .accept_with
+        .as_ref()
+        .ok_or_else(|| Error::Auth("we have no key".into()))?;
+    let (payload, verified) = verifier.check(credentials, (local.name.kind(), mode), authorizer)?;
+    let Some((principal, proof)) = verified else {
+        link.send(Control::AuthReplyMore { payload });
+        return Ok(None);
+    };
+    // The type picks the policy, so a client must not pass for a daemon.
+    if ![EntityType::CLIENT, principal.name.kind].contains(&link.peer_type) {
+        return Err(Error::Auth(format!(
+            "{} claims to be of type {}",
+            principal.name, link.peer_type
+        )));
+    }
+    link.send(Control::AuthDone { global_id: principal.global_id(), mode: mode.code(), payload });
+    link.principal = Some(Arc::new(principal));
+    Ok(Some(Outcome { mode, proof: Some(proof) }))
+}
+
+fn refuse(method: u32, errno: i32, link: &mut Link, local: &Local) {
+    let modes = modes(link, local, CEPHX);
+    link.send(Control::AuthBadMethod { method, result: -errno, methods: methods(local), modes });
+}
+
+fn methods(local: &Local) -> Vec<u32> {
+    let auth = &local.settings.auth;
+    [auth.accept_with.as_ref().map(|_| CEPHX), auth.accepts_none.then_some(NONE)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+fn modes(link: &Link, local: &Local, method: u32) -> Vec<u32> {
+    let can_seal = method == CEPHX && link.writer.revision == Revision::V21;
+    let wanted = local.settings.auth.modes(local.name.kind(), link.peer_type);
+    wanted.iter().filter(|mode| can_seal || **mode == Mode::Crc).map(|mode| mode.code()).collect()
+}
+
+fn explain(tried: u32, result: i32, allowed: &[u32]) -> &'static str {
+    match (allowed.contains(&tried), tried) {
+        (false, NONE) => {
+            "the peer demands a key: pass --keyring, or set its auth_service_required to none"
+        }
+        (false, _) => {
+            "the peer has no keys: give it a keyring, or set auth_client_required to none"
+        }
+        _ if result == -EOPNOTSUPP => {
+            "the peer allows none of our modes: compare the ms_*_mode options"
+        }
+        _ => "the peer refuses our key or ticket: check the name, the keyring and the clocks",
+    }
+}
+
+/// Auth "none" only states a name. Its first byte tells a monitor's exchange from a service's.
+fn introduction(local: &Local, peer: EntityType) -> Bytes {
+    Encoder::default()
+        .put(if peer == EntityType::MON { 10u8 } else { 1 })
+        .put(u32::from(local.name.kind().code()))
+        .blob(local.name.id().to_string().as_bytes())
+        .put(0u64) // No monitor has given us a global id.
+        .finish()
+}

@@ -1,0 +1,118 @@
+//! On-wire compression. Each segment of a frame is compressed on its own, in Ceph's wrapping.
+
+use std::io::{Read, Write};
+
+use bytes::Bytes;
+
+use super::codec::{Decoder, Encoder};
+use crate::Error;
+
+/// No lz4 or snappy input expands by more, so a claim beyond it is false.
+const GREATEST_RATIO: usize = 255;
+
+/// A method of compression, with its number on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Algorithm {
+    Snappy = 1,
+    Zlib = 2,
+    Zstd = 3,
+    Lz4 = 4,
+}
+
+impl Algorithm {
+    /// Each with its name in Ceph's options.
+    pub const ALL: [(Self, &str); 4] =
+        [(Self::Snappy, "snappy"), (Self::Zlib, "zlib"), (Self::Zstd, "zstd"), (Self::Lz4, "lz4")];
+
+    /// `None` if it cannot be done, and the frame must go as it is.
+    pub fn compress(self, plain: &[u8]) -> Option<Bytes> {
+        let len = plain.len() as u32;
+        Some(match self {
+            _ if plain.is_empty() => Bytes::new(),
+            Self::Snappy => snap::raw::Encoder::new().compress_vec(plain).ok()?.into(),
+            Self::Zlib => {
+                // The first byte names the library that made it.
+                let mut deflate =
+                    flate2::write::DeflateEncoder::new(vec![0], flate2::Compression::fast());
+                deflate.write_all(plain).and_then(|()| deflate.finish()).ok()?.into()
+            }
+            Self::Zstd => {
+                Encoder::default().put(len).raw(&zstd::bulk::compress(plain, 1).ok()?).finish()
+            }
+            Self::Lz4 => {
+                let block = lz4_flex::block::compress(plain);
+                Encoder::default().put(vec![(len, block.len() as u32)]).raw(&block).finish()
+            }
+        })
+    }
+
+    /// Expands a segment, and takes its length off `room`.
+    pub fn expand(self, packed: &Bytes, room: &mut u64) -> Result<Bytes, Error> {
+        if packed.is_empty() {
+            return Ok(Bytes::new());
+        }
+        let (limit, mut plain) = (*room, Vec::new());
+        let check = |len: usize| {
+            Error::check_limit("an expanded size", len as u64, limit, "ms_max_message_size")
+        };
+        let bad = || Error::protocol(format!("a segment is not valid {self:?} data"));
+        let check_claim = |len: usize| {
+            check(len).and(if len <= packed.len() * GREATEST_RATIO { Ok(()) } else { Err(bad()) })
+        };
+        let mut stream = |reader: &mut dyn Read| {
+            reader.take(limit + 1).read_to_end(&mut plain).map_err(|_| bad())
+        };
+        match self {
+            Self::Zlib => _ = stream(&mut flate2::bufread::DeflateDecoder::new(&packed[1..]))?,
+            Self::Zstd => {
+                _ = stream(&mut zstd::Decoder::with_buffer(packed.get(4..).ok_or_else(bad)?)?)?
+            }
+            Self::Snappy => {
+                check_claim(snap::raw::decompress_len(packed).map_err(|_| bad())?)?;
+                plain = snap::raw::Decoder::new().decompress_vec(packed).map_err(|_| bad())?;
+            }
+            Self::Lz4 => {
+                let mut input = Decoder::new(packed);
+                // Each block may refer back into those before it.
+                for (len, packed_len) in input.get::<Vec<(u32, u32)>>()? {
+                    let start = plain.len();
+                    check_claim(start + len as usize)?;
+                    plain.resize(start + len as usize, 0);
+                    let (before, into) = plain.split_at_mut(start);
+                    let made = lz4_flex::block::decompress_into_with_dict(
+                        input.raw(packed_len as usize)?,
+                        into,
+                        before,
+                    );
+                    made.ok().filter(|made| *made == len as usize).ok_or_else(bad)?;
+                }
+            }
+        }
+        check(plain.len())?;
+        *room -= plain.len() as u64;
+        Ok(plain.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_algorithm_gives_back_what_it_took_and_no_more_than_there_is_room_for() {
+        let plain = b"the same words, over and over; ".repeat(4000);
+        for (algorithm, _) in Algorithm::ALL {
+            let (packed, mut room) = (algorithm.compress(&plain).unwrap(), plain.len() as u64);
+            assert!(packed.len() < plain.len() / 10);
+            assert!(matches!(
+                algorithm.expand(&packed, &mut (room - 1)),
+                Err(Error::OverLimit { .. })
+            ));
+            assert_eq!(
+                (algorithm.expand(&packed, &mut room).unwrap(), room),
+                (plain.clone().into(), 0)
+            );
+        }
+    }
+}

@@ -1,0 +1,424 @@
+//! Stock Ceph clusters, with cephx.
+
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use osd_net::cluster::{Membership, Monitor, OsdAddrs};
+use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply, PingResponder, Stat};
+use osd_net::{
+    Config, Connection, Counter, EntityName, EntityType, Inbox, Message, Messenger, Mode, Network,
+    Payload, Policy, Received,
+};
+use osd_net_msgr::wire::codec::Encoder;
+use osd_net_tests::cluster::{Cluster, UUID};
+use osd_net_tests::daemon::{command, fails};
+use osd_net_tests::keys::{AES_KEY, keyring};
+use osd_net_tests::lab::{self, Process, finish, succeed};
+use osd_net_tests::numbered::random_bytes;
+use osd_net_tests::wait::{block_on, soon, until};
+use rustix::process::Signal;
+
+macro_rules! against {
+    ($($module:ident: $release:literal [$($case:ident,)+])+) => {$(
+        mod $module {$(
+            #[test]
+            fn $case() {
+                if super::lab::is_installed() {
+                    super::block_on(super::$case($release));
+                }
+            }
+        )+}
+    )+};
+}
+
+against! {
+    ceph_16: "16" [
+        stock_rados_uses_osd_netd_in_both_modes,
+        bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was,
+        a_real_osd_does_all_five_operations_with_or_without_keys,
+        load_runs_through_key_rotations_and_a_monitor_restart,
+        a_lossless_session_with_a_real_osd_survives_cuts,
+    ]
+    ceph_18: "18" [
+        stock_rados_uses_osd_netd_in_both_modes,
+        bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was,
+        a_real_osd_does_all_five_operations_with_or_without_keys,
+        load_runs_through_key_rotations_and_a_monitor_restart,
+        a_lossless_session_with_a_real_osd_survives_cuts,
+        each_compression_is_exchanged_with_a_real_osd,
+    ]
+}
+
+fn status_of_ours(cluster: &Cluster) -> String {
+    let tree = cluster.ask("osd tree");
+    let ours =
+        tree["nodes"].as_array().unwrap().iter().find(|node| node["name"] == "osd.1").unwrap();
+    ours["status"].as_str().unwrap().into()
+}
+
+fn refusal(mut rados: Command) -> String {
+    let output = finish(&mut rados);
+    assert!(!output.status.success(), "{rados:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
+    let cluster = Cluster::start(release, &["osd heartbeat interval = 1"]);
+    cluster.make_room();
+    let (flags, wrong_key) =
+        (cluster.join_flags(&cluster.file("osd.1")), keyring(&[["osd.1", AES_KEY, ""]]));
+    fails("osd-netd", &flags.replace("--volatile-ok", ""), 2, "--volatile-ok");
+    fails(
+        "osd-netd",
+        &flags.replace(UUID, &UUID.replace('0', "1")),
+        1,
+        &format!("osd.1 belongs to {UUID}"),
+    );
+    fails("osd-netd", &cluster.join_flags(wrong_key.path()), 1, "refuses our key");
+    let (crush, daemon) = (cluster.ask("osd crush dump"), cluster.join());
+    assert_eq!((status_of_ours(&cluster), cluster.ask("osd crush dump")), ("up".into(), crush));
+
+    let (file, copy) = (cluster.file("file"), cluster.file("copy"));
+    let [file_name, copy_name] = [&file, &copy].map(|path| path.display());
+    for (mode, seed) in [("crc", 1), ("secure", 2)] {
+        let rados = |args: &str| {
+            succeed(&mut cluster.rados(&format!("--ms-client-mode={mode} -p ours {args}")))
+        };
+        std::fs::write(&file, random_bytes(seed, 9_000_001)).unwrap();
+        rados(&format!("put object {file_name}"));
+        rados(&format!("get object {copy_name}"));
+        assert!(std::fs::read(&copy).unwrap() == std::fs::read(&file).unwrap());
+        assert!(rados("stat object").contains("size 9000001"));
+        rados("rm object");
+        assert!(refusal(cluster.rados("-p ours stat object")).contains("No such file"));
+        // The second reads back what the first wrote, and checks it.
+        rados("bench 1 write -b 65536 --max-objects 300 --no-cleanup");
+        rados("bench 1 seq");
+        rados("bench 1 write -b 4096 --max-objects 300 --run-name other");
+    }
+
+    let reader = format!(
+        "-p ours --id reader --keyring {}",
+        cluster.add_key("client.reader", "allow r", "allow r pool=ours").display()
+    );
+    succeed(&mut cluster.rados(&format!("-p ours put kept {file_name}")));
+    succeed(&mut cluster.rados(&format!("{reader} stat kept")));
+    assert!(refusal(cluster.rados(&format!("{reader} rm kept"))).contains("not permitted"));
+    assert!(refusal(cluster.rados("-p ours setxattr kept a b")).contains("not supported"));
+    cluster.ceph(&["osd", "pool", "set", "ours", "size", "2"]);
+    assert!(refusal(cluster.rados("-p ours rm kept")).contains("not supported"));
+
+    until("the real OSD has had pings answered", || {
+        let pings = cluster.ask(&format!(
+            "--admin-daemon {} dump_osd_network 0",
+            cluster.file("run/osd.0.asok").display()
+        ));
+        pings["entries"].as_array().unwrap().iter().filter(|it| it["to osd"] == 1).count() == 2
+    });
+    cluster.ceph(&["osd", "down", "1"]);
+    until("it boots again", || status_of_ours(&cluster) == "up");
+    assert_eq!(daemon.log(), "");
+    daemon.stop();
+    assert_eq!(status_of_ours(&cluster), "down");
+}
+
+async fn bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was(release: &'static str) {
+    let cluster = Cluster::start(release, &[]);
+    succeed(&mut cluster.rados("-p bench put theirs /etc/passwd"));
+    let objects = || succeed(&mut cluster.rados("-p bench ls"));
+    for mode in ["crc", "secure"] {
+        let flags = format!(
+            "--osd 0 --pool bench --verify --op mixed --size 64K --depth 4 --connections 2 --ops 300 --ms-client-mode {mode}"
+        );
+        assert_eq!(cluster.bench(&flags)["mode"], mode);
+    }
+    let mut run = command(
+        "bench-osd",
+        &format!("{} --osd 0 --pool bench --seconds 100 --rate 100", cluster.flag()),
+    );
+    let mut run = Process::spawn(run.stdout(std::process::Stdio::null()));
+    until("it writes", || objects().contains("bench."));
+    run.signal(Signal::INT);
+    assert!(run.wait().success());
+    assert_eq!(objects(), "theirs\n");
+    fails("bench-osd", &format!("{} --osd 5 --pool bench", cluster.flag()), 1, "osd.5 is not up");
+    fails("bench-osd", &format!("{} --osd 0 --pool none", cluster.flag()), 1, "no pool \"none\"");
+}
+
+/// One object of the real OSD, and a connection to reach it by.
+struct Object {
+    _messenger: Arc<dyn Messenger>,
+    connection: Connection,
+    inbox: Inbox,
+    template: Box<dyn Fn(Op) -> OsdOp>,
+    tid: u64,
+}
+
+impl Object {
+    async fn new(monitor: &Monitor, (messenger, inbox): (Arc<dyn Messenger>, Inbox)) -> Self {
+        let (map, place) = (monitor.osd_map(), monitor.locate("bench", "object").await.unwrap());
+        let (pool, addrs) = (
+            map.pools().iter().find(|it| it.name == "bench").unwrap().id,
+            map.osd(0).unwrap().addrs,
+        );
+        let connection = messenger.connection(EntityType::OSD, addrs.unwrap().public);
+        let template = Box::new(move |op| {
+            OsdOp::new(pool, "object", op).placed(place.group, place.hash, place.epoch)
+        });
+        // An OSD remembers ids, and several of these may have one name.
+        let tid = fastrand::u64(..1 << 60);
+        Self { _messenger: messenger, connection, inbox, template, tid }
+    }
+
+    async fn run(&mut self, op: Op) -> Result<Payload, Errno> {
+        self.tid += 1;
+        self.connection.send((self.template)(op).with_tid(self.tid).encode()).await.unwrap();
+        let reply = next_of_kind(&self.inbox, &self.connection, OsdOpReply::KIND).await;
+        assert_eq!(reply.tid, self.tid);
+        OsdOpReply::decode(reply).unwrap().into_data()
+    }
+}
+
+/// The OSD may send other things too, such as its map.
+async fn next_of_kind(inbox: &Inbox, on: &Connection, kind: u16) -> Message {
+    loop {
+        match soon("a reply", inbox.recv()).await.unwrap() {
+            Received::Message(_, message) if message.kind == kind => return message,
+            Received::Event(connection, event) if connection == *on => {
+                assert!(!event.is_final(), "{event:?}")
+            }
+            _ => {}
+        }
+    }
+}
+
+fn queued(network: &Network, name: EntityName, policy: Policy) -> (Arc<dyn Messenger>, Inbox) {
+    let (handler, inbox) = Inbox::new();
+    (network.messenger(name).default_policy(policy).build(handler), inbox)
+}
+
+async fn a_real_osd_does_all_five_operations_with_or_without_keys(release: &'static str) {
+    let no_keys = [
+        "auth cluster required = none",
+        "auth service required = none",
+        "auth client required = none",
+    ];
+    for lines in [&[][..], &no_keys] {
+        let cluster = Cluster::start(release, lines);
+        let (file, content) = (cluster.file("file"), random_bytes(1, 1 << 20));
+        std::fs::write(&file, &content).unwrap();
+        succeed(cluster.rados("-p bench put object").arg(&file));
+
+        let network = Network::new(&cluster.config("client.admin")).unwrap();
+        let monitor = Monitor::connect(&network).await.unwrap();
+        let client = queued(&network, monitor.client_name(), Policy::lossy_client());
+        let mut object = Object::new(&monitor, client).await;
+        assert_eq!(object.run(Op::read(0, 0)).await, Ok(content.clone().into()));
+        assert_eq!(object.run(Op::read(5, 10)).await, Ok(content.slice(5..15).into()));
+
+        object.run(Op::write_full("replaced")).await.unwrap();
+        object.run(Op::write(10, "tail")).await.unwrap();
+        succeed(cluster.rados("-p bench get object").arg(&file));
+        assert_eq!(std::fs::read(&file).unwrap(), b"replaced\0\0tail");
+        let stat = Stat::decode(object.run(Op::Stat).await.unwrap()).unwrap();
+        assert!(stat.size == 14 && stat.modified.elapsed().unwrap().as_secs() < 600, "{stat:?}");
+
+        object.run(Op::Delete).await.unwrap();
+        assert_eq!(object.run(Op::Stat).await, Err(Errno::NO_ENTRY));
+    }
+}
+
+async fn load_runs_through_key_rotations_and_a_monitor_restart(release: &'static str) {
+    const LIFETIME: Duration = Duration::from_secs(8);
+    let cluster = Cluster::start(
+        release,
+        &[
+            "auth service ticket ttl = 8",
+            "auth mon ticket ttl = 30",
+            "mon tick interval = 1",
+            "debug auth = 10",
+        ],
+    );
+    cluster.make_room();
+    let daemon = cluster.join();
+    let rotations = || {
+        let log = std::fs::read_to_string(cluster.file("log/mon.a.log")).unwrap();
+        log.lines().filter(|line| line.contains("_rotate_secret adding osd")).count()
+    };
+    let network = Network::new(&cluster.config("client.admin")).unwrap();
+    let monitor = Monitor::connect(&network).await.unwrap();
+    let (name, first, start) = (monitor.client_name(), rotations(), std::time::Instant::now());
+
+    let mut load = command(
+        "bench-osd",
+        &format!("{} --osd 1 --pool ours --verify --rate 500 --seconds 300", cluster.flag()),
+    );
+    let mut load = Process::spawn(load.stdout(std::process::Stdio::null()));
+    let mut restarted = false;
+    while rotations() < first + 4 {
+        assert!(start.elapsed() < 15 * LIFETIME, "the keys do not rotate");
+        if rotations() > first && !std::mem::replace(&mut restarted, true) {
+            cluster.restart_monitor();
+        }
+        // Keys are used only when a connection is made: ours by Ceph's OSD, and Ceph's by ours.
+        let client = queued(&network, name, Policy::lossy_client());
+        Object::new(&monitor, client).await.run(Op::write_full("x")).await.unwrap();
+        succeed(&mut cluster.rados("-p ours put object /etc/passwd"));
+    }
+    assert_eq!(monitor.client_name(), name, "the global id must be kept");
+    load.signal(Signal::INT);
+    assert!(load.wait().success());
+    assert!(!daemon.log().contains("authentication failed"), "{}", daemon.log());
+}
+
+fn as_osd_1(cluster: &Cluster, options: &[(&str, &str)]) -> Network {
+    let mut config: Config =
+        cluster.config("osd.1").with("keyring", cluster.file("osd.1").to_str().unwrap()).unwrap();
+    options.iter().for_each(|(name, value)| config.set(name, value).unwrap());
+    Network::new(&config).unwrap()
+}
+
+async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str) {
+    const COMMAND: u16 = 97;
+    const COMMAND_REPLY: u16 = 98;
+    let cluster = Cluster::start(release, &["ms initial backoff = 0.01", "ms max backoff = 0.1"]);
+    cluster.make_room();
+    let options = [
+        ("ms_inject_socket_failures", "100"),
+        ("ms_initial_backoff", "0.01"),
+        ("ms_max_backoff", "0.1"),
+        ("ms_cluster_mode", "secure"),
+    ];
+    let network = as_osd_1(&cluster, &options);
+    let (peer, others) = (
+        queued(&network, EntityName::osd(1), Policy::lossless_peer()),
+        network.messenger(EntityName::osd(1)).build(PingResponder::default()),
+    );
+    let any = "127.0.0.1:0/77".parse().unwrap();
+    let (ours, rest) = (peer.0.bind(any).await.unwrap(), others.bind(any).await.unwrap());
+    let membership = Membership::join(
+        &network,
+        1,
+        UUID.parse().unwrap(),
+        OsdAddrs::new([rest, ours, rest, rest]),
+    )
+    .await
+    .unwrap();
+
+    // An OSD drops object operations while their link is down. It answers every command, though.
+    let (messenger, inbox) = peer;
+    let theirs = membership.monitor().osd_map().osd(0).unwrap().addrs.unwrap().cluster;
+    let connection = messenger.connection(EntityType::OSD, theirs);
+    let command =
+        Encoder::default().put([0; 16]).put(1u32).blob(br#"{"prefix": "version"}"#).finish();
+    let mut answered = 0;
+    while messenger.count(Counter::Reconnects) < 50 {
+        for tid in answered..answered + 20 {
+            connection
+                .send(Message::new(COMMAND).with_tid(tid).with_front(command.clone()))
+                .await
+                .unwrap();
+        }
+        for _ in 0..20 {
+            assert_eq!(
+                next_of_kind(&inbox, &connection, COMMAND_REPLY).await.tid,
+                answered,
+                "lost or repeated"
+            );
+            answered += 1;
+        }
+        assert!(answered < 1_000_000, "no failures were injected");
+    }
+    assert!(connection.is_lossless() && connection.mode() == Mode::Secure);
+}
+
+async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {
+    // Ceph 18 takes a message's compressed size from its throttle, gives back the full one, and aborts.
+    let no_throttle = "osd client message size cap = 0";
+    let cluster = Cluster::start(
+        release,
+        &[
+            "ms osd compress mode = force",
+            "ms osd compression algorithm = snappy zlib zstd lz4",
+            no_throttle,
+        ],
+    );
+    cluster.make_room();
+    let bytes_on_the_wire = || {
+        let counters = cluster
+            .ask(&format!("--admin-daemon {} perf dump", cluster.file("run/osd.0.asok").display()));
+        let workers = counters
+            .as_object()
+            .unwrap()
+            .iter()
+            .filter(|(name, _)| name.starts_with("AsyncMessenger::Worker"));
+        workers
+            .flat_map(|(_, it)| {
+                ["msgr_send_bytes", "msgr_recv_bytes"].map(|key| it[key].as_u64().unwrap())
+            })
+            .sum::<u64>()
+    };
+    for (algorithm, seed) in ["snappy", "zlib", "zstd", "lz4"].into_iter().zip(0..) {
+        let network = as_osd_1(
+            &cluster,
+            &[("ms_osd_compress_mode", "force"), ("ms_osd_compression_algorithm", algorithm)],
+        );
+        let monitor = Monitor::connect(&network).await.unwrap();
+        let osd = queued(&network, EntityName::osd(1), Policy::lossy_client());
+        let mut object = Object::new(&monitor, osd).await;
+        let (content, before) =
+            (Payload::from(random_bytes(seed, 1000).repeat(4000)), bytes_on_the_wire());
+        object.run(Op::write_full(content.clone())).await.unwrap();
+        assert_eq!(object.run(Op::read(0, 0)).await, Ok(content), "{algorithm}");
+        assert_eq!(object.connection.compression(), Some(algorithm));
+        assert!(bytes_on_the_wire() - before < 2_000_000, "{algorithm} did not shrink both ways");
+    }
+}
+
+#[test]
+fn every_sample_gives_the_values_that_ceph_conf_gives() {
+    const NAME: &str = "osd.3";
+    if !lab::is_installed() {
+        return;
+    }
+    // None has a dash in a name: we take that for an underscore, and Ceph ignores the line.
+    let samples: [&[u8]; 11] = [
+        b"[global]\nadmin socket = /g\nmon host = a\n[osd]\nadmin_socket = /t\n[osd.3]\nadmin socket = /n\n[osd.4]\nmon host = no\n",
+        b"[osd]\nadmin socket = /first\n[global]\nadmin socket = /g\n[osd]\nadmin   socket\t=/second\n",
+        b"\xef\xbb\xbf# caf\xc3\xa9\r\n[global]\r\n\tadmin socket = /a b ; why\r\n  ms max backoff=2.5 # more\r\n",
+        b"[global]\nadmin socket = \"/a  b\"\nmon host = 'x, y' # z\n",
+        b"[global]\nadmin socket = /a\\#b\\;c\nmon host = 192.0.2.1,\\\n192.0.2.2\n",
+        b"[global]\nrun dir = /r\nadmin socket = $run_dir/$cluster-${name}-$type.$id.$host.$num.$unknown\n",
+        b"[global]\nosd data = /d/$cluster-$id\nadmin socket = $osd_data/s\n[osd.3]\nosd data = /own\n",
+        b"[global]\nadmin socket = /a # a comment does not go on \\\nms service mode = secure\n",
+        b"[global]\nclient mount timeout = 5m\nosd client message cap = 1K\nauth service required = cephx, none\n",
+        b"[ global ]\nosd client message size cap = 3M\nms compress secure = 1\nms osd compress min size = 2K\nnot ours = 1\n",
+        b"[global]\nmon host = [v2:192.0.2.1:3300/0,v1:192.0.2.1:6789/0] [v2:[::1]:3300]\nms async op threads = 5",
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("ceph.conf");
+    for sample in samples {
+        std::fs::write(&path, sample).unwrap();
+        let mut config = Config::new();
+        config.read_file(&path, NAME).unwrap();
+        // Ceph's parser cannot read past a byte order mark.
+        std::fs::write(&path, sample.strip_prefix("\u{feff}".as_bytes()).unwrap_or(sample))
+            .unwrap();
+        let mut compared = 0;
+        for option in Config::options()
+            .iter()
+            .filter(|it| it.name != "name" && config.get(it.name) != Config::new().get(it.name))
+        {
+            let mut oracle = lab::script("ceph18");
+            oracle
+                .args(["ceph-conf", "--name", NAME, "--show-config-value", option.name, "-c"])
+                .arg(&path);
+            let (theirs, sample) = (succeed(&mut oracle), sample.escape_ascii());
+            let theirs = Config::new().with(option.name, &theirs).unwrap().get(option.name);
+            assert_eq!(config.get(option.name), theirs, "{} in {sample}", option.name);
+            compared += 1;
+        }
+        assert!(compared > 0);
+    }
+}

@@ -1,0 +1,170 @@
+//! Authentication, secure mode and compression between daemons that share a keyring.
+
+use osd_net::{Counter, EntityType, Error, Event, Message, Mode, Policy};
+use osd_net_msgr::wire::compression::Algorithm;
+use osd_net_tests::daemon::{Daemon, command, fails};
+use osd_net_tests::keys::{self, AES_KEY, AES256K_KEY, OTHER_KEY, keyring};
+use osd_net_tests::lab::finish;
+use osd_net_tests::numbered::{message, send, stream};
+use osd_net_tests::proxy::{Fault, Harm, Proxy};
+use osd_net_tests::rig::Rig;
+use osd_net_tests::wait::{soon, until};
+
+const ENTITIES: [[&str; 3]; 5] = [
+    ["osd.0", AES_KEY, ""],
+    ["client.admin", AES_KEY, "allow *"],
+    ["client.new", AES256K_KEY, "allow rw"],
+    ["client.reader", AES_KEY, "allow r"],
+    ["client.odd", AES_KEY, "profile rbd"],
+];
+
+#[test]
+fn either_key_type_verifies_in_either_mode_and_on_any_address() {
+    let file = keyring(&ENTITIES);
+    let flag = format!("--keyring {}", file.path().display());
+    let mut daemon = Daemon::start(&format!("{flag} --public-addr 0.0.0.0"));
+    daemon.addr = format!("127.0.0.1:{}", daemon.addr.socket().port()).parse().unwrap();
+    for (name, mode) in
+        ["admin", "new"].into_iter().flat_map(|name| [(name, "crc"), (name, "secure")])
+    {
+        let report = daemon.bench(&format!(
+            "{flag} --name client.{name} --ms-client-mode {mode} --verify --ops 50 --size 300K"
+        ));
+        assert_eq!(report["mode"], mode);
+    }
+}
+
+#[test]
+fn each_refusal_gives_its_reason_and_no_key_is_ever_shown() {
+    let (ours, wrong) = (
+        keyring(&ENTITIES),
+        keyring(&[["client.admin", OTHER_KEY, "allow *"], ["client.x", AES_KEY, ""]]),
+    );
+    let [ours, wrong] = [&ours, &wrong].map(|file| format!("--keyring {}", file.path().display()));
+    let daemon = Daemon::start(&format!("{ours} --ms-service-mode secure --debug-ms 20"));
+    for (flags, told, logged) in [
+        (String::new(), "the peer demands a key", ""),
+        (
+            wrong.clone(),
+            "refuses our key",
+            "its key for client.admin is not the one in our keyring",
+        ),
+        (format!("{wrong} --name client.x"), "refuses our key", "its name is not in our keyring"),
+        (format!("{wrong} --name client.y"), "has no key for client.y", ""),
+        (format!("{ours} --ms-client-mode crc"), "allows none of our modes", ""),
+        (format!("{ours} --name client.reader"), "does not permit it", ""),
+        (
+            format!("{ours} --name client.odd"),
+            "does not permit it",
+            "cannot interpret \"profile rbd\"",
+        ),
+    ] {
+        fails("bench-osd", &format!("--addr {} --ops 1 {flags}", daemon.addr), 1, told);
+        until("it is logged", || daemon.log().contains(logged));
+    }
+    let shown = format!("{}{}", daemon.log(), daemon.admin("config show"));
+    assert!([AES_KEY, AES256K_KEY].iter().all(|key| !shown.contains(&key[16..30])));
+
+    let damaged = keyring(&[["osd.0", &AES_KEY[..32], ""]]);
+    let said =
+        finish(&mut command("osd-netd", &format!("--keyring {}", damaged.path().display()))).stderr;
+    let said = String::from_utf8(said).unwrap();
+    assert!(
+        said.contains(":2: the key of osd.0 cannot be read") && !said.contains(&AES_KEY[16..30]),
+        "{said}"
+    );
+}
+
+#[test]
+fn nothing_is_downgraded_in_silence() {
+    let (file, keyless) = (keyring(&ENTITIES), Daemon::start(""));
+    let target = format!("--addr {} --ops 1", keyless.addr);
+    fails(
+        "bench-osd",
+        &format!("{target} --keyring {}", file.path().display()),
+        1,
+        "the peer has no keys",
+    );
+    fails("osd-netd", "--auth-service-required cephX", 2, "expected cephx, none or both");
+    fails(
+        "bench-osd",
+        &format!("{target} --ms-client-mode secure"),
+        1,
+        "secure mode needs a keyring",
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_tampered_byte_of_a_secure_link_gets_through() {
+    let rig = Rig::posix("127.0.0.1").with_auth(keys::secure());
+    for after in (0..).step_by(7) {
+        let hasty = |it: &mut osd_net_msgr::engine::Settings| {
+            it.handshake_timeout = std::time::Duration::from_secs(2)
+        };
+        let (client, server) = (rig.client().set(hasty).start(), rig.osd(0).listen().await);
+        let proxy = Proxy::start(
+            server.addr(),
+            [Fault { towards_server: true, after, harm: Harm::Corrupt }],
+        )
+        .await;
+        let connection = client.connection(EntityType::OSD, proxy.addr);
+        let _ = connection.try_send(message(0, 100));
+        let ended = tokio::select! {
+            _ = connection.closed() => true,
+            () = async { while !matches!(server.next().await, osd_net::Received::Message(..)) {} } => false,
+        };
+        if proxy.struck() == 0 {
+            return assert!(!ended && after > 900, "the exchange has only {after} bytes");
+        }
+        assert!(ended, "a change to byte {after} went unnoticed");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_tampered_frame_is_named_as_such() {
+    let rig = Rig::posix("127.0.0.1").with_auth(keys::secure());
+    let (client, server) = (rig.client().start(), rig.osd(0).listen().await);
+    let proxy = Proxy::start(
+        server.addr(),
+        [Fault { towards_server: true, after: 5000, harm: Harm::Corrupt }],
+    )
+    .await;
+    send(&client.connection(EntityType::OSD, proxy.addr), 0..1, |_| 10_000).await;
+    let (connection, event) = server.event(Event::is_final).await;
+    assert!(matches!(event, Event::Closed(Error::Tampered)), "{event:?}");
+    assert_eq!(
+        (connection.mode(), connection.principal().unwrap().name()),
+        (Mode::Secure, "osd.0".into())
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn compressed_messages_are_throttled_and_limited_by_their_true_size() {
+    for (rig, (algorithm, name)) in
+        [Rig::posix("127.0.0.1"), Rig::posix("127.0.0.1").with_auth(keys::secure())]
+            .iter()
+            .cycle()
+            .zip(Algorithm::ALL)
+    {
+        let osd = |id| {
+            rig.osd(id).set(|it| (it.compression, it.compress_secure) = (vec![algorithm], true))
+        };
+        let server = osd(0)
+            .policy(Policy::stateless_server().throttle(1 << 20, 100))
+            .set(|it| it.max_message_bytes = 1 << 20);
+        let (_client, connection, server) = rig.pair(osd(1), server).await;
+        assert_eq!(connection.compression(), Some(name));
+        stream(&connection, &server, 0..20, |n| n as usize * 1000).await;
+
+        let zeros = |len| Message::new(1).with_data(vec![0; len]);
+        let waits = server.count(Counter::ThrottleWaits);
+        (0..2).for_each(|_| connection.try_send(zeros(600_000)).unwrap());
+        until("the second waits", || server.count(Counter::ThrottleWaits) > waits);
+        for _ in 0..2 {
+            assert_eq!(server.message().await.1, zeros(600_000));
+        }
+        connection.try_send(zeros(2 << 20)).unwrap();
+        let (_, event) = soon("it ends", server.event(Event::is_final)).await;
+        assert!(matches!(event, Event::Closed(Error::OverLimit { .. })), "{event:?}");
+    }
+}
