@@ -393,8 +393,8 @@ fn every_sample_gives_the_values_that_ceph_conf_gives() {
         b"[global]\nosd data = /d/$cluster-$id\nadmin socket = $osd_data/s\n[osd.3]\nosd data = /own\n",
         b"[global]\nadmin socket = /a # a comment does not go on \\\nms service mode = secure\n",
         b"[global]\nclient mount timeout = 5m\nosd client message cap = 1K\nauth service required = cephx, none\n",
-        b"[ global ]\nosd client message size cap = 3M\nms compress secure = 1\nms osd compress min size = 2K\nnot ours = 1\n",
-        b"[global]\nmon host = [v2:192.0.2.1:3300/0,v1:192.0.2.1:6789/0] [v2:[::1]:3300]\nms async op threads = 5",
+        b"[global]\nosd client message size cap = 3M\nms compress secure = 1\nms osd compress min size = 2K\nnot ours = 1\n[ osd ]\nms osd compress min size = 5\n",
+        b"[global]\nmon host = [v2:192.0.2.1:3300/0,v1:192.0.2.1:6789/0] [v2:[::1]:3300]\nms async op threads = 5\n",
     ];
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("ceph.conf");

@@ -100,6 +100,9 @@ fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
     let mut section = String::from("global");
     let mut lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
     while let Some((first, line)) = lines.next() {
+        if first.trim_end().contains('\r') {
+            return Err((line, "a line ends in a bare CR: save the file with LF or CRLF"));
+        }
         let mut whole = first.trim_start().to_owned();
         if whole.is_empty() || whole.starts_with(['#', ';']) {
             continue;
@@ -112,7 +115,8 @@ fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
         }
         if let Some(header) = whole.strip_prefix('[') {
             let (name, _) = header.split_once(']').ok_or((line, "a section's name needs its ]"))?;
-            section = name.trim().to_owned();
+            // As in Ceph, `[ osd ]` is another section than `[osd]`.
+            section = name.to_owned();
         } else {
             let (name, value) = whole.split_once('=').ok_or((line, "expected name = value"))?;
             let value =
@@ -167,7 +171,7 @@ mod tests {
 
     #[test]
     fn reads_what_operators_write() {
-        let text = "\u{feff}# top\r\n[ osd.1 ] ; note\r\n\tms  max-backoff = 3 # why\r\n\
+        let text = "\u{feff}# top\r\n[osd.1] ; note\r\n\tms  max-backoff = 3 # why\r\n\
                     a = \"x # y\" ; z\r\nb = one \\\r\ntwo\r\nc =\r\n";
         let entries = parse(text).unwrap();
         assert!(entries.iter().all(|entry| entry.section == "osd.1"));
@@ -180,7 +184,7 @@ mod tests {
 
     #[test]
     fn a_bad_line_is_named() {
-        for text in ["\n[global", "\nno value", "\na = \"open", "\na = 'x' y"] {
+        for text in ["\n[global", "\nno value", "\na = \"open", "\na = 'x' y", "\n[osd]\ra = 1\r"] {
             assert_eq!(parse(text).unwrap_err().0, 2, "{text}");
         }
     }
