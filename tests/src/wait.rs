@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Long enough for the emulated guest on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(360);
 
 const POLL: Duration = Duration::from_millis(5);
 
