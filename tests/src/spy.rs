@@ -41,6 +41,11 @@ impl Spy {
 
 struct Spied<T>(T, Spy);
 
+/// A pair that is being drained posts a marker. A trick that it took would be lost.
+fn is_drain_marker(request: &Request) -> bool {
+    matches!(request.work, Work::Send { immediate: None, .. })
+}
+
 impl Verbs for Spy {
     fn ports(&self) -> io::Result<Vec<Port>> {
         Libibverbs.ports()
@@ -116,7 +121,7 @@ unsafe impl QueuePair for Spied<Box<dyn QueuePair>> {
     unsafe fn post(&mut self, chain: &[Request]) -> io::Result<()> {
         let mut plans = self.1.0.lock();
         let mut chain = chain.to_vec();
-        match plans.trick.take() {
+        match plans.trick.take_if(|_| !chain.iter().any(is_drain_marker)) {
             Some(Trick::Fail) => self.0.fail()?,
             Some(Trick::ReadAgain) => chain.insert(0, plans.latest_read.expect("an earlier READ")),
             None => {}

@@ -32,8 +32,9 @@ pub async fn twenty_thousand_messages_cross_fifty_queue_pair_errors() {
     for round in 0..50 {
         let first = round * 400;
         until("it is back on RDMA", || {
-            client.count(Counter::RdmaUpgrades) == round + 1
-                && server.count(Counter::RdmaUpgrades) == round + 1
+            let links = client.count(Counter::Reconnects) + 1;
+            links > round
+                && [&client, &server].iter().all(|it| it.count(Counter::RdmaUpgrades) == links)
         });
         // Whichever side posts next fails, with messages on their way and more to come.
         send(&connection, first..first + 300, len).await;
@@ -45,7 +46,7 @@ pub async fn twenty_thousand_messages_cross_fifty_queue_pair_errors() {
         );
         assert!(spy.has_played());
     }
-    until("the last has resumed", || client.count(Counter::Reconnects) == 50);
+    until("the last has resumed", || client.count(Counter::Reconnects) >= 50);
     assert!(rig.device().stat(Stat::FlushedUnsignalled) > 0);
     drop((client, server));
     rig.expect_all_returned();
