@@ -12,16 +12,21 @@
 mod admin;
 pub mod cluster;
 mod config;
-#[cfg(feature = "fuzzing")]
-#[doc(hidden)]
-pub mod fuzzing;
+mod heartbeat;
 mod network;
+mod node;
+mod note;
 pub mod osd;
+mod peers;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod testing;
 
-pub use admin::AdminSocket;
+pub use admin::{AdminSocket, Arguments};
 pub use bytes::Bytes;
 pub use config::{Config, ConfigError, OptionInfo, parse_size};
 pub use network::{MessengerBuilder, Network, before_fork, spawn_thread};
+pub use node::{OsdBuilder, OsdNetwork, StartError};
 pub use osd_net_msgr::auth::Principal;
 pub use osd_net_msgr::thread::Thread;
 pub use osd_net_msgr::wire::codec::DecodeError;
@@ -30,3 +35,5 @@ pub use osd_net_msgr::{
     Handler, Inbox, Message, Messenger, Mode, Payload, Policy, Priority, Received, SendError,
     Transport,
 };
+pub use peers::{Cause, Networks, Peer, PeerEvent};
+pub use serde_json;

@@ -4,21 +4,24 @@ use std::io;
 use std::sync::Arc;
 
 use osd_net_msgr::auth::Auth;
-use osd_net_msgr::driver::Parts;
+use osd_net_msgr::driver::{DatagramFabric, Parts};
 use osd_net_msgr::engine::Settings;
 use osd_net_msgr::thread::{self, Name};
 use osd_net_msgr::{Policies, PosixStack, Workers};
 #[cfg(feature = "rdma")]
 use osd_net_rdma::{Dispatcher, RdmaStack, verbs};
 
+use tokio::task::AbortHandle;
+
 use crate::config::StackType;
 use crate::{Config, EntityAddr, EntityName, EntityType, Handler, Messenger, Policy, Thread};
 
 /// What a process's messengers share: the `msgr-worker-N` threads and the RDMA dispatcher.
 ///
-/// The threads are joined once it and all its messengers have been dropped.
+/// Clones share them. The threads are joined once every clone and all its messengers have been dropped.
+#[derive(Clone)]
 pub struct Network {
-    pub(crate) config: Config,
+    pub(crate) config: Arc<Config>,
     pub(crate) auth: Auth,
     // Before the dispatcher, whose queue pairs the workers' connections must let go of first.
     pub(crate) workers: Workers,
@@ -46,7 +49,7 @@ impl Network {
         }
         let (count, cpus) = (options.ms_async_op_threads.0, &options.ms_async_affinity_cores);
         Ok(Self {
-            config: config.clone(),
+            config: Arc::new(config.clone()),
             auth: config.auth().map_err(io::Error::other)?,
             workers: Workers::start(count as usize, cpus)?,
             #[cfg(feature = "rdma")]
@@ -54,12 +57,46 @@ impl Network {
         })
     }
 
+    /// The options that it was made from.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Runs a task on a worker, for as long as the result is kept.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Task {
+        Task(self.workers.spawn(task).abort_handle())
+    }
+
+    pub(crate) fn datagram_fabric(&self) -> Option<Arc<dyn DatagramFabric>> {
+        #[cfg(feature = "rdma")]
+        return Some(self.dispatcher.clone());
+        #[cfg(not(feature = "rdma"))]
+        None
+    }
+
     /// Begins a messenger that peers will know as `name`.
     pub fn messenger(&self, name: EntityName) -> MessengerBuilder<'_> {
         let policies = Policies::new(Policy::lossy_client());
         let (stack, settings) =
             (self.config.public_stack(), self.config.messenger_settings(self.auth.clone()));
-        MessengerBuilder { network: self, name, policies, stack, settings, poses_as: None }
+        MessengerBuilder {
+            network: self,
+            name,
+            label: name.to_string(),
+            policies,
+            stack,
+            settings,
+            poses_as: None,
+        }
+    }
+}
+
+/// Stops a task on drop.
+pub(crate) struct Task(AbortHandle);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
     }
 }
 
@@ -69,7 +106,8 @@ pub struct MessengerBuilder<'a> {
     network: &'a Network,
     name: EntityName,
     policies: Policies,
-    stack: StackType,
+    label: String,
+    pub(crate) stack: StackType,
     settings: Settings,
     poses_as: Option<EntityAddr>,
 }
@@ -81,11 +119,23 @@ impl MessengerBuilder<'_> {
         self
     }
 
+    /// Sets what `messenger dump` calls it. The default is its name.
+    pub fn label(self, label: &str) -> Self {
+        Self { label: label.into(), ..self }
+    }
+
+    /// Its sessions are lossy, carry only pings, and take no queue pair from an osd-net peer.
+    pub(crate) fn for_heartbeats(mut self) -> Self {
+        (self.settings.moves_to_fabric, self.settings.require_fabric) = (false, false);
+        (self.settings.max_message_bytes, self.settings.send_queue_bytes) = (1 << 20, 64 << 10);
+        self.default_policy(Policy::stateless_server())
+    }
+
     /// A monitor that does not answer must be left far sooner than another peer.
     pub(crate) fn for_monitors(mut self, poses_as: Option<EntityAddr>) -> Self {
         self.settings.handshake_timeout = self.network.config.options.mon_client_hunt_interval;
         self.settings.idle_timeout = self.network.config.options.mon_client_ping_timeout;
-        Self { poses_as, ..self }
+        Self { poses_as, ..self.label("monitor") }
     }
 
     /// Sets the policy for the types of peer that have none of their own.
@@ -102,7 +152,7 @@ impl MessengerBuilder<'_> {
 
     /// The messenger, which hands all that arrives to `handler`.
     pub fn build(self, handler: impl Handler) -> Arc<dyn Messenger> {
-        let Self { network, name, policies, stack, settings, poses_as } = self;
+        let Self { network, name, label: _, policies, stack, settings, poses_as } = self;
         let workers = network.workers.clone();
         let parts = Parts { name, settings, policies, handler: Arc::new(handler), workers };
         match stack {

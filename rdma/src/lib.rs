@@ -9,10 +9,12 @@
 //! - `device`: one open card, with its pools and its credits.
 //! - `channel`: a byte stream over one queue pair.
 //! - `ceph_dialect`: the same, as stock Ceph does it.
+//! - `datagrams`: heartbeats, over a few queue pairs that all peers share.
 //! - [`Dispatcher`]: the device list, and the threads that poll and set up.
 
 mod ceph_dialect;
 mod channel;
+mod datagrams;
 mod device;
 mod dispatcher;
 #[allow(unsafe_code)]

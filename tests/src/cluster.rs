@@ -69,6 +69,13 @@ impl Cluster {
         .unwrap()
     }
 
+    /// On how many networks `osd.0` has measured round trips to another OSD.
+    pub fn pings_answered_by(&self, id: u32) -> usize {
+        let socket = self.file("run/osd.0.asok");
+        let pings = self.ask(&format!("--admin-daemon {} dump_osd_network 0", socket.display()));
+        pings["entries"].as_array().unwrap().iter().filter(|it| it["to osd"] == id).count()
+    }
+
     /// The cluster's own release of `rados`.
     pub fn rados(&self, args: &str) -> Command {
         let mut rados =

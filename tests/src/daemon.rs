@@ -55,7 +55,13 @@ impl Daemon {
         admin_request(&self.socket, format!("{}\0", json!({ "prefix": command })).as_bytes())
     }
 
-    /// The same through Ceph's own tool.
+    /// What it says of one peer.
+    pub fn peer(&self, id: usize) -> Value {
+        let peers = self.admin("peers")["peers"].take();
+        peers.as_array().unwrap().iter().find(|peer| peer["osd"] == id).cloned().unwrap_or_default()
+    }
+
+    /// The same as [`admin`](Self::admin), through Ceph's own tool.
     pub fn ceph_admin(&self, command: &str) -> Value {
         let mut ceph = Command::new("ceph");
         serde_json::from_str(&succeed(

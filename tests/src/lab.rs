@@ -16,17 +16,18 @@ pub fn script(name: &str) -> Command {
 /// Whether the lab is installed. If not, the test says that it is skipped, or fails in CI.
 pub fn is_installed() -> bool {
     let installed = script("install").arg("--check").status().is_ok_and(|status| status.success());
-    if !installed {
-        let why = "this needs the lab, which `make test` installs";
-        assert!(std::env::var_os("CI").is_none(), "{why}");
+    can_run(installed, "this needs the lab, which `make test` installs")
+}
+
+/// Passes `possible` on. If it is false, the test says that it is skipped, or fails in CI.
+pub fn can_run(possible: bool, why_not: &str) -> bool {
+    if !possible {
+        assert!(std::env::var_os("CI").is_none(), "{why_not}");
         // Past the harness, which would hide it.
-        let _ = writeln!(
-            std::io::stderr(),
-            "SKIPPED {}: {why}",
-            std::thread::current().name().unwrap_or("")
-        );
+        let test = std::thread::current();
+        let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why_not}", test.name().unwrap_or(""));
     }
-    installed
+    possible
 }
 
 /// One of the workspace's programs, which lie one folder above the test binaries.

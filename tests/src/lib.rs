@@ -10,9 +10,11 @@ pub mod fake;
 pub mod fuzz;
 pub mod keys;
 pub mod lab;
+pub mod namespaces;
 pub mod numbered;
 pub mod proxy;
 pub mod raw;
+pub mod replicas;
 pub mod rig;
 pub mod sim;
 #[allow(unsafe_code)]

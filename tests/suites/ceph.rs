@@ -39,8 +39,18 @@ fn bench_osd_completes_against_ceph_s_benchmark_server() {
 fn ceph_s_tool_runs_every_admin_command() {
     if lab::is_installed() {
         let daemon = Daemon::start("");
-        for command in daemon.ceph_admin("help").as_object().unwrap().keys() {
-            assert_eq!(daemon.ceph_admin(command)["error"], Value::Null, "{command}");
+        for usage in daemon.ceph_admin("help").as_object().unwrap().keys() {
+            let example = |word| match word {
+                "<osd>" => "1",
+                "<addr>" => "127.0.0.1:1",
+                "<var>" => "debug_ms",
+                "<val>" | "[value]" => "0",
+                "<logger>" => "all",
+                _ if word.starts_with('[') => "",
+                _ => word,
+            };
+            let command = usage.split(' ').map(example).collect::<Vec<_>>().join(" ");
+            assert_eq!(daemon.ceph_admin(command.trim())["error"], Value::Null, "{command}");
         }
         daemon.check_threads(&daemon.ceph_admin("dump_threads"));
     }

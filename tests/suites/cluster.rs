@@ -4,8 +4,8 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use osd_net::cluster::{Membership, Monitor, OsdAddrs};
-use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply, PingResponder, Stat};
+use osd_net::cluster::Monitor;
+use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply, Stat};
 use osd_net::{
     Config, Connection, Counter, EntityName, EntityType, Inbox, Message, Messenger, Mode, Network,
     Payload, Policy, Received,
@@ -17,7 +17,7 @@ use osd_net_tests::keys::{AES_KEY, keyring};
 use osd_net_tests::lab::{self, Process, finish, succeed};
 use osd_net_tests::numbered::random_bytes;
 use osd_net_tests::wait::{block_on, soon, until};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
 macro_rules! against {
     ($($module:ident: $release:literal [$($case:ident,)+])+) => {$(
@@ -39,6 +39,7 @@ against! {
         a_real_osd_does_all_five_operations_with_or_without_keys,
         load_runs_through_key_rotations_and_a_monitor_restart,
         a_lossless_session_with_a_real_osd_survives_cuts,
+        a_real_osd_and_ours_report_each_other_only_when_frozen,
     ]
     ceph_18: "18" [
         stock_rados_uses_osd_netd_in_both_modes,
@@ -46,6 +47,7 @@ against! {
         a_real_osd_does_all_five_operations_with_or_without_keys,
         load_runs_through_key_rotations_and_a_monitor_restart,
         a_lossless_session_with_a_real_osd_survives_cuts,
+        a_real_osd_and_ours_report_each_other_only_when_frozen,
         each_compression_is_exchanged_with_a_real_osd,
     ]
 }
@@ -109,13 +111,6 @@ async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
     cluster.ceph(&["osd", "pool", "set", "ours", "size", "2"]);
     assert!(refusal(cluster.rados("-p ours rm kept")).contains("not supported"));
 
-    until("the real OSD has had pings answered", || {
-        let pings = cluster.ask(&format!(
-            "--admin-daemon {} dump_osd_network 0",
-            cluster.file("run/osd.0.asok").display()
-        ));
-        pings["entries"].as_array().unwrap().iter().filter(|it| it["to osd"] == 1).count() == 2
-    });
     cluster.ceph(&["osd", "down", "1"]);
     until("it boots again", || status_of_ours(&cluster) == "up");
     assert_eq!(daemon.log(), "");
@@ -291,25 +286,12 @@ async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str)
         ("ms_cluster_mode", "secure"),
     ];
     let network = as_osd_1(&cluster, &options);
-    let (peer, others) = (
-        queued(&network, EntityName::osd(1), Policy::lossless_peer()),
-        network.messenger(EntityName::osd(1)).build(PingResponder::default()),
-    );
-    let any = "127.0.0.1:0/77".parse().unwrap();
-    let (ours, rest) = (peer.0.bind(any).await.unwrap(), others.bind(any).await.unwrap());
-    let membership = Membership::join(
-        &network,
-        1,
-        UUID.parse().unwrap(),
-        OsdAddrs::new([rest, ours, rest, rest]),
-    )
-    .await
-    .unwrap();
+    let (handler, inbox) = Inbox::new();
+    let osd = network.osd(1).join(UUID.parse().unwrap()).start(|_: &Connection, _| (), handler);
+    let osd = osd.await.unwrap();
 
     // An OSD drops object operations while their link is down. It answers every command, though.
-    let (messenger, inbox) = peer;
-    let theirs = membership.monitor().osd_map().osd(0).unwrap().addrs.unwrap().cluster;
-    let connection = messenger.connection(EntityType::OSD, theirs);
+    let (messenger, connection) = (osd.cluster(), osd.peer(0).unwrap().connection().unwrap());
     let command =
         Encoder::default().put([0; 16]).put(1u32).blob(br#"{"prefix": "version"}"#).finish();
     let mut answered = 0;
@@ -331,6 +313,46 @@ async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str)
         assert!(answered < 1_000_000, "no failures were injected");
     }
     assert!(connection.is_lossless() && connection.mode() == Mode::Secure);
+}
+
+async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'static str) {
+    let calm = Duration::from_secs(if release == "18" { 120 } else { 10 });
+    let cluster = Cluster::start(
+        release,
+        &[
+            "osd heartbeat interval = 1",
+            "osd heartbeat grace = 8",
+            "mon osd min down reporters = 1",
+            "mon osd reporter subtree level = osd",
+            "mon osd adjust heartbeat grace = false",
+            "mon tick interval = 1",
+            "mon cluster log file level = debug",
+        ],
+    );
+    cluster.make_room();
+    let daemon = cluster.join();
+    let log = || std::fs::read_to_string(cluster.file("log/cluster.log")).unwrap();
+    let is_up = |id: usize| cluster.ask("osd dump")["osds"][id]["up"] == 1;
+    let until_both_hear = || {
+        until("both are up", || is_up(0) && is_up(1) && daemon.peer(0)["state"] == "up");
+        until("the real OSD has had pings answered", || cluster.pings_answered_by(1) == 2);
+    };
+    until_both_hear();
+    std::thread::sleep(calm);
+    assert!(!log().contains("failed") && daemon.peer(0)["failures"] == 0, "{}", log());
+
+    let real: i32 =
+        std::fs::read_to_string(cluster.file("run/osd.0.pid")).unwrap().trim().parse().unwrap();
+    let ours = daemon.process.0.id() as i32;
+    for (frozen, pid) in [(0, real), (1, ours)] {
+        let signal = |signal| kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+        signal(Signal::STOP);
+        let report = format!("osd.{frozen} reported failed by osd.{}", 1 - frozen);
+        until(&report, || log().contains(&report) && !is_up(frozen));
+        signal(Signal::CONT);
+        until_both_hear();
+    }
+    assert_eq!(daemon.peer(0)["failures"], 1, "its own stall must accuse nobody: {}", daemon.log());
 }
 
 async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {

@@ -87,3 +87,14 @@ fn every_interleaving_of_two_reconnects_ends_in_one_working_session() {
         world.settle();
     });
 }
+
+#[test]
+fn a_thousand_osds_survive_a_mass_restart() {
+    let outcome = osd_net_tests::sim::fleet::mass_restart(1000, 1);
+    println!("{outcome:?}");
+    assert!(
+        outcome.resets > 500 && outcome.downs > 1000 && outcome.delivered > 50_000,
+        "{outcome:?}"
+    );
+    assert!(outcome.most_dials <= 20, "the backoff does not hold the storm down: {outcome:?}");
+}

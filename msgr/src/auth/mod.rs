@@ -8,6 +8,7 @@
 mod aes256k;
 mod authorizer;
 mod credentials;
+pub mod datagram;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod key;

@@ -45,7 +45,7 @@ impl Hub {
             limits.map(|limit| Arc::new(Semaphore::new(limit as usize)));
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let mut local = Local::new(parts.name, parts.settings, random() as u32, clock);
-        if fabric.is_some() {
+        if fabric.is_some() && local.settings.moves_to_fabric {
             local.banner.supported |= banner::UPGRADE;
             if local.settings.require_fabric {
                 local.banner.required |= banner::UPGRADE;

@@ -2,6 +2,7 @@
 
 mod accept;
 mod admission;
+mod datagrams;
 mod fabric;
 mod hub;
 pub(crate) mod mailbox;
@@ -14,6 +15,7 @@ mod task;
 mod upgrade;
 mod workers;
 
+pub use datagrams::{DatagramEndpoint, DatagramFabric, Outlet};
 pub use fabric::{Block, Channel, Dialect, Endpoint, Fabric, Pool};
 pub use read_buffer::ReadBuffer;
 pub use stack::{Parts, PosixStack, Stack};

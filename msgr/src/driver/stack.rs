@@ -73,8 +73,10 @@ impl<F> Messenger for Stack<F> {
             return Err(Error::Shutdown);
         }
         let prepared = match &self.hub.fabric {
-            Some(fabric) => fabric.prepare(addr.socket().ip()).await,
-            None => Ok(()),
+            Some(fabric) if self.hub.local.settings.moves_to_fabric => {
+                fabric.prepare(addr.socket().ip()).await
+            }
+            _ => Ok(()),
         };
         let lack = match prepared {
             Err(error) if self.hub.local.settings.require_fabric => return Err(error),

@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::incoming::Request;
+use super::incoming::{Begin, Request};
 use super::session::{Session, State};
 use super::{Applicant, Incoming, Local};
 use crate::wire::codec::AddrList;
-use crate::wire::control::{Control, Ident, Resume};
+use crate::wire::control::{Control, Resume};
 use crate::{EntityAddr, Event, Policy};
 
 /// What a session did with an [`Applicant`].
@@ -33,12 +33,12 @@ impl Session {
         seed: u64,
         now: Instant,
     ) -> Result<Self, Box<Incoming>> {
-        let Request::Begin { ident, our_addr } = applicant.request else {
+        let Request::Begin(begin) = applicant.request else {
             return Err(applicant.answer(Control::SessionReset { full: true }));
         };
         let peer = (applicant.peer_type(), applicant.peer_addr);
         let mut session = Self::dial(local, policy, peer, seed, now).accepted();
-        session.grant(applicant, ident, our_addr, now);
+        session.grant(applicant, begin, now);
         Ok(session)
     }
 
@@ -48,43 +48,27 @@ impl Session {
         match applicant.request {
             _ if matches!(self.state, State::Ended) => Verdict::Superseded(applicant),
             _ if self.is_stale(&applicant) || self.is_impostor(&applicant) => Verdict::Stale,
-            Request::Begin { ident, our_addr } if self.identity.server_cookie.is_some() => {
-                self.begin_again(applicant, ident, our_addr, now)
+            Request::Begin(begin) if self.identity.server_cookie.is_some() => {
+                if begin.ident.cookie == self.identity.client_cookie && !self.identity.confirmed {
+                    return self.grant(applicant, begin, now);
+                }
+                self.end(Event::Reset);
+                Verdict::Superseded(applicant)
             }
             // Both sides dialled. The loser takes the winner's cookie, and never the reverse.
-            Request::Begin { .. } if self.identity.asked && self.wins_races() => {
+            Request::Begin(_) if self.identity.asked && self.wins_races() => {
                 if let State::Waiting { .. } = self.state {
                     self.start_dialling(now);
                 }
                 Verdict::Answered(applicant.answer(Control::Wait {}))
             }
-            Request::Begin { ident, our_addr } => self.grant(applicant, ident, our_addr, now),
+            Request::Begin(begin) => self.grant(applicant, begin, now),
             Request::Resume(resume) => self.resume(applicant, resume, now),
         }
     }
 
-    fn begin_again(
-        &mut self,
-        applicant: Applicant,
-        ident: Ident,
-        our_addr: EntityAddr,
-        now: Instant,
-    ) -> Verdict {
-        if ident.cookie == self.identity.client_cookie && !self.identity.confirmed {
-            self.grant(applicant, ident, our_addr, now)
-        } else {
-            self.end(Event::Reset);
-            Verdict::Superseded(applicant)
-        }
-    }
-
-    fn grant(
-        &mut self,
-        applicant: Applicant,
-        ident: Ident,
-        our_addr: EntityAddr,
-        now: Instant,
-    ) -> Verdict {
+    fn grant(&mut self, applicant: Applicant, begin: Begin, now: Instant) -> Verdict {
+        let Begin { ident, our_addr } = begin;
         let lossy = self.policy.lossy;
         let cookie = if lossy { 0 } else { self.identity.our_server_cookie };
         self.identity.client_cookie = ident.cookie;

@@ -106,6 +106,14 @@ impl Session {
         let name = EntityName::new(self.peer_type, ident.id);
         let (features, mode) = (common_features(ident), Mode::Crc);
         let principal = self.peer.take().and_then(|known| known.principal);
-        self.peer = Some(Peer { name, features, lossy, principal, mode, compression: None });
+        self.peer = Some(Peer {
+            name,
+            features,
+            lossy,
+            principal,
+            mode,
+            compression: None,
+            secret: Default::default(),
+        });
     }
 }

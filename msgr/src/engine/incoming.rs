@@ -25,8 +25,15 @@ pub struct Incoming {
 /// What an authenticated peer asks for.
 #[derive(Clone, Copy)]
 pub(super) enum Request {
-    Begin { ident: Ident, our_addr: EntityAddr },
+    Begin(Begin),
     Resume(Resume),
+}
+
+/// A request for a new session.
+#[derive(Clone, Copy)]
+pub(super) struct Begin {
+    pub ident: Ident,
+    pub our_addr: EntityAddr,
 }
 
 /// A link whose peer has authenticated and named a session.
@@ -82,7 +89,7 @@ impl Incoming {
             Control::ClientIdent { addrs, target: Some(target), ident } => {
                 self.check_ident(target, &ident, local)?;
                 // The target's IP and port may be a forwarder's. The peer knows us by those.
-                (addrs, Request::Begin { ident, our_addr: target })
+                (addrs, Request::Begin(Begin { ident, our_addr: target }))
             }
             other => return Err(other.unexpected()),
         };

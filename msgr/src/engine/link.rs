@@ -4,6 +4,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Settings;
+use crate::auth::datagram::LinkSecret;
 use crate::auth::{Principal, Proof};
 use crate::wire::banner::{self, Banner};
 use crate::wire::compression::Algorithm;
@@ -43,6 +44,7 @@ pub struct Link {
     /// All that was fed and all that was sent, until authentication signs them.
     transcript: Option<Box<[Vec<u8>; 2]>>,
     pub(super) mode: Mode,
+    pub(super) secret: LinkSecret,
     /// Who an accepted peer has proved to be.
     pub(super) principal: Option<Arc<Principal>>,
 }
@@ -67,6 +69,7 @@ impl Link {
             handshake_bytes: 0,
             transcript: Some(Box::new([Vec::new(), banner.to_bytes().to_vec()])),
             mode: Mode::Crc,
+            secret: LinkSecret::default(),
             principal: None,
         }
     }
@@ -119,7 +122,7 @@ impl Link {
     ) -> Result<[u8; 32], Error> {
         let [mut read, sent] = *self.transcript.take().unwrap_or_default();
         read.truncate(read.len().saturating_sub(self.reader.unread()));
-        self.mode = mode;
+        (self.mode, self.secret) = (mode, LinkSecret::new(proof));
         if mode == Mode::Secure {
             let [to_dialer, from_dialer] = Cipher::pair(proof.map_or(&[], |it| &it.secret))?;
             let (incoming, outgoing) =

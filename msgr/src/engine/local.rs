@@ -55,6 +55,12 @@ impl Local {
         }
     }
 
+    /// The address that picks the device for a link whose socket has `ip`. The routes choose a
+    /// dialled socket's, so the one that we listen on comes first.
+    pub fn fabric_ip(&self, ip: IpAddr) -> IpAddr {
+        Some(self.addr_on(ip).socket().ip()).filter(|bound| !bound.is_loopback()).unwrap_or(ip)
+    }
+
     pub(super) fn next_global_seq(&self) -> u64 {
         self.global_seq.fetch_add(1, Ordering::Relaxed)
     }

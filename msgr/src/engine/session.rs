@@ -11,6 +11,7 @@ use super::ledger::Ledger;
 use super::traffic::Traffic;
 use super::{Account, Ends, Link, Local, Permit};
 use crate::auth::Principal;
+use crate::auth::datagram::LinkSecret;
 use crate::wire::compression::Algorithm;
 use crate::wire::upgrade::Upgrade;
 use crate::{EntityAddr, EntityName, EntityType, Error, Event, Message, Mode, Policy};
@@ -105,6 +106,8 @@ pub struct Peer {
     pub mode: Mode,
     /// The compression of the latest link.
     pub compression: Option<Algorithm>,
+    /// The secret of the latest link.
+    pub secret: LinkSecret,
 }
 
 /// Which byte stream a session needs now.
@@ -375,6 +378,7 @@ impl Session {
     pub(super) fn open(&mut self, peer_received: u64, now: Instant) {
         let (Some(link), Some(peer)) = (&self.link, &mut self.peer) else { return };
         (peer.mode, peer.compression) = (link.mode, link.compression());
+        peer.secret = link.secret.clone();
         peer.principal = link.principal.clone().or(peer.principal.take());
         self.progress_when_linked = self.ledger.progress();
         self.ledger.relink(peer_received);

@@ -30,6 +30,8 @@ pub struct Settings {
     pub compress_from_bytes: u64,
     pub compress_secure: bool,
 
+    /// Without it, only a peer that speaks the fabric's dialect is met there.
+    pub moves_to_fabric: bool,
     pub require_fabric: bool,
     pub max_dialect_handshakes: u64,
 
@@ -64,6 +66,7 @@ impl Default for Settings {
             compress_from_bytes: 1 << 10,
             compress_secure: false,
 
+            moves_to_fabric: true,
             require_fabric: false,
             max_dialect_handshakes: 8,
 

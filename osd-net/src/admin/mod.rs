@@ -1,5 +1,6 @@
 //! The admin socket, which `ceph --admin-daemon` speaks to.
 
+mod builtin;
 mod commands;
 mod listener;
 mod threads;
@@ -14,6 +15,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, oneshot};
 
+pub use self::commands::Arguments;
 use self::commands::Commands;
 use self::listener::SocketFile;
 use crate::Network;
@@ -26,6 +28,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A Unix socket that answers admin commands from its own thread, `admin-socket`.
 /// Dropping it stops the thread and removes the file.
 pub struct AdminSocket {
+    commands: Arc<Commands>,
     _stop: oneshot::Sender<()>,
     _thread: Thread,
     _file: SocketFile,
@@ -36,25 +39,40 @@ impl AdminSocket {
     /// replaced. A live one, or any other file, is an error.
     pub fn start(path: impl AsRef<Path>, network: &Network) -> io::Result<Self> {
         let (listener, file) = listener::bind(path.as_ref())?;
-        let commands = Arc::new(Commands::new(network));
+        let commands = builtin::commands(network);
+        let served = commands.clone();
         let (stop, stopped) = oneshot::channel();
         let (report, started) = std::sync::mpsc::channel();
         let thread = thread::spawn(Name::Sole("admin-socket"), "admin", move || {
-            let served = tokio::runtime::Builder::new_current_thread()
+            let outcome = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()
                 .and_then(|runtime| {
                     runtime.block_on(async {
-                        tokio::spawn(accept_all(UnixListener::from_std(listener)?, commands));
+                        tokio::spawn(accept_all(UnixListener::from_std(listener)?, served));
                         let _ = report.send(Ok(()));
                         let _ = stopped.await;
                         Ok(())
                     })
                 });
-            let _ = report.send(served);
+            let _ = report.send(outcome);
         })?;
         started.recv().map_err(io::Error::other)??;
-        Ok(Self { _stop: stop, _thread: thread, _file: file })
+        Ok(Self { commands, _stop: stop, _thread: thread, _file: file })
+    }
+
+    /// Adds a command, or replaces one. In `usage`, such as `pg query <pg> [depth]`, its name comes
+    /// before its required and its optional arguments.
+    ///
+    /// `run` is called on the socket's thread, and other commands wait for it. An error reaches
+    /// the operator as `{"error": TEXT}`.
+    pub fn register(
+        &self,
+        usage: &str,
+        help: &str,
+        run: impl Fn(&Arguments) -> Result<serde_json::Value, String> + Send + Sync + 'static,
+    ) {
+        self.commands.add(usage, help, run);
     }
 }
 

@@ -46,7 +46,7 @@ impl Decode for MonMap {
 /// The cluster's OSDs and pools at one epoch.
 #[derive(Clone, Debug, Default)]
 pub struct OsdMap {
-    pub(super) fsid: Uuid,
+    fsid: Uuid,
     epoch: u32,
     pools: Vec<Pool>,
     osds: Vec<Option<OsdInfo>>,
@@ -92,7 +92,11 @@ pub struct OsdAddrs {
 
 impl OsdAddrs {
     /// The addresses, in the order of the fields.
-    pub fn new([public, cluster, heartbeat_front, heartbeat_back]: [EntityAddr; 4]) -> Self {
+    pub(crate) fn all(self) -> [EntityAddr; 4] {
+        [self.public, self.cluster, self.heartbeat_front, self.heartbeat_back]
+    }
+
+    pub(crate) fn new([public, cluster, heartbeat_front, heartbeat_back]: [EntityAddr; 4]) -> Self {
         Self { public, cluster, heartbeat_front, heartbeat_back }
     }
 }
@@ -140,6 +144,20 @@ impl OsdMap {
         };
         let pools = sizes.into_iter().zip(names).map(pool).collect();
         Ok(Self { fsid, epoch, pools, osds: states.into_iter().enumerate().map(osd).collect() })
+    }
+
+    /// The cluster's identity.
+    pub fn fsid(&self) -> Uuid {
+        self.fsid
+    }
+
+    /// The numbers of the OSDs that are up, in order.
+    pub fn up_osds(&self) -> impl Iterator<Item = u32> {
+        self.osds
+            .iter()
+            .zip(0..)
+            .filter(|(osd, _)| osd.as_ref().is_some_and(|it| it.up))
+            .map(|(_, id)| id)
     }
 
     /// Its epoch.

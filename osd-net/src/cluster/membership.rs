@@ -3,9 +3,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::monitor::Task;
 use super::watcher::{Shared, View};
 use super::{ClusterError, Monitor, OsdAddrs, OsdMap, Uuid, messages};
+use crate::network::Task;
 use crate::{EntityName, Message, Network};
 
 /// Well within the 900 s after which the monitors mark a silent OSD down.
@@ -13,6 +13,9 @@ const BEACON_INTERVAL: Duration = Duration::from_secs(60);
 
 /// How soon a request that has had no effect is repeated.
 const REPEAT: Duration = Duration::from_secs(2);
+
+/// How long the monitors get to mark a stopping OSD down.
+const FAREWELL: Duration = Duration::from_secs(5);
 
 /// An OSD's place in the cluster. It keeps the OSD up in the map: it sends beacons, and boots
 /// again if it is marked down. It never touches the CRUSH map.
@@ -62,15 +65,18 @@ impl Membership {
         let monitor = Monitor::start(network, EntityName::osd(id), Some(addrs.public)).await?;
         let osd = Osd { id, uuid, addrs };
         osd.check(&monitor.osd_map())?;
-        let duty = monitor.spawn(keep_telling(monitor.shared.clone(), move |view, map| match osd
-            .is_up(view)
-        {
-            true => Some((
-                messages::beacon(map.epoch(), BEACON_INTERVAL.as_secs() as u32),
-                BEACON_INTERVAL,
-            )),
-            false => osd.check(map).ok().map(|()| (messages::boot(map, id, uuid, &addrs), REPEAT)),
-        }));
+        let duty =
+            monitor.network.spawn(keep_telling(monitor.shared.clone(), move |view, map| match osd
+                .is_up(view)
+            {
+                true => Some((
+                    messages::beacon(map.epoch(), BEACON_INTERVAL.as_secs() as u32),
+                    BEACON_INTERVAL,
+                )),
+                false => {
+                    osd.check(map).ok().map(|()| (messages::boot(map, id, uuid, &addrs), REPEAT))
+                }
+            }));
         monitor.wait("the OSD to be marked up", move |view| osd.is_up(view).then_some(())).await?;
         Ok(Self { monitor, osd, duty })
     }
@@ -82,15 +88,18 @@ impl Membership {
 
     /// Asks to be marked down, and waits until the map shows that, so that clients move on at once.
     pub async fn leave(self) -> Result<(), ClusterError> {
-        let Self { monitor, osd, duty } = self;
+        let Self { mut monitor, osd, duty } = self;
         drop(duty);
+        monitor.timeout = FAREWELL;
         let farewell = move |_: &View, map: &OsdMap| {
             Some((messages::mark_me_down(map, osd.id, osd.addrs.public), REPEAT))
         };
-        let _duty = monitor.spawn(keep_telling(monitor.shared.clone(), farewell));
-        monitor
-            .wait("the OSD to be marked down", move |view| (!osd.is_up(view)).then_some(()))
-            .await
+        let _duty = monitor.network.spawn(keep_telling(monitor.shared.clone(), farewell));
+        let marked =
+            monitor.wait("the OSD to be marked down", move |view| (!osd.is_up(view)).then_some(()));
+        marked.await.map_err(|_| {
+            ClusterError(format!("no monitor has marked osd.{} down within {FAREWELL:?}", osd.id))
+        })
     }
 }
 

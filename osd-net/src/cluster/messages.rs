@@ -1,5 +1,7 @@
 //! The messages to and from monitors.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use osd_net_msgr::auth::Credentials;
 use osd_net_msgr::engine::FEATURES;
@@ -17,6 +19,7 @@ const OSD_MAP: u16 = 41;
 const COMMAND: u16 = 50;
 const COMMAND_REPLY: u16 = 51;
 const BOOT: u16 = 71;
+const FAILURE: u16 = 72;
 const MARK_ME_DOWN: u16 = 74;
 const BEACON: u16 = 79;
 
@@ -64,7 +67,7 @@ pub fn boot(map: &OsdMap, id: u32, uuid: Uuid, addrs: &OsdAddrs) -> Message {
     let (mut out, epoch) = (paxos_header(map.epoch()), map.epoch());
     // The superblock of a store that is empty, has only this map, and has no features of its own.
     out.versioned(9, 5, |out| {
-        out.put(map.fsid).put(id).put(epoch).put(epoch).put(epoch).put(0u64);
+        out.put(map.fsid()).put(id).put(epoch).put(epoch).put(epoch).put(0u64);
         (0..3).for_each(|_| _ = out.put(1u64).put(0u32));
         out.put(0u64).put(uuid).put([0; 20]);
     });
@@ -91,8 +94,28 @@ pub fn mark_me_down(map: &OsdMap, id: u32, public: EntityAddr) -> Message {
     message(
         MARK_ME_DOWN,
         (3, 3),
-        out.put(map.fsid).put(id).put(list(public)).put(map.epoch()).put(false),
+        out.put(map.fsid()).put(id).put(list(public)).put(map.epoch()).put(false),
     )
+}
+
+/// What one OSD can say of another.
+pub enum Testimony {
+    /// It has not answered for this long.
+    Silent(Duration),
+    Refuses,
+    /// An earlier report is taken back.
+    Alive,
+}
+
+pub fn failure(map: &OsdMap, osd: u32, public: EntityAddr, testimony: Testimony) -> Message {
+    let (flags, seconds) = match testimony {
+        Testimony::Alive => (0u8, 0),
+        Testimony::Silent(silence) => (1, silence.as_secs() as u32),
+        Testimony::Refuses => (3, 0),
+    };
+    let mut out = paxos_header(map.epoch());
+    out.put(map.fsid()).put(osd).put(list(public)).put(map.epoch()).put(flags).put(seconds);
+    message(FAILURE, (4, 4), &mut out)
 }
 
 /// What a monitor has said.

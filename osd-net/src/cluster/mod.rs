@@ -12,7 +12,8 @@ use std::str::FromStr;
 use osd_net_msgr::wire::codec::{Decode, Decoder, Encode, Encoder};
 
 pub use self::maps::{OsdAddrs, OsdInfo, OsdMap, Pool};
-pub use self::membership::Membership;
+pub(crate) use self::membership::Membership;
+pub(crate) use self::monitor::Feed;
 pub use self::monitor::{Monitor, Placement};
 use crate::DecodeError;
 

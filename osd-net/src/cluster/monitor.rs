@@ -3,14 +3,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use osd_net_msgr::Workers;
 use serde_json::{Value, json};
-use tokio::sync::oneshot;
-use tokio::task::AbortHandle;
+use tokio::sync::{oneshot, watch};
 
 use super::watcher::{self, Shared, View};
 use super::{ClusterError, OsdMap, messages};
-use crate::{EntityAddr, EntityName, EntityType, Network};
+use crate::network::Task;
+use crate::{Connection, EntityAddr, EntityName, EntityType, Network};
 
 /// A client of the cluster's monitors. It keeps a session with one of them, keeps the maps
 /// current, and renews the tickets that the [`Network`]'s messengers use.
@@ -19,17 +18,24 @@ use crate::{EntityAddr, EntityName, EntityType, Network};
 #[derive(Clone)]
 pub struct Monitor {
     pub(super) shared: Arc<Shared>,
-    workers: Workers,
-    timeout: Duration,
+    pub(super) network: Network,
+    pub(super) timeout: Duration,
     _watcher: Arc<Task>,
 }
 
-/// Stops a task on drop.
-pub(super) struct Task(pub AbortHandle);
+/// Follows the OSD map and the session, without keeping the session alive.
+pub(crate) struct Feed(watch::Receiver<View>);
 
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
+impl Feed {
+    pub fn latest(&mut self) -> (Arc<OsdMap>, Option<Connection>) {
+        let view = self.0.borrow_and_update();
+        (view.osds.clone().unwrap_or_default(), view.connection.clone())
+    }
+
+    pub async fn changed(&mut self) {
+        if self.0.changed().await.is_err() {
+            std::future::pending().await
+        }
     }
 }
 
@@ -73,13 +79,10 @@ impl Monitor {
             is_service: name.kind() != EntityType::CLIENT,
         });
         let messenger = network.messenger(name).for_monitors(addr).build(shared.clone());
-        let watcher = Task(
-            network.workers.spawn(watcher::watch(shared.clone(), messenger, seeds)).abort_handle(),
-        );
-        let (workers, timeout) =
-            (network.workers.clone(), network.config.options.client_mount_timeout.0);
+        let watcher = network.spawn(watcher::watch(shared.clone(), messenger, seeds));
+        let (network, timeout) = (network.clone(), network.config.options.client_mount_timeout.0);
         let needs_keys = shared.is_service && shared.credentials.is_some();
-        let monitor = Self { shared, workers, timeout, _watcher: Arc::new(watcher) };
+        let monitor = Self { shared, network, timeout, _watcher: Arc::new(watcher) };
         let outcome = monitor.wait("a monitor", move |view| match &view.trouble {
             Some(why) if view.is_hopeless => {
                 Some(Err(ClusterError(format!("the monitor at {why}"))))
@@ -113,7 +116,7 @@ impl Monitor {
     pub async fn command(&self, json: &str) -> Result<Bytes, ClusterError> {
         static NEXT_TID: AtomicU64 = AtomicU64::new(1);
         let (shared, tid) = (self.shared.clone(), NEXT_TID.fetch_add(1, Ordering::Relaxed));
-        let request = messages::command(self.osd_map().fsid, json).with_tid(tid);
+        let request = messages::command(self.osd_map().fsid(), json).with_tid(tid);
         let (answer, mut answered) = oneshot::channel();
         shared.awaited.lock().insert(tid, answer);
         let outcome = self.within("the answer to a command", async move {
@@ -164,8 +167,8 @@ impl Monitor {
         self.within(what, async move { look_for(&shared, find).await }).await
     }
 
-    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Task {
-        Task(self.workers.spawn(task).abort_handle())
+    pub(crate) fn feed(&self) -> Feed {
+        Feed(self.shared.view.subscribe())
     }
 
     /// On a worker, since the caller's runtime may have no timers.
@@ -175,8 +178,10 @@ impl Monitor {
         work: impl Future<Output = T> + Send + 'static,
     ) -> Result<T, ClusterError> {
         let timeout = self.timeout;
-        let done =
-            self.workers.spawn(async move { tokio::time::timeout(timeout, work).await.ok() });
+        let done = self
+            .network
+            .workers
+            .spawn(async move { tokio::time::timeout(timeout, work).await.ok() });
         done.await.ok().flatten().ok_or_else(|| {
             let trouble = self.shared.view.borrow().trouble.clone();
             let why = trouble.unwrap_or("see the monitors' log".into());

@@ -15,6 +15,7 @@ use osd_net_msgr::engine::Settings;
 use self::table::{Options, TABLE};
 pub(crate) use self::value::StackType;
 pub use self::value::parse_size;
+use crate::heartbeat::Pulse;
 use crate::{EntityAddr, Policy};
 
 /// The values of all options. Names and values are written as in a ceph.conf.
@@ -110,10 +111,10 @@ impl Config {
         listening_addr(self.options.public_addr, &self.options.public_network, "public_network")
     }
 
-    /// The same for the cluster network. In a cluster that has none, it is the public one's host.
+    /// The same for the cluster network. Where there is none, it is the public one's host.
     pub fn cluster_addr(&self) -> Result<EntityAddr, ConfigError> {
-        let Options { cluster_addr, cluster_network, mon_host, .. } = &self.options;
-        if cluster_addr.is_none() && cluster_network.is_empty() && !mon_host.is_empty() {
+        let Options { cluster_addr, cluster_network, .. } = &self.options;
+        if cluster_addr.is_none() && cluster_network.is_empty() {
             return Ok(SocketAddr::new(self.public_addr()?.socket().ip(), 0).into());
         }
         listening_addr(*cluster_addr, cluster_network, "cluster_network")
@@ -153,6 +154,17 @@ impl Config {
         [self.public_stack(), self.cluster_stack()].contains(&StackType::Rdma)
     }
 
+    pub(crate) fn pulse(&self) -> Pulse {
+        let options = &self.options;
+        Pulse {
+            interval: options.osd_heartbeat_interval,
+            grace: options.osd_heartbeat_grace,
+            len: options.osd_heartbeat_min_size.0 as usize,
+            patience: options.osd_heartbeat_grace.max(options.ms_connection_ready_timeout),
+            cluster: Default::default(),
+        }
+    }
+
     pub(crate) fn messenger_settings(&self, auth: Auth) -> Settings {
         let options = &self.options;
         Settings {
@@ -179,6 +191,7 @@ impl Config {
             },
             compress_from_bytes: options.ms_osd_compress_min_size.0,
             compress_secure: options.ms_compress_secure,
+            moves_to_fabric: true,
             require_fabric: options.ms_async_rdma_required,
             max_dialect_handshakes: options.ms_async_rdma_ceph_handshakes.0,
             inject_socket_failures: options.ms_inject_socket_failures.0,

@@ -67,7 +67,7 @@ options! {
     public_network: Vec<String> = "";
     /// Where a daemon listens for other OSDs.
     cluster_addr: Option<EntityAddr> = "";
-    /// As public_network, for cluster_addr.
+    /// As public_network, for cluster_addr. Without either, it is on the public address's host.
     cluster_network: Vec<String> = "";
     /// The path of a daemon's admin socket. Without one it has none.
     admin_socket: Option<String> = "";
@@ -150,6 +150,17 @@ options! {
     osd_client_message_size_cap: Size<0, { 1024 * GIB }> = "500M";
     /// The number of client messages that a daemon holds at once. 0 means no limit.
     osd_client_message_cap: Number<0, 1_000_000_000> = "65536";
+
+    /// The time between two heartbeats to a peer.
+    osd_heartbeat_interval: Duration = "6";
+    /// How long a heartbeat may go unanswered before the peer is down.
+    osd_heartbeat_grace: Duration = "20";
+    /// The size that heartbeats are padded to. A datagram has at most the port's MTU.
+    osd_heartbeat_min_size: Size<0, { 512 * KIB }> = "2000";
+    /// How many OSDs of the map get heartbeats, beside those that the embedder asks for.
+    osd_heartbeat_min_peers: Number<0, 100_000> = "10";
+    /// A peer that refuses connections is down at once.
+    osd_fast_fail_on_connection_refused: bool = "true";
 
     /// Refuse a connection that cannot use RDMA, instead of leaving it on TCP.
     ms_async_rdma_required: bool = "false";

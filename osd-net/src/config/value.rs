@@ -121,18 +121,6 @@ impl Value for bool {
     }
 }
 
-impl Value for String {
-    const PLACEHOLDER: &'static str = "TEXT";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        Ok(text.to_owned())
-    }
-
-    fn show(&self) -> String {
-        self.clone()
-    }
-}
-
 /// Empty text stands for no value.
 impl<T: Value> Value for Option<T> {
     const PLACEHOLDER: &'static str = T::PLACEHOLDER;
@@ -171,29 +159,24 @@ impl Value for usize {
     }
 }
 
-impl Value for EntityType {
-    const PLACEHOLDER: &'static str = "TYPE";
+/// For the types whose own text is their value's.
+macro_rules! written_as_shown {
+    ($($type:ty = $placeholder:literal),+) => {$(
+        impl Value for $type {
+            const PLACEHOLDER: &'static str = $placeholder;
 
-    fn parse(text: &str) -> Result<Self, String> {
-        text.parse().map_err(str::to_owned)
-    }
+            fn parse(text: &str) -> Result<Self, String> {
+                text.parse().map_err(|error| format!("{error}"))
+            }
 
-    fn show(&self) -> String {
-        self.to_string()
-    }
+            fn show(&self) -> String {
+                self.to_string()
+            }
+        }
+    )+};
 }
 
-impl Value for AuthName {
-    const PLACEHOLDER: &'static str = "NAME";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        text.parse().map_err(str::to_owned)
-    }
-
-    fn show(&self) -> String {
-        self.to_string()
-    }
-}
+written_as_shown!(EntityType = "TYPE", AuthName = "NAME", String = "TEXT");
 
 impl Value for Mode {
     const PLACEHOLDER: &'static str = "MODE";

@@ -2,7 +2,6 @@
 
 mod caps;
 mod op;
-pub(crate) mod ping;
 mod reply;
 mod request;
 
@@ -10,7 +9,6 @@ use osd_net_msgr::wire::codec::{Decode, Decoder, Encode, Encoder, Timestamp};
 
 pub use self::caps::{Capabilities, UnknownCapability};
 pub use self::op::{Errno, Op, Stat};
-pub use self::ping::PingResponder;
 pub use self::reply::OsdOpReply;
 pub use self::request::OsdOp;
 use crate::{DecodeError, Message};

@@ -212,6 +212,9 @@ impl Errno {
     /// `EOPNOTSUPP`: this OSD does not do that.
     pub const NOT_SUPPORTED: Self = Self(95);
 
+    /// `EHOSTDOWN`: an OSD that must have a copy cannot be reached.
+    pub const HOST_DOWN: Self = Self(112);
+
     /// Ceph's results are negative for errors.
     pub(super) fn check(result: i32) -> Result<(), Self> {
         if result < 0 { Err(Self(result.saturating_neg())) } else { Ok(()) }

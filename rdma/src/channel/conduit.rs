@@ -84,28 +84,15 @@ impl Conduit {
 
     /// The route to `peer` for SENDs with credits, at this port's own MTU.
     pub fn route_to(&self, peer: PairAddr) -> Route {
-        let site = &self.inlet.site;
-        Route {
-            port: site.port,
-            gid_index: site.gid.index,
-            service_level: self.settings.service_level,
-            traffic_class: self.settings.traffic_class,
-            mtu: site.mtu,
-            first_psn: self.first_psn,
-            reads: 0,
-            waits_for_buffers: false,
-            peer: PairAddr { first_psn: peer.first_psn & PSN_MASK, ..peer },
-        }
+        let peer = PairAddr { first_psn: peer.first_psn & PSN_MASK, ..peer };
+        Route { first_psn: self.first_psn, ..self.inlet.site.route_to(peer, &self.settings) }
     }
 
     pub async fn connect(mut self, route: Route) -> Result<Self, Error> {
         let setup = self.setup.clone();
         let connect = move || {
             self.connected = true;
-            self.pair.connect(&route).map_err(|error| {
-                let (name, gid) = (&self.device.name, route.peer.gid.to_canonical());
-                Error::Rdma(format!("{name} finds no path to {gid} ({error}): check the routes"))
-            })?;
+            self.pair.connect(&route).map_err(|error| self.inlet.site.no_path(&route, &error))?;
             Ok(self)
         };
         setup.run_aside(connect).await

@@ -69,14 +69,8 @@ impl Endpoint for Unconnected {
         let ours = self.description();
         let peer: Description =
             Decoder::new(&peer).versioned("an RDMA endpoint", VERSION)?.1.get()?;
-        if peer.network != ours.network {
-            return Err(Error::Rdma(
-                "the two sides are on different kinds of RDMA network: use InfiniBand on both, \
-                 or the same version of RoCE"
-                    .into(),
-            ));
-        }
-        if peer.slot_len < SMALLEST_SLOT || peer.mtu < 256 || !peer.mtu.is_power_of_two() {
+        self.0.inlet.site.check_peer(peer.network, peer.mtu)?;
+        if peer.slot_len < SMALLEST_SLOT {
             return Err(Error::Protocol("an RDMA endpoint has impossible sizes".into()));
         }
         let Description { gid, lid, number, first_psn, .. } = peer;

@@ -12,6 +12,7 @@ use crate::verbs::Done;
 pub(crate) struct Inlet {
     /// The port and address that the pair depends on.
     pub site: Site,
+    pub has_datagrams: bool,
     state: Mutex<(News, Option<Waker>)>,
     last_receive: AtomicBool,
 }
@@ -28,7 +29,16 @@ pub(crate) struct News {
 
 impl Inlet {
     pub fn new(site: Site) -> Self {
-        Self { site, state: Mutex::default(), last_receive: AtomicBool::new(false) }
+        Self {
+            site,
+            has_datagrams: false,
+            state: Mutex::default(),
+            last_receive: AtomicBool::new(false),
+        }
+    }
+
+    pub fn for_datagrams(self) -> Self {
+        Self { has_datagrams: true, ..self }
     }
 
     /// Swaps the news for `empty`, and has `waker` woken by the next.

@@ -23,6 +23,12 @@ use crate::verbs::{Completion, Done, Event, Nic, Receives, Sizes, Verbs};
 /// The size of a receive buffer, and so the most that one SEND carries.
 pub(crate) const SLOT_LEN: usize = 16 << 10;
 
+/// The depths of a datagram queue pair's two queues.
+pub(crate) const DATAGRAM_SENDS: usize = 64;
+pub(crate) const DATAGRAM_RECEIVES: usize = 64;
+/// The completion queue has room for this many such pairs. An OSD has two on each network.
+const DATAGRAM_PAIRS: usize = 16;
+
 /// The most that one window covers. A longer payload takes several, and so is pipelined.
 const LARGEST_PIECE: usize = 1 << 20;
 
@@ -43,6 +49,8 @@ pub(crate) struct Device {
     pub bulk: Arc<Arena>,
     /// Where READs land while `bulk` is full. They are copied out at once, so this never stays full.
     pub transit: Arc<Arena>,
+    /// Heartbeats have buffers of their own, which no flood can take.
+    pub datagrams: Arc<Arena>,
     /// The most that one READ may bring.
     pub piece_len: usize,
     pub stats: Stats,
@@ -99,13 +107,16 @@ impl Device {
         let slots = receive_slots(budget);
         // A flush completes every request, signalled or not, and an overrun would be fatal.
         let sends = slots / BASE_SLOTS * (settings.send_queue_depth as usize + 1);
-        let sizes = Sizes { receives: slots as u32, completions: (slots + sends) as u32 };
+        let datagrams = DATAGRAM_PAIRS * (DATAGRAM_SENDS + DATAGRAM_RECEIVES);
+        let sizes =
+            Sizes { receives: slots as u32, completions: (slots + sends + datagrams) as u32 };
         let nic = verbs.open(name, region.clone(), sizes)?;
         let piece_len = (1 << (budget / 32).ilog2()).min(LARGEST_PIECE);
         Ok(Self {
             receives: Receives::new(nic.clone(), memory.take(slots * SLOT_LEN), SLOT_LEN)?,
             sends: Arena::new(memory.take(slots / 4 * SLOT_LEN), SLOT_LEN),
             transit: Arena::new(memory.take(2 * piece_len), piece_len),
+            datagrams: Arena::new(memory.take(budget / 32 / PAGE * PAGE), 64),
             // A peer in Ceph's dialect has no TCP to fall back to, so payloads leave room for some.
             bulk: Arena::with_reserve(
                 if settings.ceph_peers { memory.size() / 4 } else { 0 },
@@ -206,11 +217,13 @@ impl Device {
 
     pub fn status(&self) -> DeviceStatus {
         let in_use = |arena: &Arena| arena.size() - arena.free_bytes();
+        let datagram_pairs = self.inlets.iter().filter(|inlet| inlet.has_datagrams).count();
         DeviceStatus {
+            datagram_pairs,
             name: self.name.clone(),
             pinned_bytes: self.region.size(),
             memory_windows: self.nic.abilities().windows,
-            queue_pairs: self.inlets.len(),
+            queue_pairs: self.inlets.len().saturating_sub(datagram_pairs),
             receive_buffers: self.receives.count(),
             receive_buffers_held: self.receives.held(),
             receive_buffers_missing: self.receives.missing(),
@@ -222,7 +235,7 @@ impl Device {
     }
 }
 
-/// Half of the budget receives, an eighth sends, and the rest is for bulk data.
+/// Half of the budget receives, an eighth sends, heartbeats have 1/32, and the rest is for bulk data.
 fn receive_slots(budget: usize) -> usize {
     budget / 2 / SLOT_LEN
 }

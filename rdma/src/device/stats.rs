@@ -23,6 +23,12 @@ stats! {
     Reads = "reads",
     /// Memory windows bound.
     WindowBinds = "window_binds",
+    /// Heartbeat datagrams sent.
+    DatagramsSent = "datagrams_sent",
+    /// Heartbeat datagrams received.
+    DatagramsReceived = "datagrams_received",
+    /// Datagrams that found no buffer or no reader.
+    DatagramsDropped = "datagrams_dropped",
     /// Completions of signalled requests.
     SendCompletions = "send_completions",
     /// SENDs received.
@@ -71,6 +77,7 @@ pub struct DeviceStatus {
     pub pinned_bytes: usize,
     pub memory_windows: bool,
     pub queue_pairs: usize,
+    pub datagram_pairs: usize,
     pub receive_buffers: usize,
     pub receive_buffers_held: usize,
     pub receive_buffers_missing: usize,

@@ -21,6 +21,7 @@ use self::poller::{Poller, Roster};
 pub(crate) use self::setup::Setup;
 pub(crate) use self::site::Site;
 use crate::channel::{Conduit, Needs, Unconnected, WINDOWS};
+use crate::datagrams::Carriers;
 use crate::device::Device;
 use crate::verbs::Verbs;
 use crate::{DeviceStatus, Settings};
@@ -31,6 +32,7 @@ pub struct Dispatcher {
     threads: Mutex<Option<Threads>>,
     fleet: Arc<Fleet>,
     pub(crate) settings: Arc<Settings>,
+    pub(crate) carriers: Arc<Carriers>,
 }
 
 /// The set-up thread stops first, since its last queue pairs need the pollers to drain.
@@ -62,7 +64,7 @@ impl Dispatcher {
     pub fn new(verbs: impl Verbs, settings: Settings) -> io::Result<Arc<Self>> {
         let settings = Arc::new(settings);
         let fleet = Arc::new(Fleet::new(Box::new(verbs), settings.clone())?);
-        Ok(Arc::new(Self { threads: Mutex::new(None), fleet, settings }))
+        Ok(Arc::new(Self { threads: Mutex::new(None), fleet, settings, carriers: Arc::default() }))
     }
 
     /// The state of each open device.
@@ -76,12 +78,24 @@ impl Dispatcher {
         local: IpAddr,
         needs: impl FnOnce(&Device) -> Result<Needs, Error> + Send + 'static,
     ) -> Result<Conduit, Error> {
-        let (fleet, settings, setup) = (self.fleet.clone(), self.settings.clone(), self.setup()?);
-        let make = move |setup| {
-            let (device, site) = fleet.locate(local)?;
+        let settings = self.settings.clone();
+        self.at_site(local, move |device, site, setup| {
             Conduit::new(needs(&device)?, device, site, setup, settings)
-        };
-        setup.clone().run(move || make(setup)).await
+        })
+        .await
+    }
+
+    /// Finds the site for `local`, and does slow work there on the set-up thread.
+    pub(crate) async fn at_site<T: Send + 'static>(
+        &self,
+        local: IpAddr,
+        work: impl FnOnce(Arc<Device>, Site, Setup) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (fleet, setup) = (self.fleet.clone(), self.setup()?);
+        setup
+            .clone()
+            .run(move || fleet.locate(local).and_then(|(device, site)| work(device, site, setup)))
+            .await
     }
 
     /// The set-up thread. The first call starts all threads, from whichever thread makes it.
@@ -117,8 +131,7 @@ impl Dispatcher {
 #[async_trait]
 impl Fabric for Dispatcher {
     async fn prepare(&self, local: IpAddr) -> Result<(), Error> {
-        let fleet = self.fleet.clone();
-        self.setup()?.run(move || fleet.locate(local).map(drop)).await
+        self.at_site(local, |_, _, _| Ok(())).await
     }
 
     async fn open(&self, local: IpAddr) -> Result<Box<dyn Endpoint>, Error> {

@@ -2,8 +2,10 @@
 
 use std::net::IpAddr;
 
+use osd_net_msgr::Error;
+
 use crate::Settings;
-use crate::verbs::{Gid, Port, PortKind};
+use crate::verbs::{Gid, PairAddr, Port, PortKind, Route};
 
 /// Where a queue pair sits.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,6 +76,40 @@ impl Site {
                 && port.active
                 && port.gids.contains(&self.gid)
         })
+    }
+
+    /// Checks what a peer says of its own site.
+    pub fn check_peer(&self, roce_version: u8, mtu: u16) -> Result<(), Error> {
+        if roce_version != self.roce_version() {
+            let advice = "use InfiniBand on both, or the same version of RoCE";
+            Err(Error::Rdma(format!(
+                "the two sides are on different kinds of RDMA network: {advice}"
+            )))
+        } else if mtu < 256 || !mtu.is_power_of_two() {
+            Err(Error::Protocol("an RDMA endpoint has an impossible MTU".into()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The route to `peer` for plain SENDs, at this port's own MTU.
+    pub fn route_to(&self, peer: PairAddr, settings: &Settings) -> Route {
+        Route {
+            port: self.port,
+            gid_index: self.gid.index,
+            service_level: settings.service_level,
+            traffic_class: settings.traffic_class,
+            mtu: self.mtu,
+            first_psn: 0,
+            reads: 0,
+            waits_for_buffers: false,
+            peer,
+        }
+    }
+
+    pub fn no_path(&self, route: &Route, cause: &std::io::Error) -> Error {
+        let (name, gid) = (&self.device, route.peer.gid.to_canonical());
+        Error::Rdma(format!("{name} finds no path to {gid} ({cause}): check the routes"))
     }
 
     /// 0 on InfiniBand.

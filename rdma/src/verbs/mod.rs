@@ -82,6 +82,16 @@ pub unsafe trait Nic: Send + Sync {
     /// A reliable queue pair that is not connected yet.
     fn queue_pair(self: Arc<Self>, shape: Shape) -> io::Result<Box<dyn QueuePair>>;
 
+    /// A datagram queue pair with its own receive queue, ready for use.
+    fn datagram_pair(self: Arc<Self>, _: Shape) -> io::Result<Box<dyn QueuePair>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The way for datagrams to a peer's port.
+    fn address_handle(self: Arc<Self>, _: &Route) -> io::Result<Arc<dyn AddressHandle>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Adds a buffer to the shared receive queue.
     ///
     /// # Safety
@@ -107,6 +117,12 @@ pub unsafe trait Nic: Send + Sync {
     fn is_present(&self) -> bool;
 }
 
+/// A resolved route.
+pub trait AddressHandle: Send + Sync {
+    /// What names it in a request, for as long as it lives.
+    fn id(&self) -> usize;
+}
+
 /// What a device can do beyond SENDs.
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
@@ -127,7 +143,7 @@ pub struct Shape {
     pub windows: usize,
 }
 
-/// A reliable queue pair with its memory windows.
+/// A queue pair with its memory windows.
 ///
 /// # Safety
 /// As for [`Nic`]. Once it is dropped, none of its requests or windows touches memory.
@@ -152,7 +168,8 @@ pub unsafe trait QueuePair: Send {
     /// # Safety
     /// Until a request has finished, nothing may write the span of a SEND, or touch that of a
     /// READ. Nothing may write a window's span until its invalidation has finished. An inline
-    /// SEND needs its span only during the call.
+    /// SEND needs its span only during the call. A datagram's address handle must be of this device,
+    /// and outlive the request.
     unsafe fn post(&mut self, chain: &[Request]) -> io::Result<()>;
 
     /// Adds a buffer to its own receive queue.
@@ -202,6 +219,7 @@ pub struct Request {
 #[allow(missing_docs)]
 pub enum Work {
     Send { span: Span, immediate: Option<u32>, inline: bool },
+    SendTo { span: Span, address: usize, pair: u32 },
     Read { into: Span, from: u64, key: u32 },
     Bind { window: usize, key: u32, span: Span },
     Invalidate { key: u32 },

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{QueuePair, Receipt, Request, RequestId, Route, Work};
+use super::{AddressHandle, QueuePair, Receipt, Request, RequestId, Route, Work};
 use crate::memory::{Buffer, Span};
 
 /// One request in so many asks for a completion, which stands for all before it.
@@ -47,6 +48,7 @@ enum Hold {
     /// Needed only until the request is posted.
     Inline(Buffer),
     Sent(Buffer),
+    SentTo(Buffer, Arc<dyn AddressHandle>),
     ReadInto(Buffer),
     Revoked(Bytes),
 }
@@ -97,6 +99,13 @@ impl Pair {
         let inline = span.len as usize <= self.raw.inline_limit();
         let hold = buffer.map_or(Hold::Nothing, if inline { Hold::Inline } else { Hold::Sent });
         self.push(Work::Send { span, immediate, inline }, hold);
+    }
+
+    /// Sends a datagram to the queue pair `pair` at `address`.
+    pub fn send_to(&mut self, address: Arc<dyn AddressHandle>, pair: u32, buffer: Buffer) {
+        let work = Work::SendTo { span: buffer.span(), address: address.id(), pair };
+        self.push(work, Hold::SentTo(buffer, address));
+        self.signal();
     }
 
     /// Reads the peer's bytes. [`finish`](Self::finish) gives the buffer back.

@@ -194,6 +194,7 @@ impl FakePair {
                 self.nic.check_registered(state, span)?;
             }
             Work::Invalidate { .. } => {}
+            Work::SendTo { .. } => panic!("a datagram on a reliable pair"),
         }
         let pair = state.pair(self.number);
         pair.occupied += 1;

@@ -168,6 +168,7 @@ impl State {
         inline: Option<Vec<u8>>,
     ) -> Result<Option<Failure>, Blocked> {
         match work {
+            Work::SendTo { .. } => unreachable!("it is refused when it is posted"),
             Work::Bind { window, key, span } => {
                 let old = self.pair(number).windows[window];
                 self.rule(old.over.is_none(), "a window was bound while it was valid");

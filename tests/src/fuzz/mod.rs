@@ -104,7 +104,7 @@ pub fn config_file(bytes: &[u8]) {
         std::fs::write(file, [name.as_bytes(), b" = ", input.0].concat()).unwrap();
         let _ = config.read_file(file, "osd.0");
         std::fs::write(file, [b"[client.admin]\nkey = ", input.0].concat()).unwrap();
-        osd_net::fuzzing::keyring(
+        osd_net::testing::keyring(
             &Config::new().with("keyring", file.path().to_str().unwrap()).unwrap(),
         );
     });
@@ -131,8 +131,8 @@ pub fn sealed(bytes: &[u8]) {
 pub fn cluster_messages(bytes: &[u8]) {
     let mut input = Input(bytes);
     let (kind, rest) =
-        ([4, 18, 41, 51, 70][usize::from(input.byte() % 5)], Bytes::copy_from_slice(input.0));
-    osd_net::fuzzing::daemon_message(Message::new(kind).with_front(rest.clone()));
+        ([2, 4, 18, 41, 51, 70][usize::from(input.byte() % 6)], Bytes::copy_from_slice(input.0));
+    osd_net::testing::daemon_message(Message::new(kind).with_front(rest.clone()));
     let _ = OsdMap::decode(&rest);
     if let Ok(capabilities) = String::from_utf8_lossy(&rest).parse::<Capabilities>() {
         capabilities.allow(&OsdOp::new(1, "object", Op::Stat), Some("pool"));

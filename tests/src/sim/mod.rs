@@ -1,9 +1,10 @@
 //! Runs the real state machines on virtual time, between two simulated processes.
 //!
 //! [`World`] is the network and a driver, [`Judge`] holds the guarantees, and [`run`] lets a seed
-//! play havoc and then checks that all ends well.
+//! play havoc and then checks that all ends well. [`fleet`] does the same for a whole cluster.
 
 mod chaos;
+pub mod fleet;
 mod judge;
 mod world;
 

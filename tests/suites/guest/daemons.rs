@@ -17,7 +17,7 @@ pub fn flags(ip: &str) -> String {
     format!("{RDMA} --public-addr {ip} --auth-service-required none")
 }
 
-fn device(daemon: &Daemon) -> Value {
+pub fn device(daemon: &Daemon) -> Value {
     daemon.admin("rdma status")["devices"][0].clone()
 }
 
@@ -119,7 +119,7 @@ pub async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
     }
 }
 
-fn pinned_kib(daemon: &Daemon) -> u64 {
+pub fn pinned_kib(daemon: &Daemon) -> u64 {
     daemon.proc().status().unwrap().vmpin.unwrap()
 }
 

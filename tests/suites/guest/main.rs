@@ -5,6 +5,7 @@
 
 mod daemons;
 mod faults;
+mod heartbeats;
 mod transfers;
 
 use std::process::ExitCode;
@@ -22,6 +23,23 @@ const RXE2: &str = "198.51.100.2";
 
 fn rig(ip: &str) -> Rig {
     Rig::rdma(ip, Libibverbs, Settings::default())
+}
+
+/// While it lives, RDMA from `rxe1` to `rxe2` goes to nobody. The ports stay up, and TCP between
+/// two local addresses goes over loopback.
+struct BlockedRdma;
+
+impl BlockedRdma {
+    fn new() -> Self {
+        lab::shell(&format!("ip neigh replace {RXE2} lladdr 02:00:00:00:00:01 dev va"));
+        Self
+    }
+}
+
+impl Drop for BlockedRdma {
+    fn drop(&mut self) {
+        lab::shell(&format!("ip neigh del {RXE2} dev va"));
+    }
 }
 
 macro_rules! trials {
@@ -68,6 +86,9 @@ fn main() -> ExitCode {
         transfers::a_flood_on_one_device_does_not_starve_another,
         transfers::a_worker_that_starts_the_poller_does_not_lend_it_its_name,
         transfers::running_children_does_not_disturb_transfers,
+        heartbeats::acknowledged_writes_are_on_every_replica_after_link_cuts,
+        heartbeats::lost_datagrams_degrade_the_fabric_and_a_frozen_peer_is_down,
+        heartbeats::two_hundred_peers_take_no_more_queue_pairs_or_memory_than_two,
         faults::twenty_thousand_messages_cross_fifty_queue_pair_errors,
         faults::a_lossless_session_leaves_a_cut_path_and_returns_with_it,
         faults::deleting_a_device_neither_crashes_nor_hangs_the_daemon,

@@ -248,6 +248,9 @@ impl Lane {
             (_, Err(Errno::NOT_PERMITTED)) => {
                 return Err("the OSD does not permit it: check this key's capabilities".into());
             }
+            (_, Err(Errno::HOST_DOWN)) => {
+                return Err("a replica is down: see the daemon's `peers`".into());
+            }
             (_, Err(errno)) => return Err(format!("the OSD answered: {errno}")),
             (_, Ok(data)) => data,
         };

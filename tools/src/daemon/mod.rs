@@ -1,30 +1,28 @@
 //! `osd-netd`.
 
 mod access;
+mod replication;
 mod service;
 mod store;
 
+use std::collections::BTreeMap;
 use std::io::Write;
-use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
-use osd_net::cluster::{Membership, OsdAddrs, Uuid};
-use osd_net::osd::PingResponder;
-use osd_net::{
-    AdminSocket, Config, EntityAddr, EntityName, EntityType, Handler, Inbox, Messenger, Network,
-    Policy,
-};
+use osd_net::cluster::Uuid;
+use osd_net::{Config, EntityAddr, Handler, Inbox, Network, OsdNetwork, PeerEvent};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::access::Access;
+use self::replication::{Acks, Replicator};
 use self::service::Service;
 use self::store::Store;
 use crate::cli::{self, Options, Usage};
 
-/// How long the monitors get to mark a stopping OSD down. After that, its peers will.
+/// How long a daemon that is stopped while it joins waits to leave in good order.
 const FAREWELL: Duration = Duration::from_secs(5);
 
 /// An OSD daemon that embeds osd-net. It serves Ceph's object operations from memory, and keeps
@@ -44,6 +42,12 @@ struct Args {
     /// Where operations are served
     #[arg(long, value_enum, default_value_t = Dispatch::Inline)]
     dispatch: Dispatch,
+    /// A standalone peer, by its public address. Give one for each
+    #[arg(long, value_name = "ID=ADDR", value_parser = peer, conflicts_with = "join")]
+    peer: Vec<(u32, EntityAddr)>,
+    /// Copy each write to this many peers, and answer once all of them have it
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "join")]
+    replicas: usize,
     /// Boot as an OSD of the Ceph cluster that -c names
     #[arg(long, requires_all = ["volatile_ok", "osd_uuid"])]
     join: bool,
@@ -79,11 +83,18 @@ pub fn main() -> ExitCode {
     cli::main(run)
 }
 
+fn peer(text: &str) -> Result<(u32, EntityAddr), String> {
+    let parts = text
+        .split_once('=')
+        .and_then(|(id, addr)| Some((id.trim_start_matches("osd.").parse().ok()?, addr)));
+    let (id, addr) = parts.ok_or("expected a number and an address, as in 1=192.0.2.2:6800")?;
+    Ok((id, addr.parse().map_err(|error| format!("{error}"))?))
+}
+
 async fn run(args: Args, options: Options) -> anyhow::Result<()> {
-    let name = EntityName::osd(args.id);
-    let config = options.config(&name.to_string())?;
-    let addrs = [config.public_addr()?, config.cluster_addr()?];
-    check_exposure(&config, addrs, args.join)?;
+    let config = options.config(&format!("osd.{}", args.id))?;
+    check_exposure(&config, [config.public_addr()?, config.cluster_addr()?], args.join)?;
+    let peers = check_peers(&args)?;
     cli::start_logging(&config, tracing::Level::WARN);
     cli::raise_file_limit();
     let mut stop = std::pin::pin!(cli::stop_signal()?);
@@ -96,89 +107,76 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         StoreKind::Null => Store::Null,
     };
     let monitor = Arc::new(OnceLock::new());
-    let service = Service::new(store, Access::new(args.join.then(|| monitor.clone())));
+    let service = Arc::new(Service::new(store, Access::new(args.join.then(|| monitor.clone()))));
     // Declared first, so that it is joined after the messengers have closed its inbox.
     let _op_thread;
     let network = Network::new(&config)?;
-    let _admin =
-        config.admin_socket().map(|path| AdminSocket::start(path, &network)).transpose()?;
     let handler: Arc<dyn Handler> = match args.dispatch {
-        Dispatch::Inline => Arc::new(service),
+        Dispatch::Inline => service.clone(),
         Dispatch::Queued => {
-            let (handler, inbox) = Inbox::new();
+            let ((handler, inbox), service) = (Inbox::new(), service.clone());
             _op_thread = osd_net::spawn_thread("osd-op", move || service.serve_queue(&inbox))?;
             Arc::new(handler)
         }
     };
-    let messengers = messengers(&network, &config, name, handler);
+    let (acks, (to_replicator, requests)) = (Arc::new(Acks::new(handler.clone())), Inbox::new());
+    let clients = if args.replicas > 0 { Arc::new(to_replicator) } else { handler };
 
-    let membership = match args.osd_uuid {
-        None => {
-            messengers[0].bind(addrs[0]).await?;
-            messengers[1].bind(addrs[1]).await?;
-            None
-        }
-        Some(uuid) => {
-            let addrs = bind_all(&messengers, addrs).await?;
-            let mut joining = std::pin::pin!(Membership::join(&network, args.id, uuid, addrs));
-            let membership = tokio::select! {
-                joined = &mut joining => joined?,
-                // The boot may be on its way, and must not leave a dead OSD marked up.
-                () = &mut stop => {
-                    let _ = tokio::time::timeout(FAREWELL, async { joining.await?.leave().await }).await;
-                    return Ok(());
-                }
-            };
-            monitor.get_or_init(|| membership.monitor().clone());
-            Some(membership)
+    let builder = match args.osd_uuid {
+        Some(uuid) => network.osd(args.id).join(uuid),
+        // This fails the writes that wait for the peer.
+        None => network.osd(args.id).on_peer_event(|peer, event| {
+            if let PeerEvent::Down { .. } = event {
+                peer.disconnect();
+            }
+        }),
+    };
+    let mut starting = std::pin::pin!(builder.start(clients, acks.clone()));
+    let osd = tokio::select! {
+        started = &mut starting => started?,
+        // The boot may be on its way, and must not leave a dead OSD marked up.
+        () = &mut stop => {
+            if let Ok(Ok(osd)) = tokio::time::timeout(FAREWELL, starting).await {
+                shut_down(osd).await;
+            }
+            return Ok(());
         }
     };
-    // Whoever started us may have gone, which is no reason to stop serving.
-    let _ = messengers[0].local_addr().map(|addr| writeln!(std::io::stdout(), "ready {addr}"));
-    stop.await;
+    osd.monitor().into_iter().for_each(|it| _ = monitor.set(it.clone()));
+    peers.into_iter().for_each(|(id, addr)| _ = osd.add_peer(id, addr));
 
-    if let Some(membership) = membership
-        && !matches!(tokio::time::timeout(FAREWELL, membership.leave()).await, Ok(Ok(())))
-    {
-        tracing::warn!("no monitor has marked {name} down");
+    // Whoever started us may have gone, which is no reason to stop serving.
+    let _ = writeln!(std::io::stdout(), "ready {}", osd.addrs().public);
+    let replicator = Replicator { osd: &osd, id: args.id, copies: args.replicas, service, acks };
+    tokio::select! {
+        () = stop => {}
+        () = replicator.serve(requests), if args.replicas > 0 => {}
     }
-    let [public, cluster, front, back] = &messengers;
-    tokio::join!(public.shutdown(), cluster.shutdown(), front.shutdown(), back.shutdown());
+    drop(replicator);
+    shut_down(osd).await;
     Ok(())
 }
 
-/// Public, cluster, and the two for heartbeats, with Ceph's policies: clients are lossy and
-/// throttled, and other OSDs get lossless sessions.
-fn messengers(
-    network: &Network,
-    config: &Config,
-    name: EntityName,
-    handler: Arc<dyn Handler>,
-) -> [Arc<dyn Messenger>; 4] {
-    let serving = || network.messenger(name).default_policy(config.client_policy());
-    let cluster = serving().on_cluster_network().policy(EntityType::OSD, Policy::lossless_peer());
-    let heartbeat = || network.messenger(name).default_policy(Policy::stateless_server());
-    [
-        serving().build(handler.clone()),
-        cluster.build(handler),
-        heartbeat().build(PingResponder::default()),
-        heartbeat().on_cluster_network().build(PingResponder::default()),
-    ]
+async fn shut_down(osd: OsdNetwork) {
+    osd.shutdown().await.unwrap_or_else(|error| tracing::warn!("{error}"));
 }
 
-/// The nonce tells the cluster that this is a new process, even if its ports are the old ones.
-async fn bind_all(
-    messengers: &[Arc<dyn Messenger>; 4],
-    [public, cluster]: [EntityAddr; 2],
-) -> anyhow::Result<OsdAddrs> {
-    let (nonce, beside) =
-        (fastrand::u32(1..), |addr: EntityAddr| SocketAddr::new(addr.socket().ip(), 0));
-    let mut addrs = [public.socket(), cluster.socket(), beside(public), beside(cluster)]
-        .map(|it| EntityAddr::new(it, nonce));
-    for (messenger, addr) in messengers.iter().zip(&mut addrs) {
-        *addr = messenger.bind(*addr).await?;
+/// The peers less ourselves, so that every daemon can be given the same list.
+fn check_peers(args: &Args) -> Result<BTreeMap<u32, EntityAddr>, Usage> {
+    let mut peers = BTreeMap::new();
+    for (id, addr) in args.peer.iter().filter(|(id, _)| *id != args.id) {
+        if let Some(other) = peers.insert(*id, *addr).filter(|other| other != addr) {
+            return Err(Usage(format!("--peer gives osd.{id} two addresses, {other} and {addr}")));
+        }
     }
-    Ok(OsdAddrs::new(addrs))
+    // With none, they are to come through the admin socket.
+    if !peers.is_empty() && peers.len() < args.replicas {
+        let (wanted, given) = (args.replicas, peers.len());
+        return Err(Usage(format!(
+            "--replicas counts the copies on other daemons: {wanted} need more than the {given} of --peer"
+        )));
+    }
+    Ok(peers)
 }
 
 fn check_exposure(config: &Config, addrs: [EntityAddr; 2], joins: bool) -> Result<(), Usage> {

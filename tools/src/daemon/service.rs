@@ -26,7 +26,7 @@ impl Service {
         }
     }
 
-    fn answer(&self, connection: &Connection, request: &OsdOp) -> OsdOpReply {
+    pub fn answer(&self, connection: &Connection, request: &OsdOp) -> OsdOpReply {
         let access = self.access.check(connection, request);
         let mut room = LARGEST_OBJECT;
         OsdOpReply::answering(request, |op| {
@@ -46,26 +46,28 @@ impl Handler for Service {
     }
 
     fn message(&self, connection: &Connection, message: Message) {
-        if message.kind != OsdOp::KIND {
-            return tracing::debug!(
-                "{}: ignoring a message of type {}",
-                connection.peer_addr(),
-                message.kind
-            );
+        if let Some(request) = read_request(connection, message) {
+            respond(connection, &request, self.answer(connection, &request));
         }
-        let request = match OsdOp::decode(message) {
-            Ok(request) => request,
-            Err(error) => {
-                // There is no request to answer, and silence would leave the client waiting.
-                tracing::warn!("{}: dropped for a bad MOSDOp: {error}", connection.peer_addr());
-                return connection.mark_down();
-            }
-        };
-        if let Err(SendError::TooLarge(_)) =
-            connection.reply(self.answer(connection, &request).encode())
-        {
-            let refusal = OsdOpReply::answering(&request, |_| Err(Errno::TOO_LARGE));
-            connection.reply(refusal.encode()).unwrap_or_else(|_| connection.mark_down());
-        }
+    }
+}
+
+pub fn read_request(connection: &Connection, message: Message) -> Option<OsdOp> {
+    if message.kind != OsdOp::KIND {
+        tracing::debug!("{}: ignoring a message of type {}", connection.peer_addr(), message.kind);
+        return None;
+    }
+    // There is no request to answer, and silence would leave the client waiting.
+    let drop_peer = |error: &_| {
+        tracing::warn!("{}: dropped for a bad MOSDOp: {error}", connection.peer_addr());
+        connection.mark_down();
+    };
+    OsdOp::decode(message).inspect_err(drop_peer).ok()
+}
+
+pub fn respond(connection: &Connection, request: &OsdOp, reply: OsdOpReply) {
+    if let Err(SendError::TooLarge(_)) = connection.reply(reply.encode()) {
+        let refusal = OsdOpReply::answering(request, |_| Err(Errno::TOO_LARGE));
+        connection.reply(refusal.encode()).unwrap_or_else(|_| connection.mark_down());
     }
 }

@@ -131,9 +131,13 @@ impl Stream {
         match voice.hub.fabric.clone() {
             None => voice.linked(peer, Some(Transport::Tcp)),
             Some(_) if link.ends().on_fabric => voice.linked(peer, Some(Transport::RdmaCeph)),
+            Some(_) if !voice.hub.local.settings.moves_to_fabric => {
+                voice.linked(peer, Some(Transport::Tcp))
+            }
             Some(fabric) if link.can_upgrade() => {
                 voice.linked(peer, (!*dialled).then_some(Transport::Tcp));
-                let (ip, settings) = (link.ends().local.ip(), &voice.hub.local.settings);
+                let local = &voice.hub.local;
+                let (ip, settings) = (local.fabric_ip(link.ends().local.ip()), &local.settings);
                 *upgrader = Some(Box::new(Upgrader::new(fabric, ip, settings, *dialled)));
             }
             Some(_) => {

@@ -1,6 +1,7 @@
 //! The verbs traits on libibverbs. The `ibverbs` crate has no shared receive queue, completion
 //! channel or memory window, so most calls go to its `-sys` crate.
 
+mod address;
 mod context;
 mod nic;
 mod queue_pair;

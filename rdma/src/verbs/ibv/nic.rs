@@ -8,11 +8,14 @@ use std::sync::Arc;
 
 use ibverbs_sys::{self as ffi, ibv_access_flags as access, ibv_wc_status as status};
 
+use super::address::Address;
 use super::context::Context;
-use super::queue_pair::ReliablePair;
+use super::queue_pair::CardPair;
 use super::{Owned, check};
 use crate::memory::{Region, Span};
-use crate::verbs::{Abilities, Completion, Event, Failure, Nic, QueuePair, Shape, Sizes};
+use crate::verbs::{
+    Abilities, AddressHandle, Completion, Event, Failure, Nic, QueuePair, Route, Shape, Sizes,
+};
 
 const POLL_BATCH: usize = 64;
 
@@ -119,7 +122,15 @@ unsafe impl Nic for Card {
     }
 
     fn queue_pair(self: Arc<Self>, shape: Shape) -> io::Result<Box<dyn QueuePair>> {
-        Ok(Box::new(ReliablePair::new(self, shape)?))
+        Ok(Box::new(CardPair::reliable(self, shape)?))
+    }
+
+    fn datagram_pair(self: Arc<Self>, shape: Shape) -> io::Result<Box<dyn QueuePair>> {
+        Ok(Box::new(CardPair::for_datagrams(self, shape)?))
+    }
+
+    fn address_handle(self: Arc<Self>, route: &Route) -> io::Result<Arc<dyn AddressHandle>> {
+        Ok(Arc::new(Address::new(self, route)?))
     }
 
     unsafe fn post_receive(&self, id: u64, span: Span) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! A reliable queue pair.
+//! A queue pair: reliable, or for datagrams.
 
 use std::io;
 use std::ptr::null_mut;
@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use ibverbs_sys::{
     self as ffi, ibv_access_flags as access, ibv_qp_attr_mask as mask, ibv_qp_state as state,
-    ibv_send_flags as flags, ibv_wr_opcode as opcode,
+    ibv_qp_type as kind, ibv_send_flags as flags, ibv_wr_opcode as opcode,
 };
 
 use super::nic::{Card, provided, window};
-use super::{Owned, check};
+use super::{Owned, address, check};
 use crate::memory::Span;
 use crate::verbs::{QueuePair, Request, Route, Shape, Work};
 
@@ -23,10 +23,11 @@ const RETRIES: u8 = 7;
 const RNR_RETRY_FOREVER: u8 = 7;
 /// 0.64 ms.
 const RNR_PAUSE: u8 = 12;
-const HOP_LIMIT: u8 = 64;
+/// The key that every datagram bears. It keeps other programs' out, and is no secret.
+const QUEUE_KEY: u32 = 0x4f53_444e;
 
 /// The fields are in the order in which they must be destroyed: a bound window holds its pair.
-pub struct ReliablePair {
+pub struct CardPair {
     windows: Vec<Owned<ffi::ibv_mw>>,
     pair: Owned<ffi::ibv_qp>,
     card: Arc<Card>,
@@ -36,13 +37,15 @@ pub struct ReliablePair {
 }
 
 // SAFETY: the pointers in `scratch` are used only within one call of `post`.
-unsafe impl Send for ReliablePair {}
+unsafe impl Send for CardPair {}
 
-impl ReliablePair {
-    pub fn new(card: Arc<Card>, shape: Shape) -> io::Result<Self> {
+impl CardPair {
+    pub fn reliable(card: Arc<Card>, shape: Shape) -> io::Result<Self> {
         let mut made = Err(io::ErrorKind::InvalidInput.into());
         for limit in INLINE_LIMITS {
-            made = made.or_else(|_| create(&card, shape, limit).map(|pair| (pair, limit)));
+            made = made.or_else(|_| {
+                create(&card, kind::IBV_QPT_RC, shape, limit).map(|pair| (pair, limit))
+            });
         }
         let (pair, inline_limit) = made?;
         let windows = (0..shape.windows)
@@ -61,6 +64,24 @@ impl ReliablePair {
             },
             mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_ACCESS_FLAGS,
         )?;
+        Ok(pair)
+    }
+
+    pub fn for_datagrams(card: Arc<Card>, shape: Shape) -> io::Result<Self> {
+        let pair = create(&card, kind::IBV_QPT_UD, shape, 0)?;
+        let mut pair =
+            Self { windows: Vec::new(), pair, card, inline_limit: 0, scratch: Vec::new() };
+        for (qp_state, fields) in [
+            (state::IBV_QPS_INIT, mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_QKEY),
+            (state::IBV_QPS_RTR, mask(0)),
+            (state::IBV_QPS_RTS, mask::IBV_QP_SQ_PSN),
+        ] {
+            let (port_num, qkey) = (shape.port, QUEUE_KEY);
+            pair.modify(
+                ffi::ibv_qp_attr { qp_state, port_num, qkey, ..Default::default() },
+                fields,
+            )?;
+        }
         Ok(pair)
     }
 
@@ -84,6 +105,13 @@ impl ReliablePair {
                 }
                 raw.__bindgen_anon_1.imm_data = immediate.unwrap_or(0).to_be();
                 if immediate.is_some() { opcode::IBV_WR_SEND_WITH_IMM } else { opcode::IBV_WR_SEND }
+            }
+            Work::SendTo { span, address, pair } => {
+                local = span;
+                raw.wr.ud.ah = std::ptr::with_exposed_provenance_mut(address);
+                raw.wr.ud.remote_qpn = pair;
+                raw.wr.ud.remote_qkey = QUEUE_KEY;
+                opcode::IBV_WR_SEND
             }
             Work::Read { into, from, key } => {
                 local = into;
@@ -113,7 +141,12 @@ impl ReliablePair {
     }
 }
 
-fn create(card: &Card, shape: Shape, inline_limit: u32) -> io::Result<Owned<ffi::ibv_qp>> {
+fn create(
+    card: &Card,
+    qp_type: kind::Type,
+    shape: Shape,
+    inline_limit: u32,
+) -> io::Result<Owned<ffi::ibv_qp>> {
     let shares = shape.own_receives == 0;
     let mut attr = ffi::ibv_qp_init_attr {
         send_cq: card.completions.get(),
@@ -126,7 +159,7 @@ fn create(card: &Card, shape: Shape, inline_limit: u32) -> io::Result<Owned<ffi:
             max_recv_sge: u32::from(!shares),
             max_inline_data: inline_limit,
         },
-        qp_type: ffi::ibv_qp_type::IBV_QPT_RC,
+        qp_type,
         ..Default::default()
     };
     // SAFETY: the domain and the queues are the card's, which outlives the pair.
@@ -134,7 +167,7 @@ fn create(card: &Card, shape: Shape, inline_limit: u32) -> io::Result<Owned<ffi:
 }
 
 // SAFETY: the verbs specification promises all that the trait asks.
-unsafe impl QueuePair for ReliablePair {
+unsafe impl QueuePair for CardPair {
     fn number(&self) -> u32 {
         // SAFETY: the pair is alive, and its number does not change.
         unsafe { (*self.pair.get()).qp_num }
@@ -150,25 +183,10 @@ unsafe impl QueuePair for ReliablePair {
     }
 
     fn connect(&mut self, route: &Route) -> io::Result<()> {
-        let path = ffi::ibv_ah_attr {
-            grh: ffi::ibv_global_route {
-                dgid: ffi::ibv_gid { raw: route.peer.gid.octets() },
-                flow_label: 0,
-                sgid_index: route.gid_index,
-                hop_limit: HOP_LIMIT,
-                traffic_class: route.traffic_class,
-            },
-            dlid: route.peer.lid,
-            sl: route.service_level,
-            // RoCE needs the global header, and so do InfiniBand's virtual functions.
-            is_global: 1,
-            port_num: route.port,
-            ..Default::default()
-        };
         self.modify(
             ffi::ibv_qp_attr {
                 qp_state: state::IBV_QPS_RTR,
-                ah_attr: path,
+                ah_attr: address::path(route),
                 path_mtu: route.mtu.max(256).ilog2() - 7,
                 dest_qp_num: route.peer.number,
                 rq_psn: route.peer.first_psn,

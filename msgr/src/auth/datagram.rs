@@ -1,0 +1,129 @@
+//! Authenticates datagrams with keys that follow from a session.
+//!
+//! ```text
+//! serial number | content | the first 16 bytes of the HMAC-SHA256 of both
+//! ```
+
+use std::fmt;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use aws_lc_rs::hmac;
+use zeroize::Zeroizing;
+
+use super::{Proof, random};
+use crate::{Connection, Error};
+
+/// No handshake begins with these bytes, so the secret is never also a handshake's signature.
+const LABEL: &[u8] = b"osd-net datagram keys";
+const TAG_LEN: usize = 16;
+
+/// What sealing adds to a datagram.
+pub const OVERHEAD: usize = size_of::<u64>() + TAG_LEN;
+
+/// Each side draws one, so that no two pairs of keys are the same.
+pub type Nonce = [u8; 16];
+
+/// What both ends of a link know and nobody else does. It is zeros where the link has no key.
+#[derive(Clone, Default)]
+pub struct LinkSecret(Zeroizing<[u8; 32]>);
+
+impl LinkSecret {
+    pub(crate) fn new(proof: Option<&Proof>) -> Self {
+        proof.map(|it| Self(it.session_key.sign(LABEL).into())).unwrap_or_default()
+    }
+
+    /// That of a connection's latest link.
+    pub fn of(connection: &Connection) -> Option<Self> {
+        connection.0.status(|status| Some(status.peer.as_ref()?.secret.clone()))
+    }
+
+    /// The keys of the side that `dialled` the link, or of the other.
+    pub fn keys(&self, dialled: bool, ours: Nonce, theirs: Nonce) -> (Sealer, Opener) {
+        let key = |from_dialer: bool, sender: Nonce, receiver: Nonce| {
+            let context = [&[u8::from(from_dialer)][..], &sender, &receiver].concat();
+            let secret = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &*self.0), &context);
+            Box::new(hmac::Key::new(hmac::HMAC_SHA256, secret.as_ref()))
+        };
+        (
+            Sealer { key: key(dialled, ours, theirs), sent: 0 },
+            Opener { key: key(!dialled, theirs, ours), latest: 0 },
+        )
+    }
+}
+
+impl fmt::Debug for LinkSecret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("LinkSecret")
+    }
+}
+
+/// A new nonce.
+pub fn nonce() -> Result<Nonce, Error> {
+    random()
+}
+
+/// The sending half.
+pub struct Sealer {
+    key: Box<hmac::Key>,
+    sent: u64,
+}
+
+impl Sealer {
+    /// The datagram that carries `content`.
+    pub fn seal(&mut self, content: &[u8]) -> Vec<u8> {
+        self.sent += 1;
+        let mut datagram = [&self.sent.to_le_bytes(), content].concat();
+        let tag = hmac::sign(&self.key, &datagram);
+        datagram.extend_from_slice(&tag.as_ref()[..TAG_LEN]);
+        datagram
+    }
+}
+
+/// The receiving half.
+pub struct Opener {
+    key: Box<hmac::Key>,
+    latest: u64,
+}
+
+impl Opener {
+    /// The content, unless the datagram is forged or replayed. One that was overtaken counts as lost.
+    pub fn open<'a>(&mut self, datagram: &'a [u8]) -> Option<&'a [u8]> {
+        let (signed, tag) = datagram.split_last_chunk::<TAG_LEN>()?;
+        verify_slices_are_equal(&hmac::sign(&self.key, signed).as_ref()[..TAG_LEN], tag).ok()?;
+        let (serial, content) = signed.split_first_chunk()?;
+        self.latest = Some(u64::from_le_bytes(*serial)).filter(|serial| *serial > self.latest)?;
+        Some(content)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn keys(secret: u8, dialled: bool, ours: u8, theirs: u8) -> (Sealer, Opener) {
+        LinkSecret([secret; 32].into()).keys(dialled, [ours; 16], [theirs; 16])
+    }
+
+    #[test]
+    fn loss_is_tolerated_and_a_replay_is_dropped() {
+        let (mut sealer, mut opener) = (keys(1, true, 2, 3).0, keys(1, false, 3, 2).1);
+        let [first, _lost, third] = [b"1", b"2", b"3"].map(|content| sealer.seal(content));
+        assert_eq!([&first, &third].map(|it| opener.open(it)), [Some(&b"1"[..]), Some(b"3")]);
+        assert_eq!([&first, &third].map(|it| opener.open(it)), [None; 2]);
+    }
+
+    #[test]
+    fn no_changed_cut_or_foreign_datagram_opens_or_spoils_a_later_one() {
+        let (datagram, mut opener) = (keys(1, true, 2, 2).0.seal(b"ping"), keys(1, false, 2, 2).1);
+        for at in 0..datagram.len() {
+            let mut changed = datagram.clone();
+            changed[at] ^= 0x80;
+            assert_eq!((opener.open(&changed), opener.open(&datagram[..at])), (None, None));
+        }
+        // Another session's, an earlier offer's, and our own sent back.
+        for (mut sealer, _) in [keys(9, true, 2, 2), keys(1, true, 9, 2), keys(1, false, 2, 2)] {
+            assert_eq!(opener.open(&sealer.seal(b"ping")), None);
+        }
+        assert_eq!(opener.open(&datagram), Some(&b"ping"[..]));
+    }
+}

@@ -1,0 +1,98 @@
+//! The peer table: each OSD that this one deals with, once.
+
+mod commands;
+mod event;
+mod inquiry;
+mod liaison;
+mod peer;
+mod vigil;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+pub(crate) use self::commands::register_commands;
+pub use self::event::{Cause, Networks, PeerEvent};
+pub(crate) use self::inquiry::Doorman;
+pub(crate) use self::liaison::liaise;
+#[cfg(feature = "testing")]
+pub(crate) use self::liaison::ring;
+pub use self::peer::Peer;
+use crate::cluster::OsdAddrs;
+use crate::heartbeat::{Pulse, Station};
+use crate::network::Task;
+use crate::{EntityAddr, EntityName, Messenger, Network};
+
+pub(crate) type OnEvent = Box<dyn Fn(&Peer, PeerEvent) + Send + Sync>;
+
+/// What every peer's task needs.
+pub(crate) struct Context {
+    pub network: Network,
+    pub name: EntityName,
+    pub stations: [Station; 2],
+    pub pulse: Pulse,
+    pub fast_fail: bool,
+    pub on_event: OnEvent,
+    /// Told at each event.
+    pub judged: Notify,
+}
+
+pub(crate) struct Table {
+    pub context: Arc<Context>,
+    pub cluster: Arc<dyn Messenger>,
+    /// Our own.
+    pub addrs: OsdAddrs,
+    pub entries: Mutex<BTreeMap<u32, (Peer, Task)>>,
+}
+
+impl Table {
+    pub fn own_id(&self) -> u32 {
+        self.context.name.id() as u32
+    }
+
+    pub fn get(&self, id: u32) -> Option<Peer> {
+        Some(self.entries.lock().get(&id)?.0.clone())
+    }
+
+    pub fn all(&self) -> Vec<Peer> {
+        self.entries.lock().values().map(|(peer, _)| peer.clone()).collect()
+    }
+
+    /// The peer with this number, which is asked at `contact` for its addresses, or given them.
+    pub fn add(&self, id: u32, contact: Option<EntityAddr>) -> Peer {
+        let mut entries = self.entries.lock();
+        if let Some((peer, _)) = entries.get(&id).filter(|(peer, _)| peer.0.contact == contact) {
+            return peer.clone();
+        }
+        let peer = Peer::new(id, contact, &self.context.pulse, Arc::downgrade(&self.cluster));
+        let task = self.context.network.spawn(vigil::keep(self.context.clone(), peer.clone()));
+        entries.insert(id, (peer.clone(), task)).into_iter().for_each(dismiss);
+        peer
+    }
+
+    /// Says whether it was there.
+    pub fn remove(&self, id: u32) -> bool {
+        let entry = self.entries.lock().remove(&id);
+        entry.map(dismiss).is_some()
+    }
+
+    /// Stops the heartbeats to a peer that the embedder has no use for. A session that the peer
+    /// itself began stays.
+    pub fn forget_unwanted(&self, id: u32) {
+        let mut entries = self.entries.lock();
+        if entries.get(&id).is_some_and(|(peer, _)| !peer.0.state.lock().wanted) {
+            entries
+                .remove(&id)
+                .into_iter()
+                .for_each(|(peer, _)| peer.0.state.lock().removed = true);
+        }
+    }
+}
+
+fn dismiss((peer, task): (Peer, Task)) {
+    drop(task);
+    peer.0.state.lock().removed = true;
+    peer.move_to(None);
+}

@@ -1,0 +1,118 @@
+//! Heartbeats by datagram, and replication over RDMA.
+
+use std::time::{Duration, Instant};
+
+use osd_net::{Config, Connection, Network};
+use osd_net_tests::daemon::Daemon;
+use osd_net_tests::keys::{AES_KEY, keyring};
+use osd_net_tests::lab::shell;
+use osd_net_tests::replicas::{Writer, introduce, until_all};
+use osd_net_tests::wait::{PATIENCE, until};
+use procfs::process::Task;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::daemons::{device, pinned_kib};
+use crate::{BlockedRdma, RXE0, RXE1, RXE2};
+
+/// The link between `rxe1` and `rxe2` is the cluster network, with osd.0 alone at one end.
+fn across_the_link(count: usize, flags: &str) -> Vec<Daemon> {
+    let start = |id| {
+        let cluster = if id == 0 { RXE1 } else { RXE2 };
+        Daemon::start(&format!(
+            "-i {id} --ms-cluster-type async+rdma --cluster-addr {cluster} --ms-async-rdma-pinned-bytes 16M \
+             --auth-service-required cephx,none --osd-heartbeat-interval 0.3 {flags}"
+        ))
+    };
+    let daemons: Vec<_> = (0..count).map(start).collect();
+    introduce(&daemons);
+    until_all(&daemons, "heartbeat", "rdma-ud");
+    daemons
+}
+
+fn count(daemon: &Daemon, counter: &str) -> u64 {
+    device(daemon)["counters"][counter].as_u64().unwrap()
+}
+
+pub async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
+    let daemons = across_the_link(3, "--replicas 2 --osd-heartbeat-grace 60");
+    let mut writer = Writer::new(&daemons);
+    for _ in 0..2 {
+        let before = count(&daemons[0], "reads");
+        let deadline = Instant::now() + PATIENCE;
+        while count(&daemons[0], "reads") == before {
+            assert!(Instant::now() < deadline, "the copies do not use RDMA");
+            writer.start(60);
+            assert_eq!(writer.finish().await, 0);
+        }
+        writer.start(150);
+        shell("ip link set va down");
+        writer.start(60);
+        assert_eq!(writer.finish().await, 0, "the sessions go on over TCP");
+        shell("ip link set va up");
+    }
+    until_all(&daemons, "heartbeat", "rdma-ud");
+    writer.check_every_replica().await;
+}
+
+pub async fn lost_datagrams_degrade_the_fabric_and_a_frozen_peer_is_down() {
+    let file = keyring(&[["osd.0", AES_KEY, ""], ["osd.1", AES_KEY, ""]]);
+    let daemons =
+        across_the_link(2, &format!("--osd-heartbeat-grace 5 --keyring {}", file.path().display()));
+    let view = || ["state", "heartbeat", "degraded"].map(|key| daemons[0].peer(1)[key].take());
+    let until_view =
+        |wanted: [Value; 3]| until(&format!("it shows {wanted:?}"), || view() == wanted);
+    assert!(
+        count(&daemons[0], "datagrams_received") > 0 && device(&daemons[0])["queue_pairs"] == 0
+    );
+
+    let blocked = BlockedRdma::new();
+    until_view([json!("up"), json!("tcp"), json!(["cluster"])]);
+    drop(blocked);
+    until_view([json!("up"), json!("rdma-ud"), json!([])]);
+    assert!(daemons[0].log().contains("RDMA datagrams are lost on the cluster network"));
+    assert_eq!(daemons[0].peer(1)["failures"], 0);
+
+    daemons[1].process.signal(Signal::STOP);
+    until("it is down", || view()[0] == "down");
+    daemons[1].process.signal(Signal::CONT);
+    until_view([json!("up"), json!("rdma-ud"), json!([])]);
+}
+
+pub async fn two_hundred_peers_take_no_more_queue_pairs_or_memory_than_two() {
+    let options = [
+        ("ms_cluster_type", "async+rdma"),
+        ("cluster_addr", RXE0),
+        ("auth_service_required", "none"),
+        ("ms_async_rdma_ceph_peers", "false"),
+        ("osd_heartbeat_interval", "3"),
+        ("osd_heartbeat_grace", "120"),
+    ];
+    let daemon = Daemon::start(&options.map(|(name, value)| format!("--{name}={value}")).join(" "));
+    let config = options.iter().try_fold(Config::new(), |it, (name, value)| it.with(name, value));
+    let (network, ignore) = (Network::new(&config.unwrap()).unwrap(), |_: &Connection, _| ());
+
+    let (mut osds, mut costs) = (Vec::new(), Vec::new());
+    for count in [2, 200] {
+        for id in osds.len() as u32 + 1..=count {
+            let osd = network.osd(id).start(ignore, ignore).await.unwrap();
+            daemon.admin(&format!("peer add {id} {}", osd.addrs().public));
+            osds.push(osd);
+        }
+        until("all answer datagrams", || {
+            std::thread::sleep(Duration::from_millis(500));
+            let peers = daemon.admin("peers")["peers"].take();
+            peers
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|it| it["state"] == "up" && it["heartbeat"] == "rdma-ud")
+        });
+        // The kernel's count, since ours could leave some out.
+        let all = shell("rdma resource show qp");
+        let made_by = |thread: Task| all.matches(&format!(" pid {} ", thread.tid)).count();
+        let pairs: usize = daemon.proc().tasks().unwrap().flatten().map(made_by).sum();
+        costs.push((pairs, pinned_kib(&daemon)));
+    }
+    assert_eq!((costs[0].0, costs[0]), (2, costs[1]));
+}
