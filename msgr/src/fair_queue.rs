@@ -61,6 +61,10 @@ impl<T> FairQueue<T> {
         self.lanes.iter().filter_map(|lane| lane.items.front()).map(|(_, item)| item)
     }
 
+    pub fn len(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.items.len()).sum()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.heads().next().is_none()
     }

@@ -4,6 +4,7 @@
 //! crates and may change in any release.
 //!
 //! Each layer uses only those listed before it:
+//! - [`perf`]: each thread's own counts.
 //! - [`wire`]: bytes to frames and back.
 //! - [`auth`]: keys, tickets and the exchanges of cephx.
 //! - [`engine`]: handshake and session state machines, with no socket, clock or lock.
@@ -14,6 +15,7 @@ pub mod auth;
 pub mod driver;
 pub mod engine;
 mod fair_queue;
+pub mod perf;
 pub mod thread;
 mod throttle;
 pub mod wire;

@@ -1,11 +1,13 @@
 //! The one place that starts threads, so that each has its own name.
 
 use std::io;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+
+use crate::perf::activity::{Activity, Glimpse};
 
 /// Linux keeps this many bytes of a thread's name.
 const NAME_LIMIT: usize = 15;
@@ -20,6 +22,7 @@ struct Entry {
     name: String,
     role: &'static str,
     tid: Option<i32>,
+    activity: Arc<Activity>,
 }
 
 /// How a thread is named.
@@ -48,7 +51,7 @@ pub fn spawn(
     let (signal, finished) = mpsc::channel();
     // The standard library sets the name in the new thread, before it runs the closure.
     let handle = std::thread::Builder::new().name(claim.0.clone()).spawn(move || {
-        claim.record_tid();
+        claim.move_in();
         let _ = signal.send(());
         work();
     })?;
@@ -69,9 +72,10 @@ pub fn pin_to(cpu: usize) -> io::Result<()> {
     })
 }
 
-/// The role of a thread that was started here.
-pub fn role_of(tid: i32) -> Option<&'static str> {
-    RUNNING.lock().iter().find(|entry| entry.tid == Some(tid)).map(|entry| entry.role)
+/// The role of a thread that was started here, and what it is doing.
+pub fn look_at(tid: i32) -> Option<(&'static str, Glimpse)> {
+    let running = RUNNING.lock();
+    running.iter().find(|entry| entry.tid == Some(tid)).map(|it| (it.role, it.activity.glimpse()))
 }
 
 impl Thread {
@@ -118,13 +122,14 @@ impl Claim {
                 let advice = format!("a thread's name must be text of at most {NAME_LIMIT} bytes");
                 io::Error::new(io::ErrorKind::InvalidInput, advice)
             })?;
-        running.push(Entry { name: free.clone(), role, tid: None });
+        running.push(Entry { name: free.clone(), role, tid: None, activity: Activity::new() });
         Ok(Self(free))
     }
 
-    fn record_tid(&self) {
+    fn move_in(&self) {
         if let Some(entry) = RUNNING.lock().iter_mut().find(|entry| entry.name == self.0) {
             entry.tid = Some(rustix::thread::gettid().as_raw_nonzero().get());
+            entry.activity.clone().adopt();
         }
     }
 }

@@ -12,12 +12,14 @@
 mod admin;
 pub mod cluster;
 mod config;
+pub mod doctor;
 mod heartbeat;
 mod network;
 mod node;
 mod note;
 pub mod osd;
 mod peers;
+mod perf;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;

@@ -1,7 +1,7 @@
 //! Builds messengers from a configuration.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use osd_net_msgr::auth::Auth;
 use osd_net_msgr::driver::{DatagramFabric, Parts};
@@ -11,9 +11,11 @@ use osd_net_msgr::{Policies, PosixStack, Workers};
 #[cfg(feature = "rdma")]
 use osd_net_rdma::{Dispatcher, RdmaStack, verbs};
 
+use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 
 use crate::config::StackType;
+use crate::perf::Perf;
 use crate::{Config, EntityAddr, EntityName, EntityType, Handler, Messenger, Policy, Thread};
 
 /// What a process's messengers share: the `msgr-worker-N` threads and the RDMA dispatcher.
@@ -23,6 +25,8 @@ use crate::{Config, EntityAddr, EntityName, EntityType, Handler, Messenger, Poli
 pub struct Network {
     pub(crate) config: Arc<Config>,
     pub(crate) auth: Auth,
+    pub(crate) perf: Arc<Perf>,
+    pub(crate) messengers: Arc<Messengers>,
     // Before the dispatcher, whose queue pairs the workers' connections must let go of first.
     pub(crate) workers: Workers,
     #[cfg(feature = "rdma")]
@@ -48,13 +52,29 @@ impl Network {
             }
         }
         let (count, cpus) = (options.ms_async_op_threads.0, &options.ms_async_affinity_cores);
+        let auth = config.auth().map_err(io::Error::other)?;
+        let workers = Workers::start(count as usize, cpus)?;
+        #[cfg(feature = "rdma")]
+        let dispatcher = Dispatcher::new(verbs::Libibverbs, config.rdma_settings())?;
         Ok(Self {
             config: Arc::new(config.clone()),
-            auth: config.auth().map_err(io::Error::other)?,
-            workers: Workers::start(count as usize, cpus)?,
+            auth,
+            perf: Arc::new(Perf::new(
+                workers.views(),
+                #[cfg(feature = "rdma")]
+                Arc::downgrade(&dispatcher),
+            )),
+            messengers: Arc::default(),
+            workers,
             #[cfg(feature = "rdma")]
-            dispatcher: Dispatcher::new(verbs::Libibverbs, config.rdma_settings())?,
+            dispatcher,
         })
+    }
+
+    /// Hands every count to the recorder of the `metrics` facade. Call it about once a second, and
+    /// before a scrape. It holds no worker up.
+    pub fn export_metrics(&self) {
+        self.perf.export();
     }
 
     /// The options that it was made from.
@@ -88,6 +108,26 @@ impl Network {
             settings,
             poses_as: None,
         }
+    }
+}
+
+/// The messengers that have been built, each with its label.
+#[derive(Default)]
+pub(crate) struct Messengers(Mutex<Vec<(String, Weak<dyn Messenger>)>>);
+
+impl Messengers {
+    fn add(&self, label: String, messenger: &Arc<dyn Messenger>) {
+        let mut all = self.0.lock();
+        all.retain(|(_, it)| it.strong_count() > 0);
+        all.push((label, Arc::downgrade(messenger)));
+    }
+
+    pub fn all(&self) -> Vec<(String, Arc<dyn Messenger>)> {
+        self.0
+            .lock()
+            .iter()
+            .filter_map(|(label, it)| Some((label.clone(), it.upgrade()?)))
+            .collect()
     }
 }
 
@@ -152,16 +192,18 @@ impl MessengerBuilder<'_> {
 
     /// The messenger, which hands all that arrives to `handler`.
     pub fn build(self, handler: impl Handler) -> Arc<dyn Messenger> {
-        let Self { network, name, label: _, policies, stack, settings, poses_as } = self;
+        let Self { network, name, label, policies, stack, settings, poses_as } = self;
         let workers = network.workers.clone();
         let parts = Parts { name, settings, policies, handler: Arc::new(handler), workers };
-        match stack {
+        let messenger: Arc<dyn Messenger> = match stack {
             #[cfg(feature = "rdma")]
             StackType::Rdma => Arc::new(
                 RdmaStack::with_fabric(parts, network.dispatcher.clone()).posing_as(poses_as),
             ),
             _ => Arc::new(PosixStack::new(parts).posing_as(poses_as)),
-        }
+        };
+        network.messengers.add(label, &messenger);
+        messenger
     }
 }
 

@@ -25,7 +25,7 @@ pub mod verbs;
 
 pub use ceph_dialect::Line;
 pub use device::{DeviceStatus, Stat};
-pub use dispatcher::Dispatcher;
+pub use dispatcher::{Dispatcher, Site};
 pub use settings::Settings;
 
 /// A [`Messenger`](osd_net_msgr::Messenger) whose links move to queue pairs where they can.

@@ -70,6 +70,11 @@ impl Daemon {
         .unwrap()
     }
 
+    /// What `osd-netctl` prints.
+    pub fn ctl(&self, words: &str) -> String {
+        succeed(command("osd-netctl", words).arg("--socket").arg(&self.socket))
+    }
+
     pub fn bench(&self, flags: &str) -> Value {
         bench(&format!("--addr {} {flags}", self.addr))
     }
@@ -148,4 +153,15 @@ pub fn fails(name: &str, flags: &str, code: i32, advice: &str) -> String {
     assert_eq!((output.status.code(), said.lines().count()), (Some(code), 1), "{flags}: {said}");
     assert!(said.contains(advice), "{flags}: {said}");
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// Checks that `doctor` fails this check for this cause, with this fix.
+pub fn doctor_names(doctor: &mut Command, check: &str, cause: &str, fix: &str) {
+    let output = finish(doctor.args(["doctor", "--json"]));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let holds = |text: &Value, part| text.as_str().is_some_and(|it| it.contains(part));
+    let names =
+        |it: &Value| it["check"] == check && holds(&it["detail"], cause) && holds(&it["fix"], fix);
+    assert!(report["findings"].as_array().unwrap().iter().any(names), "{report:#}");
+    assert_eq!(output.status.code(), Some(1), "{report:#}");
 }

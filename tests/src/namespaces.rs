@@ -58,10 +58,13 @@ impl Hosts {
     /// Has the switch drop a host's frames above this size, without a word to anyone.
     pub fn limit_frames(&self, host: usize, network: &str, bytes: usize) {
         // Or the kernel would pass a whole burst as one frame, whatever its size.
+        // A bridge whose MTU was set keeps it, instead of following its ports.
         (0..HOSTS).for_each(|it| {
             _ = shell(&format!("ip -n {}{it} link set {network} gso_max_segs 1", self.0))
         });
-        shell(&format!("ip link set {network}{host} mtu {bytes}"));
+        shell(&format!(
+            "ip link set {network} gso_max_segs 1 mtu 1499 && ip link set {network}{host} mtu {bytes}"
+        ));
     }
 }
 

@@ -43,9 +43,10 @@ fn ceph_s_tool_runs_every_admin_command() {
             let example = |word| match word {
                 "<osd>" => "1",
                 "<addr>" => "127.0.0.1:1",
+                "<var>" if usage.starts_with("perf") => "all",
                 "<var>" => "debug_ms",
                 "<val>" | "[value]" => "0",
-                "<logger>" => "all",
+
                 _ if word.starts_with('[') => "",
                 _ => word,
             };

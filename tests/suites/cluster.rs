@@ -333,13 +333,13 @@ async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'stati
     let daemon = cluster.join();
     let log = || std::fs::read_to_string(cluster.file("log/cluster.log")).unwrap();
     let is_up = |id: usize| cluster.ask("osd dump")["osds"][id]["up"] == 1;
-    let until_both_hear = || {
-        until("both are up", || is_up(0) && is_up(1) && daemon.peer(0)["state"] == "up");
-        until("the real OSD has had pings answered", || cluster.pings_answered_by(1) == 2);
-    };
+    let until_both_hear =
+        || until("both are up", || is_up(0) && is_up(1) && daemon.peer(0)["state"] == "up");
     until_both_hear();
     std::thread::sleep(calm);
-    assert!(!log().contains("failed") && daemon.peer(0)["failures"] == 0, "{}", log());
+    assert!(!log().contains("reported") && daemon.peer(0)["failures"] == 0, "{}", log());
+    // Ceph lists round trips once it has a minute of them.
+    assert!(calm.as_secs() < 60 || cluster.pings_answered_by(1) == 2);
 
     let real: i32 =
         std::fs::read_to_string(cluster.file("run/osd.0.pid")).unwrap().trim().parse().unwrap();

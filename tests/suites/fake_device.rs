@@ -55,7 +55,8 @@ async fn the_poller_has_its_own_name_though_a_worker_starts_it_and_is_joined_at_
             .map(|it| (it.pid, it.comm))
             .collect::<Vec<_>>()
     };
-    let is_poller = |tid: i32| osd_net_msgr::thread::role_of(tid) == Some("rdma-poller");
+    let is_poller =
+        |tid: i32| osd_net_msgr::thread::look_at(tid).map(|(role, _)| role) == Some("rdma-poller");
     let fabric = Fabric::new(1);
     let server = usual_host(&fabric).osd(0).listen().await;
     // A messenger that never binds first needs the dispatcher on a worker, in mid-handshake.

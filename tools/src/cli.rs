@@ -3,12 +3,17 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Arg, ArgMatches, Command, Parser};
+use clap::{Arg, ArgAction, ArgMatches, Command, Parser};
+use clap_complete::Shell;
 use osd_net::Config;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::reload;
 
 /// A mistake in how the program was called.
 #[derive(Debug)]
@@ -46,13 +51,26 @@ impl Options {
 pub fn main<A: Parser>(job: impl AsyncFnOnce(A, Options) -> anyhow::Result<()>) -> ExitCode {
     let command = with_options(A::command());
     let program = command.get_name().to_owned();
-    let outcome = parse(command).and_then(|(args, options)| {
+    let outcome = parse(command).and_then(|parsed| {
+        let Some((args, options)) = parsed else { return Ok(()) };
         // On the main thread, so that tokio starts none of its own.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(job(args, options))
     });
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    let _ = writeln!(std::io::stderr(), "{program}: {error:#}");
+    // Whoever read our output has had enough, as `head` does.
+    if error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|it| it.kind() == std::io::ErrorKind::BrokenPipe)
+        && error.chain().len() == 1
+    {
+        return ExitCode::FAILURE;
+    }
+    let _ = writeln!(
+        std::io::stderr(),
+        "{program}: {}",
+        crate::table::printable(&format!("{error:#}"))
+    );
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 
@@ -84,24 +102,50 @@ fn with_options(command: Command) -> Command {
             flag
         }
     });
-    command.args_override_self(true).arg(file).args(flags)
+    let completions = Arg::new("completions")
+        .long("completions")
+        .value_name("SHELL")
+        .value_parser(clap::value_parser!(Shell))
+        .exclusive(true)
+        .help("Print a shell's completions");
+    let manual = Arg::new("manual")
+        .long("manual")
+        .action(ArgAction::SetTrue)
+        .exclusive(true)
+        .help("Print the manual page");
+    let everywhere = |arg: Arg| arg.global(true);
+    command
+        .args_override_self(true)
+        .args([everywhere(file), completions, manual])
+        .args(flags.map(everywhere))
 }
 
-fn parse<A: Parser>(command: Command) -> anyhow::Result<(A, Options)> {
-    let parsed =
-        command.try_get_matches().and_then(|it| Ok((A::from_arg_matches(&it)?, options(&it))));
-    parsed.map_err(|error| {
-        if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) {
-            error.exit();
-        }
-        let text = error.to_string();
-        let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
-        let what = lines.map(str::trim).collect::<Vec<_>>().join(" ");
-        Usage(match error.get(ContextKind::SuggestedArg) {
-            Some(similar) => format!("{what}; did you mean {similar}?"),
-            None => format!("{what}; see --help"),
-        })
-        .into()
+/// `None` if all that was asked for was a description of the program.
+fn parse<A: Parser>(mut command: Command) -> anyhow::Result<Option<(A, Options)>> {
+    let matches = command.try_get_matches_from_mut(std::env::args_os()).map_err(usage)?;
+    let mut description = Vec::new();
+    if let Some(shell) = matches.get_one::<Shell>("completions") {
+        let name = command.get_name().to_owned();
+        clap_complete::generate(*shell, &mut command, name, &mut description);
+    } else if matches.get_flag("manual") {
+        clap_mangen::Man::new(command).render(&mut description)?;
+    } else {
+        return Ok(Some((A::from_arg_matches(&matches).map_err(usage)?, options(&matches))));
+    }
+    std::io::stdout().write_all(&description)?;
+    Ok(None)
+}
+
+fn usage(error: clap::Error) -> Usage {
+    if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) {
+        error.exit();
+    }
+    let text = error.to_string();
+    let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+    let what = lines.map(str::trim).collect::<Vec<_>>().join(" ");
+    Usage(match error.get(ContextKind::SuggestedArg) {
+        Some(similar) => format!("{what}; did you mean {similar}?"),
+        None => format!("{what}; see --help"),
     })
 }
 
@@ -117,16 +161,36 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
     osd_net::parse_size(text).ok_or("expected a size such as 4096, 4K or 4MiB")
 }
 
-/// Logs to standard error: up to `usual` unless `debug_ms` asks for more.
-pub fn start_logging(config: &Config, usual: Level) {
-    let level = match config.get("debug_ms").and_then(|level| level.parse().ok()) {
-        None | Some(0u8) => usual,
-        Some(1..5) => Level::INFO,
-        Some(5..) => Level::DEBUG,
+pub fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number| (0.001..=1e9).contains(number))
+        .ok_or("expected a number from 0.001 to 1e9")
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    positive(text).map(Duration::from_secs_f64)
+}
+
+/// Logs to standard error: up to `usual` unless `debug_ms` asks for more. Gives the way to set
+/// `debug_ms` anew.
+pub fn start_logging(config: &Config, usual: Level) -> impl Fn(u8) + Send + Sync + use<> {
+    let filter = move |debug_ms| match debug_ms {
+        0u8 => LevelFilter::from(usual),
+        1..5 => LevelFilter::INFO,
+        5.. => LevelFilter::DEBUG,
     };
+    let (level, handle) = reload::Layer::new(filter(
+        config.get("debug_ms").and_then(|it| it.parse().ok()).unwrap_or(0),
+    ));
     // A closed standard error must not be complained of on standard error, which would panic.
-    let logger = tracing_subscriber::fmt().log_internal_errors(false).with_writer(std::io::stderr);
-    logger.with_max_level(level).with_target(false).with_thread_names(true).init();
+    let logger =
+        tracing_subscriber::fmt::layer().log_internal_errors(false).with_writer(std::io::stderr);
+    tracing_subscriber::registry()
+        .with(level)
+        .with(logger.with_target(false).with_thread_names(true))
+        .init();
+    move |debug_ms| _ = handle.reload(filter(debug_ms))
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future is ready at the first.

@@ -1,5 +1,7 @@
-//! The insides of `osd-netd` and `bench-osd`. Their flags and output are stable; this is not.
+//! The insides of the three programs. Their flags and output are stable; this is not.
 
 pub mod bench;
 mod cli;
+pub mod ctl;
 pub mod daemon;
+mod table;

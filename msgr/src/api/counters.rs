@@ -1,57 +1,38 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
-macro_rules! counters {
-    ($($(#[$doc:meta])+ $variant:ident = $name:literal,)+) => {
-        /// Something that a messenger counts. Each also goes to the `metrics` facade.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum Counter {
-            $($(#[$doc])+ $variant,)+
-        }
-
-        impl Counter {
-            /// Every counter.
-            pub const ALL: &[Self] = &[$(Self::$variant),+];
-
-            /// The name under which it is exported.
-            pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)+
-                }
-            }
-        }
-    };
-}
-
-counters! {
-    /// Sessions that began.
-    Sessions = "msgr_sessions",
-    /// Lossless sessions that got a link again.
-    Reconnects = "msgr_reconnects",
-    /// Lossless sessions that ended because the peer had lost them.
-    Resets = "msgr_resets",
-    /// Peers refused for going past a limit.
-    OverLimit = "msgr_over_limit",
-    /// Deadlines that passed.
-    Timeouts = "msgr_timeouts",
-    /// Frames with a bad checksum or seal.
-    CorruptFrames = "msgr_corrupt_frames",
-    /// Handshakes that failed over a key, a ticket or a mode.
-    AuthFailures = "msgr_auth_failures",
-    /// Links dropped because the peer broke the protocol or speaks another.
-    ProtocolErrors = "msgr_protocol_errors",
-    /// Messages that waited for a policy's throttle.
-    ThrottleWaits = "msgr_throttle_waits",
-    /// Failed `accept` calls, as when file descriptors run out.
-    AcceptErrors = "msgr_accept_errors",
-    /// Panics in the handler.
-    HandlerPanics = "msgr_handler_panics",
-    /// Links cut by `ms_inject_socket_failures`.
-    InjectedFailures = "msgr_injected_failures",
-    /// Links that moved to RDMA.
-    RdmaUpgrades = "msgr_rdma_upgrades",
-    /// Links that should have moved to RDMA, and stayed on TCP.
-    RdmaFallbacks = "msgr_rdma_fallbacks",
+crate::counted! {
+    /// Something that a messenger counts. `perf dump` and `metrics` have each by worker.
+    #[non_exhaustive]
+    Counter {
+        /// Sessions that began.
+        Sessions = "msgr_sessions",
+        /// Lossless sessions that got a link again.
+        Reconnects = "msgr_reconnects",
+        /// Lossless sessions that ended because the peer had lost them.
+        Resets = "msgr_resets",
+        /// Peers refused for going past a limit.
+        OverLimit = "msgr_over_limit",
+        /// Deadlines that passed.
+        Timeouts = "msgr_timeouts",
+        /// Frames with a bad checksum or seal.
+        CorruptFrames = "msgr_corrupt_frames",
+        /// Handshakes that failed over a key, a ticket or a mode.
+        AuthFailures = "msgr_auth_failures",
+        /// Links dropped because the peer broke the protocol or speaks another.
+        ProtocolErrors = "msgr_protocol_errors",
+        /// Messages that waited for a policy's throttle.
+        ThrottleWaits = "msgr_throttle_waits",
+        /// Failed `accept` calls, as when file descriptors run out.
+        AcceptErrors = "msgr_accept_errors",
+        /// Panics in the handler.
+        HandlerPanics = "msgr_handler_panics",
+        /// Links cut by `ms_inject_socket_failures`.
+        InjectedFailures = "msgr_injected_failures",
+        /// Links that moved to RDMA.
+        RdmaUpgrades = "msgr_rdma_upgrades",
+        /// Links that should have moved to RDMA, and stayed on TCP.
+        RdmaFallbacks = "msgr_rdma_fallbacks",
+    }
 }
 
 /// One messenger's counts. None is touched per message, so they share cache lines.
@@ -61,7 +42,7 @@ pub(crate) struct Counters([AtomicU64; Counter::ALL.len()]);
 impl Counters {
     pub fn add(&self, counter: Counter) {
         self.0[counter as usize].fetch_add(1, Ordering::Relaxed);
-        metrics::counter!(counter.name()).increment(1);
+        crate::perf::add_event(counter);
     }
 
     pub fn get(&self, counter: Counter) -> u64 {

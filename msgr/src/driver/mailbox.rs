@@ -3,6 +3,7 @@
 use std::sync::Weak;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::Waker;
+use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
@@ -10,7 +11,8 @@ use tokio::sync::futures::Notified;
 
 use super::Pool;
 use super::accept::Offer;
-use crate::engine::{Account, Peer, Permit, Settings};
+use super::inspection::Gauges;
+use crate::engine::{Account, Ends, Peer, Permit, Settings};
 use crate::{EntityAddr, EntityType, Error, Message, SendError, Transport};
 
 /// If both sides paused for their replies, neither would read the other's. So the side that
@@ -25,6 +27,7 @@ pub(crate) struct Mailbox {
     pub id: u64,
     pub peer_type: EntityType,
     pub peer_addr: EntityAddr,
+    pub(super) gauges: Gauges,
     budget: usize,
     max_message: usize,
     queue: Mutex<Queue>,
@@ -53,6 +56,8 @@ struct Queue {
 #[derive(Default)]
 pub(super) struct Mail {
     pub messages: Vec<(Message, Account)>,
+    /// When the first of them woke the task.
+    pub woken_at: Option<Instant>,
     pub offers: Vec<Offer>,
     pub close: bool,
     pub abort: Option<Error>,
@@ -70,6 +75,7 @@ pub(crate) struct Status {
     /// How many attempts at a link have failed, and why the latest did.
     pub failures: (u64, Option<Error>),
     pub peer: Option<Peer>,
+    pub ends: Option<Ends>,
     pub transport: Transport,
     pub fallback: Option<String>,
     /// Weak, so that a handle which outlives its link pins no memory.
@@ -113,6 +119,9 @@ impl Mailbox {
         }
         queue.backlog[account as usize] += message.cost();
         queue.mail.messages.push((message, account));
+        if queue.waker.is_some() {
+            queue.mail.woken_at = Some(Instant::now());
+        }
         self.wake_task(queue);
         Ok(())
     }
@@ -141,6 +150,10 @@ impl Mailbox {
 
     pub fn is_closed(&self) -> bool {
         self.queue.lock().refusal.is_some()
+    }
+
+    pub fn backlog(&self) -> [usize; 2] {
+        self.queue.lock().backlog
     }
 
     pub fn status<T>(&self, read: impl FnOnce(&Status) -> T) -> T {
@@ -193,6 +206,7 @@ impl Mailbox {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             peer_type,
             peer_addr,
+            gauges: Gauges::default(),
             budget: settings.send_queue_bytes as usize,
             max_message: settings.max_message_bytes as usize,
             queue: Mutex::default(),

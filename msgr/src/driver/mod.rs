@@ -5,6 +5,7 @@ mod admission;
 mod datagrams;
 mod fabric;
 mod hub;
+mod inspection;
 pub(crate) mod mailbox;
 mod opening;
 mod pipe;
@@ -17,8 +18,9 @@ mod workers;
 
 pub use datagrams::{DatagramEndpoint, DatagramFabric, Outlet};
 pub use fabric::{Block, Channel, Dialect, Endpoint, Fabric, Pool};
+pub use inspection::Inspection;
 pub use read_buffer::ReadBuffer;
 pub use stack::{Parts, PosixStack, Stack};
-pub use workers::Workers;
+pub use workers::{WorkerView, Workers};
 
 type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;

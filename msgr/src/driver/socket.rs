@@ -13,6 +13,7 @@ use tokio::net::TcpStream;
 use super::ReadBuffer;
 use crate::Error;
 use crate::engine::Ends;
+use crate::perf::{self, Stat};
 use crate::wire::Outgoing;
 
 /// Enough for all that a link frames ahead, in messages of 4 KiB.
@@ -48,7 +49,10 @@ impl Socket {
             // Unlike `try_read_buf`, this takes a short read as proof that no more is there.
             match ready!(pin!(self.stream.read_buf(chunk)).poll(cx))? {
                 0 => Poll::Ready(Err(Error::PeerClosed)),
-                _ => Poll::Ready(Ok(())),
+                _ => {
+                    perf::add(Stat::RecvSyscalls, 1);
+                    Poll::Ready(Ok(()))
+                }
             }
         })
     }
@@ -79,6 +83,7 @@ impl Socket {
             *slot = IoSlice::new(slice);
             count += 1;
         }
+        perf::add(Stat::SendSyscalls, 1);
         // `writev` would raise SIGPIPE, which the embedder may not ignore.
         let (control, flags) = (&mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL);
         Ok(rustix::net::sendmsg(&self.stream, &slices[..count], control, flags)?)

@@ -1,10 +1,12 @@
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
+use crate::perf::activity::{self, Activity};
+use crate::perf::{self, Shard, Stat};
 use crate::thread::{self, Name, Thread};
 
 /// The `msgr-worker-N` threads, which a process's messengers share.
@@ -24,11 +26,21 @@ struct Running {
 impl Workers {
     /// Starts `count` workers, and at least one. They are pinned to `cpus` in turn, if any.
     pub fn start(count: usize, cpus: &[usize]) -> io::Result<Self> {
+        Self::start_counting(count, cpus, true)
+    }
+
+    /// Workers that do not count are for measuring what counting costs.
+    pub fn start_counting(count: usize, cpus: &[usize], counts: bool) -> io::Result<Self> {
         let mut cpus = cpus.iter().copied().cycle();
         let started: Vec<_> =
-            (0..count.max(1)).map(|_| start_one(cpus.next())).collect::<io::Result<_>>()?;
+            (0..count.max(1)).map(|_| start_one(cpus.next(), counts)).collect::<io::Result<_>>()?;
         let (workers, threads): (Vec<_>, Vec<_>) = started.into_iter().unzip();
         Ok(Self { spawner: Spawner(workers.into()), _threads: threads.into() })
+    }
+
+    /// A view of each. They do not keep the threads alive.
+    pub fn views(&self) -> Vec<WorkerView> {
+        self.spawner.0.iter().map(|worker| worker.view.clone()).collect()
     }
 
     /// Runs a task that needs timers, whatever runtime its caller has.
@@ -40,22 +52,44 @@ impl Workers {
     }
 }
 
-fn start_one(cpu: Option<usize>) -> io::Result<(Worker, Running)> {
+fn start_one(cpu: Option<usize>, counts: bool) -> io::Result<(Worker, Running)> {
     let (stop, stopped) = oneshot::channel();
     let (report, started) = std::sync::mpsc::channel();
     let thread = thread::spawn(Name::Numbered("msgr-worker"), "worker", move || {
+        let (shard, sessions) = (Shard::new(), Arc::new(()));
+        if counts {
+            shard.clone().adopt();
+        }
+        let activity = Activity::own().unwrap_or_else(Activity::new);
+        let view = WorkerView { shard, activity, sessions: Arc::downgrade(&sessions) };
         // Made here, since a runtime can't be dropped inside the embedder's if the spawn fails.
-        let pinned = cpu.map_or(Ok(()), thread::pin_to);
-        match pinned.and_then(|()| Builder::new_current_thread().enable_all().build()) {
+        match cpu.map_or(Ok(()), thread::pin_to).and_then(|()| activity::runtime()) {
             Ok(runtime) => {
-                let _ = report.send(Ok(runtime.handle().clone()));
+                let _ =
+                    report.send(Ok(Worker { runtime: runtime.handle().clone(), sessions, view }));
                 let _ = runtime.block_on(stopped);
             }
             Err(error) => _ = report.send(Err(error)),
         }
     })?;
-    let runtime = started.recv().map_err(io::Error::other)??;
-    Ok((Worker { runtime, sessions: Arc::new(()) }, Running { _stop: stop, _thread: thread }))
+    Ok((started.recv().map_err(io::Error::other)??, Running { _stop: stop, _thread: thread }))
+}
+
+/// What can be read of a worker from any thread.
+#[derive(Clone)]
+pub struct WorkerView {
+    /// Its counts.
+    pub shard: Arc<Shard>,
+    /// What it is doing.
+    pub activity: Arc<Activity>,
+    sessions: Weak<()>,
+}
+
+impl WorkerView {
+    /// How many sessions it has.
+    pub fn sessions(&self) -> u64 {
+        self.sessions.strong_count().saturating_sub(1) as u64
+    }
 }
 
 /// Starts tasks on the workers without keeping them alive.
@@ -66,6 +100,7 @@ struct Worker {
     runtime: Handle,
     /// Each of its sessions holds a clone.
     sessions: Arc<()>,
+    view: WorkerView,
 }
 
 impl Spawner {
@@ -80,6 +115,7 @@ impl Spawner {
         // Boxed, or the wrapper would hold room for the task twice.
         let task = Box::pin(task);
         worker.runtime.spawn(async move {
+            perf::add(Stat::CreatedConnections, 1);
             task.await;
             drop(counted);
         });

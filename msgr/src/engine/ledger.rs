@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use crate::Message;
 use crate::fair_queue::FairQueue;
+use crate::perf::{self, Stat};
 use crate::wire::FrameWriter;
 use crate::wire::control::Control;
 use crate::wire::message::{self, Numbers};
@@ -16,6 +17,21 @@ pub enum Account {
     Sent,
     /// From `reply`. Reading pauses while the budget is spent.
     Replied,
+}
+
+/// Where a session's messages are.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    /// The number of the latest that was framed.
+    pub sent: u64,
+    /// The number of the latest that was delivered.
+    pub received: u64,
+    /// How many wait to be framed.
+    pub queued: u64,
+    /// How many are kept for replay.
+    pub unacked: u64,
+    /// Whether the next one waits to be admitted.
+    pub is_throttled: bool,
 }
 
 #[derive(Default)]
@@ -49,8 +65,13 @@ impl Ledger {
     }
 
     /// Grows whenever a message crosses for good, in either direction.
-    pub fn progress(&self) -> u64 {
+    pub fn crossed(&self) -> u64 {
         self.received.wrapping_add(self.sent - self.unacked.len() as u64)
+    }
+
+    pub fn progress(&self, is_throttled: bool) -> Progress {
+        let (queued, unacked) = (self.pending.len() as u64, self.unacked.len() as u64);
+        Progress { sent: self.sent, received: self.received, queued, unacked, is_throttled }
     }
 
     pub fn received(&self) -> u64 {
@@ -87,6 +108,7 @@ impl Ledger {
         let ack = self.received;
         if let Some((message, _)) = self.unacked.get(self.on_link) {
             self.on_link += 1;
+            perf::add(Stat::Replays, 1);
             let seq = self.sent - (self.unacked.len() - self.on_link) as u64;
             message::write(writer, message, Numbers { seq, ack });
         } else if let Some((message, account)) = self.pending.pop() {

@@ -21,7 +21,7 @@ pub use crate::throttle::Permit;
 pub use contest::Verdict;
 pub(crate) use incoming::HANDSHAKE_TIMEOUT;
 pub use incoming::{Applicant, Incoming};
-pub use ledger::Account;
+pub use ledger::{Account, Progress};
 pub use link::{Ends, Link};
 pub use local::{FEATURES, Local};
 pub use session::{Action, Need, Peer, Session};

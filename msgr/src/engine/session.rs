@@ -9,7 +9,7 @@ use super::greeting::{Greeting, Role};
 use super::incoming::HANDSHAKE_TIMEOUT;
 use super::ledger::Ledger;
 use super::traffic::Traffic;
-use super::{Account, Ends, Link, Local, Permit};
+use super::{Account, Ends, Link, Local, Permit, Progress};
 use crate::auth::Principal;
 use crate::auth::datagram::LinkSecret;
 use crate::wire::compression::Algorithm;
@@ -47,7 +47,7 @@ pub struct Session {
     pub(super) peer: Option<Peer>,
     /// When the latest link came into service.
     pub(super) linked_at: Instant,
-    progress_when_linked: u64,
+    crossed_when_linked: u64,
     /// What the embedder is told when the first link comes into service.
     first_event: Option<Event>,
     events: VecDeque<Event>,
@@ -165,7 +165,7 @@ impl Session {
             backoff: Backoff::new(rng.u64(..)),
             peer: None,
             linked_at: now,
-            progress_when_linked: 0,
+            crossed_when_linked: 0,
             first_event: Some(Event::Connected),
             events: VecDeque::new(),
             dials: 0,
@@ -183,6 +183,11 @@ impl Session {
     /// What the handshake taught, once the session has begun.
     pub fn peer(&self) -> Option<Peer> {
         self.peer.clone()
+    }
+
+    /// Where its messages are.
+    pub fn progress(&self) -> Progress {
+        self.ledger.progress(self.awaits_admission())
     }
 
     /// Queues a message. The driver bounds the queue, with [`take_released`](Self::take_released).
@@ -354,7 +359,7 @@ impl Session {
         self.note_confirmation();
         let settings = &self.local.settings;
         // A peer that takes every link and drops it at once must not be dialled in a tight loop.
-        let served = self.ledger.progress() != self.progress_when_linked
+        let served = self.ledger.crossed() != self.crossed_when_linked
             || now >= self.linked_at + settings.initial_backoff
                 && self.link.as_ref().is_some_and(|link| !link.must_upgrade);
         match self.state {
@@ -380,7 +385,7 @@ impl Session {
         (peer.mode, peer.compression) = (link.mode, link.compression());
         peer.secret = link.secret.clone();
         peer.principal = link.principal.clone().or(peer.principal.take());
-        self.progress_when_linked = self.ledger.progress();
+        self.crossed_when_linked = self.ledger.crossed();
         self.ledger.relink(peer_received);
         self.linked_at = now;
         self.state = State::Open(Traffic::new(peer.lossy, link, &self.local.settings, now));

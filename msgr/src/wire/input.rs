@@ -1,5 +1,7 @@
 use bytes::{Buf, Bytes, BytesMut};
 
+use crate::perf::{self, Stat};
+
 /// An unfinished data segment keeps pieces of this length by reference. Shorter ones are copied,
 /// or a peer that trickles bytes would hold a whole read buffer with each.
 const KEEP_FROM: usize = 8 << 10;
@@ -32,6 +34,7 @@ impl Input {
         }
         let part = self.split_fresh(len - self.gathered.len());
         self.gathered.extend_from_slice(&part);
+        perf::add(Stat::CopiedBytes, part.len());
         (self.gathered.len() == len).then(|| std::mem::take(&mut self.gathered).freeze())
     }
 

@@ -12,6 +12,7 @@ use super::Outgoing;
 use super::frame::{Frame, PREAMBLE_LEN, Preamble, STATUS_ABORTED, STATUS_COMPLETE};
 use super::input::Input;
 use super::reader::Body;
+use crate::perf::{self, Stat};
 use crate::{Error, Payload};
 
 const INLINE_LEN: usize = 48;
@@ -49,6 +50,7 @@ impl Cipher {
 
     fn seal(&mut self, mut block: Vec<u8>, out: &mut Outgoing) {
         let nonce = self.next_nonce();
+        perf::add(Stat::SendEncryptedBytes, block.len());
         // It fails only for a block of 64 GiB. Sending nothing then is safe, and the peer notices.
         if self.key.seal_in_place_append_tag(nonce, Aad::empty(), &mut block).is_ok() {
             out.share(&block.into());
@@ -63,6 +65,7 @@ impl Cipher {
             .map_err(|_| Error::Tampered)?
             .len();
         block.truncate(len);
+        perf::add(Stat::RecvEncryptedBytes, len);
         Ok(block.freeze())
     }
 

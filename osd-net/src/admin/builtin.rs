@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::commands::Commands;
-use super::threads;
+use super::{Arguments, connections, threads};
+use crate::perf::Perf;
 use crate::{Config, Network};
 
-pub(super) fn commands(network: &Network) -> Arc<Commands> {
+pub(super) fn commands(network: &Network, config: &Arc<Mutex<Config>>) -> Arc<Commands> {
     let commands = Arc::new(Commands::default());
     let about_all = |read: fn(&Commands) -> Value| {
         let all = Arc::downgrade(&commands);
@@ -23,45 +25,73 @@ pub(super) fn commands(network: &Network) -> Arc<Commands> {
     commands.add("version", "show the version of osd-net", |_| {
         Ok(json!({ "version": env!("CARGO_PKG_VERSION"), "release": "osd-net" }))
     });
-    let config = network.config.clone();
-    commands.add("config show", "show the value of every option", move |_| Ok(show(&config)));
-    commands.add("dump_threads", "list every thread of the process", |_| Ok(threads::dump()));
-    let status = rdma_status(network);
-    commands.add("rdma status", "show each open RDMA device", move |_| Ok(status()));
+    commands
+        .add("dump_threads", "list every thread, and flag one that is stuck", |_| threads::dump());
+    let messengers = network.messengers.clone();
+    commands.add("messenger dump [msgr]", "show every connection", move |arguments| {
+        connections::dump(&messengers, arguments.get("msgr"))
+    });
+
+    let (all, one) = (config.clone(), config.clone());
+    commands.add("config show", "show the value of every option", move |_| {
+        Ok(Config::options()
+            .iter()
+            .map(|option| (option.name, all.lock().get(option.name)))
+            .collect())
+    });
+    commands.add("config get <var>", "show the value of one option", move |arguments| {
+        let name: String = arguments.parse("var")?;
+        let value = one
+            .lock()
+            .get(&name)
+            .ok_or_else(|| format!("there is no option {name:?}: see `config show`"))?;
+        Ok(json!({ name: value }))
+    });
+
+    let counting = |usage, help, run: fn(&Perf, &Arguments) -> Result<Value, String>| {
+        let perf = network.perf.clone();
+        commands.add(usage, help, move |arguments| run(&perf, arguments));
+    };
+    counting("perf dump [logger] [counter]", "show the counters", |perf, it| perf.dump(filter(it)));
+    counting("perf schema", "describe the counters", |perf, _| perf.schema());
+    counting("perf histogram dump [logger] [counter]", "show the histograms", |perf, it| {
+        perf.histograms(filter(it))
+    });
+    counting("perf reset <var>", "count from 0 again, in one section or in all", |perf, it| {
+        perf.reset(it.get("var").unwrap_or_default())
+    });
+    counting("rdma status", "show each open RDMA device", |perf, _| {
+        Ok(json!({ "devices": devices(perf) }))
+    });
     commands
 }
 
-fn show(config: &Config) -> Value {
-    Config::options().iter().map(|option| (option.name, config.get(option.name))).collect()
+fn filter(arguments: &Arguments) -> [Option<&str>; 2] {
+    ["logger", "counter"].map(|name| arguments.get(name))
 }
 
 #[cfg(feature = "rdma")]
-fn rdma_status(network: &Network) -> impl Fn() -> Value + use<> {
-    // Weak, so that the socket does not keep the polling thread alive.
-    let dispatcher = std::sync::Arc::downgrade(&network.dispatcher);
-    move || {
-        let devices = dispatcher.upgrade().map(|it| it.status()).unwrap_or_default();
-        let describe = |device: osd_net_rdma::DeviceStatus| {
-            json!({
-                "name": device.name,
-                "pinned_bytes": device.pinned_bytes,
-                "memory_windows": device.memory_windows,
-                "queue_pairs": device.queue_pairs,
-                "datagram_queue_pairs": device.datagram_pairs,
-                "receive_buffers": device.receive_buffers,
-                "receive_buffers_held": device.receive_buffers_held,
-                "receive_buffers_missing": device.receive_buffers_missing,
-                "credits_promised": device.credits_promised,
-                "send_bytes_in_use": device.send_bytes_in_use,
-                "bulk_bytes_in_use": device.bulk_bytes_in_use,
-                "counters": device.stats.into_iter().collect::<Value>(),
-            })
-        };
-        json!({ "devices": devices.into_iter().map(describe).collect::<Value>() })
-    }
+fn devices(perf: &Perf) -> Vec<Value> {
+    let describe = |device: osd_net_rdma::DeviceStatus| {
+        json!({
+            "name": device.name,
+            "pinned_bytes": device.pinned_bytes,
+            "memory_windows": device.memory_windows,
+            "queue_pairs": device.queue_pairs,
+            "datagram_queue_pairs": device.datagram_pairs,
+            "receive_buffers": device.receive_buffers,
+            "receive_buffers_held": device.receive_buffers_held,
+            "receive_buffers_missing": device.receive_buffers_missing,
+            "credits_promised": device.credits_promised,
+            "send_bytes_in_use": device.send_bytes_in_use,
+            "bulk_bytes_in_use": device.bulk_bytes_in_use,
+            "counters": device.stats.into_iter().collect::<Value>(),
+        })
+    };
+    perf.devices().into_iter().map(describe).collect()
 }
 
 #[cfg(not(feature = "rdma"))]
-fn rdma_status(_: &Network) -> impl Fn() -> Value + use<> {
-    || json!({ "devices": [] })
+fn devices(_: &Perf) -> Vec<Value> {
+    Vec::new()
 }

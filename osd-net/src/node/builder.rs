@@ -106,7 +106,7 @@ impl OsdBuilder {
             judged: Default::default(),
         });
         let table = Arc::new(Table { context, cluster, addrs, entries: Default::default() });
-        own_table.get_or_init(|| Arc::downgrade(&table));
+        network.perf.add_peers(own_table.get_or_init(|| Arc::downgrade(&table)));
         admin.iter().for_each(|admin| peers::register_commands(admin, &table, self.uuid.is_none()));
 
         let mut in_cluster = None;

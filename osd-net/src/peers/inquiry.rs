@@ -34,7 +34,7 @@ pub(super) async fn keep_current(context: &Context, peer: &Peer) {
 
 async fn ask(context: &Context, contact: EntityAddr) -> Result<Option<(u32, OsdAddrs)>, Error> {
     let (handler, inbox) = Inbox::new();
-    let messenger = context.network.messenger(context.name).build(handler);
+    let messenger = context.network.messenger(context.name).label("inquiry").build(handler);
     let _ = messenger.connect(EntityType::OSD, contact).await?.try_send(Note::Inquiry.encode());
     while let Some(received) = inbox.recv().await {
         match received {

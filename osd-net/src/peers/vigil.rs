@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
+use osd_net_msgr::perf::{self, Spread};
 use tokio::sync::mpsc;
 
 use super::peer::State;
@@ -82,7 +83,10 @@ fn take(context: &Context, state: &mut State, side: Side, report: Report) {
         Report::Reply(via, round_trip) => {
             state.watch.replied(side, via);
             (notes.via, notes.fault) = (Some(via), None);
-            round_trip.into_iter().for_each(|time| notes.round_trips.record(time, Instant::now()));
+            if let Some(time) = round_trip {
+                notes.round_trips.record(time, Instant::now());
+                perf::record_time(Spread::HeartbeatTime, time);
+            }
         }
         Report::Lane => {
             state.watch.use_datagrams(side);

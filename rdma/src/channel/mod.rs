@@ -125,6 +125,9 @@ impl CreditChannel {
         let revoked = self.to_revoke.min(self.conduit.pair.room().saturating_sub(RESERVED_ROOM));
         self.conduit.pair.revoke(revoked);
         self.to_revoke -= revoked;
+        if revoked > 0 {
+            self.conduit.device.stats.add(Stat::WindowInvalidations, revoked);
+        }
         self.inbound.start_pulls(&mut self.conduit, cx.waker());
         self.send_data(cx.waker(), out);
         if self.conduit.pair.room() > 0

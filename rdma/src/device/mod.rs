@@ -164,6 +164,7 @@ impl Device {
             to_wake.extend(latest.as_ref().and_then(|(_, inlet)| inlet.push(done)));
         }
         // Only now, so that each task wakes once for the batch.
+        self.stats.add(Stat::PollBatches, 1);
         self.stats.add(Stat::TaskWakeups, to_wake.len());
         to_wake.drain(..).for_each(Waker::wake);
         true

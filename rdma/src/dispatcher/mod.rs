@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use self::fleet::Fleet;
 use self::poller::{Poller, Roster};
 pub(crate) use self::setup::Setup;
-pub(crate) use self::site::Site;
+pub use self::site::Site;
 use crate::channel::{Conduit, Needs, Unconnected, WINDOWS};
 use crate::datagrams::Carriers;
 use crate::device::Device;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use osd_net_msgr::perf::activity::{self, Doing};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
 
@@ -94,6 +95,7 @@ impl Poller {
                 self.devices = devices.map(|device| Polled { device, armed: false }).collect();
             }
             if round == 0 {
+                activity::begin(Doing::Polling, Instant::now());
                 self.devices.iter().for_each(|polled| self.take_events(&polled.device));
             }
             if self.poll_all() {
@@ -133,8 +135,10 @@ impl Poller {
         let descriptors = std::iter::once(self.roster.bell.as_fd()).chain(of_devices);
         let mut watched: smallvec::SmallVec<[_; 9]> =
             descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        activity::begin(Doing::Idle, Instant::now());
         // After a signal or any other failure, the next round does no harm.
         let _ = rustix::event::poll(&mut watched, None);
+        activity::begin(Doing::Polling, Instant::now());
         let ready: smallvec::SmallVec<[_; 9]> =
             watched.into_iter().map(|it| it.revents()).collect();
         if !ready[0].is_empty() {

@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use osd_net_msgr::Error;
+use osd_net_msgr::perf::activity::{self, Doing};
 use osd_net_msgr::thread::{self, Name, Thread};
 use tokio::sync::oneshot;
 
@@ -98,7 +99,10 @@ pub(super) fn serve(jobs: &Receiver<Job>, fleet: &Fleet) {
         if stopping && !busy {
             return;
         }
-        match jobs.recv_timeout(if busy { BUSY_CHECK } else { IDLE_CHECK }) {
+        activity::begin(Doing::Idle, Instant::now());
+        let job = jobs.recv_timeout(if busy { BUSY_CHECK } else { IDLE_CHECK });
+        activity::begin(Doing::SetUp, Instant::now());
+        match job {
             Ok(Job::Run(work)) => work(),
             Ok(Job::RunAside(work)) => waiting.push_back(work),
             Ok(Job::Retire(holdings)) => draining.push(Draining::new(holdings)),

@@ -9,7 +9,8 @@ use crate::verbs::{Gid, PairAddr, Port, PortKind, Route};
 
 /// Where a queue pair sits.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Site {
+#[allow(missing_docs)]
+pub struct Site {
     pub device: String,
     pub port: u8,
     pub kind: PortKind,
@@ -107,7 +108,7 @@ impl Site {
         }
     }
 
-    pub fn no_path(&self, route: &Route, cause: &std::io::Error) -> Error {
+    pub(crate) fn no_path(&self, route: &Route, cause: &std::io::Error) -> Error {
         let (name, gid) = (&self.device, route.peer.gid.to_canonical());
         Error::Rdma(format!("{name} finds no path to {gid} ({cause}): check the routes"))
     }

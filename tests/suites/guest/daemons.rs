@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use osd_net_tests::cluster::Cluster;
-use osd_net_tests::daemon::{Daemon, bench};
+use osd_net_tests::daemon::{Daemon, bench, command};
 use osd_net_tests::keys::{AES_KEY, keyring};
 use osd_net_tests::lab::{ceph_client, ceph_server, succeed};
 use osd_net_tests::wait::until;
@@ -170,4 +170,24 @@ pub async fn too_little_memlock_names_the_fix() {
     let report = unprivileged(64).bench(&format!("{RDMA} --verify --ops 10"));
     assert_eq!(report["transport"], "tcp");
     assert!(report["fallback_reason"].as_str().unwrap().contains("raise `ulimit -l`"), "{report}");
+}
+
+pub async fn the_port_s_counters_share_the_reset_and_a_sweep_has_both_transports() {
+    let daemon = Daemon::start(&flags(RXE0));
+    let sweep = format!("sweep --addr {} --sizes 4K,128K --depths 2 --ops 50 --json", daemon.addr);
+    let sweep: Value = serde_json::from_str(&succeed(&mut command("bench-osd", &sweep))).unwrap();
+    let transports: Vec<_> =
+        sweep["runs"].as_array().unwrap().iter().map(|run| &run["transport"]).collect();
+    assert_eq!(transports, ["tcp", "rdma", "tcp", "rdma"]);
+
+    until("the queue pairs have gone", || device(&daemon)["queue_pairs"] == 0);
+    let counts = || {
+        let dump = daemon.admin("perf dump");
+        [("RDMADispatcher-rxe0", "reads"), ("RDMAPort-rxe0-1", "rcvd_pkts")].map(
+            |(section, name)| dump[format!("AsyncMessenger::{section}")][name].as_u64().unwrap(),
+        )
+    };
+    assert_eq!(counts(), [50, packets_received()]);
+    daemon.admin("perf reset all");
+    assert_eq!(counts(), [0, 0]);
 }

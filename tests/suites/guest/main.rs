@@ -4,6 +4,7 @@
 //! a link.
 
 mod daemons;
+mod doctor;
 mod faults;
 mod heartbeats;
 mod transfers;
@@ -89,6 +90,9 @@ fn main() -> ExitCode {
         heartbeats::acknowledged_writes_are_on_every_replica_after_link_cuts,
         heartbeats::lost_datagrams_degrade_the_fabric_and_a_frozen_peer_is_down,
         heartbeats::two_hundred_peers_take_no_more_queue_pairs_or_memory_than_two,
+        doctor::a_sound_host_and_path_pass,
+        doctor::a_port_that_is_down_low_memlock_and_blocked_rdma_are_named,
+        daemons::the_port_s_counters_share_the_reset_and_a_sweep_has_both_transports,
         faults::twenty_thousand_messages_cross_fifty_queue_pair_errors,
         faults::a_lossless_session_leaves_a_cut_path_and_returns_with_it,
         faults::deleting_a_device_neither_crashes_nor_hangs_the_daemon,

@@ -141,6 +141,13 @@ impl Lane {
         self.state.lock().tally.latencies.len()
     }
 
+    /// Forgets the latencies so far. Errors still count.
+    pub fn end_warmup(&self) {
+        let tally = &mut self.state.lock().tally;
+        tally.latencies.clear();
+        tally.last_success = None;
+    }
+
     pub fn tally(&self) -> Tally {
         self.state.lock().tally.clone()
     }

@@ -1,6 +1,5 @@
 //! The daemon that is measured when no other is named.
 
-use std::fmt::Write;
 use std::path::PathBuf;
 use std::process::Stdio;
 
@@ -8,12 +7,12 @@ use anyhow::{Context, bail, ensure};
 use osd_net::EntityAddr;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use super::Args;
+use super::{Args, Sweep};
 use crate::cli::Options;
+use crate::ctl::{client, render};
 
 const PROGRAM: &str = "osd-netd";
 
@@ -25,14 +24,18 @@ pub struct LocalDaemon {
 }
 
 impl LocalDaemon {
-    pub async fn start(args: &Args, options: &Options) -> anyhow::Result<Self> {
+    pub async fn start(
+        args: &Args,
+        sweep: Option<&Sweep>,
+        options: &Options,
+    ) -> anyhow::Result<Self> {
         let folder =
             TempDir::with_prefix("bench-osd.").context("cannot make a folder in TMPDIR")?;
         let flag =
             |wanted| options.flags.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value);
         let socket =
             flag("admin_socket").map_or_else(|| folder.path().join("osd.asok"), PathBuf::from);
-        let work = &args.workload;
+        let work = sweep.map_or(args.workload, |sweep| sweep.largest(args.workload));
         let objects = u64::from(work.connections) * u64::from(work.depth);
 
         let beside_us = std::env::current_exe().map(|us| us.with_file_name(PROGRAM));
@@ -52,6 +55,9 @@ impl LocalDaemon {
                 .filter(|(name, _)| *name != "name")
                 .map(|(name, value)| format!("--{name}={value}")),
         );
+        // This stack serves TCP too.
+        command
+            .args(sweep.filter(|_| cfg!(feature = "rdma")).map(|_| "--ms-public-type=async+rdma"));
         // In its own group, so that it outlives a Ctrl-C for long enough to be cleaned up.
         command.process_group(0).kill_on_drop(true).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child =
@@ -79,28 +85,8 @@ impl LocalDaemon {
     }
 
     pub async fn thread_table(&self) -> anyhow::Result<String> {
-        let mut socket = UnixStream::connect(&self.socket).await.context("the admin socket")?;
-        socket.write_all(b"{\"prefix\": \"dump_threads\"}\0").await?;
-        let mut reply = Vec::new();
-        socket.read_u32().await?;
-        socket.read_to_end(&mut reply).await?;
-        let dump: serde_json::Value = serde_json::from_slice(&reply)?;
-
-        let mut table =
-            String::from("     tid  name             role         state     cpu   user  system\n");
-        for thread in dump["threads"].as_array().into_iter().flatten() {
-            let text = |key| thread[key].as_str().unwrap_or_default().escape_debug().to_string();
-            let number = |key| thread[key].as_f64().unwrap_or_default();
-            let [name, role, state] = ["name", "role", "state"].map(text);
-            let [tid, cpu, user, system] =
-                ["tid", "cpu", "user_seconds", "system_seconds"].map(number);
-            writeln!(
-                table,
-                "{tid:>8}  {name:<15}  {role:<11}  {state:<8}  {cpu:>3}  {user:>5.2}  {system:>6.2}"
-            )?;
-        }
-        writeln!(table, "duplicate names: {}", dump["duplicate_names"])?;
-        Ok(table)
+        let command = "dump_threads";
+        Ok(render::render(command, &client::ask(&self.socket, command).await?))
     }
 
     pub async fn stop(mut self) -> anyhow::Result<()> {

@@ -1,20 +1,19 @@
 //! One run: connect, fill, measure, clean up.
 
 use std::io::Write;
-use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
+use osd_net::cluster::Monitor;
 use osd_net::{Config, Connection, EntityType, Messenger, Network};
 use rustix::time::{ClockId, clock_gettime};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::lane::{Lane, Phase, Schedule, VARIANTS};
 use super::report::Report;
-use super::tally::Tally;
 use super::target::{Aim, Target};
 use super::{Operation, Workload};
 
@@ -30,96 +29,108 @@ struct Client {
     lane: Arc<Lane>,
 }
 
+/// Whether the user has asked to stop.
+pub struct Stop(watch::Receiver<bool>);
+
+impl Stop {
+    pub fn new() -> std::io::Result<Self> {
+        let (signal, (ask, asked)) = (crate::cli::stop_signal()?, watch::channel(false));
+        tokio::spawn(async move {
+            signal.await;
+            ask.send_replace(true);
+        });
+        Ok(Self(asked))
+    }
+
+    pub fn is_asked(&self) -> bool {
+        *self.0.borrow()
+    }
+
+    async fn asked(&self) {
+        let _ = self.0.clone().wait_for(|asked| *asked).await;
+    }
+}
+
 struct Run<'a> {
     clients: Vec<Client>,
     content: Bytes,
     done: Arc<Notify>,
-    /// `None` once the user has asked to stop.
-    stop: Option<Pin<&'a mut dyn Future<Output = ()>>>,
+    stop: &'a Stop,
 }
 
 pub async fn run(
     mut config: Config,
-    aim: Aim,
+    aims: &[Aim],
     workload: Workload,
-    stop: impl Future<Output = ()>,
+    stop: &Stop,
 ) -> anyhow::Result<Report> {
     // The depth bounds the queue, which must then never be what refuses a request.
     let in_flight = u64::from(workload.depth) * (workload.size as u64 + 1024);
     config.set("ms_send_queue_bytes", &(2 * in_flight).clamp(64 << 20, 1 << 40).to_string())?;
     let (network, done) = (Network::new(&config)?, Arc::new(Notify::new()));
-    let mut stop = pin!(stop);
-    // The target is kept, since its monitor client renews our tickets.
-    let (target, clients) = tokio::select! {
-        connected = connect(&network, aim, workload, &done) => connected?,
-        () = &mut stop => anyhow::bail!("interrupted"),
+    // It is kept, since it renews our tickets.
+    let mut monitor = None;
+    let clients = tokio::select! {
+        connected = connect(&network, aims, workload, &done, &mut monitor) => connected?,
+        () = stop.asked() => anyhow::bail!("interrupted"),
     };
     let mut content = clients[0].connection.buffer(workload.size + VARIANTS);
     fastrand::fill(&mut content);
-    let mut run = Run { clients, content: content.into(), done, stop: Some(stop) };
+    let run = Run { clients, content: content.into(), done, stop };
 
     if workload.op != Operation::Write {
         run.phase(|_| Phase::Fill, |_| ()).await;
     }
+    if !workload.warmup.is_zero() {
+        run.measure(
+            &Workload { ops: None, seconds: workload.warmup, ..workload },
+            Instant::now(),
+            "warming up",
+        )
+        .await;
+        run.clients.iter().for_each(|client| client.lane.end_warmup());
+    }
     let (start, cpu_before) = (Instant::now(), cpu_time());
-    if run.stop.is_some() {
-        let bar = progress_bar(&workload);
-        let show = |ops| {
-            bar.set_position(if workload.ops.is_some() {
-                ops
-            } else {
-                start.elapsed().as_millis() as u64
-            });
-            bar.set_message(format!("{ops} ops"));
-        };
-        run.phase(|lane| Phase::Measure(schedule(&workload, lane, start)), show).await;
-        bar.finish_and_clear();
-    }
+    run.measure(&workload, start, "ops").await;
     let cpu = cpu_time() - cpu_before;
-    let connections: Vec<_> = run.clients.iter().map(|client| &client.connection).collect();
-    // If even one has fallen back, the figures are not those of RDMA.
-    let slowest =
-        connections.iter().find(|it| it.fallback_reason().is_some()).unwrap_or(&connections[0]);
-    let (transport, mode, fallback) =
-        (slowest.transport(), slowest.mode(), slowest.fallback_reason());
-    if let Some(reason) = &fallback {
-        note(format_args!("bench-osd: measured TCP, not RDMA: {reason}"));
-    }
-
     run.phase(|_| Phase::Clean, |_| ()).await;
-    let tally =
-        run.clients.iter().map(|client| client.lane.tally()).fold(Tally::new(), Tally::merge);
+
+    let lanes: Vec<_> = run.clients.iter().map(|it| (&it.connection, it.lane.tally())).collect();
+    let report = Report::new(&workload, &lanes, start, cpu);
     for client in &run.clients {
         client.messenger.shutdown().await;
     }
-    Ok(Report::new(&workload, target.addr, tally, (start, cpu), (transport, mode, fallback)))
+    Ok(report)
 }
 
 async fn connect(
     network: &Network,
-    aim: Aim,
+    aims: &[Aim],
     workload: Workload,
     done: &Arc<Notify>,
-) -> anyhow::Result<(Target, Vec<Client>)> {
-    let (mut clients, mut target) = (Vec::new(), Target::find(network, aim).await?);
-    let addr = target.addr;
-    for n in 0..workload.connections {
-        let mut objects = Vec::new();
-        for _ in 0..workload.depth {
-            objects.push(target.object().await?);
+    monitor: &mut Option<Monitor>,
+) -> anyhow::Result<Vec<Client>> {
+    let mut clients = Vec::new();
+    for aim in aims {
+        let mut target = Target::find(network, aim.clone(), monitor).await?;
+        for _ in 0..workload.connections {
+            let mut objects = Vec::new();
+            for _ in 0..workload.depth {
+                objects.push(target.object().await?);
+            }
+            let lane = Arc::new(Lane::new(workload, clients.len() as u32, objects, done.clone()));
+            let (messenger, addr) =
+                (network.messenger(target.name).build(lane.clone()), target.addr);
+            let connection = messenger.connect(EntityType::OSD, addr).await;
+            let connection = connection.with_context(|| format!("cannot connect to {addr}"))?;
+            clients.push(Client { messenger, connection, lane });
         }
-        let lane = Arc::new(Lane::new(workload, n, objects, done.clone()));
-        let messenger = network.messenger(target.name).build(lane.clone());
-        let connection = messenger.connect(EntityType::OSD, addr).await;
-        let connection = connection.with_context(|| format!("cannot connect to {addr}"))?;
-        clients.push(Client { messenger, connection, lane });
     }
-    Ok((target, clients))
+    Ok(clients)
 }
 
 /// A lane's share of the operations. At a fixed rate the lanes take turns.
-fn schedule(workload: &Workload, lane: u64, start: Instant) -> Schedule {
-    let lanes = u64::from(workload.connections);
+fn schedule(workload: &Workload, (lane, lanes): (u64, u64), start: Instant) -> Schedule {
     Schedule {
         start: start
             + workload
@@ -132,24 +143,39 @@ fn schedule(workload: &Workload, lane: u64, start: Instant) -> Schedule {
 }
 
 impl Run<'_> {
-    async fn phase(&mut self, phase_of: impl Fn(u64) -> Phase, show_progress: impl Fn(u64)) {
+    async fn measure(&self, workload: &Workload, start: Instant, what: &str) {
+        if self.stop.is_asked() {
+            return;
+        }
+        let (bar, lanes) = (progress_bar(workload), self.clients.len() as u64);
+        let show = |ops| {
+            bar.set_position(if workload.ops.is_some() {
+                ops
+            } else {
+                start.elapsed().as_millis() as u64
+            });
+            bar.set_message(format!("{ops} {what}"));
+        };
+        self.phase(|lane| Phase::Measure(schedule(workload, (lane, lanes), start)), show).await;
+        bar.finish_and_clear();
+    }
+
+    /// A phase that begins after the user has asked to stop is the cleaning up, and runs whole.
+    async fn phase(&self, phase_of: impl Fn(u64) -> Phase, show_progress: impl Fn(u64)) {
         for (client, n) in self.clients.iter().zip(0..) {
             client.lane.begin(phase_of(n), &self.content, &client.connection);
         }
         let mut ticks = tokio::time::interval(TICK);
+        let mut heeds_stop = !self.stop.is_asked();
         loop {
             let due = self.clients.iter().filter_map(|it| it.lane.tick(&it.connection)).min();
             if self.clients.iter().all(|client| client.lane.is_done()) {
                 return;
             }
-            let stop = async {
-                self.stop.as_mut()?.await;
-                Some(())
-            };
             tokio::select! {
                 biased;
-                Some(()) = stop => {
-                    self.stop = None;
+                () = self.stop.asked(), if heeds_stop => {
+                    heeds_stop = false;
                     self.clients.iter().for_each(|client| client.lane.wind_down());
                 }
                 _ = ticks.tick() => show_progress(self.clients.iter().map(|it| it.lane.succeeded()).sum()),

@@ -8,6 +8,7 @@ use osd_net::{Bytes, EntityAddr, EntityName, Network};
 /// How many names are tried for each object, before the OSD is taken to have none of the pool.
 const TRIES: u64 = 5000;
 
+#[derive(Clone)]
 pub enum Aim {
     Addr(EntityAddr),
     Osd { id: u32, pool: String },
@@ -46,7 +47,12 @@ impl Object {
 }
 
 impl Target {
-    pub async fn find(network: &Network, aim: Aim) -> anyhow::Result<Self> {
+    /// `monitor` is connected if it is needed and is not yet.
+    pub async fn find(
+        network: &Network,
+        aim: Aim,
+        monitor: &mut Option<Monitor>,
+    ) -> anyhow::Result<Self> {
         let run = fastrand::u64(..1 << 48);
         let (prefix, next) = (format!("bench.{run:012x}"), 0);
         let (osd, pool) = match aim {
@@ -61,7 +67,10 @@ impl Target {
             }
             Aim::Osd { id, pool } => (id, pool),
         };
-        let monitor = Monitor::connect(network).await?;
+        let monitor = match monitor {
+            Some(monitor) => monitor.clone(),
+            None => monitor.insert(Monitor::connect(network).await?).clone(),
+        };
         let map = monitor.osd_map();
         let addrs = map.osd(osd).filter(|it| it.up).and_then(|it| it.addrs);
         let addr =

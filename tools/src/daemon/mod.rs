@@ -1,12 +1,14 @@
 //! `osd-netd`.
 
 mod access;
+mod prometheus;
 mod replication;
 mod service;
 mod store;
 
 use std::collections::BTreeMap;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -48,6 +50,9 @@ struct Args {
     /// Copy each write to this many peers, and answer once all of them have it
     #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "join")]
     replicas: usize,
+    /// Serve metrics over HTTP at this address, to anyone who reaches it
+    #[arg(long, value_name = "IP:PORT")]
+    prometheus_addr: Option<SocketAddr>,
     /// Boot as an OSD of the Ceph cluster that -c names
     #[arg(long, requires_all = ["volatile_ok", "osd_uuid"])]
     join: bool,
@@ -95,7 +100,7 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let config = options.config(&format!("osd.{}", args.id))?;
     check_exposure(&config, [config.public_addr()?, config.cluster_addr()?], args.join)?;
     let peers = check_peers(&args)?;
-    cli::start_logging(&config, tracing::Level::WARN);
+    let set_log_level = cli::start_logging(&config, tracing::Level::WARN);
     cli::raise_file_limit();
     let mut stop = std::pin::pin!(cli::stop_signal()?);
     if args.exit_with_parent {
@@ -111,6 +116,9 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     // Declared first, so that it is joined after the messengers have closed its inbox.
     let _op_thread;
     let network = Network::new(&config)?;
+    if let Some(addr) = args.prometheus_addr {
+        tokio::spawn(prometheus::listen(addr, network.clone()).await?);
+    }
     let handler: Arc<dyn Handler> = match args.dispatch {
         Dispatch::Inline => service.clone(),
         Dispatch::Queued => {
@@ -142,6 +150,9 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
             return Ok(());
         }
     };
+    if let Some(admin) = osd.admin_socket() {
+        admin.on_log_level(set_log_level);
+    }
     osd.monitor().into_iter().for_each(|it| _ = monitor.set(it.clone()));
     peers.into_iter().for_each(|(id, addr)| _ = osd.add_peer(id, addr));
 

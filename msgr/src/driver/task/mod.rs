@@ -21,6 +21,8 @@ use super::hub::Hub;
 use super::mailbox::Mail;
 use super::pipe::Detached;
 use crate::engine::{Action, Session, Verdict};
+use crate::perf::activity::{self, Doing};
+use crate::perf::{self, Spread, Way};
 use crate::throttle::Throttle;
 use crate::{Connection, Error, Event, Handler};
 
@@ -115,6 +117,8 @@ impl SessionTask {
     /// Says whether another turn may find more to do.
     fn turn(&mut self, cx: &mut Context<'_>) -> Flow<bool> {
         let now = Instant::now();
+        activity::begin(Doing::Connection, now);
+        activity::serve(Doing::Connection, self.voice.mailbox().id);
         self.open_mail(now)?;
         self.act(cx, now)?;
         self.stream.follow(cx, &mut self.session, &self.voice, now);
@@ -127,6 +131,7 @@ impl SessionTask {
         busy |= self.stream.write(cx, &mut self.session, &self.voice, now);
         let released = self.session.take_released();
         busy |= released != [0, 0] && self.voice.mailbox().release(released);
+        self.voice.mailbox().gauges.set(self.session.progress());
         Continue(busy || !self.stream.fits(&self.session))
     }
 
@@ -136,7 +141,14 @@ impl SessionTask {
             self.stream = Stream::None;
             return Break(Event::Closed(reason));
         }
+        if let Some(woken_at) = self.mail.woken_at.take() {
+            perf::record_time(Spread::WakeTime, now.saturating_duration_since(woken_at));
+        }
+        if !self.mail.messages.is_empty() {
+            perf::record(Spread::SendBatch, self.mail.messages.len() as u64);
+        }
         for (message, account) in self.mail.messages.drain(..) {
+            perf::add_message(Way::Out, &message);
             self.session.send(message, account);
         }
         if std::mem::take(&mut self.mail.close) {
@@ -159,6 +171,7 @@ impl SessionTask {
 
     /// Does all that the session calls for.
     fn act(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
+        let mut delivered = 0;
         loop {
             if !self.session.awaits_admission() {
                 self.admission.withdraw();
@@ -169,7 +182,10 @@ impl SessionTask {
             }
             match self.session.poll(now) {
                 Some(Action::Announce(size)) => self.admission.announce(size),
-                Some(Action::Deliver(message)) => self.voice.deliver(message),
+                Some(Action::Deliver(message)) => {
+                    delivered += 1;
+                    self.voice.deliver(message);
+                }
                 Some(Action::Event(event)) if event.is_final() => return Break(event),
                 Some(Action::Event(event)) => {
                     if !matches!(event, Event::Interrupted(_)) {
@@ -180,9 +196,13 @@ impl SessionTask {
                 Some(Action::Upgrade(step)) => {
                     self.stream.hear(step, &mut self.session, &self.voice, now);
                 }
-                None => return Continue(()),
+                None => break,
             }
         }
+        if delivered > 0 {
+            perf::record(Spread::RecvBatch, delivered);
+        }
+        Continue(())
     }
 
     /// Whether the session's deadline has passed. The timer is only ever moved forward when it

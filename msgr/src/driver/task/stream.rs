@@ -9,6 +9,7 @@ use crate::driver::opening::{self, Dialled};
 use crate::driver::pipe::{Detached, Pipe};
 use crate::driver::upgrade::{Outcome, Upgrader};
 use crate::engine::{Need, Session};
+use crate::perf::{self, Stat};
 use crate::wire::upgrade::Upgrade;
 use crate::{Counter, Error, Transport};
 
@@ -92,7 +93,10 @@ impl Stream {
         };
         let Poll::Ready(read) = pipe.poll_read(cx, link.data_wanted()) else { return false };
         match read.and_then(|bytes| inject_failure(voice).map(|()| bytes)) {
-            Ok(bytes) => link.feed(bytes),
+            Ok(bytes) => {
+                perf::add(Stat::RecvBytes, bytes.len());
+                link.feed(bytes);
+            }
             Err(error) => self.fail(error, session, now),
         }
         true
@@ -110,6 +114,7 @@ impl Stream {
         let before = link.output().len();
         let written = pipe.poll_write(cx, link.output());
         let progress = link.output().len() < before;
+        perf::add(Stat::SendBytes, before - link.output().len());
         let outcome = match written {
             Poll::Ready(Err(error)) => Err(error),
             _ if progress => inject_failure(voice),
@@ -121,7 +126,7 @@ impl Stream {
 
     /// The link has come into service, so it can move to the fabric if both sides have one.
     pub fn opened(&mut self, session: &mut Session, voice: &Voice) {
-        let peer = session.peer();
+        let peer = (session.peer(), session.link().map(|link| link.ends()));
         let (Self::Up { dialled, in_service, upgrader, .. }, Some(link)) = (self, session.link())
         else {
             return voice.linked(peer, None);

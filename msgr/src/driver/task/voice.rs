@@ -4,13 +4,19 @@ use std::cell::Cell;
 use std::mem::{Discriminant, discriminant};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::driver::accept::Offer;
 use crate::driver::hub::Hub;
 use crate::driver::mailbox::{Mailbox, Phase};
 use crate::driver::upgrade::Outcome;
-use crate::engine::Peer;
+use crate::engine::{Ends, Peer};
+use crate::perf::activity::{self, Doing};
+use crate::perf::{self, Spread, Way};
 use crate::{Connection, Counter, Error, Event, Handler, Message, Transport};
+
+/// Two looks at the clock would cost more than all the counting. A prime fits no workload's rhythm.
+const TIME_ONE_IN: u64 = 61;
 
 pub(super) struct Voice {
     pub hub: Arc<Hub>,
@@ -31,7 +37,12 @@ impl Voice {
 
     pub fn deliver(&self, message: Message) {
         if !self.mailbox().is_aborted() {
+            let count = perf::add_message(Way::In, &message);
+            let began = count.filter(|count| count % TIME_ONE_IN == 1).map(|_| Instant::now());
             self.call(|handler, connection| handler.message(connection, message));
+            began
+                .into_iter()
+                .for_each(|began| perf::record_time(Spread::HandlerTime, began.elapsed()));
         }
     }
 
@@ -58,18 +69,18 @@ impl Voice {
     fn note_interruption(&self, error: &Error) -> bool {
         self.hub.report(self.peer(), error);
         self.mailbox().update(|status| {
-            if !matches!(std::mem::take(&mut status.phase), Phase::Ready) {
-                status.failures = (status.failures.0 + 1, Some(error.clone()));
-            }
+            let was_ready = matches!(std::mem::take(&mut status.phase), Phase::Ready);
+            status.failures = (status.failures.0 + u64::from(!was_ready), Some(error.clone()));
+            status.ends = None;
         });
         self.latest_fault.replace(Some(discriminant(error))) != Some(discriminant(error))
     }
 
     /// A link has come into service. It is ready once its transport is known.
-    pub fn linked(&self, peer: Option<Peer>, transport: Option<Transport>) {
+    pub fn linked(&self, (peer, ends): (Option<Peer>, Option<Ends>), transport: Option<Transport>) {
         self.latest_fault.set(None);
         self.mailbox().update(|status| {
-            status.peer = peer;
+            (status.peer, status.ends) = (peer, ends);
             (status.transport, status.pool) = (transport.unwrap_or_default(), None);
             status.phase = if transport.is_some() { Phase::Ready } else { Phase::Linking };
         });
@@ -108,9 +119,11 @@ impl Voice {
     }
 
     fn call(&self, call: impl FnOnce(&dyn Handler, &Connection)) {
+        activity::serve(Doing::Handler, self.connection.id());
         if catch_unwind(AssertUnwindSafe(|| call(&*self.handler, &self.connection))).is_err() {
             self.mailbox().abort(Error::HandlerPanicked);
         }
+        activity::serve(Doing::Connection, self.connection.id());
     }
 
     fn peer(&self) -> String {

@@ -1,0 +1,79 @@
+//! What a worker counts. Where Ceph counts the same, the name is Ceph's.
+
+/// Declares an enum of things that are counted. Each one's doc comment is also its help text.
+#[macro_export]
+macro_rules! counted {
+    ($(#[$meta:meta])* $enum:ident { $($(#[doc = $help:literal])+ $variant:ident = $name:literal,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $enum {
+            $($(#[doc = $help])+ $variant,)+
+        }
+
+        impl $enum {
+            /// All of them.
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            /// The name under which it is exported.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)+ }
+            }
+
+            /// What it counts, in a sentence.
+            pub const fn help(self) -> &'static str {
+                match self { $(Self::$variant => concat!($($help),+).trim_ascii(),)+ }
+            }
+        }
+    };
+}
+
+counted! {
+    /// A running total.
+    Stat {
+        /// Bytes read from transports, framing included.
+        RecvBytes = "msgr_recv_bytes",
+        /// Bytes written to transports, framing included.
+        SendBytes = "msgr_send_bytes",
+        /// Connections that were given to the worker.
+        CreatedConnections = "msgr_created_connections",
+        /// Bytes decrypted.
+        RecvEncryptedBytes = "msgr_recv_encrypted_bytes",
+        /// Bytes encrypted.
+        SendEncryptedBytes = "msgr_send_encrypted_bytes",
+        /// System calls that read from a socket, and got bytes.
+        RecvSyscalls = "msgr_recv_syscalls",
+        /// System calls that wrote to a socket.
+        SendSyscalls = "msgr_send_syscalls",
+        /// Times that the worker woke from sleep.
+        Wakeups = "msgr_wakeups",
+        /// Received bytes that were copied, to join what came in several reads.
+        CopiedBytes = "msgr_copied_bytes",
+        /// Messages sent again on a new link.
+        Replays = "msgr_replayed_messages",
+    }
+}
+
+counted! {
+    /// A histogram.
+    Spread {
+        /// The time that the handler took, for one message in 61.
+        HandlerTime = "msgr_handler_lat",
+        /// The time that a connection held its worker for one read and one write.
+        TurnTime = "msgr_turn_lat",
+        /// The time from a send on an idle connection until its worker took the message.
+        WakeTime = "msgr_wake_lat",
+        /// The round trip of a heartbeat.
+        HeartbeatTime = "msgr_heartbeat_lat",
+        /// The messages that one read brought.
+        RecvBatch = "msgr_recv_batch",
+        /// The messages that a worker took from a connection's queue at once.
+        SendBatch = "msgr_send_batch",
+    }
+}
+
+impl Spread {
+    /// Whether its values are nanoseconds, as opposed to messages.
+    pub fn is_time(self) -> bool {
+        !matches!(self, Self::RecvBatch | Self::SendBatch)
+    }
+}

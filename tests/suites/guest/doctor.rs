@@ -1,0 +1,52 @@
+//! `osd-netctl doctor`, on real faults.
+
+use std::process::Command;
+
+use osd_net_tests::daemon::{Daemon, command, doctor_names};
+use osd_net_tests::lab::{program, shell, succeed};
+use osd_net_tests::wait::until;
+
+use crate::daemons::{RDMA, flags};
+use crate::{BlockedRdma, RXE0, RXE1, RXE2};
+
+pub async fn a_sound_host_and_path_pass() {
+    let daemon = Daemon::start(&flags(RXE0));
+    let said =
+        succeed(&mut command("osd-netctl", &format!("doctor {RDMA} --addr {}", daemon.addr)));
+    assert!(said.lines().all(|line| line.starts_with("ok")), "{said}");
+    for part in
+        ["rxe0 port 1 has an MTU of 4096", "moved to rdma", "over rdma went", "over tcp went"]
+    {
+        assert!(said.contains(part), "{said}");
+    }
+}
+
+pub async fn a_port_that_is_down_low_memlock_and_blocked_rdma_are_named() {
+    let on_rxe1 = format!("{RDMA} --ms-async-rdma-device-name rxe1");
+    shell("ip link set va down");
+    doctor_names(
+        &mut command("osd-netctl", &on_rxe1),
+        "port",
+        "rxe1 port 1 is down",
+        "ip link set va up",
+    );
+    shell("ip link set va up");
+    until("the port is back", || {
+        command("osd-netctl", &format!("doctor {on_rxe1}")).output().unwrap().status.success()
+    });
+
+    let mut limited = Command::new("prlimit");
+    limited
+        .args(["--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"])
+        .arg(program("osd-netctl"));
+    doctor_names(limited.args(RDMA.split(' ')), "memlock", "memlock is 64 KiB", "ulimit -l");
+
+    let (daemon, _blocked) = (Daemon::start(&flags(RXE2)), BlockedRdma::new());
+    let path = format!("{on_rxe1} --public-addr {RXE1} --addr {}", daemon.addr);
+    doctor_names(
+        &mut command("osd-netctl", &path),
+        "rdma",
+        "RDMA is blocked, though TCP passes",
+        "4791",
+    );
+}

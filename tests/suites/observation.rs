@@ -1,0 +1,324 @@
+//! Counters, the admin socket, the Prometheus endpoint and `osd-netctl`, as an operator meets them.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+
+use osd_net::{AdminSocket, Config, Connection, EntityName, EntityType, Message, Network};
+use osd_net_tests::daemon::{Daemon, admin_request, command, doctor_names, fails};
+use osd_net_tests::keys::{AES_KEY, OTHER_KEY, keyring};
+use osd_net_tests::lab::{self, Process, free_addr, program, script, shell, succeed};
+use osd_net_tests::namespaces::Hosts;
+use osd_net_tests::raw::RawPeer;
+use osd_net_tests::rig::Rig;
+use osd_net_tests::wait::until;
+use serde_json::{Value, json};
+
+const OPS: &str = "AsyncMessenger::Type-osd_op";
+
+/// The sum of a counter over all sections.
+fn total(dump: &Value, counter: &str) -> u64 {
+    dump.as_object().unwrap().values().filter_map(|section| section[counter].as_u64()).sum()
+}
+
+fn load(daemon: &Daemon) -> Process {
+    let flags = format!("--addr {} --rate 1000 --seconds 300", daemon.addr);
+    Process::spawn(command("bench-osd", &flags).stdout(Stdio::null()))
+}
+
+fn scrape(addr: SocketAddr) -> String {
+    let (mut stream, mut reply) = (TcpStream::connect(addr).unwrap(), String::new());
+    stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: osd\r\n\r\n").unwrap();
+    stream.read_to_string(&mut reply).unwrap();
+    assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+    reply.split_once("\r\n\r\n").unwrap().1.into()
+}
+
+fn with_metrics() -> (Daemon, SocketAddr) {
+    let addr = free_addr("127.0.0.1");
+    (Daemon::start(&format!("--prometheus-addr {addr}")), addr)
+}
+
+#[test]
+fn counters_match_a_known_workload_while_resets_race_it() {
+    let (daemon, metrics) = with_metrics();
+    let exported = || -> u64 {
+        let series = r#"osd_net_type_recv_messages_total{type="osd_op"} "#;
+        scrape(metrics).lines().find_map(|line| line.strip_prefix(series)?.parse().ok()).unwrap()
+    };
+    let (mut counted, mut busy_resets, mut latest) = ([0; 3], 0, 0);
+    let mut add = |dump: &Value| {
+        let ops = dump[OPS]["recv_messages"].as_u64().unwrap_or(0);
+        let more = [ops, total(dump, "msgr_recv_messages"), total(dump, "msgr_send_messages")];
+        counted = [0, 1, 2].map(|n| counted[n] + more[n]);
+        ops > 0
+    };
+    std::thread::scope(|scope| {
+        let run = scope.spawn(|| daemon.bench("--ops 200000 --connections 3 --depth 4"));
+        while !run.is_finished() {
+            busy_resets += u32::from(add(&daemon.admin("perf reset all")["before"]));
+            let before = std::mem::replace(&mut latest, exported());
+            assert!(before <= latest, "a reset reached Prometheus");
+        }
+    });
+    add(&daemon.admin("perf dump"));
+    // The writes, and then a delete for each object.
+    assert_eq!((counted, exported()), ([200_012; 3], 200_012));
+    assert!(busy_resets > 3, "only {busy_resets} resets met the load");
+}
+
+#[tokio::test]
+async fn bytes_are_counted_exactly_and_a_peer_cannot_add_a_series() {
+    let ((daemon, metrics), rig) = (with_metrics(), Rig::posix("127.0.0.1"));
+    let series = || scrape(metrics).lines().filter(|it| it.starts_with("osd_net_type")).count();
+    let (before, client) = (series(), rig.client().start());
+    let connection = client.connect(EntityType::OSD, daemon.addr).await.unwrap();
+    daemon.admin("perf reset all");
+    for kind in 1000..1500 {
+        connection.send(Message::new(kind).with_data(vec![0; 10])).await.unwrap();
+    }
+    connection.close().await.unwrap();
+    let dump = daemon.admin("perf dump");
+    let other = &dump["AsyncMessenger::Type-other"];
+    assert_eq!([&other["recv_messages"], &other["recv_bytes"]], [500, 5000]);
+    // A preamble, a header with its checksum, and an epilogue.
+    assert_eq!(total(&dump, "msgr_recv_bytes"), 500 * (10 + 32 + 45 + 13));
+    assert_eq!(series(), before);
+}
+
+#[test]
+fn promtool_and_daemonperf_take_what_we_give() {
+    if !lab::is_installed() {
+        return;
+    }
+    let (daemon, metrics) = with_metrics();
+    let (_load, _silent) = (load(&daemon), TcpStream::connect(metrics).unwrap());
+    until("the load is on", || total(&daemon.admin("perf dump"), "msgr_recv_messages") > 0);
+    let (file, text) = (tempfile::NamedTempFile::new().unwrap(), scrape(metrics));
+    assert!(text.contains("osd_net_msgr_turn_seconds_bucket"), "{text}");
+    std::fs::write(&file, text).unwrap();
+    let common = script("common");
+    let lab = common.get_program().display();
+    shell(&format!(". {lab} && \"$LAB/promtool\" check metrics <{}", file.path().display()));
+
+    let shown =
+        succeed(Command::new("ceph").arg("daemonperf").arg(&daemon.socket).args(["1", "2"]));
+    let last = shown.lines().last().unwrap().replace("\x1b[0m", "");
+    assert!(
+        shown.contains("rmsg") && shown.contains("Worker-2") && last.contains(['k', 'M']),
+        "{shown}"
+    );
+}
+
+#[test]
+fn messenger_dump_shows_each_connection_with_the_kernel_s_view() {
+    for addr in ["127.0.0.1", "[::1]:0"] {
+        let daemon = Daemon::start(&format!("--public-addr {addr}"));
+        let _load = load(&daemon);
+        let first =
+            || daemon.admin("messenger dump public")["messengers"][0]["connections"][0].clone();
+        until("the load is on", || first()["received_messages"].as_u64() > Some(10));
+        let it = first();
+        assert_eq!([&it["state"], &it["transport"], &it["mode"]], ["open", "tcp", "crc"]);
+
+        let theirs = shell(&format!("ss -Htin 'sport = {}'", daemon.addr.socket().port()));
+        let pmtu = format!(" pmtu:{} ", it["tcp_info"]["tcpi_pmtu"]);
+        assert!(
+            theirs.contains(&pmtu) && it["tcp_info"]["tcpi_rtt"].as_u64() > Some(0),
+            "{it:#}\n{theirs}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_worker_that_is_blocked_in_a_handler_is_flagged_and_every_dump_answers() {
+    let (folder, network) = (tempfile::tempdir().unwrap(), Network::new(&Config::new()).unwrap());
+    let socket = folder.path().join("asok");
+    let _admin = AdminSocket::start(&socket, &network).unwrap();
+    let ask = |command: &str| {
+        admin_request(&socket, format!("{}\0", json!({ "prefix": command })).as_bytes())
+    };
+
+    let (release, released) = mpsc::channel::<()>();
+    let released = parking_lot::Mutex::new(released);
+    let server = network
+        .messenger(EntityName::osd(0))
+        .build(move |_: &Connection, _| _ = released.lock().recv());
+    let addr = server.bind("127.0.0.1:0".parse().unwrap()).await.unwrap();
+    let client = Rig::posix("127.0.0.1").client().start();
+    client.connection(EntityType::OSD, addr).send(Message::new(1)).await.unwrap();
+
+    until("it is flagged", || ask("dump_threads")["stuck"] != json!([]));
+    let dump = ask("dump_threads");
+    let stuck = dump["threads"].as_array().unwrap().iter().find(|it| it["stuck"] == true).unwrap();
+    assert_eq!(
+        [&stuck["role"], &stuck["activity"], &stuck["state"]],
+        ["worker", "handler", "sleeping"]
+    );
+    assert!(
+        stuck["activity_seconds"].as_f64() >= Some(1.0) && stuck["busy_share"].as_f64() > Some(0.0)
+    );
+    assert!(stuck["affinity"].is_string() && stuck["voluntary_switches"].is_u64());
+    assert_eq!(stuck["connection"], ask("messenger dump")["messengers"][0]["connections"][0]["id"]);
+    assert_eq!(total(&ask("perf dump"), "msgr_recv_messages"), 1);
+    assert!(
+        succeed(command("osd-netctl", "dump_threads -s").arg(&socket))
+            .contains("STUCK: msgr-worker-")
+    );
+    drop(release);
+    until("it goes on", || ask("dump_threads")["stuck"] == json!([]));
+}
+
+#[test]
+fn an_embedder_s_command_gets_its_arguments_and_its_text_stays_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("asok");
+    let admin = AdminSocket::start(&socket, &Network::new(&Config::new()).unwrap()).unwrap();
+    admin.register("pg query <pg> [depth]", "show a group", |arguments| {
+        let pg: u32 = arguments.parse("pg")?;
+        assert!(pg > 0);
+        Ok(json!({ "pg": pg, "depth": arguments.get("depth"), "note": "\x1b[2J" }))
+    });
+    let flags = |words| format!("-s {} {words}", socket.display());
+    assert_eq!(
+        succeed(&mut command("osd-netctl", &flags("pg query 7"))),
+        "pg     7\ndepth  -\nnote   \\u{1b}[2J\n"
+    );
+    assert_eq!(
+        admin_request(
+            &socket,
+            br#"{"prefix": "pg query", "pg": 7, "depth": "x"}
+"#
+        )["depth"],
+        "x"
+    );
+    fails("osd-netctl", &flags("pg query"), 1, "usage: pg query <pg> [depth]");
+    fails("osd-netctl", &flags("pg query x"), 1, "pg cannot be \"x\"");
+    fails("osd-netctl", &flags("pg query 0"), 1, "panicked");
+
+    let _silent: Vec<_> = (0..200).map(|_| UnixStream::connect(&socket).unwrap()).collect();
+    assert!(succeed(&mut command("osd-netctl", &flags("help"))).contains("show a group"));
+}
+
+#[test]
+fn the_log_level_changes_at_run_time() {
+    let daemon = Daemon::start("");
+    drop(RawPeer::client(daemon.addr));
+    until("it has gone", || total(&daemon.admin("perf dump"), "msgr_active_connections") == 0);
+    assert_eq!(daemon.log(), "");
+    daemon.ctl("config set debug_ms 5");
+    assert_eq!(daemon.admin("config get debug_ms"), json!({ "debug_ms": "5" }));
+    drop(RawPeer::client(daemon.addr));
+    until("it is logged", || daemon.log().contains("DEBUG"));
+    assert!(daemon.admin("config set ms_type async+rdma")["error"].is_string());
+}
+
+#[test]
+fn every_command_has_a_table_and_every_program_its_completions_and_manual() {
+    let other = Daemon::start("-i 1");
+    let daemon = Daemon::start(&format!("--peer 1={}", other.addr));
+    let _load = load(&daemon);
+    until("all is going", || {
+        daemon.peer(1)["state"] == "up" && daemon.ctl("perf dump").contains("osd_op_reply")
+    });
+    for (words, part) in [
+        ("peers", "  up  "),
+        ("dump_osd_network", "  back  "),
+        ("dump_threads", "msgr-worker-2"),
+        ("messenger dump", "heartbeat-front"),
+        ("perf dump", "Worker-0  Worker-1  Worker-2"),
+        ("perf schema", "Messages handed to the handler."),
+        ("perf histogram dump", "msgr_turn_lat"),
+        ("rdma status", "none"),
+        ("config show", "async+posix"),
+        ("top --count 1", "client."),
+        ("version --json", "\"release\": \"osd-net\""),
+    ] {
+        let text = daemon.ctl(words);
+        assert!(
+            text.contains(part) && text.contains('{') == words.contains("json"),
+            "{words}:\n{text}"
+        );
+    }
+    fails("osd-netctl", "peers", 2, "--socket PATH");
+    fails("osd-netctl", "peers --socket /no/socket", 1, "--admin-socket");
+    for name in ["osd-netd", "bench-osd", "osd-netctl"] {
+        assert!(succeed(&mut command(name, "--manual")).contains(&format!(".TH {name}")));
+        assert!(succeed(&mut command(name, "--completions zsh")).contains("--ms-type"));
+    }
+    let complete = "source <(\"$0\" --completions bash); COMP_WORDS=(osd-netctl doc) COMP_CWORD=1; \
+                    _osd__netctl osd-netctl doc osd-netctl; echo $COMPREPLY";
+    assert_eq!(
+        succeed(Command::new("bash").args(["-c", complete]).arg(program("osd-netctl"))),
+        "doctor\n"
+    );
+}
+
+#[test]
+fn top_draws_in_a_terminal_and_gives_it_back() {
+    if !lab::is_installed() {
+        return;
+    }
+    let daemon = Daemon::start("");
+    let (_load, server) = (load(&daemon), daemon.socket.with_file_name("tmux"));
+    let tmux =
+        |words: &str| shell(&format!("tmux -u -f /dev/null -S {} {words}", server.display()));
+    let top = format!("{} -s {} top", program("osd-netctl").display(), daemon.socket.display());
+    tmux(&format!("new -d -x 110 -y 30 'echo before; {top}; echo status $?; stty -a; read line'"));
+    until("it shows the load", || {
+        ["msgr-worker-0", "client."].iter().all(|it| tmux("capturep -p").contains(it))
+    });
+    tmux("send q");
+    until("it has gone", || tmux("capturep -p").contains(" echo "));
+    let screen = tmux("capturep -p");
+    tmux("kill-server");
+    assert!(screen.starts_with("before\nstatus 0\n") && screen.contains(" icanon"), "{screen}");
+}
+
+#[test]
+fn doctor_names_a_missing_device_a_closed_port_and_a_wrong_key() {
+    let mut absent = command("osd-netctl", "--ms-type async+rdma");
+    if std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count) == 0 {
+        doctor_names(&mut absent, "device", "there is no RDMA device", "modprobe");
+    } else {
+        doctor_names(
+            absent.arg("--ms-async-rdma-device-name=absent"),
+            "gid",
+            "fit no port",
+            "ibv_devinfo",
+        );
+    }
+    let closed = format!("--addr {}", free_addr("127.0.0.1"));
+    doctor_names(&mut command("osd-netctl", &closed), "tcp", "connection refused", "ss -ltnp");
+
+    let [right, wrong] = [AES_KEY, OTHER_KEY]
+        .map(|key| keyring(&[["osd.0", AES_KEY, ""], ["client.admin", key, ""]]));
+    let daemon = Daemon::start(&format!("--keyring {}", right.path().display()));
+    let flags = |file: &tempfile::NamedTempFile| {
+        format!("--addr {} --keyring {}", daemon.addr, file.path().display())
+    };
+    doctor_names(
+        &mut command("osd-netctl", &flags(&wrong)),
+        "authentication",
+        "refuses our key",
+        "ceph-authtool",
+    );
+    let said = succeed(command("osd-netctl", &flags(&right)).arg("doctor"));
+    assert!(
+        said.contains("osd.0 accepts us as client.admin") && said.contains("there and back"),
+        "{said}"
+    );
+}
+
+#[test]
+fn doctor_names_a_path_that_drops_large_frames() {
+    let Some(hosts) = Hosts::new() else { return };
+    let daemon =
+        Daemon::start_under(&hosts.exec(0), "--public-addr 192.0.2.1 --auth-service-required none");
+    hosts.limit_frames(0, "public", 1000);
+    let mut doctor =
+        command("osd-netctl", &format!("--addr {} --ms-connection-ready-timeout 6", daemon.addr));
+    doctor_names(&mut doctor, "large frames", "did not get through", "same MTU");
+}

@@ -1,0 +1,102 @@
+//! `osd-netctl`.
+
+pub(crate) mod client;
+mod doctor;
+pub(crate) mod render;
+mod screen;
+mod top;
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::builder::{PossibleValue, StringValueParser, TypedValueParser};
+use clap::{Arg, Command, Parser};
+use osd_net::EntityAddr;
+
+use crate::cli::{self, Options, Usage};
+
+/// Looks inside a daemon through its admin socket, and checks this host and the path to a peer.
+#[derive(Parser)]
+#[command(name = "osd-netctl", version, after_help = COMMANDS)]
+struct Args {
+    /// `top`, `doctor`, or an admin command
+    #[arg(required = true, value_name = "COMMAND", value_parser = Word, hide_possible_values = true)]
+    words: Vec<String>,
+    /// The daemon's admin socket. The default is admin_socket, as -c and --name give it
+    #[arg(short, long, value_name = "PATH", env = "OSD_NET_SOCKET")]
+    socket: Option<PathBuf>,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    /// For doctor: test the path to the OSD at this public address too
+    #[arg(long)]
+    addr: Option<EntityAddr>,
+    /// For top: the time between two views
+    #[arg(long, value_name = "S", default_value = "1", value_parser = cli::seconds)]
+    interval: Duration,
+    /// For top: print so many views, one after the other
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+}
+
+const COMMANDS: &str = "Commands:
+  top             Show threads and connections, live
+  doctor          Check devices, ports, GIDs, MTUs, memlock and permissions
+  peers           Show each peer's state
+  messenger dump  Show every connection
+  dump_threads    List every thread, and flag one that is stuck
+  perf dump       Show the counters
+  help            List all of the daemon's commands";
+
+/// Any word, since an embedder adds commands. Shells complete those that every daemon has.
+#[derive(Clone)]
+struct Word;
+
+impl TypedValueParser for Word {
+    type Value = String;
+
+    fn parse_ref(
+        &self,
+        command: &Command,
+        arg: Option<&Arg>,
+        word: &OsStr,
+    ) -> Result<String, clap::Error> {
+        StringValueParser::new().parse_ref(command, arg, word)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        let words = "top doctor help version peers peer add rm dump_osd_network dump_threads messenger perf \
+                     dump schema reset histogram all rdma status config show get set";
+        Some(Box::new(words.split(' ').map(PossibleValue::new)))
+    }
+}
+
+/// Runs one command.
+pub fn main() -> ExitCode {
+    cli::main(run)
+}
+
+async fn run(args: Args, options: Options) -> anyhow::Result<()> {
+    let (config, command) = (options.config("client.admin")?, args.words.join(" "));
+    _ = cli::start_logging(&config, tracing::Level::ERROR);
+    if command == "doctor" {
+        return doctor::run(&config, args.addr, args.json).await;
+    }
+    if args.addr.is_some() || args.json && command == "top" {
+        return Err(
+            Usage("--addr is only for doctor, and top has no --json; see --help".into()).into()
+        );
+    }
+    let socket = args.socket.as_deref().or(config.admin_socket());
+    let socket =
+        socket.ok_or_else(|| Usage("name the daemon's admin socket with --socket PATH".into()))?;
+    if command == "top" {
+        return top::run(socket, args.interval, args.count).await;
+    }
+    let reply = client::ask(socket, &command).await?;
+    let text = if args.json { format!("{reply:#}\n") } else { render::render(&command, &reply) };
+    Ok(write!(std::io::stdout(), "{text}")?)
+}

@@ -1,0 +1,229 @@
+//! Admin replies as tables.
+
+use serde_json::{Map, Value};
+
+use crate::table::Table;
+
+/// Each column's heading, and the JSON pointer to its value.
+type Columns<'a> = &'a [(&'a str, &'a str)];
+
+const THREADS: Columns = &[
+    ("name", "/name"),
+    ("tid", "/tid"),
+    ("role", "/role"),
+    ("state", "/state"),
+    ("activity", "/activity"),
+    ("for s", "/activity_seconds"),
+    ("busy", "/busy_share"),
+    ("user s", "/user_seconds"),
+    ("system s", "/system_seconds"),
+    ("cpu", "/cpu"),
+    ("affinity", "/affinity"),
+    ("switches", "/voluntary_switches"),
+    ("preempted", "/involuntary_switches"),
+];
+
+const PEERS: Columns = &[
+    ("osd", "/osd"),
+    ("state", "/state"),
+    ("heartbeat", "/heartbeat"),
+    ("addr", "/public/addr"),
+    ("public ms", "/public/round_trip_ms"),
+    ("cluster ms", "/cluster/round_trip_ms"),
+    ("failures", "/failures"),
+    ("reason", "/reason"),
+];
+
+const ROUND_TRIPS: Columns = &[
+    ("osd", "/to osd"),
+    ("interface", "/interface"),
+    ("heartbeat", "/heartbeat"),
+    ("last ms", "/last"),
+    ("1 min", "/average/1min"),
+    ("5 min", "/average/5min"),
+    ("15 min", "/average/15min"),
+    ("min", "/min/15min"),
+    ("max", "/max/15min"),
+    ("stale", "/stale"),
+];
+
+const CONNECTIONS: Columns = &[
+    ("id", "/id"),
+    ("peer", "/peer"),
+    ("addr", "/addr"),
+    ("state", "/state"),
+    ("transport", "/transport"),
+    ("mode", "/mode"),
+    ("in", "/received_messages"),
+    ("out", "/sent_messages"),
+    ("queued", "/queued_messages"),
+    ("unacked", "/unacked_messages"),
+    ("rtt µs", "/tcp_info/tcpi_rtt"),
+    ("retrans", "/tcp_info/tcpi_total_retrans"),
+    ("fallback", "/fallback_reason"),
+    ("latest fault", "/latest_fault"),
+];
+
+pub fn render(command: &str, reply: &Value) -> String {
+    let begins = |name: &str| command.starts_with(name);
+    match reply.as_object() {
+        Some(_) if begins("dump_threads") => {
+            let remark = |key: &str, what: &str| match items(&reply[key]) {
+                [] => String::new(),
+                _ => format!("{what}: {}\n", crate::table::printable(&cell(&reply[key]))),
+            };
+            list(THREADS, &reply["threads"])
+                + &remark("duplicate_names", "duplicate names")
+                + &remark("stuck", "STUCK")
+        }
+        Some(_) if begins("peers") => list(PEERS, &reply["peers"]),
+        Some(_) if begins("dump_osd_network") => list(ROUND_TRIPS, &reply["entries"]),
+        Some(_) if begins("messenger dump") => {
+            let messenger = |it: &Value| {
+                let title = Table::new(["label", "name", "addr"].map(|key| cell(&it[key])));
+                format!("{title}{}", list(CONNECTIONS, &it["connections"]))
+            };
+            items(&reply["messengers"]).iter().map(messenger).collect::<Vec<_>>().join("\n")
+        }
+        Some(sections) if begins("perf dump") => counters(sections),
+        Some(sections) if begins("perf schema") => schema(sections),
+        Some(sections) if begins("perf histogram dump") => histograms(sections),
+        Some(_) if begins("perf reset") => pairs(&reply["success"]),
+        _ => pairs(reply),
+    }
+}
+
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => {
+            format!("{:.3}", number.as_f64().unwrap_or_default())
+        }
+        Value::Array(all) if all.is_empty() => "none".into(),
+        Value::Array(all) => all.iter().map(cell).collect::<Vec<_>>().join(", "),
+        other => other.to_string(),
+    }
+}
+
+/// A column with nothing in it is left out.
+fn list(columns: Columns, rows: &Value) -> String {
+    let rows = items(rows);
+    let at = |row: &Value, pointer| row.pointer(pointer).cloned().unwrap_or_default();
+    let columns: Vec<_> =
+        columns.iter().filter(|(_, it)| rows.iter().any(|row| !at(row, it).is_null())).collect();
+    let mut table = Table::new(columns.iter().map(|(heading, _)| heading));
+    rows.iter()
+        .for_each(|row| table.add(columns.iter().map(|(_, pointer)| cell(&at(row, pointer)))));
+    if rows.is_empty() { "none\n".into() } else { table.to_string() }
+}
+
+/// Any reply, as a line for each value.
+fn pairs(reply: &Value) -> String {
+    fn walk(path: String, value: &Value, table: &mut Table) {
+        let mut below = |key: &dyn std::fmt::Display, value| {
+            walk(
+                if path.is_empty() { key.to_string() } else { format!("{path}.{key}") },
+                value,
+                table,
+            );
+        };
+        match value {
+            Value::Object(fields) => fields.iter().for_each(|(key, value)| below(key, value)),
+            Value::Array(all) if all.iter().any(Value::is_object) => {
+                all.iter().enumerate().for_each(|(n, value)| below(&n, value));
+            }
+            _ if path.is_empty() => table.add([cell(value)]),
+            _ => table.add([path, cell(value)]),
+        }
+    }
+    let mut table = Table::default();
+    walk(String::new(), reply, &mut table);
+    table.to_string()
+}
+
+fn fields(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    object.as_object().into_iter().flatten()
+}
+
+fn short(section: &str) -> &str {
+    section.trim_start_matches("AsyncMessenger::")
+}
+
+/// Sections of one kind stand side by side. The many message types are rows, where they occur.
+fn counters(sections: &Map<String, Value>) -> String {
+    let figure = |value: &Value| match (value["avgcount"].as_f64(), value["sum"].as_f64()) {
+        (Some(count), Some(sum)) if value["avgtime"].is_null() => {
+            format!("{:.1}", sum / count.max(1.0))
+        }
+        (Some(count), Some(sum)) => format!("{:.1} µs", sum * 1e6 / count.max(1.0)),
+        _ => cell(value),
+    };
+    let sections: Vec<_> = sections.iter().collect();
+    let group = |group: &[(&String, &Value)]| {
+        let names = || fields(group[0].1).map(|(name, _)| name.clone());
+        let line = |first: &str, rest: &mut dyn Iterator<Item = String>| {
+            [vec![first.to_owned()], rest.collect()].concat()
+        };
+        let mut table = Table::default();
+        if short(group[0].0).starts_with("Type-") {
+            table.add(line("type", &mut names()));
+            for (name, counts) in
+                group.iter().filter(|(_, it)| fields(it).any(|(_, count)| count != 0))
+            {
+                table.add(line(
+                    &short(name)["Type-".len()..],
+                    &mut fields(counts).map(|(_, it)| figure(it)),
+                ));
+            }
+        } else {
+            table.add(line("", &mut group.iter().map(|(name, _)| short(name).to_owned())));
+            names().for_each(|name| {
+                table.add(line(&name, &mut group.iter().map(|(_, it)| figure(&it[&name]))))
+            });
+        }
+        table.to_string()
+    };
+    let kind = |name: &str| name.split('-').next().map(str::to_owned);
+    sections.chunk_by(|a, b| kind(a.0) == kind(b.0)).map(group).collect::<Vec<_>>().join("\n")
+}
+
+fn schema(sections: &Map<String, Value>) -> String {
+    let (mut table, mut seen) =
+        (Table::new(["section", "counter", "type", "description"]), Vec::new());
+    for (section, counters) in sections {
+        let kind = section.split_once('-').map_or(section.clone(), |(kind, _)| format!("{kind}-*"));
+        for (name, about) in fields(counters).filter(|_| !seen.contains(&kind)) {
+            table.add([
+                short(&kind),
+                name,
+                &cell(&about["metric_type"]),
+                &cell(&about["description"]),
+            ]);
+        }
+        seen.push(kind);
+    }
+    table.to_string()
+}
+
+fn histograms(sections: &Map<String, Value>) -> String {
+    let mut table = Table::new(["section", "histogram", "unit", "from", "to", "count"]);
+    for (section, (name, histogram)) in
+        sections.iter().flat_map(|(name, all)| fields(all).map(move |it| (name, it)))
+    {
+        let axis = &histogram["axes"][0];
+        for (range, count) in items(&axis["ranges"])
+            .iter()
+            .zip(items(&histogram["values"]))
+            .filter(|(_, it)| *it != 0)
+        {
+            let figures = [&axis["name"], &range["min"], &range["max"], count].map(cell);
+            table.add([short(section).to_owned(), name.clone()].into_iter().chain(figures));
+        }
+    }
+    table.to_string()
+}

@@ -1,0 +1,89 @@
+//! Text in columns. Whatever a cell holds, it reaches the terminal as text.
+
+use std::fmt;
+
+#[derive(Default)]
+pub struct Table {
+    rows: Vec<Vec<String>>,
+}
+
+/// Escapes the characters that a terminal would obey.
+pub fn printable(text: &str) -> String {
+    let is_plain = |c: char| {
+        !c.is_control() && !matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars()
+        .map(|c| if is_plain(c) { c.to_string() } else { c.escape_default().to_string() })
+        .collect()
+}
+
+impl Table {
+    pub fn new(headings: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let mut table = Self::default();
+        table.add(headings);
+        table
+    }
+
+    pub fn add(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) {
+        self.rows.push(cells.into_iter().map(|cell| printable(cell.as_ref())).collect());
+    }
+
+    fn column(&self, at: usize) -> impl Iterator<Item = &String> {
+        self.rows.iter().filter_map(move |row| row.get(at))
+    }
+}
+
+/// Columns of numbers are set to the right.
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_number = |cell: &String| {
+            cell == "-"
+                || cell
+                    .trim_start_matches(['+', '-'])
+                    .split([' ', '%'])
+                    .next()
+                    .is_some_and(|it| it.parse::<f64>().is_ok())
+        };
+        let layout = |at| {
+            let width = self.column(at).map(|cell| cell.chars().count()).max().unwrap_or(0);
+            (
+                width.min(u16::MAX.into()),
+                at > 0 && self.rows.len() > 1 && self.column(at).skip(1).all(is_number),
+            )
+        };
+        let layouts: Vec<_> =
+            (0..self.rows.iter().map(Vec::len).max().unwrap_or(0)).map(layout).collect();
+        for row in &self.rows {
+            let cell = |(cell, &(width, right)): (&String, &(usize, bool))| {
+                if right { format!("{cell:>width$}") } else { format!("{cell:<width$}") }
+            };
+            writeln!(
+                f,
+                "{}",
+                row.iter().zip(&layouts).map(cell).collect::<Vec<_>>().join("  ").trim_end()
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// A size in the largest unit that divides it.
+pub fn size(bytes: usize) -> String {
+    match bytes {
+        1.. if bytes.is_multiple_of(1 << 20) => format!("{} MiB", bytes >> 20),
+        1.. if bytes.is_multiple_of(1 << 10) => format!("{} KiB", bytes >> 10),
+        _ => format!("{bytes} B"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_go_right_and_control_characters_are_escaped() {
+        let mut table = Table::new(["name", "count"]);
+        table.add(["\x1b[2Jµ\n", "7"]);
+        assert_eq!(table.to_string(), "name          count\n\\u{1b}[2Jµ\\n      7\n");
+    }
+}
