@@ -101,16 +101,9 @@ impl Daemon {
 
     /// The share of one CPU that it uses over the next `period`.
     pub fn cpu_share(&self, period: Duration) -> f64 {
-        let used = || -> u64 {
-            self.proc()
-                .tasks()
-                .unwrap()
-                .map(|it| it.unwrap().schedstat().unwrap().sum_exec_runtime)
-                .sum()
-        };
-        let (start, before) = (Instant::now(), used());
+        let (start, before) = (Instant::now(), self.process.cpu_time());
         std::thread::sleep(period);
-        (used() - before) as f64 / start.elapsed().as_nanos() as f64
+        self.process.cpu_time().saturating_sub(before).div_duration_f64(start.elapsed())
     }
 
     pub fn stop(mut self) {

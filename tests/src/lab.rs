@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -11,6 +12,15 @@ use crate::wait::{PATIENCE, until};
 
 pub fn script(name: &str) -> Command {
     Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("lab").join(name))
+}
+
+/// One of the files that the lab has installed.
+pub fn file(name: &str) -> PathBuf {
+    let common = script("common");
+    Path::new(&succeed(
+        Command::new("sh").args(["-c", r#". "$0" && printf %s "$LAB""#]).arg(common.get_program()),
+    ))
+    .join(name)
 }
 
 /// Whether the lab is installed. If not, the test says that it is skipped, or fails in CI.
@@ -83,6 +93,14 @@ impl Process {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
     }
 
+    /// Of the threads that it has now.
+    pub fn cpu_time(&self) -> Duration {
+        let tasks = procfs::process::Process::new(self.0.id() as i32).unwrap().tasks().unwrap();
+        Duration::from_nanos(
+            tasks.flatten().filter_map(|it| Some(it.schedstat().ok()?.sum_exec_runtime)).sum(),
+        )
+    }
+
     pub fn wait(&mut self) -> ExitStatus {
         until("a process exits", || self.0.try_wait().unwrap().is_some());
         self.0.wait().unwrap()
@@ -117,16 +135,16 @@ pub fn ceph_server(stack: &str, ip: &str) -> (Process, SocketAddr) {
     (server, addr)
 }
 
-/// Runs Ceph's client to its end, with `options` for Ceph.
+/// Runs Ceph's client to its end, with `options` for Ceph. Gives its rate.
 pub fn ceph_client(
     stack: &str,
     addr: SocketAddr,
     [size, depth, ops]: [usize; 3],
     options: &[&str],
-) {
+) -> f64 {
     let workload = [size, depth, ops].map(|number| number.to_string());
     let rate = succeed(
         ceph_benchmark(stack).args(["client", &addr.to_string()]).args(workload).args(options),
     );
-    assert!(rate.trim().parse::<f64>().unwrap() > 0.0);
+    rate.trim().parse().ok().filter(|rate| *rate > 0.0).expect("a rate")
 }

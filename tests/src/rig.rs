@@ -41,6 +41,10 @@ impl Rig {
         Self { dispatcher: Some(Dispatcher::new(verbs, settings).unwrap()), ..Self::posix(ip) }
     }
 
+    pub fn with_workers(self, workers: Workers) -> Self {
+        Self { workers, ..self }
+    }
+
     pub fn with_auth(self, auth: Auth) -> Self {
         Self { auth, ..self }
     }

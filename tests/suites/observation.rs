@@ -9,7 +9,7 @@ use std::sync::mpsc;
 use osd_net::{AdminSocket, Config, Connection, EntityName, EntityType, Message, Network};
 use osd_net_tests::daemon::{Daemon, admin_request, command, doctor_names, fails};
 use osd_net_tests::keys::{AES_KEY, OTHER_KEY, keyring};
-use osd_net_tests::lab::{self, Process, free_addr, program, script, shell, succeed};
+use osd_net_tests::lab::{self, Process, free_addr, program, shell, succeed};
 use osd_net_tests::namespaces::Hosts;
 use osd_net_tests::raw::RawPeer;
 use osd_net_tests::rig::Rig;
@@ -99,9 +99,7 @@ fn promtool_and_daemonperf_take_what_we_give() {
     let (file, text) = (tempfile::NamedTempFile::new().unwrap(), scrape(metrics));
     assert!(text.contains("osd_net_msgr_turn_seconds_bucket"), "{text}");
     std::fs::write(&file, text).unwrap();
-    let common = script("common");
-    let lab = common.get_program().display();
-    shell(&format!(". {lab} && \"$LAB/promtool\" check metrics <{}", file.path().display()));
+    shell(&format!("{} check metrics <{}", lab::file("promtool").display(), file.path().display()));
 
     let shown =
         succeed(Command::new("ceph").arg("daemonperf").arg(&daemon.socket).args(["1", "2"]));

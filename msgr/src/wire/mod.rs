@@ -14,8 +14,9 @@ pub(crate) mod secure;
 pub mod upgrade;
 mod writer;
 
+pub use crc::crc32c;
 pub use outgoing::Outgoing;
 pub use reader::{Body, FrameReader};
 #[cfg(feature = "fuzzing")]
-pub use secure::read_sealed;
+pub use secure::{read_sealed, sealed_ends};
 pub use writer::FrameWriter;

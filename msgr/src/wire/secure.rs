@@ -191,3 +191,13 @@ pub fn read_sealed(preamble: Preamble, mut content: &[u8]) -> Result<Option<Body
     reader.feed(out.slices().collect::<Vec<_>>().concat().into());
     reader.body()
 }
+
+/// A writer and a reader in secure mode, under a key that protects nothing.
+#[cfg(feature = "fuzzing")]
+pub fn sealed_ends() -> (super::FrameWriter, super::FrameReader) {
+    let cipher =
+        || Cipher::pair(&[0; 40]).map(|[first, _]| first).expect("a secret that is long enough");
+    let mut reader = super::FrameReader::default();
+    reader.secure(cipher());
+    (super::FrameWriter { cipher: Some(Box::new(cipher())), ..Default::default() }, reader)
+}

@@ -161,7 +161,6 @@ impl Config {
             grace: options.osd_heartbeat_grace,
             len: options.osd_heartbeat_min_size.0 as usize,
             patience: options.osd_heartbeat_grace.max(options.ms_connection_ready_timeout),
-            cluster: Default::default(),
         }
     }
 

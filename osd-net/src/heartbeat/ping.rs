@@ -6,11 +6,12 @@ use std::time::{Duration, Instant, SystemTime};
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decoder, Encoder, Timestamp};
 
-use crate::cluster::Uuid;
+use crate::cluster::{OsdMap, Uuid};
 use crate::{DecodeError, Message, Priority};
 
 pub const KIND: u16 = 70;
 
+const YOU_DIED: u8 = 2;
 const PING: u8 = 4;
 const PING_REPLY: u8 = 5;
 
@@ -43,17 +44,29 @@ fn stamp(time: Duration) -> (u32, u32) {
 }
 
 impl Ping {
-    /// The front of a ping of `len` bytes, from a cluster at an epoch.
-    pub fn request(cluster: (Uuid, u32), len: usize) -> Bytes {
+    /// The front of a ping of `len` bytes.
+    pub fn request(map: &OsdMap, len: usize) -> Bytes {
         let now = Encoder::default().put(Timestamp(SystemTime::now())).finish();
         let sent_at = std::array::from_fn(|n| now[n]);
         let padding = len.saturating_sub(FIXED_LEN);
-        Self { cluster, sent_at, sent_at_uptime: stamp(uptime()), padding }.encode(PING)
+        Self {
+            cluster: (map.fsid(), map.epoch()),
+            sent_at,
+            sent_at_uptime: stamp(uptime()),
+            padding,
+        }
+        .encode(PING)
     }
 
     /// The padding shows a path that drops large frames, so the reply has as much.
     pub fn reply(self) -> Bytes {
         self.encode(PING_REPLY)
+    }
+
+    /// For a sender that a later map shows down. A Ceph OSD has no other way to learn of that.
+    pub fn obituary(self, sender: u32, map: &OsdMap) -> Option<Bytes> {
+        let is_down = self.cluster.1 < map.epoch() && map.osd(sender).is_none_or(|it| !it.up);
+        is_down.then(|| Self { cluster: (map.fsid(), map.epoch()), ..self }.encode(YOU_DIED))
     }
 
     fn encode(self, op: u8) -> Bytes {

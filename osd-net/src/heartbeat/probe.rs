@@ -13,7 +13,6 @@ use super::ping::{self, Heard, Ping};
 use super::responder::Echo;
 use super::watch::Via;
 use super::{Datagrams, Station};
-use crate::cluster::Uuid;
 use crate::note::Note;
 use crate::{Connection, EntityAddr, EntityType, Error};
 
@@ -41,8 +40,6 @@ pub struct Pulse {
     pub len: usize,
     /// How long a session that brings nothing is kept.
     pub patience: Duration,
-    /// The cluster, and the epoch of our map of it.
-    pub cluster: parking_lot::Mutex<(Uuid, u32)>,
 }
 
 pub struct Probe<'a, R> {
@@ -74,7 +71,8 @@ impl<R: Fn(Report) + Sync> Probe<'_, R> {
         let Self { station, pulse, orders, report } = self;
         let (session, mut echoes) = Session::dial(station, addr);
         let connection = &session.connection;
-        let request = |longest: usize| Ping::request(*pulse.cluster.lock(), pulse.len.min(longest));
+        let request =
+            |longest: usize| Ping::request(&station.responder.map.lock(), pulse.len.min(longest));
         let ping = || _ = connection.try_send(ping::message(request(usize::MAX)));
         if let Err(error) = connection.ready().await {
             return Some(error);

@@ -1,15 +1,18 @@
 //! The handler of a heartbeat messenger. It answers pings, and brings replies to their probes.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use dashmap::DashMap;
 use osd_net_msgr::auth::datagram::Nonce;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use super::Datagrams;
 use super::lane::{self, Lane, Proposal};
-use super::ping::{self, Heard};
+use super::ping::{self, Heard, Ping};
+use crate::cluster::OsdMap;
 use crate::note::Note;
 use crate::{Connection, Error, Event, Handler, Message};
 
@@ -25,6 +28,8 @@ pub(super) enum Echo {
 
 #[derive(Default)]
 pub struct Responder {
+    /// The latest, or without a cluster an empty one.
+    pub map: Mutex<Arc<OsdMap>>,
     pub(super) datagrams: Option<Datagrams>,
     /// By the connections that we dialled.
     pub(super) probes: DashMap<u64, mpsc::Sender<Echo>>,
@@ -35,6 +40,14 @@ pub struct Responder {
 impl Responder {
     pub fn new(datagrams: Option<Datagrams>) -> Self {
         Self { datagrams, ..Self::default() }
+    }
+
+    fn answer(&self, connection: &Connection, ping: Ping) {
+        let sender = connection.peer_name().and_then(|name| name.id().try_into().ok());
+        let obituary = sender.and_then(|sender| ping.obituary(sender, &self.map.lock()));
+        for front in std::iter::once(ping.reply()).chain(obituary) {
+            let _ = connection.reply(ping::message(front));
+        }
     }
 
     fn pass_on(&self, connection: &Connection, echo: Echo) {
@@ -66,7 +79,7 @@ impl Handler for Responder {
             }
             _ if message.kind != ping::KIND => {}
             _ => match ping::read(&message.front) {
-                Ok(Heard::Ping(ping)) => _ = connection.reply(ping::message(ping.reply())),
+                Ok(Heard::Ping(ping)) => self.answer(connection, ping),
                 Ok(Heard::Reply(round_trip)) => self.pass_on(connection, Echo::Reply(round_trip)),
                 Ok(Heard::Other) => {}
                 Err(error) => {

@@ -200,10 +200,13 @@ impl Watch {
             |path: Path| path.failed.is_some() || path.silence.is_some_and(|it| it >= half);
         let cause = self.paths.iter().filter_map(|path| path.failed).max();
         match (cause.zip(Networks::of(self.paths.map(doubtful))), self.verdict) {
-            (Some((cause, networks)), Some((PeerEvent::Down { networks: told, .. }, at))) => {
+            (
+                Some((cause, networks)),
+                Some((PeerEvent::Down { networks: told, cause: told_cause }, at)),
+            ) => {
                 // Both networks seldom return in the same instant, which is no news.
                 let is_news = networks == Networks::Both || self.has_been_steady(at, now);
-                if networks != told && is_news {
+                if networks != told && is_news || cause > told_cause {
                     self.declare(PeerEvent::Down { networks, cause }, now);
                 } else if networks == told {
                     self.verdict.iter_mut().for_each(|(_, at)| *at = now);

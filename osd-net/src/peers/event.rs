@@ -6,7 +6,7 @@ use std::fmt;
 pub enum PeerEvent {
     /// It answers on both networks.
     Up,
-    /// It does not. This comes again if the networks that fail change.
+    /// It does not. This comes again if the networks that fail change, or the cause does.
     #[non_exhaustive]
     Down {
         /// Where it fails.
@@ -79,7 +79,7 @@ impl fmt::Display for PeerEvent {
             Self::Down { networks, cause: Cause::Refused } => {
                 write!(f, "down: connection refused on {networks}")
             }
-            Self::Down { .. } => f.write_str("down: it has left its addresses"),
+            Self::Down { .. } => f.write_str("down: marked so in the OSD map, or restarted"),
             Self::Degraded { networks } => {
                 write!(f, "up, but degraded: RDMA datagrams are lost on {networks}, and TCP works")
             }

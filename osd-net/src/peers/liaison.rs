@@ -40,8 +40,8 @@ pub(crate) async fn liaise(table: Weak<Table>, mut feed: Feed, neighbours: usize
 
 impl Table {
     /// Without placement groups to go by, it watches the OSDs that are next to it by number.
-    fn follow(&self, map: &OsdMap, neighbours: usize) {
-        *self.context.pulse.cluster.lock() = (map.fsid(), map.epoch());
+    fn follow(&self, map: &Arc<OsdMap>, neighbours: usize) {
+        self.context.stations.iter().for_each(|it| *it.responder.map.lock() = map.clone());
         let ring = ring(&map.up_osds().collect::<Vec<_>>(), self.own_id(), neighbours);
         ring.iter().for_each(|id| _ = self.add(*id, None));
         for peer in self.all() {

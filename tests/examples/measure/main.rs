@@ -1,0 +1,68 @@
+//! `measure SECTION…`: the figures of docs/performance.md, each beside its target.
+//! It wants a release build and an idle machine. `ROUNDS` sets the runs behind each median.
+
+#[allow(unsafe_code)]
+mod allocations;
+mod echo;
+mod micro;
+mod overheads;
+mod rdma;
+mod versus;
+mod workloads;
+
+use std::process::ExitCode;
+
+use osd_net_tests::wait::block_on;
+
+const SECTIONS: [(&str, fn()); 8] = [
+    ("tcp", versus::tcp),
+    ("workloads", workloads::run),
+    ("overheads", || block_on(overheads::run())),
+    ("micro", micro::run),
+    ("peers", || block_on(overheads::peers())),
+    // These are for the guest.
+    ("rdma", versus::rdma),
+    ("verbs", || block_on(rdma::per_message())),
+    ("heartbeats", || block_on(rdma::heartbeats())),
+];
+
+fn main() -> ExitCode {
+    let find = |wanted: String| SECTIONS.into_iter().find(|(name, _)| *name == wanted);
+    let sections: Option<Vec<_>> = std::env::args().skip(1).map(find).collect();
+    let Some(sections) = sections.filter(|it| !it.is_empty()) else {
+        eprintln!("usage: measure {}...", SECTIONS.map(|(name, _)| name).join("|"));
+        return ExitCode::from(2);
+    };
+    for (_, run) in sections {
+        run();
+        println!();
+    }
+    ExitCode::SUCCESS
+}
+
+fn rounds(usual: usize) -> usize {
+    std::env::var("ROUNDS").map_or(usual, |it| it.parse().expect("ROUNDS is a number"))
+}
+
+fn quantile(mut values: Vec<f64>, quantile: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[((values.len() - 1) as f64 * quantile).round() as usize]
+}
+
+/// Takes all figures in turn, round after round, so that drift falls on each alike.
+fn medians<const N: usize>(rounds: usize, mut round: impl FnMut() -> [f64; N]) -> [f64; N] {
+    let all: Vec<_> = (0..rounds).map(|_| round()).collect();
+    std::array::from_fn(|n| quantile(all.iter().map(|it| it[n]).collect(), 0.5))
+}
+
+fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "MISSED" }
+}
+
+fn at_least(what: &str, figure: f64, target: f64) {
+    println!("{what}: {figure:.3} (at least {target}: {})", verdict(figure >= target));
+}
+
+fn at_most(what: &str, figure: f64, target: f64) {
+    println!("{what}: {figure:.3} (at most {target}: {})", verdict(figure <= target));
+}

@@ -1,0 +1,166 @@
+//! What counting, dumping, a full queue and idle peers cost.
+
+use std::time::{Duration, Instant};
+
+use osd_net::{Config, Connection, Message, Network, Priority};
+use osd_net_msgr::Workers;
+use osd_net_tests::daemon::{Daemon, command};
+use osd_net_tests::lab::Process;
+use osd_net_tests::raw::RawPeer;
+use osd_net_tests::rig::Rig;
+use osd_net_tests::wait::until;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::Value;
+
+use crate::echo::{Loop, message};
+use crate::{allocations, at_most, quantile, rounds};
+
+const LOOPBACK: &str = "127.0.0.1";
+
+pub async fn run() {
+    println!("Overheads, over TCP");
+    counting().await;
+    priority().await;
+    dumping();
+}
+
+fn raise_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+}
+
+/// Many short runs in pairs, since the machine drifts by more than the effect.
+async fn counting() {
+    let rig = |counts| {
+        Rig::posix(LOOPBACK).with_workers(Workers::start_counting(2, &[0, 1], counts).unwrap())
+    };
+    let mut ratios = Vec::new();
+    // New connections now and then, since where their buffers lie matters too.
+    for round in 0..rounds(5) * 4 {
+        let rigs = [true, false].map(rig);
+        let loops =
+            [Loop::new(&rigs[0], &rigs[0], 4096).await, Loop::new(&rigs[1], &rigs[1], 4096).await];
+        for turn in 0..40 {
+            let (first, mut times) = ((round + turn) % 2, [Duration::ZERO; 2]);
+            for which in [first, 1 - first] {
+                times[which] = loops[which].run(3000, 32).await;
+            }
+            ratios.push(times[0].div_duration_f64(times[1]));
+        }
+    }
+    at_most(
+        "Counting at 4 KiB, depth 32, in % of the time",
+        (quantile(ratios, 0.5) - 1.0) * 100.0,
+        2.0,
+    );
+
+    let rig = rig(true);
+    let echo = Loop::new(&rig, &rig, 4096).await;
+    echo.run(100_000, 32).await;
+    let before = allocations::so_far();
+    echo.run(100_000, 32).await;
+    println!(
+        "Heap allocations for each message: {:.4}",
+        (allocations::so_far() - before) as f64 / 200_000.0
+    );
+}
+
+/// An urgent message follows 15 of 4 MiB into the same connection's queue.
+async fn priority() {
+    let rig = Rig::posix(LOOPBACK);
+    let server = rig.osd(0).inline(|connection: &Connection, it: Message| {
+        _ = connection.reply(message(0).with_tid(it.tid))
+    });
+    let ((client, connection, _server), large) =
+        (rig.pair(rig.client(), server).await, message(4 << 20));
+    let mut medians = Vec::new();
+    for priority in [Priority::HIGH, Priority::DEFAULT] {
+        let mut times = Vec::new();
+        for _ in 0..rounds(5) * 10 {
+            (0..15).for_each(|_| connection.try_send(large.clone()).unwrap());
+            client.message().await;
+            let began = Instant::now();
+            connection.try_send(message(4096).with_priority(priority).with_tid(1)).unwrap();
+            for _ in 0..15 {
+                times.extend(
+                    (client.message().await.1.tid == 1)
+                        .then(|| began.elapsed().as_secs_f64() * 1e3),
+                );
+            }
+        }
+        medians.push(quantile(times, 0.5));
+    }
+    let what = format!(
+        "4 KiB behind 14 of 4 MiB: {:.2} ms at high priority against {:.2} ms",
+        medians[0], medians[1]
+    );
+    at_most(&what, medians[0] / medians[1], 0.5);
+}
+
+/// The daemon's own histogram of turns shows whether a dump has held its one worker.
+fn dumping() {
+    raise_file_limit();
+    let daemon = Daemon::start("--ms-async-op-threads 1");
+    let _idle: Vec<_> = (0..10_000).map(|_| RawPeer::client(daemon.addr)).collect();
+
+    let load = format!("--addr {} --rate 5000 --seconds 600", daemon.addr);
+    let _load = Process::spawn(&mut command("bench-osd", &load));
+    let worker = "AsyncMessenger::Worker-0";
+    until("the load is on", || {
+        daemon.admin("perf dump")[worker]["msgr_recv_messages"].as_u64() > Some(1000)
+    });
+
+    daemon.admin("perf reset all");
+    let (began, dumps) = (Instant::now(), rounds(5));
+    for _ in 0..dumps {
+        let dump = daemon.admin("messenger dump public");
+        assert_eq!(dump["messengers"][0]["connections"].as_array().unwrap().len(), 10_001);
+    }
+    let each = began.elapsed() / dumps as u32;
+    let turns = daemon.admin("perf histogram dump")[worker]["msgr_turn_lat"].take();
+    let counts: Vec<_> =
+        turns["values"].as_array().unwrap().iter().filter_map(Value::as_u64).collect();
+    let longest = turns["axes"][0]["ranges"][counts.iter().rposition(|it| *it > 0).unwrap()]["max"]
+        .as_f64()
+        .unwrap();
+    let what = format!(
+        "A dump of 10,000 connections takes {each:.0?}; the longest of {} turns meanwhile, in ms, is below",
+        counts.iter().sum::<u64>()
+    );
+    at_most(&what, longest / 1e6, 1.0);
+}
+
+/// One daemon's cost for its standalone peers, each of which watches it in turn.
+pub async fn peers() {
+    println!(
+        "A daemon with heartbeats to and from its peers, and a cluster session with each, over TCP"
+    );
+    raise_file_limit();
+    let daemon = Daemon::start("");
+    let (network, ignore) = (Network::new(&Config::new()).unwrap(), |_: &Connection, _| ());
+    let mut osds = Vec::new();
+    for count in [0, 9, 100, 999] {
+        for id in osds.len() as u32 + 1..=count {
+            let osd = network.osd(id).start(ignore, ignore).await.unwrap();
+            daemon.admin(&format!("peer add {id} {}", osd.addrs().public));
+            let peer = osd.add_peer(0, daemon.addr);
+            until("it is up", || peer.is_up());
+            peer.connection().unwrap().ready().await.unwrap();
+            osds.push(osd);
+        }
+        let peers = || daemon.admin("perf dump Peers::osd.0")["Peers::osd.0"]["up"].take();
+        until("all are up", || peers() == count);
+        let is_socket = |it: &procfs::process::FDInfo| {
+            matches!(it.target, procfs::process::FDTarget::Socket(_))
+        };
+        let sockets = daemon.proc().fd().unwrap().flatten().filter(is_socket).count();
+        let (kib, cpu) = (
+            daemon.proc().status().unwrap().rssanon.unwrap(),
+            daemon.cpu_share(Duration::from_secs(6)),
+        );
+        println!(
+            "{count:4} peers: {kib:6} KiB of heap, {sockets:5} sockets, {:.2}% of a core",
+            cpu * 100.0
+        );
+    }
+}

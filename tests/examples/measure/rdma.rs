@@ -1,0 +1,97 @@
+//! Counts that carry over to real cards, and heartbeats on the two kinds of queue pair.
+
+use std::time::{Duration, Instant};
+
+use osd_net::{Config, Connection, Message, Network};
+use osd_net_rdma::verbs::Libibverbs;
+use osd_net_rdma::{Settings, Stat};
+use osd_net_tests::daemon::admin_request;
+use osd_net_tests::rig::Rig;
+use osd_net_tests::wait::until;
+
+use crate::echo::Loop;
+use crate::{allocations, at_most, quantile, rounds};
+
+const RXE0: &str = "192.0.2.1";
+
+fn rigs() -> [Rig; 2] {
+    [(); 2].map(|()| Rig::rdma(RXE0, Libibverbs, Settings::default()))
+}
+
+fn context_switches() -> u64 {
+    let tasks = procfs::process::Process::myself().unwrap().tasks().unwrap();
+    tasks.flatten().filter_map(|it| it.status().ok()?.voluntary_ctxt_switches).sum()
+}
+
+pub async fn per_message() {
+    println!("For each message of 4 KiB over RDMA, at depth 32, requests and replies together");
+    let (rigs, count) = (rigs(), 5000 * rounds(3) as i64);
+    let echo = Loop::new(&rigs[0], &rigs[1], 4096).await;
+    echo.run(5000, 32).await;
+    let counts = || {
+        let [doorbells, completions] = [Stat::Doorbells, Stat::SendCompletions]
+            .map(|it| rigs.iter().map(|rig| rig.device().stat(it)).sum());
+        [doorbells, completions, context_switches()]
+    };
+    let (before, allocated) = (counts(), allocations::so_far());
+    echo.run(count, 32).await;
+    let (allocated, after) = (allocations::so_far() - allocated, counts());
+    for (n, what) in ["Doorbells", "Send completions", "Thread wake-ups"].into_iter().enumerate() {
+        at_most(what, (after[n] - before[n]) as f64 / (2 * count) as f64, 0.125);
+    }
+    at_most(
+        &format!("Heap allocations, {allocated} in all"),
+        allocated as f64 / (2 * count) as f64,
+        0.001,
+    );
+}
+
+/// Both carry 2,000 bytes each way, every 20 ms, so that the threads sleep in between.
+pub async fn heartbeats() {
+    const INTERVAL: Duration = Duration::from_millis(20);
+    let count = 100 * rounds(3);
+    let options = [
+        ("ms_cluster_type", "async+rdma"),
+        ("cluster_addr", RXE0),
+        ("osd_heartbeat_interval", "0.02"),
+    ];
+    let config =
+        options.iter().try_fold(Config::new(), |it, (name, value)| it.with(name, value)).unwrap();
+    let socket = std::env::temp_dir().join(format!("measure.{}.asok", std::process::id()));
+    let (mut osds, ignore) = (Vec::new(), |_: &Connection, _| ());
+    for config in [config.clone().with("admin_socket", socket.to_str().unwrap()).unwrap(), config] {
+        osds.push(
+            Network::new(&config)
+                .unwrap()
+                .osd(osds.len() as u32)
+                .start(ignore, ignore)
+                .await
+                .unwrap(),
+        );
+    }
+    osds[0].add_peer(1, osds[1].addrs().public);
+    let back =
+        || admin_request(&socket, b"{\"prefix\": \"peers\"}\0")["peers"][0]["cluster"].take();
+    until("it uses datagrams", || back()["heartbeat"] == "rdma-ud");
+    let sample = |_| {
+        std::thread::sleep(INTERVAL * 3);
+        back()["round_trip_ms"].as_f64().unwrap()
+    };
+    let datagrams = quantile((0..count / 3).map(sample).collect(), 0.5);
+    drop(osds);
+
+    let rigs = rigs();
+    let (times, taken) = std::sync::mpsc::channel();
+    let client = rigs[0].client().inline(move |_: &Connection, _| _ = times.send(Instant::now()));
+    let (_client, connection, _server) = rigs[0].pair(client, rigs[1].osd(0).echo()).await;
+    let sample = |_| {
+        std::thread::sleep(INTERVAL);
+        let began = Instant::now();
+        connection.try_send(Message::new(70).with_front(vec![0; 2000])).unwrap();
+        (taken.recv().unwrap() - began).as_secs_f64() * 1e3
+    };
+    let reliable = quantile((0..count).map(sample).collect(), 0.5);
+    println!(
+        "A heartbeat's round trip: {datagrams:.2} ms on datagrams, {reliable:.2} ms on a reliable connection"
+    );
+}
