@@ -118,7 +118,7 @@ async fn a_dead_peer_is_down_without_the_grace_and_is_followed_through_its_resta
     let next = || told.recv_timeout(PATIENCE).unwrap();
 
     let addr = free_addr("127.0.0.1");
-    let peer = osd.add_peer(1, addr.into());
+    let peer = osd.add_peer(1, addr.into()).unwrap();
     let mut addrs = Vec::new();
     for _ in 0..2 {
         while !matches!(

@@ -35,6 +35,13 @@ async fn at_a_fixed_rate_a_stall_counts_against_every_operation_that_it_delays()
 }
 
 #[test]
+fn a_rate_that_cannot_be_kept_is_reported() {
+    let report = bench("--rate 100000000 --seconds 0.1");
+    let total = report["ops"].as_f64().unwrap() + report["not_started"].as_f64().unwrap();
+    assert!((total - 1e7).abs() < 10.0, "{report}");
+}
+
+#[test]
 fn a_warm_up_is_run_and_not_counted_and_several_targets_share_the_load() {
     let daemons = [Daemon::start(""), Daemon::start("")];
     let report = daemons[0]

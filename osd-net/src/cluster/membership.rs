@@ -56,11 +56,13 @@ impl Osd {
 impl Membership {
     /// Boots as `osd.id`, which `ceph osd new` must have made with this UUID, and waits until the
     /// map shows it up. Each address should have a nonce that differs from the last run's.
+    /// It boots only while it `is_fit`.
     pub async fn join(
         network: &Network,
         id: u32,
         uuid: Uuid,
         addrs: OsdAddrs,
+        is_fit: impl Fn() -> bool + Send + 'static,
     ) -> Result<Self, ClusterError> {
         let monitor = Monitor::start(network, EntityName::osd(id), Some(addrs.public)).await?;
         let osd = Osd { id, uuid, addrs };
@@ -73,9 +75,11 @@ impl Membership {
                     messages::beacon(map.epoch(), BEACON_INTERVAL.as_secs() as u32),
                     BEACON_INTERVAL,
                 )),
-                false => {
-                    osd.check(map).ok().map(|()| (messages::boot(map, id, uuid, &addrs), REPEAT))
-                }
+                false => osd
+                    .check(map)
+                    .ok()
+                    .filter(|()| is_fit())
+                    .map(|()| (messages::boot(map, id, uuid, &addrs), REPEAT)),
             }));
         monitor.wait("the OSD to be marked up", move |view| osd.is_up(view).then_some(())).await?;
         Ok(Self { monitor, osd, duty })

@@ -17,10 +17,10 @@ pub(crate) use self::monitor::Feed;
 pub use self::monitor::{Monitor, Placement};
 use crate::DecodeError;
 
-/// What went wrong with the monitors, and what to do about it.
+/// What went wrong with the monitors or the peers, and what to do about it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct ClusterError(String);
+pub struct ClusterError(pub(crate) String);
 
 /// Names a cluster or an OSD.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

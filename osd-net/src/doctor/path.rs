@@ -50,7 +50,21 @@ async fn examine(
     };
     let monitor = match config.options.mon_host.is_empty() {
         true => None,
-        false => Some(Monitor::connect(network).await.map_err(|error| refused(&error))?),
+        false => {
+            let silent = |_| {
+                failure(
+                    "monitor",
+                    format!("no monitor of mon_host answers within {patience:?}"),
+                    "ceph status",
+                )
+            };
+            Some(
+                timeout(patience, Monitor::connect(network))
+                    .await
+                    .map_err(silent)?
+                    .map_err(|error| refused(&error))?,
+            )
+        }
     };
     let name =
         monitor.as_ref().map_or(EntityName::client(fastrand::i64(1..)), Monitor::client_name);

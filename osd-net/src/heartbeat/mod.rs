@@ -15,7 +15,7 @@ use osd_net_msgr::driver::DatagramFabric;
 pub use self::probe::{Probe, Pulse, Report};
 pub use self::responder::Responder;
 pub use self::round_trips::{RoundTrips, Summary};
-use crate::Messenger;
+use crate::{Error, Messenger};
 
 /// Our end of one network's heartbeats.
 pub struct Station {
@@ -28,4 +28,9 @@ pub struct Station {
 pub struct Datagrams {
     pub fabric: Arc<dyn DatagramFabric>,
     pub ip: IpAddr,
+}
+
+/// Trying again soon would only fill the peer's log.
+pub fn is_misconfiguration(error: &Error) -> bool {
+    matches!(error, Error::Auth(_) | Error::WrongPeer(_) | Error::Incompatible(_))
 }

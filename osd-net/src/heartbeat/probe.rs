@@ -12,7 +12,7 @@ use super::lane::{self, Lane, Proposal};
 use super::ping::{self, Heard, Ping};
 use super::responder::Echo;
 use super::watch::Via;
-use super::{Datagrams, Station};
+use super::{Datagrams, Station, is_misconfiguration};
 use crate::note::Note;
 use crate::{Connection, EntityAddr, EntityType, Error};
 
@@ -56,10 +56,13 @@ impl<R: Fn(Report) + Sync> Probe<'_, R> {
         let mut pause = FIRST_REDIAL;
         loop {
             let began = Instant::now();
-            self.follow(addr)
-                .await
-                .into_iter()
-                .for_each(|error| (self.report)(Report::Lost(error)));
+            if let Some(error) = self.follow(addr).await {
+                let is_misconfigured = is_misconfiguration(&error);
+                (self.report)(Report::Lost(error));
+                if is_misconfigured {
+                    sleep(self.pulse.patience).await;
+                }
+            }
             pause = if began.elapsed() > SLOWEST_REDIAL { FIRST_REDIAL } else { pause * 2 };
             pause = pause.min(self.pulse.interval).min(SLOWEST_REDIAL);
             sleep_until(began + pause).await;
@@ -80,9 +83,9 @@ impl<R: Fn(Report) + Sync> Probe<'_, R> {
         ping();
 
         let (answers, mut lane) = (watch::Sender::new(Default::default()), None::<Lane>);
-        let offer_after =
-            |pause| Box::pin(offer(station, connection, answers.subscribe(), pause, &*report));
-        let mut offering = offer_after(Duration::ZERO);
+        // An offer that has gone out is never given up, since the peer drops its old lane for it.
+        let (mut offering, mut offer_at) = (None, Instant::now());
+        let datagrams = station.responder.datagrams.as_ref();
         let (mut closed, mut unanswered_since) = (pin!(connection.closed()), Some(Instant::now()));
         let offer_interval = OFFER_INTERVAL.max(2 * pulse.interval);
         loop {
@@ -108,10 +111,13 @@ impl<R: Fn(Report) + Sync> Probe<'_, R> {
                 content = lane::next_on(&mut lane) => {
                     if let Ok(Heard::Reply(round_trip)) = ping::read(&content) {
                         report(Report::Reply(Via::Datagram, round_trip));
-                        offering = offer_after(offer_interval);
+                        offer_at = Instant::now() + offer_interval;
                     }
                 }
-                made = &mut offering => {
+                () = sleep_until(offer_at), if offering.is_none() && datagrams.is_some() => {
+                    offering = datagrams.map(|it| Box::pin(offer(it, connection, answers.subscribe())));
+                }
+                Some(made) = async { Some(offering.as_mut()?.await) } => {
                     match made {
                         Ok(made) => {
                             report(Report::Lane);
@@ -120,7 +126,7 @@ impl<R: Fn(Report) + Sync> Probe<'_, R> {
                         }
                         Err(why) => report(Report::NoLane(why)),
                     }
-                    offering = offer_after(offer_interval);
+                    (offering, offer_at) = (None, Instant::now() + offer_interval);
                 }
             }
         }
@@ -129,24 +135,15 @@ impl<R: Fn(Report) + Sync> Probe<'_, R> {
 
 type Answer = (Nonce, (Nonce, Bytes));
 
-/// Offers a lane after `pause`. A peer that knows no datagrams never answers, and so is asked once.
+/// A peer that knows no datagrams never answers, and so is asked only once.
 async fn offer(
-    station: &Station,
+    datagrams: &Datagrams,
     session: &Connection,
     mut answers: watch::Receiver<Answer>,
-    pause: Duration,
-    report: &(impl Fn(Report) + Sync),
 ) -> Result<Lane, String> {
-    let Some(datagrams): &Option<Datagrams> = &station.responder.datagrams else {
-        return std::future::pending().await;
-    };
-    sleep(pause).await;
     let ours = Proposal::new(datagrams).await.map_err(|error| error.to_string())?;
     let offer = Note::Offer { nonce: ours.nonce, endpoint: ours.describe() };
     session.try_send(offer.encode()).map_err(|error| error.to_string())?;
-    if pause.is_zero() {
-        report(Report::NoLane("the peer has not taken up our offer of datagrams".into()));
-    }
     let answer = answers.wait_for(|(offer, _)| *offer == ours.nonce).await.map(|it| it.1.clone());
     let half = answer.ok().filter(|(_, endpoint)| !endpoint.is_empty());
     let half = half.ok_or("the peer cannot use RDMA: run `osd-netctl doctor` there")?;

@@ -139,11 +139,17 @@ impl Watch {
         self.paths = Default::default();
     }
 
+    /// The time up to `now` is not held against the peer.
+    pub fn excuse(&mut self, now: Instant) {
+        self.polled_at = now;
+    }
+
     /// When [`poll`](Self::poll) must be called even if nothing happens.
     pub fn deadline(&self) -> Instant {
         let waiting = self.paths.iter().filter(|path| path.failed.is_none());
         let left = waiting.filter_map(|path| Some(self.grace.saturating_sub(path.silence?))).min();
-        let look = left.map(|left| self.polled_at + left.min(self.grace / STEPS));
+        let look =
+            left.map(|left| self.polled_at + left.clamp(self.grace / 50, self.grace / STEPS));
         look.map_or(self.next_round, |look| look.min(self.next_round))
     }
 

@@ -76,8 +76,9 @@ impl OsdBuilder {
         let (wanted, own_table) = (self.addrs()?, Arc::new(OnceLock::new()));
         let serving =
             |label| network.messenger(name).label(label).default_policy(config.client_policy());
-        let public =
-            serving("public").build(Doorman { handler: clients, table: own_table.clone() });
+        // With a throttle of their own, so that clients hold no inquiry up.
+        let public = serving("public").policy(EntityType::OSD, config.client_policy());
+        let public = public.build(Doorman { handler: clients, table: own_table.clone() });
         let cluster = serving("cluster").on_cluster_network();
         let cluster = cluster.policy(EntityType::OSD, Policy::lossless_peer()).build(osds);
         let stations = [
@@ -98,6 +99,7 @@ impl OsdBuilder {
 
         let context = Arc::new(Context {
             network: network.clone(),
+            workers: network.workers.views(),
             name,
             stations,
             pulse: config.pulse(),
@@ -111,8 +113,11 @@ impl OsdBuilder {
 
         let mut in_cluster = None;
         if let Some(uuid) = self.uuid {
-            let membership = Membership::join(network, table.own_id(), uuid, addrs).await?;
+            let weak = Arc::downgrade(&table);
+            let is_fit = move || weak.upgrade().is_some_and(|table| table.hears_enough());
+            let membership = Membership::join(network, table.own_id(), uuid, addrs, is_fit).await?;
             let neighbours = config.options.osd_heartbeat_min_peers.0 as usize;
+            table.follow(&membership.monitor().osd_map(), neighbours);
             let liaison =
                 peers::liaise(Arc::downgrade(&table), membership.monitor().feed(), neighbours);
             in_cluster = Some((network.spawn(liaison), membership));

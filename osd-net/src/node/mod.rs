@@ -55,18 +55,26 @@ impl OsdNetwork {
     /// One peer. In a cluster it may be any other OSD of the map, which is watched from now on.
     pub fn peer(&self, id: u32) -> Option<Peer> {
         match self.monitor() {
-            Some(monitor) => self.table.adopt(id, &monitor.osd_map()),
+            Some(_) => self.table.adopt(id),
             None => self.table.get(id),
         }
     }
 
     /// Watches the standalone osd-net daemon at this public address, in place of any other peer
     /// with that number. It is asked there for its other addresses, and again after a restart.
-    pub fn add_peer(&self, id: u32, public: EntityAddr) -> Peer {
-        self.table.add(id, Some(public))
+    ///
+    /// It fails for our own number, and in a cluster, whose map gives the peers.
+    pub fn add_peer(&self, id: u32, public: EntityAddr) -> Result<Peer, ClusterError> {
+        if self.in_cluster.is_some() {
+            return Err(ClusterError(
+                "in a cluster the OSD map gives the peers: use `peer`".into(),
+            ));
+        }
+        self.table.add_standalone(id, public).map_err(ClusterError)
     }
 
     /// Stops watching a peer, and ends the session with it. There is no event for that.
+    /// In a cluster, the next map may bring it back.
     pub fn remove_peer(&self, id: u32) {
         self.table.remove(id);
     }
@@ -78,7 +86,7 @@ impl OsdNetwork {
             Some((_, membership)) => membership.leave().await,
             None => Ok(()),
         };
-        self.table.entries.lock().clear();
+        self.table.stop_watching();
         let [front, back] =
             self.table.context.stations.each_ref().map(|it| it.messenger.shutdown());
         tokio::join!(self.public.shutdown(), self.table.cluster.shutdown(), front, back);

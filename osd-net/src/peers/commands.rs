@@ -30,10 +30,7 @@ pub(crate) fn register_commands(admin: &AdminSocket, table: &Arc<Table>, standal
             "watch the OSD at this public address",
             |table, arguments| {
                 let (osd, addr) = (arguments.parse("osd")?, arguments.parse::<EntityAddr>("addr")?);
-                if osd == table.own_id() {
-                    return Err(format!("this is osd.{osd}: name another"));
-                }
-                Ok(describe(&table.add(osd, Some(addr))))
+                table.add_standalone(osd, addr).map(|peer| describe(&peer))
             },
         );
         register("peer rm <osd>", "stop watching an OSD", |table, arguments| {

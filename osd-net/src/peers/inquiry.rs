@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::{Context, Peer, Table};
 use crate::cluster::OsdAddrs;
+use crate::heartbeat::is_misconfiguration;
 use crate::heartbeat::watch::Side;
 use crate::note::{self, Note};
 use crate::{
@@ -22,7 +23,11 @@ pub(super) async fn keep_current(context: &Context, peer: &Peer) {
         let is_stranger = peer.addrs().is_none();
         if !peer.is_up() {
             let answer = tokio::time::timeout(context.pulse.patience, ask(context, contact)).await;
+            let is_misconfigured = matches!(&answer, Ok(Err(error)) if is_misconfiguration(error));
             take(context, peer, contact, answer.unwrap_or(Ok(None)));
+            if is_misconfigured {
+                tokio::time::sleep(context.pulse.patience).await;
+            }
         }
         // Two peers that can ask and cannot ping would otherwise rouse each other without a pause.
         let pause = context.pulse.interval.min(SLOWEST_RETRY);

@@ -39,8 +39,8 @@ pub(crate) async fn liaise(table: Weak<Table>, mut feed: Feed, neighbours: usize
 }
 
 impl Table {
-    /// Without placement groups to go by, it watches the OSDs that are next to it by number.
-    fn follow(&self, map: &Arc<OsdMap>, neighbours: usize) {
+    /// Without placement groups to go by, it picks its peers by their numbers.
+    pub(crate) fn follow(&self, map: &Arc<OsdMap>, neighbours: usize) {
         self.context.stations.iter().for_each(|it| *it.responder.map.lock() = map.clone());
         let ring = ring(&map.up_osds().collect::<Vec<_>>(), self.own_id(), neighbours);
         ring.iter().for_each(|id| _ = self.add(*id, None));
@@ -58,22 +58,26 @@ impl Table {
     }
 
     /// A peer of the map that the embedder has asked for.
-    pub(crate) fn adopt(&self, id: u32, map: &OsdMap) -> Option<Peer> {
+    pub(crate) fn adopt(&self, id: u32) -> Option<Peer> {
+        // Held, so that a later map is followed after this, and not before.
+        let map = self.context.stations[0].responder.map.lock();
         let info = map.osd(id).filter(|_| id != self.own_id())?;
         let peer = self.add(id, None);
         let was_wanted = std::mem::replace(&mut peer.0.state.lock().wanted, true);
-        if !was_wanted && peer.addrs().is_none() {
+        if !was_wanted {
             peer.move_to(info.addrs.filter(|_| info.up));
         }
         Some(peer)
     }
 }
 
-/// `count` of the `up` OSDs, which are in order: half before `us`, and half after.
+/// `count` of the `up` OSDs, which are in order, at even steps from the one after `us`. Numbers
+/// that are close are mostly on one host, and the monitors want reports from several.
 pub(crate) fn ring(up: &[u32], us: u32, count: usize) -> BTreeSet<u32> {
     let (before, after) = up.split_at(up.partition_point(|id| *id < us));
-    let others = after.iter().chain(before).copied().filter(|id| *id != us);
-    others.clone().take(count.div_ceil(2)).chain(others.rev().take(count / 2)).collect()
+    let others: Vec<_> = after.iter().chain(before).copied().filter(|id| *id != us).collect();
+    let count = count.min(others.len());
+    (0..count).map(|n| others[n * others.len() / count]).collect()
 }
 
 impl Told {
@@ -85,12 +89,10 @@ impl Told {
         let testify =
             |osd, addr, word| _ = monitor.try_send(messages::failure(map, osd, addr, word));
         for peer in table.all() {
-            let failures = Side::BOTH.map(|side| peer.0.state.lock().watch.failure(side));
-            let Some((addrs, (cause, silence))) =
-                peer.addrs().zip(failures.into_iter().flatten().max())
-            else {
-                continue;
-            };
+            let state = peer.0.state.lock();
+            let failure = Side::BOTH.into_iter().filter_map(|side| state.watch.failure(side)).max();
+            let Some((addrs, (cause, silence))) = peer.addrs().zip(failure) else { continue };
+            drop(state);
             let report = (addrs.public, cause);
             if before.remove(&peer.id()) != Some(report) {
                 let word = if cause == Cause::Silent {
@@ -113,7 +115,7 @@ mod tests {
 
     #[test]
     fn the_ring_wraps_and_leaves_us_out() {
-        assert_eq!(ring(&[0, 1, 2, 5, 7, 9], 1, 4), [9, 0, 2, 5].into());
+        assert_eq!(ring(&[0, 1, 2, 5, 7, 8, 9], 1, 3), [2, 7, 9].into());
         assert_eq!(ring(&[0, 2], 1, 10), [0, 2].into());
         assert_eq!(ring(&[1], 1, 10), [].into());
     }

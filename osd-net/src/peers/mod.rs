@@ -10,6 +10,7 @@ mod vigil;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use osd_net_msgr::driver::WorkerView;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -30,6 +31,7 @@ pub(crate) type OnEvent = Box<dyn Fn(&Peer, PeerEvent) + Send + Sync>;
 /// What every peer's task needs.
 pub(crate) struct Context {
     pub network: Network,
+    pub workers: Vec<WorkerView>,
     pub name: EntityName,
     pub stations: [Station; 2],
     pub pulse: Pulse,
@@ -72,6 +74,24 @@ impl Table {
         peer
     }
 
+    pub fn add_standalone(&self, id: u32, public: EntityAddr) -> Result<Peer, String> {
+        let peer = (id != self.own_id()).then(|| self.add(id, Some(public)));
+        peer.ok_or_else(|| format!("this is osd.{id}: name another"))
+    }
+
+    /// Whether a third of the peers that should answer do, as in Ceph. An OSD that booted with a
+    /// network cut would only be marked down again.
+    pub fn hears_enough(&self) -> bool {
+        let peers: Vec<_> = self.all().into_iter().filter(|peer| peer.addrs().is_some()).collect();
+        3 * peers.iter().filter(|peer| peer.is_up()).count() >= peers.len()
+    }
+
+    /// Empties the table, and leaves the cluster sessions to their messenger.
+    pub fn stop_watching(&self) {
+        let entries = std::mem::take(&mut *self.entries.lock());
+        entries.into_values().for_each(|(peer, _)| peer.0.state.lock().removed = true);
+    }
+
     /// Says whether it was there.
     pub fn remove(&self, id: u32) -> bool {
         let entry = self.entries.lock().remove(&id);
@@ -88,6 +108,12 @@ impl Table {
                 .into_iter()
                 .for_each(|(peer, _)| peer.0.state.lock().removed = true);
         }
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        self.stop_watching();
     }
 }
 

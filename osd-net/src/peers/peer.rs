@@ -11,7 +11,7 @@ use crate::heartbeat::{Pulse, RoundTrips};
 use crate::{Cause, Connection, EntityAddr, EntityType, Messenger};
 
 /// Another OSD, which this one sends heartbeats to. It is cheap to clone, and follows the OSD
-/// through restarts.
+/// through restarts. Once it has left the table, it is down and has no connection.
 #[derive(Clone)]
 pub struct Peer(pub(crate) Arc<Entry>);
 
@@ -93,6 +93,9 @@ impl Peer {
     /// The lossless session with it on the cluster network, which is dialled if there is none.
     /// It outlasts missed heartbeats, and ends when the peer's addresses are withdrawn.
     pub fn connection(&self) -> Option<Connection> {
+        if self.0.state.lock().removed {
+            return None;
+        }
         // Held, so that a withdrawal finds the connection that is made here.
         let addrs = self.0.addrs.borrow();
         Some(self.0.cluster.upgrade()?.connection(EntityType::OSD, addrs.as_ref()?.cluster))
@@ -111,22 +114,24 @@ impl Peer {
 
     /// Follows it to the addresses of a new process, or to none.
     pub(super) fn move_to(&self, addrs: Option<OsdAddrs>) {
+        let mut state = self.0.state.lock();
         let before = self.addrs();
-        if before == addrs || addrs.is_some() && self.0.state.lock().removed {
+        if addrs.is_some() && (before == addrs || state.removed) {
             return;
         }
+        // Under the lock, so that nobody takes the old process's failure for the new one's.
         self.0.addrs.send_replace(addrs);
+        state.watch.begin_again(Instant::now());
+        state.paths = Default::default();
+        if addrs.is_none() {
+            Side::BOTH.into_iter().for_each(|side| state.watch.fail(side, Cause::Withdrawn));
+        }
+        drop(state);
+        self.0.stirred.notify_one();
         // A standalone peer may keep its cluster address, and be in a new session there already.
         self.disconnect_from(
             before.filter(|old| addrs.is_none_or(|new| new.cluster != old.cluster)),
         );
-        self.update(|state| {
-            state.watch.begin_again(Instant::now());
-            state.paths = Default::default();
-            if addrs.is_none() {
-                Side::BOTH.into_iter().for_each(|side| state.watch.fail(side, Cause::Withdrawn));
-            }
-        });
     }
 
     pub(super) fn update(&self, change: impl FnOnce(&mut State)) {

@@ -28,7 +28,11 @@ async fn judge(context: &Context, peer: &Peer, orders: [mpsc::Sender<Via>; 2]) {
     loop {
         let (action, deadline) = {
             let watch = &mut peer.0.state.lock().watch;
-            (watch.poll(Instant::now()), watch.deadline())
+            let now = Instant::now();
+            if has_stalled_worker(context) {
+                watch.excuse(now);
+            }
+            (watch.poll(now), watch.deadline())
         };
         match action {
             Some(Action::Ping(side, via)) => _ = orders[side as usize].try_send(via),
@@ -41,6 +45,12 @@ async fn judge(context: &Context, peer: &Peer, orders: [mpsc::Sender<Via>; 2]) {
             None => _ = tokio::time::timeout_at(deadline.into(), peer.0.stirred.notified()).await,
         }
     }
+}
+
+/// The peer's replies may be waiting on that very worker.
+fn has_stalled_worker(context: &Context) -> bool {
+    let mut glimpses = context.workers.iter().map(|worker| worker.activity.glimpse());
+    glimpses.any(|it| it.doing.is_busy() && it.lasted > context.pulse.grace / 5)
 }
 
 fn tell(context: &Context, peer: &Peer, event: PeerEvent) {
@@ -60,10 +70,12 @@ async fn probe(context: &Context, peer: &Peer, side: Side, mut orders: mpsc::Rec
     loop {
         let current = *addrs.borrow_and_update();
         let report = |report| {
-            // A report on the process before may still be on its way.
-            if peer.addrs() == current {
-                peer.update(|state| take(context, state, side, report));
-            }
+            peer.update(|state| {
+                // A report on the process before may still be on its way.
+                if peer.addrs() == current {
+                    take(context, state, side, report);
+                }
+            });
         };
         let (station, pulse) = (&context.stations[side as usize], &context.pulse);
         let probing = async {

@@ -143,7 +143,7 @@ pub async fn peers() {
         for id in osds.len() as u32 + 1..=count {
             let osd = network.osd(id).start(ignore, ignore).await.unwrap();
             daemon.admin(&format!("peer add {id} {}", osd.addrs().public));
-            let peer = osd.add_peer(0, daemon.addr);
+            let peer = osd.add_peer(0, daemon.addr).unwrap();
             until("it is up", || peer.is_up());
             peer.connection().unwrap().ready().await.unwrap();
             osds.push(osd);

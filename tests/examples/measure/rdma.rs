@@ -69,7 +69,7 @@ pub async fn heartbeats() {
                 .unwrap(),
         );
     }
-    osds[0].add_peer(1, osds[1].addrs().public);
+    osds[0].add_peer(1, osds[1].addrs().public).unwrap();
     let back =
         || admin_request(&socket, b"{\"prefix\": \"peers\"}\0")["peers"][0]["cluster"].take();
     until("it uses datagrams", || back()["heartbeat"] == "rdma-ud");

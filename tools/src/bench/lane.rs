@@ -44,7 +44,7 @@ pub struct Schedule {
 pub struct Lane {
     workload: Workload,
     state: Mutex<State>,
-    /// Told when a phase is over.
+    /// Told when a phase is over, or when a fixed rate has been caught up with.
     done: Arc<Notify>,
 }
 
@@ -59,6 +59,8 @@ struct State {
     serial: u64,
     rng: fastrand::Rng,
     last_heard: Instant,
+    /// Whether an operation is due and has no slot. The main task then sleeps without a deadline.
+    behind: bool,
     failed: bool,
     tally: Tally,
 }
@@ -100,6 +102,7 @@ impl Lane {
             serial: u64::from(number) << 32,
             rng: fastrand::Rng::new(),
             last_heard: Instant::now(),
+            behind: false,
             failed: false,
             tally: Tally::new(),
         };
@@ -145,7 +148,7 @@ impl Lane {
     pub fn end_warmup(&self) {
         let tally = &mut self.state.lock().tally;
         tally.latencies.clear();
-        tally.last_success = None;
+        (tally.last_success, tally.not_started) = (None, 0);
     }
 
     pub fn tally(&self) -> Tally {
@@ -161,12 +164,24 @@ impl Lane {
                         .map(|it| Duration::from_secs_f64(it * state.started as f64));
                     let due = offset.map_or(now, |offset| schedule.start + offset);
                     if state.started == schedule.count
-                        || schedule.until.is_some_and(|end| due.max(now) >= end)
+                        || schedule.until.is_some_and(|end| due >= end)
                     {
                         break;
+                    } else if let Some(end) =
+                        schedule.until.filter(|end| now >= *end + (*end - schedule.start))
+                    {
+                        // What was due has had as long again as the run.
+                        state.tally.not_started = ((end - due).as_secs_f64()
+                            / schedule.interval.unwrap_or(f64::MAX))
+                        .ceil() as u64;
+                        break;
                     } else if due > now {
+                        if std::mem::take(&mut state.behind) {
+                            self.done.notify_one();
+                        }
                         return Some(due);
                     }
+                    state.behind |= state.idle.is_empty();
                     let reads = self.workload.op == Operation::Read
                         || self.workload.op == Operation::Mixed && state.rng.bool();
                     (state.idle.pop()?, if reads { Step::Read } else { Step::Write }, due)

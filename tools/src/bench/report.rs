@@ -29,6 +29,8 @@ pub struct Report {
     verified: bool,
     /// Only those that were answered and succeeded, here and in every figure below.
     ops: u64,
+    #[serde(default)]
+    not_started: u64,
     pub errors: u64,
     pub first_error: Option<String>,
     seconds: f64,
@@ -89,6 +91,7 @@ impl Report {
             warmup_seconds: workload.warmup.as_secs_f64(),
             verified: workload.verify,
             ops,
+            not_started: tally.not_started,
             errors: tally.errors,
             first_error: tally.first_error,
             seconds,
@@ -125,6 +128,13 @@ impl fmt::Display for Report {
         writeln!(f, "target      {addr} over {transport}, {mode} mode")?;
         writeln!(f, "workload    {}", self.workload())?;
         writeln!(f, "operations  {ops} in {seconds:.2} s, {errors} errors")?;
+        if self.not_started > 0 {
+            writeln!(
+                f,
+                "overload    {} more were due and never started: lower --rate",
+                self.not_started
+            )?;
+        }
         if *ops == 0 {
             return Ok(());
         }

@@ -9,6 +9,8 @@ pub struct Tally {
     /// The latency of each measured operation that succeeded, in nanoseconds, to within 1%.
     pub latencies: Histogram<u64>,
     pub last_success: Option<Instant>,
+    /// Operations that were due at a fixed rate, and never had their turn.
+    pub not_started: u64,
     pub errors: u64,
     pub first_error: Option<String>,
 }
@@ -16,7 +18,7 @@ pub struct Tally {
 impl Tally {
     pub fn new() -> Self {
         let latencies = Histogram::new(2).expect("a valid precision");
-        Self { latencies, last_success: None, errors: 0, first_error: None }
+        Self { latencies, last_success: None, not_started: 0, errors: 0, first_error: None }
     }
 
     pub fn succeed(&mut self, latency: Duration, now: Instant) {
@@ -35,6 +37,7 @@ impl Tally {
         Self {
             latencies: self.latencies,
             last_success: self.last_success.max(other.last_success),
+            not_started: self.not_started + other.not_started,
             errors: self.errors + other.errors,
             first_error: self.first_error.or(other.first_error),
         }

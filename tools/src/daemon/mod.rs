@@ -116,9 +116,10 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     // Declared first, so that it is joined after the messengers have closed its inbox.
     let _op_thread;
     let network = Network::new(&config)?;
-    if let Some(addr) = args.prometheus_addr {
-        tokio::spawn(prometheus::listen(addr, network.clone()).await?);
-    }
+    let _metrics = match args.prometheus_addr {
+        Some(addr) => Some(prometheus::start(addr, network.clone()).await?),
+        None => None,
+    };
     let handler: Arc<dyn Handler> = match args.dispatch {
         Dispatch::Inline => service.clone(),
         Dispatch::Queued => {
@@ -154,7 +155,7 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         admin.on_log_level(set_log_level);
     }
     osd.monitor().into_iter().for_each(|it| _ = monitor.set(it.clone()));
-    peers.into_iter().for_each(|(id, addr)| _ = osd.add_peer(id, addr));
+    peers.into_iter().try_for_each(|(id, addr)| osd.add_peer(id, addr).map(drop))?;
 
     // Whoever started us may have gone, which is no reason to stop serving.
     let _ = writeln!(std::io::stdout(), "ready {}", osd.addrs().public);

@@ -6,22 +6,24 @@ use std::time::Duration;
 
 use anyhow::Context;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
-use osd_net::Network;
+use osd_net::{Network, Thread};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 
 const EXPORT_INTERVAL: Duration = Duration::from_secs(1);
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 const MOST_CLIENTS: usize = 32;
 const LONGEST_REQUEST: u64 = 16 << 10;
 
-/// Listens, and gives the work of serving.
-pub async fn listen(
-    addr: SocketAddr,
-    network: Network,
-) -> anyhow::Result<impl Future<Output = ()>> {
-    let listener = TcpListener::bind(addr).await;
+/// The `prometheus` thread, which stops when this is dropped.
+pub struct Endpoint {
+    _stop: oneshot::Sender<()>,
+    _thread: Thread,
+}
+
+pub async fn start(addr: SocketAddr, network: Network) -> anyhow::Result<Endpoint> {
+    let listener = TcpListener::bind(addr).await.and_then(TcpListener::into_std);
     let listener = listener
         .with_context(|| format!("cannot listen on {addr}: choose another --prometheus-addr"))?;
     tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
@@ -33,7 +35,18 @@ pub async fn listen(
         .set_buckets(&powers(1..11, 1).map(|it| it - 1.0).collect::<Vec<_>>())?
         .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &seconds)?
         .install_recorder()?;
-    Ok(serve(listener, network, recorder))
+    let (stop, stopped) = oneshot::channel();
+    let thread = osd_net::spawn_thread("prometheus", move || {
+        let work = async {
+            tokio::spawn(serve(TcpListener::from_std(listener)?, network, recorder));
+            stopped.await.or(Ok(()))
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        runtime
+            .and_then(|it| it.block_on(work))
+            .unwrap_or_else(|error| tracing::warn!("no metrics are served: {error}"));
+    })?;
+    Ok(Endpoint { _stop: stop, _thread: thread })
 }
 
 async fn serve(listener: TcpListener, network: Network, recorder: PrometheusHandle) {

@@ -1,14 +1,15 @@
 //! `--replicas`: the worked example of an OSD's traffic with its peers.
 //!
 //! One task takes the clients' requests in turn. So each replica gets the writes in the order in
-//! which they were done here, and a lossless session keeps that order through link faults.
+//! which they were done here, and a lossless session keeps that order through link faults. Nothing
+//! orders two daemons' writes: an object must have one daemon that its clients write to.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
 use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply};
-use osd_net::{Connection, Event, Handler, Inbox, Message, OsdNetwork, Received};
+use osd_net::{Connection, Event, Handler, Inbox, Message, OsdNetwork, Peer, Priority, Received};
 use tokio::sync::oneshot;
 
 use super::service::{Service, read_request, respond};
@@ -29,6 +30,8 @@ impl Replicator<'_> {
         let mut tid = 0;
         while let Some(received) = requests.recv().await {
             tid += 1;
+            // An inbox that is never empty would starve the tasks that wait for acks.
+            tokio::task::coop::consume_budget().await;
             match received {
                 Received::Message(client, message) => self.take(client, message, tid).await,
                 Received::Event(client, event) => self.service.event(&client, event),
@@ -48,11 +51,13 @@ impl Replicator<'_> {
             return respond(&client, &request, reply);
         }
 
-        let mut acks = Vec::new();
+        // One priority for all, or a copy could overtake an earlier one.
+        let (copy, mut acks) =
+            (message.clone().with_tid(tid).with_priority(Priority::DEFAULT), Vec::new());
         for replica in replicas {
             acks.push(tokio::spawn(self.acks.clone().expect(&replica, tid)));
             // It waits while the replica is behind. If it fails, so does the ack.
-            if replica.send(message.clone().with_tid(tid)).await.is_err() {
+            if replica.send(copy.clone()).await.is_err() {
                 replica.mark_down();
             }
         }
@@ -72,8 +77,9 @@ impl Replicator<'_> {
     fn replicas(&self) -> Option<Vec<Connection>> {
         let mut peers = self.osd.peers();
         peers.sort_by_key(|peer| peer.id().wrapping_sub(self.id));
-        // The session first: if the peer is up after that, its going down will end this session.
-        let session = |peer: &osd_net::Peer| peer.connection().filter(|_| peer.is_up());
+        // Asked twice: only if it is still up will its going down end the session that we hold.
+        let session =
+            |peer: &Peer| peer.is_up().then(|| peer.connection())?.filter(|_| peer.is_up());
         peers.get(..self.copies)?.iter().map(session).collect()
     }
 }

@@ -47,7 +47,7 @@ fn a_silent_peer_is_down_after_the_grace_and_within_one_more_interval() {
     for seed in 0..100 {
         let mut trial = Trial::new(seed);
         assert_eq!(trial.run(499, |_, _| false), []);
-        assert_eq!(trial.run(102, |_, _| false), [silent(Networks::Both)]);
+        assert_eq!(trial.run(112, |_, _| false), [silent(Networks::Both)]);
         assert_eq!(trial.run(5000, |_, _| false), []);
         assert_eq!(trial.run(101, |_, _| true), [PeerEvent::Up]);
     }
