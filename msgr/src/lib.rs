@@ -12,6 +12,7 @@
 
 mod api;
 pub mod auth;
+mod batch;
 pub mod driver;
 pub mod engine;
 mod fair_queue;

@@ -168,6 +168,7 @@ impl MessengerBuilder<'_> {
     pub(crate) fn for_heartbeats(mut self) -> Self {
         (self.settings.moves_to_fabric, self.settings.require_fabric) = (false, false);
         (self.settings.max_message_bytes, self.settings.send_queue_bytes) = (1 << 20, 64 << 10);
+        self.settings.spins = false;
         self.default_policy(Policy::stateless_server())
     }
 

@@ -1,10 +1,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Wake;
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 
 use super::{Connection, Event, Handler, Message};
+use crate::batch;
 use crate::fair_queue::FairQueue;
 
 /// What an [`Inbox`] yields.
@@ -41,7 +43,7 @@ impl Inbox {
                 if next.is_some() || queue.closed {
                     return next;
                 }
-                queue.tasks_wait = true;
+                queue.has_sleepers = true;
             }
             filled.await;
         }
@@ -56,6 +58,7 @@ impl Inbox {
             if next.is_some() || queue.closed {
                 return next;
             }
+            queue.has_sleepers = true;
             shared.threads.wait(&mut queue);
         }
     }
@@ -74,18 +77,24 @@ struct Shared {
 }
 
 impl Shared {
-    fn push(&self, received: Received) {
+    fn push(self: &Arc<Self>, received: Received) {
         let mut queue = self.queue.lock();
         if queue.closed {
             return;
         }
         queue.push(received);
-        let tasks_wait = std::mem::take(&mut queue.tasks_wait);
+        let has_sleepers = std::mem::take(&mut queue.has_sleepers);
         drop(queue);
-        if tasks_wait {
-            self.tasks.notify_waiters();
+        if has_sleepers {
+            batch::wake(self.clone().into());
         }
-        self.threads.notify_one();
+    }
+}
+
+impl Wake for Shared {
+    fn wake(self: Arc<Self>) {
+        self.tasks.notify_waiters();
+        self.threads.notify_all();
     }
 }
 
@@ -104,8 +113,7 @@ impl Handler for Feeder {
 impl Drop for Feeder {
     fn drop(&mut self) {
         self.0.queue.lock().closed = true;
-        self.0.tasks.notify_waiters();
-        self.0.threads.notify_all();
+        self.0.clone().wake();
     }
 }
 
@@ -127,7 +135,7 @@ struct Queue {
     final_events: VecDeque<Numbered>,
     resets: VecDeque<u64>,
     next_serial: u64,
-    tasks_wait: bool,
+    has_sleepers: bool,
     closed: bool,
 }
 

@@ -59,6 +59,10 @@ impl Payload {
         if count == 0 {
             return Payload::new();
         }
+        if count < self.first.len() {
+            self.len -= count;
+            return self.first.split_to(count).into();
+        }
         let whole = std::mem::take(self);
         if count >= whole.len {
             return whole;

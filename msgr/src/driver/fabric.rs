@@ -67,6 +67,21 @@ pub trait Channel: Send {
 
     /// The memory that it can send from without a copy.
     fn pool(&self) -> Option<Arc<dyn Pool>>;
+
+    /// Where its news comes in.
+    fn watchpost(&self) -> Arc<dyn Watchpost>;
+}
+
+/// A place where a worker that spins can look for a fabric's news itself.
+pub trait Watchpost: Send + Sync {
+    /// The calling worker will look often from now on.
+    fn arrive(&self);
+
+    /// Wakes the channels that have news. Says whether any had.
+    fn look(&self) -> bool;
+
+    /// It will look no more.
+    fn leave(&self);
 }
 
 /// Memory that a fabric's device can reach.

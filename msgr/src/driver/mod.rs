@@ -11,13 +11,14 @@ mod opening;
 mod pipe;
 mod read_buffer;
 mod socket;
+mod spin;
 mod stack;
 mod task;
 mod upgrade;
 mod workers;
 
 pub use datagrams::{DatagramEndpoint, DatagramFabric, Outlet};
-pub use fabric::{Block, Channel, Dialect, Endpoint, Fabric, Pool};
+pub use fabric::{Block, Channel, Dialect, Endpoint, Fabric, Pool, Watchpost};
 pub use inspection::Inspection;
 pub use read_buffer::ReadBuffer;
 pub use stack::{Parts, PosixStack, Stack};

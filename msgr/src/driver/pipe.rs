@@ -9,7 +9,7 @@ use bytes::Bytes;
 use tokio::net::TcpStream;
 
 use super::socket::Socket;
-use super::{Channel, Pool};
+use super::{Channel, Pool, Watchpost};
 use crate::Error;
 use crate::wire::Outgoing;
 
@@ -61,6 +61,10 @@ impl Pipe {
 
     pub fn pool(&self) -> Option<Arc<dyn Pool>> {
         self.moved.as_ref()?.channel.pool()
+    }
+
+    pub fn watchpost(&self) -> Option<Arc<dyn Watchpost>> {
+        Some(self.moved.as_ref()?.channel.watchpost())
     }
 
     pub fn move_reads(&mut self) {

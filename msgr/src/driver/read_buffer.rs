@@ -1,23 +1,11 @@
-//! The buffers that transports read into. They belong to the worker, so an idle connection has
-//! none, and the payloads that the handler gets are slices of them.
+//! How a transport reads into its worker's chunks. An idle connection holds none.
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::task::Poll;
 
 use bytes::{Bytes, BytesMut};
 
 use crate::Error;
-
-/// Small enough to be checksummed from the cache that the read has just filled.
-const CHUNK: usize = 256 << 10;
-
-/// A worker waits for at most this many chunks to come back from the embedder.
-const POOLED_CHUNKS: usize = 128;
-
-thread_local! {
-    static POOL: RefCell<Pool> = RefCell::default();
-}
+use crate::wire::chunks::{self, has_room};
 
 /// One transport's use of its worker's buffers.
 #[derive(Default)]
@@ -28,7 +16,7 @@ pub struct ReadBuffer {
 
 impl ReadBuffer {
     /// The spare capacity that `read` can count on.
-    pub const MIN_ROOM: usize = 32 << 10;
+    pub const MIN_ROOM: usize = chunks::MIN_ROOM;
 
     /// Whether it holds bytes that it has not given yet.
     pub fn is_filling(&self) -> bool {
@@ -42,7 +30,7 @@ impl ReadBuffer {
         wanted: usize,
         mut read: impl FnMut(&mut BytesMut) -> Poll<Result<(), Error>>,
     ) -> Poll<Result<Bytes, Error>> {
-        let mut chunk = self.filling.take().unwrap_or_else(|| POOL.with_borrow_mut(Pool::take));
+        let mut chunk = self.filling.take().unwrap_or_else(chunks::take);
         let outcome = loop {
             let outcome = read(&mut chunk);
             let wants_more = wanted >= Self::MIN_ROOM && chunk.len() < wanted;
@@ -55,42 +43,15 @@ impl ReadBuffer {
                 outcome => break outcome.map_ok(|()| chunk.split().freeze()),
             }
         };
-        chunk.clear();
-        POOL.with_borrow_mut(|pool| pool.give_back(chunk));
+        chunks::give_back(chunk);
         outcome
-    }
-}
-
-fn has_room(chunk: &BytesMut) -> bool {
-    chunk.capacity() - chunk.len() >= ReadBuffer::MIN_ROOM
-}
-
-/// The unread ends of chunks, latest last. A chunk is whole again once its slices are dropped.
-#[derive(Default)]
-struct Pool(VecDeque<BytesMut>);
-
-impl Pool {
-    fn take(&mut self) -> BytesMut {
-        let latest = self.0.len().wrapping_sub(1);
-        let usable = if self.0.back_mut().is_some_and(|it| it.try_reclaim(CHUNK) || has_room(it)) {
-            Some(latest)
-        } else {
-            self.0.iter_mut().position(|chunk| chunk.try_reclaim(CHUNK))
-        };
-        usable.and_then(|at| self.0.remove(at)).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
-    }
-
-    fn give_back(&mut self, chunk: BytesMut) {
-        if self.0.len() == POOLED_CHUNKS {
-            self.0.pop_front();
-        }
-        self.0.push_back(chunk);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::chunks::CHUNK;
 
     fn read(buffer: &mut ReadBuffer, len: usize) -> Bytes {
         let append = |chunk: &mut BytesMut| {

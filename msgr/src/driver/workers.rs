@@ -67,6 +67,7 @@ fn start_one(cpu: Option<usize>, counts: bool) -> io::Result<(Worker, Running)> 
             Ok(runtime) => {
                 let _ =
                     report.send(Ok(Worker { runtime: runtime.handle().clone(), sessions, view }));
+                runtime.spawn(super::spin::run());
                 let _ = runtime.block_on(stopped);
             }
             Err(error) => _ = report.send(Err(error)),

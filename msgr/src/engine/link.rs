@@ -124,9 +124,7 @@ impl Link {
         read.truncate(read.len().saturating_sub(self.reader.unread()));
         (self.mode, self.secret) = (mode, LinkSecret::new(proof));
         if mode == Mode::Secure {
-            let [to_dialer, from_dialer] = Cipher::pair(proof.map_or(&[], |it| &it.secret))?;
-            let (incoming, outgoing) =
-                if dialled { (to_dialer, from_dialer) } else { (from_dialer, to_dialer) };
+            let [incoming, outgoing] = Cipher::pair(proof.map_or(&[], |it| &it.secret), dialled)?;
             self.reader.secure(incoming);
             self.writer.cipher = Some(Box::new(outgoing));
         }

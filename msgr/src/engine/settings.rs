@@ -25,6 +25,7 @@ pub struct Settings {
     pub send_queue_bytes: u64,
     pub listen_backlog: u64,
 
+    pub spins: bool,
     pub auth: Auth,
     pub compression: Vec<Algorithm>,
     pub compress_from_bytes: u64,
@@ -61,6 +62,7 @@ impl Default for Settings {
             send_queue_bytes: 64 << 20,
             listen_backlog: 4096,
 
+            spins: true,
             auth: Auth::default(),
             compression: Vec::new(),
             compress_from_bytes: 1 << 10,

@@ -220,7 +220,8 @@ impl Traffic {
         if keepalive_due {
             self.keepalive_due = now + keepalive_interval(settings);
         }
-        if writer.out.len() >= WRITE_AHEAD {
+        // Sealed frames lie in the worker's chunks. Added one by one, each could hold a whole chunk.
+        if writer.out.len() >= if writer.cipher.is_some() { 1 } else { WRITE_AHEAD } {
             return;
         }
         if keepalive_due {

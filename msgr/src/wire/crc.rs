@@ -4,7 +4,29 @@ use crc_fast::{CrcAlgorithm, Digest};
 pub const SEGMENT_SEED: u32 = !0;
 
 /// CRC-32C as Ceph uses it: the raw register, with no final inversion.
+#[inline]
 pub fn crc32c(seed: u32, bytes: &[u8]) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    if bytes.len() <= 256 && is_x86_feature_detected!("sse4.2") {
+        // Four of a frame's five checksums are short, and each takes 28 ns the other way.
+        #[allow(unsafe_code)]
+        // SAFETY: this processor has the instructions.
+        return unsafe { by_words(seed, bytes) };
+    }
+    by_vectors(seed, bytes)
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "sse4.2")]
+fn by_words(seed: u32, bytes: &[u8]) -> u32 {
+    use std::arch::x86_64::{_mm_crc32_u8, _mm_crc32_u64};
+    let (words, rest) = bytes.as_chunks();
+    let crc =
+        words.iter().fold(seed.into(), |crc, word| _mm_crc32_u64(crc, u64::from_le_bytes(*word)));
+    rest.iter().fold(crc as u32, |crc, byte| _mm_crc32_u8(crc, *byte))
+}
+
+fn by_vectors(seed: u32, bytes: &[u8]) -> u32 {
     let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, seed.into());
     digest.update(bytes);
     digest.get_state() as u32

@@ -1,11 +1,14 @@
 //! Ceph's encodings and msgr2's frames.
 
 pub mod banner;
+pub(crate) mod chunks;
 pub mod codec;
 pub mod compression;
 pub mod control;
 mod crc;
 pub mod frame;
+#[allow(unsafe_code)]
+mod gcm;
 mod input;
 pub(crate) mod message;
 mod outgoing;

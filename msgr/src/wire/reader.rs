@@ -84,7 +84,7 @@ impl FrameReader {
         match &self.current {
             Some(current) if current.step == Step::Data => (current.preamble.lengths[3] as usize)
                 .saturating_sub(current.frame.data.len() + self.input.len()),
-            _ => 0,
+            _ => self.secure.as_ref().map_or(0, |it| it.missing().saturating_sub(self.input.len())),
         }
     }
 

@@ -190,6 +190,7 @@ impl Config {
             },
             compress_from_bytes: options.ms_osd_compress_min_size.0,
             compress_secure: options.ms_compress_secure,
+            spins: options.ms_async_spin,
             moves_to_fabric: true,
             require_fabric: options.ms_async_rdma_required,
             max_dialect_handshakes: options.ms_async_rdma_ceph_handshakes.0,

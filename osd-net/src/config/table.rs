@@ -116,6 +116,8 @@ options! {
     /// The CPUs that the workers are pinned to, in turn.
     ms_async_affinity_cores: Vec<usize> = "";
 
+    /// After a small message, a worker looks for the next for four times as long as that took.
+    ms_async_spin: bool = "true";
     /// The deadline for dialling and the handshake.
     ms_connection_ready_timeout: Duration = "10";
     /// The deadline for finishing a frame. Each 64 KiB of it that arrives adds a second.

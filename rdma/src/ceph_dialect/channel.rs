@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use bytes::{Bytes, BytesMut};
 use osd_net_msgr::Error;
-use osd_net_msgr::driver::{Channel, Pool, ReadBuffer};
+use osd_net_msgr::driver::{Channel, Pool, ReadBuffer, Watchpost};
 use osd_net_msgr::wire::Outgoing;
 
 use crate::channel::{Conduit, Holdings};
@@ -87,6 +87,10 @@ impl Channel for PlainChannel {
             self.conduit.ring()?;
         }
         if self.finished { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+
+    fn watchpost(&self) -> Arc<dyn Watchpost> {
+        self.conduit.device.clone()
     }
 
     fn pool(&self) -> Option<Arc<dyn Pool>> {

@@ -14,7 +14,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use osd_net_msgr::Error;
-use osd_net_msgr::driver::{Channel, Pool};
+use osd_net_msgr::driver::{Channel, Pool, Watchpost};
 use osd_net_msgr::wire::Outgoing;
 
 pub(crate) use self::conduit::{Conduit, Holdings, Needs};
@@ -162,6 +162,10 @@ impl Channel for CreditChannel {
         }
         let _ = self.poll_write(cx, &mut Outgoing::default())?;
         if self.credits.is_end_due() { Poll::Pending } else { Poll::Ready(Ok(())) }
+    }
+
+    fn watchpost(&self) -> Arc<dyn Watchpost> {
+        self.conduit.device.clone()
     }
 
     fn pool(&self) -> Option<Arc<dyn Pool>> {

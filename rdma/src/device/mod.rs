@@ -3,6 +3,7 @@
 mod inlet;
 mod lender;
 mod stats;
+mod watch;
 
 use std::io;
 use std::sync::Arc;
@@ -16,9 +17,10 @@ pub(crate) use self::inlet::{Inlet, News};
 pub(crate) use self::lender::{BASE_SLOTS, Lease, Lender};
 use self::stats::Stats;
 pub use self::stats::{DeviceStatus, Stat};
+use self::watch::{Scratch, Watch};
 use crate::Settings;
 use crate::memory::{Arena, Region};
-use crate::verbs::{Completion, Done, Event, Nic, Receives, Sizes, Verbs};
+use crate::verbs::{Done, Event, Nic, Receives, Sizes, Verbs};
 
 /// The size of a receive buffer, and so the most that one SEND carries.
 pub(crate) const SLOT_LEN: usize = 16 << 10;
@@ -56,6 +58,7 @@ pub(crate) struct Device {
     pub stats: Stats,
     pub inlets: DashMap<u32, Arc<Inlet>>,
     receives: Arc<Receives>,
+    watch: Watch,
     lost: AtomicBool,
 }
 
@@ -130,13 +133,13 @@ impl Device {
             piece_len,
             stats: Stats::default(),
             inlets: DashMap::new(),
+            watch: Watch::default(),
             lost: AtomicBool::new(false),
         })
     }
 
-    /// Hands a batch of completions to their queue pairs. Says whether there were any.
-    pub fn poll(&self, scratch: &mut Vec<Completion>, to_wake: &mut Vec<Waker>) -> bool {
-        let batch = match self.receives.poll(scratch, POLL_BATCH) {
+    fn hand_over(&self, Scratch { completions, to_wake }: &mut Scratch) -> bool {
+        let batch = match self.receives.poll(completions, POLL_BATCH) {
             Ok(batch) if batch.len() == 0 => return false,
             Ok(batch) => batch,
             Err(error) => {

@@ -4,19 +4,20 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use osd_net_msgr::perf::activity::{self, Doing};
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 
 use super::Setup;
-use crate::device::{Device, Stat};
-use crate::verbs::Completion;
+use crate::device::Device;
 
 /// A poller that never sleeps looks for asynchronous events once in so many rounds.
 const ROUNDS_BETWEEN_EVENTS: u32 = 1024;
+
+/// A worker that looks at a device may get stuck in a handler, so the sleep then has an end.
+const BACKSTOP: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// The devices of one polling thread, and the way to get its attention.
 pub(super) struct Roster {
@@ -68,20 +69,12 @@ pub(super) struct Poller {
     roster: Arc<Roster>,
     setup: Setup,
     spin: Duration,
-    devices: Vec<Polled>,
-    scratch: Vec<Completion>,
-    to_wake: Vec<Waker>,
-}
-
-struct Polled {
-    device: Arc<Device>,
-    /// Whether a notice is asked for and has not come. Arming can be a system call.
-    armed: bool,
+    devices: Vec<Arc<Device>>,
 }
 
 impl Poller {
     pub fn new(roster: Arc<Roster>, setup: Setup, spin: Duration) -> Self {
-        Self { roster, setup, spin, devices: Vec::new(), scratch: Vec::new(), to_wake: Vec::new() }
+        Self { roster, setup, spin, devices: Vec::new() }
     }
 
     pub fn run(mut self) {
@@ -91,12 +84,11 @@ impl Poller {
                 if self.roster.stopped.load(Ordering::SeqCst) {
                     return;
                 }
-                let devices = self.roster.devices().into_iter();
-                self.devices = devices.map(|device| Polled { device, armed: false }).collect();
+                self.devices = self.roster.devices();
             }
             if round == 0 {
                 activity::begin(Doing::Polling, Instant::now());
-                self.devices.iter().for_each(|polled| self.take_events(&polled.device));
+                self.devices.iter().for_each(|device| self.take_events(device));
             }
             if self.poll_all() {
                 idle_since = None;
@@ -104,10 +96,11 @@ impl Poller {
                 // The task that we have just woken may need this very CPU.
                 std::thread::yield_now();
             } else {
-                self.arm();
+                let all_armed =
+                    self.devices.iter().filter(|device| device.arm()).count() == self.devices.len();
                 // A completion that came just before the arming gives no notice.
                 if !self.poll_all() {
-                    self.sleep();
+                    self.sleep((!all_armed).then_some(&BACKSTOP));
                 }
                 idle_since = None;
             }
@@ -116,36 +109,25 @@ impl Poller {
 
     /// One batch from each device in turn, so that a flood on one can't starve another.
     fn poll_all(&mut self) -> bool {
-        self.devices.retain(|polled| !polled.device.is_lost());
-        let poll = |busy, it: &Polled| it.device.poll(&mut self.scratch, &mut self.to_wake) || busy;
-        self.devices.iter().fold(false, poll)
+        self.devices.retain(|device| !device.is_lost());
+        self.devices.iter().filter(|device| device.poll()).count() > 0
     }
 
-    fn arm(&mut self) {
-        for polled in self.devices.iter_mut().filter(|polled| !polled.armed) {
-            polled.armed = true;
-            if let Err(error) = polled.device.nic.arm() {
-                polled.device.lose(&format!("its completion queue cannot be armed: {error}"));
-            }
-        }
-    }
-
-    fn sleep(&mut self) {
-        let of_devices = self.devices.iter().flat_map(|polled| polled.device.nic.descriptors());
+    fn sleep(&self, timeout: Option<&Timespec>) {
+        let of_devices = self.devices.iter().flat_map(|device| device.nic.descriptors());
         let descriptors = std::iter::once(self.roster.bell.as_fd()).chain(of_devices);
         let mut watched: smallvec::SmallVec<[_; 9]> =
             descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         activity::begin(Doing::Idle, Instant::now());
         // After a signal or any other failure, the next round does no harm.
-        let _ = rustix::event::poll(&mut watched, None);
+        let _ = rustix::event::poll(&mut watched, timeout);
         activity::begin(Doing::Polling, Instant::now());
         let ready: smallvec::SmallVec<[_; 9]> =
             watched.into_iter().map(|it| it.revents()).collect();
         if !ready[0].is_empty() {
             let _ = rustix::io::read(&self.roster.bell, &mut [0; 8]);
         }
-        for (at, ready) in ready[1..].chunks_exact(2).enumerate() {
-            let device = &self.devices[at].device;
+        for (device, ready) in self.devices.iter().zip(ready[1..].chunks_exact(2)) {
             if ready.iter().any(|it| it.intersects(PollFlags::HUP | PollFlags::ERR)) {
                 device.lose("it was removed");
             }
@@ -153,9 +135,7 @@ impl Poller {
                 self.take_events(device);
             }
             if !ready[0].is_empty() {
-                device.nic.take_notice();
-                device.stats.add(Stat::PollerWakeups, 1);
-                self.devices[at].armed = false;
+                device.take_notice();
             }
         }
     }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use osd_net::{Config, Connection, Message, Network, Priority};
 use osd_net_msgr::Workers;
+use osd_net_msgr::thread::pin_to;
 use osd_net_tests::daemon::{Daemon, command};
 use osd_net_tests::lab::Process;
 use osd_net_tests::raw::RawPeer;
@@ -13,7 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 
 use crate::echo::{Loop, message};
-use crate::{allocations, at_most, quantile, rounds};
+use crate::{allocations, at_most, medians, quantile, rounds};
 
 const LOOPBACK: &str = "127.0.0.1";
 
@@ -21,7 +22,7 @@ pub async fn run() {
     println!("Overheads, over TCP");
     counting().await;
     priority().await;
-    dumping();
+    std::thread::spawn(dumping).join().unwrap();
 }
 
 fn raise_file_limit() {
@@ -65,33 +66,36 @@ async fn counting() {
     );
 }
 
-/// An urgent message follows 15 of 4 MiB into the same connection's queue.
+/// A small message follows 15 of 4 MiB into the same connection's queue.
 async fn priority() {
+    const LARGE: u64 = 2;
+    const URGENT: u64 = 3;
     let rig = Rig::posix(LOOPBACK);
     let server = rig.osd(0).inline(|connection: &Connection, it: Message| {
         _ = connection.reply(message(0).with_tid(it.tid))
     });
-    let ((client, connection, _server), large) =
-        (rig.pair(rig.client(), server).await, message(4 << 20));
-    let mut medians = Vec::new();
-    for priority in [Priority::HIGH, Priority::DEFAULT] {
-        let mut times = Vec::new();
-        for _ in 0..rounds(5) * 10 {
-            (0..15).for_each(|_| connection.try_send(large.clone()).unwrap());
-            client.message().await;
-            let began = Instant::now();
-            connection.try_send(message(4096).with_priority(priority).with_tid(1)).unwrap();
-            for _ in 0..15 {
-                times.extend(
-                    (client.message().await.1.tid == 1)
-                        .then(|| began.elapsed().as_secs_f64() * 1e3),
-                );
-            }
+    let ((tell, answers), large) = (std::sync::mpsc::channel(), message(4 << 20));
+    // All on the client's worker, since this thread may have to wait for a CPU.
+    let client = rig.client().inline(move |connection: &Connection, answer: Message| {
+        if let Some(priority) = [Priority::HIGH, Priority::DEFAULT].get(answer.tid as usize) {
+            (0..14).for_each(|_| connection.try_send(large.clone().with_tid(LARGE)).unwrap());
+            connection.try_send(message(4096).with_priority(*priority).with_tid(URGENT)).unwrap();
         }
-        medians.push(quantile(times, 0.5));
-    }
+        let _ = tell.send((answer.tid, Instant::now()));
+    });
+    let (_client, connection, _server) = rig.pair(client, server).await;
+    let medians = medians(rounds(5) * 10, || {
+        [0, 1].map(|which| {
+            // The first answer starts the trial, with the second large message on the wire.
+            [which, LARGE]
+                .into_iter()
+                .for_each(|tid| connection.try_send(message(4 << 20).with_tid(tid)).unwrap());
+            let all: Vec<_> = answers.iter().take(17).collect();
+            (all.iter().find(|(tid, _)| *tid == URGENT).unwrap().1 - all[0].1).as_secs_f64() * 1e3
+        })
+    });
     let what = format!(
-        "4 KiB behind 14 of 4 MiB: {:.2} ms at high priority against {:.2} ms",
+        "4 KiB behind 15 of 4 MiB: {:.2} ms at high priority against {:.2} ms",
         medians[0], medians[1]
     );
     at_most(&what, medians[0] / medians[1], 0.5);
@@ -100,7 +104,9 @@ async fn priority() {
 /// The daemon's own histogram of turns shows whether a dump has held its one worker.
 fn dumping() {
     raise_file_limit();
-    let daemon = Daemon::start("--ms-async-op-threads 1");
+    // The worker has CPU 0, and all else CPU 1, so that only a lock could hold it up.
+    pin_to(1).unwrap();
+    let daemon = Daemon::start("--ms-async-op-threads 1 --ms-async-affinity-cores 0");
     let _idle: Vec<_> = (0..10_000).map(|_| RawPeer::client(daemon.addr)).collect();
 
     let load = format!("--addr {} --rate 5000 --seconds 600", daemon.addr);

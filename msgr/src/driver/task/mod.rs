@@ -20,6 +20,8 @@ use super::admission::Admission;
 use super::hub::Hub;
 use super::mailbox::Mail;
 use super::pipe::Detached;
+use super::spin;
+use crate::batch::Batch;
 use crate::engine::{Action, Session, Verdict};
 use crate::perf::activity::{self, Doing};
 use crate::perf::{self, Spread, Way};
@@ -28,6 +30,8 @@ use crate::{Connection, Error, Event, Handler};
 
 /// The turns, each of one read and one write, that a session takes before its neighbours do.
 const TURNS_IN_A_ROW: usize = 8;
+/// Or fewer, once it has moved this much. Only then does the runtime see what has arrived for it.
+const BYTES_IN_A_ROW: usize = 1 << 20;
 
 const LINGER_TIMEOUT: Error =
     Error::TimedOut { during: "waiting for the peer to close", option: "ms_close_timeout" };
@@ -102,21 +106,32 @@ impl SessionTask {
     }
 
     fn poll_turns(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Flow> {
-        for _ in 0..TURNS_IN_A_ROW {
-            match self.turn(cx) {
+        let (began, moved) = (Instant::now(), self.voice.moved.get());
+        for turn in 0..TURNS_IN_A_ROW {
+            match self.turn(cx, if turn == 0 { began } else { Instant::now() }) {
                 Break(ending) => return Poll::Ready(Break(ending)),
+                Continue(true) if self.voice.moved.get() - moved > BYTES_IN_A_ROW => break,
                 Continue(true) => {}
                 Continue(false) if self.is_due(cx, timer.as_mut()) => {}
-                Continue(false) if self.voice.mailbox().sleep(cx.waker()) => return Poll::Pending,
+                Continue(false) if self.voice.mailbox().sleep(cx.waker()) => {
+                    self.offer_spin(began);
+                    return Poll::Pending;
+                }
                 Continue(false) => {}
             }
         }
         Poll::Ready(Continue(()))
     }
 
+    fn offer_spin(&mut self, began: Instant) {
+        let moved = self.voice.moved.take();
+        if moved > 0 && self.voice.hub.local.settings.spins {
+            spin::after_work(began, moved, || self.stream.used_pipe()?.watchpost());
+        }
+    }
+
     /// Says whether another turn may find more to do.
-    fn turn(&mut self, cx: &mut Context<'_>) -> Flow<bool> {
-        let now = Instant::now();
+    fn turn(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
         activity::begin(Doing::Connection, now);
         activity::serve(Doing::Connection, self.voice.mailbox().id);
         self.open_mail(now)?;
@@ -171,7 +186,7 @@ impl SessionTask {
 
     /// Does all that the session calls for.
     fn act(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
-        let mut delivered = 0;
+        let (mut delivered, _batch) = (0, Batch::open());
         loop {
             if !self.session.awaits_admission() {
                 self.admission.withdraw();

@@ -9,7 +9,7 @@ use crate::driver::opening::{self, Dialled};
 use crate::driver::pipe::{Detached, Pipe};
 use crate::driver::upgrade::{Outcome, Upgrader};
 use crate::engine::{Need, Session};
-use crate::perf::{self, Stat};
+use crate::perf::Stat;
 use crate::wire::upgrade::Upgrade;
 use crate::{Counter, Error, Transport};
 
@@ -94,7 +94,7 @@ impl Stream {
         let Poll::Ready(read) = pipe.poll_read(cx, link.data_wanted()) else { return false };
         match read.and_then(|bytes| inject_failure(voice).map(|()| bytes)) {
             Ok(bytes) => {
-                perf::add(Stat::RecvBytes, bytes.len());
+                voice.count_bytes(Stat::RecvBytes, bytes.len());
                 link.feed(bytes);
             }
             Err(error) => self.fail(error, session, now),
@@ -114,7 +114,7 @@ impl Stream {
         let before = link.output().len();
         let written = pipe.poll_write(cx, link.output());
         let progress = link.output().len() < before;
-        perf::add(Stat::SendBytes, before - link.output().len());
+        voice.count_bytes(Stat::SendBytes, before - link.output().len());
         let outcome = match written {
             Poll::Ready(Err(error)) => Err(error),
             _ if progress => inject_failure(voice),

@@ -12,7 +12,7 @@ use crate::driver::mailbox::{Mailbox, Phase};
 use crate::driver::upgrade::Outcome;
 use crate::engine::{Ends, Peer};
 use crate::perf::activity::{self, Doing};
-use crate::perf::{self, Spread, Way};
+use crate::perf::{self, Spread, Stat, Way};
 use crate::{Connection, Counter, Error, Event, Handler, Message, Transport};
 
 /// Two looks at the clock would cost more than all the counting. A prime fits no workload's rhythm.
@@ -22,17 +22,24 @@ pub(super) struct Voice {
     pub hub: Arc<Hub>,
     connection: Connection,
     handler: Arc<dyn Handler>,
+    /// The bytes read and written since the task last woke.
+    pub moved: Cell<usize>,
     /// The kind of the latest fault since the last link.
     latest_fault: Cell<Option<Discriminant<Error>>>,
 }
 
 impl Voice {
     pub fn new(hub: Arc<Hub>, connection: Connection, handler: Arc<dyn Handler>) -> Self {
-        Self { hub, connection, handler, latest_fault: Cell::new(None) }
+        Self { hub, connection, handler, moved: Cell::new(0), latest_fault: Cell::new(None) }
     }
 
     pub fn mailbox(&self) -> &Mailbox {
         &self.connection.0
+    }
+
+    pub fn count_bytes(&self, stat: Stat, bytes: usize) {
+        perf::add(stat, bytes);
+        self.moved.set(self.moved.get() + bytes);
     }
 
     pub fn deliver(&self, message: Message) {

@@ -1,0 +1,156 @@
+//! AES-128-GCM over pieces, from one buffer into another.
+//!
+//! `aws-lc-rs` seals only a whole buffer, so each side would first copy a payload together. This
+//! calls the same library's streaming functions instead: at 4 MiB, secure mode then reaches about
+//! 0.7 of crc mode's rate, against 0.47.
+
+use std::ptr::{NonNull, null, null_mut};
+
+use aws_lc_sys as ffi;
+use bytes::BytesMut;
+
+pub const TAG_LEN: usize = 16;
+
+/// One direction of a link. If any call fails, no block after it gets or passes a tag.
+pub struct Gcm {
+    context: NonNull<ffi::EVP_CIPHER_CTX>,
+    is_sound: bool,
+}
+
+// SAFETY: a context belongs to no thread, and `&mut self` guards every use.
+unsafe impl Send for Gcm {}
+
+impl Gcm {
+    pub fn new(key: &[u8; 16], encrypts: bool) -> Option<Self> {
+        aws_lc_rs::init();
+        // SAFETY: the context is checked for null, and the key has the cipher's length.
+        unsafe {
+            let gcm = Self { context: NonNull::new(ffi::EVP_CIPHER_CTX_new())?, is_sound: true };
+            let (context, cipher) = (gcm.context.as_ptr(), ffi::EVP_aes_128_gcm());
+            let made = ffi::EVP_CipherInit_ex(
+                context,
+                cipher,
+                null_mut(),
+                key.as_ptr(),
+                null(),
+                encrypts.into(),
+            );
+            (made == 1).then_some(gcm)
+        }
+    }
+
+    /// Begins a block.
+    pub fn begin(&mut self, nonce: &[u8; 12]) {
+        // SAFETY: the nonce has GCM's default length. Nulls and -1 keep the cipher, key and direction.
+        let done = unsafe {
+            ffi::EVP_CipherInit_ex(
+                self.context.as_ptr(),
+                null(),
+                null_mut(),
+                null(),
+                nonce.as_ptr(),
+                -1,
+            )
+        };
+        self.is_sound &= done == 1;
+    }
+
+    /// Appends the other form of `input`, which must be under 2 GiB.
+    pub fn update(&mut self, input: &[u8], out: &mut BytesMut) {
+        if input.is_empty() {
+            return;
+        }
+        out.reserve(input.len());
+        let (room, mut written) = (out.spare_capacity_mut().as_mut_ptr().cast(), 0);
+        // SAFETY: GCM writes as many bytes as it reads, and `out` has room for them. They count as
+        // part of it only if all were written.
+        unsafe {
+            let done = ffi::EVP_CipherUpdate(
+                self.context.as_ptr(),
+                room,
+                &mut written,
+                input.as_ptr(),
+                input.len() as i32,
+            );
+            self.is_sound &= done == 1 && written as usize == input.len();
+            if self.is_sound {
+                out.set_len(out.len() + input.len());
+            }
+        }
+    }
+
+    /// Ends a block that was encrypted.
+    pub fn tag(&mut self) -> Option<[u8; TAG_LEN]> {
+        let mut tag = [0; TAG_LEN];
+        (self.finish() && self.pass_tag(ffi::EVP_CTRL_GCM_GET_TAG, &mut tag)).then_some(tag)
+    }
+
+    /// Ends a block that was decrypted, and says whether it is what its sender made.
+    pub fn verify(&mut self, mut tag: [u8; TAG_LEN]) -> bool {
+        self.pass_tag(ffi::EVP_CTRL_GCM_SET_TAG, &mut tag) && self.finish()
+    }
+
+    fn finish(&mut self) -> bool {
+        // SAFETY: GCM holds no bytes back, and has a block's room even so.
+        let done =
+            unsafe { ffi::EVP_CipherFinal_ex(self.context.as_ptr(), [0; 16].as_mut_ptr(), &mut 0) };
+        self.is_sound &= done == 1;
+        self.is_sound
+    }
+
+    fn pass_tag(&mut self, command: i32, tag: &mut [u8; TAG_LEN]) -> bool {
+        // SAFETY: either command touches just the bytes that it is told of.
+        let done = unsafe {
+            ffi::EVP_CIPHER_CTX_ctrl(
+                self.context.as_ptr(),
+                command,
+                TAG_LEN as i32,
+                tag.as_mut_ptr().cast(),
+            )
+        };
+        self.is_sound &= done == 1;
+        self.is_sound
+    }
+}
+
+impl Drop for Gcm {
+    fn drop(&mut self) {
+        // SAFETY: this is the one owner. Freeing it wipes the key.
+        unsafe { ffi::EVP_CIPHER_CTX_free(self.context.as_ptr()) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+
+    use super::*;
+
+    #[test]
+    fn any_cut_into_pieces_gives_what_sealing_the_whole_gives() {
+        let (key, mut rng) = ([7; 16], fastrand::Rng::with_seed(1));
+        let whole = LessSafeKey::new(UnboundKey::new(&AES_128_GCM, &key).unwrap());
+        let [mut sealer, mut opener] =
+            [true, false].map(|encrypts| Gcm::new(&key, encrypts).unwrap());
+        for round in 0..=200 {
+            let plain: Vec<u8> = (0..rng.usize(..5000)).map(|_| rng.u8(..)).collect();
+            let (mut expected, mut sealed, mut opened) =
+                (plain.clone(), BytesMut::new(), BytesMut::new());
+            whole
+                .seal_in_place_append_tag(
+                    Nonce::assume_unique_for_key([round; 12]),
+                    Aad::empty(),
+                    &mut expected,
+                )
+                .unwrap();
+
+            [&mut sealer, &mut opener].into_iter().for_each(|gcm| gcm.begin(&[round; 12]));
+            plain.chunks(rng.usize(1..900)).for_each(|piece| sealer.update(piece, &mut sealed));
+            sealed.chunks(rng.usize(1..900)).for_each(|piece| opener.update(piece, &mut opened));
+            let mut tag = sealer.tag().unwrap();
+            assert_eq!(([&sealed[..], &tag].concat(), &opened[..]), (expected, &plain[..]));
+            tag[15] ^= u8::from(round == 200);
+            assert_eq!(opener.verify(tag), round < 200);
+        }
+    }
+}
