@@ -32,15 +32,18 @@ lint: packages
 	cargo clippy --locked -p osd-net -p osd-net-tools --no-default-features -- -D warnings
 	cargo check --locked -p osd-net -p osd-net-tools --no-default-features
 
-## Us and Ceph in turn, over TCP and in the guest.
-bench: release lab
-	tests/bench $(RELEASE) tcp
-	tests/lab/rxe-vm tests/bench $(RELEASE) rdma
+## Us and Ceph in turn, over TCP and in the guest, and every other figure of the manual.
+bench: packages lab
+	cargo build --locked --release --workspace --bins --example measure
+	$(RELEASE)/examples/measure tcp workloads overheads micro peers
+	LIMIT_S=1200 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs heartbeats
 
-## The simulator at length, and then proof that it notices a broken engine.
+## The simulator at length, proof that it notices a broken engine, and heartbeats under load.
 soak: packages
 	cargo run --locked --release --example simulate -- $(SEEDS)
 	tests/mutations
+	cargo build --locked --workspace
+	SOAK_SECONDS=600 cargo test --locked --workspace --test peers -- --nocapture saturating
 
 ## Each fuzz target in turn. It needs cargo-fuzz and a nightly toolchain.
 fuzz: packages

@@ -224,6 +224,10 @@ impl Traffic {
         if writer.out.len() >= if writer.cipher.is_some() { 1 } else { WRITE_AHEAD } {
             return;
         }
+        writer.go_on();
+        if writer.is_mid_frame() {
+            return;
+        }
         if keepalive_due {
             writer.control(&Control::Keepalive { stamp: 0 });
         }
@@ -231,10 +235,11 @@ impl Traffic {
             writer.control(&Control::KeepaliveAck { stamp });
         }
         while !link.must_upgrade
+            && !writer.is_mid_frame()
             && writer.out.len() < WRITE_AHEAD
             && ledger.write_next(writer, self.lossy)
         {}
-        if !self.lossy {
+        if !self.lossy && !writer.is_mid_frame() {
             ledger.write_ack(writer);
         }
     }

@@ -28,6 +28,8 @@ pub struct Cipher {
     /// Four fixed bytes, and a counter of the blocks so far.
     nonce: [u8; 12],
     gathered: Vec<u8>,
+    /// The rest of a long frame's last block.
+    unsealed: Payload,
 }
 
 impl Cipher {
@@ -39,6 +41,7 @@ impl Cipher {
                 gcm: Gcm::new(secret.first_chunk()?, encrypts)?,
                 nonce,
                 gathered: Vec::new(),
+                unsealed: Payload::new(),
             })
         };
         let pair = cipher(false).zip(cipher(true));
@@ -57,6 +60,15 @@ impl Cipher {
         sink: &mut Sink<impl FnMut(Bytes)>,
     ) {
         self.begin();
+        self.feed(parts, sink);
+        self.end(sink);
+    }
+
+    fn feed<'a>(
+        &mut self,
+        parts: impl IntoIterator<Item = &'a [u8]>,
+        sink: &mut Sink<impl FnMut(Bytes)>,
+    ) {
         for part in parts {
             perf::add(Stat::SendEncryptedBytes, part.len());
             if part.len() >= GATHER_BELOW || self.gathered.len() >= GATHER_BELOW {
@@ -70,6 +82,9 @@ impl Cipher {
         }
         sink.pass(&mut self.gcm, &self.gathered);
         self.gathered.clear();
+    }
+
+    fn end(&mut self, sink: &mut Sink<impl FnMut(Bytes)>) {
         // If the cipher has failed, the peer finds no tag, and ends the link.
         sink.room(TAG_LEN).extend_from_slice(&self.gcm.tag().unwrap_or_default());
     }
@@ -90,10 +105,28 @@ impl Cipher {
         if !rest.is_empty() {
             self.seal([rest, pad(rest.len())], sink);
         }
-        if preamble.segment_count() > 1 {
-            let middle = middle.into_iter().flat_map(|it| [&it[..], pad(it.len())]);
-            let data = data.chunks().map(|it| &it[..]).chain([pad(data.len()), &EPILOGUE]);
-            self.seal(middle.chain(data), sink);
+        let middle = middle.into_iter().flat_map(|it| [&it[..], pad(it.len())]);
+        let end = [pad(data.len()), &EPILOGUE];
+        if data.len() > chunks::CHUNK {
+            self.begin();
+            self.feed(middle, sink);
+            self.unsealed = data.chunks().cloned().chain(end.map(Bytes::from_static)).collect();
+        } else if preamble.segment_count() > 1 {
+            self.seal(middle.chain(data.chunks().map(|it| &it[..])).chain(end), sink);
+        }
+    }
+
+    pub(super) fn is_mid_frame(&self) -> bool {
+        !self.unsealed.is_empty()
+    }
+
+    /// Seals one more chunk of a long frame, which the transport then finds in the cache.
+    pub(super) fn go_on(&mut self, out: &mut Outgoing) {
+        let (part, sink) =
+            (self.unsealed.take_front(chunks::CHUNK), &mut Sink::new(|it| out.share(&it)));
+        self.feed(part.chunks().map(|it| &it[..]), sink);
+        if self.unsealed.is_empty() {
+            self.end(sink);
         }
     }
 }

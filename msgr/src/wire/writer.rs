@@ -27,6 +27,18 @@ impl FrameWriter {
         Self { revision, ..Self::default() }
     }
 
+    /// Whether the latest frame is not all in `out` yet. Call [`go_on`](Self::go_on) as that empties.
+    pub fn is_mid_frame(&self) -> bool {
+        self.cipher.as_ref().is_some_and(|it| it.is_mid_frame())
+    }
+
+    /// Appends more of the latest frame, if there is any.
+    pub fn go_on(&mut self) {
+        if let Some(cipher) = self.cipher.as_mut().filter(|it| it.is_mid_frame()) {
+            cipher.go_on(&mut self.out);
+        }
+    }
+
     /// Appends a control frame.
     pub fn control(&mut self, control: &Control) {
         let (tag, body) = control.encode();
@@ -63,6 +75,9 @@ impl FrameWriter {
     ) {
         let lengths = [first.len(), middle[0].len(), middle[1].len(), data.len()];
         let preamble = Preamble { tag, lengths: lengths.map(|len| len as u32), compressed };
+        while self.is_mid_frame() {
+            self.go_on();
+        }
         if let Some(cipher) = &mut self.cipher {
             return cipher.write(&preamble, first, middle, data, &mut self.out);
         }

@@ -63,12 +63,18 @@ fn framing(len: usize, secure: bool) -> [f64; 2] {
     let writing = mean(len, || {
         timed(|| {
             write(&mut writer);
-            writer.out.advance(writer.out.len());
+            while !writer.out.is_empty() {
+                writer.out.advance(writer.out.len());
+                writer.go_on();
+            }
         })
     });
     let (mut writer, mut reader) = ends();
     let reading = mean(len, || {
         write(&mut writer);
+        while writer.is_mid_frame() {
+            writer.go_on();
+        }
         let mut bytes = vec![0; writer.out.len()];
         writer.out.move_to(&mut bytes);
         let bytes = Bytes::from(bytes);

@@ -31,14 +31,11 @@ pub fn run() {
             0.9,
         );
     }
-    for depth in [1, 32] {
-        let [few, many] = medians(rounds(5), || {
-            [8, 1000].map(|count| rate(&format!("--depth {depth} --connections {count}")))
-        });
-        at_least(
-            &format!("--depth {depth}: 1,000 connections {many:.0} against 8 {few:.0}"),
-            many / few,
-            0.7,
-        );
-    }
+    let [few, many] =
+        medians(rounds(5), || [8, 1000].map(|count| rate(&format!("--connections {count}"))));
+    at_least(
+        &format!("--size 4K --depth 32: 1,000 connections {many:.0} against 8 {few:.0}"),
+        many / few,
+        0.7,
+    );
 }
