@@ -4,15 +4,15 @@ RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
 SEEDS = 1000000
 FUZZ_SECONDS = 600
 
-.PHONY: run run-rdma test lint bench soak fuzz release packages lab
+.PHONY: run run-rdma test lint bench soak fuzz deb installs measurable release packages lab
 
 ## Build, benchmark a local daemon, and show its threads.
-run: release
+run: measurable
 	$(RELEASE)/bench-osd --dump-threads
 
 ## The same over RDMA: on a card, or in the Soft-RoCE guest if there is none.
 run-rdma: RUN = $(RELEASE)/bench-osd --ms-type async+rdma --ms-async-rdma-required --dump-threads
-run-rdma: release
+run-rdma: measurable
 ifeq ($(wildcard /sys/class/infiniband/*),)
 	@tests/lab/install --guest
 	@echo "There is no RDMA device, so this runs on Soft-RoCE in an emulated guest." >&2
@@ -30,6 +30,7 @@ lint: packages
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked -p osd-net -p osd-net-tools --no-default-features -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --workspace --lib
 	cargo check --locked -p osd-net -p osd-net-tools --no-default-features
 
 ## Us and Ceph in turn, over TCP and in the guest, and every other figure of the manual.
@@ -51,6 +52,18 @@ fuzz: packages
 		cargo +nightly fuzz run --fuzz-dir tests/fuzz $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -malloc_limit_mb=32 || exit; \
 	done
+
+## A Debian package of the three programs.
+deb: release
+	@tests/packages dpkg-dev
+	tools/debian/build $(RELEASE) $(RELEASE)/../debian
+
+## Installs in each of the three ways, and runs the result.
+installs: deb
+	tests/installs $$(ls -t $(RELEASE)/../debian/*.deb | head -n 1)
+
+measurable: packages
+	cargo build --locked --release -p osd-net-tools --bin osd-netd --bin bench-osd
 
 release: packages
 	cargo build --locked --release -p osd-net-tools

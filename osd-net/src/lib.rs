@@ -1,9 +1,9 @@
 //! The network module of a storage-cluster OSD: Ceph's msgr2 protocol over TCP and RDMA.
 //!
-//! A daemon makes one [`Network`] from a [`Config`], and from that a [`Messenger`] for each of its
-//! endpoints. Messages arrive at a [`Handler`] or in an [`Inbox`], and leave through a
-//! [`Connection`]. The [`osd`] module encodes Ceph's object operations, and [`cluster`] talks to
-//! monitors.
+//! A daemon makes one [`Network`] from a [`Config`]. From that, [`Network::osd`] sets up all that an
+//! OSD needs, and [`Network::messenger`] makes a single [`Messenger`]. Messages arrive at a
+//! [`Handler`] or in an [`Inbox`], and leave through a [`Connection`]. The [`osd`] module encodes
+//! Ceph's object operations, and [`cluster`] talks to monitors.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/embed.rs")]
@@ -38,4 +38,5 @@ pub use osd_net_msgr::{
     Transport,
 };
 pub use peers::{Cause, Networks, Peer, PeerEvent};
+/// The JSON that admin commands answer in.
 pub use serde_json;

@@ -253,7 +253,11 @@ fn an_idle_daemon_uses_under_a_hundredth_of_a_cpu() {
 }
 
 #[test]
-fn the_example_runs() {
+fn the_examples_run() {
+    assert_eq!(
+        succeed(&mut Command::new(program("examples/osd"))),
+        "osd.1 is up\nosd.1 got hello\n"
+    );
     assert_eq!(
         succeed(&mut Command::new(program("examples/embed"))),
         "hello from osd.0 over tcp\n"

@@ -128,7 +128,7 @@ fn parse<A: Parser>(mut command: Command) -> anyhow::Result<Option<(A, Options)>
         let name = command.get_name().to_owned();
         clap_complete::generate(*shell, &mut command, name, &mut description);
     } else if matches.get_flag("manual") {
-        clap_mangen::Man::new(command).render(&mut description)?;
+        clap_mangen::Man::new(command).section("8").render(&mut description)?;
     } else {
         return Ok(Some((A::from_arg_matches(&matches).map_err(usage)?, options(&matches))));
     }
