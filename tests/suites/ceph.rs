@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use osd_net::osd::{OsdOp, OsdOpReply};
-use osd_net::{Connection, Counter, Payload, Policy};
+use osd_net::{Config, Connection, Counter, Payload, Policy};
 use osd_net_tests::daemon::{Daemon, bench};
-use osd_net_tests::lab::{self, ceph_client, ceph_server};
+use osd_net_tests::lab::{self, ceph_client, ceph_server, succeed};
 use osd_net_tests::rig::Rig;
 use serde_json::Value;
 
@@ -94,5 +94,52 @@ async fn ceph_s_client_with_injected_failures_has_each_operation_delivered_once(
         println!("depth {depth}: {delivered} of {OPS} delivered through {reconnects} reconnects");
         assert!((OPS - depth..=OPS).contains(&delivered), "{delivered} were delivered");
         assert!(reconnects >= 20 && server.count(Counter::Resets) == 0, "{reconnects} reconnects");
+    }
+}
+
+#[test]
+fn every_sample_gives_the_values_that_ceph_conf_gives() {
+    const NAME: &str = "osd.3";
+    if !lab::is_installed() {
+        return;
+    }
+    // None has a dash in a name: we take that for an underscore, and Ceph ignores the line.
+    let samples: [&[u8]; 11] = [
+        b"[global]\nadmin socket = /g\nmon host = a\n[osd]\nadmin_socket = /t\n[osd.3]\nadmin socket = /n\n[osd.4]\nmon host = no\n",
+        b"[osd]\nadmin socket = /first\n[global]\nadmin socket = /g\n[osd]\nadmin   socket\t=/second\n",
+        b"\xef\xbb\xbf# caf\xc3\xa9\r\n[global]\r\n\tadmin socket = /a b ; why\r\n  ms max backoff=2.5 # more\r\n",
+        b"[global]\nadmin socket = \"/a  b\"\nmon host = 'x, y' # z\n",
+        b"[global]\nadmin socket = /a\\#b\\;c\nmon host = 192.0.2.1,\\\n192.0.2.2\n",
+        b"[global]\nrun dir = /r\nadmin socket = $run_dir/$cluster-${name}-$type.$id.$host.$num.$unknown\n",
+        b"[global]\nosd data = /d/$cluster-$id\nadmin socket = $osd_data/s\n[osd.3]\nosd data = /own\n",
+        b"[global]\nadmin socket = /a # a comment does not go on \\\nms service mode = secure\n",
+        b"[global]\nclient mount timeout = 5m\nosd client message cap = 1K\nauth service required = cephx, none\n",
+        b"[global]\nosd client message size cap = 3M\nms compress secure = 1\nms osd compress min size = 2K\nnot ours = 1\n[ osd ]\nms osd compress min size = 5\n",
+        b"[global]\nmon host = [v2:192.0.2.1:3300/0,v1:192.0.2.1:6789/0] [v2:[::1]:3300]\nms async op threads = 5\n",
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("ceph.conf");
+    for sample in samples {
+        std::fs::write(&path, sample).unwrap();
+        let mut config = Config::new();
+        config.read_file(&path, NAME).unwrap();
+        // Ceph's parser cannot read past a byte order mark.
+        std::fs::write(&path, sample.strip_prefix("\u{feff}".as_bytes()).unwrap_or(sample))
+            .unwrap();
+        let mut compared = 0;
+        for option in Config::options()
+            .iter()
+            .filter(|it| it.name != "name" && config.get(it.name) != Config::new().get(it.name))
+        {
+            let mut oracle = lab::script("ceph18");
+            oracle
+                .args(["ceph-conf", "--name", NAME, "--show-config-value", option.name, "-c"])
+                .arg(&path);
+            let (theirs, sample) = (succeed(&mut oracle), sample.escape_ascii());
+            let theirs = Config::new().with(option.name, &theirs).unwrap().get(option.name);
+            assert_eq!(config.get(option.name), theirs, "{} in {sample}", option.name);
+            compared += 1;
+        }
+        assert!(compared > 0);
     }
 }

@@ -19,37 +19,38 @@ use osd_net_tests::numbered::random_bytes;
 use osd_net_tests::wait::{block_on, soon, until};
 use rustix::process::{Pid, Signal, kill_process};
 
+/// Makes a test of each case, against one release.
 macro_rules! against {
-    ($($module:ident: $release:literal [$($case:ident,)+])+) => {$(
-        mod $module {$(
-            #[test]
-            fn $case() {
-                if super::lab::is_installed() {
-                    super::block_on(super::$case($release));
-                }
+    ($release:literal: $($case:ident),+) => {$(
+        #[test]
+        fn $case() {
+            if super::lab::is_installed() {
+                super::block_on(super::$case($release));
             }
-        )+}
+        }
     )+};
 }
 
-against! {
-    ceph_16: "16" [
-        stock_rados_uses_osd_netd_in_both_modes,
-        bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was,
-        a_real_osd_does_all_five_operations_with_or_without_keys,
-        load_runs_through_key_rotations_and_a_monitor_restart,
-        a_lossless_session_with_a_real_osd_survives_cuts,
-        a_real_osd_and_ours_report_each_other_only_when_frozen,
-    ]
-    ceph_18: "18" [
-        stock_rados_uses_osd_netd_in_both_modes,
-        bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was,
-        a_real_osd_does_all_five_operations_with_or_without_keys,
-        load_runs_through_key_rotations_and_a_monitor_restart,
-        a_lossless_session_with_a_real_osd_survives_cuts,
-        a_real_osd_and_ours_report_each_other_only_when_frozen,
-        each_compression_is_exchanged_with_a_real_osd,
-    ]
+macro_rules! common_cases {
+    ($release:literal) => {
+        against!($release:
+            stock_rados_uses_osd_netd_in_both_modes,
+            bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was,
+            a_real_osd_does_all_five_operations_with_or_without_keys,
+            load_runs_through_key_rotations_and_a_monitor_restart,
+            a_lossless_session_with_a_real_osd_survives_cuts,
+            a_real_osd_and_ours_report_each_other_only_when_frozen
+        );
+    };
+}
+
+mod ceph_16 {
+    common_cases!("16");
+}
+
+mod ceph_18 {
+    common_cases!("18");
+    against!("18": each_compression_is_exchanged_with_a_real_osd);
 }
 
 fn status_of_ours(cluster: &Cluster) -> String {
@@ -395,52 +396,5 @@ async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {
         assert_eq!(object.run(Op::read(0, 0)).await, Ok(content), "{algorithm}");
         assert_eq!(object.connection.compression(), Some(algorithm));
         assert!(bytes_on_the_wire() - before < 2_000_000, "{algorithm} did not shrink both ways");
-    }
-}
-
-#[test]
-fn every_sample_gives_the_values_that_ceph_conf_gives() {
-    const NAME: &str = "osd.3";
-    if !lab::is_installed() {
-        return;
-    }
-    // None has a dash in a name: we take that for an underscore, and Ceph ignores the line.
-    let samples: [&[u8]; 11] = [
-        b"[global]\nadmin socket = /g\nmon host = a\n[osd]\nadmin_socket = /t\n[osd.3]\nadmin socket = /n\n[osd.4]\nmon host = no\n",
-        b"[osd]\nadmin socket = /first\n[global]\nadmin socket = /g\n[osd]\nadmin   socket\t=/second\n",
-        b"\xef\xbb\xbf# caf\xc3\xa9\r\n[global]\r\n\tadmin socket = /a b ; why\r\n  ms max backoff=2.5 # more\r\n",
-        b"[global]\nadmin socket = \"/a  b\"\nmon host = 'x, y' # z\n",
-        b"[global]\nadmin socket = /a\\#b\\;c\nmon host = 192.0.2.1,\\\n192.0.2.2\n",
-        b"[global]\nrun dir = /r\nadmin socket = $run_dir/$cluster-${name}-$type.$id.$host.$num.$unknown\n",
-        b"[global]\nosd data = /d/$cluster-$id\nadmin socket = $osd_data/s\n[osd.3]\nosd data = /own\n",
-        b"[global]\nadmin socket = /a # a comment does not go on \\\nms service mode = secure\n",
-        b"[global]\nclient mount timeout = 5m\nosd client message cap = 1K\nauth service required = cephx, none\n",
-        b"[global]\nosd client message size cap = 3M\nms compress secure = 1\nms osd compress min size = 2K\nnot ours = 1\n[ osd ]\nms osd compress min size = 5\n",
-        b"[global]\nmon host = [v2:192.0.2.1:3300/0,v1:192.0.2.1:6789/0] [v2:[::1]:3300]\nms async op threads = 5\n",
-    ];
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("ceph.conf");
-    for sample in samples {
-        std::fs::write(&path, sample).unwrap();
-        let mut config = Config::new();
-        config.read_file(&path, NAME).unwrap();
-        // Ceph's parser cannot read past a byte order mark.
-        std::fs::write(&path, sample.strip_prefix("\u{feff}".as_bytes()).unwrap_or(sample))
-            .unwrap();
-        let mut compared = 0;
-        for option in Config::options()
-            .iter()
-            .filter(|it| it.name != "name" && config.get(it.name) != Config::new().get(it.name))
-        {
-            let mut oracle = lab::script("ceph18");
-            oracle
-                .args(["ceph-conf", "--name", NAME, "--show-config-value", option.name, "-c"])
-                .arg(&path);
-            let (theirs, sample) = (succeed(&mut oracle), sample.escape_ascii());
-            let theirs = Config::new().with(option.name, &theirs).unwrap().get(option.name);
-            assert_eq!(config.get(option.name), theirs, "{} in {sample}", option.name);
-            compared += 1;
-        }
-        assert!(compared > 0);
     }
 }

@@ -5,7 +5,7 @@ use std::task::Poll;
 use bytes::{Bytes, BytesMut};
 
 use crate::Error;
-use crate::wire::chunks::{self, has_room};
+use crate::wire::chunks::{self, Pool, has_room};
 
 /// One transport's use of its worker's buffers.
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl ReadBuffer {
         wanted: usize,
         mut read: impl FnMut(&mut BytesMut) -> Poll<Result<(), Error>>,
     ) -> Poll<Result<Bytes, Error>> {
-        let mut chunk = self.filling.take().unwrap_or_else(chunks::take);
+        let mut chunk = self.filling.take().unwrap_or_else(|| Pool::Reads.take());
         let outcome = loop {
             let outcome = read(&mut chunk);
             let wants_more = wanted >= Self::MIN_ROOM && chunk.len() < wanted;
@@ -43,7 +43,7 @@ impl ReadBuffer {
                 outcome => break outcome.map_ok(|()| chunk.split().freeze()),
             }
         };
-        chunks::give_back(chunk);
+        Pool::Reads.give_back(chunk);
         outcome
     }
 }

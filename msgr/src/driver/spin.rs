@@ -11,6 +11,7 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::Watchpost;
+use crate::perf::activity::{self, Doing};
 
 const TIMES_THE_WORK: u32 = 4;
 const LONGEST: Duration = Duration::from_millis(2);
@@ -62,8 +63,10 @@ pub(super) fn after_work(
 pub(super) async fn run() {
     let mut manned: Option<Manned> = None;
     loop {
+        let now = Instant::now();
+        activity::begin(Doing::Polling, now);
         let (goes_on, post) = STATE.with_borrow_mut(|state| {
-            if state.until.take_if(|until| Instant::now() >= *until).is_some() {
+            if state.until.take_if(|until| now >= *until).is_some() {
                 state.left_out = (2 * state.left_out + 1).min(MOST_LEFT_OUT);
                 state.to_leave_out = state.left_out;
             }

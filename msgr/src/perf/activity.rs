@@ -23,7 +23,7 @@ crate::counted! {
         Connection = "connection",
         /// It is in the embedder's handler.
         Handler = "handler",
-        /// It polls RDMA devices.
+        /// It looks for completions, or spins.
         Polling = "polling",
         /// It makes slow verbs calls.
         SetUp = "set-up",

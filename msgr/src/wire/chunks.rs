@@ -8,7 +8,7 @@ use bytes::BytesMut;
 /// Small enough to be checksummed from the cache that the read has just filled.
 pub const CHUNK: usize = 256 << 10;
 
-/// The spare capacity that [`take`] gives at least.
+/// The spare capacity that [`Pool::take`] gives at least.
 pub const MIN_ROOM: usize = 32 << 10;
 
 /// A thread waits for at most this many chunks to come back from the embedder.
@@ -16,32 +16,45 @@ const POOLED_CHUNKS: usize = 128;
 
 thread_local! {
     /// The unused ends of chunks, latest last. A chunk is whole again once its slices are dropped.
-    static POOL: RefCell<VecDeque<BytesMut>> = RefCell::default();
+    static POOLS: [RefCell<VecDeque<BytesMut>>; 2] = Default::default();
+}
+
+/// There is one for each use, or plain text that is kept would keep its cipher text too.
+#[derive(Clone, Copy)]
+pub enum Pool {
+    Reads,
+    Ciphers,
 }
 
 pub fn has_room(chunk: &BytesMut) -> bool {
     chunk.capacity() - chunk.len() >= MIN_ROOM
 }
 
-/// An empty buffer: of those that will do, the one that is likeliest to be in the cache.
-pub fn take() -> BytesMut {
-    POOL.with_borrow_mut(|pool| {
-        let has_end = pool.back_mut().is_some_and(|it| it.try_reclaim(CHUNK) || has_room(it));
-        let usable = if has_end {
-            Some(pool.len() - 1)
-        } else {
-            pool.iter_mut().rposition(|it| it.try_reclaim(CHUNK))
-        };
-        usable.and_then(|at| pool.remove(at)).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
-    })
-}
+impl Pool {
+    /// An empty buffer: of those that will do, the one that is likeliest to be in the cache.
+    pub fn take(self) -> BytesMut {
+        self.with(|pool| {
+            let has_end = pool.back_mut().is_some_and(|it| it.try_reclaim(CHUNK) || has_room(it));
+            let usable = if has_end {
+                Some(pool.len() - 1)
+            } else {
+                pool.iter_mut().rposition(|it| it.try_reclaim(CHUNK))
+            };
+            usable.and_then(|at| pool.remove(at)).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
+        })
+    }
 
-pub fn give_back(mut chunk: BytesMut) {
-    chunk.clear();
-    POOL.with_borrow_mut(|pool| {
-        if pool.len() == POOLED_CHUNKS {
-            pool.pop_front();
-        }
-        pool.push_back(chunk);
-    });
+    pub fn give_back(self, mut chunk: BytesMut) {
+        chunk.clear();
+        self.with(|pool| {
+            if pool.len() == POOLED_CHUNKS {
+                pool.pop_front();
+            }
+            pool.push_back(chunk);
+        });
+    }
+
+    fn with<T>(self, work: impl FnOnce(&mut VecDeque<BytesMut>) -> T) -> T {
+        POOLS.with(|pools| work(&mut pools[self as usize].borrow_mut()))
+    }
 }

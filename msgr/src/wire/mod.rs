@@ -7,8 +7,6 @@ pub mod compression;
 pub mod control;
 mod crc;
 pub mod frame;
-#[allow(unsafe_code)]
-mod gcm;
 mod input;
 pub(crate) mod message;
 mod outgoing;
@@ -21,5 +19,5 @@ pub use crc::crc32c;
 pub use outgoing::Outgoing;
 pub use reader::{Body, FrameReader};
 #[cfg(feature = "fuzzing")]
-pub use secure::{read_sealed, sealed_ends};
+pub use secure::fuzzing::{read_sealed, sealed_ends};
 pub use writer::FrameWriter;

@@ -19,6 +19,9 @@ use crate::{Connection, EntityAddr, EntityType, Error};
 const FIRST_REDIAL: Duration = Duration::from_millis(10);
 const SLOWEST_REDIAL: Duration = Duration::from_secs(1);
 
+/// So many in a row may be no more than a ticket that is being renewed.
+const BRIEF_REFUSALS: u32 = 10;
+
 /// How often a lane that brings nothing is offered again, unless two rounds take longer.
 const OFFER_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -53,13 +56,13 @@ pub struct Probe<'a, R> {
 impl<R: Fn(Report) + Sync> Probe<'_, R> {
     /// Dials again whenever the session ends: at once, so that a dead process shows as a refusal.
     pub async fn run(mut self, addr: EntityAddr) -> ! {
-        let mut pause = FIRST_REDIAL;
+        let (mut pause, mut refusals) = (FIRST_REDIAL, 0);
         loop {
             let began = Instant::now();
             if let Some(error) = self.follow(addr).await {
-                let is_misconfigured = is_misconfiguration(&error);
+                refusals = if is_misconfiguration(&error) { refusals + 1 } else { 0 };
                 (self.report)(Report::Lost(error));
-                if is_misconfigured {
+                if refusals > BRIEF_REFUSALS {
                     sleep(self.pulse.patience).await;
                 }
             }
@@ -86,6 +89,9 @@ impl<R: Fn(Report) + Sync> Probe<'_, R> {
         // An offer that has gone out is never given up, since the peer drops its old lane for it.
         let (mut offering, mut offer_at) = (None, Instant::now());
         let datagrams = station.responder.datagrams.as_ref();
+        if datagrams.is_some() {
+            report(Report::NoLane("the peer has not taken up our offer of datagrams".into()));
+        }
         let (mut closed, mut unanswered_since) = (pin!(connection.closed()), Some(Instant::now()));
         let offer_interval = OFFER_INTERVAL.max(2 * pulse.interval);
         loop {

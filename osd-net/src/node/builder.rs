@@ -107,7 +107,13 @@ impl OsdBuilder {
             on_event: self.on_event,
             judged: Default::default(),
         });
-        let table = Arc::new(Table { context, cluster, addrs, entries: Default::default() });
+        let table = Arc::new(Table {
+            context,
+            cluster,
+            addrs,
+            map: Default::default(),
+            entries: Default::default(),
+        });
         network.perf.add_peers(own_table.get_or_init(|| Arc::downgrade(&table)));
         admin.iter().for_each(|admin| peers::register_commands(admin, &table, self.uuid.is_none()));
 

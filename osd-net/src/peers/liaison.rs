@@ -41,6 +41,8 @@ pub(crate) async fn liaise(table: Weak<Table>, mut feed: Feed, neighbours: usize
 impl Table {
     /// Without placement groups to go by, it picks its peers by their numbers.
     pub(crate) fn follow(&self, map: &Arc<OsdMap>, neighbours: usize) {
+        let mut followed = self.map.lock();
+        *followed = map.clone();
         self.context.stations.iter().for_each(|it| *it.responder.map.lock() = map.clone());
         let ring = ring(&map.up_osds().collect::<Vec<_>>(), self.own_id(), neighbours);
         ring.iter().for_each(|id| _ = self.add(*id, None));
@@ -49,7 +51,8 @@ impl Table {
                 None => _ = self.remove(peer.id()),
                 Some(info) => {
                     peer.move_to(info.addrs.filter(|_| info.up));
-                    if info.up && !ring.contains(&peer.id()) {
+                    // One that fails stays until the map shows it down, or its report would be taken back.
+                    if peer.is_up() && !ring.contains(&peer.id()) {
                         self.forget_unwanted(peer.id());
                     }
                 }
@@ -59,8 +62,7 @@ impl Table {
 
     /// A peer of the map that the embedder has asked for.
     pub(crate) fn adopt(&self, id: u32) -> Option<Peer> {
-        // Held, so that a later map is followed after this, and not before.
-        let map = self.context.stations[0].responder.map.lock();
+        let map = self.map.lock();
         let info = map.osd(id).filter(|_| id != self.own_id())?;
         let peer = self.add(id, None);
         let was_wanted = std::mem::replace(&mut peer.0.state.lock().wanted, true);
@@ -71,13 +73,19 @@ impl Table {
     }
 }
 
-/// `count` of the `up` OSDs, which are in order, at even steps from the one after `us`. Numbers
-/// that are close are mostly on one host, and the monitors want reports from several.
+/// `count` of the `up` OSDs, which are in order. They are the first at or after even steps through
+/// the numbers: those that are close are mostly on one host, and the monitors want reports from
+/// several. So an OSD that comes or goes changes few others' peers.
 pub(crate) fn ring(up: &[u32], us: u32, count: usize) -> BTreeSet<u32> {
-    let (before, after) = up.split_at(up.partition_point(|id| *id < us));
-    let others: Vec<_> = after.iter().chain(before).copied().filter(|id| *id != us).collect();
-    let count = count.min(others.len());
-    (0..count).map(|n| others[n * others.len() / count]).collect()
+    let (mut ring, span) =
+        (BTreeSet::new(), u64::from(up.last().map_or(us, |last| us.max(*last))) + 1);
+    for step in 0..count.min(up.len()) as u64 {
+        let from = (u64::from(us) + 1 + step * span / count as u64) % span;
+        let (before, after) = up.split_at(up.partition_point(|id| u64::from(*id) < from));
+        let next = after.iter().chain(before).find(|id| **id != us && !ring.contains(*id));
+        ring.extend(next.copied());
+    }
+    ring
 }
 
 impl Told {
@@ -115,7 +123,8 @@ mod tests {
 
     #[test]
     fn the_ring_wraps_and_leaves_us_out() {
-        assert_eq!(ring(&[0, 1, 2, 5, 7, 8, 9], 1, 3), [2, 7, 9].into());
+        assert_eq!(ring(&[0, 1, 2, 5, 7, 8, 9], 1, 3), [2, 5, 8].into());
+        assert_eq!(ring(&[0, 1, 2, 7, 8, 9], 1, 3), [2, 7, 8].into());
         assert_eq!(ring(&[0, 2], 1, 10), [0, 2].into());
         assert_eq!(ring(&[1], 1, 10), [].into());
     }

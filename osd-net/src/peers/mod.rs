@@ -21,7 +21,7 @@ pub(crate) use self::liaison::liaise;
 #[cfg(feature = "testing")]
 pub(crate) use self::liaison::ring;
 pub use self::peer::Peer;
-use crate::cluster::OsdAddrs;
+use crate::cluster::{OsdAddrs, OsdMap};
 use crate::heartbeat::{Pulse, Station};
 use crate::network::Task;
 use crate::{EntityAddr, EntityName, Messenger, Network};
@@ -46,6 +46,8 @@ pub(crate) struct Table {
     pub cluster: Arc<dyn Messenger>,
     /// Our own.
     pub addrs: OsdAddrs,
+    /// The latest that was followed. It is held while the table is changed to fit it.
+    pub map: Mutex<Arc<OsdMap>>,
     pub entries: Mutex<BTreeMap<u32, (Peer, Task)>>,
 }
 

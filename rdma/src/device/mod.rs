@@ -17,6 +17,7 @@ pub(crate) use self::inlet::{Inlet, News};
 pub(crate) use self::lender::{BASE_SLOTS, Lease, Lender};
 use self::stats::Stats;
 pub use self::stats::{DeviceStatus, Stat};
+pub(crate) use self::watch::ring;
 use self::watch::{Scratch, Watch};
 use crate::Settings;
 use crate::memory::{Arena, Region};

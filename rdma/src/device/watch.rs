@@ -2,8 +2,10 @@
 //! spins does it too, which spares each message two wake-ups. The queue is armed only while no
 //! worker does.
 
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use osd_net_msgr::driver::Watchpost;
@@ -19,6 +21,8 @@ pub(super) struct Watch {
     workers: AtomicUsize,
     /// Whether a notice is asked for and has not been taken. Arming can be a system call.
     armed: AtomicBool,
+    /// Wakes the polling thread.
+    bell: OnceLock<Arc<OwnedFd>>,
 }
 
 #[derive(Default)]
@@ -27,7 +31,16 @@ pub(super) struct Scratch {
     pub to_wake: Vec<Waker>,
 }
 
+pub(crate) fn ring(bell: &OwnedFd) {
+    // It fails only if the bell is ringing already.
+    let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
+}
+
 impl Device {
+    pub fn set_bell(&self, bell: Arc<OwnedFd>) {
+        let _ = self.watch.bell.set(bell);
+    }
+
     /// Hands a batch of completions to their queue pairs. Says whether there were any.
     pub fn poll(&self) -> bool {
         self.hand_over(&mut self.watch.scratch.lock())
@@ -64,9 +77,9 @@ impl Watchpost for Device {
 
     fn leave(&self) {
         self.watch.workers.fetch_sub(1, SeqCst);
-        // What came before the arming gives no notice. Once one has been taken, the poller is up.
-        if !self.is_lost() && self.arm() {
-            while self.poll() && self.watch.armed.load(SeqCst) {}
+        // What came before the arming gives no notice, and may be more than one batch.
+        if !self.is_lost() && self.arm() && self.poll() {
+            self.watch.bell.get().into_iter().for_each(|bell| ring(bell));
         }
     }
 }

@@ -11,20 +11,20 @@ use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 
 use super::Setup;
-use crate::device::Device;
+use crate::device::{Device, ring};
 
 /// A poller that never sleeps looks for asynchronous events once in so many rounds.
 const ROUNDS_BETWEEN_EVENTS: u32 = 1024;
 
-/// A worker that looks at a device may get stuck in a handler, so the sleep then has an end.
-const BACKSTOP: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+/// A worker that looks at a device may get other work, so the sleep then has an end.
+const BACKSTOP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 /// The devices of one polling thread, and the way to get its attention.
 pub(super) struct Roster {
     devices: Mutex<Vec<Arc<Device>>>,
     changed: AtomicBool,
     stopped: AtomicBool,
-    bell: OwnedFd,
+    bell: Arc<OwnedFd>,
 }
 
 impl Roster {
@@ -33,7 +33,7 @@ impl Roster {
             devices: Mutex::default(),
             changed: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into(),
         }))
     }
 
@@ -42,6 +42,7 @@ impl Roster {
     }
 
     pub fn add(&self, device: Arc<Device>) {
+        device.set_bell(self.bell.clone());
         self.devices.lock().push(device);
         self.ring();
     }
@@ -60,8 +61,7 @@ impl Roster {
 
     fn ring(&self) {
         self.changed.store(true, Ordering::SeqCst);
-        // It fails only if the bell is ringing already.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        ring(&self.bell);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The few verbs that the stack uses, as traits, so that a test can supply a device of its own.
 //!
-//! The traits are as unsafe as the hardware. [`Receives`] and [`Pair`] wrap them safely: they own
+//! The traits are as unsafe as the hardware. `Receives` and `Pair` wrap them safely: they own
 //! each buffer for as long as a device may touch it.
 
 mod ibv;

@@ -1,0 +1,102 @@
+use bytes::{Buf, Bytes};
+
+use super::{Cipher, INLINE_LEN, Sink, last_block_len, padded};
+use crate::perf::{self, Stat};
+use crate::wire::frame::{Frame, PREAMBLE_LEN, Preamble, STATUS_ABORTED, STATUS_COMPLETE};
+use crate::wire::input::Input;
+use crate::wire::reader::Body;
+use crate::{Error, Payload};
+
+/// Reads sealed frames. Nothing of a block is looked at before its tag has been checked.
+pub(in crate::wire) struct SecureReader {
+    cipher: Cipher,
+    /// The current frame's preamble, and as much of its first segment as has been opened.
+    current: Option<(Preamble, Bytes)>,
+    /// The length of the block that is being opened, and its plain text so far.
+    block: Option<(usize, Payload)>,
+}
+
+impl SecureReader {
+    pub fn new(cipher: Cipher) -> Self {
+        Self { cipher, current: None, block: None }
+    }
+
+    pub fn is_mid_frame(&self) -> bool {
+        self.current.is_some() || self.block.is_some()
+    }
+
+    /// How many bytes the current block still needs.
+    pub fn missing(&self) -> usize {
+        self.block.as_ref().map_or(0, |(len, plain)| len - plain.len())
+    }
+
+    /// Decrypts each piece as it comes, while that is in the cache.
+    fn open(&mut self, input: &mut Input, len: usize) -> Result<Option<Payload>, Error> {
+        let (_, plain) = self.block.get_or_insert_with(|| {
+            self.cipher.begin();
+            (len, Payload::new())
+        });
+        while plain.len() < len {
+            let (before, Some(piece)) = (plain.len(), input.take_piece(len - plain.len())) else {
+                return Ok(None);
+            };
+            Sink::new(|opened| plain.push(opened)).pass(&mut self.cipher.gcm, &piece);
+            if plain.len() != before + piece.len() {
+                return Err(Error::Tampered);
+            }
+        }
+        let Some(tag) = input.take_array() else { return Ok(None) };
+        perf::add(Stat::RecvEncryptedBytes, len);
+        let plain = self.block.take().map(|(_, plain)| plain);
+        if self.cipher.gcm.verify(tag) { Ok(plain) } else { Err(Error::Tampered) }
+    }
+
+    pub fn preamble(&mut self, input: &mut Input) -> Result<Option<Preamble>, Error> {
+        if self.current.is_none()
+            && (input.len() > 0 || self.block.is_some())
+            && let Some(block) = self.open(input, PREAMBLE_LEN + INLINE_LEN)?
+        {
+            let mut block = block.into_bytes();
+            let preamble = Preamble::parse(&std::array::from_fn(|n| block[n]))?;
+            block.advance(PREAMBLE_LEN);
+            self.current = Some((preamble, block));
+        }
+        Ok(self.current.as_ref().map(|(preamble, _)| *preamble))
+    }
+
+    pub fn body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
+        let Some((preamble, first)) = &self.current else { return Ok(None) };
+        let (preamble, lengths) = (*preamble, preamble.lengths);
+        if first.len() < padded(lengths[0]) {
+            let Some(rest) = self.open(input, padded(lengths[0]) - INLINE_LEN)? else {
+                return Ok(None);
+            };
+            self.current
+                .iter_mut()
+                .for_each(|(_, first)| *first = [&first[..], &rest.to_vec()].concat().into());
+        }
+        let (mut frame, mut status) =
+            (Frame { tag: preamble.tag, ..Frame::default() }, STATUS_COMPLETE);
+        if preamble.segment_count() > 1 {
+            let Some(mut block) = self.open(input, last_block_len(&preamble))? else {
+                return Ok(None);
+            };
+            let mut segment = |len: u32| {
+                let segment = block.take_front(len as usize);
+                block.take_front(padded(len) - len as usize);
+                segment
+            };
+            (frame.head[1], frame.head[2]) =
+                (segment(lengths[1]).into_bytes(), segment(lengths[2]).into_bytes());
+            frame.data = segment(lengths[3]);
+            status = block.chunks().next().map_or(0, |epilogue| epilogue[0] & 0x0f);
+        }
+        frame.head[0] = self.current.take().map(|(_, first)| first).unwrap_or_default();
+        frame.head[0].truncate(lengths[0] as usize);
+        match status {
+            STATUS_COMPLETE => Ok(Some(Body::Complete(frame))),
+            STATUS_ABORTED => Ok(Some(Body::Aborted)),
+            _ => Err(Error::protocol("a frame has an unknown status")),
+        }
+    }
+}

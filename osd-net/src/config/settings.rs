@@ -1,0 +1,76 @@
+//! The options, in the forms that the layers below take.
+
+use osd_net_msgr::auth::Auth;
+use osd_net_msgr::engine::Settings;
+
+use super::Config;
+use crate::heartbeat::Pulse;
+
+impl Config {
+    pub(crate) fn pulse(&self) -> Pulse {
+        let options = &self.options;
+        Pulse {
+            interval: options.osd_heartbeat_interval,
+            grace: options.osd_heartbeat_grace,
+            len: options.osd_heartbeat_min_size.0 as usize,
+            patience: options.osd_heartbeat_grace.max(options.ms_connection_ready_timeout),
+        }
+    }
+
+    pub(crate) fn messenger_settings(&self, auth: Auth) -> Settings {
+        let options = &self.options;
+        Settings {
+            handshake_timeout: options.ms_connection_ready_timeout,
+            frame_timeout: options.ms_frame_timeout,
+            idle_timeout: options.ms_connection_idle_timeout,
+            keepalive_interval: options.ms_keepalive_interval,
+            close_timeout: options.ms_close_timeout,
+            upgrade_timeout: options.ms_async_rdma_connect_timeout,
+            initial_backoff: options.ms_initial_backoff,
+            max_backoff: options.ms_max_backoff,
+            max_message_bytes: options.ms_max_message_size.0,
+            max_control_bytes: options.ms_max_control_frame_size.0,
+            max_handshake_bytes: options.ms_max_handshake_bytes.0,
+            max_handshakes: options.ms_max_handshakes.0,
+            max_sessions: options.ms_max_sessions.0,
+            send_queue_bytes: options.ms_send_queue_bytes.0,
+            listen_backlog: options.ms_tcp_listen_backlog.0,
+            auth,
+            compression: if options.ms_osd_compress_mode.0 {
+                options.ms_osd_compression_algorithm.clone()
+            } else {
+                Vec::new()
+            },
+            compress_from_bytes: options.ms_osd_compress_min_size.0,
+            compress_secure: options.ms_compress_secure,
+            spins: options.ms_async_spin,
+            moves_to_fabric: true,
+            require_fabric: options.ms_async_rdma_required,
+            max_dialect_handshakes: options.ms_async_rdma_ceph_handshakes.0,
+            inject_socket_failures: options.ms_inject_socket_failures.0,
+            inject_delay_types: options.ms_inject_delay_type.clone(),
+            inject_delay_probability: options.ms_inject_delay_probability.0,
+            inject_delay_max: options.ms_inject_delay_max,
+        }
+    }
+
+    #[cfg(feature = "rdma")]
+    pub(crate) fn rdma_settings(&self) -> osd_net_rdma::Settings {
+        let options = &self.options;
+        osd_net_rdma::Settings {
+            device: options.ms_async_rdma_device_name.clone(),
+            port: options.ms_async_rdma_port_num.map(|it| it.0 as u8),
+            gid_index: options.ms_async_rdma_gid_idx.map(|it| it.0 as u8),
+            service_level: options.ms_async_rdma_sl.0 as u8,
+            traffic_class: options.ms_async_rdma_dscp.0 as u8,
+            pinned_bytes: options.ms_async_rdma_pinned_bytes.0 as usize,
+            send_queue_depth: options.ms_async_rdma_send_queue_depth.0 as u32,
+            bulk_threshold: options.ms_async_rdma_bulk_threshold.0 as usize,
+            ceph_peers: options.ms_async_rdma_ceph_peers,
+            ceph_buffer_len: options.ms_async_rdma_buffer_size.0 as usize,
+            pollers: options.ms_async_rdma_polling_threads.0 as usize,
+            poller_cpus: options.ms_async_rdma_polling_cores.clone(),
+            spin: std::time::Duration::from_micros(options.ms_async_rdma_polling_us.0),
+        }
+    }
+}
