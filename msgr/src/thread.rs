@@ -34,7 +34,9 @@ pub enum Name<'a> {
     Numbered(&'a str),
 }
 
-/// A thread that is joined when this is dropped, so tell it to stop first.
+/// A thread. Dropping this waits for it for up to 10 s, so tell it to stop first.
+#[derive(Debug)]
+#[must_use]
 pub struct Thread {
     handle: Option<JoinHandle<()>>,
     /// Disconnects when the thread's work is over.
@@ -79,6 +81,11 @@ pub fn look_at(tid: i32) -> Option<(&'static str, Glimpse)> {
 }
 
 impl Thread {
+    /// Waits for its end, however long that takes. An error holds its panic.
+    pub fn join(mut self) -> std::thread::Result<()> {
+        self.handle.take().map_or(Ok(()), JoinHandle::join)
+    }
+
     /// Whether its work is over, so that dropping this will not wait.
     pub fn is_finished(&self) -> bool {
         self.handle.as_ref().is_none_or(JoinHandle::is_finished)
@@ -96,7 +103,7 @@ impl Drop for Thread {
         {
             let name = handle.thread().name().unwrap_or_default();
             tracing::warn!(
-                "{name} did not stop within {JOIN_TIMEOUT:?}: is a handler blocking it?"
+                "{name} did not stop within {JOIN_TIMEOUT:?}: something blocks it, or it was not told to"
             );
         } else {
             // A panic has been printed already.

@@ -76,6 +76,13 @@ impl Drop for Waiter<'_> {
 #[derive(Default)]
 pub struct Permit(Option<(Arc<Throttle>, u64)>);
 
+impl Permit {
+    /// For a decoded form of a message, which holds its bytes in its place.
+    pub fn take_from(message: &mut crate::Message) -> Self {
+        std::mem::take(&mut message.permit)
+    }
+}
+
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {

@@ -12,6 +12,7 @@ pub fn daemon_message(message: Message) {
     if let Ok(Heard::Ping(ping)) = ping::read(&message.front) {
         ping.reply();
     }
+    let _ = crate::cluster::OsdMap::decode(&message.front);
     Note::decode(&message.clone().with_front([b"osd-net", &message.front[..]].concat()));
     let _ = crate::cluster::messages::News::decode(message);
 }

@@ -200,3 +200,14 @@ async fn a_full_throttle_is_visible_and_delays_no_other_policy() {
     drop(held);
     expect(&server, 2..10, |_| 4000).await;
 }
+
+#[tokio::test]
+async fn a_message_for_an_inbox_that_nobody_reads_ends_its_session() {
+    let (rig, (handler, inbox)) = (Rig::posix("127.0.0.1"), osd_net::Inbox::new());
+    let server = rig.osd(0).policy(Policy::stateful_server()).inline(handler);
+    let (client, connection, _server) =
+        rig.pair(rig.client().policy(Policy::lossless_client()), server).await;
+    drop(inbox);
+    connection.send(message(0, 10)).await.unwrap();
+    client.event(|event| matches!(event, Event::Reset)).await;
+}

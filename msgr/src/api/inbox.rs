@@ -1,4 +1,5 @@
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::Arc;
 use std::task::Wake;
 
@@ -26,13 +27,16 @@ pub enum Received {
 pub struct Inbox(Arc<Reader>);
 
 impl Inbox {
-    /// An inbox, and the handler that feeds it.
-    pub fn new() -> (impl Handler + use<>, Inbox) {
+    /// An inbox, and the handler that feeds it. Clones of that can serve several messengers.
+    ///
+    /// Once the inbox has been dropped, a message marks its connection down.
+    pub fn new() -> (impl Handler + Clone + use<>, Inbox) {
         let shared = Arc::new(Shared::default());
-        (Feeder(shared.clone()), Inbox(Arc::new(Reader(shared))))
+        (Arc::new(Feeder(shared.clone())), Inbox(Arc::new(Reader(shared))))
     }
 
-    /// The next message or event. `None` once the messenger has shut down and the queue is empty.
+    /// The next message or event. `None` once the queue is empty and the handler has been dropped,
+    /// as a messenger does when it shuts down.
     pub async fn recv(&self) -> Option<Received> {
         let shared = &self.0.0;
         loop {
@@ -77,10 +81,11 @@ struct Shared {
 }
 
 impl Shared {
-    fn push(self: &Arc<Self>, received: Received) {
+    /// Says whether anyone will read it.
+    fn push(self: &Arc<Self>, received: Received) -> bool {
         let mut queue = self.queue.lock();
         if queue.closed {
-            return;
+            return false;
         }
         queue.push(received);
         let has_sleepers = std::mem::take(&mut queue.has_sleepers);
@@ -88,6 +93,7 @@ impl Shared {
         if has_sleepers {
             batch::wake(self.clone().into());
         }
+        true
     }
 }
 
@@ -102,7 +108,10 @@ struct Feeder(Arc<Shared>);
 
 impl Handler for Feeder {
     fn message(&self, connection: &Connection, message: Message) {
-        self.0.push(Received::Message(connection.clone(), message));
+        if !self.0.push(Received::Message(connection.clone(), message)) {
+            tracing::info!("{}: dropped, since nothing reads the inbox", connection.peer_addr());
+            connection.mark_down();
+        }
     }
 
     fn event(&self, connection: &Connection, event: Event) {
@@ -177,5 +186,11 @@ impl Queue {
             self.messages.pop_where(|message| message.serial < barrier)
         };
         entry.map(|entry| entry.received)
+    }
+}
+
+impl fmt::Debug for Inbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Inbox")
     }
 }

@@ -1,3 +1,5 @@
+use std::fmt::Debug;
+
 use async_trait::async_trait;
 
 use super::{Connection, Counter, EntityAddr, EntityName, EntityType, Error};
@@ -7,8 +9,10 @@ use super::{Connection, Counter, EntityAddr, EntityName, EntityType, Error};
 ///
 /// All I/O runs on the `msgr-worker-N` threads, so its futures work on any runtime. Dropping a
 /// messenger marks its connections down; [`shutdown`](Self::shutdown) flushes them first.
+///
+/// Only the two stacks implement it, so that it can gain methods.
 #[async_trait]
-pub trait Messenger: Send + Sync {
+pub trait Messenger: Sealed + Debug + Send + Sync {
     /// The name that peers see.
     fn name(&self) -> EntityName;
 
@@ -46,3 +50,5 @@ pub trait Messenger: Send + Sync {
     /// Stops listening, [closes](Connection::close) every connection, and drops the handler.
     async fn shutdown(&self);
 }
+
+pub trait Sealed {}

@@ -24,5 +24,6 @@ pub use handler::{Event, Handler};
 pub use inbox::{Inbox, Received};
 pub use message::{Message, Priority};
 pub use messenger::Messenger;
+pub(crate) use messenger::Sealed;
 pub use payload::Payload;
 pub use policy::{Policies, Policy};

@@ -100,6 +100,12 @@ impl From<Vec<u8>> for Payload {
     }
 }
 
+impl From<String> for Payload {
+    fn from(text: String) -> Self {
+        Bytes::from(text).into()
+    }
+}
+
 impl From<&'static str> for Payload {
     fn from(text: &'static str) -> Self {
         Bytes::from(text).into()

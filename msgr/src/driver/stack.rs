@@ -1,3 +1,4 @@
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -62,6 +63,9 @@ impl<F> Stack<F> {
     }
 }
 
+impl<F> crate::Sealed for Stack<F> {}
+
+#[doc(hidden)]
 #[async_trait]
 impl<F> Messenger for Stack<F> {
     fn name(&self) -> EntityName {
@@ -115,5 +119,11 @@ impl<F> Messenger for Stack<F> {
 impl<F> Drop for Stack<F> {
     fn drop(&mut self) {
         self.hub.stop().iter().for_each(Connection::mark_down);
+    }
+}
+
+impl<F> fmt::Debug for Stack<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Messenger({})", self.name())
     }
 }

@@ -8,6 +8,7 @@ mod tcp_info;
 mod threads;
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -142,4 +143,10 @@ async fn read_request(client: &mut UnixStream) -> io::Result<Vec<u8>> {
         }
     }
     Ok(request)
+}
+
+impl fmt::Debug for AdminSocket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("AdminSocket")
+    }
 }

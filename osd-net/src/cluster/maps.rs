@@ -111,7 +111,7 @@ impl Decode for PoolSize {
 
 impl OsdMap {
     /// Reads a whole map, as `ceph osd getmap` gives it.
-    pub fn decode(bytes: &Bytes) -> Result<Self, DecodeError> {
+    pub(crate) fn decode(bytes: &Bytes) -> Result<Self, DecodeError> {
         let (_, mut whole) = Decoder::new(bytes).versioned("the OSD map", ANY_VERSION)?;
         let (_, mut clients) = whole.versioned("the OSD map", ANY_VERSION)?;
         let (fsid, (epoch, _times)): (_, (_, [u8; 16])) = clients.get()?;

@@ -23,7 +23,7 @@ use crate::DecodeError;
 pub struct ClusterError(pub(crate) String);
 
 /// Names a cluster or an OSD.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Uuid([u8; 16]);
 
 impl FromStr for Uuid {
@@ -46,12 +46,14 @@ impl fmt::Display for Uuid {
     }
 }
 
+#[doc(hidden)]
 impl Encode for Uuid {
     fn encode(&self, out: &mut Encoder) {
         out.put(self.0);
     }
 }
 
+#[doc(hidden)]
 impl Decode for Uuid {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         input.get().map(Self)

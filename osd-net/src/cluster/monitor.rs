@@ -1,3 +1,4 @@
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -198,5 +199,11 @@ async fn look_for<T>(shared: &Shared, find: impl Fn(&View) -> Option<T>) -> T {
         }
         // It cannot fail, since `shared` holds the sender.
         let _ = view.changed().await;
+    }
+}
+
+impl fmt::Debug for Monitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Monitor")
     }
 }

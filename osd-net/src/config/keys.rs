@@ -5,6 +5,7 @@ use std::path::Path;
 use osd_net_msgr::auth::{Auth, AuthName, Credentials, Key, Keyring};
 
 use super::{Config, ConfigError, file};
+use crate::EntityAddr;
 
 impl Config {
     /// Reads the keyring, if there is one.
@@ -37,7 +38,7 @@ impl Config {
         };
         Ok(Auth {
             dial_with: credentials.clone().filter(|_| dials),
-            accepts_none: !self.has_keyring() || self.allows_unauthenticated(),
+            accepts_none: options.keyring.is_empty() || options.auth_service_required.none,
             accept_with: credentials.filter(|_| accepts),
             monitor_modes: options.ms_mon_client_mode.clone(),
             cluster_modes: options.ms_cluster_mode.clone(),
@@ -46,9 +47,16 @@ impl Config {
         })
     }
 
-    /// Whether it names a keyring.
-    pub fn has_keyring(&self) -> bool {
-        !self.options.keyring.is_empty()
+    /// Without keys a daemon serves only loopback, unless it is told otherwise.
+    pub(crate) fn check_exposure(&self, addr: EntityAddr) -> Result<(), ConfigError> {
+        let is_meant = !self.options.keyring.is_empty() || self.options.auth_service_required.none;
+        if is_meant || addr.socket().ip().to_canonical().is_loopback() {
+            return Ok(());
+        }
+        Err(ConfigError(format!(
+            "anyone who reaches {addr} could read and write without a key: pass --keyring, or if \
+             that is intended, --auth-service-required none"
+        )))
     }
 }
 

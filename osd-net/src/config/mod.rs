@@ -38,7 +38,7 @@ pub struct OptionInfo {
 /// What is wrong with an option or a file, and where.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct ConfigError(String);
+pub struct ConfigError(pub(crate) String);
 
 impl Config {
     /// The defaults.
@@ -126,13 +126,8 @@ impl Config {
         self.options.admin_socket.as_deref().map(Path::new)
     }
 
-    /// Whether `auth_service_required` lets anyone in without a key.
-    pub fn allows_unauthenticated(&self) -> bool {
-        self.options.auth_service_required.none
-    }
-
     /// An OSD's policy for its clients: a stateless server, with the `osd_client_message_*` caps.
-    pub fn client_policy(&self) -> Policy {
+    pub(crate) fn client_policy(&self) -> Policy {
         let limit = |cap| if cap == 0 { usize::MAX } else { cap as usize };
         let (bytes, messages) =
             (self.options.osd_client_message_size_cap, self.options.osd_client_message_cap);

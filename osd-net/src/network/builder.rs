@@ -1,3 +1,4 @@
+use std::fmt;
 use std::sync::Arc;
 
 use osd_net_msgr::driver::Parts;
@@ -93,5 +94,11 @@ impl MessengerBuilder<'_> {
         };
         network.messengers.add(label, &messenger);
         messenger
+    }
+}
+
+impl fmt::Debug for MessengerBuilder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MessengerBuilder({})", self.name)
     }
 }

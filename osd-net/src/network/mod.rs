@@ -2,6 +2,7 @@
 
 mod builder;
 
+use std::fmt;
 use std::io;
 use std::sync::{Arc, Weak};
 
@@ -139,4 +140,10 @@ pub fn before_fork() -> io::Result<()> {
     #[cfg(feature = "rdma")]
     verbs::prepare_for_fork()?;
     Ok(())
+}
+
+impl fmt::Debug for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Network")
+    }
 }

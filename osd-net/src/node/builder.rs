@@ -1,3 +1,4 @@
+use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
@@ -25,18 +26,18 @@ pub struct OsdBuilder {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
-    /// The options name no address of this host.
+    /// The options name no address that it may serve.
     #[error(transparent)]
-    Config(#[from] ConfigError),
+    Config(ConfigError),
     /// A messenger could not listen.
     #[error(transparent)]
-    Bind(#[from] Error),
+    Bind(Error),
     /// The admin socket could not be made.
     #[error(transparent)]
     AdminSocket(io::Error),
     /// The cluster could not be joined.
     #[error(transparent)]
-    Join(#[from] ClusterError),
+    Join(ClusterError),
 }
 
 impl Network {
@@ -64,16 +65,19 @@ impl OsdBuilder {
 
     /// Listens on the configured addresses, and joins the cluster if it is to. What arrives on the
     /// public network goes to `clients`, and what arrives on the cluster network to `osds`.
+    ///
+    /// Without a keyring it listens only on loopback, unless `auth_service_required` is `none`.
     pub async fn start(
         self,
         clients: impl Handler,
         osds: impl Handler,
     ) -> Result<OsdNetwork, StartError> {
         let (network, name, config) = (&self.network, self.name, self.network.config());
+        let wanted = self.addrs().map_err(StartError::Config)?;
         let admin = config.admin_socket().map(|path| AdminSocket::start(path, network));
         let admin = admin.transpose().map_err(StartError::AdminSocket)?;
 
-        let (wanted, own_table) = (self.addrs()?, Arc::new(OnceLock::new()));
+        let own_table = Arc::new(OnceLock::new());
         let serving =
             |label| network.messenger(name).label(label).default_policy(config.client_policy());
         // With a throttle of their own, so that clients hold no inquiry up.
@@ -93,7 +97,7 @@ impl OsdBuilder {
         let messengers = [&public, &cluster, &stations[0].messenger, &stations[1].messenger];
         // The public one last, since peers ask there for the others.
         for (messenger, addr) in messengers.into_iter().zip(&mut addrs).rev() {
-            *addr = messenger.bind(*addr).await?;
+            *addr = messenger.bind(*addr).await.map_err(StartError::Bind)?;
         }
         let addrs = OsdAddrs::new(addrs);
 
@@ -121,14 +125,17 @@ impl OsdBuilder {
         if let Some(uuid) = self.uuid {
             let weak = Arc::downgrade(&table);
             let is_fit = move || weak.upgrade().is_some_and(|table| table.hears_enough());
-            let membership = Membership::join(network, table.own_id(), uuid, addrs, is_fit).await?;
+            let membership = Membership::join(network, table.own_id(), uuid, addrs, is_fit)
+                .await
+                .map_err(StartError::Join)?;
             let neighbours = config.options.osd_heartbeat_min_peers.0 as usize;
             table.follow(&membership.monitor().osd_map(), neighbours);
             let liaison =
                 peers::liaise(Arc::downgrade(&table), membership.monitor().feed(), neighbours);
             in_cluster = Some((network.spawn(liaison), membership));
         }
-        Ok(OsdNetwork { admin, in_cluster, public, table })
+        let monitor = in_cluster.as_ref().map(|(_, membership)| membership.monitor().clone());
+        Ok(OsdNetwork { admin, monitor, in_cluster: in_cluster.into(), public, table })
     }
 
     /// The nonce tells peers that this is a new process, even if its ports are the old ones. An
@@ -136,6 +143,13 @@ impl OsdBuilder {
     fn addrs(&self) -> Result<OsdAddrs, ConfigError> {
         let (config, nonce) = (self.network.config(), fastrand::u32(1..));
         let given = [config.public_addr()?, config.cluster_addr()?];
+        if self.uuid.is_some() && given.iter().any(|addr| addr.socket().ip().is_unspecified()) {
+            let advice = "set public_addr or public_network";
+            return Err(ConfigError(format!(
+                "a cluster needs one address to reach this OSD at: {advice}"
+            )));
+        }
+        given.into_iter().try_for_each(|addr| config.check_exposure(addr))?;
         let [front, back] =
             given.map(|it| EntityAddr::new(SocketAddr::new(it.socket().ip(), 0), nonce));
         let [public, cluster] = given
@@ -148,5 +162,11 @@ impl OsdBuilder {
         let datagrams = fabric.map(|fabric| Datagrams { fabric, ip: addr.socket().ip() });
         let responder = Arc::new(Responder::new(datagrams));
         Station { messenger: messenger.for_heartbeats().build(responder.clone()), responder }
+    }
+}
+
+impl fmt::Debug for OsdBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "OsdBuilder({})", self.name)
     }
 }

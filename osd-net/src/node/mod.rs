@@ -2,7 +2,10 @@
 
 mod builder;
 
+use std::fmt;
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 pub use self::builder::{OsdBuilder, StartError};
 use crate::cluster::{ClusterError, Membership, Monitor, OsdAddrs};
@@ -16,7 +19,8 @@ use crate::{AdminSocket, EntityAddr, Messenger, Peer};
 /// Dropping it marks its connections down; [`shutdown`](Self::shutdown) flushes them first.
 pub struct OsdNetwork {
     admin: Option<AdminSocket>,
-    in_cluster: Option<(Task, Membership)>,
+    monitor: Option<Monitor>,
+    in_cluster: Mutex<Option<(Task, Membership)>>,
     public: Arc<dyn Messenger>,
     table: Arc<Table>,
 }
@@ -44,7 +48,7 @@ impl OsdNetwork {
 
     /// Its monitor client, if it has joined a cluster.
     pub fn monitor(&self) -> Option<&Monitor> {
-        self.in_cluster.as_ref().map(|(_, membership)| membership.monitor())
+        self.monitor.as_ref()
     }
 
     /// The peers that it sends heartbeats to, by number.
@@ -65,7 +69,7 @@ impl OsdNetwork {
     ///
     /// It fails for our own number, and in a cluster, whose map gives the peers.
     pub fn add_peer(&self, id: u32, public: EntityAddr) -> Result<Peer, ClusterError> {
-        if self.in_cluster.is_some() {
+        if self.monitor.is_some() {
             return Err(ClusterError(
                 "in a cluster the OSD map gives the peers: use `peer`".into(),
             ));
@@ -81,8 +85,11 @@ impl OsdNetwork {
 
     /// Leaves the cluster, stops the heartbeats, and shuts the messengers down. An error means that
     /// no monitor has marked the OSD down, so that its peers will have to.
-    pub async fn shutdown(mut self) -> Result<(), ClusterError> {
-        let left = match self.in_cluster.take() {
+    ///
+    /// Replies that are queued still go. A request that is not answered by now cannot be.
+    pub async fn shutdown(&self) -> Result<(), ClusterError> {
+        let in_cluster = self.in_cluster.lock().take();
+        let left = match in_cluster {
             Some((_, membership)) => membership.leave().await,
             None => Ok(()),
         };
@@ -91,5 +98,11 @@ impl OsdNetwork {
             self.table.context.stations.each_ref().map(|it| it.messenger.shutdown());
         tokio::join!(self.public.shutdown(), self.table.cluster.shutdown(), front, back);
         left
+    }
+}
+
+impl fmt::Debug for OsdNetwork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "OsdNetwork({} at {})", self.public.name(), self.addrs().public)
     }
 }

@@ -12,6 +12,7 @@ pub struct Capabilities(Vec<Grant>);
 struct Grant {
     read: bool,
     write: bool,
+    execute: bool,
     pool: Option<String>,
     namespace: Option<String>,
     object_prefix: Option<String>,
@@ -44,11 +45,12 @@ fn parse_grant(text: &str) -> Result<Grant, UnknownCapability> {
             "pool" => &mut grant.pool,
             "namespace" => &mut grant.namespace,
             "object_prefix" => &mut grant.object_prefix,
-            // These allow only calls of object classes, which we do not make.
+            // We cannot tell a class's reading methods from its writing ones, so these allow none.
             "class-read" | "class-write" => continue,
             _ if matches!(word, "*" | "all") || word.chars().all(|c| "rwx".contains(c)) => {
                 grant.read |= word == "all" || word.contains(['r', '*']);
                 grant.write |= word == "all" || word.contains(['w', '*']);
+                grant.execute |= word == "all" || word.contains(['x', '*']);
                 continue;
             }
             _ => return Err(unknown()),
@@ -65,6 +67,7 @@ fn parse_grant(text: &str) -> Result<Grant, UnknownCapability> {
 
 impl Capabilities {
     /// Whether they allow all of a request, whose pool has this name.
+    /// A call of an object class needs `rwx`.
     pub fn allow(&self, request: &OsdOp, pool: Option<&str>) -> bool {
         let covers = |grant: &&Grant| {
             grant.pool.as_deref().is_none_or(|name| Some(name) == pool)
@@ -78,7 +81,11 @@ impl Capabilities {
                 })
         };
         let allowed = |op: &Op| {
-            self.0.iter().filter(covers).any(|it| if op.is_write() { it.write } else { it.read })
+            self.0.iter().filter(covers).any(|it| match op {
+                _ if op.is_call() => it.read && it.write && it.execute,
+                _ if op.is_write() => it.write,
+                _ => it.read,
+            })
         };
         request.ops().iter().all(allowed)
     }
@@ -87,6 +94,20 @@ impl Capabilities {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_call_of_a_class_needs_every_right() {
+        let call = OsdOp::new(
+            1,
+            "object",
+            Op::Other { code: 0x1401, arguments: [0; 28], data: "".into() },
+        );
+        let allows = |caps: &str| caps.parse::<Capabilities>().unwrap().allow(&call, None);
+        assert_eq!(
+            ["allow rx", "allow rw", "allow rwx", "allow *"].map(allows),
+            [false, false, true, true]
+        );
+    }
 
     #[test]
     fn each_grant_allows_what_it_says_and_no_more() {

@@ -15,6 +15,9 @@ const DELETE: u16 = 0x2205;
 const SET_ALLOC_HINT: u16 = 0x2223;
 /// The bit of a code that says that the operation changes the object.
 const MODE_WRITE: u16 = 0x2000;
+/// The bits of a code that give its type, and the type that calls an object class.
+const TYPE: u16 = 0x0f00;
+const TYPE_CALL: u16 = 0x0400;
 
 /// One operation on an object.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +49,8 @@ pub enum Op {
     Stat,
     /// Removes the object.
     Delete,
-    /// Any other of Ceph's operations, undecoded.
+    /// Any other of Ceph's operations, undecoded. A later release may decode more, so tell them
+    /// apart by [`code`](Self::code).
     #[non_exhaustive]
     Other {
         /// Its `CEPH_OSD_OP_*` code.
@@ -92,9 +96,18 @@ impl Op {
         matches!(self, Self::Other { code: SET_ALLOC_HINT, .. })
     }
 
-    /// Whether it changes the object.
+    /// Its `CEPH_OSD_OP_*` code.
+    pub fn code(&self) -> u16 {
+        self.head().code
+    }
+
+    /// Whether it may change the object. A call of an object class may.
     pub fn is_write(&self) -> bool {
-        self.head().code & MODE_WRITE != 0
+        self.code() & MODE_WRITE != 0 || self.is_call()
+    }
+
+    pub(super) fn is_call(&self) -> bool {
+        self.code() & TYPE == TYPE_CALL
     }
 
     pub(super) fn head(&self) -> Head {

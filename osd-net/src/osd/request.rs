@@ -1,6 +1,7 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
+use osd_net_msgr::engine::Permit;
 use osd_net_msgr::wire::codec::{Decoder, Encoder};
 use smallvec::{SmallVec, smallvec};
 
@@ -32,6 +33,7 @@ pub struct OsdOp {
     snapshot: u64,
     modified: SystemTime,
     ops: SmallVec<[Op; 1]>,
+    permit: Permit,
 }
 
 impl OsdOp {
@@ -53,6 +55,7 @@ impl OsdOp {
             snapshot: HEAD,
             modified: SystemTime::UNIX_EPOCH,
             ops: smallvec![],
+            permit: Permit::default(),
         };
         empty.and(op)
     }
@@ -166,7 +169,7 @@ impl OsdOp {
         message.with_front(front.finish()).with_data(data)
     }
 
-    /// Reads a message. That lets go of its share of the throttle.
+    /// Reads a message. The request keeps its share of the throttle until it is dropped or encoded.
     pub fn decode(mut message: Message) -> Result<Self, DecodeError> {
         check_header(&message, Self::KIND, "MOSDOp")?;
         let mut front = Decoder::new(&message.front);
@@ -199,6 +202,7 @@ impl OsdOp {
             snapshot,
             modified,
             ops,
+            permit: Permit::take_from(&mut message),
         })
     }
 }

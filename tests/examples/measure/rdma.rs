@@ -53,6 +53,7 @@ pub async fn heartbeats() {
     let options = [
         ("ms_cluster_type", "async+rdma"),
         ("cluster_addr", RXE0),
+        ("auth_service_required", "none"),
         ("osd_heartbeat_interval", "0.02"),
     ];
     let config =

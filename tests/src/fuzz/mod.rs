@@ -11,7 +11,6 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use osd_net::cluster::OsdMap;
 use osd_net::osd::{Capabilities, Op, OsdOp, OsdOpReply, Stat};
 use osd_net::{AdminSocket, Config, EntityAddr, Message, Network, Payload};
 use osd_net_msgr::auth::Credentials;
@@ -133,7 +132,7 @@ pub fn cluster_messages(bytes: &[u8]) {
     let (kind, rest) =
         ([2, 4, 18, 41, 51, 70][usize::from(input.byte() % 6)], Bytes::copy_from_slice(input.0));
     osd_net::testing::daemon_message(Message::new(kind).with_front(rest.clone()));
-    let _ = OsdMap::decode(&rest);
+
     if let Ok(capabilities) = String::from_utf8_lossy(&rest).parse::<Capabilities>() {
         capabilities.allow(&OsdOp::new(1, "object", Op::Stat), Some("pool"));
     }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 use osd_net::cluster::Uuid;
-use osd_net::{Config, EntityAddr, Handler, Inbox, Network, OsdNetwork, PeerEvent};
+use osd_net::{EntityAddr, Handler, Inbox, Network, OsdNetwork, PeerEvent, StartError};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::access::Access;
@@ -98,7 +98,6 @@ fn peer(text: &str) -> Result<(u32, EntityAddr), String> {
 
 async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let config = options.config(&format!("osd.{}", args.id))?;
-    check_exposure(&config, [config.public_addr()?, config.cluster_addr()?], args.join)?;
     let peers = check_peers(&args)?;
     let set_log_level = cli::start_logging(&config, tracing::Level::WARN);
     cli::raise_file_limit();
@@ -142,11 +141,14 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     };
     let mut starting = std::pin::pin!(builder.start(clients, acks.clone()));
     let osd = tokio::select! {
-        started = &mut starting => started?,
+        started = &mut starting => match started {
+            Err(StartError::Config(error)) => anyhow::bail!(Usage(error.to_string())),
+            started => started?,
+        },
         // The boot may be on its way, and must not leave a dead OSD marked up.
         () = &mut stop => {
             if let Ok(Ok(osd)) = tokio::time::timeout(FAREWELL, starting).await {
-                shut_down(osd).await;
+                shut_down(&osd).await;
             }
             return Ok(());
         }
@@ -164,12 +166,12 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         () = stop => {}
         () = replicator.serve(requests), if args.replicas > 0 => {}
     }
-    drop(replicator);
-    shut_down(osd).await;
+
+    shut_down(&osd).await;
     Ok(())
 }
 
-async fn shut_down(osd: OsdNetwork) {
+async fn shut_down(osd: &OsdNetwork) {
     osd.shutdown().await.unwrap_or_else(|error| tracing::warn!("{error}"));
 }
 
@@ -189,22 +191,4 @@ fn check_peers(args: &Args) -> Result<BTreeMap<u32, EntityAddr>, Usage> {
         )));
     }
     Ok(peers)
-}
-
-fn check_exposure(config: &Config, addrs: [EntityAddr; 2], joins: bool) -> Result<(), Usage> {
-    if joins && addrs.iter().any(|addr| addr.socket().ip().is_unspecified()) {
-        return Err(Usage(
-            "a cluster needs one address to reach this OSD at: set public_addr or public_network"
-                .into(),
-        ));
-    }
-    match addrs.into_iter().find(|addr| !addr.socket().ip().to_canonical().is_loopback()) {
-        Some(addr) if !config.has_keyring() && !config.allows_unauthenticated() => {
-            Err(Usage(format!(
-                "anyone who reaches {addr} could read and write without a key: pass --keyring, or if \
-             that is intended, --auth-service-required none"
-            )))
-        }
-        _ => Ok(()),
-    }
 }

@@ -41,7 +41,9 @@ impl Replicator<'_> {
     }
 
     async fn take(&self, client: Connection, message: Message, tid: u64) {
-        let Some(request) = read_request(&client, message.clone()) else { return };
+        // One priority for all, or a copy could overtake an earlier one.
+        let copy = message.clone().with_tid(tid).with_priority(Priority::DEFAULT);
+        let Some(request) = read_request(&client, message) else { return };
         let is_write = request.ops().iter().any(Op::is_write);
         let Some(replicas) = (if is_write { self.replicas() } else { Some(Vec::new()) }) else {
             return refuse(&client, &request, Errno::HOST_DOWN);
@@ -51,9 +53,7 @@ impl Replicator<'_> {
             return respond(&client, &request, reply);
         }
 
-        // One priority for all, or a copy could overtake an earlier one.
-        let (copy, mut acks) =
-            (message.clone().with_tid(tid).with_priority(Priority::DEFAULT), Vec::new());
+        let mut acks = Vec::new();
         for replica in replicas {
             acks.push(tokio::spawn(self.acks.clone().expect(&replica, tid)));
             // It waits while the replica is behind. If it fails, so does the ack.
@@ -61,9 +61,8 @@ impl Replicator<'_> {
                 replica.mark_down();
             }
         }
+        // The request holds its share of the throttle, which so bounds the writes under way.
         tokio::spawn(async move {
-            // The message holds its share of the throttle, which so bounds the writes under way.
-            let _held = message;
             for ack in acks {
                 if let Err(errno) = ack.await.unwrap_or(Err(Errno::HOST_DOWN)) {
                     return refuse(&client, &request, errno);

@@ -5,12 +5,14 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use super::{Decode, DecodeError, Decoder, Encode, Encoder};
 use crate::{EntityAddr, EntityName, EntityType};
 
+#[doc(hidden)]
 impl Encode for EntityName {
     fn encode(&self, out: &mut Encoder) {
         out.put(self.kind().code()).put(self.id());
     }
 }
 
+#[doc(hidden)]
 impl Decode for EntityName {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         Ok(Self::new(EntityType::from_code(input.get()?), input.get()?))
@@ -25,6 +27,7 @@ const ADDR_ANY: u32 = 3;
 const AF_INET: u16 = 2;
 const AF_INET6: u16 = 10;
 
+#[doc(hidden)]
 impl Encode for EntityAddr {
     fn encode(&self, out: &mut Encoder) {
         out.put(ADDR_MARKER).versioned(1, 1, |out| {
