@@ -15,10 +15,12 @@ use crate::perf::activity::{self, Doing};
 
 const TIMES_THE_WORK: u32 = 4;
 const LONGEST: Duration = Duration::from_millis(2);
-const MOST_LEFT_OUT: u32 = 255;
+const MOST_LEFT_OUT: u32 = 1023;
 
 /// With more bytes than this at once, the traffic is bound by throughput.
 const LITTLE: usize = 16 << 10;
+/// On a fabric a spin spares two wake-ups instead of one, and so pays for a whole batch.
+const LITTLE_ON_A_FABRIC: usize = 256 << 10;
 
 thread_local! {
     static STATE: RefCell<State> = RefCell::default();
@@ -35,17 +37,22 @@ struct State {
     spinner: Option<Waker>,
 }
 
+impl State {
+    fn expire(&mut self, now: Instant) {
+        if self.until.take_if(|until| now >= *until).is_some() {
+            self.left_out = (2 * self.left_out + 1).min(MOST_LEFT_OUT);
+            self.to_leave_out = self.left_out;
+        }
+    }
+}
+
 /// A session has moved `bytes` since `began`, and is about to wait.
-pub(super) fn after_work(
-    began: Instant,
-    bytes: usize,
-    post: impl FnOnce() -> Option<Arc<dyn Watchpost>>,
-) {
+pub(super) fn after_work(began: Instant, bytes: usize, post: Option<Arc<dyn Watchpost>>) {
     STATE.with_borrow_mut(|state| {
         if state.until.take().is_some() {
             state.left_out /= 2;
         }
-        if bytes > LITTLE {
+        if bytes > if post.is_some() { LITTLE_ON_A_FABRIC } else { LITTLE } {
             // So that a short batch between two long ones is not taken for a change in the traffic.
             state.to_leave_out = state.to_leave_out.max(8);
         } else if state.to_leave_out > 0 {
@@ -53,7 +60,7 @@ pub(super) fn after_work(
         } else {
             let now = Instant::now();
             (state.until, state.post) =
-                (Some(now + ((now - began) * TIMES_THE_WORK).min(LONGEST)), post());
+                (Some(now + ((now - began) * TIMES_THE_WORK).min(LONGEST)), post);
             state.spinner.take().into_iter().for_each(Waker::wake);
         }
     });
@@ -66,10 +73,7 @@ pub(super) async fn run() {
         let now = Instant::now();
         activity::begin(Doing::Polling, now);
         let (goes_on, post) = STATE.with_borrow_mut(|state| {
-            if state.until.take_if(|until| now >= *until).is_some() {
-                state.left_out = (2 * state.left_out + 1).min(MOST_LEFT_OUT);
-                state.to_leave_out = state.left_out;
-            }
+            state.expire(now);
             (state.until.is_some(), state.post.take())
         });
         if let Some(post) =
@@ -92,6 +96,8 @@ pub(super) async fn run() {
         if !manned.as_ref().is_some_and(|it| it.0.look()) {
             // Whoever is to give us work may need this very CPU.
             std::thread::yield_now();
+            // If another thread has kept it for long, sleeping is quicker, whatever has come meanwhile.
+            STATE.with_borrow_mut(|state| state.expire(Instant::now()));
         }
         tokio::task::yield_now().await;
     }

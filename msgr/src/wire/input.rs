@@ -33,9 +33,18 @@ impl Input {
             return Some(self.split_fresh(len));
         }
         let part = self.split_fresh(len - self.gathered.len());
+        if len <= KEEP_FROM && !part.is_empty() {
+            self.gathered.reserve(len - self.gathered.len());
+        }
         self.gathered.extend_from_slice(&part);
         perf::add(Stat::CopiedBytes, part.len());
-        (self.gathered.len() == len).then(|| std::mem::take(&mut self.gathered).freeze())
+        (self.gathered.len() == len).then(|| self.take_gathered())
+    }
+
+    /// A small buffer stays, so that a stream of small messages allocates nothing.
+    fn take_gathered(&mut self) -> Bytes {
+        let is_small = self.gathered.capacity() <= 2 * KEEP_FROM;
+        if is_small { self.gathered.split() } else { std::mem::take(&mut self.gathered) }.freeze()
     }
 
     pub fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {
@@ -49,12 +58,12 @@ impl Input {
 
     /// Takes the next piece of a segment that still needs `missing` bytes.
     pub fn take_piece(&mut self, missing: usize) -> Option<Bytes> {
-        if self.fresh.len() < KEEP_FROM {
+        if self.fresh.len() < KEEP_FROM || missing <= KEEP_FROM {
             self.take(missing.min(KEEP_FROM * 8))
         } else if self.gathered.is_empty() {
             Some(self.split_fresh(missing))
         } else {
-            Some(std::mem::take(&mut self.gathered).freeze())
+            Some(self.take_gathered())
         }
     }
 

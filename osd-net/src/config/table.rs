@@ -116,7 +116,7 @@ options! {
     /// The CPUs that the workers are pinned to, in turn.
     ms_async_affinity_cores: Vec<usize> = "";
 
-    /// After a small message, a worker looks for the next for four times as long as that took.
+    /// After small messages, a worker looks for more for four times as long as they took.
     ms_async_spin: bool = "true";
     /// The deadline for dialling and the handshake.
     ms_connection_ready_timeout: Duration = "10";

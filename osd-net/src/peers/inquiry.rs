@@ -20,20 +20,24 @@ const FASTEST_RETRY: Duration = Duration::from_millis(20);
 pub(super) async fn keep_current(context: &Context, peer: &Peer) {
     let Some(contact) = peer.0.contact else { return };
     loop {
+        if peer.is_up() {
+            peer.0.roused.notified().await;
+            continue;
+        }
         let is_stranger = peer.addrs().is_none();
-        if !peer.is_up() {
-            let answer = tokio::time::timeout(context.pulse.patience, ask(context, contact)).await;
-            let is_misconfigured = matches!(&answer, Ok(Err(error)) if is_misconfiguration(error));
-            take(context, peer, contact, answer.unwrap_or(Ok(None)));
-            if is_misconfigured {
-                tokio::time::sleep(context.pulse.patience).await;
-            }
+        // Boxed, so that a peer which is up does not keep room for it.
+        let answer =
+            Box::pin(tokio::time::timeout(context.pulse.patience, ask(context, contact))).await;
+        let is_misconfigured = matches!(&answer, Ok(Err(error)) if is_misconfiguration(error));
+        take(context, peer, contact, answer.unwrap_or(Ok(None)));
+        if is_misconfigured {
+            tokio::time::sleep(context.pulse.patience).await;
         }
         // Two peers that can ask and cannot ping would otherwise rouse each other without a pause.
         let pause = context.pulse.interval.min(SLOWEST_RETRY);
         let least = if is_stranger { FASTEST_RETRY } else { pause / 4 };
         tokio::time::sleep(least).await;
-        let _ = tokio::time::timeout(pause.saturating_sub(least), peer.0.seen.notified()).await;
+        let _ = tokio::time::timeout(pause.saturating_sub(least), peer.0.roused.notified()).await;
     }
 }
 
@@ -116,7 +120,7 @@ impl<H: Handler> Handler for Doorman<H> {
         let name = connection.peer_name().filter(|name| name.kind() == EntityType::OSD);
         name.and_then(|name| table.get(name.id().try_into().ok()?))
             .iter()
-            .for_each(|it| it.0.seen.notify_one());
+            .for_each(|it| it.0.roused.notify_one());
     }
 
     fn event(&self, connection: &Connection, event: Event) {

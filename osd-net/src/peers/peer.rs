@@ -23,8 +23,8 @@ pub(crate) struct Entry {
     pub state: Mutex<State>,
     /// Told when the watch has news.
     pub stirred: Notify,
-    /// Told when the peer has shown itself, so that an inquiry need not wait.
-    pub seen: Notify,
+    /// Told when the peer goes down or shows itself, so that it is asked for its addresses.
+    pub roused: Notify,
     cluster: Weak<dyn Messenger>,
 }
 
@@ -60,7 +60,7 @@ impl Peer {
         cluster: Weak<dyn Messenger>,
     ) -> Self {
         let watch = Watch::new(pulse.interval, pulse.grace, fastrand::u64(..), Instant::now());
-        let (paths, addrs, stirred, seen) = Default::default();
+        let (paths, addrs, stirred, roused) = Default::default();
         let state =
             State { watch, paths, trouble: None, failures: 0, wanted: false, removed: false };
         Self(Arc::new(Entry {
@@ -69,7 +69,7 @@ impl Peer {
             addrs,
             state: Mutex::new(state),
             stirred,
-            seen,
+            roused,
             cluster,
         }))
     }

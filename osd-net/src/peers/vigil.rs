@@ -61,6 +61,7 @@ fn tell(context: &Context, peer: &Peer, event: PeerEvent) {
         _ => tracing::warn!("osd.{} is {event}", peer.id()),
     }
     context.judged.notify_one();
+    peer.0.roused.notify_one();
     // The panic has been printed, and the peer must still be watched.
     let _ = catch_unwind(AssertUnwindSafe(|| (context.on_event)(peer, event)));
 }

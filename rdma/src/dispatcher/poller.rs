@@ -17,7 +17,7 @@ use crate::device::{Device, ring};
 const ROUNDS_BETWEEN_EVENTS: u32 = 1024;
 
 /// A worker that looks at a device may get other work, so the sleep then has an end.
-const BACKSTOP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+const BACKSTOP: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
 /// The devices of one polling thread, and the way to get its attention.
 pub(super) struct Roster {

@@ -158,6 +158,11 @@ fn perftest(&Row { size, depth, ops, .. }: &Row) -> f64 {
     };
     let _server = Process::spawn(side().stdout(Stdio::null()).stderr(Stdio::null()));
     until("perftest listens", || !lab::shell(&format!("ss -Hltn 'sport = {port}'")).is_empty());
-    let figure: f64 = succeed(side().arg("127.0.0.1")).trim().parse().unwrap();
+    let said = succeed(side().arg("127.0.0.1"));
+    let figure: f64 = said
+        .lines()
+        .rev()
+        .find_map(|line| line.trim().parse().ok())
+        .unwrap_or_else(|| panic!("{said}"));
     if depth == 1 { 1e6 / (2.0 * figure) } else { figure * 1e6 }
 }

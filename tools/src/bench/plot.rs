@@ -34,6 +34,15 @@ pub fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
+/// A tick's value, short enough for the margin.
+fn label(value: f64, decade: i32) -> String {
+    match decade {
+        6.. => format!("{:.0} M", value / 1e6),
+        4.. => format!("{:.0} k", value / 1e3),
+        _ => format!("{value:.*}", (-decade).max(0) as usize),
+    }
+}
+
 impl Line {
     /// Its entry in the legend.
     pub fn key(&self) -> String {
@@ -76,12 +85,12 @@ impl Plot {
             (low..high).flat_map(|it| steps.iter().map(move |step| (*step, it))).chain([(1, high)])
         {
             let value = f64::from(step) * 10f64.powi(decade);
-            let (y, digits) = (self.y(value), (-decade).max(0) as usize);
+            let (y, label) = (self.y(value), label(value, decade));
             svg += &format!(
                 r#"<line class="grid" x1="{LEFT}" x2="{RIGHT}" y1="{y:.1}" y2="{y:.1}"/>"#
             );
             svg += &format!(
-                r#"<text x="{}" y="{:.1}" text-anchor="end">{value:.digits$}</text>"#,
+                r#"<text x="{}" y="{:.1}" text-anchor="end">{label}</text>"#,
                 LEFT - 8.0,
                 y + 4.0
             );

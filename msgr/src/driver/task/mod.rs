@@ -126,7 +126,11 @@ impl SessionTask {
     fn offer_spin(&mut self, began: Instant) {
         let moved = self.voice.moved.take();
         if moved > 0 && self.voice.hub.local.settings.spins {
-            spin::after_work(began, moved, || self.stream.used_pipe()?.watchpost());
+            spin::after_work(
+                began,
+                moved,
+                self.stream.used_pipe().and_then(|pipe| pipe.watchpost()),
+            );
         }
     }
 
