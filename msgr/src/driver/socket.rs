@@ -16,7 +16,7 @@ use crate::engine::Ends;
 use crate::perf::{self, Stat};
 use crate::wire::Outgoing;
 
-/// Enough for all that a link frames ahead, in messages of 4 KiB.
+/// Enough for 64 messages, each with its payload in one piece.
 const SLICES_PER_WRITE: usize = 128;
 
 pub(super) struct Socket {

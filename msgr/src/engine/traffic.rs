@@ -12,7 +12,8 @@ use crate::wire::{Body, message};
 use crate::{Error, Message};
 
 /// Messages are framed no further ahead of the transport, so that an urgent one can overtake.
-const WRITE_AHEAD: usize = 256 << 10;
+/// A quarter of this costs a fifth of the rate at 64 KiB.
+const WRITE_AHEAD: usize = 1 << 20;
 
 /// A frame gets a second more for each so many bytes of it that arrive.
 const SLOWEST_BYTES_PER_SECOND: u64 = 64 << 10;

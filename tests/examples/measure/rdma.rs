@@ -40,7 +40,7 @@ pub async fn per_message() {
         at_most(what, (after[n] - before[n]) as f64 / (2 * count) as f64, 0.125);
     }
     at_most(
-        &format!("Heap allocations, {allocated} in all"),
+        &format!("Heap allocations, {allocated} for {} messages", 2 * count),
         allocated as f64 / (2 * count) as f64,
         0.001,
     );

@@ -2,7 +2,7 @@
 //!
 //! `aws-lc-rs` seals only a whole buffer, so each side would first copy a payload together. This
 //! calls the same library's streaming functions instead: at 4 MiB, secure mode then reaches about
-//! 0.7 of crc mode's rate, against 0.47.
+//! 0.74 of crc mode's rate, against 0.47.
 
 use std::ptr::{NonNull, null, null_mut};
 
