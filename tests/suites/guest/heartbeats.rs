@@ -21,7 +21,8 @@ fn across_the_link(count: usize, flags: &str) -> Vec<Daemon> {
         let cluster = if id == 0 { RXE1 } else { RXE2 };
         Daemon::start(&format!(
             "-i {id} --ms-cluster-type async+rdma --cluster-addr {cluster} --ms-async-rdma-pinned-bytes 16M \
-             --auth-service-required cephx,none --osd-heartbeat-interval 0.3 {flags}"
+             --ms-async-rdma-ceph-peers false --auth-service-required cephx,none \
+             --osd-heartbeat-interval 0.3 {flags}"
         ))
     };
     let daemons: Vec<_> = (0..count).map(start).collect();
