@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use osd_net::Mode;
-use osd_net_msgr::auth::{Auth, Credentials, Key, Keyring};
+use osd_net::{EntityName, Mode};
+use osd_net_msgr::auth::{Auth, Credentials, Key, Keyring, Methods};
 use tempfile::NamedTempFile;
 
 pub const AES_KEY: &str = "AQAAAAAAAAAAABAAAQEBAQEBAQEBAQEBAQEBAQ==";
@@ -20,20 +20,24 @@ pub fn keyring(entries: &[[&str; 3]]) -> NamedTempFile {
     file
 }
 
-/// Those of `osd.0`, with a keyring that has only it.
-pub fn credentials(key: &str) -> Arc<Credentials> {
-    let (name, mut keyring) = ("osd.0".parse().unwrap(), Keyring::default());
-    keyring.set_key(&name, Key::from_base64(key).unwrap());
-    Credentials::new(name, keyring).unwrap()
+/// Those of `name`, with a keyring in which the first OSDs and clients all have `key`.
+pub fn credentials(name: &str, key: &str) -> Arc<Credentials> {
+    let mut keyring = Keyring::default();
+    for known in (0..16).flat_map(|id| [format!("osd.{id}"), format!("client.{id}")]) {
+        keyring.set_key(&known.parse().unwrap(), Key::from_base64(key).unwrap());
+    }
+    Credentials::new(name.parse().unwrap(), keyring).unwrap()
 }
 
-/// Secure mode and nothing else, with one key for all.
-pub fn secure() -> Auth {
-    let (credentials, only) = (Some(credentials(AES256K_KEY)), || vec![Mode::Secure]);
+/// Secure mode and nothing else.
+pub fn secure(name: EntityName) -> Auth {
+    let credentials = Some(credentials(&name.to_string(), AES256K_KEY));
+    let only = || vec![Mode::Secure];
     Auth {
         dial_with: credentials.clone(),
         accept_with: credentials,
-        accepts_none: false,
+        cluster_methods: Methods::CEPHX,
+        service_methods: Methods::CEPHX,
         monitor_modes: only(),
         cluster_modes: only(),
         client_modes: only(),

@@ -23,7 +23,7 @@ use crate::wait::{soon, until};
 pub struct Rig {
     workers: Workers,
     dispatcher: Option<Arc<Dispatcher>>,
-    auth: Auth,
+    auth: fn(EntityName) -> Auth,
     pub ip: IpAddr,
 }
 
@@ -32,7 +32,7 @@ impl Rig {
         Self {
             workers: Workers::start(2, &[]).unwrap(),
             dispatcher: None,
-            auth: Auth::default(),
+            auth: |_| Auth::default(),
             ip: ip.parse().unwrap(),
         }
     }
@@ -45,7 +45,7 @@ impl Rig {
         Self { workers, ..self }
     }
 
-    pub fn with_auth(self, auth: Auth) -> Self {
+    pub fn with_auth(self, auth: fn(EntityName) -> Auth) -> Self {
         Self { auth, ..self }
     }
 
@@ -95,10 +95,17 @@ impl Rig {
             // The emulated guest can take this long over a queue of large messages.
             close_timeout: Duration::from_secs(60),
             upgrade_timeout: Duration::from_secs(30),
-            auth: self.auth.clone(),
+            auth: (self.auth)(name),
             ..Settings::default()
         };
-        Plan { rig: self, name, policies: Policies::new(policy), settings, handler: None }
+        Plan {
+            rig: self,
+            name,
+            policies: Policies::new(policy),
+            settings,
+            handler: None,
+            poses_as: None,
+        }
     }
 
     /// A connection to `server` that is known to use this rig's transport.
@@ -123,6 +130,7 @@ pub struct Plan<'a> {
     pub policies: Policies,
     settings: Settings,
     handler: Option<Arc<dyn Handler>>,
+    poses_as: Option<EntityAddr>,
 }
 
 impl Plan<'_> {
@@ -141,18 +149,25 @@ impl Plan<'_> {
         Self { handler: Some(Arc::new(handler)), ..self }
     }
 
+    /// Gives peers this address as its own.
+    pub fn posing_as(self, addr: EntityAddr) -> Self {
+        Self { poses_as: Some(addr), ..self }
+    }
+
     pub fn echo(self) -> Self {
         self.inline(|connection: &Connection, message| _ = connection.reply(message))
     }
 
     pub fn start(self) -> Node {
-        let Self { rig, name, policies, settings, handler } = self;
+        let Self { rig, name, policies, settings, handler, poses_as } = self;
         let (queued, inbox) = Inbox::new();
         let handler = handler.unwrap_or(Arc::new(queued));
         let parts = Parts { name, settings, policies, handler, workers: rig.workers.clone() };
         let messenger: Arc<dyn Messenger> = match &rig.dispatcher {
-            Some(dispatcher) => Arc::new(RdmaStack::with_fabric(parts, dispatcher.clone())),
-            None => Arc::new(PosixStack::new(parts)),
+            Some(dispatcher) => {
+                Arc::new(RdmaStack::with_fabric(parts, dispatcher.clone()).posing_as(poses_as))
+            }
+            None => Arc::new(PosixStack::new(parts).posing_as(poses_as)),
         };
         Node { messenger, inbox }
     }

@@ -22,7 +22,7 @@ fn main() {
     let all = [
         trials("ipv4", || (Rig::posix("127.0.0.1"), || ())),
         trials("ipv6", || (Rig::posix("::1"), || ())),
-        trials("secure", || (Rig::posix("127.0.0.1").with_auth(keys::secure()), || ())),
+        trials("secure", || (Rig::posix("127.0.0.1").with_auth(keys::secure), || ())),
         trials("fake_device", on_fake(Card::default(), Settings::default())),
         trials("poor_fake_device", on_fake(poor_card, poor)),
     ];

@@ -1,13 +1,21 @@
 //! Authentication, secure mode and compression between daemons that share a keyring.
 
-use osd_net::{Counter, EntityType, Error, Event, Message, Mode, Policy};
+use std::net::{TcpListener, TcpStream};
+
+use bytes::Bytes;
+use osd_net::{Counter, EntityAddr, EntityType, Error, Event, Message, Mode, Policy};
+use osd_net_msgr::engine::Settings;
+use osd_net_msgr::wire::banner::REVISION_1;
+use osd_net_msgr::wire::codec::{Decoder, Encoder};
 use osd_net_msgr::wire::compression::Algorithm;
+use osd_net_msgr::wire::control::Control;
 use osd_net_tests::daemon::{Daemon, command, fails};
 use osd_net_tests::keys::{self, AES_KEY, AES256K_KEY, OTHER_KEY, keyring};
 use osd_net_tests::lab::finish;
 use osd_net_tests::numbered::{message, send, stream};
 use osd_net_tests::proxy::{Fault, Harm, Proxy};
-use osd_net_tests::rig::Rig;
+use osd_net_tests::raw::RawPeer;
+use osd_net_tests::rig::{Plan, Rig};
 use osd_net_tests::wait::{soon, until};
 
 const ENTITIES: [[&str; 3]; 5] = [
@@ -94,13 +102,105 @@ fn nothing_is_downgraded_in_silence() {
     );
 }
 
+/// The answer to a first frame of authentication. Method 1 is "none", and 2 is cephx.
+fn answer_to(addr: EntityAddr, kind: EntityType, method: u32, payload: Bytes) -> Control {
+    let mut peer = RawPeer::greet(TcpStream::connect(addr.socket()).unwrap(), kind, REVISION_1);
+    peer.send(Control::AuthRequest { method, modes: vec![1], payload });
+    peer.control()
+}
+
+/// Puts `key` in place of the one that goes with the plan's name.
+fn with_key_of<'a>(plan: Plan<'a>, name: &str, key: &str) -> Plan<'a> {
+    plan.set(|it| it.auth.dial_with = Some(keys::credentials(name, key)))
+}
+
+#[test]
+fn the_answer_to_a_recorded_authorizer_does_not_depend_on_its_padding() {
+    let (listener, rig) = (TcpListener::bind("127.0.0.1:0").unwrap(), Rig::posix("127.0.0.1"));
+    let client = with_key_of(rig.client(), "client.7", AES_KEY).start();
+    let _dialling = client.connection(EntityType::OSD, listener.local_addr().unwrap().into());
+    let mut recorder = RawPeer::greet(listener.accept().unwrap().0, EntityType::OSD, REVISION_1);
+    let Control::AuthRequest { payload, .. } = recorder.control() else { panic!("no request") };
+    let (start, (ticket, proof)): ([u8; 22], (Bytes, Bytes)) =
+        Decoder::new(&payload).get().unwrap();
+
+    let file = keyring(&[["osd.0", OTHER_KEY, ""], ["client.7", AES_KEY, "allow *"]]);
+    let daemon = Daemon::start(&format!("--keyring {}", file.path().display()));
+    // One of these 256 bytes makes the padding valid.
+    for (last, part) in (0..=u8::MAX).flat_map(|last| [(last, 0), (last, 1)]) {
+        let mut parts = [ticket.clone(), proof.clone()];
+        parts[part] = [&parts[part][..], &[0; 15], &[last], &ticket[48..64]].concat().into();
+        let payload = Encoder::default().put(start).put(&parts[0]).put(&parts[1]).finish();
+        let answer = answer_to(daemon.addr, EntityType::CLIENT, 2, payload);
+        assert!(
+            matches!(&answer, Control::AuthReplyMore { payload } if payload.len() == 32),
+            "byte {last} after part {part}: {answer:?}"
+        );
+    }
+
+    let cut = Encoder::default().put(start).put(ticket.slice(..32)).put(&proof).finish();
+    let answer = answer_to(daemon.addr, EntityType::CLIENT, 2, cut);
+    assert!(matches!(answer, Control::AuthReplyMore { .. }), "{answer:?}");
+    until("only the log says why", || daemon.log().contains("its ticket has been changed"));
+}
+
+#[test]
+fn every_messenger_chooses_the_methods_by_the_type_of_the_peer() {
+    let file = keyring(&ENTITIES);
+    for (cluster, service) in [("cephx", "cephx,none"), ("none", "cephx")] {
+        let daemon = Daemon::start(&format!(
+            "--keyring {} --auth-cluster-required {cluster} --auth-service-required {service}",
+            file.path().display()
+        ));
+        let dump = daemon.admin("messenger dump");
+        assert_eq!(dump["messengers"].as_array().unwrap().len(), 4);
+        for messenger in dump["messengers"].as_array().unwrap() {
+            let addr = messenger["addr"].as_str().unwrap().parse().unwrap();
+            for kind in [0, 1, 2, 4, 8, 16, 32].map(EntityType::from_code) {
+                let allowed = if kind == EntityType::CLIENT { service } else { cluster };
+                let answer = answer_to(addr, kind, 1, Bytes::new());
+                let is_admitted = matches!(answer, Control::AuthDone { .. });
+                assert_eq!(is_admitted, allowed.contains("none"), "{kind} at {messenger}");
+            }
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn only_the_key_of_an_osd_opens_a_session_in_its_name() {
+    let rig = Rig::posix("127.0.0.1").with_auth(keys::secure);
+    let server = rig.osd(0).listen().await;
+    for (name, refusals) in [("client.7", 1), ("osd.3", 2)] {
+        let impostor = with_key_of(rig.osd(7), name, AES256K_KEY).start();
+        assert!(impostor.connect(EntityType::OSD, server.addr()).await.is_err(), "{name}");
+        until("it is counted", || server.count(Counter::AuthFailures) == refusals);
+    }
+    assert_eq!(server.count(Counter::Sessions), 0);
+    rig.connect(&rig.osd(7).start(), &server).await;
+    rig.connect(&with_key_of(rig.client(), "osd.3", AES256K_KEY).start(), &server).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_peer_that_claims_the_address_of_an_osd_gets_none_of_its_messages() {
+    let rig = Rig::posix("127.0.0.1").with_auth(keys::secure);
+    let lossless = |id| rig.osd(id).policy(Policy::lossless_peer());
+    let (us, osd) = (lossless(0).listen().await, lossless(1).listen().await);
+
+    let client = rig.client().posing_as(osd.addr()).start();
+    rig.connect(&client, &us).await;
+    let connection = rig.connect(&us, &osd).await;
+    assert_eq!(connection.peer_name(), Some(osd.name()));
+
+    let other_osd = rig.osd(2).posing_as(osd.addr()).start();
+    assert!(other_osd.connect(EntityType::OSD, us.addr()).await.is_err());
+    stream(&connection, &osd, 0..1, |_| 100).await;
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn no_tampered_byte_of_a_secure_link_gets_through() {
-    let rig = Rig::posix("127.0.0.1").with_auth(keys::secure());
+    let rig = Rig::posix("127.0.0.1").with_auth(keys::secure);
     for after in (0..).step_by(7) {
-        let hasty = |it: &mut osd_net_msgr::engine::Settings| {
-            it.handshake_timeout = std::time::Duration::from_secs(2)
-        };
+        let hasty = |it: &mut Settings| it.handshake_timeout = std::time::Duration::from_secs(2);
         let (client, server) = (rig.client().set(hasty).start(), rig.osd(0).listen().await);
         let proxy = Proxy::start(
             server.addr(),
@@ -122,7 +222,7 @@ async fn no_tampered_byte_of_a_secure_link_gets_through() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_tampered_frame_is_named_as_such() {
-    let rig = Rig::posix("127.0.0.1").with_auth(keys::secure());
+    let rig = Rig::posix("127.0.0.1").with_auth(keys::secure);
     let (client, server) = (rig.client().start(), rig.osd(0).listen().await);
     let proxy = Proxy::start(
         server.addr(),
@@ -134,14 +234,14 @@ async fn a_tampered_frame_is_named_as_such() {
     assert!(matches!(event, Event::Closed(Error::Tampered)), "{event:?}");
     assert_eq!(
         (connection.mode(), connection.principal().unwrap().name()),
-        (Mode::Secure, "osd.0".into())
+        (Mode::Secure, "client.7".into())
     );
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn compressed_messages_are_throttled_and_limited_by_their_true_size() {
     for (rig, (algorithm, name)) in
-        [Rig::posix("127.0.0.1"), Rig::posix("127.0.0.1").with_auth(keys::secure())]
+        [Rig::posix("127.0.0.1"), Rig::posix("127.0.0.1").with_auth(keys::secure)]
             .iter()
             .cycle()
             .zip(Algorithm::ALL)

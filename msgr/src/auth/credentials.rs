@@ -97,42 +97,43 @@ impl Credentials {
         })
     }
 
-    /// Opens a ticket that a peer shows to this `service`.
-    pub(super) fn open_ticket(&self, blob: &Blob, service: EntityType) -> Result<Grant, Error> {
-        let open = |key: &Key, why: String| -> Result<Grant, Error> {
+    /// Opens a ticket that a peer shows to this `service`. An error depends only on its first
+    /// block, which holds no secret, and so may be told to the peer.
+    pub(super) fn open_ticket(&self, blob: &Blob, service: EntityType) -> Result<Opened, Error> {
+        let open = |key: &Key, why: String| -> Result<Opened, Error> {
             let plain = key.open(Usage::TicketInfo, &blob.sealed).ok_or_else(|| refused(why))?;
-            Ok(Decoder::new(&plain).get()?)
+            Ok(Opened { grant: Decoder::new(&plain).get().ok(), stand_in: key.fresh()? })
         };
         let issued = self.issued.lock();
-        let grant = if issued.from_monitors_only {
+        if issued.from_monitors_only {
             let stale = || {
                 refused("its ticket is under a service key that we do not have: check the clocks")
             };
-            open(
-                issued.service_keys.get(&blob.secret_id).ok_or_else(stale)?,
-                "its ticket is from another cluster".into(),
-            )?
-        } else {
-            let found = self.keyring.find(|name| own_secret_id(name) == blob.secret_id);
-            let (entry, key) = found.ok_or_else(|| refused("its name is not in our keyring"))?;
-            let grant =
-                open(key, format!("its key for {} is not the one in our keyring", entry.name))?;
+            let key = issued.service_keys.get(&blob.secret_id).ok_or_else(stale)?;
+            return open(key, "its ticket is from another cluster".into());
+        }
+        let found = self.keyring.find(|name| own_secret_id(name) == blob.secret_id);
+        let (entry, key) = found.ok_or_else(|| refused("its name is not in our keyring"))?;
+        let mut opened =
+            open(key, format!("its key for {} is not the one in our keyring", entry.name))?;
+        if let Some(grant) = &mut opened.grant {
             // It sealed the ticket itself, so only our keyring says who it is and what it may do.
-            let principal = Principal {
+            grant.principal = Principal {
                 name: entry.name.clone(),
                 global_id: 0,
                 caps: entry.caps_with(service).into(),
             };
-            Grant { principal, ..grant }
-        };
-        if grant.expires < SystemTime::now() {
-            return Err(refused(format!(
-                "the ticket of {} has expired: check the clocks",
-                grant.principal.name
-            )));
         }
-        Ok(grant)
+        Ok(opened)
     }
+}
+
+/// A ticket that was sealed with a key of ours.
+pub(super) struct Opened {
+    /// `None` if it has been changed since.
+    pub grant: Option<Grant>,
+    /// A key that nobody else has, to do the work of a session key that is missing.
+    pub stand_in: Key,
 }
 
 /// Names the key that an entity seals its own tickets with. The monitors count theirs from 1.

@@ -28,7 +28,8 @@ pub fn exchange(credentials: &Arc<Credentials>, outer: &Bytes, inner: &[u8]) -> 
             .finish(),
     ];
     for word in &words {
-        let _ = Verifier::default().check(credentials, (EntityType::OSD, Mode::Secure), word);
+        let _ = Verifier::challenge(credentials, EntityType::OSD, word)
+            .and_then(|(verifier, _)| verifier.finish(Mode::Secure, word));
         let _ = credentials.take_service_keys(word);
         for peer in [EntityType::MON, EntityType::OSD] {
             let (mut prover, _) = credentials.prove_to(peer)?;

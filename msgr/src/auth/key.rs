@@ -1,8 +1,8 @@
 use std::fmt;
 
 use aws_lc_rs::cipher::{
-    AES_128, DecryptionContext, EncryptionContext, PaddedBlockDecryptingKey,
-    PaddedBlockEncryptingKey, UnboundCipherKey,
+    AES_128, DecryptingKey, DecryptionContext, EncryptionContext, PaddedBlockEncryptingKey,
+    UnboundCipherKey,
 };
 use aws_lc_rs::error::Unspecified;
 use aws_lc_rs::hmac;
@@ -80,10 +80,13 @@ impl Key {
     }
 
     /// Decrypts, or gives `None` if this is not the key.
+    ///
+    /// AES padding is never looked at, and stays at the end of the result. A peer that could tell
+    /// good padding from bad could decrypt any block. Every sealed encoding knows its own length.
     pub(super) fn open(&self, usage: Usage, sealed: &[u8]) -> Option<Bytes> {
         let plain = match self.kind {
             AES => {
-                let key = self.aes().and_then(PaddedBlockDecryptingKey::cbc_pkcs7).ok()?;
+                let key = self.aes().and_then(DecryptingKey::cbc).ok()?;
                 let mut text = Zeroizing::new(sealed.to_vec());
                 key.decrypt(&mut text, DecryptionContext::Iv128(AES_IV.into())).ok()?.to_vec()
             }
@@ -139,5 +142,22 @@ impl Decode for Key {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Key")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whether_aes_text_opens_does_not_depend_on_its_padding() {
+        let key = Key { kind: AES, secret: vec![1; 16].into() };
+        let sealed = key.seal(Usage::TicketInfo, |out| _ = out.blob(b"the content")).unwrap();
+        for last in 0..=u8::MAX {
+            let longer = [&sealed[..], &[0; 15], &[last], &sealed[16..32]].concat();
+            let plain = key.open(Usage::TicketInfo, &longer).unwrap();
+            assert_eq!(Decoder::new(&plain).blob().unwrap(), b"the content");
+        }
+        assert!(key.open(Usage::TicketInfo, &sealed[..31]).is_none());
     }
 }

@@ -15,17 +15,18 @@ mod key;
 mod keyring;
 mod monitor;
 mod ticket;
+mod verifier;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use zeroize::Zeroizing;
 
-pub(crate) use self::authorizer::Verifier;
 pub use self::credentials::Credentials;
 pub use self::key::Key;
 pub use self::keyring::Keyring;
 pub use self::ticket::{AuthName, Principal};
+pub(crate) use self::verifier::Verifier;
 use crate::{EntityType, Error, Mode};
 
 /// Which methods and modes a messenger uses.
@@ -33,10 +34,12 @@ use crate::{EntityType, Error, Mode};
 pub struct Auth {
     /// With these it dials by cephx, and never by "none".
     pub dial_with: Option<Arc<Credentials>>,
-    /// With these it accepts cephx.
+    /// With these it checks the tickets of peers that dial.
     pub accept_with: Option<Arc<Credentials>>,
-    /// Whether it accepts peers that show no key.
-    pub accepts_none: bool,
+    /// What it accepts from daemons.
+    pub cluster_methods: Methods,
+    /// What it accepts from clients.
+    pub service_methods: Methods,
     /// The modes towards monitors, best first.
     pub monitor_modes: Vec<Mode>,
     /// The modes between daemons.
@@ -47,13 +50,30 @@ pub struct Auth {
     pub service_modes: Vec<Mode>,
 }
 
+/// A set of authentication methods.
+#[derive(Clone, Copy, Debug)]
+pub struct Methods {
+    /// A ticket, and proof of its key.
+    pub cephx: bool,
+    /// A name that nothing proves.
+    pub none: bool,
+}
+
+impl Methods {
+    /// Only cephx.
+    pub const CEPHX: Self = Self { cephx: true, none: false };
+    /// Only "none".
+    pub const NONE: Self = Self { cephx: false, none: true };
+}
+
 impl Default for Auth {
     fn default() -> Self {
         let usual = || vec![Mode::Crc, Mode::Secure];
         Self {
             dial_with: None,
             accept_with: None,
-            accepts_none: true,
+            cluster_methods: Methods::NONE,
+            service_methods: Methods::NONE,
             monitor_modes: vec![Mode::Secure, Mode::Crc],
             cluster_modes: usual(),
             client_modes: usual(),
@@ -63,6 +83,11 @@ impl Default for Auth {
 }
 
 impl Auth {
+    /// What a peer of this type may use when it dials. An unknown type counts as a daemon.
+    pub(crate) fn methods(&self, peer: EntityType) -> Methods {
+        if peer == EntityType::CLIENT { self.service_methods } else { self.cluster_methods }
+    }
+
     pub(crate) fn modes(&self, us: EntityType, peer: EntityType) -> &[Mode] {
         match (us, peer) {
             (_, EntityType::MON) => &self.monitor_modes,

@@ -7,8 +7,11 @@ use std::time::{Duration, Instant, SystemTime};
 use bytes::Bytes;
 
 use super::Key;
-use crate::EntityType;
 use crate::wire::codec::{Decode, DecodeError, Decoder, Encode, Encoder, Timestamp};
+use crate::{EntityName, EntityType};
+
+/// What every ticket has in place of the user id that Ceph no longer uses.
+const NO_USER: u64 = u64::MAX;
 
 /// The name that a key belongs to, such as `client.admin`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,10 +46,9 @@ impl Encode for AuthName {
 
 impl Decode for AuthName {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        Ok(Self {
-            kind: EntityType::from_code(input.get::<u32>()? as u8),
-            id: input.blob()?.to_vec(),
-        })
+        let code = u8::try_from(input.get::<u32>()?);
+        let code = code.map_err(|_| DecodeError::Invalid("a name has an unknown type"))?;
+        Ok(Self { kind: EntityType::from_code(code), id: input.blob()?.to_vec() })
     }
 }
 
@@ -72,6 +74,24 @@ impl Principal {
     /// Its capabilities with this type of service, such as `allow rw pool=images`.
     pub fn capabilities(&self) -> &str {
         &self.caps
+    }
+
+    /// The name of the peer, given the one that it `claims`, or `None` if its key may not claim that.
+    ///
+    /// Any key may act as a client, as a manager's does through librados.
+    pub(crate) fn vouch_for(&self, claims: EntityName) -> Option<EntityName> {
+        match claims.kind() {
+            EntityType::CLIENT if self.global_id != 0 => {
+                Some(EntityName::client(self.global_id as i64))
+            }
+            EntityType::CLIENT => Some(claims),
+            kind if kind != self.name.kind => None,
+            EntityType::OSD => {
+                (self.name.id == claims.id().to_string().as_bytes()).then_some(claims)
+            }
+            // The keys of other daemons are named after hosts, and say nothing of their numbers.
+            _ => Some(claims),
+        }
     }
 }
 
@@ -114,7 +134,7 @@ pub(super) struct Grant {
 impl Encode for Grant {
     fn encode(&self, out: &mut Encoder) {
         let Principal { name, global_id, caps } = &self.principal;
-        out.put((1u8, 2u8)).put(name).put(global_id).put(u64::MAX);
+        out.put((1u8, 2u8)).put(name).put(global_id).put(NO_USER);
         out.put(Timestamp(SystemTime::now())).put(Timestamp(self.expires));
         out.put((1u8, false)).put(Encoder::default().blob(caps.as_bytes()).finish()).put(0u32);
         out.put(&self.session_key);
@@ -124,7 +144,10 @@ impl Encode for Grant {
 impl Decode for Grant {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         let ((_, version), (name, global_id)): ((u8, u8), _) = input.get()?;
-        input.raw(if version >= 2 { 8 } else { 0 })?; // A user id that Ceph no longer has.
+        // AES has no checksum. A holder who changes the expiry garbles the block before it, here.
+        if version >= 2 && input.get::<u64>()? != NO_USER {
+            return Err(DecodeError::Invalid("a ticket has been changed"));
+        }
         let (Timestamp(_created), Timestamp(expires)) = input.get()?;
         let ((_, allow_all), (caps, _flags)): ((u8, bool), (Bytes, u32)) = input.get()?;
         let caps = match (allow_all, caps.is_empty()) {

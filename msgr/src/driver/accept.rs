@@ -119,7 +119,7 @@ async fn hear_request(
     loop {
         if let Err(error) = incoming.advance(&hub.local, Instant::now()) {
             pipe.write_last_words(incoming.link.output());
-            return Err(error);
+            return Err(incoming.cause(error));
         }
         incoming = match incoming.apply() {
             Ok(applicant) => return Ok(Offer { applicant, pipe: pipe.detach()?, slot }),
@@ -132,6 +132,7 @@ async fn hear_request(
             Poll::Ready(Ok::<_, Error>(()))
         });
         // The engine reports a missed deadline, on the next turn.
-        tokio::time::timeout_at(deadline, exchange).await.unwrap_or(Ok(()))?;
+        let exchanged = tokio::time::timeout_at(deadline, exchange).await.unwrap_or(Ok(()));
+        exchanged.map_err(|error| incoming.cause(error))?;
     }
 }

@@ -34,8 +34,9 @@ pub(super) struct Hub {
     handler: Mutex<Option<Arc<dyn Handler>>>,
     all: DashMap<u64, Connection>,
     /// The sessions that a later link or a later call must find again. That leaves out the
-    /// lossy ones that peers began.
-    by_addr: DashMap<EntityAddr, Connection>,
+    /// lossy ones that peers began. The type is in the key, or a client could take an OSD's place
+    /// by claiming its address.
+    by_peer: DashMap<(EntityType, EntityAddr), Connection>,
 }
 
 impl Hub {
@@ -64,7 +65,7 @@ impl Hub {
             }),
             handler: Mutex::new(Some(parts.handler)),
             all: DashMap::new(),
-            by_addr: DashMap::new(),
+            by_peer: DashMap::new(),
         })
     }
 
@@ -80,7 +81,7 @@ impl Hub {
 
     /// The session with this peer, which is begun if there is none.
     pub fn dial(self: &Arc<Self>, peer: (EntityType, EntityAddr)) -> Connection {
-        let entry = self.by_addr.entry(peer.1);
+        let entry = self.by_peer.entry(peer);
         let after = match &entry {
             Entry::Occupied(open) if !open.get().is_closed() => return open.get().clone(),
             Entry::Occupied(closing) => Some(closing.get().clone()),
@@ -98,7 +99,7 @@ impl Hub {
     pub fn route(self: &Arc<Self>, mut offer: Offer) {
         let peer = (offer.applicant.peer_type(), offer.applicant.peer_addr());
         let policy = self.policies.get(peer.0).0;
-        let entry = (!policy.lossy).then(|| self.by_addr.entry(peer.1));
+        let entry = (!policy.lossy).then(|| self.by_peer.entry(peer));
         if let Some(Entry::Occupied(existing)) = &entry {
             let Some(back) = existing.get().0.offer(offer) else { return };
             offer = back;
@@ -137,7 +138,8 @@ impl Hub {
     }
 
     pub fn forget(&self, connection: &Connection) {
-        self.by_addr.remove_if(&connection.peer_addr(), |_, entry| entry == connection);
+        let peer = (connection.peer_type(), connection.peer_addr());
+        self.by_peer.remove_if(&peer, |_, entry| entry == connection);
         self.all.remove(&connection.id());
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Link, Local};
-use crate::auth::{Proof, Prover, Verifier};
+use crate::auth::{Methods, Proof, Prover, Verifier};
 use crate::wire::codec::Encoder;
 use crate::wire::control::Control;
 use crate::wire::frame::Revision;
@@ -20,7 +20,7 @@ pub(super) enum Authentication {
     /// With no prover the method is "none".
     Dialer(Option<Box<dyn Prover>>),
     AwaitingRequest,
-    Verifying(Verifier, Mode),
+    Verifying(Box<Verifier>, Mode),
 }
 
 pub(super) struct Outcome {
@@ -70,10 +70,10 @@ impl Authentication {
                 Ok(Some(Outcome { mode, proof }))
             }
             (Self::Dialer(_), Control::AuthBadMethod { method, result, methods, .. }) => {
-                Err(Error::Auth(explain(method, result, &methods).into()))
+                Err(Error::Auth(explain(method, result, &methods, local.name.kind())))
             }
             (Self::AwaitingRequest, Control::AuthRequest { method, modes: wanted, payload }) => {
-                let ours = if methods(local).contains(&method) {
+                let ours = if methods(link, local).contains(&method) {
                     modes(link, local, method)
                 } else {
                     Vec::new()
@@ -97,13 +97,15 @@ impl Authentication {
                         Ok(Some(Outcome { mode, proof: None }))
                     }
                     Some(mode) => {
-                        *self = Self::Verifying(Verifier::default(), mode);
-                        self.hear(Control::AuthRequestMore { payload }, link, local)
+                        let verifier = challenge(&payload, link, local)
+                            .inspect_err(|_| refuse(CEPHX, EACCES, link, local))?;
+                        *self = Self::Verifying(Box::new(verifier), mode);
+                        Ok(None)
                     }
                 }
             }
             (Self::Verifying(verifier, mode), Control::AuthRequestMore { payload }) => {
-                verify(verifier, *mode, &payload, link, local)
+                verify(verifier, *mode, &payload, link)
                     .inspect_err(|_| refuse(CEPHX, EACCES, link, local))
             }
             (_, frame) => Err(frame.unexpected()),
@@ -111,24 +113,22 @@ impl Authentication {
     }
 }
 
+fn challenge(authorizer: &Bytes, link: &mut Link, local: &Local) -> Result<Verifier, Error> {
+    let credentials = local.settings.auth.accept_with.as_ref();
+    let credentials = credentials.ok_or_else(|| Error::Auth("we have no key".into()))?;
+    let (verifier, payload) = Verifier::challenge(credentials, local.name.kind(), authorizer)?;
+    link.withheld_refusal = verifier.refusal();
+    link.send(Control::AuthReplyMore { payload });
+    Ok(verifier)
+}
+
 fn verify(
-    verifier: &mut Verifier,
+    verifier: &Verifier,
     mode: Mode,
     authorizer: &Bytes,
     link: &mut Link,
-    local: &Local,
 ) -> Result<Option<Outcome>, Error> {
-    let credentials = local
-        .settings
-        .auth
-        .accept_with
-        .as_ref()
-        .ok_or_else(|| Error::Auth("we have no key".into()))?;
-    let (payload, verified) = verifier.check(credentials, (local.name.kind(), mode), authorizer)?;
-    let Some((principal, proof)) = verified else {
-        link.send(Control::AuthReplyMore { payload });
-        return Ok(None);
-    };
+    let (payload, principal, proof) = verifier.finish(mode, authorizer)?;
     // The type picks the policy, so a client must not pass for a daemon.
     if ![EntityType::CLIENT, principal.name.kind].contains(&link.peer_type) {
         return Err(Error::Auth(format!(
@@ -142,16 +142,13 @@ fn verify(
 }
 
 fn refuse(method: u32, errno: i32, link: &mut Link, local: &Local) {
-    let modes = modes(link, local, CEPHX);
-    link.send(Control::AuthBadMethod { method, result: -errno, methods: methods(local), modes });
+    let (methods, modes) = (methods(link, local), modes(link, local, CEPHX));
+    link.send(Control::AuthBadMethod { method, result: -errno, methods, modes });
 }
 
-fn methods(local: &Local) -> Vec<u32> {
-    let auth = &local.settings.auth;
-    [auth.accept_with.as_ref().map(|_| CEPHX), auth.accepts_none.then_some(NONE)]
-        .into_iter()
-        .flatten()
-        .collect()
+fn methods(link: &Link, local: &Local) -> Vec<u32> {
+    let Methods { cephx, none } = local.settings.auth.methods(link.peer_type);
+    [cephx.then_some(CEPHX), none.then_some(NONE)].into_iter().flatten().collect()
 }
 
 fn modes(link: &Link, local: &Local, method: u32) -> Vec<u32> {
@@ -160,18 +157,22 @@ fn modes(link: &Link, local: &Local, method: u32) -> Vec<u32> {
     wanted.iter().filter(|mode| can_seal || **mode == Mode::Crc).map(|mode| mode.code()).collect()
 }
 
-fn explain(tried: u32, result: i32, allowed: &[u32]) -> &'static str {
+fn explain(tried: u32, result: i32, allowed: &[u32], us: EntityType) -> String {
+    let (theirs, ours) = match us {
+        EntityType::CLIENT => ("auth_service_required", "auth_client_required"),
+        _ => ("auth_cluster_required", "auth_cluster_required"),
+    };
     match (allowed.contains(&tried), tried) {
         (false, NONE) => {
-            "the peer demands a key: pass --keyring, or set its auth_service_required to none"
+            format!("the peer demands a key: pass --keyring, or set its {theirs} to none")
         }
-        (false, _) => {
-            "the peer has no keys: give it a keyring, or set auth_client_required to none"
-        }
+        (false, _) => format!("the peer has no keys: give it a keyring, or set {ours} to none"),
         _ if result == -EOPNOTSUPP => {
-            "the peer allows none of our modes: compare the ms_*_mode options"
+            "the peer allows none of our modes: compare the ms_*_mode options".into()
         }
-        _ => "the peer refuses our key or ticket: check the name, the keyring and the clocks",
+        _ => {
+            "the peer refuses our key or ticket: check the name, the keyring and the clocks".into()
+        }
     }
 }
 

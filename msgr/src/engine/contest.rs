@@ -107,11 +107,15 @@ impl Session {
     }
 
     /// Anyone with a key can claim any address, so a session stays with the key that began it.
+    /// If we dialled it, and so saw no key, it stays with the name that the peer gave.
     fn is_impostor(&self, applicant: &Applicant) -> bool {
-        let known = self.peer.as_ref().and_then(|peer| peer.principal.as_ref());
         let claimed = applicant.incoming.link.principal.as_ref();
         applicant.peer_type() != self.peer_type
-            || known.is_some_and(|known| claimed.is_none_or(|it| it.name != known.name))
+            || self.peer.as_ref().is_some_and(|peer| match (&peer.principal, claimed) {
+                (Some(known), _) => claimed.is_none_or(|it| it.name != known.name),
+                (None, Some(claimed)) => claimed.vouch_for(peer.name) != Some(peer.name),
+                (None, None) => false,
+            })
     }
 
     /// A peer asks only after our banner, and gives a link up before it uses a later one. So an

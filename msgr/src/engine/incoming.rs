@@ -7,7 +7,7 @@ use super::local::missing_features;
 use super::{Ends, Link, Local};
 use crate::wire::codec::AddrList;
 use crate::wire::control::{Control, Ident, Resume};
-use crate::{EntityAddr, EntityType, Error};
+use crate::{EntityAddr, EntityName, EntityType, Error};
 
 pub(crate) const HANDSHAKE_TIMEOUT: Error =
     Error::TimedOut { during: "in the handshake", option: "ms_connection_ready_timeout" };
@@ -71,6 +71,11 @@ impl Incoming {
         if self.request.is_none() && now >= self.deadline { Err(HANDSHAKE_TIMEOUT) } else { Ok(()) }
     }
 
+    /// The cause to report for a handshake that ended with `error`.
+    pub fn cause(&self, error: Error) -> Error {
+        self.link.withheld_refusal.clone().unwrap_or(error)
+    }
+
     /// The applicant, or the link itself if its peer has not asked yet.
     pub fn apply(mut self: Box<Self>) -> Result<Applicant, Box<Self>> {
         match self.request.take() {
@@ -86,7 +91,8 @@ impl Incoming {
     ) -> Result<(EntityAddr, Request), Error> {
         let (addrs, request) = match frame {
             Control::Reconnect { addrs, resume } => (addrs, Request::Resume(resume)),
-            Control::ClientIdent { addrs, target: Some(target), ident } => {
+            Control::ClientIdent { addrs, target: Some(target), mut ident } => {
+                ident.id = self.vouched_id(ident.id)?;
                 self.check_ident(target, &ident, local)?;
                 // The target's IP and port may be a forwarder's. The peer knows us by those.
                 (addrs, Request::Begin(Begin { ident, our_addr: target }))
@@ -97,6 +103,16 @@ impl Incoming {
         let peer_addr = addrs.0.iter().find(|addr| addr.socket().is_ipv4() == family);
         let peer_addr = peer_addr.or(addrs.0.first());
         Ok((*peer_addr.ok_or_else(|| Error::protocol("the peer gave no address"))?, request))
+    }
+
+    /// The peer's number, as far as its key bears out the one that it claims.
+    fn vouched_id(&self, claimed: i64) -> Result<i64, Error> {
+        let Some(principal) = &self.link.principal else { return Ok(claimed) };
+        let claimed = EntityName::new(self.link.peer_type, claimed);
+        principal.vouch_for(claimed).map(|name| name.id()).ok_or_else(|| {
+            let name = principal.name();
+            Error::Auth(format!("{name} claims to be {claimed}: give each OSD its own key"))
+        })
     }
 
     fn check_ident(

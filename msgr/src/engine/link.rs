@@ -47,6 +47,8 @@ pub struct Link {
     pub(super) secret: LinkSecret,
     /// Who an accepted peer has proved to be.
     pub(super) principal: Option<Arc<Principal>>,
+    /// Why an accepted peer will be refused, which it must not learn before it has answered.
+    pub(super) withheld_refusal: Option<Error>,
 }
 
 impl Link {
@@ -71,6 +73,7 @@ impl Link {
             mode: Mode::Crc,
             secret: LinkSecret::default(),
             principal: None,
+            withheld_refusal: None,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use osd_net_msgr::auth::{Auth, AuthName, Credentials, Key, Keyring};
+use osd_net_msgr::auth::{Auth, AuthName, Credentials, Key, Keyring, Methods};
 
 use super::{Config, ConfigError, file};
 use crate::EntityAddr;
@@ -14,8 +14,13 @@ impl Config {
         let is_client = options.name.to_string().starts_with("client.");
         let own_methods =
             if is_client { options.auth_client_required } else { options.auth_cluster_required };
-        let (dials, accepts) =
-            (own_methods.cephx, !is_client && options.auth_service_required.cephx);
+        let accepted = |wanted: Methods| match options.keyring.is_empty() {
+            true => Methods::NONE,
+            false => Methods { cephx: wanted.cephx && !is_client, ..wanted },
+        };
+        let [cluster_methods, service_methods] =
+            [options.auth_cluster_required, options.auth_service_required].map(accepted);
+        let (dials, accepts) = (own_methods.cephx, cluster_methods.cephx || service_methods.cephx);
         let credentials = match options
             .keyring
             .iter()
@@ -38,8 +43,9 @@ impl Config {
         };
         Ok(Auth {
             dial_with: credentials.clone().filter(|_| dials),
-            accepts_none: options.keyring.is_empty() || options.auth_service_required.none,
             accept_with: credentials.filter(|_| accepts),
+            cluster_methods,
+            service_methods,
             monitor_modes: options.ms_mon_client_mode.clone(),
             cluster_modes: options.ms_cluster_mode.clone(),
             client_modes: options.ms_client_mode.clone(),

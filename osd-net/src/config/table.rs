@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use osd_net_msgr::auth::AuthName;
+use osd_net_msgr::auth::{AuthName, Methods};
 use osd_net_msgr::wire::compression::Algorithm;
 
 use super::OptionInfo;
-use super::value::{
-    Forced, LogLevel, Methods, Number, Patience, Probability, Size, StackType, Value,
-};
+use super::value::{Forced, LogLevel, Number, Patience, Probability, Size, StackType, Value};
 use crate::{EntityAddr, EntityType, Mode};
 
 const KIB: u64 = 1 << 10;
@@ -78,12 +76,12 @@ options! {
     name: AuthName = "client.admin";
     /// The keyring: the first of these files that exists.
     keyring: Vec<String> = "";
-    /// What a daemon accepts: cephx, none or both. Without a keyring, none must be given for the
-    /// tools to serve an address other than loopback.
+    /// What a daemon accepts from clients: cephx, none or both. Without a keyring, none must be
+    /// given for the tools to serve an address other than loopback.
     auth_service_required: Methods = "cephx";
     /// A client with a keyring uses cephx, and only that, if this lists it.
     auth_client_required: Methods = "cephx";
-    /// The same for a daemon that dials.
+    /// What a daemon with a keyring accepts from other daemons. It dials by cephx if this lists it.
     auth_cluster_required: Methods = "cephx";
     /// The modes that a client asks a daemon for, best first.
     ms_client_mode: Vec<Mode> = "crc secure";

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use osd_net_msgr::auth::AuthName;
+use osd_net_msgr::auth::{AuthName, Methods};
 use osd_net_msgr::wire::compression::Algorithm;
 
 use crate::{EntityAddr, EntityType, Mode};
@@ -204,13 +204,6 @@ impl Value for Algorithm {
     fn show(&self) -> String {
         format!("{self:?}").to_lowercase()
     }
-}
-
-/// The methods of authentication that are allowed.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Methods {
-    pub cephx: bool,
-    pub none: bool,
 }
 
 impl Value for Methods {

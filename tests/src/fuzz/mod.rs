@@ -113,7 +113,7 @@ pub fn config_file(bytes: &[u8]) {
 /// cephx under either type of key, and a sealed frame.
 pub fn sealed(bytes: &[u8]) {
     static HOLDERS: LazyLock<[Arc<Credentials>; 2]> =
-        LazyLock::new(|| [AES_KEY, AES256K_KEY].map(keys::credentials));
+        LazyLock::new(|| [AES_KEY, AES256K_KEY].map(|key| keys::credentials("osd.0", key)));
     let mut input = Input(bytes);
     let (choice, outer) = (input.byte(), input.piece());
     osd_net_msgr::auth::fuzzing::exchange(&HOLDERS[usize::from(choice % 2)], &outer, input.0)

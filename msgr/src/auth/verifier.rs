@@ -1,0 +1,195 @@
+//! The service's side of an authorizer. Its challenge makes a recording useless.
+//!
+//! AES text can be changed without its key, and whether the result still decodes tells something of
+//! the secrets in it. So every ticket that begins soundly gets a challenge, and one that is damaged
+//! gets a challenge under a key that nobody has. Only a peer with the session key sees a difference.
+
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use zeroize::Zeroizing;
+
+use super::authorizer::VERSION;
+use super::credentials::Opened;
+use super::key::Usage;
+use super::ticket::{Blob, Grant};
+use super::{Credentials, Key, Principal, Proof, random, refused};
+use crate::wire::codec::{Decoder, Encoder};
+use crate::{EntityType, Error, Mode};
+
+/// A challenge that awaits its answer.
+pub(crate) struct Verifier {
+    /// From the first authorizer. The ticket in the second is not looked at.
+    grant: Option<Grant>,
+    challenge: u64,
+}
+
+/// An authorizer, as far as it can be read without a key.
+struct Shown {
+    version: u8,
+    global_id: u64,
+    service: u32,
+    ticket: Blob,
+    sealed: Bytes,
+}
+
+impl Shown {
+    fn read(authorizer: &Bytes) -> Result<Self, Error> {
+        let ((version, global_id), (service, (ticket, sealed))) = Decoder::new(authorizer).get()?;
+        Ok(Self { version, global_id, service, ticket, sealed })
+    }
+
+    /// The peer's nonce, and its answer to a challenge.
+    fn open(&self, session_key: &Key) -> Option<(u64, Option<u64>)> {
+        let plain = session_key.open(Usage::Authorize, &self.sealed)?;
+        let ((_version, nonce), (answers, answer)): ((u8, u64), (bool, u64)) =
+            Decoder::new(&plain).get().ok()?;
+        Some((nonce, answers.then_some(answer)))
+    }
+}
+
+impl Verifier {
+    /// Takes the first authorizer, and gives the challenge.
+    pub fn challenge(
+        credentials: &Credentials,
+        service: EntityType,
+        authorizer: &Bytes,
+    ) -> Result<(Self, Bytes), Error> {
+        let shown = Shown::read(authorizer)?;
+        if (shown.version, shown.service) != (VERSION, service.code().into()) {
+            return Err(refused(format!("it shows no ticket for {service}: check its address")));
+        }
+        let Opened { grant, stand_in } = credentials.open_ticket(&shown.ticket, service)?;
+        let opens = shown.open(grant.as_ref().map_or(&stand_in, |it| &it.session_key)).is_some();
+        let grant = grant.filter(|it| opens && it.principal.global_id == shown.global_id);
+        let key = grant.as_ref().map_or(&stand_in, |it| &it.session_key);
+        let challenge = u64::from_le_bytes(random()?);
+        let sealed = key.seal(Usage::Challenge, |out| _ = out.put(1u8).put(challenge))?;
+        Ok((Self { grant, challenge }, sealed))
+    }
+
+    /// Why no answer will do, if that is so. It is for our log, and not for the peer.
+    pub fn refusal(&self) -> Option<Error> {
+        self.grant.is_none().then(damaged)
+    }
+
+    /// Takes the second authorizer. Gives our last word, who the peer is, and the keys.
+    pub fn finish(
+        &self,
+        mode: Mode,
+        authorizer: &Bytes,
+    ) -> Result<(Bytes, Principal, Proof), Error> {
+        let shown = Shown::read(authorizer)?;
+        let Grant { principal, expires, session_key } = self.grant.as_ref().ok_or_else(damaged)?;
+        let (name, expected) = (&principal.name, Some(self.challenge.wrapping_add(1)));
+        let Some((nonce, _)) = shown.open(session_key).filter(|(_, answer)| *answer == expected)
+        else {
+            return Err(refused(format!(
+                "an authorizer of {name} is replayed: it does not answer our challenge"
+            )));
+        };
+        if *expires < SystemTime::now() {
+            return Err(refused(format!("the ticket of {name} has expired: check the clocks")));
+        }
+        let secret = if mode == Mode::Secure { random::<64>()?.to_vec() } else { Vec::new() };
+        let secret = Zeroizing::new(secret);
+        let reply = session_key.seal(Usage::AuthorizeReply, |out| {
+            _ = out.put(2u8).put(nonce.wrapping_add(1)).blob(&secret)
+        })?;
+        let proof = Proof { session_key: session_key.clone(), secret, commit: None };
+        Ok((Encoder::default().put(reply).finish(), principal.clone(), proof))
+    }
+}
+
+/// It quotes nothing of the ticket, whose fields may by now hold a key.
+fn damaged() -> Error {
+    refused("its ticket has been changed, or is shown without its key")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::time::Duration;
+
+    use base64::prelude::{BASE64_STANDARD, Engine};
+
+    use super::*;
+    use crate::auth::authorizer::Authorizer;
+    use crate::auth::{Keyring, Prover};
+
+    const OSD: EntityType = EntityType::OSD;
+
+    /// An AES key, or with 32 bytes an aes256k one.
+    fn credentials(secret: &[u8]) -> Arc<Credentials> {
+        let encoded = Encoder::default()
+            .put(secret.len() as u16 / 16)
+            .put(0u64)
+            .put(secret.len() as u16)
+            .raw(secret)
+            .finish();
+        let (name, mut keyring) = ("client.admin".parse().unwrap(), Keyring::default());
+        keyring.set_key(&name, Key::from_base64(&BASE64_STANDARD.encode(encoded)).unwrap());
+        keyring.set_caps(&name, "osd", "allow r");
+        Credentials::new(name, keyring).unwrap()
+    }
+
+    fn exchange(
+        service: &Credentials,
+        (mut prover, first): (Box<dyn Prover>, Bytes),
+    ) -> Result<Principal, Error> {
+        let (verifier, challenge) = Verifier::challenge(service, OSD, &first)?;
+        let second = prover.answer(&challenge)?;
+        let (last_word, principal, proof) = verifier.finish(Mode::Secure, &second)?;
+        assert!(proof.secret.len() == 64 && proof.secret == prover.finish(0, &last_word)?.secret);
+        Ok(principal)
+    }
+
+    #[test]
+    fn both_key_types_agree_on_a_secret_and_a_recording_is_refused() {
+        for ours in [credentials(&[1; 16]), credentials(&[1; 32])] {
+            let principal = exchange(&ours, ours.prove_to(OSD).unwrap()).unwrap();
+            assert_eq!((&*principal.name(), principal.capabilities()), ("client.admin", "allow r"));
+
+            let (mut prover, first) = ours.prove_to(OSD).unwrap();
+            let challenge = || Verifier::challenge(&ours, OSD, &first).unwrap();
+            let recorded = prover.answer(&challenge().1).unwrap();
+            let refusal = challenge().0.finish(Mode::Crc, &recorded).err().unwrap();
+            assert!(refusal.to_string().contains("replayed"));
+        }
+    }
+
+    #[test]
+    fn a_wrong_key_and_an_expired_ticket_are_refused() {
+        let ours = credentials(&[1; 16]);
+        let refusal = |exchanged: Result<_, Error>| exchanged.unwrap_err().to_string();
+        let wrong = credentials(&[2; 16]).prove_to(OSD).unwrap();
+        assert!(refusal(exchange(&ours, wrong)).contains("is not the one in our keyring"));
+        let old = ours.own_ticket(SystemTime::now() - Duration::from_secs(1)).unwrap();
+        let old = Authorizer::begin(old, 0, OSD).unwrap();
+        assert!(refusal(exchange(&ours, old)).contains("expired"));
+    }
+
+    #[test]
+    fn a_change_past_the_first_block_of_a_ticket_gets_a_challenge_like_any_other() {
+        let ours = credentials(&[1; 16]);
+        let sound = ours.own_ticket(SystemTime::now() + Duration::from_secs(60)).unwrap();
+        for bit in 16 * 8..sound.blob.sealed.len() * 8 {
+            let (mut ticket, mut sealed) = (sound.clone(), sound.blob.sealed.to_vec());
+            sealed[bit / 8] ^= 1 << (bit % 8);
+            ticket.blob.sealed = sealed.into();
+            let (_, first) = Authorizer::begin(ticket, 0, OSD).unwrap();
+            assert_eq!(Verifier::challenge(&ours, OSD, &first).unwrap().1.len(), 32, "bit {bit}");
+        }
+    }
+
+    /// With a name of this length the third block holds nothing that a reader needs.
+    #[test]
+    fn the_holder_of_an_aes_ticket_cannot_move_its_expiry() {
+        let ours = credentials(&[1; 16]);
+        let mut ticket = ours.own_ticket(SystemTime::now() - Duration::from_secs(1)).unwrap();
+        let mut sealed = ticket.blob.sealed.to_vec();
+        sealed[2 * 16 + 3] ^= 0x80;
+        ticket.blob.sealed = sealed.into();
+        assert!(exchange(&ours, Authorizer::begin(ticket, 0, OSD).unwrap()).is_err());
+    }
+}
