@@ -34,8 +34,8 @@ pub use osd_net_msgr::thread::Thread;
 pub use osd_net_msgr::wire::codec::DecodeError;
 pub use osd_net_msgr::{
     AddrParseError, Buffer, Connection, Counter, EntityAddr, EntityName, EntityType, Error, Event,
-    Handler, Inbox, Message, Messenger, Mode, Payload, Policy, Priority, Received, SendError,
-    Transport,
+    Handler, Inbox, LogLimit, Message, Messenger, Mode, Payload, Policy, Priority, Received,
+    SendError, Transport,
 };
 pub use peers::{Cause, Networks, Peer, PeerEvent};
 /// The JSON that admin commands answer in.

@@ -160,7 +160,10 @@ fn the_thread_dump_agrees_with_the_kernel() {
     daemon.bench("--ops 100");
     let dump = daemon.admin("dump_threads");
     let names = daemon.check_threads(&dump);
-    assert_eq!(names, ["admin-socket", "msgr-worker-0", "msgr-worker-1", "osd-netd", "osd-op"]);
+    assert_eq!(
+        names,
+        ["admin-socket", "log", "msgr-worker-0", "msgr-worker-1", "osd-netd", "osd-op"]
+    );
     let worker = dump["threads"]
         .as_array()
         .unwrap()

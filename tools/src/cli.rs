@@ -1,4 +1,4 @@
-//! What the programs share: Ceph's options as flags, logging, and exit codes.
+//! What the programs share: Ceph's options as flags, signals, and exit codes.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -10,10 +10,6 @@ use clap::{Arg, ArgAction, ArgMatches, Command, Parser};
 use clap_complete::Shell;
 use osd_net::Config;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::Level;
-use tracing_subscriber::filter::LevelFilter;
-use tracing_subscriber::prelude::*;
-use tracing_subscriber::reload;
 
 /// A mistake in how the program was called.
 #[derive(Debug)]
@@ -170,27 +166,6 @@ pub fn positive(text: &str) -> Result<f64, &'static str> {
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     positive(text).map(Duration::from_secs_f64)
-}
-
-/// Logs to standard error: up to `usual` unless `debug_ms` asks for more. Gives the way to set
-/// `debug_ms` anew.
-pub fn start_logging(config: &Config, usual: Level) -> impl Fn(u8) + Send + Sync + use<> {
-    let filter = move |debug_ms| match debug_ms {
-        0u8 => LevelFilter::from(usual),
-        1..5 => LevelFilter::INFO,
-        5.. => LevelFilter::DEBUG,
-    };
-    let (level, handle) = reload::Layer::new(filter(
-        config.get("debug_ms").and_then(|it| it.parse().ok()).unwrap_or(0),
-    ));
-    // A closed standard error must not be complained of on standard error, which would panic.
-    let logger =
-        tracing_subscriber::fmt::layer().log_internal_errors(false).with_writer(std::io::stderr);
-    tracing_subscriber::registry()
-        .with(level)
-        .with(logger.with_target(false).with_thread_names(true))
-        .init();
-    move |debug_ms| _ = handle.reload(filter(debug_ms))
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future is ready at the first.

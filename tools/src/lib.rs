@@ -4,4 +4,5 @@ pub mod bench;
 mod cli;
 pub mod ctl;
 pub mod daemon;
+mod logging;
 mod table;

@@ -7,8 +7,8 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 
 use super::{Connection, Event, Handler, Message};
-use crate::batch;
 use crate::fair_queue::FairQueue;
+use crate::{batch, log_limited};
 
 /// What an [`Inbox`] yields.
 #[derive(Debug)]
@@ -109,7 +109,11 @@ struct Feeder(Arc<Shared>);
 impl Handler for Feeder {
     fn message(&self, connection: &Connection, message: Message) {
         if !self.0.push(Received::Message(connection.clone(), message)) {
-            tracing::info!("{}: dropped, since nothing reads the inbox", connection.peer_addr());
+            log_limited!(
+                INFO,
+                "{}: dropped, since nothing reads the inbox",
+                connection.peer_addr()
+            );
             connection.mark_down();
         }
     }

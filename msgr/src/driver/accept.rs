@@ -14,7 +14,7 @@ use super::hub::Hub;
 use super::opening;
 use super::pipe::{Detached, Pipe};
 use crate::engine::{Applicant, Incoming};
-use crate::{Counter, EntityAddr, Error};
+use crate::{Counter, EntityAddr, Error, log_limited};
 
 /// The pause after a failed `accept`. The peer stays in the backlog meanwhile.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -65,7 +65,10 @@ async fn accept_all(hub: Arc<Hub>, listener: TcpListener) {
             Err(error) => {
                 hub.counters.add(Counter::AcceptErrors);
                 if !std::mem::replace(&mut failing, true) {
-                    tracing::warn!("cannot accept: {error}; if files ran out, raise `ulimit -n`");
+                    log_limited!(
+                        WARN,
+                        "cannot accept: {error}; if files ran out, raise `ulimit -n`"
+                    );
                 }
                 tokio::time::sleep(ACCEPT_PAUSE).await;
             }
@@ -77,7 +80,7 @@ fn begin(hub: &Arc<Hub>, stream: TcpStream, remote: SocketAddr) {
     let limit = hub.local.settings.max_handshakes;
     let slot = match opening::take_slot(&hub.handshakes, limit, "ms_max_handshakes") {
         Ok(slot) => slot,
-        Err(error) => return hub.report(remote, &error),
+        Err(error) => return hub.report_handshake(remote, &error),
     };
     let ours = hub.clone();
     tokio::spawn(until_stopped(hub, async move {
@@ -106,7 +109,7 @@ pub(super) fn go_on(
 fn conclude(hub: &Arc<Hub>, remote: SocketAddr, offer: Result<Offer, Error>) {
     match offer {
         Ok(offer) => hub.route(offer),
-        Err(error) => hub.report(remote, &error),
+        Err(error) => hub.report_handshake(remote, &error),
     }
 }
 

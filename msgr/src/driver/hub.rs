@@ -19,6 +19,7 @@ use crate::throttle::Throttle;
 use crate::wire::banner;
 use crate::{
     Connection, Counter, Counters, EntityAddr, EntityType, Error, Handler, Policies, Policy,
+    log_limited,
 };
 
 pub(super) struct Hub {
@@ -108,7 +109,7 @@ impl Hub {
         if let Err(error) =
             Error::check_limit("a number of sessions", sessions, limit, "ms_max_sessions")
         {
-            return self.report(peer.1, &error);
+            return self.report_handshake(peer.1, &error);
         }
         let Offer { applicant, pipe, slot } = offer;
         match Session::accept(self.local.clone(), policy, applicant, random(), Instant::now()) {
@@ -151,12 +152,21 @@ impl Hub {
         self.connections()
     }
 
-    /// Logs and counts a link's fault.
+    /// Logs and counts the fault of a session's link.
     pub fn report(&self, peer: impl Display, error: &Error) {
         if self.count(error) {
-            tracing::warn!("{peer}: {error}")
+            log_limited!(WARN, "{peer}: {error}")
         } else {
             tracing::debug!("{peer}: {error}")
+        }
+    }
+
+    /// The same before a session begins. The limits are apart, so that strangers hide no peer's fault.
+    pub fn report_handshake(&self, peer: impl Display, error: &Error) {
+        if self.count(error) {
+            log_limited!(WARN, "{peer}: {error}")
+        } else {
+            log_limited!(DEBUG, "{peer}: {error}")
         }
     }
 

@@ -50,6 +50,8 @@ counted! {
         CopiedBytes = "msgr_copied_bytes",
         /// Messages sent again on a new link.
         Replays = "msgr_replayed_messages",
+        /// Log lines that were left out, because peers caused too many of their kind.
+        SuppressedLogLines = "msgr_suppressed_log_lines",
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use dashmap::DashMap;
 use osd_net_msgr::auth::datagram::Nonce;
+use osd_net_msgr::log_limited;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
@@ -83,7 +84,8 @@ impl Handler for Responder {
                 Ok(Heard::Reply(round_trip)) => self.pass_on(connection, Echo::Reply(round_trip)),
                 Ok(Heard::Other) => {}
                 Err(error) => {
-                    tracing::warn!(
+                    log_limited!(
+                        WARN,
                         "{}: dropped for a bad MOSDPing: {error}",
                         connection.peer_addr()
                     );
@@ -136,7 +138,7 @@ async fn accept(datagrams: &Datagrams, session: &Connection, half: (Nonce, Bytes
         Ok::<_, Error>((answer, Some(ours.join(half, session, false).await?)))
     };
     let (answer, lane) = joined.await.unwrap_or_else(|error| {
-        tracing::debug!("no datagrams for {}: {error}", session.peer_addr());
+        log_limited!(DEBUG, "no datagrams for {}: {error}", session.peer_addr());
         (Note::Answer { offer, nonce: Nonce::default(), endpoint: Bytes::new() }, None)
     });
     let _ = session.reply(answer.encode());

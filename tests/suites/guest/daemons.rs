@@ -54,7 +54,8 @@ pub async fn ceph_s_tool_shows_one_poller_beside_the_workers() {
     let workers = ["msgr-worker-0", "msgr-worker-1", "msgr-worker-2"];
     assert_eq!(
         names,
-        [&["admin-socket"][..], &workers, &["osd-netd", "rdma-polling", "rdma-setup"]].concat()
+        [&["admin-socket", "log"][..], &workers, &["osd-netd", "rdma-polling", "rdma-setup"]]
+            .concat()
     );
     let idle = daemon.cpu_share(Duration::from_secs(4));
     assert!(idle < 0.01, "it idles at {idle} of a CPU");

@@ -27,6 +27,7 @@ use self::saved::{Output, Saved};
 use self::sweep::Sweep;
 use self::target::Aim;
 use crate::cli::{self, Options, Usage, positive, seconds};
+use crate::logging::Log;
 
 /// The largest object that an OSD takes by default.
 const LARGEST_SIZE: u64 = 128 << 20;
@@ -161,7 +162,7 @@ async fn measure(args: Args, options: Options) -> anyhow::Result<()> {
     let open = |path: Option<&PathBuf>| path.map(|path| Output::new(path)).transpose();
     let (save, page) = (open(args.save.as_ref())?, open(sweep.and_then(|it| it.report.as_ref()))?);
     // Each fault is reported once, below, and not also logged.
-    _ = cli::start_logging(&config, tracing::Level::ERROR);
+    let _log = Log::start(&config, tracing::Level::ERROR)?;
     cli::raise_file_limit();
     let stop = Stop::new()?;
 

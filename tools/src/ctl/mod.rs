@@ -17,6 +17,7 @@ use clap::{Arg, Command, Parser};
 use osd_net::EntityAddr;
 
 use crate::cli::{self, Options, Usage};
+use crate::logging::Log;
 
 /// Looks inside a daemon through its admin socket, and checks this host and the path to a peer.
 #[derive(Parser)]
@@ -81,7 +82,7 @@ pub fn main() -> ExitCode {
 
 async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let (config, command) = (options.config("client.admin")?, args.words.join(" "));
-    _ = cli::start_logging(&config, tracing::Level::ERROR);
+    let _log = Log::start(&config, tracing::Level::ERROR)?;
     if command == "doctor" {
         return doctor::run(&config, args.addr, args.json).await;
     }

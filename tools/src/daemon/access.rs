@@ -3,9 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
-use osd_net::Connection;
 use osd_net::cluster::Monitor;
 use osd_net::osd::{Capabilities, Errno, Op, OsdOp};
+use osd_net::{Connection, LogLimit};
 
 #[derive(Default)]
 pub struct Access {
@@ -55,7 +55,10 @@ impl Access {
         let Some(principal) = connection.principal() else { return Ok(()) };
         let parse = || {
             principal.capabilities().parse().unwrap_or_else(|error| {
-                tracing::warn!("{} may do nothing: {error}", principal.name());
+                static LIMIT: LogLimit = LogLimit::new();
+                if let Some(left_out) = LIMIT.admit() {
+                    tracing::warn!("{} may do nothing: {error}{left_out}", principal.name());
+                }
                 Capabilities::default()
             })
         };

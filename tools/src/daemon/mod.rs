@@ -1,6 +1,7 @@
 //! `osd-netd`.
 
 mod access;
+mod content;
 mod prometheus;
 mod replication;
 mod service;
@@ -23,6 +24,7 @@ use self::replication::{Acks, Replicator};
 use self::service::Service;
 use self::store::Store;
 use crate::cli::{self, Options, Usage};
+use crate::logging::Log;
 
 /// How long a daemon that is stopped while it joins waits to leave in good order.
 const FAREWELL: Duration = Duration::from_secs(5);
@@ -99,7 +101,7 @@ fn peer(text: &str) -> Result<(u32, EntityAddr), String> {
 async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let config = options.config(&format!("osd.{}", args.id))?;
     let peers = check_peers(&args)?;
-    let set_log_level = cli::start_logging(&config, tracing::Level::WARN);
+    let log = Log::start(&config, tracing::Level::WARN)?;
     cli::raise_file_limit();
     let mut stop = std::pin::pin!(cli::stop_signal()?);
     if args.exit_with_parent {
@@ -154,7 +156,7 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         }
     };
     if let Some(admin) = osd.admin_socket() {
-        admin.on_log_level(set_log_level);
+        log.register_commands(admin);
     }
     osd.monitor().into_iter().for_each(|it| _ = monitor.set(it.clone()));
     peers.into_iter().try_for_each(|(id, addr)| osd.add_peer(id, addr).map(drop))?;

@@ -1,7 +1,7 @@
 //! Turns requests into calls on the store, and their results into replies.
 
 use osd_net::osd::{Errno, OsdOp, OsdOpReply};
-use osd_net::{Connection, Event, Handler, Inbox, Message, Received, SendError};
+use osd_net::{Connection, Event, Handler, Inbox, LogLimit, Message, Received, SendError};
 
 use super::access::Access;
 use super::store::{LARGEST_OBJECT, Store};
@@ -54,12 +54,22 @@ impl Handler for Service {
 
 pub fn read_request(connection: &Connection, message: Message) -> Option<OsdOp> {
     if message.kind != OsdOp::KIND {
-        tracing::debug!("{}: ignoring a message of type {}", connection.peer_addr(), message.kind);
+        static LIMIT: LogLimit = LogLimit::new();
+        if let Some(left_out) = LIMIT.admit() {
+            let (peer, kind) = (connection.peer_addr(), message.kind);
+            tracing::debug!("{peer}: ignoring a message of type {kind}{left_out}");
+        }
         return None;
     }
     // There is no request to answer, and silence would leave the client waiting.
     let drop_peer = |error: &_| {
-        tracing::warn!("{}: dropped for a bad MOSDOp: {error}", connection.peer_addr());
+        static LIMIT: LogLimit = LogLimit::new();
+        if let Some(left_out) = LIMIT.admit() {
+            tracing::warn!(
+                "{}: dropped for a bad MOSDOp: {error}{left_out}",
+                connection.peer_addr()
+            );
+        }
         connection.mark_down();
     };
     OsdOp::decode(message).inspect_err(drop_peer).ok()

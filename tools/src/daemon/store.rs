@@ -4,10 +4,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
-use bytes::{Bytes, BytesMut};
 use dashmap::{DashMap, Entry};
 use osd_net::Payload;
 use osd_net::osd::{Errno, Op, OsdOp, Stat};
+
+use super::content::{Content, zeros};
 
 /// Ceph's `osd_max_object_size`.
 pub const LARGEST_OBJECT: u64 = 128 << 20;
@@ -29,8 +30,7 @@ pub struct Memory {
 type Key = Vec<u8>;
 
 struct Object {
-    /// Replies share it, so a read copies nothing.
-    data: Bytes,
+    data: Content,
     modified: SystemTime,
 }
 
@@ -55,15 +55,6 @@ impl Store {
     }
 }
 
-fn zeros(len: usize) -> Payload {
-    static ZEROS: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| vec![0; 1 << 20]);
-    let zeros: &'static [u8] = &ZEROS;
-    (0..len)
-        .step_by(zeros.len())
-        .map(|at| Bytes::from_static(&zeros[..zeros.len().min(len - at)]))
-        .collect()
-}
-
 impl Memory {
     fn perform(&self, request: &OsdOp, op: &Op) -> Result<Payload, Errno> {
         let (space, space_len) = (request.namespace(), request.namespace().len() as u32);
@@ -83,7 +74,7 @@ impl Memory {
                 let data = &self.objects.get(&key).ok_or(Errno::NO_ENTRY)?.data;
                 let size = data.len() as u64;
                 let end = if *len == 0 { size } else { offset.saturating_add(*len).min(size) };
-                return Ok(data.slice(end.min(*offset) as usize..end as usize).into());
+                return Ok(data.read(end.min(*offset) as usize..end as usize));
             }
             Op::Stat => {
                 let object = self.objects.get(&key).ok_or(Errno::NO_ENTRY)?;
@@ -94,8 +85,7 @@ impl Memory {
         Ok(Payload::new())
     }
 
-    /// Without an offset, the data replaces the object. It is copied, since keeping it would
-    /// keep the whole buffer that it arrived in.
+    /// Without an offset, the data replaces the object.
     fn write(
         &self,
         key: Key,
@@ -121,26 +111,14 @@ impl Memory {
             })
             .map_err(|_| Errno::NO_SPACE)?;
 
-        let mut object = entry.or_insert_with(|| Object { data: Bytes::new(), modified });
-        let mut content = writable(std::mem::take(&mut object.data), size as usize);
-        let mut at = start as usize;
-        for chunk in data.chunks() {
-            content[at..at + chunk.len()].copy_from_slice(chunk);
-            at += chunk.len();
+        let mut object = entry.or_insert_with(|| Object { data: Content::default(), modified });
+        object.modified = modified;
+        match offset {
+            Some(_) => object.data.write(start as usize, data),
+            None => object.data.replace(data),
         }
-        *object = Object { data: content.freeze(), modified };
         Ok(())
     }
-}
-
-/// The old content at its new size: in place if that is unchanged and no reply shares it.
-fn writable(old: Bytes, size: usize) -> BytesMut {
-    if old.len() == size {
-        return old.into();
-    }
-    let (mut content, kept) = (BytesMut::zeroed(size), old.len().min(size));
-    content[..kept].copy_from_slice(&old[..kept]);
-    content
 }
 
 fn cost(key: &Key, size: u64) -> u64 {

@@ -13,7 +13,7 @@ use crate::driver::upgrade::Outcome;
 use crate::engine::{Ends, Peer};
 use crate::perf::activity::{self, Doing};
 use crate::perf::{self, Spread, Stat, Way};
-use crate::{Connection, Counter, Error, Event, Handler, Message, Transport};
+use crate::{Connection, Counter, Error, Event, Handler, Message, Transport, log_limited};
 
 /// Two looks at the clock would cost more than all the counting. A prime fits no workload's rhythm.
 const TIME_ONE_IN: u64 = 61;
@@ -59,7 +59,7 @@ impl Voice {
             Event::Resumed => self.hub.counters.add(Counter::Reconnects),
             Event::Reset => {
                 self.hub.counters.add(Counter::Resets);
-                tracing::info!("{}: {}", self.peer(), Error::PeerReset);
+                log_limited!(INFO, "{}: {}", self.peer(), Error::PeerReset);
             }
             Event::Interrupted(error) if !self.note_interruption(error) => return,
             Event::Interrupted(_) => {}
@@ -102,7 +102,7 @@ impl Voice {
             Some(_) if fallback == self.connection.fallback_reason() => {}
             Some(reason) => {
                 self.hub.counters.add(Counter::RdmaFallbacks);
-                tracing::warn!("{} stays on TCP: {reason}", self.peer());
+                log_limited!(WARN, "{} stays on TCP: {reason}", self.peer());
             }
         }
         self.mailbox().update(|status| {
