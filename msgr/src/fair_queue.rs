@@ -4,6 +4,9 @@ use std::collections::VecDeque;
 
 use crate::Priority;
 
+/// A lane with room for more items than this gives half of it back when it is a quarter full.
+const SPARE_ITEMS: usize = 256;
+
 /// Each priority is a FIFO lane. Under load a lane's share doubles for every 32 priority levels.
 pub(crate) struct FairQueue<T> {
     /// Highest priority first. Empty lanes stay, to keep their buffers.
@@ -52,8 +55,18 @@ impl<T> FairQueue<T> {
             })
             .min_by_key(|(due, _)| *due)?;
         let (due, item) = lane.items.pop_front()?;
+        if lane.items.capacity() > SPARE_ITEMS.max(4 * lane.items.len()) {
+            lane.items.shrink_to(lane.items.capacity() / 2);
+        }
         self.clock = self.clock.max(due);
         Some(item)
+    }
+
+    /// Frees the room that a burst has left.
+    pub fn shrink(&mut self) {
+        self.lanes.retain(|lane| !lane.items.is_empty());
+        self.lanes.shrink_to_fit();
+        self.lanes.iter_mut().for_each(|lane| lane.items.shrink_to(2 * lane.items.len()));
     }
 
     /// The first item of each lane.

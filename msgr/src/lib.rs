@@ -19,6 +19,7 @@ mod fair_queue;
 pub mod perf;
 pub mod thread;
 mod throttle;
+mod wait_queue;
 pub mod wire;
 
 pub use api::*;

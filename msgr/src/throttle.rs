@@ -2,47 +2,46 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use tokio::sync::{Mutex, Notify};
+use crate::wait_queue::WaitQueue;
 
 /// Messages and bytes share a word, so that one instruction takes or returns both.
 const BYTE_BITS: u32 = 40;
 const MOST_BYTES: u64 = (1 << BYTE_BITS) - 1;
 const MOST_MESSAGES: u64 = u64::MAX >> BYTE_BITS;
 
+/// Up to this many bytes of messages share their chunks, however little of them they fill.
+const SHARED_BYTES: u64 = 8 << 20;
+
 /// A budget of bytes and messages. Waiters are served in turn, so a large message isn't starved.
 pub(crate) struct Throttle {
     byte_limit: u64,
     message_limit: u64,
     held: AtomicU64,
-    waiters: AtomicUsize,
-    /// Held by the first waiter, which `returned` wakes.
-    line: Mutex<()>,
-    returned: Notify,
+    waiters: WaitQueue,
 }
 
 impl Throttle {
     pub fn new(bytes: usize, messages: usize) -> Arc<Self> {
-        let (held, waiters, line, returned) = Default::default();
+        let (held, waiters) = Default::default();
         let (byte_limit, message_limit) =
             ((bytes as u64).clamp(1, MOST_BYTES), (messages as u64).clamp(1, MOST_MESSAGES));
-        Arc::new(Self { byte_limit, message_limit, held, waiters, line, returned })
+        Arc::new(Self { byte_limit, message_limit, held, waiters })
     }
 
     pub fn try_admit(self: &Arc<Self>, size: usize) -> Option<Permit> {
-        if self.waiters.load(SeqCst) == 0 { self.take(size) } else { None }
+        if self.waiters.is_empty() { self.take(size) } else { None }
     }
 
-    pub async fn admit(self: Arc<Self>, size: usize) -> Permit {
-        let (_waiting, _first) = (Waiter::new(&self), self.line.lock().await);
-        loop {
-            match self.take(size) {
-                Some(permit) => return permit,
-                None => self.returned.notified().await,
-            }
-        }
+    pub async fn admit(self: &Arc<Self>, size: usize) -> Permit {
+        self.waiters.wait(|| self.take(size)).await
+    }
+
+    /// Whether the embedder holds so much that the chunks which its messages keep alive matter.
+    pub fn is_filling(&self) -> bool {
+        self.held.load(SeqCst) & MOST_BYTES > (self.byte_limit / 64).min(SHARED_BYTES)
     }
 
     /// A message over the whole budget takes all of it, and so passes alone.
@@ -54,21 +53,6 @@ impl Throttle {
         };
         self.held.fetch_update(SeqCst, SeqCst, |held| fits(held).then(|| held + share)).ok()?;
         Some(Permit(Some((self.clone(), share))))
-    }
-}
-
-struct Waiter<'a>(&'a Throttle);
-
-impl<'a> Waiter<'a> {
-    fn new(throttle: &'a Throttle) -> Self {
-        throttle.waiters.fetch_add(1, SeqCst);
-        Self(throttle)
-    }
-}
-
-impl Drop for Waiter<'_> {
-    fn drop(&mut self) {
-        self.0.waiters.fetch_sub(1, SeqCst);
     }
 }
 
@@ -88,9 +72,7 @@ impl Drop for Permit {
     fn drop(&mut self) {
         if let Some((throttle, share)) = &self.0 {
             throttle.held.fetch_sub(*share, SeqCst);
-            if throttle.waiters.load(SeqCst) > 0 {
-                throttle.returned.notify_one();
-            }
+            throttle.waiters.wake();
         }
     }
 }

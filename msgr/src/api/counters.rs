@@ -32,6 +32,10 @@ crate::counted! {
         RdmaUpgrades = "msgr_rdma_upgrades",
         /// Links that should have moved to RDMA, and stayed on TCP.
         RdmaFallbacks = "msgr_rdma_fallbacks",
+        /// Times that a connection waited for room in `ms_memory_budget`.
+        MemoryWaits = "msgr_memory_waits",
+        /// Links dropped for `ms_memory_budget`: they held the most, or stalled while others waited.
+        MemoryDrops = "msgr_memory_drops",
     }
 }
 

@@ -164,7 +164,7 @@ impl Queue {
         let entry = Numbered { serial, received };
         match &entry.received {
             Received::Message(_, message) => {
-                self.messages.push(message.priority, message.cost(), entry);
+                self.messages.push(message.priority, message.weight(), entry);
             }
             Received::Event(_, Event::Reset) => {
                 self.resets.push_back(serial);

@@ -90,8 +90,14 @@ impl Message {
         self.front.len() + self.middle.len() + self.data.len()
     }
 
-    /// What the message counts for in a queue, where an empty one takes room too.
-    pub(crate) fn cost(&self) -> usize {
+    /// What the message counts for when priorities share a link or a reader.
+    pub(crate) fn weight(&self) -> usize {
         self.size() + 256
+    }
+
+    /// The memory that the message keeps alive in a queue. An empty one takes room too, and a
+    /// queue grows by doubling.
+    pub(crate) fn cost(&self) -> usize {
+        self.front.len() + self.middle.len() + self.data.footprint() + 512
     }
 }

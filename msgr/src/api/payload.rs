@@ -2,22 +2,29 @@ use std::fmt;
 
 use bytes::Bytes;
 
-/// A message's data: a chain of shared buffers that is never copied on its way.
+use crate::wire::chunks::{CHUNK, SHARE_FROM};
+
+const COPY_BELOW: usize = 512;
+
+/// A message's data: a chain of shared buffers.
 ///
-/// A received payload shares the messenger's read buffers. To keep a small one for long, copy
-/// it with [`to_vec`](Self::to_vec), so that the rest of its buffer can be reused.
+/// A received payload under 32 KiB has memory of its own, and so has a part under that size from
+/// [`take_front`](Self::take_front). A larger one is not copied: it shares the messenger's read
+/// buffers, and keeps up to a seventh more than its length and 768 KiB alive.
 #[derive(Clone, Default)]
 pub struct Payload {
     // Most payloads are one buffer, which then needs no list.
     first: Bytes,
     rest: Vec<Bytes>,
     len: usize,
+    /// Whether some of its buffers may be slices of a worker's chunks.
+    shares_chunks: bool,
 }
 
 impl Payload {
     /// An empty payload.
     pub const fn new() -> Self {
-        Self { first: Bytes::new(), rest: Vec::new(), len: 0 }
+        Self { first: Bytes::new(), rest: Vec::new(), len: 0, shares_chunks: false }
     }
 
     /// The length in bytes.
@@ -45,6 +52,7 @@ impl Payload {
 
     /// Adds another payload at the end.
     pub fn append(&mut self, other: Payload) {
+        self.shares_chunks |= other.shares_chunks;
         self.push(other.first);
         self.extend(other.rest);
     }
@@ -56,22 +64,9 @@ impl Payload {
 
     /// Removes and returns the first `count` bytes, or all of them if there are fewer.
     pub fn take_front(&mut self, count: usize) -> Payload {
-        if count == 0 {
-            return Payload::new();
-        }
-        if count < self.first.len() {
-            self.len -= count;
-            return self.first.split_to(count).into();
-        }
-        let whole = std::mem::take(self);
-        if count >= whole.len {
-            return whole;
-        }
-        let mut front = Payload::new();
-        for mut chunk in std::iter::once(whole.first).chain(whole.rest) {
-            front.push(chunk.split_to(chunk.len().min(count - front.len)));
-            self.push(chunk);
-        }
+        let mut front = self.split_front(count);
+        front.unshare_if_small();
+        self.unshare_if_small();
         front
     }
 
@@ -88,9 +83,74 @@ impl Payload {
     }
 }
 
+/// The memory that it keeps alive.
+impl Payload {
+    /// Adds a slice of a worker's chunk.
+    pub(crate) fn push_shared(&mut self, slice: Bytes) {
+        self.shares_chunks = true;
+        self.push(slice);
+    }
+
+    /// Like [`take_front`](Self::take_front), but it never copies.
+    pub(crate) fn split_front(&mut self, count: usize) -> Payload {
+        let mut front = Self { shares_chunks: self.shares_chunks, ..Self::new() };
+        if count < self.first.len() {
+            self.len -= count;
+            front.push(self.first.split_to(count));
+            return front;
+        }
+        let whole = std::mem::take(self);
+        if count >= whole.len {
+            return whole;
+        }
+        self.shares_chunks = whole.shares_chunks;
+        for mut chunk in std::iter::once(whole.first).chain(whole.rest) {
+            front.push(chunk.split_to(chunk.len().min(count - front.len)));
+            self.push(chunk);
+        }
+        front
+    }
+
+    /// The most that it keeps alive. A long payload fills seven eighths of each of its chunks,
+    /// except at its ends.
+    pub(crate) fn footprint(&self) -> usize {
+        if !self.shares_chunks || self.is_empty() {
+            return self.len;
+        }
+        let in_long_payload = self.len + self.len / 7 + 3 * CHUNK;
+        ((1 + self.rest.len()) * CHUNK).clamp(self.len, in_long_payload)
+    }
+
+    /// Copies the bytes out of their chunks, if those are half as large again.
+    pub(crate) fn unshare_if_wasteful(&mut self) {
+        if self.footprint() > self.len + self.len / 2 {
+            self.unshare();
+        }
+    }
+
+    pub(crate) fn unshare_if_small(&mut self) {
+        if self.len < SHARE_FROM {
+            self.unshare();
+        }
+    }
+
+    /// Copies a few bytes, which may be a slice of a large buffer of the embedder's.
+    pub(crate) fn unshare_if_tiny(&mut self) {
+        if (1..COPY_BELOW).contains(&self.len) {
+            *self = self.to_vec().into();
+        }
+    }
+
+    fn unshare(&mut self) {
+        if self.shares_chunks {
+            *self = self.to_vec().into();
+        }
+    }
+}
+
 impl From<Bytes> for Payload {
     fn from(first: Bytes) -> Self {
-        Self { len: first.len(), first, rest: Vec::new() }
+        Self { len: first.len(), first, ..Self::new() }
     }
 }
 
@@ -171,6 +231,17 @@ mod tests {
         assert_eq!(chain(&["ab", "", "cde"]), chain(&["a", "bcd", "e"]));
         assert_ne!(chain(&["ab", "cde"]), chain(&["a", "bcd", "f"]));
         assert_ne!(chain(&["ab"]), chain(&["ab", "c"]));
+    }
+
+    #[test]
+    fn a_small_part_of_a_received_payload_keeps_no_chunk_alive() {
+        let chunk = Bytes::from(vec![7; CHUNK]);
+        let mut payload = Payload::new();
+        payload.push_shared(chunk.slice(..SHARE_FROM + 2));
+        let [small, large] = [1, SHARE_FROM].map(|len| payload.take_front(len));
+        assert_eq!([&small, &large, &payload].map(Payload::footprint), [1, CHUNK, 1]);
+        drop(large);
+        assert!(chunk.is_unique());
     }
 
     #[test]

@@ -7,9 +7,11 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::OwnedSemaphorePermit;
 
+use super::budget::{Charge, GRAIN};
+use super::handshakes::Slot;
 use super::hub::Hub;
 use super::opening;
 use super::pipe::{Detached, Pipe};
@@ -24,7 +26,7 @@ pub(super) struct Offer {
     pub applicant: Applicant,
     pub pipe: Detached,
     /// Its place among the handshakes in progress.
-    pub slot: OwnedSemaphorePermit,
+    pub slot: Slot,
 }
 
 /// Listens on `addr`, and gives the address with its port.
@@ -77,8 +79,7 @@ async fn accept_all(hub: Arc<Hub>, listener: TcpListener) {
 }
 
 fn begin(hub: &Arc<Hub>, stream: TcpStream, remote: SocketAddr) {
-    let limit = hub.local.settings.max_handshakes;
-    let slot = match opening::take_slot(&hub.handshakes, limit, "ms_max_handshakes") {
+    let slot = match hub.handshakes.take_slot() {
         Ok(slot) => slot,
         Err(error) => return hub.report_handshake(remote, &error),
     };
@@ -93,12 +94,7 @@ fn begin(hub: &Arc<Hub>, stream: TcpStream, remote: SocketAddr) {
 }
 
 /// Goes on with a handshake whose request was turned down.
-pub(super) fn go_on(
-    hub: &Arc<Hub>,
-    incoming: Box<Incoming>,
-    pipe: Detached,
-    slot: OwnedSemaphorePermit,
-) {
+pub(super) fn go_on(hub: &Arc<Hub>, incoming: Box<Incoming>, pipe: Detached, slot: Slot) {
     let (ours, remote) = (hub.clone(), incoming.link.ends().remote);
     hub.spawner.runtime().spawn(until_stopped(hub, async move {
         let offer = async { hear_request(&ours, incoming, pipe.attach()?, slot).await };
@@ -117,9 +113,14 @@ async fn hear_request(
     hub: &Hub,
     mut incoming: Box<Incoming>,
     mut pipe: Pipe,
-    slot: OwnedSemaphorePermit,
+    slot: Slot,
 ) -> Result<Offer, Error> {
+    let mut charge = Charge::new(&hub.budget, Some(&hub.handshake_bytes));
     loop {
+        // The bytes are kept twice: in the frame, and for the signature. So are our answers.
+        charge.set(2 * (incoming.link.fed() as usize + incoming.link.output().len()));
+        charge.check("the memory held for handshakes")?;
+        hub.budget.enforce();
         if let Err(error) = incoming.advance(&hub.local, Instant::now()) {
             pipe.write_last_words(incoming.link.output());
             return Err(incoming.cause(error));
@@ -131,11 +132,12 @@ async fn hear_request(
         let deadline = incoming.deadline().into();
         let exchange = poll_fn(|cx| {
             ready!(pipe.poll_write(cx, incoming.link.output()))?;
-            incoming.link.feed(ready!(pipe.poll_read(cx, 0))?);
+            // A copy, or each stranger could keep a read buffer alive.
+            incoming.link.feed(Bytes::copy_from_slice(&ready!(pipe.poll_read(cx, 0, GRAIN))?));
             Poll::Ready(Ok::<_, Error>(()))
         });
         // The engine reports a missed deadline, on the next turn.
-        let exchanged = tokio::time::timeout_at(deadline, exchange).await.unwrap_or(Ok(()));
-        exchanged.map_err(|error| incoming.cause(error))?;
+        let exchanged = tokio::time::timeout_at(deadline, slot.guard(exchange)).await;
+        exchanged.unwrap_or(Ok(())).map_err(|error| incoming.cause(error))?;
     }
 }

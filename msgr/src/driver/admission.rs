@@ -1,54 +1,66 @@
-//! Decides when a session may read its next message.
+//! Decides when a session may deliver its next message.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::BoxFuture;
+use super::backlog::Replies;
+use super::budget::Limits;
 use super::hub::Hub;
 use super::mailbox::Mailbox;
 use crate::Counter;
 use crate::engine::{Permit, Settings};
-use crate::throttle::Throttle;
 
+/// How long a connection's first message waits for room for its reply, which may well be small.
+const FIRST_MESSAGE_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
 pub(super) struct Admission {
-    throttle: Arc<Throttle>,
     announced: usize,
+    has_admitted: bool,
     waiting: Option<BoxFuture<Permit>>,
 }
 
 impl Admission {
-    pub fn new(throttle: Arc<Throttle>) -> Self {
-        Self { throttle, announced: 0, waiting: None }
-    }
-
     pub fn announce(&mut self, size: usize) {
         self.announced = size;
         self.withdraw();
     }
 
-    /// Leaves the throttle's line, for a message that will not come.
+    /// Stops waiting, for a message that will not come.
     pub fn withdraw(&mut self) {
         self.waiting = None;
     }
 
-    pub fn poll(&mut self, cx: &mut Context<'_>, hub: &Hub, mailbox: &Mailbox) -> Poll<Permit> {
+    /// Whether the message waits for something that its own peer has no part in.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        hub: &Arc<Hub>,
+        mailbox: &Mailbox,
+    ) -> Poll<Permit> {
         let waiting = match &mut self.waiting {
             Some(waiting) => waiting,
             // The task itself lifts a halt, so it needs no waker for that.
             None if mailbox.is_halted() => return Poll::Pending,
             None => {
-                let (throttle, size) = (&self.throttle, self.announced);
-                self.waiting.insert(match injected_delay(&hub.local.settings, mailbox) {
-                    Some(delay) => Box::pin(admit_after(delay, throttle.clone(), size)),
-                    None => match throttle.try_admit(size) {
-                        Some(permit) => return Poll::Ready(permit),
-                        None => {
-                            hub.counters.add(Counter::ThrottleWaits);
-                            Box::pin(throttle.clone().admit(size))
-                        }
-                    },
-                })
+                let (limits, size) = (&mailbox.limits, self.announced);
+                let is_first = !std::mem::replace(&mut self.has_admitted, true);
+                let delay = injected_delay(&hub.local.settings, mailbox);
+                let patience = patience_for_replies(mailbox, is_first);
+                if (delay, patience) == (None, None)
+                    && !limits.budget.is_exceeded()
+                    && let Some(permit) = limits.throttle.try_admit(size)
+                {
+                    return Poll::Ready(permit);
+                }
+                let wait = wait(hub.clone(), limits.clone(), size, delay, patience);
+                self.waiting.insert(Box::pin(wait))
             }
         };
         let admitted = waiting.as_mut().poll(cx);
@@ -59,9 +71,42 @@ impl Admission {
     }
 }
 
-async fn admit_after(delay: Duration, throttle: Arc<Throttle>, size: usize) -> Permit {
-    tokio::time::sleep(delay).await;
-    throttle.admit(size).await
+/// How long the message must wait for room for its reply, if at all. Connections with small
+/// replies never wait for those with large ones.
+fn patience_for_replies(mailbox: &Mailbox, is_first: bool) -> Option<Duration> {
+    let quota = &mailbox.limits.replies;
+    if quota.free() > 0 && !quota.has_waiters() {
+        return None;
+    }
+    match mailbox.replies() {
+        Replies::Large => Some(Duration::MAX),
+        Replies::Unknown if is_first => Some(FIRST_MESSAGE_PATIENCE),
+        Replies::Unknown | Replies::Small => None,
+    }
+}
+
+async fn wait(
+    hub: Arc<Hub>,
+    limits: Arc<Limits>,
+    size: usize,
+    delay: Option<Duration>,
+    patience: Option<Duration>,
+) -> Permit {
+    if let Some(delay) = delay {
+        tokio::time::sleep(delay).await;
+    }
+    if let Some(patience) = patience {
+        hub.counters.add(Counter::MemoryWaits);
+        let _ = tokio::time::timeout(patience, limits.replies.wait_for_room()).await;
+    }
+    if limits.budget.is_exceeded() {
+        limits.budget.wait_until_kept().await;
+    }
+    if let Some(permit) = limits.throttle.try_admit(size) {
+        return permit;
+    }
+    hub.counters.add(Counter::ThrottleWaits);
+    limits.throttle.admit(size).await
 }
 
 fn injected_delay(settings: &Settings, mailbox: &Mailbox) -> Option<Duration> {

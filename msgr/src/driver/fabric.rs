@@ -58,6 +58,12 @@ pub trait Channel: Send {
     /// than `wanted`.
     fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>>;
 
+    /// The memory that it keeps alive for bytes that have arrived and that it has not given yet.
+    fn footprint(&self) -> usize;
+
+    /// See [`ReadBuffer::unshare`](super::ReadBuffer::unshare).
+    fn unshare(&mut self);
+
     /// Takes bytes from `out`, and is ready when none are left. It is also called with none, so
     /// that the channel can keep house, and the task is woken when there is more to keep.
     fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut Outgoing) -> Poll<Result<(), Error>>;

@@ -7,15 +7,16 @@ use std::time::{Instant, SystemTime};
 
 use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use super::accept::{self, Offer};
+use super::budget::{Budget, Limits, Quota};
+use super::handshakes::Handshakes;
 use super::mailbox::Mailbox;
 use super::task::{Origin, SessionTask};
 use super::workers::Spawner;
 use super::{Dialect, Fabric, Parts};
 use crate::engine::{Local, Session};
-use crate::throttle::Throttle;
 use crate::wire::banner;
 use crate::{
     Connection, Counter, Counters, EntityAddr, EntityType, Error, Handler, Policies, Policy,
@@ -27,11 +28,13 @@ pub(super) struct Hub {
     pub fabric: Option<Arc<dyn Fabric>>,
     pub counters: Counters,
     pub spawner: Spawner,
-    pub handshakes: Arc<Semaphore>,
-    pub dialect_handshakes: Arc<Semaphore>,
+    pub budget: Arc<Budget>,
+    pub handshakes: Arc<Handshakes>,
+    pub dialect_handshakes: Arc<Handshakes>,
+    pub handshake_bytes: Arc<Quota>,
     /// Turns true at shutdown. Every task holds a receiver, so it also tells when all have ended.
     pub stopping: watch::Sender<bool>,
-    policies: Policies<(Policy, Arc<Throttle>)>,
+    policies: Policies<(Policy, Arc<Limits>)>,
     handler: Mutex<Option<Arc<dyn Handler>>>,
     all: DashMap<u64, Connection>,
     /// The sessions that a later link or a later call must find again. That leaves out the
@@ -42,9 +45,12 @@ pub(super) struct Hub {
 
 impl Hub {
     pub fn new(parts: Parts, fabric: Option<Arc<dyn Fabric>>) -> Arc<Self> {
-        let limits = [parts.settings.max_handshakes, parts.settings.max_dialect_handshakes];
-        let [handshakes, dialect_handshakes] =
-            limits.map(|limit| Arc::new(Semaphore::new(limit as usize)));
+        let (settings, budget) = (&parts.settings, &parts.workers.budget);
+        let [handshakes, dialect_handshakes] = [
+            (settings.max_handshakes, "ms_max_handshakes"),
+            (settings.max_dialect_handshakes, "ms_async_rdma_ceph_handshakes"),
+        ]
+        .map(|(limit, option)| Handshakes::new(limit, option, settings.handshake_timeout));
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let mut local = Local::new(parts.name, parts.settings, random() as u32, clock);
         if fabric.is_some() && local.settings.moves_to_fabric {
@@ -53,21 +59,23 @@ impl Hub {
                 local.banner.required |= banner::UPGRADE;
             }
         }
-        Arc::new(Self {
+        let hub = Arc::new(Self {
             local: Arc::new(local),
             fabric,
             counters: Counters::default(),
             spawner: parts.workers.spawner.clone(),
+            budget: budget.clone(),
             handshakes,
             dialect_handshakes,
+            handshake_bytes: budget.handshake_quota(),
             stopping: watch::Sender::new(false),
-            policies: parts.policies.map(|policy| {
-                (*policy, Throttle::new(policy.throttle_bytes, policy.throttle_messages))
-            }),
+            policies: parts.policies.map(|policy| (*policy, Limits::new(budget, policy))),
             handler: Mutex::new(Some(parts.handler)),
             all: DashMap::new(),
             by_peer: DashMap::new(),
-        })
+        });
+        budget.register(&hub);
+        hub
     }
 
     pub fn dialect(&self) -> Option<&dyn Dialect> {
@@ -123,7 +131,8 @@ impl Hub {
     }
 
     fn new_connection(&self, peer: (EntityType, EntityAddr)) -> Connection {
-        Connection(Arc::new(Mailbox::new(peer, &self.local.settings)))
+        let limits = self.policies.get(peer.0).1.clone();
+        Connection(Arc::new(Mailbox::new(peer, &self.local.settings, limits)))
     }
 
     fn run(self: &Arc<Self>, connection: &Connection, session: Session, origin: Origin) {
@@ -133,8 +142,7 @@ impl Hub {
             connection.0.abort(Error::Shutdown);
             Arc::new(|_: &Connection, _| ())
         });
-        let throttle = self.policies.get(connection.peer_type()).1.clone();
-        let task = SessionTask::new(self.clone(), connection.clone(), session, handler, throttle);
+        let task = SessionTask::new(self.clone(), connection.clone(), session, handler);
         self.spawner.spawn_session(task.run(origin));
     }
 

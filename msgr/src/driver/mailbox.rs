@@ -1,7 +1,7 @@
 //! What a connection's handles share with its task: a queue one way, and a status the other.
 
-use std::sync::Weak;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
@@ -11,42 +11,40 @@ use tokio::sync::futures::Notified;
 
 use super::Pool;
 use super::accept::Offer;
+use super::backlog::{Backlog, Replies};
+use super::budget::Limits;
 use super::inspection::Gauges;
 use crate::engine::{Account, Ends, Peer, Permit, Settings};
 use crate::{EntityAddr, EntityType, Error, Message, SendError, Transport};
-
-/// If both sides paused for their replies, neither would read the other's. So the side that
-/// dialled the link pauses only at this many budgets.
-const DIALER_BUDGETS: usize = 16;
-
-/// Requests that were delivered before a pause are still answered. A peer that lets those
-/// answers pile up to this many budgets is dropped.
-const MOST_BUDGETS: usize = 32;
 
 pub(crate) struct Mailbox {
     pub id: u64,
     pub peer_type: EntityType,
     pub peer_addr: EntityAddr,
     pub(super) gauges: Gauges,
-    budget: usize,
+    pub(super) limits: Arc<Limits>,
+    /// What the task has charged for bytes that it has read.
+    pub(super) intake: AtomicUsize,
     max_message: usize,
     queue: Mutex<Queue>,
     /// Set while deliveries must pause, so that the task needs no lock between messages.
     halted: AtomicBool,
+    /// Set while a `send` waits.
+    senders_wait: AtomicBool,
     room: Notify,
     status: Mutex<Status>,
     status_changed: Notify,
 }
 
-#[derive(Default)]
 struct Queue {
     mail: Mail,
-    /// The cost of the messages that were taken and not yet released, by account.
-    backlog: [usize; 2],
+    backlog: Backlog,
     /// Why no more messages are taken.
     refusal: Option<Error>,
     aborted: bool,
-    dialled: bool,
+    lossy: bool,
+    /// Set from a drop for the budget's sake until the task has let go of the link.
+    is_dropping_link: bool,
     refuses_offers: bool,
     /// Set only while the task sleeps, so that a batch wakes it once.
     waker: Option<Waker>,
@@ -61,11 +59,14 @@ pub(super) struct Mail {
     pub offers: Vec<Offer>,
     pub close: bool,
     pub abort: Option<Error>,
+    /// Why the link is to be dropped.
+    pub link_fault: Option<Error>,
 }
 
 impl Mail {
     fn is_empty(&self) -> bool {
-        self.messages.is_empty() && self.offers.is_empty() && !self.close && self.abort.is_none()
+        let has_orders = self.close || self.abort.is_some() || self.link_fault.is_some();
+        self.messages.is_empty() && self.offers.is_empty() && !has_orders
     }
 }
 
@@ -98,31 +99,31 @@ impl Mailbox {
         }
         // A received message that is sent on is bounded by this queue instead of its throttle.
         message.permit = Permit::default();
+        message.data.unshare_if_tiny();
         let mut queue = self.queue.lock();
         if let Some(reason) = &queue.refusal {
             return Err(SendError::Closed(Box::new(message), reason.clone()));
         }
-        if matches!(account, Account::Sent) && queue.backlog[account as usize] >= self.budget {
+        if matches!(account, Account::Sent) && queue.backlog.is_full(account) {
+            if !self.senders_wait.swap(true, Ordering::Relaxed) {
+                self.wake_task(queue);
+            }
             return Err(SendError::Full(Box::new(message)));
         }
-        let (found, limit) =
-            (queue.backlog[account as usize], MOST_BUDGETS * self.budget + self.max_message);
-        if let Err(reason) = Error::check_limit(
-            "a backlog of replies",
-            found as u64,
-            limit as u64,
-            "ms_send_queue_bytes",
-        ) {
+        if let Err(reason) = queue.backlog.check_replies() {
             drop(queue);
             self.abort(reason.clone());
             return Err(SendError::Closed(Box::new(message), reason));
         }
-        queue.backlog[account as usize] += message.cost();
+        let has_grown = queue.backlog.add(account, message.cost());
         queue.mail.messages.push((message, account));
         if queue.waker.is_some() {
             queue.mail.woken_at = Some(Instant::now());
         }
         self.wake_task(queue);
+        if has_grown {
+            self.limits.budget.enforce();
+        }
         Ok(())
     }
 
@@ -153,7 +154,25 @@ impl Mailbox {
     }
 
     pub fn backlog(&self) -> [usize; 2] {
-        self.queue.lock().backlog
+        self.queue.lock().backlog.bytes()
+    }
+
+    /// What dropping its link would free, and whether that is under way.
+    pub(super) fn droppable(&self) -> (usize, bool) {
+        let queue = self.queue.lock();
+        let bytes = queue.backlog.droppable() + self.intake.load(Ordering::Relaxed);
+        (bytes, queue.aborted || queue.is_dropping_link)
+    }
+
+    /// That ends a lossy session, and costs a lossless one nothing but time.
+    pub(super) fn drop_link(&self, reason: Error) {
+        let mut queue = self.queue.lock();
+        if queue.lossy {
+            drop(queue);
+            return self.abort(reason);
+        }
+        (queue.mail.link_fault, queue.is_dropping_link) = (Some(reason), true);
+        self.wake_task(queue);
     }
 
     pub fn status<T>(&self, read: impl FnOnce(&Status) -> T) -> T {
@@ -189,9 +208,8 @@ impl Mailbox {
     }
 
     fn update_halted(&self, queue: &Queue) {
-        let budgets = if queue.dialled { DIALER_BUDGETS } else { 1 };
-        let overdrawn = queue.backlog[Account::Replied as usize] >= budgets * self.budget;
-        self.halted.store(queue.aborted || overdrawn, Ordering::Relaxed);
+        let is_halted = queue.aborted || queue.backlog.is_full(Account::Replied);
+        self.halted.store(is_halted, Ordering::Relaxed);
     }
 }
 
@@ -200,17 +218,30 @@ impl Mailbox {
     pub(super) fn new(
         (peer_type, peer_addr): (EntityType, EntityAddr),
         settings: &Settings,
+        limits: Arc<Limits>,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let queue = Queue {
+            mail: Mail::default(),
+            backlog: Backlog::new(settings, &limits),
+            refusal: None,
+            aborted: false,
+            lossy: false,
+            is_dropping_link: false,
+            refuses_offers: false,
+            waker: None,
+        };
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             peer_type,
             peer_addr,
             gauges: Gauges::default(),
-            budget: settings.send_queue_bytes as usize,
+            limits,
+            intake: AtomicUsize::new(0),
             max_message: settings.max_message_bytes as usize,
-            queue: Mutex::default(),
+            queue: Mutex::new(queue),
             halted: AtomicBool::new(false),
+            senders_wait: AtomicBool::new(false),
             room: Notify::new(),
             status: Mutex::default(),
             status_changed: Notify::new(),
@@ -224,24 +255,46 @@ impl Mailbox {
         std::mem::swap(&mut queue.mail, empty);
     }
 
-    /// Takes messages off the budgets. Says whether deliveries can go on as a result.
+    /// Takes messages off the backlog. Says whether deliveries can go on as a result.
     pub(super) fn release(&self, costs: [usize; 2]) -> bool {
         let mut queue = self.queue.lock();
-        let is_full = |queue: &Queue| queue.backlog[Account::Sent as usize] >= self.budget;
-        let (was_full, was_halted) = (is_full(&queue), self.is_halted());
-        queue.backlog = [0, 1].map(|account| queue.backlog[account] - costs[account]);
+        let was_halted = self.is_halted();
+        queue.backlog.release(costs);
         self.update_halted(&queue);
-        if was_full && !is_full(&queue) {
+        if self.senders_wait.load(Ordering::Relaxed) && !queue.backlog.is_full(Account::Sent) {
+            self.senders_wait.store(false, Ordering::Relaxed);
             self.room.notify_waiters();
         }
         was_halted && !self.is_halted()
     }
 
-    /// Says which side dialled the link that has just come into service.
-    pub(super) fn set_dialled(&self, dialled: bool) {
+    /// A link has come into service.
+    pub(super) fn link(&self, dialled: bool, lossy: bool) {
         let mut queue = self.queue.lock();
-        queue.dialled = dialled;
+        queue.lossy = lossy;
+        queue.backlog.link(dialled, lossy, &self.limits);
         self.update_halted(&queue);
+        drop(queue);
+        self.limits.budget.enforce();
+    }
+
+    /// The task has obeyed [`drop_link`](Self::drop_link), and given the link's memory back.
+    pub(super) fn link_dropped(&self) {
+        self.queue.lock().is_dropping_link = false;
+    }
+
+    /// Frees the room that a burst has left.
+    pub(super) fn shrink(&self) {
+        self.queue.lock().mail.messages.shrink_to_fit();
+    }
+
+    pub(super) fn replies(&self) -> Replies {
+        self.queue.lock().backlog.replies()
+    }
+
+    /// Whether senders or deliveries wait for the peer to take what is queued.
+    pub(super) fn is_full(&self) -> bool {
+        self.is_halted() || self.senders_wait.load(Ordering::Relaxed)
     }
 
     /// Asks to be woken by the next mail, unless some is there already.
@@ -269,6 +322,8 @@ impl Mailbox {
     pub(super) fn seal(&self) -> Mail {
         let mut queue = self.queue.lock();
         queue.refuses_offers = true;
+        let all = queue.backlog.bytes();
+        queue.backlog.release(all);
         std::mem::take(&mut queue.mail)
     }
 }

@@ -2,8 +2,11 @@
 
 mod accept;
 mod admission;
+mod backlog;
+mod budget;
 mod datagrams;
 mod fabric;
+mod handshakes;
 mod hub;
 mod inspection;
 pub(crate) mod mailbox;
@@ -14,6 +17,8 @@ mod socket;
 mod spin;
 mod stack;
 mod task;
+#[allow(unsafe_code)]
+mod tcp_info;
 mod upgrade;
 mod workers;
 

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Dialect;
+use super::handshakes::Slot;
 use super::hub::Hub;
 use super::pipe::Pipe;
 use super::socket::Socket;
@@ -31,7 +31,8 @@ pub(super) struct Dialled {
 }
 
 pub(super) async fn dial(hub: Arc<Hub>, addr: SocketAddr) -> Result<Dialled, Error> {
-    let (socket, ends) = Socket::dial(addr).await?;
+    let interval = hub.local.settings.redial_timeout / 2;
+    let (socket, ends) = Socket::dial(addr, interval).await?;
     let Some(dialect) = hub.dialect() else {
         return Ok(Dialled { pipe: Pipe::new(socket), ends, sent: 0 });
     };
@@ -47,20 +48,24 @@ pub(super) async fn dial(hub: Arc<Hub>, addr: SocketAddr) -> Result<Dialled, Err
         let mut speaks = pin!(speaks);
         match tokio::time::timeout(SILENCE, &mut speaks).await {
             Ok(true) => None,
-            Ok(false) => Some(dial_in_dialect(dialect, addr).await?),
+            Ok(false) => Some(dial_in_dialect(dialect, addr, interval).await?),
             Err(_) => tokio::select! {
                 biased;
                 true = speaks => None,
-                Ok(dialled) = dial_in_dialect(dialect, addr) => Some(dialled),
-                else => Some(dial_in_dialect(dialect, addr).await?),
+                Ok(dialled) = dial_in_dialect(dialect, addr, interval) => Some(dialled),
+                else => Some(dial_in_dialect(dialect, addr, interval).await?),
             },
         }
     };
     Ok(other.unwrap_or(Dialled { pipe: Pipe::new(socket), ends, sent }))
 }
 
-async fn dial_in_dialect(dialect: &dyn Dialect, addr: SocketAddr) -> Result<Dialled, Error> {
-    let (mut socket, ends) = Socket::dial(addr).await?;
+async fn dial_in_dialect(
+    dialect: &dyn Dialect,
+    addr: SocketAddr,
+    interval: Duration,
+) -> Result<Dialled, Error> {
+    let (mut socket, ends) = Socket::dial(addr, interval).await?;
     let channel = dialect.dial(&mut socket.stream, ends.local.ip()).await?;
     Ok(Dialled {
         pipe: Pipe::on_fabric(socket, channel),
@@ -73,8 +78,8 @@ async fn dial_in_dialect(dialect: &dyn Dialect, addr: SocketAddr) -> Result<Dial
 pub(super) async fn accept(
     hub: &Hub,
     stream: TcpStream,
-    slot: OwnedSemaphorePermit,
-) -> Result<(Box<Incoming>, Pipe, OwnedSemaphorePermit), Error> {
+    slot: Slot,
+) -> Result<(Box<Incoming>, Pipe, Slot), Error> {
     let (now, (mut socket, ends)) = (Instant::now(), Socket::new(stream)?);
     let mut incoming = Incoming::new(&hub.local, ends, now);
     let Some(dialect) = hub.dialect() else { return Ok((incoming, Pipe::new(socket), slot)) };
@@ -83,31 +88,17 @@ pub(super) async fn accept(
     let deadline = incoming.deadline().into();
     let sort_out = async {
         let mut opening = [0; 3];
-        socket.stream.read_exact(&mut opening).await?;
+        slot.guard(async { Ok(socket.stream.read_exact(&mut opening).await?) }).await?;
         if !dialect.recognises(&opening) {
             incoming.link.feed(Bytes::copy_from_slice(&opening));
             return Ok((incoming, Pipe::new(socket), slot));
         }
         // This pins memory for a stranger, so far fewer may do it at once.
-        let limit = hub.local.settings.max_dialect_handshakes;
-        let slot = take_slot(&hub.dialect_handshakes, limit, "ms_async_rdma_ceph_handshakes")?;
-        let channel = dialect.accept(&opening, &mut socket.stream, ends.local.ip()).await?;
+        let slot = hub.dialect_handshakes.take_slot()?;
+        let accepting = dialect.accept(&opening, &mut socket.stream, ends.local.ip());
+        let channel = slot.guard(accepting).await?;
         let incoming = Incoming::new(&hub.local, Ends { on_fabric: true, ..ends }, now);
         Ok((incoming, Pipe::on_fabric(socket, channel), slot))
     };
     tokio::time::timeout_at(deadline, Box::pin(sort_out)).await.unwrap_or(Err(HANDSHAKE_TIMEOUT))
-}
-
-pub(super) fn take_slot(
-    slots: &Arc<Semaphore>,
-    limit: u64,
-    option: &'static str,
-) -> Result<OwnedSemaphorePermit, Error> {
-    let what = "a number of handshakes";
-    slots.clone().try_acquire_owned().map_err(|_| Error::OverLimit {
-        what,
-        found: limit + 1,
-        limit,
-        option,
-    })
 }

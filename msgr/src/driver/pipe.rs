@@ -4,11 +4,13 @@ use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::net::TcpStream;
 
 use super::socket::Socket;
+use super::tcp_info::{self, Sending};
 use super::{Channel, Pool, Watchpost};
 use crate::Error;
 use crate::wire::Outgoing;
@@ -73,14 +75,34 @@ impl Pipe {
         }
     }
 
-    pub fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>> {
+    /// A channel gives up by itself, after its fabric's own retries.
+    pub fn sending(&self, timeout: Duration) -> Sending {
+        tcp_info::sending(&self.socket.stream, timeout)
+    }
+
+    pub fn footprint(&self) -> usize {
+        self.socket.buffer.footprint() + self.moved.as_ref().map_or(0, |it| it.channel.footprint())
+    }
+
+    pub fn unshare(&mut self) {
+        self.socket.buffer.unshare();
+        self.moved.iter_mut().for_each(|moved| moved.channel.unshare());
+    }
+
+    /// A channel's credits bound what it gives, so only the socket needs `most`.
+    pub fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        most: usize,
+    ) -> Poll<Result<Bytes, Error>> {
         let Some(moved) = self.moved.as_mut().filter(|moved| moved.reads_too) else {
-            return self.socket.poll_read(cx, wanted);
+            return self.socket.poll_read(cx, wanted, most);
         };
         if let Poll::Ready(read) = moved.channel.poll_read(cx, wanted) {
             return Poll::Ready(read);
         }
-        ready!(self.socket.poll_read(cx, 0))?;
+        ready!(self.socket.poll_read(cx, 0, most))?;
         Poll::Ready(Err(Error::protocol("bytes came over TCP after the switch to RDMA")))
     }
 

@@ -5,13 +5,15 @@ use std::task::Poll;
 use bytes::{Bytes, BytesMut};
 
 use crate::Error;
-use crate::wire::chunks::{self, Pool, has_room};
+use crate::wire::chunks::{self, CHUNK, Pool, has_room};
 
 /// One transport's use of its worker's buffers.
 #[derive(Default)]
 pub struct ReadBuffer {
     /// The chunk that a long payload is trickling into.
     filling: Option<BytesMut>,
+    /// What was in that chunk, after an [`unshare`](Self::unshare).
+    copied: Vec<u8>,
 }
 
 impl ReadBuffer {
@@ -20,7 +22,20 @@ impl ReadBuffer {
 
     /// Whether it holds bytes that it has not given yet.
     pub fn is_filling(&self) -> bool {
-        self.filling.is_some()
+        self.footprint() > 0
+    }
+
+    /// The memory that those bytes keep alive.
+    pub fn footprint(&self) -> usize {
+        if self.filling.is_some() { CHUNK } else { self.copied.len() }
+    }
+
+    /// Lets go of its chunk until the next read, at the cost of two copies.
+    pub fn unshare(&mut self) {
+        if let Some(chunk) = self.filling.take() {
+            self.copied = chunk.to_vec();
+            Pool::Reads.give_back(chunk);
+        }
     }
 
     /// Gives the bytes that `read` appends. If many are `wanted` it holds on to a chunk until
@@ -30,7 +45,11 @@ impl ReadBuffer {
         wanted: usize,
         mut read: impl FnMut(&mut BytesMut) -> Poll<Result<(), Error>>,
     ) -> Poll<Result<Bytes, Error>> {
-        let mut chunk = self.filling.take().unwrap_or_else(|| Pool::Reads.take());
+        let mut chunk = self.filling.take().unwrap_or_else(|| {
+            let mut chunk = Pool::Reads.take(wanted.max(self.copied.len() + Self::MIN_ROOM));
+            chunk.extend_from_slice(&std::mem::take(&mut self.copied));
+            chunk
+        });
         let outcome = loop {
             let outcome = read(&mut chunk);
             let wants_more = wanted >= Self::MIN_ROOM && chunk.len() < wanted;
@@ -51,7 +70,6 @@ impl ReadBuffer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::chunks::CHUNK;
 
     fn read(buffer: &mut ReadBuffer, len: usize) -> Bytes {
         let append = |chunk: &mut BytesMut| {

@@ -4,8 +4,9 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::TcpStream;
@@ -21,12 +22,27 @@ const SLICES_PER_WRITE: usize = 128;
 
 pub(super) struct Socket {
     pub stream: TcpStream,
-    buffer: ReadBuffer,
+    pub buffer: ReadBuffer,
 }
 
 impl Socket {
-    pub async fn dial(addr: SocketAddr) -> Result<(Self, Ends), Error> {
-        let (socket, ends) = Self::new(TcpStream::connect(addr).await?)?;
+    /// SYNs back off as data does, so fresh attempts run beside the first. That one stays, for a
+    /// path whose round trip is longer than `interval`.
+    pub async fn dial(addr: SocketAddr, interval: Duration) -> Result<(Self, Ends), Error> {
+        let again = async {
+            tokio::time::sleep(interval).await;
+            loop {
+                if let Ok(outcome) = tokio::time::timeout(interval, TcpStream::connect(addr)).await
+                {
+                    break outcome;
+                }
+            }
+        };
+        let (socket, ends) = Self::new(tokio::select! {
+            biased;
+            outcome = TcpStream::connect(addr) => outcome?,
+            outcome = again => outcome?,
+        })?;
         // TCP lets a socket connect to itself, if it draws the port of a daemon that is down.
         if ends.local == ends.remote { Err(Error::Refused) } else { Ok((socket, ends)) }
     }
@@ -42,12 +58,18 @@ impl Socket {
         Ok((stream.into(), ends))
     }
 
-    pub fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>> {
+    pub fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        most: usize,
+    ) -> Poll<Result<Bytes, Error>> {
         // Asked first, so that a turn with nothing to read doesn't touch the buffers.
         ready!(self.stream.poll_read_ready(cx))?;
         self.buffer.poll_fill(wanted, |chunk| {
+            let most = most.max(wanted).saturating_sub(chunk.len()).max(1);
             // Unlike `try_read_buf`, this takes a short read as proof that no more is there.
-            match ready!(pin!(self.stream.read_buf(chunk)).poll(cx))? {
+            match ready!(pin!(self.stream.read_buf(&mut chunk.limit(most))).poll(cx))? {
                 0 => Poll::Ready(Err(Error::PeerClosed)),
                 _ => {
                     perf::add(Stat::RecvSyscalls, 1);

@@ -1,19 +1,26 @@
 use std::io;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
+use super::budget::Budget;
 use crate::perf::activity::{self, Activity};
 use crate::perf::{self, Shard, Stat};
 use crate::thread::{self, Name, Thread};
+use crate::wire::chunks;
+
+/// How often a worker frees the chunks that a burst has left.
+const TRIM_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The `msgr-worker-N` threads, which a process's messengers share.
 /// They are joined when the last clone is dropped.
 #[derive(Clone)]
 pub struct Workers {
     pub(super) spawner: Spawner,
+    pub(super) budget: Arc<Budget>,
     _threads: Arc<[Running]>,
 }
 
@@ -24,6 +31,9 @@ struct Running {
 }
 
 impl Workers {
+    /// The default of `ms_memory_budget`.
+    pub const DEFAULT_MEMORY_BUDGET: usize = 1 << 30;
+
     /// Starts `count` workers, and at least one. They are pinned to `cpus` in turn, if any.
     pub fn start(count: usize, cpus: &[usize]) -> io::Result<Self> {
         Self::start_counting(count, cpus, true)
@@ -35,7 +45,14 @@ impl Workers {
         let started: Vec<_> =
             (0..count.max(1)).map(|_| start_one(cpus.next(), counts)).collect::<io::Result<_>>()?;
         let (workers, threads): (Vec<_>, Vec<_>) = started.into_iter().unzip();
-        Ok(Self { spawner: Spawner(workers.into()), _threads: threads.into() })
+        let budget = Budget::new(Self::DEFAULT_MEMORY_BUDGET);
+        Ok(Self { spawner: Spawner(workers.into()), budget, _threads: threads.into() })
+    }
+
+    /// Sets `ms_memory_budget`, for the messengers that are made on these workers from now on.
+    #[must_use]
+    pub fn with_memory_budget(self, bytes: usize) -> Self {
+        Self { budget: Budget::new(bytes), ..self }
     }
 
     /// A view of each. They do not keep the threads alive.
@@ -68,12 +85,20 @@ fn start_one(cpu: Option<usize>, counts: bool) -> io::Result<(Worker, Running)> 
                 let _ =
                     report.send(Ok(Worker { runtime: runtime.handle().clone(), sessions, view }));
                 runtime.spawn(super::spin::run());
+                runtime.spawn(trim_chunks());
                 let _ = runtime.block_on(stopped);
             }
             Err(error) => _ = report.send(Err(error)),
         }
     })?;
     Ok((started.recv().map_err(io::Error::other)??, Running { _stop: stop, _thread: thread }))
+}
+
+async fn trim_chunks() {
+    loop {
+        tokio::time::sleep(TRIM_INTERVAL).await;
+        chunks::trim();
+    }
 }
 
 /// What can be read of a worker from any thread.

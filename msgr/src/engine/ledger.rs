@@ -47,13 +47,23 @@ pub(super) struct Ledger {
     received: u64,
     /// The last `received` that the peer was told.
     told: u64,
+    /// A lossy session's messages, from their framing until the transport has taken them.
+    unwritten: VecDeque<Framed>,
+    unwritten_len: usize,
     /// The cost of the messages that have left since the driver last asked, by account.
     pub released: [usize; 2],
 }
 
+/// What is left of a lossy session's message: its bytes in the link's output keep it alive.
+struct Framed {
+    len: usize,
+    cost: usize,
+    account: Account,
+}
+
 impl Ledger {
     pub fn push(&mut self, message: Message, account: Account) {
-        self.pending.push(message.priority, message.cost(), (message, account));
+        self.pending.push(message.priority, message.weight(), (message, account));
     }
 
     pub fn owes_messages(&self) -> bool {
@@ -113,9 +123,12 @@ impl Ledger {
             message::write(writer, message, Numbers { seq, ack });
         } else if let Some((message, account)) = self.pending.pop() {
             self.sent += 1;
+            let before = writer.out.len();
             message::write(writer, &message, Numbers { seq: self.sent, ack });
             if lossy {
-                self.released[account as usize] += message.cost();
+                let len = writer.out.len() - before;
+                self.unwritten.push_back(Framed { len, cost: message.cost(), account });
+                self.unwritten_len += len;
             } else {
                 self.unacked_bytes += message.cost();
                 self.unacked.push_back((message, account));
@@ -126,6 +139,24 @@ impl Ledger {
         }
         self.told = ack;
         true
+    }
+
+    /// Releases the lossy messages that are not among the last `left` bytes that were framed.
+    pub fn release_written(&mut self, left: usize) {
+        while let Some(first) = self.unwritten.front()
+            && self.unwritten_len - first.len >= left
+        {
+            self.unwritten_len -= first.len;
+            self.released[first.account as usize] += first.cost;
+            self.unwritten.pop_front();
+        }
+    }
+
+    /// Frees the room that a burst has left.
+    pub fn shrink(&mut self) {
+        self.pending.shrink();
+        self.unacked.shrink_to(2 * self.unacked.len());
+        self.unwritten.shrink_to(2 * self.unwritten.len());
     }
 
     /// Frames an ack, unless a message has carried it.

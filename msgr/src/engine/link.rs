@@ -86,6 +86,11 @@ impl Link {
         self.reader.feed(bytes);
     }
 
+    /// How many bytes were fed.
+    pub fn fed(&self) -> u64 {
+        self.fed
+    }
+
     /// See [`FrameReader::data_wanted`].
     pub fn data_wanted(&self) -> usize {
         self.reader.data_wanted()

@@ -124,7 +124,7 @@ pub enum Need {
 /// Something that a driver must do for a session.
 #[derive(Debug)]
 pub enum Action {
-    /// A message of this size is next. Call [`Session::admit`] once there is room for it.
+    /// A message of this size has arrived. Call [`Session::admit`] once there is room for it.
     Announce(usize),
     /// Hand this to the embedder.
     Deliver(Message),
@@ -228,6 +228,16 @@ impl Session {
         self.link.as_mut()
     }
 
+    /// Whether it ends at its first fault.
+    pub fn is_lossy(&self) -> bool {
+        self.peer.as_ref().map_or(self.policy.lossy, |peer| peer.lossy)
+    }
+
+    /// Whether this side would dial again if it gave its link up.
+    pub fn can_redial(&self) -> bool {
+        self.can_dial && (!self.is_lossy() || self.local.settings.redials_lossy)
+    }
+
     /// Whether its link is past the handshake.
     pub fn is_open(&self) -> bool {
         matches!(self.state, State::Open(_))
@@ -243,13 +253,13 @@ impl Session {
 
     /// Whether the latest [`Action::Announce`] still stands.
     pub fn awaits_admission(&self) -> bool {
-        matches!(&self.state, State::Open(traffic) if traffic.awaits_admission())
+        matches!(&self.state, State::Open(traffic) if traffic.gate.awaits_admission())
     }
 
     /// Lets the announced message in. It will hold `permit`.
     pub fn admit(&mut self, permit: Permit) {
         if let State::Open(traffic) = &mut self.state {
-            traffic.admit(permit);
+            traffic.gate.admit(permit);
         }
     }
 
@@ -346,7 +356,7 @@ impl Session {
             }
             (_, error) => error,
         };
-        if self.peer.as_ref().map_or(self.policy.lossy, |peer| peer.lossy) {
+        if self.is_lossy() {
             self.link = None;
             return self.end(Event::Closed(error));
         }
@@ -376,7 +386,8 @@ impl Session {
     }
 
     pub(super) fn note_confirmation(&mut self) {
-        self.identity.confirmed |= matches!(&self.state, State::Open(traffic) if traffic.answered);
+        self.identity.confirmed |=
+            matches!(&self.state, State::Open(traffic) if traffic.frames > 0);
     }
 
     /// Puts the link into service. The peer has every message up to `peer_received`.

@@ -14,6 +14,9 @@ pub struct Settings {
     pub keepalive_interval: Duration,
     pub close_timeout: Duration,
     pub upgrade_timeout: Duration,
+    pub redial_timeout: Duration,
+    /// Whether a lossy session that this side dialled ends at that timeout, to be dialled anew.
+    pub redials_lossy: bool,
     pub initial_backoff: Duration,
     pub max_backoff: Duration,
 
@@ -51,6 +54,8 @@ impl Default for Settings {
             keepalive_interval: Duration::from_secs(30),
             close_timeout: Duration::from_secs(5),
             upgrade_timeout: Duration::from_secs(3),
+            redial_timeout: Duration::from_secs(2),
+            redials_lossy: false,
             initial_backoff: Duration::from_millis(200),
             max_backoff: Duration::from_secs(15),
 

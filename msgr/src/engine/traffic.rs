@@ -1,15 +1,15 @@
 //! A link in service: messages, acks and keepalives, and the deadlines that watch them.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::gate::Gate;
 use super::ledger::Ledger;
 use super::link::check_control_size;
-use super::{Action, Link, Permit, Settings};
+use super::{Action, Link, Pressure, Settings};
+use crate::Error;
 use crate::wire::control::Control;
 use crate::wire::frame::{Frame, Preamble};
 use crate::wire::{Body, message};
-use crate::{Error, Message};
 
 /// Messages are framed no further ahead of the transport, so that an urgent one can overtake.
 /// A quarter of this costs a fifth of the rate at 64 KiB.
@@ -32,10 +32,10 @@ const ACK_TIMEOUT: Error = Error::TimedOut {
 
 pub(super) struct Traffic {
     lossy: bool,
-    gate: Gate,
-    /// Messages read past the gate to reach the acks behind them. They are not received yet.
-    read_ahead: VecDeque<(u64, Message)>,
-    read_ahead_bytes: usize,
+    pub gate: Gate,
+    pressure: Pressure,
+    /// How many frames have been read to their end.
+    pub frames: u64,
     /// Since when reading has waited for the gate.
     blocked_since: Option<Instant>,
     /// When the unfinished frame began, and the link's byte count then.
@@ -45,40 +45,20 @@ pub(super) struct Traffic {
     keepalive_due: Instant,
     /// Only the latest is answered, so a peer that never reads can't queue answers up.
     keepalive_to_answer: Option<u64>,
-    /// Whether the peer has sent a frame on this link.
-    pub answered: bool,
-}
-
-/// Each message needs the driver's leave before its body is read.
-enum Gate {
-    Shut,
-    Asked,
-    Open(Permit),
 }
 
 impl Traffic {
     pub fn new(lossy: bool, link: &Link, settings: &Settings, now: Instant) -> Self {
         Self {
             lossy,
-            gate: Gate::Shut,
-            read_ahead: VecDeque::new(),
-            read_ahead_bytes: 0,
+            gate: Gate::default(),
+            pressure: Pressure::default(),
+            frames: 0,
             blocked_since: None,
             frame_began: None,
             heard: (now, link.fed),
             keepalive_due: now + keepalive_interval(settings),
             keepalive_to_answer: None,
-            answered: false,
-        }
-    }
-
-    pub fn awaits_admission(&self) -> bool {
-        matches!(self.gate, Gate::Asked)
-    }
-
-    pub fn admit(&mut self, permit: Permit) {
-        if self.awaits_admission() {
-            self.gate = Gate::Open(permit);
         }
     }
 
@@ -98,8 +78,12 @@ impl Traffic {
             self.heard = (now, link.fed);
         }
         loop {
-            if let Some(action) = self.release_read_ahead(ledger) {
+            if let Some(action) = self.gate.poll(ledger) {
                 return Ok(Some(action));
+            }
+            let must_wait = !self.gate.is_empty() && !self.needs_acks(ledger, settings);
+            if must_wait {
+                return Ok(self.block(now));
             }
             let Some(preamble) = link.reader.preamble()? else { break };
             if preamble.tag == message::TAG {
@@ -109,36 +93,44 @@ impl Traffic {
                     ));
                 }
                 let size = message_size(&preamble, settings)?;
-                // A compressed message's size is known only after it is read, so the gate comes then.
-                if matches!(self.gate, Gate::Shut) && !preamble.compressed {
-                    self.gate = Gate::Asked;
-                    return Ok(Some(Action::Announce(size)));
-                }
-                if self.awaits_admission() && !self.may_read_ahead(size, ledger, settings) {
-                    self.blocked_since.get_or_insert(now);
-                    self.frame_began = None;
-                    return Ok(None);
+                let read_ahead = (self.gate.read_ahead() + size) as u64;
+                if !self.gate.is_empty() && read_ahead > settings.send_queue_bytes {
+                    return Ok(self.block(now));
                 }
             } else {
                 check_control_size(&preamble, settings)?;
             }
             let Some(body) = link.reader.body()? else { break };
-            (self.frame_began, self.blocked_since, self.answered) = (None, None, true);
-            match body {
-                Body::Complete(frame) => {
-                    if let Some(action) = self.take_frame(frame, link, ledger)? {
-                        return Ok(Some(action));
-                    }
-                }
-                Body::Aborted if self.read_ahead.is_empty() => self.gate = Gate::Shut,
-                Body::Aborted => {}
+            (self.frame_began, self.blocked_since) = (None, None);
+            self.frames += 1;
+            if let Body::Complete(frame) = body
+                && let Some(action) = self.take_frame(frame, link, ledger)?
+            {
+                return Ok(Some(action));
             }
         }
         self.blocked_since = None;
-        if link.reader.is_mid_frame() {
+        if link.reader.is_mid_frame() && self.pressure.paused_since.is_none() {
             self.frame_began.get_or_insert((now, link.fed));
         }
         Ok(None)
+    }
+
+    /// Stops reading until the gate opens. The peer is not timed meanwhile.
+    fn block(&mut self, now: Instant) -> Option<Action> {
+        self.blocked_since.get_or_insert(now);
+        self.frame_began = None;
+        None
+    }
+
+    pub fn set_pressure(&mut self, pressure: Pressure) {
+        self.pressure = pressure;
+        self.frame_began = self.frame_began.filter(|_| pressure.paused_since.is_none());
+    }
+
+    /// Since when it is this side that keeps the peer's bytes waiting.
+    fn held_up_since(&self) -> Option<Instant> {
+        self.blocked_since.or(self.pressure.paused_since)
     }
 
     fn take_frame(
@@ -150,11 +142,7 @@ impl Traffic {
         if frame.tag == message::TAG {
             let (message, numbers) = message::read(frame)?;
             ledger.acknowledge(numbers.ack);
-            if let Gate::Open(_) = self.gate {
-                return Ok(self.deliver(numbers.seq, message, ledger));
-            }
-            self.read_ahead_bytes += message.cost();
-            self.read_ahead.push_back((numbers.seq, message));
+            self.gate.push(numbers.seq, message);
             return Ok(None);
         }
         match Control::decode(frame.tag, &frame.head[0])? {
@@ -169,39 +157,11 @@ impl Traffic {
         Ok(None)
     }
 
-    fn deliver(&mut self, seq: u64, mut message: Message, ledger: &mut Ledger) -> Option<Action> {
-        if let Gate::Open(permit) = std::mem::replace(&mut self.gate, Gate::Shut) {
-            message.permit = permit;
-        }
-        ledger.receive(seq).then(|| Action::Deliver(message))
-    }
-
-    /// While messages have been read ahead, the gate stands before the first of them.
-    fn release_read_ahead(&mut self, ledger: &mut Ledger) -> Option<Action> {
-        loop {
-            let (_, next) = self.read_ahead.front()?;
-            match self.gate {
-                Gate::Asked => return None,
-                Gate::Shut => {
-                    self.gate = Gate::Asked;
-                    return Some(Action::Announce(next.size()));
-                }
-                Gate::Open(_) => {
-                    let (seq, message) = self.read_ahead.pop_front()?;
-                    self.read_ahead_bytes -= message.cost();
-                    if let Some(action) = self.deliver(seq, message, ledger) {
-                        return Some(action);
-                    }
-                }
-            }
-        }
-    }
-
     /// The gate may be waiting for room that only an ack can make, and acks travel behind the
     /// peer's messages. So a session with a full replay buffer reads on, within the same budget.
-    fn may_read_ahead(&self, size: usize, ledger: &Ledger, settings: &Settings) -> bool {
-        needs_acks(ledger, settings)
-            && (self.read_ahead_bytes + size) as u64 <= settings.send_queue_bytes
+    fn needs_acks(&self, ledger: &Ledger, settings: &Settings) -> bool {
+        let full = if self.pressure.queue_is_full { 1 } else { settings.send_queue_bytes };
+        ledger.unacked_bytes() as u64 >= full
     }
 
     /// Tops up the link's output.
@@ -213,7 +173,10 @@ impl Traffic {
         now: Instant,
     ) {
         let writer = &mut link.writer;
-        if writer.out.is_empty() && self.blocked_since.is_some() {
+        if !writer.is_mid_frame() {
+            ledger.release_written(writer.out.len());
+        }
+        if writer.out.is_empty() && self.held_up_since().is_some() {
             // We aren't reading, so the only sign of life is that the peer takes our bytes.
             self.heard.0 = now;
         }
@@ -257,23 +220,19 @@ impl Traffic {
         settings: &Settings,
     ) -> (Instant, &'static Error) {
         let idle = (self.heard.0 + settings.idle_timeout, const { &IDLE_TIMEOUT });
-        let stuck = match (self.frame_began, self.blocked_since) {
+        let stuck = match (self.frame_began, self.held_up_since()) {
             (Some((began, fed)), _) => {
                 let earned = Duration::from_secs((link.fed - fed) / SLOWEST_BYTES_PER_SECOND);
                 (began + settings.frame_timeout + earned, const { &FRAME_TIMEOUT })
             }
             // Reading ahead was not enough. A new link's handshake carries the ack.
-            (_, Some(since)) if needs_acks(ledger, settings) && link.writer.out.is_empty() => {
+            (_, Some(since)) if self.needs_acks(ledger, settings) && link.writer.out.is_empty() => {
                 (since + ACK_PATIENCE, const { &ACK_TIMEOUT })
             }
             _ => idle,
         };
         if stuck.0 < idle.0 { stuck } else { idle }
     }
-}
-
-fn needs_acks(ledger: &Ledger, settings: &Settings) -> bool {
-    ledger.unacked_bytes() as u64 >= settings.send_queue_bytes
 }
 
 fn keepalive_interval(settings: &Settings) -> Duration {

@@ -11,8 +11,14 @@ pub const CHUNK: usize = 256 << 10;
 /// The spare capacity that [`Pool::take`] gives at least.
 pub const MIN_ROOM: usize = 32 << 10;
 
+/// Shorter data is copied out of its chunk, which it would otherwise keep alive.
+pub const SHARE_FROM: usize = 32 << 10;
+
 /// A thread waits for at most this many chunks to come back from the embedder.
 const POOLED_CHUNKS: usize = 128;
+
+/// How many of them outlast a [`trim`].
+const SPARE_CHUNKS: usize = 4;
 
 thread_local! {
     /// The unused ends of chunks, latest last. A chunk is whole again once its slices are dropped.
@@ -30,11 +36,21 @@ pub fn has_room(chunk: &BytesMut) -> bool {
     chunk.capacity() - chunk.len() >= MIN_ROOM
 }
 
+/// Frees the chunks that a burst has left with this thread.
+pub fn trim() {
+    for pool in [Pool::Reads, Pool::Ciphers] {
+        pool.with(|pool| drop(pool.drain(..pool.len().saturating_sub(SPARE_CHUNKS))));
+    }
+}
+
 impl Pool {
-    /// An empty buffer: of those that will do, the one that is likeliest to be in the cache.
-    pub fn take(self) -> BytesMut {
+    /// An empty buffer with room for `wanted` bytes, or a whole chunk: of those that will do, the
+    /// one that is likeliest to be in the cache. So a long payload has its chunks to itself.
+    pub fn take(self, wanted: usize) -> BytesMut {
+        let room = wanted.clamp(MIN_ROOM, CHUNK);
         self.with(|pool| {
-            let has_end = pool.back_mut().is_some_and(|it| it.try_reclaim(CHUNK) || has_room(it));
+            let has_end =
+                pool.back_mut().is_some_and(|it| it.try_reclaim(CHUNK) || it.capacity() >= room);
             let usable = if has_end {
                 Some(pool.len() - 1)
             } else {

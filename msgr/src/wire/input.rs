@@ -1,22 +1,42 @@
 use bytes::{Buf, Bytes, BytesMut};
 
+use super::chunks::{CHUNK, SHARE_FROM};
 use crate::perf::{self, Stat};
 
-/// An unfinished data segment keeps pieces of this length by reference. Shorter ones are copied,
-/// or a peer that trickles bytes would hold a whole read buffer with each.
-const KEEP_FROM: usize = 8 << 10;
+/// Room is reserved for a claimed length only up to this.
+const RESERVE_UP_TO: usize = 8 << 10;
 
 /// The bytes that have arrived: first those gathered from earlier reads, then the latest read.
 #[derive(Default)]
 pub(super) struct Input {
     gathered: BytesMut,
     fresh: Bytes,
+    /// The length of the copy that `fresh` is the end of, unless it lies in a chunk.
+    fresh_copy: Option<usize>,
 }
 
 impl Input {
     pub fn feed(&mut self, bytes: Bytes) {
         self.fresh =
             if self.fresh.is_empty() { bytes } else { [&self.fresh[..], &bytes].concat().into() };
+        self.fresh_copy = None;
+    }
+
+    /// The memory that it keeps alive.
+    pub fn footprint(&self) -> usize {
+        let fresh = self.fresh_copy.unwrap_or(self.fresh.len().max(CHUNK));
+        self.gathered.len() + if self.fresh.is_empty() { 0 } else { fresh }
+    }
+
+    /// Lets go of the read buffer, and of spare room.
+    pub fn unshare(&mut self) {
+        if self.fresh_copy.is_none() {
+            self.fresh = Bytes::copy_from_slice(&self.fresh);
+            self.fresh_copy = Some(self.fresh.len());
+        }
+        if self.gathered.is_empty() {
+            self.gathered = BytesMut::new();
+        }
     }
 
     /// How many bytes have not been taken.
@@ -33,7 +53,7 @@ impl Input {
             return Some(self.split_fresh(len));
         }
         let part = self.split_fresh(len - self.gathered.len());
-        if len <= KEEP_FROM && !part.is_empty() {
+        if len <= RESERVE_UP_TO && !part.is_empty() {
             self.gathered.reserve(len - self.gathered.len());
         }
         self.gathered.extend_from_slice(&part);
@@ -41,9 +61,15 @@ impl Input {
         (self.gathered.len() == len).then(|| self.take_gathered())
     }
 
+    /// Takes `len` bytes that keep no read buffer alive. More than a chunk can't lie in one.
+    pub fn take_unshared(&mut self, len: usize) -> Option<Bytes> {
+        let bytes = self.take(len)?;
+        Some(if (1..=CHUNK).contains(&len) { Bytes::copy_from_slice(&bytes) } else { bytes })
+    }
+
     /// A small buffer stays, so that a stream of small messages allocates nothing.
     fn take_gathered(&mut self) -> Bytes {
-        let is_small = self.gathered.capacity() <= 2 * KEEP_FROM;
+        let is_small = self.gathered.capacity() <= 2 * RESERVE_UP_TO;
         if is_small { self.gathered.split() } else { std::mem::take(&mut self.gathered) }.freeze()
     }
 
@@ -56,10 +82,11 @@ impl Input {
         self.take(N)?.first_chunk().copied()
     }
 
-    /// Takes the next piece of a segment that still needs `missing` bytes.
+    /// Takes the next piece of a segment that still needs `missing` bytes. Short pieces are
+    /// gathered, or a peer that trickles bytes would hold a whole read buffer with each.
     pub fn take_piece(&mut self, missing: usize) -> Option<Bytes> {
-        if self.fresh.len() < KEEP_FROM || missing <= KEEP_FROM {
-            self.take(missing.min(KEEP_FROM * 8))
+        if self.fresh.len() < SHARE_FROM || missing <= SHARE_FROM {
+            self.take(missing.min(2 * SHARE_FROM))
         } else if self.gathered.is_empty() {
             Some(self.split_fresh(missing))
         } else {

@@ -40,7 +40,8 @@ pub fn write(writer: &mut FrameWriter, message: &Message, numbers: Numbers) {
 }
 
 pub fn read(frame: Frame) -> Result<(Message, Numbers), Error> {
-    let Frame { head: [header, front, middle], data, .. } = frame;
+    let Frame { head: [header, front, middle], mut data, .. } = frame;
+    data.unshare_if_small();
     let mut input = Decoder::new(&header);
     let (seq, tid) = input.get()?;
     let (kind, priority) = input.get()?;

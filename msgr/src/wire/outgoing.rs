@@ -2,6 +2,8 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes, BytesMut};
 
+use super::chunks::CHUNK;
+
 /// Below this length a copy is cheaper than a reference and its own `iovec`.
 const COPY_BELOW: usize = 512;
 
@@ -105,6 +107,23 @@ impl Outgoing {
             self.len -= taken;
             if left == 0 {
                 self.pieces.pop_front();
+            }
+        }
+    }
+
+    /// Frees the room that a burst has left.
+    pub(crate) fn shrink(&mut self) {
+        self.pieces.shrink_to(2 * self.pieces.len());
+        self.gathered = BytesMut::from(&self.gathered[..]);
+    }
+
+    /// Copies the short buffers, which may each keep a chunk of cipher text alive.
+    pub(crate) fn unshare(&mut self) {
+        for piece in &mut self.pieces {
+            if let Piece::Shared(bytes) = piece
+                && bytes.len() < CHUNK / 2
+            {
+                *bytes = Bytes::copy_from_slice(bytes);
             }
         }
     }

@@ -7,7 +7,7 @@ use super::frame::{
 };
 use super::input::Input;
 use super::secure::{Cipher, SecureReader};
-use crate::Error;
+use crate::{Error, Payload};
 
 /// Turns bytes into frames, however they are cut. It allocates only for bytes that have arrived.
 ///
@@ -39,6 +39,7 @@ struct Unfinished {
     frame: Frame,
     data_crc: u32,
     first_crc: u32,
+    first_is_copied: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -88,6 +89,31 @@ impl FrameReader {
         }
     }
 
+    /// The memory that the bytes which were fed, and are in no finished frame, keep alive.
+    pub(crate) fn footprint(&self) -> usize {
+        let plain = self.current.as_ref().map_or(0, |Unfinished { frame, .. }| {
+            frame.head.iter().map(Bytes::len).sum::<usize>() + frame.data.footprint()
+        });
+        self.input.footprint() + plain + self.secure.as_ref().map_or(0, |it| it.footprint())
+    }
+
+    /// About how many bytes the current frame still needs.
+    pub(crate) fn missing(&self) -> usize {
+        let Some(Unfinished { preamble, frame, .. }) = &self.current else {
+            return self.data_wanted();
+        };
+        let taken = frame.head.iter().map(Bytes::len).sum::<usize>() + frame.data.len();
+        (preamble.total_len() as usize).saturating_sub(taken + self.input.len())
+    }
+
+    /// Copies what it holds out of the chunks that it uses little of.
+    pub(crate) fn unshare(&mut self) {
+        self.input.unshare();
+        let plain = self.current.as_mut().map(|it| &mut it.frame.data);
+        let opened = self.secure.as_mut().and_then(|it| it.opened());
+        plain.into_iter().chain(opened).for_each(Payload::unshare_if_wasteful);
+    }
+
     /// The preamble of the current frame.
     pub fn preamble(&mut self) -> Result<Option<Preamble>, Error> {
         if let Some(secure) = &mut self.secure {
@@ -103,6 +129,7 @@ impl FrameReader {
                 frame: Frame { tag: preamble.tag, ..Frame::default() },
                 data_crc: SEGMENT_SEED,
                 first_crc: SEGMENT_SEED,
+                first_is_copied: false,
             });
         }
         Ok(self.current.as_ref().map(|current| current.preamble))
@@ -136,12 +163,22 @@ impl FrameReader {
 
     fn plain_body(&mut self) -> Result<Option<Body>, Error> {
         let Some(current) = &mut self.current else { return Ok(None) };
-        let Some(epilogue) = current.read(&mut self.input, self.revision) else { return Ok(None) };
+        let Some(epilogue) = current.read(&mut self.input, self.revision) else {
+            unshare_once(&mut current.frame.head[0], &mut current.first_is_copied);
+            return Ok(None);
+        };
         let complete = current.verify(&epilogue, self.revision)?;
         Ok(self
             .current
             .take()
             .map(|it| if complete { Body::Complete(it.frame) } else { Body::Aborted }))
+    }
+}
+
+/// A frame's first segment is decoded and dropped, so it needs a copy only if the frame must wait.
+pub(super) fn unshare_once(first: &mut Bytes, is_copied: &mut bool) {
+    if !first.is_empty() && !std::mem::replace(is_copied, true) {
+        *first = Bytes::copy_from_slice(first);
     }
 }
 
@@ -166,14 +203,14 @@ impl Unfinished {
                     Step::Middle(1)
                 }
                 Step::Middle(n) => {
-                    self.frame.head[n] = input.take(lengths[n])?;
+                    self.frame.head[n] = input.take_unshared(lengths[n])?;
                     if n == 1 { Step::Middle(2) } else { Step::Data }
                 }
                 Step::Data if self.frame.data.len() < lengths[3] => {
                     // Checksummed now, while the piece is still in the cache.
                     let piece = input.take_piece(lengths[3] - self.frame.data.len())?;
                     self.data_crc = crc32c(self.data_crc, &piece);
-                    self.frame.data.push(piece);
+                    self.frame.data.push_shared(piece);
                     Step::Data
                 }
                 Step::Data => Step::Epilogue,

@@ -1,9 +1,11 @@
 //! The options, in the forms that the layers below take.
 
+use osd_net_msgr::Workers;
 use osd_net_msgr::auth::Auth;
 use osd_net_msgr::engine::Settings;
 
-use super::Config;
+use super::value::Size;
+use super::{Config, ConfigError};
 use crate::heartbeat::Pulse;
 
 impl Config {
@@ -17,6 +19,21 @@ impl Config {
         }
     }
 
+    /// A quarter of it must hold the largest message.
+    pub(crate) fn memory_budget(&self) -> Result<usize, ConfigError> {
+        let options = &self.options;
+        let least = 4 * options.ms_max_message_size.0;
+        let automatic = least.max(16 * options.ms_send_queue_bytes.0) as usize;
+        match options.ms_memory_budget {
+            None => Ok(automatic.max(Workers::DEFAULT_MEMORY_BUDGET)),
+            Some(Size(bytes)) if bytes >= least => Ok(bytes as usize),
+            Some(Size(bytes)) => Err(ConfigError(format!(
+                "an ms_memory_budget of {bytes} is less than four of the largest messages: raise \
+                 it to {least}, or lower ms_max_message_size"
+            ))),
+        }
+    }
+
     pub(crate) fn messenger_settings(&self, auth: Auth) -> Settings {
         let options = &self.options;
         Settings {
@@ -26,6 +43,8 @@ impl Config {
             keepalive_interval: options.ms_keepalive_interval,
             close_timeout: options.ms_close_timeout,
             upgrade_timeout: options.ms_async_rdma_connect_timeout,
+            redial_timeout: options.ms_tcp_redial_timeout,
+            redials_lossy: false,
             initial_backoff: options.ms_initial_backoff,
             max_backoff: options.ms_max_backoff,
             max_message_bytes: options.ms_max_message_size.0,

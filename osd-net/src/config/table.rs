@@ -126,6 +126,9 @@ options! {
     ms_keepalive_interval: Duration = "30";
     /// How long an orderly close waits to send what is queued, and again for the peer to close.
     ms_close_timeout: Duration = "5";
+    /// How long TCP may get no answer before a lossless session or a heartbeat dials again.
+    /// Heartbeats take at most a tenth of osd_heartbeat_grace.
+    ms_tcp_redial_timeout: Duration = "2";
     /// The first pause between a lossless session's attempts to dial. It doubles, with jitter.
     ms_initial_backoff: Duration = "0.2";
     /// The longest such pause, and the pause of a session on standby.
@@ -144,8 +147,11 @@ options! {
     /// How many peers may wait for a messenger to accept them.
     ms_tcp_listen_backlog: Number<1, 1_000_000> = "4096";
     /// How much a connection queues or keeps for replay before it pushes back. Replies have a
-    /// second budget of this size.
+    /// second queue of this size.
     ms_send_queue_bytes: Size<KIB, { 1024 * GIB }> = "64M";
+    /// The memory that all peers together may make the process hold, in queues and unfinished
+    /// frames. Unset, it is the largest of 1G, 4 x ms_max_message_size and 16 x ms_send_queue_bytes.
+    ms_memory_budget: Option<Size<MIB, { 16384 * GIB }>> = "";
     /// The bytes of client messages that a daemon holds at once. 0 means no limit.
     osd_client_message_size_cap: Size<0, { 1024 * GIB }> = "500M";
     /// The number of client messages that a daemon holds at once. 0 means no limit.

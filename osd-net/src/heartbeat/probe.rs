@@ -72,7 +72,7 @@ impl<R: Fn(Report) + Sync> Probe<'_, R> {
         }
     }
 
-    /// Gives `None` for a session that it gave up: after a long cut, TCP is slow to try again.
+    /// Gives `None` for a session that it gave up, because it brought no reply for too long.
     async fn follow(&mut self, addr: EntityAddr) -> Option<Error> {
         let Self { station, pulse, orders, report } = self;
         let (session, mut echoes) = Session::dial(station, addr);

@@ -58,6 +58,9 @@ impl MessengerBuilder<'_> {
         (self.settings.moves_to_fabric, self.settings.require_fabric) = (false, false);
         (self.settings.max_message_bytes, self.settings.send_queue_bytes) = (1 << 20, 64 << 10);
         self.settings.spins = false;
+        let longest = self.network.config.options.osd_heartbeat_grace / 10;
+        self.settings.redial_timeout = self.settings.redial_timeout.min(longest);
+        self.settings.redials_lossy = true;
         self.default_policy(Policy::stateless_server())
     }
 

@@ -54,7 +54,8 @@ impl Network {
         }
         let (count, cpus) = (options.ms_async_op_threads.0, &options.ms_async_affinity_cores);
         let auth = config.auth().map_err(io::Error::other)?;
-        let workers = Workers::start(count as usize, cpus)?;
+        let budget = config.memory_budget().map_err(io::Error::other)?;
+        let workers = Workers::start(count as usize, cpus)?.with_memory_budget(budget);
         #[cfg(feature = "rdma")]
         let dispatcher = Dispatcher::new(verbs::Libibverbs, config.rdma_settings())?;
         Ok(Self {

@@ -55,6 +55,14 @@ impl Channel for PlainChannel {
         buffer.poll_fill(wanted, |chunk| copy_out(conduit, arrived, offset, chunk))
     }
 
+    fn footprint(&self) -> usize {
+        self.buffer.footprint()
+    }
+
+    fn unshare(&mut self) {
+        self.buffer.unshare();
+    }
+
     fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut Outgoing) -> Poll<Result<(), Error>> {
         if self.catch_up(cx)? {
             cx.waker().wake_by_ref();

@@ -23,7 +23,7 @@ pub(super) struct Inbound {
     advertised: VecDeque<Advert>,
     reading: VecDeque<Landing>,
     pulled: VecDeque<Bytes>,
-    buffer: ReadBuffer,
+    pub buffer: ReadBuffer,
     unseen: bool,
     pub ended: bool,
     end_seen: bool,
@@ -77,6 +77,10 @@ impl Inbound {
         std::mem::take(&mut self.unseen) || newly_ended
     }
 
+    pub fn footprint(&self) -> usize {
+        self.buffer.footprint() + self.pulled.iter().map(Bytes::len).sum::<usize>()
+    }
+
     pub fn start_pulls(&mut self, conduit: &mut Conduit, waker: &Waker) {
         while let Some(&advert) = self.advertised.front()
             && self.reading.len() + self.pulled.len() < PULL_AHEAD
@@ -127,13 +131,16 @@ impl Inbound {
             Some(_) => {
                 // What comes before a pulled piece can't wait for more to join it.
                 let has_adverts = stream.iter().any(|part| matches!(part, Part::Advertised));
-                self.buffer.poll_fill(if has_adverts { 0 } else { wanted }, |chunk| {
+                let read = self.buffer.poll_fill(if has_adverts { 0 } else { wanted }, |chunk| {
                     if stream.is_empty() {
                         return Poll::Pending;
                     }
                     copy_out(stream, chunk, credits, conduit);
                     Poll::Ready(Ok(()))
-                })
+                });
+                // Such a part of a long payload would keep a chunk alive that it does not fill.
+                let is_sparse = has_adverts && wanted > 0;
+                read.map_ok(|bytes| if is_sparse { Bytes::copy_from_slice(&bytes) } else { bytes })
             }
         }
     }

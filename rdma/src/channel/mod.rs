@@ -146,6 +146,14 @@ impl Channel for CreditChannel {
         self.inbound.poll_read(wanted, &mut self.credits, &mut self.conduit)
     }
 
+    fn footprint(&self) -> usize {
+        self.inbound.footprint()
+    }
+
+    fn unshare(&mut self) {
+        self.inbound.buffer.unshare();
+    }
+
     fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut Outgoing) -> Poll<Result<(), Error>> {
         self.catch_up(cx)?;
         self.post(cx, out)?;

@@ -1,5 +1,8 @@
 //! The task that runs one session.
 
+mod intake;
+mod redial;
+mod review;
 mod stream;
 mod voice;
 
@@ -13,6 +16,9 @@ use std::time::Instant;
 use tokio::sync::watch;
 use tokio::time::Sleep;
 
+use self::intake::IntakeCharge;
+use self::redial::Redial;
+use self::review::Review;
 use self::stream::Stream;
 use self::voice::Voice;
 use super::accept::{self, Offer};
@@ -25,7 +31,6 @@ use crate::batch::Batch;
 use crate::engine::{Action, Session, Verdict};
 use crate::perf::activity::{self, Doing};
 use crate::perf::{self, Spread, Way};
-use crate::throttle::Throttle;
 use crate::{Connection, Error, Event, Handler};
 
 /// The turns, each of one read and one write, that a session takes before its neighbours do.
@@ -40,11 +45,14 @@ pub(super) struct SessionTask {
     session: Session,
     stream: Stream,
     admission: Admission,
+    review: Review,
+    redial: Redial,
     mail: Mail,
     /// Links that belong to the peer's next session, which begins once this one has ended.
     successors: Vec<Offer>,
     /// The last event, once it is known.
     ending: Option<Event>,
+    intake: IntakeCharge,
     voice: Voice,
     _running: watch::Receiver<bool>,
 }
@@ -64,12 +72,14 @@ impl SessionTask {
         connection: Connection,
         session: Session,
         handler: Arc<dyn Handler>,
-        throttle: Arc<Throttle>,
     ) -> Box<Self> {
         Box::new(Self {
             session,
             stream: Stream::None,
-            admission: Admission::new(throttle),
+            admission: Admission::default(),
+            review: Review::default(),
+            redial: Redial::default(),
+            intake: IntakeCharge::new(&connection.0.limits),
             mail: Mail::default(),
             successors: Vec::new(),
             ending: None,
@@ -92,7 +102,7 @@ impl SessionTask {
                 Break(ending) => break ending,
             }
         };
-        self.admission.withdraw();
+        self.release_memory();
         self.ending = Some(match (ending, self.stream.used_pipe()) {
             (Event::Closed(Error::Shutdown), Some(pipe)) if self.session.link().is_some() => {
                 let limit = self.voice.hub.local.settings.close_timeout;
@@ -103,6 +113,13 @@ impl SessionTask {
             }
             (ending, _) => ending,
         });
+    }
+
+    /// An ended session delivers nothing more, so nobody should wait for it while it lingers.
+    fn release_memory(&mut self) {
+        self.admission.withdraw();
+        self.intake.update(&mut self.session, &mut Stream::None, &self.voice);
+        self.intake = IntakeCharge::new(&self.voice.mailbox().limits);
     }
 
     fn poll_turns(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Flow> {
@@ -141,8 +158,12 @@ impl SessionTask {
         self.open_mail(now)?;
         self.act(cx, now)?;
         self.stream.follow(cx, &mut self.session, &self.voice, now);
-        let mut busy = self.stream.read(cx, &mut self.session, &self.voice, now);
+        let wanted_input = self.session.wants_input();
+        let room = self.intake.poll_room(cx, &mut self.session, &self.voice, now);
+        let mut busy = room
+            .is_some_and(|most| self.stream.read(cx, most, &mut self.session, &self.voice, now));
         self.act(cx, now)?;
+        busy |= !wanted_input && self.session.wants_input();
         // The handler's replies to this read leave in one write.
         self.open_mail(now)?;
         busy |= self.stream.poll_upgrade(cx, &mut self.session, &self.voice, now);
@@ -150,6 +171,9 @@ impl SessionTask {
         busy |= self.stream.write(cx, &mut self.session, &self.voice, now);
         let released = self.session.take_released();
         busy |= released != [0, 0] && self.voice.mailbox().release(released);
+        self.intake.update(&mut self.session, &mut self.stream, &self.voice);
+        busy |= self.review_if_due(now);
+        busy |= self.redial_if_stuck(now);
         self.voice.mailbox().gauges.set(self.session.progress());
         Continue(busy || !self.stream.fits(&self.session))
     }
@@ -159,6 +183,11 @@ impl SessionTask {
         if let Some(reason) = self.mail.abort.take() {
             self.stream = Stream::None;
             return Break(Event::Closed(reason));
+        }
+        if let Some(fault) = self.mail.link_fault.take() {
+            self.stream.fail(fault, &mut self.session, now);
+            self.intake.update(&mut self.session, &mut self.stream, &self.voice);
+            self.voice.mailbox().link_dropped();
         }
         if let Some(woken_at) = self.mail.woken_at.take() {
             perf::record_time(Spread::WakeTime, now.saturating_duration_since(woken_at));
@@ -224,10 +253,13 @@ impl SessionTask {
         Continue(())
     }
 
-    /// Whether the session's deadline has passed. The timer is only ever moved forward when it
+    /// Whether a deadline has passed. The timer is only ever moved forward when it
     /// fires, since deadlines recede with every message and moving one takes a lock.
     fn is_due(&self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> bool {
-        let Some(deadline) = self.session.deadline().map(Into::into) else { return false };
+        let deadlines = [self.session.deadline(), self.review.due, self.redial.due];
+        let Some(deadline) = deadlines.into_iter().flatten().min().map(Into::into) else {
+            return false;
+        };
         if timer.is_elapsed() || deadline < timer.deadline() {
             timer.as_mut().reset(deadline);
         }

@@ -1,15 +1,16 @@
 //! Keeps a session supplied with the byte stream that it needs, and moves bytes between them.
 
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::voice::Voice;
 use crate::driver::BoxFuture;
 use crate::driver::opening::{self, Dialled};
 use crate::driver::pipe::{Detached, Pipe};
+use crate::driver::tcp_info::Sending;
 use crate::driver::upgrade::{Outcome, Upgrader};
 use crate::engine::{Need, Session};
-use crate::perf::Stat;
+use crate::perf::Way;
 use crate::wire::upgrade::Upgrade;
 use crate::{Counter, Error, Transport};
 
@@ -79,10 +80,24 @@ impl Stream {
         }
     }
 
-    /// Reads once. Says whether anything came of it.
+    /// The memory that it keeps alive for bytes that the session has not been fed.
+    pub fn footprint(&mut self) -> usize {
+        self.pipe().map_or(0, |pipe| pipe.footprint())
+    }
+
+    pub fn unshare(&mut self) {
+        self.pipe().into_iter().for_each(Pipe::unshare);
+    }
+
+    pub fn sending(&mut self, timeout: Duration) -> Sending {
+        self.pipe().map_or(Sending::Done, |pipe| pipe.sending(timeout))
+    }
+
+    /// Reads once, and from a socket no more than `most`. Says whether anything came of it.
     pub fn read(
         &mut self,
         cx: &mut Context<'_>,
+        most: usize,
         session: &mut Session,
         voice: &Voice,
         now: Instant,
@@ -91,10 +106,10 @@ impl Stream {
         let (Some(pipe), Some(link), true) = (self.pipe(), session.link(), wants_input) else {
             return false;
         };
-        let Poll::Ready(read) = pipe.poll_read(cx, link.data_wanted()) else { return false };
+        let Poll::Ready(read) = pipe.poll_read(cx, link.data_wanted(), most) else { return false };
         match read.and_then(|bytes| inject_failure(voice).map(|()| bytes)) {
             Ok(bytes) => {
-                voice.count_bytes(Stat::RecvBytes, bytes.len());
+                voice.count_bytes(Way::In, bytes.len());
                 link.feed(bytes);
             }
             Err(error) => self.fail(error, session, now),
@@ -114,7 +129,7 @@ impl Stream {
         let before = link.output().len();
         let written = pipe.poll_write(cx, link.output());
         let progress = link.output().len() < before;
-        voice.count_bytes(Stat::SendBytes, before - link.output().len());
+        voice.count_bytes(Way::Out, before - link.output().len());
         let outcome = match written {
             Poll::Ready(Err(error)) => Err(error),
             _ if progress => inject_failure(voice),
@@ -131,7 +146,7 @@ impl Stream {
         else {
             return voice.linked(peer, None);
         };
-        voice.mailbox().set_dialled(*dialled);
+        voice.mailbox().link(*dialled, peer.0.as_ref().is_some_and(|peer| peer.lossy));
         *in_service = true;
         match voice.hub.fabric.clone() {
             None => voice.linked(peer, Some(Transport::Tcp)),
@@ -200,7 +215,7 @@ impl Stream {
         }
     }
 
-    fn fail(&mut self, error: Error, session: &mut Session, now: Instant) {
+    pub fn fail(&mut self, error: Error, session: &mut Session, now: Instant) {
         *self = Self::None;
         session.link_failed(error, now);
     }

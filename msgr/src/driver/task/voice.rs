@@ -24,26 +24,43 @@ pub(super) struct Voice {
     handler: Arc<dyn Handler>,
     /// The bytes read and written since the task last woke.
     pub moved: Cell<usize>,
+    /// All the bytes that its links have brought.
+    pub read: Cell<u64>,
+    /// All the bytes that its links have taken.
+    pub written: Cell<u64>,
     /// The kind of the latest fault since the last link.
     latest_fault: Cell<Option<Discriminant<Error>>>,
 }
 
 impl Voice {
     pub fn new(hub: Arc<Hub>, connection: Connection, handler: Arc<dyn Handler>) -> Self {
-        Self { hub, connection, handler, moved: Cell::new(0), latest_fault: Cell::new(None) }
+        let (moved, read, written, latest_fault) = Default::default();
+        Self { hub, connection, handler, moved, read, written, latest_fault }
     }
 
     pub fn mailbox(&self) -> &Mailbox {
         &self.connection.0
     }
 
-    pub fn count_bytes(&self, stat: Stat, bytes: usize) {
+    pub fn count_bytes(&self, way: Way, bytes: usize) {
+        let (stat, total) = match way {
+            Way::In => (Stat::RecvBytes, &self.read),
+            Way::Out => (Stat::SendBytes, &self.written),
+        };
         perf::add(stat, bytes);
+        total.set(total.get() + bytes as u64);
         self.moved.set(self.moved.get() + bytes);
     }
 
-    pub fn deliver(&self, message: Message) {
+    pub fn total_moved(&self) -> u64 {
+        self.read.get() + self.written.get()
+    }
+
+    pub fn deliver(&self, mut message: Message) {
         if !self.mailbox().is_aborted() {
+            if self.mailbox().limits.throttle.is_filling() {
+                message.data.unshare_if_wasteful();
+            }
             let count = perf::add_message(Way::In, &message);
             let began = count.filter(|count| count % TIME_ONE_IN == 1).map(|_| Instant::now());
             self.call(|handler, connection| handler.message(connection, message));

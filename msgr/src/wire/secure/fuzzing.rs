@@ -9,7 +9,9 @@ use crate::{Error, Payload};
 /// Reads a frame with any preamble and any content, whose blocks are soundly sealed.
 pub fn read_sealed(preamble: Preamble, mut content: &[u8]) -> Result<Option<Body>, Error> {
     let ((mut writer, mut reader), mut sealed) = (sealed_ends(), Payload::new());
-    if let (Some(cipher), sink) = (&mut writer.cipher, &mut Sink::new(|bytes| sealed.push(bytes))) {
+    if let (Some(cipher), sink) =
+        (&mut writer.cipher, &mut Sink::new(0, |bytes| sealed.push(bytes)))
+    {
         cipher.seal([&preamble.to_bytes()[..], &[0; INLINE_LEN]], sink);
         for len in
             [padded(preamble.lengths[0]).saturating_sub(INLINE_LEN), last_block_len(&preamble)]

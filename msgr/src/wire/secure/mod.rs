@@ -106,7 +106,7 @@ impl Cipher {
         static EPILOGUE: [u8; EPILOGUE_LEN] = (STATUS_COMPLETE as u128).to_le_bytes();
         let pad = |len: usize| &[0; PADDING][..len.next_multiple_of(PADDING) - len];
         let (inline, rest) = first.split_at(first.len().min(INLINE_LEN));
-        let sink = &mut Sink::new(|sealed| out.share(&sealed));
+        let sink = &mut Sink::new(0, |sealed| out.share(&sealed));
         self.seal([&preamble.to_bytes(), inline, &[0; INLINE_LEN][inline.len()..]], sink);
         if !rest.is_empty() {
             self.seal([rest, pad(rest.len())], sink);
@@ -129,7 +129,7 @@ impl Cipher {
     /// Seals one more chunk of a long frame, which the transport then finds in the cache.
     pub(super) fn go_on(&mut self, out: &mut Outgoing) {
         let (part, sink) =
-            (self.unsealed.take_front(chunks::CHUNK), &mut Sink::new(|it| out.share(&it)));
+            (self.unsealed.take_front(chunks::CHUNK), &mut Sink::new(0, |it| out.share(&it)));
         self.feed(part.chunks().map(|it| &it[..]), sink);
         if self.unsealed.is_empty() {
             self.end(sink);
@@ -144,8 +144,8 @@ struct Sink<F: FnMut(Bytes)> {
 }
 
 impl<F: FnMut(Bytes)> Sink<F> {
-    fn new(take: F) -> Self {
-        Self { chunk: Pool::Ciphers.take(), take }
+    fn new(wanted: usize, take: F) -> Self {
+        Self { chunk: Pool::Ciphers.take(wanted), take }
     }
 
     fn flush(&mut self) {
@@ -156,7 +156,7 @@ impl<F: FnMut(Bytes)> Sink<F> {
     fn room(&mut self, least: usize) -> &mut BytesMut {
         if self.chunk.capacity() - self.chunk.len() < least {
             self.flush();
-            self.chunk = Pool::Ciphers.take();
+            self.chunk = Pool::Ciphers.take(least);
         }
         &mut self.chunk
     }

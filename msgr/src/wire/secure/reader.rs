@@ -4,7 +4,7 @@ use super::{Cipher, INLINE_LEN, Sink, last_block_len, padded};
 use crate::perf::{self, Stat};
 use crate::wire::frame::{Frame, PREAMBLE_LEN, Preamble, STATUS_ABORTED, STATUS_COMPLETE};
 use crate::wire::input::Input;
-use crate::wire::reader::Body;
+use crate::wire::reader::{Body, unshare_once};
 use crate::{Error, Payload};
 
 /// Reads sealed frames. Nothing of a block is looked at before its tag has been checked.
@@ -12,13 +12,14 @@ pub(in crate::wire) struct SecureReader {
     cipher: Cipher,
     /// The current frame's preamble, and as much of its first segment as has been opened.
     current: Option<(Preamble, Bytes)>,
+    first_is_copied: bool,
     /// The length of the block that is being opened, and its plain text so far.
     block: Option<(usize, Payload)>,
 }
 
 impl SecureReader {
     pub fn new(cipher: Cipher) -> Self {
-        Self { cipher, current: None, block: None }
+        Self { cipher, current: None, first_is_copied: false, block: None }
     }
 
     pub fn is_mid_frame(&self) -> bool {
@@ -28,6 +29,16 @@ impl SecureReader {
     /// How many bytes the current block still needs.
     pub fn missing(&self) -> usize {
         self.block.as_ref().map_or(0, |(len, plain)| len - plain.len())
+    }
+
+    pub fn footprint(&self) -> usize {
+        let first = self.current.as_ref().map_or(0, |(_, first)| first.len());
+        first + self.block.as_ref().map_or(0, |(_, plain)| plain.footprint())
+    }
+
+    /// The current block's plain text so far.
+    pub fn opened(&mut self) -> Option<&mut Payload> {
+        self.block.as_mut().map(|(_, plain)| plain)
     }
 
     /// Decrypts each piece as it comes, while that is in the cache.
@@ -40,7 +51,8 @@ impl SecureReader {
             let (before, Some(piece)) = (plain.len(), input.take_piece(len - plain.len())) else {
                 return Ok(None);
             };
-            Sink::new(|opened| plain.push(opened)).pass(&mut self.cipher.gcm, &piece);
+            Sink::new(piece.len(), |opened| plain.push_shared(opened))
+                .pass(&mut self.cipher.gcm, &piece);
             if plain.len() != before + piece.len() {
                 return Err(Error::Tampered);
             }
@@ -59,12 +71,20 @@ impl SecureReader {
             let mut block = block.into_bytes();
             let preamble = Preamble::parse(&std::array::from_fn(|n| block[n]))?;
             block.advance(PREAMBLE_LEN);
-            self.current = Some((preamble, block));
+            (self.current, self.first_is_copied) = (Some((preamble, block)), false);
         }
         Ok(self.current.as_ref().map(|(preamble, _)| *preamble))
     }
 
     pub fn body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
+        let body = self.open_body(input);
+        if let Some((_, first)) = &mut self.current {
+            unshare_once(first, &mut self.first_is_copied);
+        }
+        body
+    }
+
+    fn open_body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
         let Some((preamble, first)) = &self.current else { return Ok(None) };
         let (preamble, lengths) = (*preamble, preamble.lengths);
         if first.len() < padded(lengths[0]) {
@@ -82,12 +102,13 @@ impl SecureReader {
                 return Ok(None);
             };
             let mut segment = |len: u32| {
-                let segment = block.take_front(len as usize);
-                block.take_front(padded(len) - len as usize);
+                let segment = block.split_front(len as usize);
+                block.split_front(padded(len) - len as usize);
                 segment
             };
-            (frame.head[1], frame.head[2]) =
-                (segment(lengths[1]).into_bytes(), segment(lengths[2]).into_bytes());
+            for n in [1, 2] {
+                frame.head[n] = segment(lengths[n]).to_vec().into();
+            }
             frame.data = segment(lengths[3]);
             status = block.chunks().next().map_or(0, |epilogue| epilogue[0] & 0x0f);
         }

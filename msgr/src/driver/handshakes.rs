@@ -1,0 +1,72 @@
+//! Bounds the handshakes in progress, so that those which stall keep no newcomer out.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::Error;
+
+pub(super) struct Handshakes {
+    limit: u64,
+    option: &'static str,
+    /// At the limit, a handshake that is older than this gives way.
+    patience: Duration,
+    slots: Mutex<Slots>,
+}
+
+#[derive(Default)]
+struct Slots {
+    /// Oldest first, each with its start and the signal that ends it.
+    taken: BTreeMap<u64, (Instant, Arc<Notify>)>,
+    serial: u64,
+}
+
+impl Handshakes {
+    pub fn new(limit: u64, option: &'static str, timeout: Duration) -> Arc<Self> {
+        Arc::new(Self { limit, option, patience: timeout / 10, slots: Mutex::default() })
+    }
+
+    pub fn take_slot(self: &Arc<Self>) -> Result<Slot, Error> {
+        let (mut slots, now) = (self.slots.lock(), Instant::now());
+        if slots.taken.len() as u64 >= self.limit {
+            let oldest = slots.taken.first_entry().filter(|it| now >= it.get().0 + self.patience);
+            oldest.ok_or_else(|| self.over_limit())?.remove().1.notify_one();
+        }
+        slots.serial += 1;
+        let (serial, evicted) = (slots.serial, Arc::new(Notify::new()));
+        slots.taken.insert(serial, (now, evicted.clone()));
+        Ok(Slot { handshakes: self.clone(), serial, evicted })
+    }
+
+    fn over_limit(&self) -> Error {
+        let Self { limit, option, .. } = *self;
+        Error::OverLimit { what: "a number of handshakes", found: limit + 1, limit, option }
+    }
+}
+
+/// One handshake's place, which is given back on drop.
+pub(super) struct Slot {
+    handshakes: Arc<Handshakes>,
+    serial: u64,
+    evicted: Arc<Notify>,
+}
+
+impl Slot {
+    /// Runs a step of the handshake, unless that must give way first.
+    pub async fn guard<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        tokio::select! {
+            biased;
+            () = self.evicted.notified() => Err(self.handshakes.over_limit()),
+            outcome = step => outcome,
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.handshakes.slots.lock().taken.remove(&self.serial);
+    }
+}

@@ -1,0 +1,39 @@
+//! What `TCP_INFO` says of a socket's bytes. `TCP_USER_TIMEOUT` would not do: it also ends a
+//! connection whose peer is alive and only pushes back.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+pub(super) enum Sending {
+    /// The peer's host has all that was written.
+    Done,
+    UnderWay,
+    /// The peer's host has answered nothing for the timeout, and TCP's pauses are as long.
+    Stuck,
+}
+
+pub(super) fn sending(socket: impl AsFd, timeout: Duration) -> Sending {
+    let Some(info) = read(socket) else { return Sending::Done };
+    let is_backing_off =
+        info.tcpi_retransmits > 1 && Duration::from_micros(info.tcpi_rto.into()) >= timeout;
+    let is_silent = Duration::from_millis(info.tcpi_last_ack_recv.into()) >= timeout;
+    // Probes take the place of retransmissions while the window is shut or the route is gone.
+    if is_silent && (is_backing_off || info.tcpi_probes > 1) {
+        Sending::Stuck
+    } else if info.tcpi_unacked > 0 || info.tcpi_backoff > 0 || info.tcpi_probes > 0 {
+        Sending::UnderWay
+    } else {
+        Sending::Done
+    }
+}
+
+fn read(socket: impl AsFd) -> Option<libc::tcp_info> {
+    // SAFETY: The struct has only integers, for which zeros are valid.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: The kernel writes at most `len` bytes to `info`, which has that many.
+    let status = unsafe {
+        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len)
+    };
+    (status == 0).then_some(info)
+}
