@@ -1,10 +1,18 @@
 BUILD_PACKAGES = build-essential cmake python3 pkg-config libclang-dev libnl-3-dev \
 	libnl-route-3-dev libibverbs-dev ibverbs-providers
-RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
+TARGET = $(or $(CARGO_TARGET_DIR),target)
+RELEASE = $(TARGET)/release
 SEEDS = 1000000
 FUZZ_SECONDS = 600
+QUICK_SUITES = release conformance fake_device keys reports tools
 
-.PHONY: run run-rdma test lint bench soak fuzz deb installs measurable release packages lab
+# The latest release, and where it is built from the history.
+COMMIT = $(file <tests/saved/release/commit)
+RELEASED = $(abspath $(TARGET))/released/$(COMMIT)
+ON_RELEASED = RELEASED_PROGRAMS="$(RELEASED)/target/release"
+
+.PHONY: run run-rdma test quick compat record-release lint bench soak fuzz deb installs \
+	measurable release released packages lab
 
 ## Build, benchmark a local daemon, and show its threads.
 run: measurable
@@ -26,9 +34,33 @@ test: packages lab
 	cargo build --locked --workspace
 	cargo test --locked --workspace --no-fail-fast
 
+## For use between commits: the unit tests, the release guard and the fast suites, without the lab.
+quick: packages
+	cargo build --locked --workspace --bins --example osd --example embed
+	cargo test --locked --workspace --no-fail-fast --lib $(QUICK_SUITES:%=--test %) -- --skip in_the_guest
+
+## The latest release's programs against today's. It needs the git history.
+compat: released lab
+	cargo build --locked --workspace
+	$(ON_RELEASED) cargo test --locked --workspace --test compat -- --test-threads 1
+
+## `make record-release COMMIT=HASH` makes that commit the release that `make test` guards.
+record-release: released lab
+	cargo build --locked --workspace
+	$(ON_RELEASED) RECORD_RELEASE=$(COMMIT) \
+		cargo test --locked --workspace --test release -- --test-threads 1
+	cd "$(RELEASED)" && RUSTC_BOOTSTRAP=1 RUSTDOCFLAGS="-Z unstable-options --output-format json" \
+		cargo doc --locked --no-deps --lib --target-dir target \
+		--workspace --exclude osd-net-tests --exclude osd-net-tools
+	cargo build --locked --workspace --example record_api
+	$(TARGET)/debug/examples/record_api "$(RELEASED)/target/doc" >"$(RELEASED)/api.rs"
+	cp "$(RELEASED)/api.rs" tests/saved/release/api.rs
+	echo $(COMMIT) >tests/saved/release/commit
+	cargo test --locked --workspace --test release
+
 lint: packages
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --test compat -- -D warnings
 	cargo clippy --locked -p osd-net -p osd-net-tools --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --workspace --lib
 	cargo check --locked -p osd-net -p osd-net-tools --no-default-features
@@ -67,6 +99,13 @@ measurable: packages
 
 release: packages
 	cargo build --locked --release -p osd-net-tools
+
+released: packages
+	@git rev-parse --verify --quiet "$(COMMIT)^{commit}" | grep -q "^$(COMMIT)" || { \
+		echo "No commit has the hash $(COMMIT). In a shallow clone, run git fetch --unshallow." >&2; exit 1; }
+	mkdir -p "$(RELEASED)"
+	git archive $(COMMIT) | tar -x -C "$(RELEASED)"
+	cd "$(RELEASED)" && cargo build --locked --release -p osd-net-tools --target-dir target
 
 packages:
 	@command -v cargo >/dev/null || { echo "Install Rust 1.89 or later first, with rustup." >&2; exit 1; }

@@ -1,0 +1,152 @@
+//! The latest release's programs against today's. `make compat` builds them and runs this.
+
+mod programs;
+
+use osd_net_tests::daemon::Daemon;
+use osd_net_tests::keys::{AES_KEY, AES256K_KEY, OTHER_KEY, keyring};
+use osd_net_tests::lab::{self, succeed};
+use osd_net_tests::replicas::{Writer, introduce, pairs, until_all};
+use osd_net_tests::wait::{block_on, until};
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::programs::{Programs, RXE0, is_in_guest, pass_in_guest};
+
+struct Stack {
+    ip: &'static str,
+    flags: &'static str,
+    transport: &'static str,
+    heartbeat: &'static str,
+}
+
+const TCP: Stack = Stack { ip: "127.0.0.1", flags: "", transport: "tcp", heartbeat: "tcp" };
+const RDMA: Stack = Stack {
+    ip: RXE0,
+    flags: "--ms-type async+rdma --ms-async-rdma-pinned-bytes 16M --ms-async-rdma-connect-timeout 60",
+    transport: "rdma",
+    heartbeat: "rdma-ud",
+};
+
+#[test]
+fn tcp_in_crc_mode() {
+    both_ways(&TCP, "crc");
+}
+
+#[test]
+fn tcp_in_secure_mode() {
+    both_ways(&TCP, "secure");
+}
+
+#[test]
+fn rdma_in_crc_mode() {
+    both_ways(&RDMA, "crc");
+}
+
+#[test]
+fn rdma_in_secure_mode() {
+    both_ways(&RDMA, "secure");
+}
+
+fn both_ways(stack: &Stack, mode: &str) {
+    let released = Programs::released();
+    if !lab::can_run(released.is_some(), "this needs the release, which `make compat` builds") {
+        return;
+    }
+    if stack.ip == RXE0 && !is_in_guest() {
+        if lab::is_installed() {
+            print!("{}", pass_in_guest());
+        }
+        return;
+    }
+    let (released, today) = (released.unwrap(), Programs::today());
+    let keys = keyring(&[
+        ["osd.0", AES_KEY, "allow *"],
+        ["osd.1", OTHER_KEY, "allow *"],
+        ["client.admin", AES256K_KEY, "allow *"],
+    ]);
+    let flags = format!(
+        "{} --keyring {} --ms-client-mode {mode} --ms-cluster-mode {mode}",
+        stack.flags,
+        keys.path().display()
+    );
+    for (first, builds) in [("the release", [&released, &today]), ("today's", [&today, &released])]
+    {
+        println!("osd.0 is {first}, over {} in {mode} mode", stack.transport);
+        // `Writer` has no key.
+        let daemons = [0, 1].map(|id| {
+            builds[id].daemon(&format!(
+                "-i {id} {flags} --public-addr {} --auth-service-required cephx,none --replicas 1 \
+                 --osd-heartbeat-interval 0.2 --osd-heartbeat-grace 600",
+                stack.ip
+            ))
+        });
+        introduce(&daemons);
+        heartbeats_are_answered(&daemons, stack);
+        tools_work(builds[1], &daemons[0], &flags, [stack.transport, mode]);
+        block_on(writes_reach_both(&daemons));
+        for daemon in &daemons {
+            let dump = daemon.admin("messenger dump cluster");
+            let session = &dump["messengers"][0]["connections"][0];
+            assert_eq!(
+                [&session["transport"], &session["mode"]],
+                [stack.transport, mode],
+                "{dump}"
+            );
+        }
+        heartbeats_are_answered(&daemons, stack);
+        assert!(pairs(&daemons).all(|(daemon, other)| daemon.peer(other)["failures"] == 0));
+
+        let [survivor, other] = daemons;
+        other.process.signal(Signal::KILL);
+        until("the dead peer is down", || survivor.peer(1)["state"] == "down");
+        survivor.stop();
+    }
+}
+
+fn heartbeats_are_answered(daemons: &[Daemon], stack: &Stack) {
+    until_all(daemons, "heartbeat", stack.heartbeat);
+    for (daemon, other) in pairs(daemons) {
+        for network in ["public", "cluster"] {
+            let path = || daemon.peer(other)[network].take();
+            let before = path()["round_trip_ms"].take();
+            until(&format!("osd.{other} answers again on the {network} network"), || {
+                let now = path();
+                now["heartbeat"] == stack.heartbeat && now["round_trip_ms"] != before
+            });
+        }
+    }
+}
+
+/// One build's tools, on the other's daemon.
+fn tools_work(tools: &Programs, daemon: &Daemon, flags: &str, path: [&str; 2]) {
+    let target = format!("--addr {} {flags}", daemon.addr);
+    // On RDMA, the first size goes as SENDs and the second as READs.
+    for (size, ops) in [("4K", 200), ("1M", 6)] {
+        let workload = format!("--op mixed --verify --depth 2 --size {size} --ops {ops}");
+        let report = tools.json(&format!("bench-osd {target} {workload}"));
+        assert_eq!([&report["transport"], &report["mode"]], path, "{report}");
+        assert_eq!([&report["ops"], &report["errors"]], [ops, 0], "{report}");
+    }
+    let doctor = tools.json(&format!("osd-netctl doctor {target}"));
+    let went = format!("over {} went", path[0]);
+    let says = |it: &Value| it["detail"].as_str().unwrap().contains(&went);
+    assert!(doctor["findings"].as_array().unwrap().iter().any(says), "{doctor:#}");
+    for (command, shown) in [
+        ("peers", "up"),
+        ("messenger dump", path[1]),
+        ("dump_threads", "msgr-worker-0"),
+        ("perf dump", "msgr_recv_messages"),
+        ("top --count 1", "msgr-worker-0"),
+    ] {
+        let mut ctl = tools.command(&format!("osd-netctl {command} --socket"));
+        let said = succeed(ctl.arg(&daemon.socket));
+        assert!(said.contains(shown), "{command}: {said}");
+    }
+}
+
+async fn writes_reach_both(daemons: &[Daemon]) {
+    let mut writer = Writer::new(daemons);
+    writer.start(40);
+    assert_eq!(writer.finish().await, 0);
+    writer.check_every_replica().await;
+}
