@@ -5,6 +5,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
+use parking_lot::Mutex;
+
 use super::{Completion, Failure, Nic, RequestId};
 use crate::memory::{Extent, Span};
 
@@ -19,7 +21,8 @@ pub struct Receives {
     held: AtomicUsize,
     /// Each posted slot's place in the queue, counted from the first post ever.
     places: Vec<AtomicU64>,
-    next_place: AtomicU64,
+    /// It is held during a post, or a slot that another thread overtook would count as missing.
+    next_place: Mutex<u64>,
     furthest_completed: AtomicU64,
 }
 
@@ -107,8 +110,9 @@ impl Receives {
     unsafe fn post(&self, slot: u32) -> io::Result<()> {
         let addr = self.slots.at(slot as usize * self.slot_len).expose_provenance() as u64;
         let span = Span { addr, len: self.slot_len as u32 };
-        self.places[slot as usize]
-            .store(self.next_place.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
+        let mut next_place = self.next_place.lock();
+        self.places[slot as usize].store(*next_place, Ordering::Relaxed);
+        *next_place += 1;
         // SAFETY: the slot is read next by the arrival that its completion makes.
         unsafe { self.nic.post_receive(RequestId::Shared(slot).pack(), span) }
     }
