@@ -55,8 +55,13 @@ pub trait Endpoint: Send {
 /// A reliable byte stream over a fabric. One task polls it.
 pub trait Channel: Send {
     /// The next bytes, or [`Error::PeerClosed`] after the last. The reader has no use for fewer
-    /// than `wanted`.
-    fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>>;
+    /// than `wanted`, and has room for `most`, beyond which the channel asks its peer for no more.
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        most: usize,
+    ) -> Poll<Result<Bytes, Error>>;
 
     /// The memory that it keeps alive for bytes that have arrived and that it has not given yet.
     fn footprint(&self) -> usize;

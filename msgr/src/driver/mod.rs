@@ -22,6 +22,7 @@ mod tcp_info;
 mod upgrade;
 mod workers;
 
+pub use budget::BudgetView;
 pub use datagrams::{DatagramEndpoint, DatagramFabric, Outlet};
 pub use fabric::{Block, Channel, Dialect, Endpoint, Fabric, Pool, Watchpost};
 pub use inspection::Inspection;

@@ -89,7 +89,6 @@ impl Pipe {
         self.moved.iter_mut().for_each(|moved| moved.channel.unshare());
     }
 
-    /// A channel's credits bound what it gives, so only the socket needs `most`.
     pub fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
@@ -99,7 +98,7 @@ impl Pipe {
         let Some(moved) = self.moved.as_mut().filter(|moved| moved.reads_too) else {
             return self.socket.poll_read(cx, wanted, most);
         };
-        if let Poll::Ready(read) = moved.channel.poll_read(cx, wanted) {
+        if let Poll::Ready(read) = moved.channel.poll_read(cx, wanted, most) {
             return Poll::Ready(read);
         }
         ready!(self.socket.poll_read(cx, 0, most))?;
@@ -136,9 +135,9 @@ impl Pipe {
     /// Discards what still arrives, so that the peer isn't held up.
     fn poll_peer_closed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if let Some(moved) = &mut self.moved {
-            let mut read = moved.channel.poll_read(cx, 0);
+            let mut read = moved.channel.poll_read(cx, 0, usize::MAX);
             while let Poll::Ready(Ok(_)) = read {
-                read = moved.channel.poll_read(cx, 0);
+                read = moved.channel.poll_read(cx, 0, usize::MAX);
             }
             // The peer is finishing too, and waits for our socket as we wait for its.
             if let Poll::Ready(Err(Error::PeerClosed)) = read {

@@ -262,7 +262,7 @@ async fn write_probe(channel: &mut dyn Channel) -> Result<(), Error> {
 async fn read_probe(channel: &mut dyn Channel) -> Result<(), Error> {
     let mut missing = PROBE_LEN;
     while missing > 0 {
-        let bytes = poll_fn(|cx| channel.poll_read(cx, 0)).await?;
+        let bytes = poll_fn(|cx| channel.poll_read(cx, 0, usize::MAX)).await?;
         let too_long = || Error::protocol("the RDMA probe is too long");
         missing = missing.checked_sub(bytes.len()).ok_or_else(too_long)?;
     }

@@ -6,7 +6,7 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::budget::Budget;
+use super::budget::{Budget, BudgetView};
 use crate::perf::activity::{self, Activity};
 use crate::perf::{self, Shard, Stat};
 use crate::thread::{self, Name, Thread};
@@ -53,6 +53,11 @@ impl Workers {
     #[must_use]
     pub fn with_memory_budget(self, bytes: usize) -> Self {
         Self { budget: Budget::new(bytes), ..self }
+    }
+
+    /// A view of the memory budget.
+    pub fn budget(&self) -> BudgetView {
+        BudgetView(self.budget.clone())
     }
 
     /// A view of each. They do not keep the threads alive.

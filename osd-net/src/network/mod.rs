@@ -62,7 +62,7 @@ impl Network {
             config: Arc::new(config.clone()),
             auth,
             perf: Arc::new(Perf::new(
-                workers.views(),
+                &workers,
                 #[cfg(feature = "rdma")]
                 Arc::downgrade(&dispatcher),
             )),

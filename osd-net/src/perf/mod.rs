@@ -10,13 +10,15 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Weak;
 
-use osd_net_msgr::driver::WorkerView;
+use osd_net_msgr::Workers;
+use osd_net_msgr::driver::{BudgetView, WorkerView};
 use parking_lot::Mutex;
 
 use crate::peers::Table;
 
 pub(crate) struct Perf {
     workers: Vec<WorkerView>,
+    budget: BudgetView,
     #[cfg(feature = "rdma")]
     dispatcher: Weak<osd_net_rdma::Dispatcher>,
     tables: Mutex<Vec<Weak<Table>>>,
@@ -84,12 +86,13 @@ impl Value {
 
 impl Perf {
     pub fn new(
-        workers: Vec<WorkerView>,
+        workers: &Workers,
         #[cfg(feature = "rdma")] dispatcher: Weak<osd_net_rdma::Dispatcher>,
     ) -> Self {
         let (tables, baseline, exported) = Default::default();
         Self {
-            workers,
+            workers: workers.views(),
+            budget: workers.budget(),
             #[cfg(feature = "rdma")]
             dispatcher,
             tables,
@@ -106,6 +109,7 @@ impl Perf {
 
     fn read(&self) -> Vec<Section> {
         let mut sections = workers::sections(&self.workers);
+        sections.push(memory(&self.budget));
         #[cfg(feature = "rdma")]
         sections.extend(self.devices().iter().flat_map(rdma::sections));
         let tables: Vec<_> = self.tables.lock().iter().filter_map(Weak::upgrade).collect();
@@ -116,6 +120,28 @@ impl Perf {
     #[cfg(feature = "rdma")]
     pub fn devices(&self) -> Vec<osd_net_rdma::DeviceStatus> {
         self.dispatcher.upgrade().map(|it| it.status()).unwrap_or_default()
+    }
+}
+
+fn memory(budget: &BudgetView) -> Section {
+    let level = |name, help, bytes: usize| Reading::new(name, help, Value::Level(bytes as u64));
+    Section {
+        name: "AsyncMessenger::Memory".into(),
+        family: "osd_net_memory",
+        labels: Vec::new(),
+        readings: vec![
+            level("budget_bytes", "The value of ms_memory_budget.", budget.limit()),
+            level(
+                "droppable_bytes",
+                "Memory in unfinished frames, and in replies to lossy peers.",
+                budget.droppable(),
+            ),
+            level(
+                "queued_bytes",
+                "Memory in send queues, and in replies to lossless peers.",
+                budget.queued(),
+            ),
+        ],
     }
 }
 

@@ -49,7 +49,12 @@ impl PlainChannel {
 }
 
 impl Channel for PlainChannel {
-    fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>> {
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        _most: usize,
+    ) -> Poll<Result<Bytes, Error>> {
         self.catch_up(cx)?;
         let Self { conduit, arrived, offset, buffer, .. } = self;
         buffer.poll_fill(wanted, |chunk| copy_out(conduit, arrived, offset, chunk))

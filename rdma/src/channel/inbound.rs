@@ -23,6 +23,11 @@ pub(super) struct Inbound {
     advertised: VecDeque<Advert>,
     reading: VecDeque<Landing>,
     pulled: VecDeque<Bytes>,
+    /// The bytes of `reading` and `pulled`.
+    ahead: usize,
+    /// Pulls start only while `ahead` is less. Each read sets it anew, so that nothing more is
+    /// pulled for a reader that has paused.
+    pub room: usize,
     pub buffer: ReadBuffer,
     unseen: bool,
     pub ended: bool,
@@ -78,11 +83,13 @@ impl Inbound {
     }
 
     pub fn footprint(&self) -> usize {
-        self.buffer.footprint() + self.pulled.iter().map(Bytes::len).sum::<usize>()
+        self.buffer.footprint() + self.ahead
     }
 
     pub fn start_pulls(&mut self, conduit: &mut Conduit, waker: &Waker) {
+        let room = std::mem::take(&mut self.room);
         while let Some(&advert) = self.advertised.front()
+            && self.ahead < room
             && self.reading.len() + self.pulled.len() < PULL_AHEAD
             && conduit.pair.room() > RESERVED_ROOM
         {
@@ -98,6 +105,7 @@ impl Inbound {
             conduit.pair.read(buffer, advert);
             self.advertised.pop_front();
             self.reading.push_back(landing);
+            self.ahead += len;
         }
     }
 
@@ -126,6 +134,9 @@ impl Inbound {
             Some(Part::Advertised) if !self.buffer.is_filling() => {
                 let Some(piece) = self.pulled.pop_front() else { return Poll::Pending };
                 stream.pop_front();
+                // The piece uses up room that the reader had counted on.
+                (self.ahead, self.room) =
+                    (self.ahead - piece.len(), self.room.saturating_sub(piece.len()));
                 Poll::Ready(Ok(piece))
             }
             Some(_) => {

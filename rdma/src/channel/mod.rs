@@ -141,8 +141,14 @@ impl CreditChannel {
 }
 
 impl Channel for CreditChannel {
-    fn poll_read(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<Result<Bytes, Error>> {
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        most: usize,
+    ) -> Poll<Result<Bytes, Error>> {
         self.catch_up(cx)?;
+        self.inbound.room = most;
         self.inbound.poll_read(wanted, &mut self.credits, &mut self.conduit)
     }
 

@@ -100,7 +100,7 @@ async fn converse(bench: &Bench, mut input: Input<'_>) -> Result<(), Error> {
     poll_fn(|cx| -> Poll<Result<(), Error>> {
         loop {
             let _ = channel.poll_write(cx, &mut out)?;
-            ready!(channel.poll_read(cx, 0))?;
+            ready!(channel.poll_read(cx, 0, usize::MAX))?;
         }
     })
     .await

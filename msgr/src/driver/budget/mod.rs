@@ -103,6 +103,27 @@ impl Budget {
     }
 }
 
+/// What can be read of the budget from any thread.
+#[derive(Clone)]
+pub struct BudgetView(pub(super) Arc<Budget>);
+
+impl BudgetView {
+    /// `ms_memory_budget`.
+    pub fn limit(&self) -> usize {
+        self.0.limit
+    }
+
+    /// The bytes that dropping links would free: unfinished frames, and replies to lossy peers.
+    pub fn droppable(&self) -> usize {
+        self.0.droppable.load(SeqCst)
+    }
+
+    /// The bytes that `send` has queued, and replies to lossless peers.
+    pub fn queued(&self) -> usize {
+        self.0.queued.load(SeqCst)
+    }
+}
+
 fn over_limit(what: &'static str, found: usize, limit: usize) -> Error {
     Error::OverLimit { what, found: found as u64, limit: limit as u64, option: OPTION }
 }

@@ -93,7 +93,7 @@ impl Stream {
         self.pipe().map_or(Sending::Done, |pipe| pipe.sending(timeout))
     }
 
-    /// Reads once, and from a socket no more than `most`. Says whether anything came of it.
+    /// Reads once, about `most` bytes at most. Says whether anything came of it.
     pub fn read(
         &mut self,
         cx: &mut Context<'_>,
