@@ -4,7 +4,7 @@ TARGET = $(or $(CARGO_TARGET_DIR),target)
 RELEASE = $(TARGET)/release
 SEEDS = 1000000
 FUZZ_SECONDS = 600
-QUICK_SUITES = release conformance fake_device keys reports tools
+QUICK_SUITES = release conformance fake_device keys log reports tools
 
 # The latest release, and where it is built from the history.
 COMMIT = $(file <tests/saved/release/commit)

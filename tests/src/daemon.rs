@@ -55,6 +55,12 @@ impl Daemon {
         admin_request(&self.socket, format!("{}\0", json!({ "prefix": command })).as_bytes())
     }
 
+    /// One of the workers' counters, summed over them.
+    pub fn count(&self, name: &str) -> u64 {
+        let dump = self.admin("perf dump");
+        dump.as_object().unwrap().values().filter_map(|section| section[name].as_u64()).sum()
+    }
+
     /// What it says of one peer.
     pub fn peer(&self, id: usize) -> Value {
         let peers = self.admin("peers")["peers"].take();

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
 use bytes::Bytes;
-use osd_net::{EntityAddr, EntityType};
+use osd_net::{EntityAddr, EntityType, Message};
 use osd_net_msgr::wire::banner::{self, Banner};
 use osd_net_msgr::wire::codec::AddrList;
 use osd_net_msgr::wire::control::{Control, FLAG_LOSSY, Ident};
@@ -22,6 +22,7 @@ pub struct RawPeer {
     pub stream: TcpStream,
     reader: FrameReader,
     writer: FrameWriter,
+    sent: u64,
 }
 
 impl RawPeer {
@@ -30,7 +31,7 @@ impl RawPeer {
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_nodelay(true).unwrap();
         let (reader, writer) = Default::default();
-        let mut peer = Self { stream, reader, writer };
+        let mut peer = Self { stream, reader, writer, sent: 0 };
         if supported & banner::REVISION_1 == 0 {
             (peer.reader.revision, peer.writer.revision) = (Revision::V20, Revision::V20);
         }
@@ -98,6 +99,26 @@ impl RawPeer {
         let header = [&seq.to_le_bytes()[..], &seq.to_le_bytes(), &[0; 25]].concat();
         self.writer.frame(MESSAGE_TAG, &header, [&Bytes::new(); 2], &data.to_vec().into());
         self.take_output()
+    }
+
+    /// The bytes of `message` as the next of the session.
+    pub fn bytes_of(&mut self, message: &Message) -> Vec<u8> {
+        self.sent += 1;
+        let fields = [message.kind, message.priority.0, message.version].map(u16::to_le_bytes);
+        let numbers = [self.sent, message.tid].map(u64::to_le_bytes);
+        let header = [numbers.as_flattened(), fields.as_flattened(), &[0; 19]].concat();
+        self.writer.frame(MESSAGE_TAG, &header, [&message.front, &message.middle], &message.data);
+        self.take_output()
+    }
+
+    pub fn send_all(&mut self, messages: impl IntoIterator<Item = Message>) {
+        let bytes: Vec<_> = messages.into_iter().map(|it| self.bytes_of(&it)).collect();
+        self.write(&bytes.concat());
+    }
+
+    /// The next message's frame.
+    pub fn reply(&mut self) -> Frame {
+        std::iter::repeat_with(|| self.frame()).find(|it| it.tag == MESSAGE_TAG).unwrap()
     }
 
     fn take_output(&mut self) -> Vec<u8> {

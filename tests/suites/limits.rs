@@ -14,7 +14,7 @@ use osd_net_tests::daemon::Daemon;
 use osd_net_tests::numbered::message;
 use osd_net_tests::raw::{MESSAGE_TAG, RawPeer, expect_hang_up};
 use osd_net_tests::rig::Rig;
-use osd_net_tests::wait::until;
+use osd_net_tests::wait::{PATIENCE, until};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const LOOPBACK: &str = "127.0.0.1";
@@ -71,13 +71,29 @@ async fn a_stranger_cannot_talk_for_ever() {
 
 #[tokio::test]
 async fn handshakes_over_the_limit_are_refused_and_sessions_do_not_count() {
-    let server = Rig::posix(LOOPBACK).osd(0).set(|it| it.max_handshakes = 2).listen().await;
+    let limits = |it: &mut Settings| (it.max_handshakes, it.handshake_timeout) = (2, 10 * PATIENCE);
+    let server = Rig::posix(LOOPBACK).osd(0).set(limits).listen().await;
     let waiting = [RawPeer::stranger(server.addr()), RawPeer::stranger(server.addr())];
     expect_hang_up(&mut TcpStream::connect(server.addr().socket()).unwrap());
     until("it is counted", || server.count(Counter::OverLimit) == 1);
     let _sessions = waiting.map(|peer| peer.begin(server.addr()));
     until("both have begun", || server.count(Counter::Sessions) == 2);
     RawPeer::client(server.addr());
+}
+
+#[tokio::test]
+async fn a_handshake_that_stalls_gives_way_to_a_newcomer() {
+    let timeout = Duration::from_secs(20);
+    let limits = |it: &mut Settings| (it.max_handshakes, it.handshake_timeout) = (1, timeout);
+    let rig = Rig::posix(LOOPBACK);
+    let (server, client) = (rig.osd(0).set(limits).listen().await, rig.client().start());
+    let mut stalled = RawPeer::stranger(server.addr());
+    let mut attempts = tokio::time::interval(Duration::from_millis(100));
+    while client.connect(EntityType::OSD, server.addr()).await.is_err() {
+        attempts.tick().await;
+    }
+    expect_hang_up(&mut stalled.stream);
+    assert_eq!(server.count(Counter::Timeouts), 0, "the newcomer had to wait for the timeout");
 }
 
 #[tokio::test]
@@ -125,6 +141,21 @@ async fn a_peer_that_stops_is_timed_out_in_the_handshake_in_a_frame_and_when_idl
             "{event:?}"
         );
     }
+}
+
+/// Two of these claims are as large as the throttle.
+#[test]
+fn peers_that_trickle_their_frames_hold_up_no_other() {
+    let daemon = Daemon::start("--store null --ms-frame-timeout 10000");
+    let mut tricklers: Vec<_> = (0..300).map(|_| RawPeer::client(daemon.addr)).collect();
+    tricklers.iter_mut().for_each(|it| it.write(&claim(MESSAGE_TAG, [41, 0, 0, 250 << 20])));
+    let header = tricklers[0].message_bytes(1, b"data")[32..][..45].to_vec();
+    tricklers.iter_mut().for_each(|it| it.write(&header));
+    for workload in ["--size 4K --ops 10", "--size 128M --depth 1 --ops 2"] {
+        tricklers.iter_mut().for_each(|it| it.write(&[0; 1000]));
+        daemon.bench(workload);
+    }
+    assert_eq!([daemon.count("msgr_throttle_waits"), daemon.count("msgr_corrupt_frames")], [0, 0]);
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ use osd_net_tests::lab::{Process, free_addr};
 use osd_net_tests::namespaces::{HOSTS, Hosts};
 use osd_net_tests::numbered::message;
 use osd_net_tests::replicas::{Writer, introduce, pairs, until_all};
-use osd_net_tests::wait::{PATIENCE, until};
+use osd_net_tests::wait::{PATIENCE, block_on, until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -64,6 +64,43 @@ async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
     assert_eq!(writer.finish().await, 0);
     assert!(writer.acknowledged.len() >= 300);
     writer.check_every_replica().await;
+}
+
+/// The interval and the grace are the defaults, since TCP's pauses do not scale with them. Each
+/// phase has its own hosts, so that they run at once.
+#[test]
+fn a_cut_shorter_than_the_grace_only_delays_a_write_at_any_phase_of_the_pings() {
+    const CUT: Duration = Duration::from_secs(18);
+    let cut_after = |phase: Duration| {
+        let Some(hosts) = Hosts::new() else { return };
+        let daemons =
+            on_hosts(&hosts, "--replicas 2 --osd-heartbeat-interval 6 --osd-heartbeat-grace 20");
+        let mut writer = Writer::new(&daemons);
+        writer.start(HOSTS);
+        assert_eq!(block_on(writer.finish()), 0);
+        let round_trip = || daemons[0].peer(2)["cluster"]["round_trip_ms"].take();
+        let before = round_trip();
+        until("a ping is answered", || round_trip() != before);
+        std::thread::sleep(phase);
+
+        hosts.plug(2, "cluster", false);
+        writer.start(HOSTS);
+        std::thread::sleep(CUT);
+        hosts.plug(2, "cluster", true);
+        assert_eq!(block_on(writer.finish()), 0, "{phase:?} after a ping");
+        // A verdict that is still to come would come before this answer.
+        let before = round_trip();
+        until("a ping is answered again", || round_trip() != before);
+        for (daemon, other) in pairs(&daemons) {
+            assert_eq!(daemon.peer(other)["failures"], 0, "{phase:?} after a ping");
+        }
+        block_on(writer.check_every_replica());
+    };
+    std::thread::scope(|scope| {
+        for millis in [0, 1000, 2000, 3000, 4000, 5000, 5800] {
+            scope.spawn(move || cut_after(Duration::from_millis(millis)));
+        }
+    });
 }
 
 #[test]

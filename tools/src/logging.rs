@@ -129,3 +129,17 @@ impl Write for &Queue {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_that_find_the_queue_full_are_dropped_and_counted() {
+        let queue = Queue::default();
+        (0..1030).for_each(|_| (&queue).write_all(&[b'x'; 1024]).unwrap());
+        queue.state.lock().is_closed = true;
+        let counts: Vec<_> = std::iter::from_fn(|| queue.next()).map(|(_, count)| count).collect();
+        assert_eq!((counts.len(), counts.last()), (1024, Some(&Some(6))));
+    }
+}

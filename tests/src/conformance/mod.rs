@@ -1,5 +1,6 @@
 //! What every stack must do, written against `dyn Messenger`.
 
+mod budget;
 mod delivery;
 mod lifecycle;
 mod lossless;
@@ -41,6 +42,13 @@ pub fn trials<V: FnOnce()>(
         delivery::a_stalled_reader_does_not_hold_up_other_peers,
         delivery::an_urgent_message_overtakes_a_queue_of_large_ones,
         delivery::an_oversized_message_is_handed_back,
+        budget::a_small_payload_keeps_no_read_buffer_alive,
+        budget::readers_that_stop_are_dropped_and_the_others_are_served,
+        budget::past_the_budget_the_peer_that_holds_the_most_is_dropped,
+        budget::writers_that_stop_hold_up_no_small_or_large_write,
+        budget::lossless_writers_that_stop_lose_their_links_and_no_message,
+        budget::large_writers_take_turns_and_none_is_dropped,
+        budget::queues_for_absent_peers_share_half_the_budget,
         lifecycle::both_sides_learn_of_the_session_and_of_each_other,
         lifecycle::one_address_has_one_connection_until_that_ends,
         lifecycle::mark_down_ends_both_sides,

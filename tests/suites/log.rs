@@ -1,0 +1,40 @@
+//! The daemon's log holds up no worker, and strangers cannot flood it.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::Instant;
+
+use osd_net_tests::daemon::Daemon;
+use osd_net_tests::raw::expect_hang_up;
+use osd_net_tests::wait::until;
+
+fn send_health_checks(daemon: &Daemon, count: u64) {
+    for _ in 0..count {
+        let mut stream = TcpStream::connect(daemon.addr.socket()).unwrap();
+        stream.write_all(b"GET /health HTTP/1.1\r\n\r\n").unwrap();
+        expect_hang_up(&mut stream);
+    }
+}
+
+#[test]
+fn a_daemon_whose_log_is_not_read_serves_and_stops() {
+    // Standard error is a pipe that is full from the start.
+    let full_pipe = "mkfifo $FOLDER/pipe; exec 3<>$FOLDER/pipe; \
+        dd if=/dev/zero of=$FOLDER/pipe oflag=nonblock 2>/dev/null; exec 2>$FOLDER/pipe";
+    let daemon = Daemon::start_under(full_pipe, "--debug-ms 5");
+    send_health_checks(&daemon, 500);
+    daemon.bench("--ops 1000 --connections 6");
+    assert!(daemon.admin("log stats")["queued_lines"].as_u64() >= Some(99));
+    daemon.stop();
+}
+
+#[test]
+fn lines_that_a_stranger_causes_are_limited_and_the_rest_are_counted() {
+    let (start, daemon) = (Instant::now(), Daemon::start(""));
+    send_health_checks(&daemon, 1000);
+    let lines = || daemon.log().lines().count() as u64;
+    until("each is logged or counted", || {
+        lines() + daemon.count("msgr_suppressed_log_lines") == 1000
+    });
+    assert!((100..=110 + 10 * start.elapsed().as_secs()).contains(&lines()), "{}", lines());
+}

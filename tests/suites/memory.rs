@@ -1,0 +1,145 @@
+//! The resident memory of `osd-netd` with its default options, whatever its clients do.
+
+use std::io::Write;
+use std::time::Duration;
+
+use bytes::Bytes;
+use osd_net::osd::{Op, OsdOp};
+use osd_net::{Message, Priority};
+use osd_net_msgr::wire::frame::Preamble;
+use osd_net_tests::daemon::{Daemon, fails};
+use osd_net_tests::raw::RawPeer;
+use osd_net_tests::wait::until;
+
+const MIB: u64 = 1 << 20;
+const LARGEST_OBJECT: u64 = 128 * MIB;
+
+fn resident_mib(daemon: &Daemon) -> u64 {
+    daemon.proc().status().unwrap().vmrss.unwrap() >> 10
+}
+
+fn peak_mib(daemon: &Daemon) -> u64 {
+    daemon.proc().status().unwrap().vmhwm.unwrap() >> 10
+}
+
+fn request(object: u64, op: Op) -> Message {
+    OsdOp::new(1, object.to_string(), op).encode()
+}
+
+fn bytes(len: u64) -> Bytes {
+    vec![1; len as usize].into()
+}
+
+fn call(client: &mut RawPeer, message: Message) -> usize {
+    client.send_all([message]);
+    client.reply().data.len()
+}
+
+/// Writes as much as the daemon reads, and gives up once that has stopped.
+fn offer(client: &mut RawPeer, bytes: &[u8]) -> bool {
+    client.stream.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
+    client.stream.write_all(bytes).is_ok()
+}
+
+#[test]
+fn small_replies_that_are_left_unread_keep_no_large_buffer() {
+    let daemon = Daemon::start("");
+    let mut client = RawPeer::client(daemon.addr);
+    // These fill the socket, so that the small replies stay in the daemon.
+    call(&mut client, request(0, Op::write_full(bytes(16 * MIB))));
+    client.send_all([request(0, Op::read(0, 0))]);
+    let block = bytes(250 << 10);
+    for _ in 0..2000 {
+        client.send_all([request(1, Op::write_full(block.clone())), request(1, Op::read(7, 1))]);
+    }
+    until("all are served", || daemon.count("msgr_recv_messages") == 4002);
+    assert!(peak_mib(&daemon) < 100, "{} MiB", peak_mib(&daemon));
+}
+
+#[test]
+fn small_operations_on_a_large_object_cost_what_they_touch() {
+    let daemon = Daemon::start("");
+    let mut client = RawPeer::client(daemon.addr);
+    call(&mut client, request(0, Op::write(LARGEST_OBJECT - 4096, bytes(4096))));
+    let pair = |n: u64| [Op::read(n << 12, 4096), Op::write(n << 12, bytes(4096))];
+    client.send_all((0..200).flat_map(pair).map(|op| request(0, op)));
+    assert_eq!((0..400).map(|_| client.reply().data.len()).sum::<usize>(), 200 * 4096);
+    assert!(peak_mib(&daemon) < 64, "{} MiB", peak_mib(&daemon));
+}
+
+#[test]
+fn an_idle_connection_gives_back_what_its_bursts_took() {
+    const BURST: usize = 60_000;
+    let daemon = Daemon::start("--store null");
+    let mut client = RawPeer::client(daemon.addr);
+    for priority in 0..12 {
+        // The large reply holds up the small ones, so that they queue.
+        let burst = std::iter::repeat_n(Op::Stat, BURST).map(|op| request(0, op));
+        let all = [request(0, Op::read(0, 16 * MIB))].into_iter().chain(burst);
+        client.send_all(all.map(|it| it.with_priority(Priority(priority * 16))));
+        (0..=BURST).for_each(|_| _ = client.reply());
+    }
+    until("it is under 64 MiB", || resident_mib(&daemon) < 64);
+}
+
+#[test]
+fn a_daemon_stays_under_the_most_memory_that_the_manual_gives() {
+    let manual = include_str!("../../docs/guarantees.md");
+    let figure = manual.split_once("takes at most **").unwrap().1.split_once(" MiB**").unwrap().0;
+    let most: u64 = figure.replace(',', "").parse().unwrap();
+
+    let daemon = Daemon::start("");
+    let (mut owner, object) = (RawPeer::client(daemon.addr), bytes(LARGEST_OBJECT - 4096));
+    for n in 0..9 {
+        call(&mut owner, request(n, Op::write_full(object.clone())));
+    }
+    assert!(resident_mib(&daemon) > 1000, "the store is not full");
+
+    // Parts of blocks are copied, so each of these replies takes 125 MiB of its own.
+    let part = |n: u64| Op::read((n << 18) + 1, 250 << 10);
+    let read = (1..512).fold(OsdOp::new(1, "0", part(0)), |all, n| all.and(part(n))).encode();
+    let mut unfinished = RawPeer::client(daemon.addr);
+    let mut unfinished = unfinished.bytes_of(&request(9, Op::write_full(bytes(255 * MIB))));
+    unfinished.pop();
+    let claim = Preamble { tag: 2, lengths: [64 << 10, 0, 0, 0], compressed: false }.to_bytes();
+    let handshake = [&claim[..], &[0; 60 << 10]].concat();
+
+    // Unbounded, they would hold 10 GiB in replies, 4 GiB in frames and 29 MiB in handshakes.
+    let (addr, mut peers) = (daemon.addr, Vec::new());
+    std::thread::scope(|scope| {
+        let write = || {
+            let mut writer = RawPeer::client(addr);
+            offer(&mut writer, &unfinished);
+            writer
+        };
+        let writers: Vec<_> = (0..16).map(|_| scope.spawn(write)).collect();
+        for _ in 0..40 {
+            peers.push(RawPeer::client(addr));
+            peers.last_mut().unwrap().send_all([read.clone(), read.clone()]);
+        }
+        for _ in 0..500 {
+            peers.push(RawPeer::stranger(addr));
+            peers.last_mut().unwrap().write(&handshake);
+        }
+        peers.extend(writers.into_iter().map(|it| it.join().unwrap()));
+    });
+    until("each reader has been served once", || daemon.count("msgr_recv_messages") >= 9 + 40);
+    assert!(daemon.count("msgr_memory_drops") > 0);
+    assert_eq!(call(&mut owner, request(0, Op::read(0, 4096))), 4096);
+    println!("its peak was {} MiB", peak_mib(&daemon));
+    assert!(peak_mib(&daemon) < most, "{} MiB", peak_mib(&daemon));
+
+    drop(peers);
+    until("the budget is free again", || {
+        let memory = &daemon.admin("perf dump")["AsyncMessenger::Memory"];
+        assert_eq!(memory["budget_bytes"], 1 << 30);
+        memory["droppable_bytes"] == 0 && memory["queued_bytes"] == 0
+    });
+}
+
+#[test]
+fn a_budget_that_cannot_hold_the_largest_message_is_refused() {
+    fails("osd-netd", "--ms-memory-budget 64M", 1, "or lower ms_max_message_size");
+    let daemon = Daemon::start("--ms-memory-budget 64M --ms-max-message-size 16M");
+    daemon.bench("--size 15M --depth 4 --connections 4 --ops 48");
+}
