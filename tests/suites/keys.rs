@@ -142,6 +142,10 @@ fn the_answer_to_a_recorded_authorizer_does_not_depend_on_its_padding() {
     let answer = answer_to(daemon.addr, EntityType::CLIENT, 2, cut);
     assert!(matches!(answer, Control::AuthReplyMore { .. }), "{answer:?}");
     until("only the log says why", || daemon.log().contains("its ticket has been changed"));
+
+    // A sound ticket that is left at its challenge counts as a damaged one does.
+    answer_to(daemon.addr, EntityType::CLIENT, 2, payload);
+    until("each is counted", || daemon.count("msgr_auth_failures") == 514);
 }
 
 #[test]

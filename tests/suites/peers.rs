@@ -5,7 +5,8 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use osd_net::{
-    Cause, Config, Connection, Counter, EntityName, EntityType, Inbox, Network, Networks, PeerEvent,
+    Cause, Config, Connection, Counter, EntityName, EntityType, Event, Inbox, Network, Networks,
+    PeerEvent,
 };
 use osd_net_tests::daemon::{Daemon, command, fails};
 use osd_net_tests::keys::{AES_KEY, OTHER_KEY, keyring};
@@ -13,6 +14,7 @@ use osd_net_tests::lab::{Process, free_addr};
 use osd_net_tests::namespaces::{HOSTS, Hosts};
 use osd_net_tests::numbered::message;
 use osd_net_tests::replicas::{Writer, introduce, pairs, until_all};
+use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::{PATIENCE, block_on, until};
 use rustix::process::Signal;
 use serde_json::json;
@@ -171,6 +173,23 @@ async fn a_dead_peer_is_down_without_the_grace_and_is_followed_through_its_resta
     osd.remove_peer(1);
     assert!(osd.peers().is_empty() && peer.connection().is_none() && !peer.is_up());
     osd.shutdown().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_osd_that_claims_the_address_of_another_gets_no_session_there() {
+    let daemon = Daemon::start("-i 1");
+    let network = Network::new(&Config::new()).unwrap();
+    let osd = network.osd(0).start(|_: &Connection, _| (), |_: &Connection, _| ()).await.unwrap();
+    let peer = osd.add_peer(1, daemon.addr).unwrap();
+    until("its addresses are known", || peer.addrs().is_some());
+
+    let rig = Rig::posix("127.0.0.1");
+    let impostor = rig.osd(7).posing_as(peer.addrs().unwrap().cluster).start();
+    let _claim = impostor.connection(EntityType::OSD, osd.addrs().cluster);
+    impostor.event(Event::is_final).await;
+    let connection = peer.connection().unwrap();
+    connection.ready().await.unwrap();
+    assert_eq!(connection.peer_name(), Some(EntityName::osd(1)));
 }
 
 #[tokio::test]

@@ -3,15 +3,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use aws_lc_rs::constant_time::verify_slices_are_equal;
 use bytes::Bytes;
 use parking_lot::Mutex;
+use zeroize::Zeroizing;
 
 use super::authorizer::Authorizer;
 use super::key::Usage;
 use super::monitor::Login;
 use super::ticket::{Blob, Grant, Ticket};
 use super::{AuthName, Key, Keyring, Principal, Prover, refused};
-use crate::wire::codec::Decoder;
+use crate::wire::codec::{Decoder, Encoder};
 use crate::{EntityType, Error};
 
 /// The ticket for the monitors' own authentication service.
@@ -86,7 +88,8 @@ impl Credentials {
 
     pub(super) fn own_ticket(&self, expires: SystemTime) -> Result<Ticket, Error> {
         let principal = Principal { name: self.name.clone(), global_id: 0, caps: String::new() };
-        let grant = Grant { principal, expires, session_key: self.key.fresh()? };
+        let created = SystemTime::now();
+        let grant = Grant { principal, created, expires, session_key: self.key.fresh()? };
         let sealed = self.key.seal(Usage::TicketInfo, |out| _ = out.put(&grant))?;
         let blob = Blob { secret_id: own_secret_id(&self.name), sealed };
         Ok(Ticket {
@@ -100,9 +103,11 @@ impl Credentials {
     /// Opens a ticket that a peer shows to this `service`. An error depends only on its first
     /// block, which holds no secret, and so may be told to the peer.
     pub(super) fn open_ticket(&self, blob: &Blob, service: EntityType) -> Result<Opened, Error> {
-        let open = |key: &Key, why: String| -> Result<Opened, Error> {
+        let open = |key: &Key, why: String| -> Result<(Opened, Bytes), Error> {
             let plain = key.open(Usage::TicketInfo, &blob.sealed).ok_or_else(|| refused(why))?;
-            Ok(Opened { grant: Decoder::new(&plain).get().ok(), stand_in: key.fresh()? })
+            let mut input = Decoder::new(&plain);
+            let grant = input.get().ok().filter(|_| key.is_padding(input.rest()));
+            Ok((Opened { grant, stand_in: key.fresh()? }, plain))
         };
         let issued = self.issued.lock();
         if issued.from_monitors_only {
@@ -110,20 +115,22 @@ impl Credentials {
                 refused("its ticket is under a service key that we do not have: check the clocks")
             };
             let key = issued.service_keys.get(&blob.secret_id).ok_or_else(stale)?;
-            return open(key, "its ticket is from another cluster".into());
+            return Ok(open(key, "its ticket is from another cluster".into())?.0);
         }
         let found = self.keyring.find(|name| own_secret_id(name) == blob.secret_id);
         let (entry, key) = found.ok_or_else(|| refused("its name is not in our keyring"))?;
-        let mut opened =
+        let (mut opened, plain) =
             open(key, format!("its key for {} is not the one in our keyring", entry.name))?;
-        if let Some(grant) = &mut opened.grant {
-            // It sealed the ticket itself, so only our keyring says who it is and what it may do.
-            grant.principal = Principal {
-                name: entry.name.clone(),
-                global_id: 0,
-                caps: entry.caps_with(service).into(),
-            };
-        }
+        // The peer sealed the ticket itself, so only our keyring says who it is and what it may do.
+        // All else but the times and the key is fixed, which leaves no room to splice blocks in.
+        opened.grant = opened.grant.and_then(|mut grant| {
+            grant.principal =
+                Principal { name: entry.name.clone(), global_id: 0, caps: String::new() };
+            let expected = Zeroizing::new(Vec::from(Encoder::default().put(&grant).finish()));
+            verify_slices_are_equal(plain.get(..expected.len())?, &expected).ok()?;
+            grant.principal.caps = entry.caps_with(service).into();
+            Some(grant)
+        });
         Ok(opened)
     }
 }

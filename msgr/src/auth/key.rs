@@ -81,8 +81,8 @@ impl Key {
 
     /// Decrypts, or gives `None` if this is not the key.
     ///
-    /// AES padding is never looked at, and stays at the end of the result. A peer that could tell
-    /// good padding from bad could decrypt any block. Every sealed encoding knows its own length.
+    /// AES padding is not looked at, and stays at the end of the result. A peer that could tell
+    /// good padding from bad could decrypt any block.
     pub(super) fn open(&self, usage: Usage, sealed: &[u8]) -> Option<Bytes> {
         let plain = match self.kind {
             AES => {
@@ -94,6 +94,18 @@ impl Key {
         };
         let plain = wiped(plain);
         matches!(Decoder::new(&plain).get(), Ok((1u8, MAGIC))).then(|| plain.slice(9..))
+    }
+
+    /// Whether `rest`, which follows an opened encoding, is just what sealing left there. No peer
+    /// that lacks the key inside that encoding may learn the answer.
+    pub(super) fn is_padding(&self, rest: &[u8]) -> bool {
+        let differences = rest.iter().fold(0, |sum, byte| sum | (byte ^ rest.len() as u8));
+        self.kind != AES || (1..=16).contains(&rest.len()) & (differences == 0)
+    }
+
+    /// A session key has exactly its cipher's length. Spliced AES text decodes to longer ones.
+    pub(super) fn has_exact_length(&self) -> bool {
+        self.secret.len() == if self.kind == AES { 16 } else { 32 }
     }
 
     pub(crate) fn sign(&self, bytes: &[u8]) -> [u8; 32] {

@@ -119,8 +119,7 @@ fn take_tickets(
     for _ in 0..input.get::<(u8, u32)>()?.1 {
         let (service, _version): (u32, u8) = input.get()?;
         let plain = open(key, Usage::SessionKey, input.blob()?)?;
-        let ((_, session_key), (seconds, nanos)): ((u8, Key), (u32, u32)) =
-            Decoder::new(&plain).get()?;
+        let (session_key, validity) = read_session_key(key, &plain)?;
         let blob: Bytes = match (input.get::<bool>()?, tickets.get(&service)) {
             (false, _) => input.get()?,
             (true, Some(old)) => {
@@ -131,8 +130,40 @@ fn take_tickets(
         if service == AUTH_SERVICE {
             auth_key = Some(session_key.clone());
         }
-        let (blob, validity) = (Decoder::new(&blob).get()?, Duration::new(seconds.into(), nanos));
+        let blob = Decoder::new(&blob).get()?;
         tickets.insert(service, Ticket { blob, session_key, received: Instant::now(), validity });
     }
     Ok(auth_key)
+}
+
+/// Gives a session key and its validity. In place of one that has been changed it gives a key that
+/// nobody has, so the handshake fails later, and a false monitor cannot tell what was decoded.
+fn read_session_key(key: &Key, plain: &Bytes) -> Result<(Key, Duration), Error> {
+    let (mut input, stand_in) = (Decoder::new(plain), key.fresh()?);
+    Ok(match input.get::<((u8, Key), (u32, u32))>() {
+        Ok(((_, session_key), (seconds, nanos @ ..1_000_000_000)))
+            if session_key.has_exact_length() && key.is_padding(input.rest()) =>
+        {
+            (session_key, Duration::new(seconds.into(), nanos))
+        }
+        _ => (stand_in, Duration::ZERO),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_session_key_that_is_spliced_from_known_blocks_is_not_used() {
+        let key = Key::from_base64("AQAAAAAAAAAAABAAAQEBAQEBAQEBAQEBAQEBAQ==").unwrap();
+        let body = |out: &mut Encoder| _ = out.put(1u8).put(&key).put((3600u32, 0u32));
+        let sealed = key.seal(Usage::SessionKey, body).unwrap();
+        let validity = |sealed: &[u8]| {
+            read_session_key(&key, &key.open(Usage::SessionKey, sealed).unwrap()).unwrap().1
+        };
+        assert_eq!(validity(&sealed).as_secs(), 3600);
+        assert_eq!(validity(&sealed[..16].repeat(4200)), Duration::ZERO);
+        assert_eq!(validity(&[&sealed[..], &sealed[16..]].concat()), Duration::ZERO);
+    }
 }

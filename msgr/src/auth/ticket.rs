@@ -13,6 +13,9 @@ use crate::{EntityName, EntityType};
 /// What every ticket has in place of the user id that Ceph no longer uses.
 const NO_USER: u64 = u64::MAX;
 
+/// No ticket is valid for longer. Ceph's default is an hour.
+const MAX_LIFETIME: Duration = Duration::from_secs(366 * 86_400);
+
 /// The name that a key belongs to, such as `client.admin`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AuthName {
@@ -127,6 +130,7 @@ impl Decode for Blob {
 /// What is inside a blob.
 pub(super) struct Grant {
     pub principal: Principal,
+    pub created: SystemTime,
     pub expires: SystemTime,
     pub session_key: Key,
 }
@@ -135,30 +139,43 @@ impl Encode for Grant {
     fn encode(&self, out: &mut Encoder) {
         let Principal { name, global_id, caps } = &self.principal;
         out.put((1u8, 2u8)).put(name).put(global_id).put(NO_USER);
-        out.put(Timestamp(SystemTime::now())).put(Timestamp(self.expires));
+        out.put(Timestamp(self.created)).put(Timestamp(self.expires));
         out.put((1u8, false)).put(Encoder::default().blob(caps.as_bytes()).finish()).put(0u32);
         out.put(&self.session_key);
     }
 }
 
+/// AES has no checksum, but any change to its text garbles a whole block. So every field is held to
+/// the values that a monitor writes, and a garbled block is most unlikely to pass.
 impl Decode for Grant {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        const CHANGED: DecodeError = DecodeError::Invalid("a ticket has been changed");
         let ((_, version), (name, global_id)): ((u8, u8), _) = input.get()?;
-        // AES has no checksum. A holder who changes the expiry garbles the block before it, here.
-        if version >= 2 && input.get::<u64>()? != NO_USER {
-            return Err(DecodeError::Invalid("a ticket has been changed"));
-        }
-        let (Timestamp(_created), Timestamp(expires)) = input.get()?;
-        let ((_, allow_all), (caps, _flags)): ((u8, bool), (Bytes, u32)) = input.get()?;
-        let caps = match (allow_all, caps.is_empty()) {
-            (true, _) => "allow *".into(),
-            (_, true) => String::new(),
-            _ => String::from_utf8_lossy(Decoder::new(&caps).blob()?).into_owned(),
+        let user = if version >= 2 { input.get()? } else { NO_USER };
+        let mut time = || match input.get::<(u32, u32)>()? {
+            (seconds, nanos @ ..1_000_000_000) => {
+                Ok(SystemTime::UNIX_EPOCH + Duration::new(seconds.into(), nanos))
+            }
+            _ => Err(CHANGED),
         };
-        Ok(Self {
-            principal: Principal { name, global_id, caps },
-            expires,
-            session_key: input.get()?,
-        })
+        let (created, expires) = (time()?, time()?);
+        let ((caps_version, allow_all), (caps, flags)): ((u8, u8), (Bytes, u32)) = input.get()?;
+        let caps = match (allow_all, caps.is_empty()) {
+            (1, true) => "allow *".into(),
+            (0, true) => String::new(),
+            (0, false) => {
+                let text = Decoder::new(&caps).blob()?;
+                let text = str::from_utf8(text).ok().filter(|it| it.len() + 4 == caps.len());
+                text.ok_or(CHANGED)?.into()
+            }
+            _ => return Err(CHANGED),
+        };
+        let session_key: Key = input.get()?;
+        let is_sound = (user, caps_version, flags) == (NO_USER, 1, 0)
+            && expires <= created.min(SystemTime::now()) + MAX_LIFETIME
+            && created <= expires + MAX_LIFETIME
+            && session_key.has_exact_length();
+        let principal = Principal { name, global_id, caps };
+        is_sound.then_some(Self { principal, created, expires, session_key }).ok_or(CHANGED)
     }
 }

@@ -68,9 +68,10 @@ impl Verifier {
         Ok((Self { grant, challenge }, sealed))
     }
 
-    /// Why no answer will do, if that is so. It is for our log, and not for the peer.
-    pub fn refusal(&self) -> Option<Error> {
-        self.grant.is_none().then(damaged)
+    /// What to report if no answer comes. It is an authentication failure for a sound ticket too,
+    /// since a peer may be able to read our counters.
+    pub fn refusal(&self) -> Error {
+        if self.grant.is_none() { damaged() } else { refused("it did not answer our challenge") }
     }
 
     /// Takes the second authorizer. Gives our last word, who the peer is, and the keys.
@@ -80,7 +81,8 @@ impl Verifier {
         authorizer: &Bytes,
     ) -> Result<(Bytes, Principal, Proof), Error> {
         let shown = Shown::read(authorizer)?;
-        let Grant { principal, expires, session_key } = self.grant.as_ref().ok_or_else(damaged)?;
+        let Grant { principal, expires, session_key, .. } =
+            self.grant.as_ref().ok_or_else(damaged)?;
         let (name, expected) = (&principal.name, Some(self.challenge.wrapping_add(1)));
         let Some((nonce, _)) = shown.open(session_key).filter(|(_, answer)| *answer == expected)
         else {
@@ -182,14 +184,47 @@ mod tests {
         }
     }
 
-    /// With a name of this length the third block holds nothing that a reader needs.
+    /// The first block's plain text is known, so its copies decrypt to bytes that anyone can compute.
     #[test]
-    fn the_holder_of_an_aes_ticket_cannot_move_its_expiry() {
+    fn a_recorded_aes_ticket_with_known_blocks_for_its_key_is_refused() {
         let ours = credentials(&[1; 16]);
-        let mut ticket = ours.own_ticket(SystemTime::now() - Duration::from_secs(1)).unwrap();
-        let mut sealed = ticket.blob.sealed.to_vec();
-        sealed[2 * 16 + 3] ^= 0x80;
-        ticket.blob.sealed = sealed.into();
-        assert!(exchange(&ours, Authorizer::begin(ticket, 0, OSD).unwrap()).is_err());
+        for _ in 0..20 {
+            let mut blob = ours.own_ticket(SystemTime::now()).unwrap().blob;
+            let sealed = blob.sealed.clone();
+            for (kept, copies) in (1..=sealed.len() / 16).flat_map(|n| [(n, 1), (n, 2), (n, 4200)])
+            {
+                blob.sealed = [&sealed[..16 * kept], &sealed[..16].repeat(copies)].concat().into();
+                assert!(ours.open_ticket(&blob, OSD).unwrap().grant.is_none(), "{kept}, {copies}");
+            }
+        }
+    }
+
+    /// The name's length decides which fields share the block that a change garbles.
+    #[test]
+    fn the_holder_of_an_aes_ticket_can_change_neither_its_expiry_nor_its_caps() {
+        let (service, now) =
+            (credentials(&[1; 16]), SystemTime::UNIX_EPOCH + Duration::new(1 << 30, 5));
+        service.defer_to_monitors();
+        service.issued.lock().service_keys.insert(1, service.key.clone());
+        for len in 1..=32 {
+            let name = format!("client.{}", "a".repeat(len)).parse().unwrap();
+            let principal = Principal { name, global_id: 7, caps: "allow r".into() };
+            let grant =
+                Grant { principal, created: now, expires: now, session_key: service.key.clone() };
+            let sealed = service.key.seal(Usage::TicketInfo, |out| _ = out.put(&grant)).unwrap();
+            let open = |sealed: Vec<u8>| {
+                service
+                    .open_ticket(&Blob { secret_id: 1, sealed: sealed.into() }, OSD)
+                    .unwrap()
+                    .grant
+            };
+            assert!(open(sealed.to_vec()).is_some());
+            for bit in 16 * 8..sealed.len() * 8 {
+                let mut changed = sealed.to_vec();
+                changed[bit / 8] ^= 1 << (bit % 8);
+                let gains = |it: Grant| it.principal.caps != "allow r" || it.expires != now;
+                assert!(!open(changed).is_some_and(gains), "a name of {len}, bit {bit}");
+            }
+        }
     }
 }

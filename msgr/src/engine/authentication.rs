@@ -117,7 +117,7 @@ fn challenge(authorizer: &Bytes, link: &mut Link, local: &Local) -> Result<Verif
     let credentials = local.settings.auth.accept_with.as_ref();
     let credentials = credentials.ok_or_else(|| Error::Auth("we have no key".into()))?;
     let (verifier, payload) = Verifier::challenge(credentials, local.name.kind(), authorizer)?;
-    link.withheld_refusal = verifier.refusal();
+    link.withheld_refusal = Some(verifier.refusal());
     link.send(Control::AuthReplyMore { payload });
     Ok(verifier)
 }
@@ -129,6 +129,7 @@ fn verify(
     link: &mut Link,
 ) -> Result<Option<Outcome>, Error> {
     let (payload, principal, proof) = verifier.finish(mode, authorizer)?;
+    link.withheld_refusal = None;
     // The type picks the policy, so a client must not pass for a daemon.
     if ![EntityType::CLIENT, principal.name.kind].contains(&link.peer_type) {
         return Err(Error::Auth(format!(

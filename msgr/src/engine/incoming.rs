@@ -73,7 +73,10 @@ impl Incoming {
 
     /// The cause to report for a handshake that ended with `error`.
     pub fn cause(&self, error: Error) -> Error {
-        self.link.withheld_refusal.clone().unwrap_or(error)
+        match (&self.link.withheld_refusal, error) {
+            (None, error) | (_, error @ Error::Auth(_)) => error,
+            (Some(refusal), _) => refusal.clone(),
+        }
     }
 
     /// The applicant, or the link itself if its peer has not asked yet.

@@ -47,7 +47,7 @@ pub struct Link {
     pub(super) secret: LinkSecret,
     /// Who an accepted peer has proved to be.
     pub(super) principal: Option<Arc<Principal>>,
-    /// Why an accepted peer will be refused, which it must not learn before it has answered.
+    /// What is reported if the handshake ends before an accepted peer has answered our challenge.
     pub(super) withheld_refusal: Option<Error>,
 }
 

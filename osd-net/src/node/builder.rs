@@ -7,7 +7,7 @@ use super::OsdNetwork;
 use crate::cluster::{ClusterError, Membership, OsdAddrs, Uuid};
 use crate::config::StackType;
 use crate::heartbeat::{Datagrams, Responder, Station};
-use crate::peers::{self, Context, Doorman, OnEvent, Table};
+use crate::peers::{self, Context, Doorman, NameCheck, OnEvent, Table};
 use crate::{
     AdminSocket, ConfigError, EntityAddr, EntityName, EntityType, Error, Handler, MessengerBuilder,
     Network, Peer, PeerEvent, Policy,
@@ -84,7 +84,8 @@ impl OsdBuilder {
         let public = serving("public").policy(EntityType::OSD, config.client_policy());
         let public = public.build(Doorman { handler: clients, table: own_table.clone() });
         let cluster = serving("cluster").on_cluster_network();
-        let cluster = cluster.policy(EntityType::OSD, Policy::lossless_peer()).build(osds);
+        let cluster = cluster.policy(EntityType::OSD, Policy::lossless_peer());
+        let cluster = cluster.build(NameCheck { handler: osds, table: own_table.clone() });
         let stations = [
             self.station(network.messenger(name).label("heartbeat-front"), wanted.heartbeat_front),
             self.station(

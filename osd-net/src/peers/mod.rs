@@ -4,6 +4,7 @@ mod commands;
 mod event;
 mod inquiry;
 mod liaison;
+mod name_check;
 mod peer;
 mod vigil;
 
@@ -20,6 +21,7 @@ pub(crate) use self::inquiry::Doorman;
 pub(crate) use self::liaison::liaise;
 #[cfg(feature = "testing")]
 pub(crate) use self::liaison::ring;
+pub(crate) use self::name_check::NameCheck;
 pub use self::peer::Peer;
 use crate::cluster::{OsdAddrs, OsdMap};
 use crate::heartbeat::{Pulse, Station};

@@ -98,7 +98,13 @@ impl Peer {
         }
         // Held, so that a withdrawal finds the connection that is made here.
         let addrs = self.0.addrs.borrow();
-        Some(self.0.cluster.upgrade()?.connection(EntityType::OSD, addrs.as_ref()?.cluster))
+        let connection =
+            self.0.cluster.upgrade()?.connection(EntityType::OSD, addrs.as_ref()?.cluster);
+        // Another OSD may have claimed the address before we knew whose it is.
+        connection
+            .peer_name()
+            .is_none_or(|name| name.id() == i64::from(self.id()))
+            .then_some(connection)
     }
 
     /// Ends that session at once, and discards what it had queued.

@@ -138,6 +138,11 @@ impl<'a> Decoder<'a> {
         Ok((version, Self { whole: self.whole, rest: self.blob()? }))
     }
 
+    /// The bytes that are left.
+    pub(crate) fn rest(&self) -> &'a [u8] {
+        self.rest
+    }
+
     /// How many bytes are left.
     pub fn remaining(&self) -> usize {
         self.rest.len()
