@@ -1,6 +1,6 @@
 //! The resident memory of `osd-netd` with its default options, whatever its clients do.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -80,6 +80,45 @@ fn an_idle_connection_gives_back_what_its_bursts_took() {
         (0..=BURST).for_each(|_| _ = client.reply());
     }
     until("it is under 64 MiB", || resident_mib(&daemon) < 64);
+}
+
+/// The slow readers move enough not to be dropped, and need 13 s for their objects.
+#[test]
+fn a_prompt_reader_is_served_while_slow_readers_hold_the_replies_part() {
+    let daemon = Daemon::start("");
+    let mut prompt = RawPeer::client(daemon.addr);
+    call(&mut prompt, request(0, Op::write_full(bytes(LARGEST_OBJECT))));
+    call(&mut prompt, request(0, Op::read(0, MIB)));
+    let mut slow: Vec<_> = (0..2).map(|_| RawPeer::client(daemon.addr)).collect();
+    slow.iter_mut().for_each(|it| it.send_all([request(0, Op::read(0, 0))]));
+    until("both replies are queued", || daemon.count("msgr_send_messages") == 4);
+    std::thread::scope(|scope| {
+        let reads = scope.spawn(|| {
+            (0..20).map(|_| call(&mut prompt, request(0, Op::read(0, MIB)))).sum::<usize>()
+        });
+        let mut buffer = vec![0; MIB as usize];
+        for _ in 0..100 {
+            if reads.is_finished() {
+                return assert_eq!(reads.join().unwrap(), 20 << 20);
+            }
+            slow.iter_mut().for_each(|it| it.stream.read_exact(&mut buffer).unwrap());
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        panic!("the prompt reader waited for the slow ones");
+    });
+    assert!(daemon.count("msgr_memory_waits") > 0 && daemon.count("msgr_memory_drops") == 0);
+}
+
+/// At one a second they would outlast the test's patience.
+#[test]
+fn writers_that_stop_while_they_wait_for_memory_are_all_dropped_at_once() {
+    let daemon = Daemon::start("--ms-frame-timeout 86400");
+    let mut peers: Vec<_> = (0..600).map(|_| RawPeer::client(daemon.addr)).collect();
+    let mut start = peers[0].message_bytes(1, &[0; 100 << 10]);
+    let lengths = [41, 0, 0, (256 << 20) - 1];
+    start[..32].copy_from_slice(&Preamble { tag: 17, lengths, compressed: false }.to_bytes());
+    peers.iter_mut().for_each(|it| it.write(&start[..20 << 10]));
+    until("they are dropped", || daemon.count("msgr_memory_drops") >= 590);
 }
 
 #[test]

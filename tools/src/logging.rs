@@ -51,6 +51,13 @@ impl Log {
         let queue = Arc::new(Queue::default());
         let format = tracing_subscriber::fmt::layer().with_target(false).with_thread_names(true);
         tracing_subscriber::registry().with(filter).with(format.with_writer(queue.clone())).init();
+        // The default hook writes to standard error itself, which would block a worker whose handler
+        // has panicked. Any other panic ends the program, and must be written before that.
+        let default_hook = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| match std::thread::current().name() {
+            Some(name) if name.starts_with("msgr-worker") => tracing::error!("{panic}"),
+            _ => default_hook(panic),
+        }));
         let drained = queue.clone();
         let thread = Some(osd_net::spawn_thread("log", move || drained.drain())?);
         Ok(Self { queue, level, usual, thread })

@@ -12,13 +12,26 @@ use super::mailbox::Mailbox;
 use crate::Counter;
 use crate::engine::{Permit, Settings};
 
-/// How long a connection's first message waits for room for its reply, which may well be small.
-const FIRST_MESSAGE_PATIENCE: Duration = Duration::from_secs(1);
+/// The longest that a message waits for room for its reply on account of other peers' slowness.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// How a message waits for room for its reply.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ReplyWait {
+    /// The first reply may well be small, so it waits no longer than [`PATIENCE`].
+    First,
+    /// The peer takes its large replies promptly.
+    Headroom,
+    /// The peer has lately been slow to take its large replies.
+    Room,
+}
 
 #[derive(Default)]
 pub(super) struct Admission {
     announced: usize,
     has_admitted: bool,
+    /// Whether the peer has lately been slow to take its replies.
+    pub is_slow_reader: bool,
     waiting: Option<BoxFuture<Permit>>,
 }
 
@@ -52,14 +65,14 @@ impl Admission {
                 let (limits, size) = (&mailbox.limits, self.announced);
                 let is_first = !std::mem::replace(&mut self.has_admitted, true);
                 let delay = injected_delay(&hub.local.settings, mailbox);
-                let patience = patience_for_replies(mailbox, is_first);
-                if (delay, patience) == (None, None)
+                let reply_wait = reply_wait(mailbox, is_first, self.is_slow_reader);
+                if (delay, reply_wait) == (None, None)
                     && !limits.budget.is_exceeded()
                     && let Some(permit) = limits.throttle.try_admit(size)
                 {
                     return Poll::Ready(permit);
                 }
-                let wait = wait(hub.clone(), limits.clone(), size, delay, patience);
+                let wait = wait(hub.clone(), limits.clone(), size, delay, reply_wait);
                 self.waiting.insert(Box::pin(wait))
             }
         };
@@ -71,16 +84,16 @@ impl Admission {
     }
 }
 
-/// How long the message must wait for room for its reply, if at all. Connections with small
-/// replies never wait for those with large ones.
-fn patience_for_replies(mailbox: &Mailbox, is_first: bool) -> Option<Duration> {
+/// Connections with small replies never wait for those with large ones.
+fn reply_wait(mailbox: &Mailbox, is_first: bool, is_slow_reader: bool) -> Option<ReplyWait> {
     let quota = &mailbox.limits.replies;
     if quota.free() > 0 && !quota.has_waiters() {
         return None;
     }
     match mailbox.replies() {
-        Replies::Large => Some(Duration::MAX),
-        Replies::Unknown if is_first => Some(FIRST_MESSAGE_PATIENCE),
+        Replies::Large if is_slow_reader => Some(ReplyWait::Room),
+        Replies::Large => Some(ReplyWait::Headroom),
+        Replies::Unknown if is_first => Some(ReplyWait::First),
         Replies::Unknown | Replies::Small => None,
     }
 }
@@ -90,14 +103,19 @@ async fn wait(
     limits: Arc<Limits>,
     size: usize,
     delay: Option<Duration>,
-    patience: Option<Duration>,
+    reply_wait: Option<ReplyWait>,
 ) -> Permit {
     if let Some(delay) = delay {
         tokio::time::sleep(delay).await;
     }
-    if let Some(patience) = patience {
+    if let Some(reply_wait) = reply_wait {
         hub.counters.add(Counter::MemoryWaits);
-        let _ = tokio::time::timeout(patience, limits.replies.wait_for_room()).await;
+        let quota = &limits.replies;
+        match reply_wait {
+            ReplyWait::First => _ = tokio::time::timeout(PATIENCE, quota.wait_for_room()).await,
+            ReplyWait::Headroom => quota.wait_for_headroom(PATIENCE).await,
+            ReplyWait::Room => quota.wait_for_room().await,
+        }
     }
     if limits.budget.is_exceeded() {
         limits.budget.wait_until_kept().await;

@@ -66,6 +66,9 @@ pub trait Channel: Send {
     /// The memory that it keeps alive for bytes that have arrived and that it has not given yet.
     fn footprint(&self) -> usize;
 
+    /// Whether the peer has sent or advertised bytes that wait to be read.
+    fn has_input(&self) -> bool;
+
     /// See [`ReadBuffer::unshare`](super::ReadBuffer::unshare).
     fn unshare(&mut self);
 

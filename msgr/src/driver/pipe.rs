@@ -84,6 +84,11 @@ impl Pipe {
         self.socket.buffer.footprint() + self.moved.as_ref().map_or(0, |it| it.channel.footprint())
     }
 
+    pub fn has_input(&self) -> bool {
+        self.moved.as_ref().is_some_and(|moved| moved.channel.has_input())
+            || rustix::io::ioctl_fionread(&self.socket.stream).is_ok_and(|bytes| bytes > 0)
+    }
+
     pub fn unshare(&mut self) {
         self.socket.buffer.unshare();
         self.moved.iter_mut().for_each(|moved| moved.channel.unshare());

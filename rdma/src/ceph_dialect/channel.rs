@@ -60,6 +60,10 @@ impl Channel for PlainChannel {
         buffer.poll_fill(wanted, |chunk| copy_out(conduit, arrived, offset, chunk))
     }
 
+    fn has_input(&self) -> bool {
+        !self.arrived.is_empty()
+    }
+
     fn footprint(&self) -> usize {
         self.buffer.footprint()
     }

@@ -82,6 +82,10 @@ impl Inbound {
         std::mem::take(&mut self.unseen) || newly_ended
     }
 
+    pub fn has_input(&self) -> bool {
+        !self.stream.is_empty()
+    }
+
     pub fn footprint(&self) -> usize {
         self.buffer.footprint() + self.ahead
     }

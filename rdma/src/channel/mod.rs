@@ -152,6 +152,10 @@ impl Channel for CreditChannel {
         self.inbound.poll_read(wanted, &mut self.credits, &mut self.conduit)
     }
 
+    fn has_input(&self) -> bool {
+        self.inbound.has_input()
+    }
+
     fn footprint(&self) -> usize {
         self.inbound.footprint()
     }

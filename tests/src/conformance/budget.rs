@@ -29,7 +29,7 @@ fn with_budget(rig: &Rig, bytes: usize) -> (Rig, BudgetView) {
 
 /// No deadline frees what a stalled peer holds, so a test that passes has waited for none.
 fn without_deadlines(plan: Plan<'_>) -> Plan<'_> {
-    plan.set(|it| (it.frame_timeout, it.idle_timeout) = (DAY, DAY))
+    plan.set(|it| (it.handshake_timeout, it.frame_timeout, it.idle_timeout) = (DAY, DAY, DAY))
 }
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -129,14 +129,17 @@ impl Writers {
     async fn start(rig: &Rig, policy: Policy, server: &Node) -> Self {
         let workers = Workers::start(1, &[]).unwrap();
         let rig = rig.clone().with_workers(workers.clone());
-        let (finish, mut clients, mut tasks) =
-            (tokio::sync::watch::Sender::new(false), vec![], vec![]);
-        for version in 0..Self::COUNT as u16 {
+        // All connect before any floods, or an emulated guest would miss the move to RDMA's deadline.
+        let (mut clients, mut connections) = (Vec::new(), Vec::new());
+        for _ in 0..Self::COUNT {
             let plan = rig.client().policy(policy).set(|it| it.send_queue_bytes = 8 << 20);
-            clients.push(plan.start());
-            let connection = rig.connect(clients.last().unwrap(), server).await;
+            clients.push(without_deadlines(plan).start());
+            connections.push(rig.connect(clients.last().unwrap(), server).await);
+        }
+        let finish = tokio::sync::watch::Sender::new(false);
+        let flood = |(version, connection): (u16, Connection)| {
             let (finished, mut sent) = (finish.subscribe(), 0);
-            tasks.push(tokio::spawn(async move {
+            tokio::spawn(async move {
                 while !*finished.borrow() && sent < 10_000 {
                     let mut next = message(sent, LARGE);
                     (next.kind, next.version) = (FLOOD, version);
@@ -144,8 +147,9 @@ impl Writers {
                     sent += 1;
                 }
                 sent
-            }));
-        }
+            })
+        };
+        let tasks = (0..).zip(connections).map(flood).collect();
         Self { workers, _clients: clients, finish, tasks }
     }
 
@@ -172,9 +176,10 @@ impl Writers {
 
 /// Freezes the writers in mid-stream, and has another client served meanwhile. A freeze may catch
 /// none of them deep in a frame, so it is repeated until one has cost a link.
-async fn stall_until_one_pays(rig: &Rig, server: &Node, policy: Policy, writers: &Writers) {
-    let other = rig.client().policy(policy).start();
+async fn stall_until_one_pays(rig: &Rig, server: &Node, policy: Policy) -> Writers {
+    let other = without_deadlines(rig.client().policy(policy)).start();
     let connection = rig.connect(&other, server).await;
+    let writers = Writers::start(rig, policy, server).await;
     for _ in 0..50 {
         let waits = server.count(Counter::MemoryWaits);
         until("they compete for memory", || {
@@ -184,7 +189,8 @@ async fn stall_until_one_pays(rig: &Rig, server: &Node, policy: Policy, writers:
         stream(&connection, server, 0..10, |_| 4096).await;
         stream(&connection, server, 0..2, |_| LARGE).await;
         if server.count(Counter::MemoryDrops) > 0 {
-            return assert_eq!(server.count(Counter::HandlerPanics), 0);
+            assert_eq!(server.count(Counter::HandlerPanics), 0);
+            return writers;
         }
     }
     panic!("no stalled writer was dropped");
@@ -194,9 +200,7 @@ pub async fn writers_that_stop_hold_up_no_small_or_large_write(rig: &Rig) {
     let (tight, _) = with_budget(rig, BUDGET);
     let plan = tight.osd(0).policy(Policy::stateless_server().throttle(LARGE, 1));
     let server = server_for_writers(plan, Arc::new(vec![0; Writers::COUNT].into())).await;
-    let mut writers = Writers::start(rig, Policy::lossy_client(), &server).await;
-    stall_until_one_pays(rig, &server, Policy::lossy_client(), &writers).await;
-    writers.finish().await;
+    stall_until_one_pays(rig, &server, Policy::lossy_client()).await.finish().await;
 }
 
 pub async fn lossless_writers_that_stop_lose_their_links_and_no_message(rig: &Rig) {
@@ -204,8 +208,7 @@ pub async fn lossless_writers_that_stop_lose_their_links_and_no_message(rig: &Ri
     let received = Arc::new(Mutex::new(vec![0; Writers::COUNT]));
     let plan = tight.osd(0).policy(Policy::stateful_server());
     let server = server_for_writers(plan, received.clone()).await;
-    let mut writers = Writers::start(rig, Policy::lossless_client(), &server).await;
-    stall_until_one_pays(rig, &server, Policy::lossless_client(), &writers).await;
+    let mut writers = stall_until_one_pays(rig, &server, Policy::lossless_client()).await;
     let sent = writers.finish().await;
     until("all arrive", || *received.lock() == sent);
     assert_eq!(server.count(Counter::Resets), 0);

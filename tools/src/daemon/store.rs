@@ -14,7 +14,10 @@ use super::content::{Content, zeros};
 pub const LARGEST_OBJECT: u64 = 128 << 20;
 
 /// What an object counts for beyond its name and data.
-const OBJECT_OVERHEAD: u64 = 192;
+const OBJECT_OVERHEAD: u64 = 320;
+
+/// The map keeps its room after deletes, so it is shrunk after so many.
+const SHRINK_EVERY: u64 = 1 << 16;
 
 pub enum Store {
     Null,
@@ -24,6 +27,7 @@ pub enum Store {
 pub struct Memory {
     objects: DashMap<Key, Object>,
     free: AtomicU64,
+    deletes: AtomicU64,
 }
 
 /// The pool, the namespace's length, the namespace and the name.
@@ -36,7 +40,7 @@ struct Object {
 
 impl Store {
     pub fn memory(capacity: u64) -> Self {
-        Self::Memory(Memory { objects: DashMap::new(), free: capacity.into() })
+        Self::Memory(Memory { objects: DashMap::new(), free: capacity.into(), deletes: 0.into() })
     }
 
     pub fn perform(&self, request: &OsdOp, op: &Op) -> Result<Payload, Errno> {
@@ -69,6 +73,9 @@ impl Memory {
             Op::Delete => {
                 let (key, object) = self.objects.remove(&key).ok_or(Errno::NO_ENTRY)?;
                 self.free.fetch_add(cost(&key, object.data.len() as u64), Ordering::Relaxed);
+                if self.deletes.fetch_add(1, Ordering::Relaxed) % SHRINK_EVERY == SHRINK_EVERY - 1 {
+                    self.objects.shrink_to_fit();
+                }
             }
             Op::Read { offset, len, .. } => {
                 let data = &self.objects.get(&key).ok_or(Errno::NO_ENTRY)?.data;
@@ -135,7 +142,7 @@ mod tests {
 
     #[test]
     fn a_write_that_does_not_fit_changes_nothing_and_a_delete_makes_room() {
-        let store = Store::memory(1000);
+        let store = Store::memory(800 + OBJECT_OVERHEAD);
         run(&store, "a", Op::write_full(vec![1; 700])).unwrap();
         assert_eq!(run(&store, "a", Op::write(600, vec![2; 300])), Err(Errno::NO_SPACE));
         assert_eq!(run(&store, "b", Op::write_full("")), Err(Errno::NO_SPACE));

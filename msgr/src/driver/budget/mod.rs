@@ -79,26 +79,31 @@ impl Budget {
             return;
         }
         let messengers = self.messengers.lock();
-        let mut holders = Vec::new();
+        // The total is summed anew, without the links that are being dropped, since those give their
+        // memory back at any moment.
+        let (mut holders, mut held) =
+            (Vec::new(), self.queued.load(SeqCst).min(self.queue_limit()));
         for hub in messengers.iter().filter_map(Weak::upgrade) {
+            held += hub.handshake_bytes.held();
             for connection in hub.connections() {
-                let (bytes, is_leaving) = connection.0.droppable();
-                holders.extend((bytes > 0).then(|| (is_leaving, bytes, connection, hub.clone())));
+                if let (bytes @ 1.., false) = connection.0.droppable() {
+                    held += bytes;
+                    holders.push((bytes, connection, hub.clone()));
+                }
             }
         }
-        holders.sort_by_key(|(is_leaving, bytes, ..)| Reverse((*is_leaving, *bytes)));
-        let found = self.held();
-        let (mut held, mut target) = (found, self.limit);
-        for (is_leaving, bytes, connection, hub) in holders {
-            if held <= target {
+        if held <= self.limit {
+            return;
+        }
+        let reason = over_limit("the memory held for peers", held, self.limit);
+        holders.sort_by_key(|(bytes, ..)| Reverse(*bytes));
+        for (bytes, connection, hub) in holders {
+            if held <= self.limit - self.limit / 8 {
                 break;
             }
-            held = held.saturating_sub(bytes);
-            if !is_leaving {
-                target = self.limit - self.limit / 8;
-                hub.counters.add(Counter::MemoryDrops);
-                connection.0.drop_link(over_limit("the memory held for peers", found, self.limit));
-            }
+            held -= bytes;
+            hub.counters.add(Counter::MemoryDrops);
+            connection.0.drop_link(reason.clone());
         }
     }
 }

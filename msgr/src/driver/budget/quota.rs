@@ -1,9 +1,10 @@
 //! A part of the budget, and the queue of connections that wait for room in it.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -19,13 +20,16 @@ pub(crate) struct Quota {
     /// The part of `held` that the [`Overdraft`] has. It is 0 only while nobody has that.
     overdrawn: AtomicUsize,
     waiters: WaitQueue,
+    /// Connections that keep up wait here, and so never behind those that do not.
+    prompt_waiters: WaitQueue,
     served_at: Mutex<Instant>,
 }
 
 impl Quota {
     pub fn new(limit: usize) -> Arc<Self> {
-        let (held, overdrawn, waiters) = Default::default();
-        Arc::new(Self { limit, held, overdrawn, waiters, served_at: Mutex::new(Instant::now()) })
+        let (held, overdrawn, waiters, prompt_waiters) = Default::default();
+        let served_at = Mutex::new(Instant::now());
+        Arc::new(Self { limit, held, overdrawn, waiters, prompt_waiters, served_at })
     }
 
     pub fn held(&self) -> usize {
@@ -39,6 +43,7 @@ impl Quota {
     pub(super) fn change(&self, from: usize, to: usize) {
         self.held.fetch_add(to.wrapping_sub(from), SeqCst);
         if to < from {
+            self.prompt_waiters.wake();
             self.waiters.wake();
         }
     }
@@ -49,7 +54,7 @@ impl Quota {
     }
 
     pub fn has_waiters(&self) -> bool {
-        !self.waiters.is_empty()
+        !self.waiters.is_empty() || !self.prompt_waiters.is_empty()
     }
 
     /// When a waiter last got its turn.
@@ -59,6 +64,24 @@ impl Quota {
 
     pub async fn wait_for_room(&self) {
         self.waiters.wait(|| (self.free() > 0).then_some(())).await;
+    }
+
+    /// Whether less than one and a half times the quota is held.
+    pub fn has_headroom(&self) -> bool {
+        self.held() < self.limit + self.limit / 2
+    }
+
+    /// Waits in turn for headroom, but only while some waiter gets its turn in each `patience`.
+    pub async fn wait_for_headroom(&self, patience: Duration) {
+        let mut turn = pin!(self.prompt_waiters.wait(|| self.has_headroom().then_some(())));
+        let mut since = Instant::now();
+        while tokio::time::timeout_at((since + patience).into(), &mut turn).await.is_err() {
+            if self.served_at() <= since {
+                return;
+            }
+            since = self.served_at();
+        }
+        *self.served_at.lock() = Instant::now();
     }
 
     /// Whether the rest of a frame would fit. Nothing is reserved, since a claim costs a peer

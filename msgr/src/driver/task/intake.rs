@@ -30,6 +30,12 @@ impl IntakeCharge {
         self.charge.bytes()
     }
 
+    /// The bytes that its peer's pace is measured against. Only one connection has the overdraft,
+    /// so that one answers for its whole frame.
+    pub fn stake(&self) -> usize {
+        self.bytes() + self.overdraft.as_ref().map_or(0, |_| self.intake.missing)
+    }
+
     pub fn is_waiting(&self) -> bool {
         self.waiting.is_some()
     }

@@ -14,6 +14,9 @@ const INTERVAL: Duration = Duration::from_millis(250);
 const STALL_REVIEWS: u32 = 4;
 const STALL_FRACTION: usize = 16;
 
+/// A peer that once needed over a second for its replies counts as a slow reader for this long.
+const SLOW_READER_TIME: Duration = Duration::from_secs(10);
+
 /// Fewer bytes than this cannot have grown a queue much.
 const BURST_BYTES: u64 = 8 << 10;
 
@@ -24,6 +27,9 @@ pub(super) struct Review {
     moved: u64,
     reading: Pace,
     writing: Pace,
+    /// Like `writing`, but the peer must take all that is held for it.
+    draining: Pace,
+    slow_reader_until: Option<Instant>,
 }
 
 /// How well a peer keeps up in one direction.
@@ -72,11 +78,20 @@ impl SessionTask {
         let mailbox = self.voice.mailbox();
         let replies = mailbox.backlog()[Account::Replied as usize];
         let reads_slowly = self.review.writing.has_stalled(self.voice.written.get(), replies);
-        let is_held_up = self.intake.is_waiting()
+        if self
+            .review
+            .draining
+            .has_stalled(self.voice.written.get(), replies / GRAIN * GRAIN * STALL_FRACTION)
+        {
+            self.review.slow_reader_until = Some(now + SLOW_READER_TIME);
+        }
+        self.admission.is_slow_reader = self.review.slow_reader_until.is_some_and(|it| now < it);
+        // A peer that has sent nothing more is not held up by its wait for memory.
+        let is_held_up = self.intake.is_waiting() && self.stream.has_input()
             || self.admission.is_waiting()
             || self.session.awaits_admission() && !reads_slowly;
         let (arrived, intake) =
-            (self.voice.read.get() + self.stream.footprint() as u64, self.intake.bytes());
+            (self.voice.read.get() + self.stream.footprint() as u64, self.intake.stake());
         let writes_slowly =
             self.review.reading.has_stalled(arrived, if is_held_up { 0 } else { intake });
         if reads_slowly && self.session.is_lossy() && mailbox.limits.replies.has_waiters()

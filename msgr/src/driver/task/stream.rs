@@ -85,6 +85,11 @@ impl Stream {
         self.pipe().map_or(0, |pipe| pipe.footprint())
     }
 
+    /// Whether the peer has sent bytes that wait to be read.
+    pub fn has_input(&mut self) -> bool {
+        self.pipe().is_some_and(|pipe| pipe.has_input())
+    }
+
     pub fn unshare(&mut self) {
         self.pipe().into_iter().for_each(Pipe::unshare);
     }

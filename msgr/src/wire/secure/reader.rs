@@ -2,6 +2,7 @@ use bytes::{Buf, Bytes};
 
 use super::{Cipher, INLINE_LEN, Sink, last_block_len, padded};
 use crate::perf::{self, Stat};
+use crate::wire::chunks::{CHUNK, MIN_ROOM};
 use crate::wire::frame::{Frame, PREAMBLE_LEN, Preamble, STATUS_ABORTED, STATUS_COMPLETE};
 use crate::wire::input::Input;
 use crate::wire::reader::{Body, unshare_once};
@@ -51,8 +52,16 @@ impl SecureReader {
             let (before, Some(piece)) = (plain.len(), input.take_piece(len - plain.len())) else {
                 return Ok(None);
             };
-            Sink::new(piece.len(), |opened| plain.push_shared(opened))
-                .pass(&mut self.cipher.gcm, &piece);
+            // A short piece in the middle could keep a whole chunk alive, and is not charged for that.
+            let keep = |opened: Bytes| {
+                let is_at_an_end = plain.is_empty() || plain.len() + opened.len() + MIN_ROOM > len;
+                if is_at_an_end || opened.len() >= CHUNK - MIN_ROOM {
+                    plain.push_shared(opened);
+                } else {
+                    plain.push(Bytes::copy_from_slice(&opened));
+                }
+            };
+            Sink::new(piece.len(), keep).pass(&mut self.cipher.gcm, &piece);
             if plain.len() != before + piece.len() {
                 return Err(Error::Tampered);
             }
