@@ -2,14 +2,14 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use crate::wire::chunks::{CHUNK, SHARE_FROM};
+use crate::wire::chunks::{CHUNK, SHARE_FROM, is_permanent};
 
 const COPY_BELOW: usize = 512;
 
 /// A message's data: a chain of shared buffers.
 ///
-/// A received payload under 32 KiB has memory of its own, and so has a part under that size from
-/// [`take_front`](Self::take_front). A larger one is not copied: it shares the messenger's read
+/// A received payload under 32 KiB can be kept at the cost of its length, and so can a part under
+/// that size from [`take_front`](Self::take_front). A larger one shares the messenger's read
 /// buffers, and keeps up to a seventh more than its length and 768 KiB alive.
 #[derive(Clone, Default)]
 pub struct Payload {
@@ -17,7 +17,7 @@ pub struct Payload {
     first: Bytes,
     rest: Vec<Bytes>,
     len: usize,
-    /// Whether some of its buffers may be slices of a worker's chunks.
+    /// Whether some of its buffers may be slices of a worker's chunks that are not permanent.
     shares_chunks: bool,
 }
 
@@ -129,7 +129,9 @@ impl Payload {
     }
 
     pub(crate) fn unshare_if_small(&mut self) {
-        if self.len < SHARE_FROM {
+        if self.shares_chunks && self.len < SHARE_FROM {
+            let must_copy = !self.chunks().all(|chunk| is_permanent(chunk));
+            self.shares_chunks = must_copy;
             self.unshare();
         }
     }

@@ -46,7 +46,9 @@ impl ReadBuffer {
         mut read: impl FnMut(&mut BytesMut) -> Poll<Result<(), Error>>,
     ) -> Poll<Result<Bytes, Error>> {
         let mut chunk = self.filling.take().unwrap_or_else(|| {
-            let mut chunk = Pool::Reads.take(wanted.max(self.copied.len() + Self::MIN_ROOM));
+            let resumed =
+                if self.copied.is_empty() { 0 } else { self.copied.len() + Self::MIN_ROOM };
+            let mut chunk = Pool::Reads.take(wanted.max(resumed));
             chunk.extend_from_slice(&std::mem::take(&mut self.copied));
             chunk
         });

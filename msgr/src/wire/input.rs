@@ -1,6 +1,6 @@
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::chunks::{CHUNK, SHARE_FROM};
+use super::chunks::{CHUNK, SHARE_FROM, is_permanent};
 use crate::perf::{self, Stat};
 
 /// Room is reserved for a claimed length only up to this.
@@ -61,10 +61,11 @@ impl Input {
         (self.gathered.len() == len).then(|| self.take_gathered())
     }
 
-    /// Takes `len` bytes that keep no read buffer alive. More than a chunk can't lie in one.
+    /// Takes `len` bytes that keep no chunk alive but a permanent one. More than a chunk can't lie in one.
     pub fn take_unshared(&mut self, len: usize) -> Option<Bytes> {
         let bytes = self.take(len)?;
-        Some(if (1..=CHUNK).contains(&len) { Bytes::copy_from_slice(&bytes) } else { bytes })
+        let must_copy = (1..=CHUNK).contains(&len) && !is_permanent(&bytes);
+        Some(if must_copy { Bytes::copy_from_slice(&bytes) } else { bytes })
     }
 
     /// A small buffer stays, so that a stream of small messages allocates nothing.

@@ -39,14 +39,18 @@ fn slow_reader(rig: &Rig) -> Plan<'_> {
     rig.client().policy(Policy::lossy_client().throttle(MIB, 1))
 }
 
+/// The first 2 MiB may lie in the worker's permanent chunks.
 pub async fn a_small_payload_keeps_no_read_buffer_alive(rig: &Rig) {
-    let (_client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
-    for len in [1, 4096, (32 << 10) - 1] {
-        send(&connection, 0..3, |_| len).await;
-        for _ in 0..3 {
-            let Message { front, data, .. } = server.message().await.1;
-            assert!(data.into_bytes().is_unique() && front.is_unique(), "{len} bytes");
-        }
+    let own_worker = rig.clone().with_workers(Workers::start(1, &[]).unwrap());
+    let (_client, connection, server) = rig.pair(rig.client(), own_worker.osd(0)).await;
+    let mut kept = Vec::new();
+    for len in [30 << 10; 80].into_iter().chain([1, 4096, (32 << 10) - 1]) {
+        send(&connection, 0..1, |_| len).await;
+        kept.push(server.message().await.1);
+    }
+    for Message { front, data, .. } in kept.drain(80..) {
+        let len = data.len();
+        assert!(data.into_bytes().is_unique() && front.is_unique(), "{len} bytes");
     }
 }
 

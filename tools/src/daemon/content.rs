@@ -5,14 +5,16 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 use osd_net::Payload;
+use smallvec::SmallVec;
 
 /// The most that a small write may have to copy. Over RDMA each block is one READ.
 const BLOCK: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Content {
-    /// Each has the start of its block. The rest, up to `len`, reads as zeros.
-    blocks: Vec<Bytes>,
+    /// Each has the start of its block. The rest, up to `len`, reads as zeros. The first is
+    /// inline, which spares an operation on a small object a cache miss.
+    blocks: SmallVec<[Bytes; 1]>,
     len: usize,
 }
 
@@ -36,18 +38,23 @@ impl Content {
 
     pub fn write(&mut self, offset: usize, data: &Payload) {
         let end = offset + data.len();
-        self.resize(self.len.max(end));
+        if end > self.len {
+            self.resize(end);
+        }
         let (mut chunks, mut chunk) = (data.chunks(), &[][..]);
         for (index, part) in by_block(offset..end) {
             let mut block = writable(std::mem::take(&mut self.blocks[index]), &part);
-            let mut room = &mut block[part];
-            while !room.is_empty() {
+            let mut at = part.start;
+            while at < part.end {
                 if chunk.is_empty() {
                     chunk = chunks.next().expect("the data fills its range");
                 }
-                let count = chunk.len().min(room.len());
-                room[..count].copy_from_slice(&chunk[..count]);
-                (room, chunk) = (&mut room[count..], &chunk[count..]);
+                let piece;
+                (piece, chunk) = chunk.split_at(chunk.len().min(part.end - at));
+                let (overwritten, appended) = piece.split_at(piece.len().min(block.len() - at));
+                block[at..][..overwritten.len()].copy_from_slice(overwritten);
+                block.extend_from_slice(appended);
+                at += piece.len();
             }
             self.blocks[index] = block.into();
         }
@@ -78,13 +85,14 @@ fn by_block(range: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> 
     })
 }
 
-/// The block with room for `part`. It is copied only if a reply shares it and some of it is to stay.
+/// The block, filled up to the start of `part` and with room for its end.
+/// It is copied only if a reply shares it and some of it is to stay.
 fn writable(block: Bytes, part: &Range<usize>) -> Vec<u8> {
     let is_replaced = part.start == 0 && part.end >= block.len();
     let mut block = if is_replaced && !block.is_unique() { Vec::new() } else { Vec::from(block) };
     if block.len() < part.end {
         block.reserve_exact(part.end - block.len());
-        block.resize(part.end, 0);
+        block.resize(block.len().max(part.start), 0);
     }
     block
 }
