@@ -43,7 +43,7 @@ impl Config {
             keepalive_interval: options.ms_keepalive_interval,
             close_timeout: options.ms_close_timeout,
             upgrade_timeout: options.ms_async_rdma_connect_timeout,
-            redial_timeout: options.ms_tcp_redial_timeout,
+            redial_timeout: options.ms_tcp_reconnect_timeout,
             redials_lossy: false,
             initial_backoff: options.ms_initial_backoff,
             max_backoff: options.ms_max_backoff,

@@ -128,7 +128,7 @@ options! {
     ms_close_timeout: Duration = "5";
     /// How long TCP may get no answer before a lossless session or a heartbeat dials again.
     /// Heartbeats take at most a tenth of osd_heartbeat_grace.
-    ms_tcp_redial_timeout: Duration = "2";
+    ms_tcp_reconnect_timeout: Duration = "2";
     /// The first pause between a lossless session's attempts to dial. It doubles, with jitter.
     ms_initial_backoff: Duration = "0.2";
     /// The longest such pause, and the pause of a session on standby.

@@ -7,8 +7,10 @@ use super::SessionTask;
 use crate::Error;
 use crate::driver::tcp_info::Sending;
 
-const UNREACHABLE: Error =
-    Error::TimedOut { during: "waiting for TCP to get through", option: "ms_tcp_redial_timeout" };
+const UNREACHABLE: Error = Error::TimedOut {
+    during: "waiting for TCP to get through",
+    option: "ms_tcp_reconnect_timeout",
+};
 
 #[derive(Default)]
 pub(super) struct Redial {
