@@ -1,32 +1,45 @@
 //! The RDMA stack behind `osd-net`.
 //!
 //! Embed `osd-net`, which builds this stack when `ms_type` is `async+rdma`. This crate serves its
-//! siblings and may change in any release.
+//! sibling crates and may change in any release.
 //!
-//! Each layer uses only those listed before it:
-//! - [`memory`]: registered memory, and buffers that own a part of it.
-//! - [`verbs`]: a small trait over libibverbs, and queues that own what they have posted.
-//! - `device`: one open card, with its pools and its credits.
-//! - `channel`: a byte stream over one queue pair.
-//! - `ceph_dialect`: the same, as stock Ceph does it.
-//! - `datagrams`: heartbeats, over a few queue pairs that all peers share.
-//! - [`Dispatcher`]: the device list, and the threads that poll and set up.
+//! Three of the messenger's terms appear throughout. A *session* is the msgr2 state that two peers
+//! share, and one task on a *worker* thread runs it. A *link* is one TCP socket of that session,
+//! together with its queue pair (QP) if it has one. A lossless session outlives its links.
+//!
+//! # Layers
+//!
+//! Each layer uses only those listed before it. Only the first two contain `unsafe` code.
+//!
+//! | Layer | Holds |
+//! | --- | --- |
+//! | [`memory`] | The memory region (MR) that a device registers, and the buffers cut from it |
+//! | [`verbs`] | Traits over libibverbs, and QP, CQ and SRQ types that own their posted buffers |
+//! | `device` | The choice of port and GID, and one open device with its pools and credits |
+//! | `transport` | The three protocols: `rc` (ours), `ceph_compat` and `ud` (heartbeats) |
+//! | `dispatcher` | The [`Dispatcher`]: the device registry, the pollers and the set-up thread |
+//! | `stack` | [`RdmaStack`], and the traits through which the messenger calls this crate |
+//!
+//! # Where to start reading
+//!
+//! | To follow | Read the module docs of |
+//! | --- | --- |
+//! | A queue pair, from `ibv_create_qp` to `ibv_destroy_qp` | `transport` |
+//! | A SEND, and the RDMA READ of a large payload | `transport::rc` |
+//! | The credits that keep the SRQ from running empty | `transport::rc::credits` |
+//! | A completion, from the CQ to its connection's task | `device::polling` |
 
-mod ceph_dialect;
-mod channel;
-mod datagrams;
 mod device;
 mod dispatcher;
 #[allow(unsafe_code)]
 pub mod memory;
-mod settings;
+mod stack;
+mod transport;
 #[allow(unsafe_code)]
 pub mod verbs;
 
-pub use ceph_dialect::Line;
-pub use device::{DeviceStatus, Stat};
-pub use dispatcher::{Dispatcher, Site};
-pub use settings::Settings;
-
-/// A [`Messenger`](osd_net_msgr::Messenger) whose links move to queue pairs where they can.
-pub type RdmaStack = osd_net_msgr::driver::Stack<Dispatcher>;
+pub use device::PortGid as Site; // MERGE-ALIAS Site -> PortGid
+pub use device::{DeviceStatus, PortGid, Settings, Stat};
+pub use dispatcher::Dispatcher;
+pub use stack::RdmaStack;
+pub use transport::ceph_compat::CmMeta;

@@ -1,7 +1,9 @@
+//! A device's counters, and the report of them that `rdma status` and `perf dump` show.
+
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 osd_net_msgr::counted! {
-    /// Something that is counted for each device.
+    /// A counter that is kept for each device. A variant's doc comment is its exported help text.
     Stat {
         /// Chains of requests posted.
         Doorbells = "doorbells",
@@ -46,10 +48,10 @@ osd_net_msgr::counted! {
     }
 }
 
-/// More threads than this share, which costs only time.
+/// If there are more threads than shards, some share one. That is slower, but still exact.
 const SHARDS: usize = 32;
 
-/// Each thread writes its own cache lines, and a read sums them.
+/// The counters of one device. Each thread writes its own cache lines, and a read sums them.
 #[derive(Default)]
 pub(crate) struct Stats([Shard; SHARDS]);
 
@@ -58,40 +60,51 @@ pub(crate) struct Stats([Shard; SHARDS]);
 struct Shard([AtomicU64; Stat::ALL.len()]);
 
 impl Stats {
-    pub fn add(&self, stat: Stat, amount: usize) {
-        static THREADS: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static OWN: usize = THREADS.fetch_add(1, Ordering::Relaxed) % SHARDS);
-        self.0[OWN.with(|own| *own)].0[stat as usize].fetch_add(amount as u64, Ordering::Relaxed);
+    pub(crate) fn add(&self, stat: Stat, amount: usize) {
+        static NEXT_SHARD: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static SHARD: usize = NEXT_SHARD.fetch_add(1, Ordering::Relaxed) % SHARDS);
+        let Shard(counters) = &self.0[SHARD.with(|shard| *shard)];
+        counters[stat as usize].fetch_add(amount as u64, Ordering::Relaxed);
     }
 
-    pub fn read(&self) -> Vec<(&'static str, u64)> {
-        let sum =
+    pub(super) fn totals(&self) -> Vec<(&'static str, u64)> {
+        let total =
             |stat| self.0.iter().map(|shard| shard.0[stat as usize].load(Ordering::Relaxed)).sum();
-        Stat::ALL.iter().map(|stat| (stat.name(), sum(*stat))).collect()
+        Stat::ALL.iter().map(|stat| (stat.name(), total(*stat))).collect()
     }
 }
 
-/// A device's resources and counts at one moment.
+/// A device's resources and counters. The fields are read one by one, while traffic goes on.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct DeviceStatus {
+    /// The device's name, such as `mlx5_0`.
     pub name: String,
+    /// The size of the device's MR.
     pub pinned_bytes: usize,
+    /// Whether the device has type 2 memory windows. Without them it sends everything as SENDs.
     pub memory_windows: bool,
+    /// The number of RC QPs, including those that are being connected or drained.
     pub queue_pairs: usize,
+    /// The number of UD QPs.
     pub datagram_pairs: usize,
+    /// The number of SRQ buffers.
     pub receive_buffers: usize,
+    /// The SRQ buffers that have completed and have not been posted again.
     pub receive_buffers_held: usize,
+    /// The SRQ buffers that the device has taken and not completed. The driver may have lost them.
     pub receive_buffers_missing: usize,
+    /// The SRQ buffers that are promised to peers as credits.
     pub credits_promised: usize,
+    /// The allocated bytes of the pool of SEND buffers.
     pub send_bytes_in_use: usize,
+    /// The allocated bytes of the bulk pool and the bounce pool.
     pub bulk_bytes_in_use: usize,
-    /// Each [`Stat`] by name.
+    /// The name and value of each [`Stat`], in the order of [`Stat::ALL`].
     pub stats: Vec<(&'static str, u64)>,
 }
 
 impl DeviceStatus {
-    /// One count.
+    /// Returns the value of one counter.
     pub fn stat(&self, stat: Stat) -> u64 {
         self.stats[stat as usize].1
     }

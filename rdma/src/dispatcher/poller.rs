@@ -1,148 +1,118 @@
-//! The `rdma-polling` thread: it polls in batches, spins briefly, then sleeps.
+//! The loop of an `rdma-polling` thread.
+//!
+//! | State | The thread | Until |
+//! | --- | --- | --- |
+//! | Polling | Takes one batch from each device's CQ in turn | Every CQ is empty |
+//! | Spinning | Yields the CPU, and polls again | A completion, or `ms_async_rdma_polling_us` |
+//! | Arming | Arms every CQ, and polls once more | |
+//! | Sleeping | Waits in `poll(2)` | A CQ event, an asynchronous event or the eventfd |
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use osd_net_msgr::perf::activity::{self, Doing};
-use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use smallvec::SmallVec;
 
-use super::Setup;
-use crate::device::{Device, ring};
+use super::poll_set::PollSet;
+use crate::device::Device;
+use crate::transport::{SetupJob, SetupQueue};
 
-/// A poller that never sleeps looks for asynchronous events once in so many rounds.
-const ROUNDS_BETWEEN_EVENTS: u32 = 1024;
+/// A thread that is too busy to sleep checks for asynchronous events once in this many rounds.
+const ASYNC_EVENT_INTERVAL_ROUNDS: u32 = 1024;
 
-/// A worker that looks at a device may get other work, so the sleep then has an end.
-const BACKSTOP: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+/// The longest sleep while a CQ is not armed because a worker busy-polls it. That worker may be
+/// held up by other work, and would then delay every connection of the device.
+const UNARMED_SLEEP_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
-/// The devices of one polling thread, and the way to get its attention.
-pub(super) struct Roster {
-    devices: Mutex<Vec<Arc<Device>>>,
-    changed: AtomicBool,
-    stopped: AtomicBool,
-    bell: Arc<OwnedFd>,
-}
-
-impl Roster {
-    pub fn new() -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self {
-            devices: Mutex::default(),
-            changed: AtomicBool::new(false),
-            stopped: AtomicBool::new(false),
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into(),
-        }))
-    }
-
-    pub fn devices(&self) -> Vec<Arc<Device>> {
-        self.devices.lock().clone()
-    }
-
-    pub fn add(&self, device: Arc<Device>) {
-        device.set_bell(self.bell.clone());
-        self.devices.lock().push(device);
-        self.ring();
-    }
-
-    pub fn drop_lost(&self) {
-        let lost: Vec<_> = self.devices.lock().extract_if(.., |device| device.is_lost()).collect();
-        if !lost.is_empty() {
-            self.ring();
-        }
-    }
-
-    pub fn stop(&self) {
-        self.stopped.store(true, Ordering::SeqCst);
-        self.ring();
-    }
-
-    fn ring(&self) {
-        self.changed.store(true, Ordering::SeqCst);
-        ring(&self.bell);
-    }
-}
+/// The eventfd and two descriptors for each of four devices fit without an allocation.
+const INLINE_FDS: usize = 9;
 
 pub(super) struct Poller {
-    roster: Arc<Roster>,
-    setup: Setup,
+    poll_set: Arc<PollSet>,
+    setup: SetupQueue,
     spin: Duration,
+    /// This thread's copy of the poll set's devices.
     devices: Vec<Arc<Device>>,
 }
 
 impl Poller {
-    pub fn new(roster: Arc<Roster>, setup: Setup, spin: Duration) -> Self {
-        Self { roster, setup, spin, devices: Vec::new() }
+    pub(super) fn new(poll_set: Arc<PollSet>, setup: SetupQueue, spin: Duration) -> Self {
+        Self { poll_set, setup, spin, devices: Vec::new() }
     }
 
-    pub fn run(mut self) {
+    /// Runs until the poll set is stopped.
+    pub(super) fn run(mut self) {
         let mut idle_since = None;
-        for round in (0..ROUNDS_BETWEEN_EVENTS).cycle() {
-            if self.roster.changed.swap(false, Ordering::SeqCst) {
-                if self.roster.stopped.load(Ordering::SeqCst) {
+        for round in (0..ASYNC_EVENT_INTERVAL_ROUNDS).cycle() {
+            if self.poll_set.take_changed() {
+                if self.poll_set.is_stopped() {
                     return;
                 }
-                self.devices = self.roster.devices();
+                self.devices = self.poll_set.devices();
             }
             if round == 0 {
                 activity::begin(Doing::Polling, Instant::now());
-                self.devices.iter().for_each(|device| self.take_events(device));
+                self.devices.iter().for_each(|device| self.handle_async_events(device));
             }
-            if self.poll_all() {
+            if self.poll_cqs() {
                 idle_since = None;
             } else if idle_since.get_or_insert_with(Instant::now).elapsed() < self.spin {
-                // The task that we have just woken may need this very CPU.
+                // A task that this thread has just woken may be waiting for the same CPU.
                 std::thread::yield_now();
             } else {
-                let all_armed =
-                    self.devices.iter().filter(|device| device.arm()).count() == self.devices.len();
-                // A completion that came just before the arming gives no notice.
-                if !self.poll_all() {
-                    self.sleep((!all_armed).then_some(&BACKSTOP));
+                let armed = self.devices.iter().filter(|device| device.arm_cq()).count();
+                let timeout = (armed < self.devices.len()).then_some(&UNARMED_SLEEP_TIMEOUT);
+                // A completion that arrived just before its CQ was armed raises no event.
+                if !self.poll_cqs() {
+                    self.sleep(timeout);
                 }
                 idle_since = None;
             }
         }
     }
 
-    /// One batch from each device in turn, so that a flood on one can't starve another.
-    fn poll_all(&mut self) -> bool {
+    /// Polls one batch from each device, so that a flood on one cannot starve another. Returns
+    /// whether any device had completions.
+    fn poll_cqs(&mut self) -> bool {
         self.devices.retain(|device| !device.is_lost());
-        self.devices.iter().filter(|device| device.poll()).count() > 0
+        self.devices.iter().filter(|device| device.poll_cq()).count() > 0
     }
 
+    /// Waits until a descriptor is readable, and consumes the events that ended the wait.
     fn sleep(&self, timeout: Option<&Timespec>) {
-        let of_devices = self.devices.iter().flat_map(|device| device.nic.descriptors());
-        let descriptors = std::iter::once(self.roster.bell.as_fd()).chain(of_devices);
-        let mut watched: smallvec::SmallVec<[_; 9]> =
-            descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let device_fds = self
+            .devices
+            .iter()
+            .flat_map(|device| [device.raw.comp_channel_fd(), device.raw.async_fd()]);
+        let mut fds: SmallVec<[_; INLINE_FDS]> = std::iter::once(self.poll_set.eventfd())
+            .chain(device_fds)
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
         activity::begin(Doing::Idle, Instant::now());
-        // After a signal or any other failure, the next round does no harm.
-        let _ = rustix::event::poll(&mut watched, timeout);
+        // A signal or any other failure only causes one more round of polling.
+        let _ = rustix::event::poll(&mut fds, timeout);
         activity::begin(Doing::Polling, Instant::now());
-        let ready: smallvec::SmallVec<[_; 9]> =
-            watched.into_iter().map(|it| it.revents()).collect();
-        if !ready[0].is_empty() {
-            let _ = rustix::io::read(&self.roster.bell, &mut [0; 8]);
+        if !fds[0].revents().is_empty() {
+            let _ = rustix::io::read(self.poll_set.eventfd(), &mut [0; 8]);
         }
-        for (device, ready) in self.devices.iter().zip(ready[1..].chunks_exact(2)) {
-            if ready.iter().any(|it| it.intersects(PollFlags::HUP | PollFlags::ERR)) {
-                device.lose("it was removed");
+        for (device, fds) in self.devices.iter().zip(fds[1..].chunks_exact(2)) {
+            let (comp_channel, async_fd) = (fds[0].revents(), fds[1].revents());
+            if (comp_channel | async_fd).intersects(PollFlags::HUP | PollFlags::ERR) {
+                device.mark_lost("it was removed");
             }
-            if !ready[1].is_empty() {
-                self.take_events(device);
+            if !async_fd.is_empty() {
+                self.handle_async_events(device);
             }
-            if !ready[0].is_empty() {
-                device.take_notice();
+            if !comp_channel.is_empty() {
+                device.take_cq_event();
             }
         }
     }
 
-    fn take_events(&self, device: &Device) {
-        if device.take_events() {
-            self.setup.review();
+    fn handle_async_events(&self, device: &Device) {
+        if device.handle_async_events() {
+            self.setup.submit(SetupJob::RecheckPorts);
         }
     }
 }

@@ -1,0 +1,156 @@
+//! The handle through which a link creates, connects and uses its RC QP.
+
+use std::fmt::Display;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use osd_net_msgr::Error;
+
+use super::qp_resources::QpResources;
+use super::setup_queue::{SetupJob, SetupQueue};
+use crate::device::{Device, PortGid, QpType, Settings, Stat};
+use crate::memory::Buffer;
+use crate::verbs::{QpAddr, QpConnectAttr, QpInitAttr, QueuePair};
+
+/// A packet sequence number has 24 bits.
+const PSN_MASK: u32 = 0xff_ffff;
+
+/// A port of an open device: all that a transport needs from the dispatcher to create a QP.
+pub(crate) struct LocalPort {
+    pub(crate) device: Arc<Device>,
+    pub(crate) port_gid: PortGid,
+    pub(crate) setup: SetupQueue,
+    pub(crate) settings: Arc<Settings>,
+}
+
+/// The parameters of an RC QP that differ between the transports.
+pub(super) struct QpParams {
+    /// The depth of the send queue, including one entry for the drain WR.
+    pub(super) max_send_wr: u32,
+    pub(super) mw_count: usize,
+    /// The buffers of the QP's own receive queue. With none, the QP uses the SRQ.
+    pub(super) recv_buffers: Vec<Buffer>,
+}
+
+/// The owner of an RC QP. Dropping the handle sends the QP to the set-up thread, which drains and
+/// destroys it.
+pub(crate) struct QpHandle {
+    /// This is `None` only during the drop.
+    resources: Option<QpResources>,
+    setup: SetupQueue,
+    pub(super) settings: Arc<Settings>,
+    sq_psn: u32,
+}
+
+impl QpHandle {
+    /// Creates a QP in the INIT state. This is slow, so call it on the set-up thread.
+    pub(super) fn create(port: LocalPort, params: QpParams) -> Result<Self, Error> {
+        let LocalPort { device, port_gid, setup, settings } = port;
+        let QpParams { max_send_wr, mw_count, recv_buffers } = params;
+        let name = &device.name;
+        // A QP with its own receive queue takes a lease too, because the number of leases is what
+        // limits the QPs to those for which the CQ was sized.
+        let lease = device.credit_pool.lease().ok_or_else(|| {
+            // The recall is too late for this attempt, but can make room for the next.
+            device.recall_credits();
+            Error::Rdma(format!(
+                "{name} has no receive buffers left for another peer: raise \
+                 ms_async_rdma_pinned_bytes, and memlock with it"
+            ))
+        })?;
+        let max_recv_wr = recv_buffers.len() as u32;
+        let attr = QpInitAttr { port_num: port_gid.port, max_send_wr, max_recv_wr, mw_count };
+        let raw = device.raw.clone().create_rc_qp(attr);
+        let qp = raw.and_then(|raw| QueuePair::new(raw, max_send_wr, recv_buffers));
+        let qp = qp.map_err(|error| {
+            Error::Rdma(format!(
+                "{name} cannot make a queue pair ({error}): check `ulimit -l`, and the card's \
+                 limits in `ibv_devinfo -v`"
+            ))
+        })?;
+        let event_queue = device.register_qp(qp.qpn(), QpType::Rc, port_gid);
+        let resources = QpResources { qp, lease, event_queue, device, connect_attempted: false };
+        let sq_psn = fastrand::u32(..) & PSN_MASK;
+        Ok(Self { resources: Some(resources), setup, settings, sq_psn })
+    }
+
+    pub(super) fn port_gid(&self) -> &PortGid {
+        &self.event_queue.port_gid
+    }
+
+    /// Returns the address that the peer needs to connect its own QP to this one.
+    pub(super) fn local_addr(&self) -> QpAddr {
+        let port_gid = self.port_gid();
+        QpAddr { gid: port_gid.gid.value, lid: port_gid.lid, qpn: self.qp.qpn(), psn: self.sq_psn }
+    }
+
+    /// Returns the attributes for a connection to `peer` at the local port's MTU, with no RDMA
+    /// READs and no RNR retries. Each transport overrides some of them.
+    pub(super) fn connect_attr(&self, peer: QpAddr) -> QpConnectAttr {
+        QpConnectAttr {
+            ah_attr: self.port_gid().ah_attr(peer.gid, peer.lid, &self.settings),
+            path_mtu: self.port_gid().mtu,
+            dest_qpn: peer.qpn,
+            rq_psn: peer.psn & PSN_MASK,
+            sq_psn: self.sq_psn,
+            max_rd_atomic: 0,
+            rnr_retry: 0,
+        }
+    }
+
+    /// Moves the QP to RTS. That can block, so it is done on an `rdma-route-N` thread.
+    pub(super) async fn connect(mut self, attr: QpConnectAttr) -> Result<Self, Error> {
+        let setup = self.setup.clone();
+        let connect = move || {
+            self.connect_attempted = true;
+            match self.qp.modify_to_rts(&attr) {
+                Ok(()) => Ok(self),
+                Err(error) => Err(self.port_gid().no_path_error(&attr.ah_attr, &error)),
+            }
+        };
+        setup.run_on_route_thread(connect).await
+    }
+
+    /// Posts the WRs that have been pushed to the QP.
+    pub(super) fn post_send(&mut self) -> Result<(), Error> {
+        // An idle QP keeps the buffers of its last unsignaled SENDs indefinitely. So once half of
+        // the pool is in use, every post ends with a signaled WR.
+        let send_pool = &self.device.pools.send;
+        if send_pool.free_bytes() < send_pool.size() / 2 {
+            self.qp.signal_last();
+        }
+        let posted =
+            self.qp.post_send().map_err(|error| self.error(format!("cannot post: {error}")))?;
+        if posted {
+            self.device.stats.add(Stat::Doorbells, 1);
+        }
+        Ok(())
+    }
+
+    /// Returns an error that names the device.
+    pub(super) fn error(&self, cause: impl Display) -> Error {
+        Error::Rdma(format!("RDMA on {}: {cause}", self.device.name))
+    }
+}
+
+impl Deref for QpHandle {
+    type Target = QpResources;
+
+    fn deref(&self) -> &QpResources {
+        self.resources.as_ref().expect("only the drop takes the resources")
+    }
+}
+
+impl DerefMut for QpHandle {
+    fn deref_mut(&mut self) -> &mut QpResources {
+        self.resources.as_mut().expect("only the drop takes the resources")
+    }
+}
+
+impl Drop for QpHandle {
+    fn drop(&mut self) {
+        if let Some(resources) = self.resources.take() {
+            self.setup.submit(SetupJob::Drain(Box::new(resources)));
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! An RC QP together with all that must outlive its last completion.
+
+use std::sync::Arc;
+
+use crate::device::{CreditLease, Device, QpEventQueue};
+use crate::verbs::QueuePair;
+
+/// An RC QP and what it holds of its device. A `QpHandle` owns this while the link is in use, and
+/// a `DrainingQp` afterwards.
+///
+/// Dropping this destroys the QP, then frees its buffers, and then returns its credits.
+pub(crate) struct QpResources {
+    pub(super) qp: QueuePair,
+    pub(super) lease: CreditLease,
+    pub(super) event_queue: Arc<QpEventQueue>,
+    pub(super) device: Arc<Device>,
+    /// Whether the QP may have left INIT. If it has not, it has nothing to drain.
+    pub(super) connect_attempted: bool,
+}

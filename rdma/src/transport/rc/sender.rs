@@ -1,0 +1,140 @@
+//! The sending half of the RC transport. It turns the link's output into SENDs and memory window
+//! binds, and invalidates the windows that the peer has read.
+
+use std::task::Waker;
+
+use bytes::Bytes;
+use osd_net_msgr::wire::Outgoing;
+
+use super::credits::Credits;
+use super::limits::{NegotiatedLimits, RESERVED_FOR_CONTROL};
+use super::remote_buf;
+use crate::device::{Device, Stat};
+use crate::memory::Sge;
+use crate::transport::qp_handle::QpHandle;
+
+/// A piece of a large payload needs two WRs: the bind and the SEND.
+const MAX_WRS_PER_SEND: usize = 2;
+
+pub(super) struct Sender {
+    limits: NegotiatedLimits,
+    /// The number of windows that the peer has read, and that wait for room in the send queue to be
+    /// invalidated.
+    pending_invalidations: usize,
+}
+
+/// The part of the output that the peer should fetch with its next RDMA READ.
+struct BulkPiece {
+    /// The number of stream bytes before the piece. They go in the SEND with its `RemoteBuf`.
+    offset: usize,
+    bytes: Bytes,
+}
+
+impl Sender {
+    pub(super) fn new(limits: NegotiatedLimits) -> Self {
+        Self { limits, pending_invalidations: 0 }
+    }
+
+    /// Records that the peer has read `count` more windows. An error is a protocol violation.
+    pub(super) fn on_reads_reported(
+        &mut self,
+        count: u8,
+        handle: &QpHandle,
+    ) -> Result<(), &'static str> {
+        self.pending_invalidations += usize::from(count);
+        if self.pending_invalidations > handle.qp.bound_mw_count() {
+            return Err("the peer reports more READs than there are bound memory windows");
+        }
+        Ok(())
+    }
+
+    /// Pushes as many of the pending invalidations as fit in the send queue.
+    pub(super) fn push_invalidations(&mut self, handle: &mut QpHandle) {
+        let space = handle.qp.send_queue_space().saturating_sub(RESERVED_FOR_CONTROL);
+        let count = self.pending_invalidations.min(space);
+        if count > 0 {
+            handle.qp.push_local_invalidates(count);
+            self.pending_invalidations -= count;
+            handle.device.stats.add(Stat::WindowInvalidations, count);
+        }
+    }
+
+    /// Pushes data SENDs until `out` is empty, or until the credits, the send queue, the memory
+    /// windows or the send pool run out. The pool wakes `waker`, and a completion ends the other
+    /// three waits.
+    pub(super) fn push_data(
+        &self,
+        out: &mut Outgoing,
+        credits: &mut Credits,
+        handle: &mut QpHandle,
+        waker: &Waker,
+    ) {
+        while !out.is_empty()
+            && credits.has_data_credit()
+            && handle.qp.send_queue_space() >= MAX_WRS_PER_SEND + RESERVED_FOR_CONTROL
+        {
+            let bulk = self.next_bulk_piece(out, handle);
+            let has_free_mw = handle.qp.has_free_mw();
+            if !has_free_mw && matches!(bulk, Some(BulkPiece { offset: 0, .. })) {
+                break;
+            }
+            let send_pool = &handle.device.pools.send;
+            let Some(mut buffer) = send_pool.alloc(self.limits.max_send_len, Some(waker)) else {
+                break;
+            };
+            let (max_copy_len, piece) = match bulk {
+                // The piece waits for a window, but the bytes before it can go now.
+                Some(BulkPiece { offset, .. }) if !has_free_mw => (offset, None),
+                Some(BulkPiece { offset, bytes }) => match to_registered(bytes, &handle.device) {
+                    Some(piece) => (offset, Some(piece)),
+                    // The bulk pool is full, so this SEND carries the start of the piece itself.
+                    None => (buffer.len(), None),
+                },
+                None => (buffer.len(), None),
+            };
+            let mut len = out.move_to(&mut buffer[..max_copy_len]);
+            handle.device.stats.add(Stat::SendBytesCopied, len);
+            let remote = piece.and_then(|piece| handle.qp.push_bind_mw(piece));
+            if let Some(remote) = remote {
+                out.advance(remote.length as usize);
+                buffer[len..][..remote_buf::ENCODED_LEN]
+                    .copy_from_slice(&remote_buf::encode(remote));
+                len += remote_buf::ENCODED_LEN;
+                handle.device.stats.add(Stat::WindowBinds, 1);
+            }
+            buffer.truncate(len);
+            let imm = credits.next_data_imm(remote.is_some());
+            handle.qp.push_send(Some(buffer), Some(imm.pack()));
+            handle.device.stats.add(Stat::Sends, 1);
+            if imm.last_credit {
+                handle.device.stats.add(Stat::CreditStalls, 1);
+            }
+        }
+    }
+
+    /// Returns the first piece of the next large buffer in `out`, provided that the bytes before it
+    /// fit in one SEND together with a `RemoteBuf`.
+    fn next_bulk_piece(&self, out: &Outgoing, handle: &QpHandle) -> Option<BulkPiece> {
+        let NegotiatedLimits { max_send_len, max_read_len } = self.limits;
+        if max_read_len < max_send_len || !handle.device.raw.caps().memory_windows {
+            return None;
+        }
+        let max_offset = max_send_len - remote_buf::ENCODED_LEN;
+        let (offset, bytes) = out.find_shared(handle.settings.bulk_threshold, max_offset)?;
+        // The pieces are of equal length, because a short remainder would have to be copied.
+        let piece_count = bytes.len().div_ceil(max_read_len);
+        Some(BulkPiece { offset, bytes: bytes.slice(..bytes.len().div_ceil(piece_count)) })
+    }
+}
+
+/// Returns `bytes` if they lie in the device's MR, and otherwise a copy in the bulk pool. Returns
+/// `None` if the pool has no room for the copy.
+fn to_registered(bytes: Bytes, device: &Device) -> Option<Bytes> {
+    if device.region.contains(Sge::from_slice(&bytes)) {
+        return Some(bytes);
+    }
+    let mut copy = device.pools.bulk.alloc(bytes.len(), None)?;
+    copy.copy_from_slice(&bytes);
+    device.stats.add(Stat::BulkBytesCopied, bytes.len());
+    Some(Bytes::from_owner(copy))
+}
