@@ -1,140 +1,164 @@
-//! Real verbs with a hand in them, to cause faults that a healthy device never has.
+//! A wrapper around libibverbs that injects faults which a healthy device never has.
 
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use osd_net_rdma::memory::{Region, Span};
+use osd_net_rdma::memory::{MemoryRegion, Sge};
 use osd_net_rdma::verbs::{
-    Abilities, Completion, Event, Libibverbs, Nic, Port, QueuePair, Request, Route, Shape, Sizes,
-    Verbs, Work,
+    AsyncEvent, DeviceCaps, Libibverbs, Port, QpConnectAttr, QpInitAttr, QueueSizes, RawDevice,
+    RawQp, SendOp, SendWr, Verbs, WorkCompletion,
 };
 use parking_lot::Mutex;
 
-/// What the next queue pair to post does first.
+/// A fault that is injected once, just before the next `ibv_post_send` of any queue pair (QP).
 #[derive(Clone, Copy)]
-pub enum Trick {
-    /// Goes into the error state.
-    Fail,
-    /// Repeats the latest READ, with its old key.
-    ReadAgain,
+pub enum Fault {
+    /// The QP is moved to the error state.
+    QpError,
+    /// The latest RDMA READ is posted again, with its old rkey.
+    RepeatRead,
 }
 
+/// The host's real devices, with RC QPs only. Clones share their pending fault.
 #[derive(Clone, Default)]
-pub struct Spy(Arc<Mutex<Plans>>);
+pub struct SpyVerbs(Arc<Mutex<State>>);
 
 #[derive(Default)]
-struct Plans {
-    trick: Option<Trick>,
-    latest_read: Option<Request>,
+struct State {
+    pending_fault: Option<Fault>,
+    latest_read: Option<SendWr>,
 }
 
-impl Spy {
-    pub fn play(&self, trick: Trick) {
-        self.0.lock().trick = Some(trick);
+impl SpyVerbs {
+    /// Has the next post suffer `fault`.
+    pub fn inject(&self, fault: Fault) {
+        self.0.lock().pending_fault = Some(fault);
     }
 
-    pub fn has_played(&self) -> bool {
-        self.0.lock().trick.is_none()
+    /// Returns whether a fault still waits for a post.
+    pub fn has_pending_fault(&self) -> bool {
+        self.0.lock().pending_fault.is_some()
     }
 }
 
-struct Spied<T>(T, Spy);
-
-/// A pair that is being drained posts a marker. A trick that it took would be lost.
-fn is_drain_marker(request: &Request) -> bool {
-    matches!(request.work, Work::Send { immediate: None, .. })
-}
-
-impl Verbs for Spy {
+impl Verbs for SpyVerbs {
     fn ports(&self) -> io::Result<Vec<Port>> {
         Libibverbs.ports()
     }
 
-    fn open(&self, device: &str, region: Arc<Region>, sizes: Sizes) -> io::Result<Arc<dyn Nic>> {
-        Ok(Arc::new(Spied(Libibverbs.open(device, region, sizes)?, self.clone())))
+    fn open_device(
+        &self,
+        name: &str,
+        region: Arc<MemoryRegion>,
+        sizes: QueueSizes,
+    ) -> io::Result<Arc<dyn RawDevice>> {
+        let real = Libibverbs.open_device(name, region, sizes)?;
+        Ok(Arc::new(SpyDevice { real, state: self.0.clone() }))
     }
 }
 
-// SAFETY: it passes every call on to a real device.
-unsafe impl Nic for Spied<Arc<dyn Nic>> {
-    fn abilities(&self) -> Abilities {
-        self.0.abilities()
+struct SpyDevice {
+    real: Arc<dyn RawDevice>,
+    state: Arc<Mutex<State>>,
+}
+
+// SAFETY: every call is forwarded to a real device.
+unsafe impl RawDevice for SpyDevice {
+    fn caps(&self) -> DeviceCaps {
+        self.real.caps()
     }
 
-    fn queue_pair(self: Arc<Self>, shape: Shape) -> io::Result<Box<dyn QueuePair>> {
-        Ok(Box::new(Spied(self.0.clone().queue_pair(shape)?, self.1.clone())))
+    fn create_rc_qp(self: Arc<Self>, attr: QpInitAttr) -> io::Result<Box<dyn RawQp>> {
+        let real = self.real.clone().create_rc_qp(attr)?;
+        Ok(Box::new(SpyQp { real, state: self.state.clone() }))
     }
 
-    unsafe fn post_receive(&self, id: u64, span: Span) -> io::Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.post_receive(id, span) }
+    unsafe fn post_srq_recv(&self, wr_id: u64, sge: Sge) -> io::Result<()> {
+        // SAFETY: the caller guarantees the buffer.
+        unsafe { self.real.post_srq_recv(wr_id, sge) }
     }
 
-    fn poll(&self, out: &mut Vec<Completion>, most: usize) -> io::Result<()> {
-        self.0.poll(out, most)
+    fn poll_cq(&self, out: &mut Vec<WorkCompletion>, max: usize) -> io::Result<()> {
+        self.real.poll_cq(out, max)
     }
 
-    fn arm(&self) -> io::Result<()> {
-        self.0.arm()
+    fn req_notify_cq(&self) -> io::Result<()> {
+        self.real.req_notify_cq()
     }
 
-    fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        self.0.descriptors()
+    fn comp_channel_fd(&self) -> BorrowedFd<'_> {
+        self.real.comp_channel_fd()
     }
 
-    fn take_notice(&self) {
-        self.0.take_notice();
+    fn async_fd(&self) -> BorrowedFd<'_> {
+        self.real.async_fd()
     }
 
-    fn take_event(&self) -> Option<Event> {
-        self.0.take_event()
+    fn get_cq_event(&self) {
+        self.real.get_cq_event();
+    }
+
+    fn get_async_event(&self) -> Option<AsyncEvent> {
+        self.real.get_async_event()
     }
 
     fn is_present(&self) -> bool {
-        self.0.is_present()
+        self.real.is_present()
     }
 }
 
-// SAFETY: as above. The one request that it adds is for a test that expects it to be refused.
-unsafe impl QueuePair for Spied<Box<dyn QueuePair>> {
-    fn number(&self) -> u32 {
-        self.0.number()
+struct SpyQp {
+    real: Box<dyn RawQp>,
+    state: Arc<Mutex<State>>,
+}
+
+/// Returns whether `wr` is the drain WR. Every other SEND between osd-net peers has immediate data.
+fn is_drain_wr(wr: &SendWr) -> bool {
+    matches!(wr.op, SendOp::Send { imm_data: None, .. })
+}
+
+// SAFETY: every call is forwarded to a real QP. The repeated READ is the only WR that is added. Its
+// test waits until the rkey has been invalidated, so the READ fails before it writes any memory.
+unsafe impl RawQp for SpyQp {
+    fn qpn(&self) -> u32 {
+        self.real.qpn()
     }
 
-    fn inline_limit(&self) -> usize {
-        self.0.inline_limit()
+    fn max_inline_data(&self) -> usize {
+        self.real.max_inline_data()
     }
 
-    fn window_keys(&self) -> Vec<u32> {
-        self.0.window_keys()
+    fn mw_rkeys(&self) -> Vec<u32> {
+        self.real.mw_rkeys()
     }
 
-    fn connect(&mut self, route: &Route) -> io::Result<()> {
-        self.0.connect(route)
+    fn modify_to_rts(&mut self, attr: &QpConnectAttr) -> io::Result<()> {
+        self.real.modify_to_rts(attr)
     }
 
-    fn fail(&mut self) -> io::Result<()> {
-        self.0.fail()
+    fn modify_to_error(&mut self) -> io::Result<()> {
+        self.real.modify_to_error()
     }
 
-    unsafe fn post(&mut self, chain: &[Request]) -> io::Result<()> {
-        let mut plans = self.1.0.lock();
-        let mut chain = chain.to_vec();
-        match plans.trick.take_if(|_| !chain.iter().any(is_drain_marker)) {
-            Some(Trick::Fail) => self.0.fail()?,
-            Some(Trick::ReadAgain) => chain.insert(0, plans.latest_read.expect("an earlier READ")),
+    unsafe fn post_send(&mut self, wrs: &[SendWr]) -> io::Result<()> {
+        let mut state = self.state.lock();
+        let mut wrs = wrs.to_vec();
+        // A QP that is being drained carries no link any more, so a fault would be wasted on it.
+        match state.pending_fault.take_if(|_| !wrs.iter().any(is_drain_wr)) {
+            Some(Fault::QpError) => self.real.modify_to_error()?,
+            Some(Fault::RepeatRead) => wrs.insert(0, state.latest_read.expect("an earlier READ")),
             None => {}
         }
-        let read = chain.iter().rfind(|request| matches!(request.work, Work::Read { .. }));
-        plans.latest_read = read.copied().or(plans.latest_read);
-        drop(plans);
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.post(&chain) }
+        let read = wrs.iter().rfind(|wr| matches!(wr.op, SendOp::RdmaRead { .. }));
+        state.latest_read = read.copied().or(state.latest_read);
+        drop(state);
+        // SAFETY: the caller guarantees the buffers of its own WRs.
+        unsafe { self.real.post_send(&wrs) }
     }
 
-    unsafe fn post_receive(&mut self, id: u64, span: Span) -> io::Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.post_receive(id, span) }
+    unsafe fn post_recv(&mut self, wr_id: u64, sge: Sge) -> io::Result<()> {
+        // SAFETY: the caller guarantees the buffer.
+        unsafe { self.real.post_recv(wr_id, sge) }
     }
 }

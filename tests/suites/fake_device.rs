@@ -1,6 +1,7 @@
-//! RDMA faults whose order of events matters, on the fake device.
+//! RDMA faults that depend on the order of events, which only the fake fabric can control.
 
-use std::net::TcpListener;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,8 +9,8 @@ use osd_net::{Connection, Counter, EntityType, Error, Event, Policy, Transport};
 use osd_net_msgr::wire::banner::{REVISION_1, UPGRADE};
 use osd_net_msgr::wire::control::Control;
 use osd_net_msgr::wire::upgrade::{Upgrade, Verb};
-use osd_net_rdma::{Settings, Stat};
-use osd_net_tests::fake::{Card, Fabric};
+use osd_net_rdma::{CmMeta, Settings, Stat};
+use osd_net_tests::fake::{Card, FakeFabric};
 use osd_net_tests::numbered::{expect, message, send, stream};
 use osd_net_tests::raw::RawPeer;
 use osd_net_tests::rig::{Node, Plan, Rig};
@@ -18,25 +19,28 @@ use osd_net_tests::wait::{soon, until};
 const LOOPBACK: &str = "127.0.0.1";
 const MIB: usize = 1 << 20;
 
-fn host(fabric: &Fabric, card: Card, adjust: impl FnOnce(&mut Settings)) -> Rig {
+/// Returns a process on `fabric` that has one card, and whose default settings `adjust` changes.
+fn host(fabric: &FakeFabric, card: Card, adjust: impl FnOnce(&mut Settings)) -> Rig {
     let mut settings = Settings::default();
     adjust(&mut settings);
     Rig::rdma(LOOPBACK, fabric.host([card]), settings)
 }
 
-fn usual_host(fabric: &Fabric) -> Rig {
+fn default_host(fabric: &FakeFabric) -> Rig {
     host(fabric, Card::default(), |_| ())
 }
 
+/// The lengths cover an inline SEND, one SRQ buffer, several SRQ buffers, and an RDMA READ.
 fn mixed_len(n: u64) -> usize {
     [10, 4096, 40_000, 300_000][n as usize % 4]
 }
 
-fn hasty(plan: Plan<'_>) -> Plan<'_> {
-    plan.set(|it| it.upgrade_timeout = Duration::from_millis(300))
+fn with_short_upgrade_timeout(plan: Plan<'_>) -> Plan<'_> {
+    plan.set(|settings| settings.upgrade_timeout = Duration::from_millis(300))
 }
 
-/// Connects, and checks that the connection works over TCP and says why.
+/// Connects, and checks that the connection falls back to TCP, works there, and gives a reason that
+/// contains `why`.
 async fn expect_fallback(client: &Node, server: &Node, why: &str) -> Connection {
     let connection = client.connect(EntityType::OSD, server.addr()).await.unwrap();
     let reason = connection.fallback_reason().unwrap();
@@ -47,24 +51,24 @@ async fn expect_fallback(client: &Node, server: &Node, why: &str) -> Connection 
 }
 
 #[tokio::test]
-async fn the_poller_has_its_own_name_though_a_worker_starts_it_and_is_joined_at_the_end() {
+async fn polling_threads_started_by_a_worker_have_their_own_name_and_are_joined() {
     let threads = || {
         let tasks = procfs::process::Process::myself().unwrap().tasks().unwrap();
         tasks
             .filter_map(|task| task.ok()?.stat().ok())
-            .map(|it| (it.pid, it.comm))
+            .map(|stat| (stat.pid, stat.comm))
             .collect::<Vec<_>>()
     };
     let is_poller =
         |tid: i32| osd_net_msgr::thread::look_at(tid).map(|(role, _)| role) == Some("rdma-poller");
-    let fabric = Fabric::new(1);
-    let server = usual_host(&fabric).osd(0).listen().await;
-    // A messenger that never binds first needs the dispatcher on a worker, in mid-handshake.
-    let rig = host(&fabric, Card::default(), |it| it.pollers = 2);
+    let fabric = FakeFabric::new(1);
+    let server = default_host(&fabric).osd(0).listen().await;
+    // This messenger never binds, so a worker starts its RDMA threads during the handshake.
+    let rig = host(&fabric, Card::default(), |settings| settings.pollers = 2);
     let client = rig.client().start();
     rig.connect(&client, &server).await;
 
-    // Other tests' pollers come and go meanwhile, so the names may have numbers.
+    // Other tests run polling threads at the same time, so a name may end with a number.
     let pollers: Vec<_> = threads().into_iter().filter(|(tid, _)| is_poller(*tid)).collect();
     assert!(
         pollers.len() >= 3 && pollers.iter().all(|(_, name)| name.starts_with("rdma-polling")),
@@ -75,60 +79,60 @@ async fn the_poller_has_its_own_name_though_a_worker_starts_it_and_is_joined_at_
 }
 
 #[tokio::test]
-async fn a_queue_pair_that_cannot_be_made_affects_only_its_connection() {
-    let fabric = Fabric::new(2);
-    let rig = usual_host(&fabric);
+async fn a_failed_create_qp_affects_only_its_own_connection() {
+    let fabric = FakeFabric::new(2);
+    let rig = default_host(&fabric);
     let (_first, working, server) = rig.pair(rig.client(), rig.osd(0)).await;
-    fabric.set(|it| it.refuse_pairs = true);
+    fabric.set_faults(|faults| faults.fail_create_qp = true);
     let second = rig.client().start();
     let fallen_back = expect_fallback(&second, &server, "cannot make a queue pair").await;
     stream(&working, &server, 0..8, mixed_len).await;
     assert_eq!(working.transport(), Transport::Rdma);
 
-    fabric.set(|it| it.refuse_pairs = false);
-    until("it moves after all", || fallen_back.transport() == Transport::Rdma);
+    fabric.set_faults(|faults| faults.fail_create_qp = false);
+    until("the retry upgrades to RDMA", || fallen_back.transport() == Transport::Rdma);
     assert_eq!(fallen_back.fallback_reason(), None);
     stream(&fallen_back, &server, 0..8, mixed_len).await;
 }
 
 #[tokio::test]
 async fn a_tcp_only_peer_and_a_fabric_that_drops_rdma_both_fall_back() {
-    let fabric = Fabric::new(3);
-    let rig = usual_host(&fabric);
-    let client = hasty(rig.client()).start();
+    let fabric = FakeFabric::new(3);
+    let rig = default_host(&fabric);
+    let client = with_short_upgrade_timeout(rig.client()).start();
     expect_fallback(&client, &Rig::posix(LOOPBACK).osd(0).listen().await, "offers only TCP").await;
-    fabric.set(|it| it.black_hole = true);
+    fabric.set_faults(|faults| faults.stall_packets = true);
     expect_fallback(&client, &rig.osd(0).listen().await, "though TCP works").await;
 }
 
 #[tokio::test]
 async fn when_rdma_is_required_no_message_crosses_over_tcp() {
-    let fabric = Fabric::new(4);
-    let rig = usual_host(&fabric);
-    let server = rig.osd(0).set(|it| it.require_fabric = true).listen().await;
-    fabric.set(|it| it.black_hole = true);
+    let fabric = FakeFabric::new(4);
+    let rig = default_host(&fabric);
+    let server = rig.osd(0).set(|settings| settings.require_fabric = true).listen().await;
+    fabric.set_faults(|faults| faults.stall_packets = true);
     for (client, why) in [
         (Rig::posix(LOOPBACK).client().start(), "offers only TCP"),
-        (hasty(rig.client()).start(), "RDMA is required"),
+        (with_short_upgrade_timeout(rig.client()).start(), "RDMA is required"),
     ] {
         let connection = client.connection(EntityType::OSD, server.addr());
         let _ = connection.try_send(message(99, 10));
-        let reason = soon("it ends", connection.closed()).await.to_string();
+        let reason = soon("the connection closes", connection.closed()).await.to_string();
         assert!(reason.contains(why), "{reason}");
     }
     server.event(Event::is_final).await;
 
-    fabric.set(|it| it.black_hole = false);
+    fabric.set_faults(|faults| faults.stall_packets = false);
     let client = rig.client().start();
     stream(&client.connection(EntityType::OSD, server.addr()), &server, 0..8, mixed_len).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn after_churn_under_load_every_buffer_is_back() {
+async fn closing_connections_under_load_returns_every_buffer() {
     for seed in 0..4 {
-        let fabric = Fabric::new(seed);
-        fabric.set(|it| it.late_completions = seed % 2 == 0);
-        let (rig, mut rng) = (usual_host(&fabric), fastrand::Rng::with_seed(seed));
+        let fabric = FakeFabric::new(seed);
+        fabric.set_faults(|faults| faults.delay_send_completions = seed % 2 == 0);
+        let (rig, mut rng) = (default_host(&fabric), fastrand::Rng::with_seed(seed));
         let server = rig.osd(0).echo().listen().await;
         for _ in 0..25 {
             let client = rig.client().start();
@@ -142,46 +146,49 @@ async fn after_churn_under_load_every_buffer_is_back() {
             }
         }
         rig.expect_all_returned();
-        assert_eq!((fabric.bound_windows(), rig.device().stat(Stat::DrainTimeouts)), (0, 0));
+        assert_eq!((fabric.bound_mws(), rig.device().stat(Stat::DrainTimeouts)), (0, 0));
         fabric.expect_no_violation();
     }
 }
 
 #[tokio::test]
 async fn a_dead_host_does_not_slow_other_connections() {
-    let fabric = Fabric::new(5);
-    let rig = usual_host(&fabric);
-    let patient = rig.client().set(|it| it.handshake_timeout = Duration::from_secs(3600));
-    let (client, connection, server) = rig.pair(patient, rig.osd(0)).await;
-    // More of them than there are workers, and none ever answers.
-    let dead: Vec<_> = (0..4).map(|_| TcpListener::bind((LOOPBACK, 0)).unwrap()).collect();
-    let stuck: Vec<_> = dead
+    let fabric = FakeFabric::new(5);
+    let rig = default_host(&fabric);
+    let never_times_out =
+        rig.client().set(|settings| settings.handshake_timeout = Duration::from_secs(3600));
+    let (client, connection, server) = rig.pair(never_times_out, rig.osd(0)).await;
+    // These listeners never answer, and there are more of them than there are workers.
+    let silent: Vec<_> = (0..4).map(|_| TcpListener::bind((LOOPBACK, 0)).unwrap()).collect();
+    let stuck: Vec<_> = silent
         .iter()
-        .map(|it| client.connection(EntityType::OSD, it.local_addr().unwrap().into()))
+        .map(|listener| client.connection(EntityType::OSD, listener.local_addr().unwrap().into()))
         .collect();
-    // And some whose TCP works, but whose card the fabric can't find.
+    // These clients work over TCP, but moving a QP to RTR with their GID blocks.
     let ip = [127, 0, 0, 9].into();
-    fabric.set(|it| it.dead_host = Some(ip));
-    let unfindable = host(&fabric, Card { name: "dead", ip, ..Card::default() }, |_| ());
-    let dialers: Vec<_> = (0..4).map(|_| unfindable.client().start()).collect();
-    dialers.iter().for_each(|it| drop(it.connection(EntityType::OSD, server.addr())));
-    until("they are being connected", || rig.device().queue_pairs >= 6);
+    fabric.set_faults(|faults| faults.dead_host = Some(ip));
+    let unresolvable = host(&fabric, Card { name: "dead", ip, ..Card::default() }, |_| ());
+    let clients: Vec<_> = (0..4).map(|_| unresolvable.client().start()).collect();
+    clients.iter().for_each(|client| drop(client.connection(EntityType::OSD, server.addr())));
+    until("the server is connecting their QPs", || rig.device().queue_pairs >= 6);
 
     stream(&connection, &server, 0..100, mixed_len).await;
     rig.connect(&client, &rig.osd(1).listen().await).await;
-    fabric.set(|it| it.dead_host = None);
-    assert!(stuck.iter().all(|it| it.peer_name().is_none() && !it.is_closed()));
+    fabric.set_faults(|faults| faults.dead_host = None);
+    assert!(stuck.iter().all(|stuck| stuck.peer_name().is_none() && !stuck.is_closed()));
 }
 
 #[tokio::test]
-async fn a_handler_that_keeps_every_payload_starves_nobody() {
-    let fabric = Fabric::new(6);
-    let (sender, rig) =
-        (usual_host(&fabric), host(&fabric, Card::default(), |it| it.pinned_bytes = 4 * MIB));
+async fn a_handler_that_keeps_every_payload_does_not_stall_the_transfer() {
+    let fabric = FakeFabric::new(6);
+    let (sender, rig) = (
+        default_host(&fabric),
+        host(&fabric, Card::default(), |settings| settings.pinned_bytes = 4 * MIB),
+    );
     let (_client, connection, server) = rig.pair(sender.client(), rig.osd(0)).await;
-    // Nobody reads the inbox, so it keeps ten times what is registered.
+    // The inbox is not read yet, so it holds ten times as many bytes as the MR has.
     send(&connection, 0..80, |n| [MIB, 10_000][n as usize % 2]).await;
-    soon("all are taken", connection.close()).await.unwrap();
+    soon("the server has received everything", connection.close()).await.unwrap();
     assert!(rig.device().stat(Stat::BulkBytesCopied) > 30 << 20);
     expect(&server, 0..80, |n| [MIB, 10_000][n as usize % 2]).await;
     fabric.expect_no_violation();
@@ -189,9 +196,11 @@ async fn a_handler_that_keeps_every_payload_starves_nobody() {
 
 #[tokio::test]
 async fn pinned_memory_stays_fixed_and_peers_beyond_it_use_tcp() {
-    let fabric = Fabric::new(7);
-    let (others, rig) =
-        (usual_host(&fabric), host(&fabric, Card { pinnable: 2 * MIB, ..Card::default() }, |_| ()));
+    let fabric = FakeFabric::new(7);
+    let (others, rig) = (
+        default_host(&fabric),
+        host(&fabric, Card { memlock: 2 * MIB, ..Card::default() }, |_| ()),
+    );
     let server = rig.osd(0).listen().await;
     let pinned = rig.device().pinned_bytes;
     assert!((MIB..=2 * MIB).contains(&pinned));
@@ -201,7 +210,7 @@ async fn pinned_memory_stays_fixed_and_peers_beyond_it_use_tcp() {
         let connection = clients.last().unwrap().connect(EntityType::OSD, server.addr()).await;
         on_rdma += usize::from(connection.unwrap().transport() == Transport::Rdma);
     }
-    // Each takes four buffers, and a quarter of all may be lent to the busy ones.
+    // Each peer takes four SRQ buffers, and busy peers may have borrowed a quarter of the SRQ.
     assert!(on_rdma >= buffers * 3 / 16, "{on_rdma} peers on {buffers} buffers");
     expect_fallback(&others.client().start(), &server, "raise ms_async_rdma_pinned_bytes").await;
     assert_eq!(rig.device().pinned_bytes, pinned);
@@ -210,21 +219,23 @@ async fn pinned_memory_stays_fixed_and_peers_beyond_it_use_tcp() {
 
 #[tokio::test]
 async fn a_busy_peer_gets_the_credits_that_an_idle_one_borrowed() {
-    let fabric = Fabric::new(8);
-    let (others, rig) =
-        (usual_host(&fabric), host(&fabric, Card::default(), |it| it.pinned_bytes = 4 * MIB));
+    let fabric = FakeFabric::new(8);
+    let (others, rig) = (
+        default_host(&fabric),
+        host(&fabric, Card::default(), |settings| settings.pinned_bytes = 4 * MIB),
+    );
     let (_first, idle, server) = rig.pair(others.client(), rig.osd(0)).await;
-    let all_lent = |peers: usize| {
+    let all_borrowed = |peers: usize| {
         rig.device().credits_promised == 4 * peers + rig.device().receive_buffers / 4
     };
     let mut rounds = 0..100_000;
-    while !all_lent(1) {
+    while !all_borrowed(1) {
         stream(&idle, &server, 0..200, |_| 40_000).await;
         rounds.next().unwrap();
     }
     let second = others.client().start();
     let busy = others.connect(&second, &server).await;
-    while rig.device().stat(Stat::CreditsRecalled) == 0 || !all_lent(2) {
+    while rig.device().stat(Stat::CreditsRecalled) == 0 || !all_borrowed(2) {
         stream(&busy, &server, 0..200, |_| 40_000).await;
         rounds.next().unwrap();
     }
@@ -233,11 +244,11 @@ async fn a_busy_peer_gets_the_credits_that_an_idle_one_borrowed() {
 }
 
 #[tokio::test]
-async fn a_queue_of_depth_4_with_late_completions_never_overflows() {
+async fn a_send_queue_of_depth_4_with_late_completions_never_overflows() {
     for seed in 0..10 {
-        let fabric = Fabric::new(seed);
-        fabric.set(|it| it.late_completions = true);
-        let rig = host(&fabric, Card::default(), |it| it.send_queue_depth = 4);
+        let fabric = FakeFabric::new(seed);
+        fabric.set_faults(|faults| faults.delay_send_completions = true);
+        let rig = host(&fabric, Card::default(), |settings| settings.send_queue_depth = 4);
         let (client, connection, _server) = rig.pair(rig.client(), rig.osd(0).echo()).await;
         stream(&connection, &client, 0..200, mixed_len).await;
         fabric.expect_no_violation();
@@ -245,11 +256,11 @@ async fn a_queue_of_depth_4_with_late_completions_never_overflows() {
 }
 
 #[tokio::test]
-async fn teardown_ends_by_its_deadline_when_no_flush_or_event_comes() {
-    let fabric = Fabric::new(9);
-    let rig = usual_host(&fabric);
+async fn a_drain_times_out_when_no_flush_or_last_wqe_event_comes() {
+    let fabric = FakeFabric::new(9);
+    let rig = default_host(&fabric);
     let (_client, connection, _server) = rig.pair(rig.client(), rig.osd(0)).await;
-    fabric.set(|it| it.mute_flushes = true);
+    fabric.set_faults(|faults| faults.suppress_flushes = true);
     connection.mark_down();
     rig.expect_all_returned();
     assert_eq!(rig.device().stat(Stat::DrainTimeouts), 2);
@@ -257,102 +268,106 @@ async fn teardown_ends_by_its_deadline_when_no_flush_or_event_comes() {
 
 #[tokio::test]
 async fn peers_with_different_mtus_agree_on_the_smaller() {
-    let fabric = Fabric::new(10);
+    let fabric = FakeFabric::new(10);
     let (large, small) =
-        (usual_host(&fabric), host(&fabric, Card { mtu: 1024, ..Card::default() }, |_| ()));
+        (default_host(&fabric), host(&fabric, Card { mtu: 1024, ..Card::default() }, |_| ()));
     for (from, to) in [(&large, &small), (&small, &large)] {
         let (_client, connection, server) = from.pair(from.client(), to.osd(0)).await;
         stream(&connection, &server, 0..8, mixed_len).await;
     }
-    assert_eq!(fabric.connected_mtus(), [1024; 4]);
+    assert_eq!(fabric.path_mtus(), [1024; 4]);
     fabric.expect_no_violation();
 }
 
 #[tokio::test]
 async fn a_stale_answer_does_not_configure_a_newer_queue_pair() {
-    let fabric = Fabric::new(11);
+    let fabric = FakeFabric::new(11);
     let (client, listener) =
-        (usual_host(&fabric).client().start(), TcpListener::bind((LOOPBACK, 0)).unwrap());
+        (default_host(&fabric).client().start(), TcpListener::bind((LOOPBACK, 0)).unwrap());
     let connection = client.connection(EntityType::OSD, listener.local_addr().unwrap().into());
     let mut peer = RawPeer::server(listener.accept().unwrap().0, REVISION_1 | UPGRADE);
-    let hear_offer = |peer: &mut RawPeer| match peer.control() {
+    let recv_offer = |peer: &mut RawPeer| match peer.control() {
         Control::Upgrade { step: Upgrade { attempt, verb: Verb::Offer(endpoint) } } => {
             (attempt, endpoint)
         }
         other => panic!("expected an offer, got {other:?}"),
     };
-    let say = |peer: &mut RawPeer, attempt, verb| {
+    let send_step = |peer: &mut RawPeer, attempt, verb| {
         peer.send(Control::Upgrade { step: Upgrade { attempt, verb } })
     };
 
-    let (first, endpoint): (_, Bytes) = hear_offer(&mut peer);
-    say(&mut peer, first, Verb::Decline("not now".into()));
-    let (second, _) = hear_offer(&mut peer);
-    say(&mut peer, first, Verb::Answer(endpoint));
-    // Had the stale one been taken, this would be ignored, and its fault never reported.
-    say(&mut peer, second, Verb::Answer(Bytes::new()));
+    let (first, endpoint): (_, Bytes) = recv_offer(&mut peer);
+    send_step(&mut peer, first, Verb::Decline("not now".into()));
+    let (second, _) = recv_offer(&mut peer);
+    send_step(&mut peer, first, Verb::Answer(endpoint));
+    // This answer is invalid, and must be declined. If the stale answer had been accepted, this one
+    // would be ignored.
+    send_step(&mut peer, second, Verb::Answer(Bytes::new()));
     assert!(
         matches!(peer.control(), Control::Upgrade { step: Upgrade { verb: Verb::Decline(why), .. } } if why.contains("too soon"))
     );
-    assert!(fabric.connected_mtus().is_empty());
+    assert!(fabric.path_mtus().is_empty());
 
-    let (third, _) = hear_offer(&mut peer);
-    say(&mut peer, third, Verb::Decline("\x1b[2J\n".into()));
-    until("the reason is text", || {
-        connection.fallback_reason().is_some_and(|it| it == "the peer declined: ?[2J?")
+    let (third, _) = recv_offer(&mut peer);
+    send_step(&mut peer, third, Verb::Decline("\x1b[2J\n".into()));
+    until("the reason is shown without its control characters", || {
+        connection.fallback_reason().is_some_and(|reason| reason == "the peer declined: ?[2J?")
     });
 }
 
 #[tokio::test]
-async fn a_peer_that_keeps_asking_to_move_or_never_moves_is_dropped() {
-    let fabric = Fabric::new(17);
-    let rig = usual_host(&fabric);
+async fn a_peer_that_floods_upgrade_frames_or_never_upgrades_is_dropped() {
+    let fabric = FakeFabric::new(17);
+    let rig = default_host(&fabric);
     let connect = |server: &Node| {
-        let stream = std::net::TcpStream::connect(server.addr().socket()).unwrap();
+        let stream = TcpStream::connect(server.addr().socket()).unwrap();
         RawPeer::greet(stream, EntityType::CLIENT, REVISION_1 | UPGRADE).begin(server.addr())
     };
     let server = rig.osd(0).listen().await;
-    let mut pest = connect(&server);
+    let mut flooder = connect(&server);
     (0..100).for_each(|attempt| {
-        pest.send(Control::Upgrade { step: Upgrade { attempt, verb: Verb::Unknown } })
+        flooder.send(Control::Upgrade { step: Upgrade { attempt, verb: Verb::Unknown } })
     });
     assert!(matches!(server.event(Event::is_final).await.1, Event::Closed(Error::Protocol(_))));
 
-    let strict =
-        rig.osd(0).set(|it| (it.require_fabric, it.idle_timeout) = (true, Duration::from_secs(1)));
+    let strict = rig.osd(0).set(|settings| {
+        settings.require_fabric = true;
+        settings.idle_timeout = Duration::from_secs(1);
+    });
     let strict = strict.listen().await;
-    let mut idler = connect(&strict);
+    let mut never_upgrades = connect(&strict);
     let (connection, _) = strict.event(|_| true).await;
-    until("it is dropped", || {
-        idler.send(Control::Keepalive { stamp: 0 });
+    until("the server drops the peer", || {
+        never_upgrades.send(Control::Keepalive { stamp: 0 });
         connection.is_closed()
     });
     assert!(connection.closed().await.to_string().contains("move to RDMA"));
 }
 
 #[tokio::test]
-async fn connect_reports_that_required_rdma_fails_though_the_session_tries_on() {
-    let fabric = Fabric::new(18);
-    fabric.set(|it| it.black_hole = true);
-    let rig = usual_host(&fabric);
+async fn connect_reports_that_required_rdma_failed_while_the_session_retries() {
+    let fabric = FakeFabric::new(18);
+    fabric.set_faults(|faults| faults.stall_packets = true);
+    let rig = default_host(&fabric);
     let server = rig.osd(0).policy(Policy::stateful_server()).listen().await;
-    let client = hasty(rig.client())
+    let client = with_short_upgrade_timeout(rig.client())
         .policy(Policy::lossless_client())
-        .set(|it| it.require_fabric = true)
+        .set(|settings| settings.require_fabric = true)
         .start();
-    let error = soon("it fails", client.connect(EntityType::OSD, server.addr())).await.unwrap_err();
+    let error =
+        soon("connect fails", client.connect(EntityType::OSD, server.addr())).await.unwrap_err();
     assert!(error.to_string().contains("RDMA is required"), "{error}");
 }
 
 #[tokio::test]
-async fn a_peer_that_dies_during_a_read_leaves_no_buffer_or_window_behind() {
+async fn a_peer_that_dies_during_a_read_leaks_no_buffer_or_memory_window() {
     for sender_dies in [true, false] {
-        let fabric = Fabric::new(12);
-        let (from, to) = (usual_host(&fabric), usual_host(&fabric));
+        let fabric = FakeFabric::new(12);
+        let (from, to) = (default_host(&fabric), default_host(&fabric));
         let (client, connection, server) = from.pair(from.client(), to.osd(0)).await;
-        fabric.set(|it| it.hold_reads = true);
+        fabric.set_faults(|faults| faults.stall_reads = true);
         send(&connection, 0..4, |_| 2 * MIB).await;
-        until("READs are under way", || fabric.pending_reads() > 0 && fabric.bound_windows() > 0);
+        until("READs are outstanding", || fabric.pending_reads() > 0 && fabric.bound_mws() > 0);
         if sender_dies {
             client.crash().await
         } else {
@@ -360,44 +375,44 @@ async fn a_peer_that_dies_during_a_read_leaves_no_buffer_or_window_behind() {
         }
         from.expect_all_returned();
         to.expect_all_returned();
-        assert_eq!(fabric.bound_windows(), 0);
+        assert_eq!(fabric.bound_mws(), 0);
         fabric.expect_no_violation();
     }
 }
 
 #[tokio::test]
-async fn flushed_unsignalled_requests_are_counted_and_let_go() {
-    let fabric = Fabric::new(13);
-    let rig = usual_host(&fabric);
+async fn flushed_unsignaled_wrs_are_counted_and_their_buffers_freed() {
+    let fabric = FakeFabric::new(13);
+    let rig = default_host(&fabric);
     let (_client, connection, _server) = rig.pair(rig.client(), rig.osd(0)).await;
-    fabric.set(|it| it.black_hole = true);
+    fabric.set_faults(|faults| faults.stall_packets = true);
     let sends = rig.device().stat(Stat::Sends);
     send(&connection, 0..1, |_| 1000).await;
-    until("it is posted", || rig.device().stat(Stat::Sends) > sends);
+    until("the SEND is posted", || rig.device().stat(Stat::Sends) > sends);
     connection.mark_down();
     rig.expect_all_returned();
     assert!(rig.device().stat(Stat::FlushedUnsignalled) > 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_lossless_session_follows_its_port_down_and_up_and_outlives_its_device() {
-    let fabric = Fabric::new(14);
-    let rig = usual_host(&fabric);
+async fn a_lossless_session_survives_port_down_port_up_and_device_removal() {
+    let fabric = FakeFabric::new(14);
+    let rig = default_host(&fabric);
     let (client, server) = (
         rig.client().policy(Policy::lossless_client()),
         rig.osd(0).policy(Policy::stateful_server()),
     );
     let (_client, connection, server) = rig.pair(client, server).await;
     let changes: [(&dyn Fn(), _); 3] = [
-        (&|| fabric.set_port("fake0", false), Transport::Tcp),
-        (&|| fabric.set_port("fake0", true), Transport::Rdma),
-        (&|| fabric.remove("fake0"), Transport::Tcp),
+        (&|| fabric.set_port_active("fake0", false), Transport::Tcp),
+        (&|| fabric.set_port_active("fake0", true), Transport::Rdma),
+        (&|| fabric.remove_card("fake0"), Transport::Tcp),
     ];
     for (change, transport) in changes {
         send(&connection, 0..100, mixed_len).await;
         change();
         expect(&server, 0..100, mixed_len).await;
-        until("it has moved", || connection.transport() == transport);
+        until("the session has changed its transport", || connection.transport() == transport);
     }
     until("the device is closed", || fabric.open_devices() == 0);
     stream(&connection, &server, 0..8, mixed_len).await;
@@ -405,40 +420,37 @@ async fn a_lossless_session_follows_its_port_down_and_up_and_outlives_its_device
 
 #[tokio::test]
 async fn a_lossy_session_ends_with_the_cause_when_its_port_goes_down() {
-    let fabric = Fabric::new(15);
+    let fabric = FakeFabric::new(15);
     let (rig, other) =
-        (usual_host(&fabric), host(&fabric, Card { name: "other", ..Card::default() }, |_| ()));
+        (default_host(&fabric), host(&fabric, Card { name: "other", ..Card::default() }, |_| ()));
     let (_client, connection, _server) = rig.pair(rig.client(), other.osd(0)).await;
-    fabric.set_port("fake0", false);
-    let reason = soon("it ends", connection.closed()).await;
+    fabric.set_port_active("fake0", false);
+    let reason = soon("the connection closes", connection.closed()).await;
     assert!(matches!(&reason, Error::Rdma(why) if why.contains("port 1 went down")), "{reason}");
 }
 
 #[tokio::test]
-async fn strangers_in_ceph_s_dialect_are_capped_and_can_be_shut_out() {
-    use std::io::{Read, Write};
-    let line = b"0000:00000011:00000001:00000000:00000000000000000000ffff7f000001\0";
-    let knock = |server: &Node| {
-        let mut stream = std::net::TcpStream::connect(server.addr().socket()).unwrap();
-        stream.write_all(line).unwrap();
+async fn unauthenticated_ceph_handshakes_are_limited_and_can_be_disabled() {
+    let cm_meta = b"0000:00000011:00000001:00000000:00000000000000000000ffff7f000001\0";
+    // Sends the first message of Ceph's handshake, and returns whether a valid answer came.
+    let begin_handshake = |server: &Node| {
+        let mut stream = TcpStream::connect(server.addr().socket()).unwrap();
+        stream.write_all(cm_meta).unwrap();
         let mut answer = [0; 65];
-        (
-            stream.read_exact(&mut answer).is_ok() && osd_net_rdma::Line::parse(&answer).is_some(),
-            stream,
-        )
+        (stream.read_exact(&mut answer).is_ok() && CmMeta::parse(&answer).is_some(), stream)
     };
-    let fabric = Fabric::new(16);
-    let rig = usual_host(&fabric);
-    let server = rig.osd(0).set(|it| it.max_dialect_handshakes = 2).listen().await;
-    let strangers = [(); 3].map(|()| knock(&server));
-    assert_eq!(strangers.each_ref().map(|(answered, _)| *answered), [true, true, false]);
+    let fabric = FakeFabric::new(16);
+    let rig = default_host(&fabric);
+    let server = rig.osd(0).set(|settings| settings.max_dialect_handshakes = 2).listen().await;
+    let sockets = [(); 3].map(|()| begin_handshake(&server));
+    assert_eq!(sockets.each_ref().map(|(answered, _)| *answered), [true, true, false]);
     assert_eq!(rig.device().queue_pairs, 2);
-    until("it is counted", || server.count(Counter::OverLimit) == 1);
-    drop(strangers);
+    until("the refusal is counted", || server.count(Counter::OverLimit) == 1);
+    drop(sockets);
     rig.expect_all_returned();
 
-    let closed = host(&fabric, Card::default(), |it| it.ceph_peers = false);
-    assert!(!knock(&closed.osd(0).listen().await).0);
-    assert_eq!(closed.device().queue_pairs, 0);
+    let disabled = host(&fabric, Card::default(), |settings| settings.ceph_peers = false);
+    assert!(!begin_handshake(&disabled.osd(0).listen().await).0);
+    assert_eq!(disabled.device().queue_pairs, 0);
     fabric.expect_no_violation();
 }

@@ -1,4 +1,5 @@
-//! Counts that carry over to real cards, and heartbeats on the two kinds of queue pair.
+//! RDMA measurements on Soft-RoCE: the work for each message, which is counted and so also holds
+//! for real cards, and the round trip of a heartbeat over UD and over RC.
 
 use std::time::{Duration, Instant};
 
@@ -20,9 +21,10 @@ fn rigs() -> [Rig; 2] {
 
 fn context_switches() -> u64 {
     let tasks = procfs::process::Process::myself().unwrap().tasks().unwrap();
-    tasks.flatten().filter_map(|it| it.status().ok()?.voluntary_ctxt_switches).sum()
+    tasks.flatten().filter_map(|task| task.status().ok()?.voluntary_ctxt_switches).sum()
 }
 
+/// Counts the doorbells, send completions, wake-ups and allocations that each message costs.
 pub async fn per_message() {
     println!("For each message of 4 KiB over RDMA, at depth 32, requests and replies together");
     let (rigs, count) = (rigs(), 5000 * rounds(3) as i64);
@@ -30,7 +32,7 @@ pub async fn per_message() {
     echo.run(5000, 32).await;
     let counts = || {
         let [doorbells, completions] = [Stat::Doorbells, Stat::SendCompletions]
-            .map(|it| rigs.iter().map(|rig| rig.device().stat(it)).sum());
+            .map(|stat| rigs.iter().map(|rig| rig.device().stat(stat)).sum());
         [doorbells, completions, context_switches()]
     };
     let (before, allocated) = (counts(), allocations::so_far());
@@ -46,7 +48,8 @@ pub async fn per_message() {
     );
 }
 
-/// Both carry 2,000 bytes each way, every 20 ms, so that the threads sleep in between.
+/// Compares the median round trip over UD with that over RC. Each carries 2,000 bytes in each
+/// direction every 20 ms, so that the threads sleep in between.
 pub async fn heartbeats() {
     const INTERVAL: Duration = Duration::from_millis(20);
     let count = 100 * rounds(3);
@@ -56,8 +59,10 @@ pub async fn heartbeats() {
         ("auth_service_required", "none"),
         ("osd_heartbeat_interval", "0.02"),
     ];
-    let config =
-        options.iter().try_fold(Config::new(), |it, (name, value)| it.with(name, value)).unwrap();
+    let config = options
+        .iter()
+        .try_fold(Config::new(), |config, (name, value)| config.with(name, value))
+        .unwrap();
     let socket = std::env::temp_dir().join(format!("measure.{}.asok", std::process::id()));
     let (mut osds, ignore) = (Vec::new(), |_: &Connection, _| ());
     for config in [config.clone().with("admin_socket", socket.to_str().unwrap()).unwrap(), config] {
@@ -71,28 +76,29 @@ pub async fn heartbeats() {
         );
     }
     osds[0].add_peer(1, osds[1].addrs().public).unwrap();
-    let back =
+    let cluster_heartbeat =
         || admin_request(&socket, b"{\"prefix\": \"peers\"}\0")["peers"][0]["cluster"].take();
-    until("it uses datagrams", || back()["heartbeat"] == "rdma-ud");
+    until("the heartbeats use UD", || cluster_heartbeat()["heartbeat"] == "rdma-ud");
     let sample = |_| {
         std::thread::sleep(INTERVAL * 3);
-        back()["round_trip_ms"].as_f64().unwrap()
+        cluster_heartbeat()["round_trip_ms"].as_f64().unwrap()
     };
-    let datagrams = quantile((0..count / 3).map(sample).collect(), 0.5);
+    let ud_ms = quantile((0..count / 3).map(sample).collect(), 0.5);
     drop(osds);
 
     let rigs = rigs();
-    let (times, taken) = std::sync::mpsc::channel();
-    let client = rigs[0].client().inline(move |_: &Connection, _| _ = times.send(Instant::now()));
+    let (report_reply, reply_times) = std::sync::mpsc::channel();
+    let client =
+        rigs[0].client().inline(move |_: &Connection, _| _ = report_reply.send(Instant::now()));
     let (_client, connection, _server) = rigs[0].pair(client, rigs[1].osd(0).echo()).await;
     let sample = |_| {
         std::thread::sleep(INTERVAL);
         let began = Instant::now();
         connection.try_send(Message::new(70).with_front(vec![0; 2000])).unwrap();
-        (taken.recv().unwrap() - began).as_secs_f64() * 1e3
+        (reply_times.recv().unwrap() - began).as_secs_f64() * 1e3
     };
-    let reliable = quantile((0..count).map(sample).collect(), 0.5);
+    let rc_ms = quantile((0..count).map(sample).collect(), 0.5);
     println!(
-        "A heartbeat's round trip: {datagrams:.2} ms on datagrams, {reliable:.2} ms on a reliable connection"
+        "A heartbeat's round trip: {ud_ms:.2} ms on datagrams, {rc_ms:.2} ms on a reliable connection"
     );
 }

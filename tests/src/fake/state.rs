@@ -1,341 +1,270 @@
-//! What the fake cards do with requests, and the rules that they hold the stack to.
+//! The state of the whole fake fabric, and the execution of posted WRs.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
 
-use osd_net_rdma::memory::{Region, Span};
-use osd_net_rdma::verbs::{Completion, Event, Failure, Request, Route, Shape, Sizes, Work};
+use osd_net_rdma::memory::Sge;
+use osd_net_rdma::verbs::{AsyncEvent, RNR_RETRY_FOREVER, SendOp, WcError, WorkCompletion};
 
-use super::Card;
+use super::config::Faults;
+use super::dma;
+use super::objects::{Cqe, DeviceState, MemoryWindow, PostedSend, QpState, RecvWr};
 
-pub const INLINE_LIMIT: usize = 220;
-
-/// Ways to misbehave.
-#[derive(Default)]
-pub struct Switches {
-    /// Making a queue pair fails.
-    pub refuse_pairs: bool,
-    /// Packets vanish, and the sender's retries never run out.
-    pub black_hole: bool,
-    /// Connecting a queue pair to this host blocks, as the search for its hardware address does.
-    pub dead_host: Option<Ipv4Addr>,
-    /// READs stay unanswered.
-    pub hold_reads: bool,
-    /// A failed queue pair flushes nothing and sends no event.
-    pub mute_flushes: bool,
-    /// A send completes only when there is nothing else to do.
-    pub late_completions: bool,
-}
-
-pub struct State {
+pub(super) struct State {
     rng: fastrand::Rng,
-    pub switches: Switches,
-    pub devices: BTreeMap<u32, Device>,
-    pub pairs: BTreeMap<u32, Pair>,
-    pub down: BTreeSet<&'static str>,
-    pub removed: BTreeSet<&'static str>,
-    pub connected_mtus: Vec<u16>,
-    pub violations: Vec<String>,
-    pub stopped: bool,
-    last_number: u32,
+    pub(super) faults: Faults,
+    /// The open devices, by an id from [`next_id`](Self::next_id).
+    pub(super) devices: BTreeMap<u32, DeviceState>,
+    /// The QPs of all devices, by QP number. The numbers are unique across the fabric.
+    pub(super) qps: BTreeMap<u32, QpState>,
+    /// The names of the cards whose port is down.
+    pub(super) down_cards: BTreeSet<&'static str>,
+    pub(super) removed_cards: BTreeSet<&'static str>,
+    /// The path MTU of each QP that has ever been connected.
+    pub(super) path_mtus: Vec<u16>,
+    /// What the stack has done that a real card would reject or fail on.
+    pub(super) violations: Vec<String>,
+    pub(super) is_stopped: bool,
+    last_id: u32,
 }
 
-pub struct Device {
-    pub card: Card,
-    pub region: Arc<Region>,
-    pub sizes: Sizes,
-    pub receives: VecDeque<(u64, Span)>,
-    /// Each with the number of its send queue's slots that polling it frees.
-    pub completions: VecDeque<(Completion, usize)>,
-    pub events: VecDeque<Event>,
-    pub armed: bool,
-    /// For notices and for events.
-    pub bells: Arc<[OwnedFd; 2]>,
+/// Why a WR has not succeeded.
+enum WrError {
+    /// The WR cannot be executed yet, and stays at the head of its send queue.
+    Blocked,
+    /// The WR completes with this status, and its QP enters the error state.
+    Failed(WcError),
 }
-
-pub struct Pair {
-    pub device: u32,
-    pub shape: Shape,
-    pub route: Option<Route>,
-    pub failed: bool,
-    /// With the bytes of an inline SEND.
-    pub queued: VecDeque<(Request, Option<Vec<u8>>)>,
-    /// As on a card, a slot is free only once a completion at or after it has been polled.
-    pub occupied: usize,
-    pub unreported: usize,
-    pub late: VecDeque<(Completion, usize)>,
-    pub receives: VecDeque<(u64, Span)>,
-    pub windows: Vec<Window>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Window {
-    pub key: u32,
-    pub over: Option<Span>,
-}
-
-/// A request that can't be carried out yet.
-struct Blocked;
 
 impl State {
-    pub fn new(seed: u64) -> Self {
-        let (switches, devices, pairs, down, removed, connected_mtus, violations) =
-            Default::default();
-        let rng = fastrand::Rng::with_seed(seed);
+    pub(super) fn new(seed: u64) -> Self {
         Self {
-            rng,
-            switches,
-            devices,
-            pairs,
-            down,
-            removed,
-            connected_mtus,
-            violations,
-            stopped: false,
-            last_number: 0,
+            rng: fastrand::Rng::with_seed(seed),
+            faults: Faults::default(),
+            devices: BTreeMap::new(),
+            qps: BTreeMap::new(),
+            down_cards: BTreeSet::new(),
+            removed_cards: BTreeSet::new(),
+            path_mtus: Vec::new(),
+            violations: Vec::new(),
+            is_stopped: false,
+            last_id: 0,
         }
     }
 
-    pub fn next_number(&mut self) -> u32 {
-        self.last_number += 1;
-        self.last_number
+    /// Returns a new value for a device id, a QP number or the index part of an rkey.
+    pub(super) fn next_id(&mut self) -> u32 {
+        self.last_id += 1;
+        self.last_id
     }
 
-    /// Records a violation unless the rule holds, and says whether it does.
-    pub fn rule(&mut self, holds: bool, broken: &str) -> bool {
-        if !holds {
-            self.violations.push(broken.to_owned());
+    /// Records `violation` unless `condition` is true. Returns `condition`.
+    pub(super) fn check(&mut self, condition: bool, violation: &str) -> bool {
+        if !condition {
+            self.violations.push(violation.to_owned());
         }
-        holds
+        condition
     }
 
-    pub fn pair(&mut self, number: u32) -> &mut Pair {
-        self.pairs.get_mut(&number).unwrap()
+    pub(super) fn qp(&mut self, qpn: u32) -> &mut QpState {
+        self.qps.get_mut(&qpn).unwrap()
     }
 
-    pub fn device(&mut self, number: u32) -> &mut Device {
-        self.devices.get_mut(&number).unwrap()
+    pub(super) fn device(&mut self, id: u32) -> &mut DeviceState {
+        self.devices.get_mut(&id).unwrap()
     }
 
-    /// Does one thing, and says whether there was any to do.
-    pub fn step(&mut self) -> bool {
-        let busy = |(_, pair): &(_, &Pair)| !pair.queued.is_empty() || !pair.late.is_empty();
-        let mut numbers: Vec<u32> =
-            self.pairs.iter().filter(busy).map(|(number, _)| *number).collect();
-        self.rng.shuffle(&mut numbers);
-        let report_first = !self.switches.late_completions && self.rng.bool();
-        report_first && numbers.iter().any(|number| self.report(*number))
-            || numbers.iter().any(|number| self.work(*number))
-            || numbers.iter().any(|number| self.report(*number))
+    /// Executes one WR, or delivers one completion, of a random QP. Returns whether that was
+    /// possible.
+    pub(super) fn step(&mut self) -> bool {
+        let has_work = |qp: &QpState| !qp.send_queue.is_empty() || !qp.undelivered_cqes.is_empty();
+        let mut qpns: Vec<u32> =
+            self.qps.iter().filter(|(_, qp)| has_work(qp)).map(|(qpn, _)| *qpn).collect();
+        self.rng.shuffle(&mut qpns);
+        let deliver_first = !self.faults.delay_send_completions && self.rng.bool();
+        deliver_first && qpns.iter().any(|qpn| self.deliver_next_cqe(*qpn))
+            || qpns.iter().any(|qpn| self.execute_next_wr(*qpn))
+            || qpns.iter().any(|qpn| self.deliver_next_cqe(*qpn))
     }
 
-    fn report(&mut self, number: u32) -> bool {
-        let pair = self.pair(number);
-        let (device, next) = (pair.device, pair.late.pop_front());
-        next.map(|(completion, frees)| self.complete(device, completion, frees)).is_some()
+    /// Moves the QP's oldest undelivered completion to the CQ. Returns whether there was one.
+    fn deliver_next_cqe(&mut self, qpn: u32) -> bool {
+        let qp = self.qp(qpn);
+        let Some(cqe) = qp.undelivered_cqes.pop_front() else { return false };
+        let device_id = qp.device_id;
+        self.push_cqe(device_id, cqe);
+        true
     }
 
-    fn work(&mut self, number: u32) -> bool {
-        let Some((request, inline)) = self.pair(number).queued.front().cloned() else {
-            return false;
+    /// Executes or flushes the WR at the head of the send queue. Returns whether that was possible.
+    fn execute_next_wr(&mut self, qpn: u32) -> bool {
+        let Some(posted) = self.qp(qpn).send_queue.front().cloned() else { return false };
+        let result = match (self.qps[&qpn].is_in_error, self.faults.suppress_flushes) {
+            (true, true) => Err(WrError::Blocked),
+            (true, false) => Err(WrError::Failed(WcError::WrFlush)),
+            (false, _) => self.execute(qpn, &posted),
         };
-        let outcome = match (self.pairs[&number].failed, self.switches.mute_flushes) {
-            (true, true) => Err(Blocked),
-            (true, false) => Ok(Some(Failure::Flushed)),
-            (false, _) => self.carry_out(number, request.work, inline),
+        let error = match result {
+            Ok(()) => None,
+            Err(WrError::Failed(error)) => Some(error),
+            Err(WrError::Blocked) => return false,
         };
-        let Ok(failure) = outcome else { return false };
-        let pair = self.pair(number);
-        pair.queued.pop_front();
-        pair.unreported += 1;
-        if request.signalled || failure.is_some() {
-            let completion =
-                Completion { id: request.id, pair: number, failure, len: 0, immediate: None };
-            pair.late.push_back((completion, std::mem::take(&mut pair.unreported)));
+        let qp = self.qp(qpn);
+        qp.send_queue.pop_front();
+        qp.executed_since_cqe += 1;
+        if posted.wr.signaled || error.is_some() {
+            let wr_id = posted.wr.wr_id;
+            let wc = WorkCompletion { wr_id, qpn, error, byte_len: 0, imm_data: None };
+            let sq_entries_freed = std::mem::take(&mut qp.executed_since_cqe);
+            qp.undelivered_cqes.push_back(Cqe { wc, sq_entries_freed });
         }
-        if failure.is_some() {
-            self.fail(number);
+        if error.is_some() {
+            self.enter_error_state(qpn);
         }
         true
     }
 
-    fn carry_out(
-        &mut self,
-        number: u32,
-        work: Work,
-        inline: Option<Vec<u8>>,
-    ) -> Result<Option<Failure>, Blocked> {
-        match work {
-            Work::SendTo { .. } => unreachable!("it is refused when it is posted"),
-            Work::Bind { window, key, span } => {
-                let old = self.pair(number).windows[window];
-                self.rule(old.over.is_none(), "a window was bound while it was valid");
-                self.rule(key >> 8 == old.key >> 8 && key != old.key, "a bind has a bad key");
-                self.pair(number).windows[window] = Window { key, over: Some(span) };
+    fn execute(&mut self, qpn: u32, posted: &PostedSend) -> Result<(), WrError> {
+        match posted.wr.op {
+            SendOp::Send { sge, imm_data, .. } => {
+                let source = posted.inline_data.as_deref().map_or(sge, Sge::from_slice);
+                self.send(qpn, source, imm_data)?;
             }
-            Work::Invalidate { key } => {
-                let window = self.pair(number).windows.iter_mut().find(|window| window.key == key);
-                let was_valid = window.and_then(|window| window.over.take()).is_some();
-                self.rule(was_valid, "an invalid key was invalidated");
+            SendOp::RdmaRead { sge, remote_addr, rkey } => {
+                self.rdma_read(qpn, sge, remote_addr, rkey)?;
             }
-            Work::Send { span, immediate, .. } => {
-                let Some(peer) = self.reach(number)? else { return Ok(Some(Failure::Unreachable)) };
-                return self.send(
-                    number,
-                    peer,
-                    inline.as_deref().map_or(span, Span::of),
-                    immediate,
-                );
+            SendOp::BindMw { mw_index, rkey, range } => {
+                let old = self.qp(qpn).mws[mw_index];
+                self.check(old.range.is_none(), "a memory window was bound twice");
+                let changes_low_byte_only = rkey >> 8 == old.rkey >> 8 && rkey != old.rkey;
+                self.check(changes_low_byte_only, "a bind has a bad rkey");
+                self.qp(qpn).mws[mw_index] = MemoryWindow { rkey, range: Some(range) };
             }
-            Work::Read { .. } if self.switches.hold_reads => return Err(Blocked),
-            Work::Read { into, from, key } => {
-                let Some(peer) = self.reach(number)? else { return Ok(Some(Failure::Unreachable)) };
-                let covers = |over: Span| {
-                    over.addr <= from
-                        && from + u64::from(into.len) <= over.addr + u64::from(over.len)
-                };
-                if !self
-                    .pair(peer)
-                    .windows
-                    .iter()
-                    .any(|it| it.key == key && it.over.is_some_and(covers))
-                {
-                    return Ok(Some(Failure::AccessDenied));
-                }
-                copy(Span { addr: from, len: into.len }, into);
+            SendOp::LocalInv { rkey } => {
+                let mw = self.qp(qpn).mws.iter_mut().find(|mw| mw.rkey == rkey);
+                let was_bound = mw.and_then(|mw| mw.range.take()).is_some();
+                self.check(was_bound, "an rkey that was not valid was invalidated");
             }
+            SendOp::UdSend { .. } => unreachable!("the post rejects a UD SEND"),
         }
-        Ok(None)
+        Ok(())
     }
 
-    /// The peer, or `None` once the retries have run out.
-    fn reach(&mut self, number: u32) -> Result<Option<u32>, Blocked> {
-        if self.switches.black_hole {
-            return Err(Blocked);
-        }
-        let ours = self.pairs[&number].route.unwrap();
-        let Some(peer) = self.pairs.get(&ours.peer.number).filter(|peer| !peer.failed) else {
-            return Ok(None);
+    fn send(&mut self, qpn: u32, source: Sge, imm_data: Option<u32>) -> Result<(), WrError> {
+        let peer_qpn = self.reachable_peer(qpn)?;
+        let device_id = self.qp(peer_qpn).device_id;
+        let recv_queue = if self.qp(peer_qpn).uses_srq() {
+            &mut self.device(device_id).srq
+        } else {
+            &mut self.qp(peer_qpn).recv_queue
         };
-        let theirs = peer.route.ok_or(Blocked)?;
-        let names =
-            [peer.device, self.pairs[&number].device].map(|device| self.devices[&device].card.name);
-        if theirs.peer.number != number || names.iter().any(|name| self.down.contains(name)) {
-            return Ok(None);
-        }
-        self.rule(ours.mtu == theirs.mtu, "the two ends have different MTUs");
-        self.rule(ours.first_psn == theirs.peer.first_psn, "the two ends have different PSNs");
-        self.rule(ours.reads <= theirs.reads, "the peer allows fewer READs at once");
-        Ok(Some(ours.peer.number))
-    }
-
-    fn send(
-        &mut self,
-        number: u32,
-        peer: u32,
-        from: Span,
-        immediate: Option<u32>,
-    ) -> Result<Option<Failure>, Blocked> {
-        let device = self.pair(peer).device;
-        let queue = match self.pair(peer).shape.own_receives {
-            0 => &mut self.device(device).receives,
-            _ => &mut self.pair(peer).receives,
-        };
-        let Some((id, into)) = queue.pop_front() else {
-            if self.pair(number).route.unwrap().waits_for_buffers {
-                return Err(Blocked);
+        let Some(RecvWr { wr_id, sge: target }) = recv_queue.pop_front() else {
+            // A real card would answer with an RNR NAK.
+            if self.qp(qpn).connect_attr.unwrap().rnr_retry == RNR_RETRY_FOREVER {
+                return Err(WrError::Blocked);
             }
-            self.rule(false, "a SEND found no receive buffer");
-            return Ok(Some(Failure::NoBuffer));
+            self.check(false, "a SEND found no receive buffer");
+            return Err(WrError::Failed(WcError::RnrRetryExceeded));
         };
-        let fits = self.rule(from.len <= into.len, "a SEND is longer than its receive buffer");
+        let fits =
+            self.check(source.length <= target.length, "a SEND is longer than its receive buffer");
         if fits {
-            copy(from, into);
+            // SAFETY: the posts checked each range against a live MR, unless the source is the
+            // fake's own inline copy. Their callers leave both alone until the WRs have completed.
+            unsafe { dma::copy(source, target) };
         }
-        let failure = (!fits).then_some(Failure::TooLong);
-        self.complete(device, Completion { id, pair: peer, failure, len: from.len, immediate }, 0);
-        Ok(failure)
+        let error = (!fits).then_some(WcError::LocalLength);
+        let wc = WorkCompletion { wr_id, qpn: peer_qpn, error, byte_len: source.length, imm_data };
+        self.push_cqe(device_id, Cqe::recv(wc));
+        error.map_or(Ok(()), |error| Err(WrError::Failed(error)))
     }
 
-    fn complete(&mut self, device: u32, completion: Completion, frees: usize) {
-        let device = self.device(device);
-        device.completions.push_back((completion, frees));
-        if std::mem::take(&mut device.armed) {
-            ring(&device.bells[0]);
+    fn rdma_read(
+        &mut self,
+        qpn: u32,
+        target: Sge,
+        remote_addr: u64,
+        rkey: u32,
+    ) -> Result<(), WrError> {
+        if self.faults.stall_reads {
+            return Err(WrError::Blocked);
         }
-        let fits = device.completions.len() <= device.sizes.completions as usize;
-        self.rule(fits, "a completion queue overran");
+        let peer_qpn = self.reachable_peer(qpn)?;
+        let source = Sge { addr: remote_addr, length: target.length };
+        if !self.qp(peer_qpn).mws.iter().any(|mw| mw.allows_read(rkey, source)) {
+            return Err(WrError::Failed(WcError::RemoteAccess));
+        }
+        // SAFETY: the source lies in a bound window. The posts checked that window and the target
+        // against live MRs.
+        unsafe { dma::copy(source, target) };
+        Ok(())
     }
 
-    pub fn fail(&mut self, number: u32) {
-        let pair = self.pair(number);
-        let (device, was_failed) = (pair.device, std::mem::replace(&mut pair.failed, true));
-        if was_failed || self.switches.mute_flushes {
+    /// Returns the number of the QP to which `qpn` is connected, if a packet can get there now.
+    fn reachable_peer(&mut self, qpn: u32) -> Result<u32, WrError> {
+        const UNREACHABLE: WrError = WrError::Failed(WcError::RetryExceeded);
+        if self.faults.stall_packets {
+            return Err(WrError::Blocked);
+        }
+        let qp = &self.qps[&qpn];
+        let ours = qp.connect_attr.unwrap();
+        let peer = self.qps.get(&ours.dest_qpn).filter(|peer| !peer.is_in_error);
+        let peer = peer.ok_or(UNREACHABLE)?;
+        // A real card would retransmit until the peer's QP has reached RTR.
+        let theirs = peer.connect_attr.ok_or(WrError::Blocked)?;
+        let is_down =
+            |qp: &QpState| self.down_cards.contains(self.devices[&qp.device_id].card.name);
+        if theirs.dest_qpn != qpn || is_down(qp) || is_down(peer) {
+            return Err(UNREACHABLE);
+        }
+        self.check(ours.path_mtu == theirs.path_mtu, "the two QPs have different path MTUs");
+        self.check(ours.sq_psn == theirs.rq_psn, "sq_psn differs from the peer's rq_psn");
+        self.check(ours.max_rd_atomic <= theirs.max_rd_atomic, "max_rd_atomic exceeds the peer's");
+        Ok(ours.dest_qpn)
+    }
+
+    fn push_cqe(&mut self, device_id: u32, cqe: Cqe) {
+        let device = self.device(device_id);
+        device.push_cqe(cqe);
+        let fits = device.cq.len() <= device.sizes.cqe as usize;
+        self.check(fits, "a CQ overran");
+    }
+
+    /// Moves a QP to the error state, and flushes its own receive queue. Later steps flush its send
+    /// queue.
+    pub(super) fn enter_error_state(&mut self, qpn: u32) {
+        let qp = self.qp(qpn);
+        let (device_id, was_in_error) =
+            (qp.device_id, std::mem::replace(&mut qp.is_in_error, true));
+        if was_in_error || self.faults.suppress_flushes {
             return;
         }
-        for (id, _) in std::mem::take(&mut self.pair(number).receives) {
-            let failure = Some(Failure::Flushed);
-            self.complete(
-                device,
-                Completion { id, pair: number, failure, len: 0, immediate: None },
-                0,
-            );
+        for RecvWr { wr_id, .. } in std::mem::take(&mut self.qp(qpn).recv_queue) {
+            let error = Some(WcError::WrFlush);
+            let wc = WorkCompletion { wr_id, qpn, error, byte_len: 0, imm_data: None };
+            self.push_cqe(device_id, Cqe::recv(wc));
         }
-        self.device(device).raise(Event::LastReceive(number));
+        self.device(device_id).raise_async_event(AsyncEvent::QpLastWqeReached(qpn));
     }
 
-    pub fn set_port(&mut self, name: &'static str, up: bool) {
-        if up {
-            self.down.remove(name);
+    pub(super) fn set_port_active(&mut self, card: &'static str, is_active: bool) {
+        if is_active {
+            self.down_cards.remove(card);
         } else {
-            self.down.insert(name);
+            self.down_cards.insert(card);
         }
-        self.raise_on(name, Event::PortChanged);
+        self.raise_on_card(card, AsyncEvent::PortChanged);
     }
 
-    pub fn remove(&mut self, name: &'static str) {
-        self.removed.insert(name);
-        self.down.insert(name);
-        self.raise_on(name, Event::Fatal);
+    pub(super) fn remove_card(&mut self, card: &'static str) {
+        self.removed_cards.insert(card);
+        self.down_cards.insert(card);
+        self.raise_on_card(card, AsyncEvent::DeviceFatal);
     }
 
-    fn raise_on(&mut self, name: &str, event: Event) {
-        self.devices.values_mut().filter(|it| it.card.name == name).for_each(|it| it.raise(event));
-    }
-
-    pub fn bound_windows(&self) -> usize {
-        self.pairs.values().flat_map(|pair| &pair.windows).filter(|it| it.over.is_some()).count()
-    }
-
-    pub fn pending_reads(&self) -> usize {
-        let queued = self.pairs.values().flat_map(|pair| &pair.queued);
-        queued.filter(|(request, _)| matches!(request.work, Work::Read { .. })).count()
-    }
-}
-
-impl Device {
-    fn raise(&mut self, event: Event) {
-        self.events.push_back(event);
-        ring(&self.bells[1]);
-    }
-}
-
-fn ring(bell: &OwnedFd) {
-    rustix::io::write(bell, &1u64.to_ne_bytes()).unwrap();
-}
-
-pub fn bytes_of(span: Span) -> Vec<u8> {
-    let mut bytes = vec![0; span.len as usize];
-    copy(span, Span { addr: bytes.as_mut_ptr().expose_provenance() as u64, len: span.len });
-    bytes
-}
-
-fn copy(from: Span, to: Span) {
-    let pointer = |span: Span| std::ptr::with_exposed_provenance_mut::<u8>(span.addr as usize);
-    if from.len > 0 {
-        // SAFETY: each span was checked against a live region when it was posted, or is our own.
-        unsafe { std::ptr::copy(pointer(from), pointer(to), from.len as usize) };
+    /// Raises `event` on every open device of the card with this name.
+    fn raise_on_card(&mut self, card: &str, event: AsyncEvent) {
+        for device in self.devices.values_mut().filter(|device| device.card.name == card) {
+            device.raise_async_event(event);
+        }
     }
 }

@@ -1,4 +1,8 @@
-//! The RDMA stack against a peer that describes any endpoint, and then SENDs anything.
+//! Fuzzes the RC transport, on the fake fabric, with a peer that claims any limits and then sends
+//! any bytes with any immediate data.
+//!
+//! If the input's first byte is 0, the rest is the peer's whole endpoint description. Otherwise the
+//! rest is the description's three limits, followed by the peer's SENDs.
 
 use std::future::poll_fn;
 use std::net::Ipv4Addr;
@@ -10,97 +14,123 @@ use osd_net::Error;
 use osd_net_msgr::driver::Fabric as _;
 use osd_net_msgr::wire::Outgoing;
 use osd_net_msgr::wire::codec::Encoder;
-use osd_net_rdma::memory::{Arena, Region, Span};
-use osd_net_rdma::verbs::{Nic, PairAddr, Request, Route, Shape, Sizes, Verbs, Work};
-use osd_net_rdma::{Dispatcher, Line, Settings};
+use osd_net_rdma::memory::{Arena, MemoryRegion, Sge};
+use osd_net_rdma::verbs::{
+    AhAttr, QpConnectAttr, QpInitAttr, QueueSizes, RNR_RETRY_FOREVER, RawDevice, SendOp, SendWr,
+    Verbs,
+};
+use osd_net_rdma::{CmMeta, Dispatcher, Settings};
 
 use super::Input;
-use crate::fake::{Card, Fabric};
+use crate::fake::{Card, FakeFabric};
 
-const MOST_SENDS: usize = 30;
-const SLOT_LEN: usize = 16 << 10;
-const SLOTS: usize = 4;
+const MAX_SENDS: usize = 30;
+const RECV_BUF_LEN: usize = 16 << 10;
+const RECV_BUFS: usize = 4;
+const MTU: u16 = 4096;
 
-struct Bench {
+/// The wire code of RoCE v2 in an endpoint description.
+const ROCE_V2: u8 = 2;
+
+/// The offsets of the QP number and the first PSN in an encoded endpoint description.
+const QPN_OFFSET: usize = 25;
+const PSN_OFFSET: usize = 29;
+
+/// What all runs share, because opening the devices for each input would be too slow.
+struct Fixture {
     runtime: tokio::runtime::Runtime,
+    /// The stack under test.
     dispatcher: Arc<Dispatcher>,
-    nic: Arc<dyn Nic>,
-    memory: Arc<Arena>,
-    _fabric: Fabric,
+    peer_device: Arc<dyn RawDevice>,
+    peer_memory: Arc<Arena>,
+    _fabric: FakeFabric,
 }
 
-static BENCH: LazyLock<Bench> = LazyLock::new(|| {
-    let (fabric, (region, extent)) = (Fabric::new(0), Region::map(1 << 20).unwrap());
+static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
+    let (fabric, (region, extent)) = (FakeFabric::new(0), MemoryRegion::map(1 << 20).unwrap());
     let settings =
-        Settings { pinned_bytes: 8 << 20, bulk_threshold: SLOT_LEN, ..Settings::default() };
+        Settings { pinned_bytes: 8 << 20, bulk_threshold: RECV_BUF_LEN, ..Settings::default() };
     let host = || fabric.host([Card::default()]);
-    Bench {
+    let peer_sizes = QueueSizes { srq_max_wr: 0, cqe: 1000 };
+    Fixture {
         runtime: tokio::runtime::Builder::new_current_thread().build().unwrap(),
         dispatcher: Dispatcher::new(host(), settings).unwrap(),
-        nic: host()
-            .open(Card::default().name, region, Sizes { receives: 0, completions: 1000 })
-            .unwrap(),
-        memory: Arena::new(extent, SLOT_LEN),
+        peer_device: host().open_device(Card::default().name, region, peer_sizes).unwrap(),
+        peer_memory: Arena::new(extent, RECV_BUF_LEN),
         _fabric: fabric,
     }
 });
 
+/// Runs one input, which also goes to the parser of stock Ceph's handshake. Any error is a valid
+/// result, so only a panic or a hang is a finding.
 pub fn rdma_peer(bytes: &[u8]) {
-    let _ = Line::parse(bytes);
-    let _ = BENCH.runtime.block_on(converse(&BENCH, Input(bytes)));
+    let _ = CmMeta::parse(bytes);
+    let _ = FIXTURE.runtime.block_on(run_peer(&FIXTURE, Input(bytes)));
 }
 
-async fn converse(bench: &Bench, mut input: Input<'_>) -> Result<(), Error> {
-    let endpoint = bench.dispatcher.open(Ipv4Addr::LOCALHOST.into()).await?;
+async fn run_peer(fixture: &Fixture, mut input: Input<'_>) -> Result<(), Error> {
+    let endpoint = fixture.dispatcher.open(Ipv4Addr::LOCALHOST.into()).await?;
     if input.byte() == 0 {
         return endpoint.connect(Bytes::copy_from_slice(input.0)).await.map(drop);
     }
-    // Made before the pair, so that they are dropped after it.
-    let slots: Vec<_> = (0..SLOTS).map(|_| bench.memory.take(SLOT_LEN, None).unwrap()).collect();
-    let shape =
-        Shape { port: 1, sends: MOST_SENDS as u32 + 1, own_receives: SLOTS as u32, windows: 0 };
-    let mut pair = bench.nic.clone().queue_pair(shape)?;
-
-    let described = endpoint.describe();
-    let [number, first_psn] = [25, 29].map(|at| Input(&described[at..]).word());
-    let gid = Ipv4Addr::LOCALHOST.to_ipv6_mapped();
-    pair.connect(&Route {
-        port: 1,
-        gid_index: 0,
-        service_level: 0,
-        traffic_class: 0,
-        mtu: 4096,
-        first_psn: 0,
-        reads: 4,
-        waits_for_buffers: true,
-        peer: PairAddr { gid, lid: 0, number, first_psn },
+    // The buffers are declared before the QP, so that they are dropped after it.
+    let recv_bufs: Vec<_> =
+        (0..RECV_BUFS).map(|_| fixture.peer_memory.alloc(RECV_BUF_LEN, None).unwrap()).collect();
+    let mut peer_qp = fixture.peer_device.clone().create_rc_qp(QpInitAttr {
+        port_num: 1,
+        max_send_wr: MAX_SENDS as u32 + 1,
+        max_recv_wr: RECV_BUFS as u32,
+        mw_count: 0,
     })?;
-    // SAFETY: nothing else touches the slots, and they outlive the pair.
-    slots.iter().try_for_each(|slot| unsafe { pair.post_receive(0, slot.span()) })?;
-    let ours = Encoder::default()
+
+    let description = endpoint.describe();
+    let [dest_qpn, rq_psn] =
+        [QPN_OFFSET, PSN_OFFSET].map(|offset| Input(&description[offset..]).word());
+    let gid = Ipv4Addr::LOCALHOST.to_ipv6_mapped();
+    let (lid, sq_psn) = (0, 0);
+    peer_qp.modify_to_rts(&QpConnectAttr {
+        ah_attr: AhAttr {
+            port_num: 1,
+            sgid_index: 0,
+            sl: 0,
+            traffic_class: 0,
+            dgid: gid,
+            dlid: lid,
+        },
+        path_mtu: MTU,
+        dest_qpn,
+        rq_psn,
+        sq_psn,
+        max_rd_atomic: 4,
+        rnr_retry: RNR_RETRY_FOREVER,
+    })?;
+    // SAFETY: nothing else touches the buffers, and they outlive the QP.
+    recv_bufs.iter().try_for_each(|buffer| unsafe { peer_qp.post_recv(0, buffer.sge()) })?;
+    let (max_send_len, max_rd_atomic, max_read_len) = (input.word(), input.byte(), input.word());
+    let peer_description = Encoder::default()
         .versioned(1, 1, |out| {
-            out.put(2u8).put(gid.octets()).put(0u16).put(pair.number()).put(0u32).put(4096u16);
-            out.put(input.word()).put(input.byte()).put(input.word());
+            out.put(ROCE_V2).put(gid.octets()).put(lid).put(peer_qp.qpn()).put(sq_psn).put(MTU);
+            out.put(max_send_len).put(max_rd_atomic).put(max_read_len);
         })
         .finish();
-    let mut channel = endpoint.connect(ours).await?;
+    let mut transport = endpoint.connect(peer_description).await?;
 
-    // The last has no stamp, which ends the conversation if nothing else has.
-    let stamped =
+    let sends =
         std::iter::from_fn(|| (!input.0.is_empty()).then(|| (Some(input.word()), input.piece())));
-    for (immediate, data) in stamped.take(MOST_SENDS).chain([(None, Bytes::new())]) {
-        let span = Span::of(&data[..data.len().min(pair.inline_limit())]);
-        let request =
-            Request { id: 0, signalled: false, work: Work::Send { span, immediate, inline: true } };
+    // The last SEND has no immediate data. That violation ends the run if nothing else has.
+    for (imm_data, data) in sends.take(MAX_SENDS).chain([(None, Bytes::new())]) {
+        let sge = Sge::from_slice(&data[..data.len().min(peer_qp.max_inline_data())]);
+        let op = SendOp::Send { sge, imm_data, inline: true };
         // SAFETY: an inline SEND needs its bytes only during the call.
-        unsafe { pair.post(&[request]) }?;
+        unsafe { peer_qp.post_send(&[SendWr { wr_id: 0, signaled: false, op }]) }?;
     }
+    // The stack sends a large payload, so that the peer's credits and READ reports take effect.
     let mut out = Outgoing::default();
-    out.share(&Bytes::from_static(&[0; 5 * SLOT_LEN]));
+    out.share(&Bytes::from_static(&[0; 5 * RECV_BUF_LEN]));
     poll_fn(|cx| -> Poll<Result<(), Error>> {
         loop {
-            let _ = channel.poll_write(cx, &mut out)?;
-            ready!(channel.poll_read(cx, 0, usize::MAX))?;
+            let _ = transport.poll_write(cx, &mut out)?;
+            ready!(transport.poll_read(cx, 0, usize::MAX))?;
         }
     })
     .await

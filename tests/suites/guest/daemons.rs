@@ -1,4 +1,4 @@
-//! The programs, ours and Ceph's.
+//! `osd-netd` and `bench-osd` over RDMA, with each other and with Ceph's programs.
 
 use std::time::Duration;
 
@@ -9,23 +9,14 @@ use osd_net_tests::lab::{ceph_client, ceph_server, succeed};
 use osd_net_tests::wait::until;
 use serde_json::Value;
 
-use crate::RXE0;
-
-pub const RDMA: &str = "--ms-type async+rdma";
-
-pub fn flags(ip: &str) -> String {
-    format!("{RDMA} --public-addr {ip} --auth-service-required none")
-}
-
-pub fn device(daemon: &Daemon) -> Value {
-    daemon.admin("rdma status")["devices"][0].clone()
-}
+use crate::support::{RDMA, RXE0, daemon_flags, device_status, pinned_kib};
 
 fn packets_received() -> u64 {
     let path = "/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts";
     std::fs::read_to_string(path).unwrap().trim().parse().unwrap()
 }
 
+/// Returns the bytes that have crossed loopback, which carries all of the guest's TCP traffic.
 fn tcp_bytes() -> u64 {
     std::fs::read_to_string("/sys/class/net/lo/statistics/rx_bytes")
         .unwrap()
@@ -35,20 +26,20 @@ fn tcp_bytes() -> u64 {
 }
 
 pub async fn bench_osd_verifies_and_the_device_counts_the_packets() {
-    let daemon = Daemon::start(&flags(RXE0));
+    let daemon = Daemon::start(&daemon_flags(RXE0));
     for (size, ops) in [(4096, 1000), (1 << 20, 16)] {
         let (packets, over_tcp) = (packets_received(), tcp_bytes());
         let report = daemon.bench(&format!("{RDMA} --verify --size {size} --ops {ops} --depth 8"));
         assert_eq!((&report["transport"], &report["ops"]), (&"rdma".into(), &ops.into()));
-        // Each byte goes there and back, in packets of at most 4 KiB.
+        // Each byte is written and read back, in packets of at most 4 KiB.
         assert!(packets_received() - packets >= 2 * size * ops / 4096);
         assert!(tcp_bytes() - over_tcp < 20_000);
     }
     daemon.stop();
 }
 
-pub async fn ceph_s_tool_shows_one_poller_beside_the_workers() {
-    let daemon = Daemon::start(&flags(RXE0));
+pub async fn dump_threads_shows_one_polling_thread_beside_the_workers() {
+    let daemon = Daemon::start(&daemon_flags(RXE0));
     daemon.bench(&format!("{RDMA} --ops 100"));
     let names = daemon.check_threads(&daemon.ceph_admin("dump_threads"));
     let workers = ["msgr-worker-0", "msgr-worker-1", "msgr-worker-2"];
@@ -58,11 +49,11 @@ pub async fn ceph_s_tool_shows_one_poller_beside_the_workers() {
             .concat()
     );
     let idle = daemon.cpu_share(Duration::from_secs(4));
-    assert!(idle < 0.01, "it idles at {idle} of a CPU");
+    assert!(idle < 0.01, "the idle daemon uses {idle} of a CPU");
 }
 
-pub async fn one_port_serves_ceph_over_rdma_and_both_stacks_of_ours_at_once() {
-    let daemon = Daemon::start(&flags(RXE0));
+pub async fn one_listening_port_serves_all_three_transports_at_once() {
+    let daemon = Daemon::start(&daemon_flags(RXE0));
     for workload in [[4096, 32, 2000], [1 << 20, 4, 20]] {
         std::thread::scope(|scope| {
             let ceph = scope.spawn(|| ceph_client("rdma", daemon.addr.socket(), workload, &[]));
@@ -75,13 +66,14 @@ pub async fn one_port_serves_ceph_over_rdma_and_both_stacks_of_ours_at_once() {
             }
         });
     }
-    until("all is returned", || {
-        device(&daemon)["queue_pairs"] == 0 && device(&daemon)["bulk_bytes_in_use"] == 0
+    until("every QP and bulk buffer is freed", || {
+        device_status(&daemon)["queue_pairs"] == 0
+            && device_status(&daemon)["bulk_bytes_in_use"] == 0
     });
     daemon.stop();
 }
 
-pub async fn bench_osd_finds_out_that_ceph_s_server_is_on_rdma() {
+pub async fn bench_osd_detects_a_ceph_server_on_rdma() {
     let (_server, addr) = ceph_server("rdma", RXE0);
     for workload in ["--ops 1000", "--ops 20 --size 1M --depth 4"] {
         assert_eq!(bench(&format!("{RDMA} --addr {addr} {workload}"))["transport"], "rdma-ceph");
@@ -94,7 +86,7 @@ pub async fn secure_mode_verifies_over_rdma_with_bulk_transfers() {
     let daemon = Daemon::start(&format!("{secure} --public-addr {RXE0}"));
     let report = daemon.bench(&format!("{secure} --verify --size 1M --depth 2 --ops 6"));
     assert_eq!([&report["transport"], &report["mode"]], ["rdma", "secure"]);
-    assert!(device(&daemon)["counters"]["reads"].as_u64().unwrap() >= 6);
+    assert!(device_status(&daemon)["counters"]["reads"].as_u64().unwrap() >= 6);
 }
 
 pub async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
@@ -110,7 +102,7 @@ pub async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
         "ms async rdma polling us = 0",
     ];
     let cluster = Cluster::start_on(RXE0, "16", &lines);
-    // It returns once the pool serves.
+    // This write returns only when the pool is ready for I/O.
     succeed(&mut cluster.rados("-p bench put object /etc/passwd"));
     for mode in ["crc", "secure"] {
         let report = cluster.bench(&format!(
@@ -120,42 +112,39 @@ pub async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
     }
 }
 
-pub fn pinned_kib(daemon: &Daemon) -> u64 {
-    daemon.proc().status().unwrap().vmpin.unwrap()
-}
-
 pub async fn three_hundred_connections_fit_the_default_budget() {
-    let daemon = Daemon::start(&flags(RXE0));
-    let (alone, mut most_pairs) = (pinned_kib(&daemon), 0);
-    assert!((1..=64 << 10).contains(&alone), "{alone} KiB are pinned");
+    let daemon = Daemon::start(&daemon_flags(RXE0));
+    let (pinned_when_idle, mut max_qps) = (pinned_kib(&daemon), 0);
+    assert!((1..=64 << 10).contains(&pinned_when_idle), "{pinned_when_idle} KiB are pinned");
     std::thread::scope(|scope| {
         let run = scope.spawn(|| {
             daemon.bench(&format!(
                 "{RDMA} --verify --connections 300 --depth 2 --size 20K --ops 1500"
             ))
         });
-        until("it is over", || {
+        until("the benchmark has finished", || {
             std::thread::sleep(Duration::from_millis(500));
-            assert_eq!(pinned_kib(&daemon), alone);
-            most_pairs = most_pairs.max(device(&daemon)["queue_pairs"].as_u64().unwrap());
+            assert_eq!(pinned_kib(&daemon), pinned_when_idle);
+            max_qps = max_qps.max(device_status(&daemon)["queue_pairs"].as_u64().unwrap());
             run.is_finished()
         });
         assert_eq!(run.join().unwrap()["transport"], "rdma");
     });
-    assert_eq!(most_pairs, 300);
+    assert_eq!(max_qps, 300);
 }
 
-/// The program is copied, since the user may have no way into the build folder.
-fn unprivileged(memlock_kib: u32) -> Daemon {
+/// Starts a daemon as the user `nobody`, with this memlock limit. The program is copied, because
+/// that user may have no access to the build folder.
+fn start_unprivileged(memlock_kib: u32) -> Daemon {
     let prefix = format!(
         "chmod 777 \"$FOLDER\" /dev/infiniband/*; cp \"$1\" \"$FOLDER\"; shift; ulimit -l {memlock_kib}; \
          exec setpriv --reuid 65534 --regid 65534 --clear-groups \"$FOLDER/osd-netd\""
     );
-    Daemon::start_under(&prefix, &flags(RXE0))
+    Daemon::start_under(&prefix, &daemon_flags(RXE0))
 }
 
 pub async fn an_unprivileged_daemon_works_with_8_mib_of_memlock() {
-    let daemon = unprivileged(8192);
+    let daemon = start_unprivileged(8192);
     for workload in ["--size 4K --ops 500", "--size 2M --depth 4 --ops 8"] {
         assert_eq!(
             daemon.bench(&format!("{RDMA} --verify --connections 2 {workload}"))["transport"],
@@ -168,20 +157,20 @@ pub async fn an_unprivileged_daemon_works_with_8_mib_of_memlock() {
 }
 
 pub async fn too_little_memlock_names_the_fix() {
-    let report = unprivileged(64).bench(&format!("{RDMA} --verify --ops 10"));
+    let report = start_unprivileged(64).bench(&format!("{RDMA} --verify --ops 10"));
     assert_eq!(report["transport"], "tcp");
     assert!(report["fallback_reason"].as_str().unwrap().contains("raise `ulimit -l`"), "{report}");
 }
 
-pub async fn the_port_s_counters_share_the_reset_and_a_sweep_has_both_transports() {
-    let daemon = Daemon::start(&flags(RXE0));
+pub async fn a_sweep_uses_both_transports_and_perf_reset_covers_port_counters() {
+    let daemon = Daemon::start(&daemon_flags(RXE0));
     let sweep = format!("sweep --addr {} --sizes 4K,128K --depths 2 --ops 50 --json", daemon.addr);
     let sweep: Value = serde_json::from_str(&succeed(&mut command("bench-osd", &sweep))).unwrap();
     let transports: Vec<_> =
         sweep["runs"].as_array().unwrap().iter().map(|run| &run["transport"]).collect();
     assert_eq!(transports, ["tcp", "rdma", "tcp", "rdma"]);
 
-    until("the queue pairs have gone", || device(&daemon)["queue_pairs"] == 0);
+    until("the queue pairs have gone", || device_status(&daemon)["queue_pairs"] == 0);
     let counts = || {
         let dump = daemon.admin("perf dump");
         [("RDMADispatcher-rxe0", "reads"), ("RDMAPort-rxe0-1", "rcvd_pkts")].map(

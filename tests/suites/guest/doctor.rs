@@ -1,4 +1,4 @@
-//! `osd-netctl doctor`, on real faults.
+//! `osd-netctl doctor` on real devices, with and without faults.
 
 use std::process::Command;
 
@@ -6,18 +6,17 @@ use osd_net_tests::daemon::{Daemon, command, doctor_names};
 use osd_net_tests::lab::{program, shell, succeed};
 use osd_net_tests::wait::until;
 
-use crate::daemons::{RDMA, flags};
-use crate::{BlockedRdma, RXE0, RXE1, RXE2};
+use crate::support::{BlockedRdma, RDMA, RXE0, RXE1, RXE2, daemon_flags};
 
-pub async fn a_sound_host_and_path_pass() {
-    let daemon = Daemon::start(&flags(RXE0));
-    let said =
+pub async fn a_healthy_host_and_path_pass() {
+    let daemon = Daemon::start(&daemon_flags(RXE0));
+    let output =
         succeed(&mut command("osd-netctl", &format!("doctor {RDMA} --addr {}", daemon.addr)));
-    assert!(said.lines().all(|line| line.starts_with("ok")), "{said}");
+    assert!(output.lines().all(|line| line.starts_with("ok")), "{output}");
     for part in
         ["rxe0 port 1 has an MTU of 4096", "moved to rdma", "over rdma went", "over tcp went"]
     {
-        assert!(said.contains(part), "{said}");
+        assert!(output.contains(part), "{output}");
     }
 }
 
@@ -41,7 +40,7 @@ pub async fn a_port_that_is_down_low_memlock_and_blocked_rdma_are_named() {
         .arg(program("osd-netctl"));
     doctor_names(limited.args(RDMA.split(' ')), "memlock", "memlock is 64 KiB", "ulimit -l");
 
-    let (daemon, _blocked) = (Daemon::start(&flags(RXE2)), BlockedRdma::new());
+    let (daemon, _blocked) = (Daemon::start(&daemon_flags(RXE2)), BlockedRdma::new());
     let path = format!("{on_rxe1} --public-addr {RXE1} --addr {}", daemon.addr);
     doctor_names(
         &mut command("osd-netctl", &path),

@@ -1,19 +1,18 @@
-//! Paths and devices that fail under load.
+//! Queue pairs, links and devices that fail under load.
 
 use osd_net::{Connection, Counter, Policy, Transport};
-use osd_net_rdma::verbs::{Libibverbs, Verbs};
+use osd_net_rdma::verbs::{Libibverbs, Port, Verbs};
 use osd_net_rdma::{Settings, Stat};
 use osd_net_tests::daemon::{Daemon, command};
 use osd_net_tests::lab::{Process, shell};
 use osd_net_tests::numbered::{expect, send, stream};
 use osd_net_tests::rig::{Node, Rig};
-use osd_net_tests::spy::{Spy, Trick};
+use osd_net_tests::spy::{Fault, SpyVerbs};
 use osd_net_tests::wait::until;
 
-use crate::daemons::{RDMA, flags};
-use crate::{RXE0, RXE1, RXE2};
+use crate::support::{RDMA, RXE0, RXE1, RXE2, daemon_flags};
 
-async fn lossless(from: &Rig, to: &Rig) -> (Node, Connection, Node) {
+async fn lossless_pair(from: &Rig, to: &Rig) -> (Node, Connection, Node) {
     from.pair(
         from.client().policy(Policy::lossless_client()),
         to.osd(0).policy(Policy::stateful_server()),
@@ -21,58 +20,61 @@ async fn lossless(from: &Rig, to: &Rig) -> (Node, Connection, Node) {
     .await
 }
 
-fn len(n: u64) -> usize {
+/// One message in a hundred is long enough for an RDMA READ.
+fn message_len(n: u64) -> usize {
     if n.is_multiple_of(100) { 100_000 } else { n as usize % 2000 }
 }
 
-pub async fn twenty_thousand_messages_cross_fifty_queue_pair_errors() {
-    let spy = Spy::default();
+pub async fn twenty_thousand_messages_survive_fifty_queue_pair_errors() {
+    let spy = SpyVerbs::default();
     let rig = Rig::rdma(RXE0, spy.clone(), Settings::default());
-    let (client, connection, server) = lossless(&rig, &rig).await;
+    let (client, connection, server) = lossless_pair(&rig, &rig).await;
     for round in 0..50 {
         let first = round * 400;
-        until("it is back on RDMA", || {
+        until("the session is back on RDMA", || {
             let links = client.count(Counter::Reconnects) + 1;
             links > round
-                && [&client, &server].iter().all(|it| it.count(Counter::RdmaUpgrades) == links)
+                && [&client, &server].iter().all(|node| node.count(Counter::RdmaUpgrades) == links)
         });
-        // Whichever side posts next fails, with messages on their way and more to come.
-        send(&connection, first..first + 300, len).await;
-        expect(&server, first..first + 20, len).await;
-        spy.play(Trick::Fail);
+        send(&connection, first..first + 300, message_len).await;
+        expect(&server, first..first + 20, message_len).await;
+        // The QP of whichever side posts next fails, while messages are in flight and more follow.
+        spy.inject(Fault::QpError);
         tokio::join!(
-            send(&connection, first + 300..first + 400, len),
-            expect(&server, first + 20..first + 400, len)
+            send(&connection, first + 300..first + 400, message_len),
+            expect(&server, first + 20..first + 400, message_len)
         );
-        assert!(spy.has_played());
+        assert!(!spy.has_pending_fault());
     }
-    until("the last has resumed", || client.count(Counter::Reconnects) >= 50);
+    until("the session has resumed after the last error", || {
+        client.count(Counter::Reconnects) >= 50
+    });
     assert!(rig.device().stat(Stat::FlushedUnsignalled) > 0);
     drop((client, server));
     rig.expect_all_returned();
 }
 
-/// The sockets between two local addresses go over loopback, so the link carries only RDMA.
-pub async fn a_lossless_session_leaves_a_cut_path_and_returns_with_it() {
-    let on = |ip, device: &str| {
+/// TCP between two local addresses uses loopback, so taking the link down affects only RDMA.
+pub async fn a_lossless_session_falls_back_while_the_link_is_down_and_upgrades_again() {
+    let rig_on = |ip, device: &str| {
         Rig::rdma(ip, Libibverbs, Settings { device: Some(device.into()), ..Settings::default() })
     };
-    let (from, to) = (on(RXE1, "rxe1"), on(RXE2, "rxe2"));
-    let (client, connection, server) = lossless(&from, &to).await;
+    let (from, to) = (rig_on(RXE1, "rxe1"), rig_on(RXE2, "rxe2"));
+    let (client, connection, server) = lossless_pair(&from, &to).await;
 
-    send(&connection, 0..3000, len).await;
-    expect(&server, 0..100, len).await;
+    send(&connection, 0..3000, message_len).await;
+    expect(&server, 0..100, message_len).await;
     shell("ip link set va down");
-    expect(&server, 100..3000, len).await;
-    until("it says why it is on TCP", || {
+    expect(&server, 100..3000, message_len).await;
+    until("the fallback reason names the port", || {
         connection.fallback_reason().is_some_and(|why| why.contains("is down"))
     });
     assert!(connection.transport() == Transport::Tcp && client.count(Counter::RdmaFallbacks) > 0);
 
     shell("ip link set va up");
-    until("it returns", || connection.transport() == Transport::Rdma);
+    until("the session is back on RDMA", || connection.transport() == Transport::Rdma);
     let before = to.device().stat(Stat::Reads);
-    stream(&connection, &server, 3000..3500, len).await;
+    stream(&connection, &server, 3000..3500, message_len).await;
     assert_eq!(to.device().stat(Stat::Reads), before + 5);
 }
 
@@ -80,19 +82,18 @@ pub async fn deleting_a_device_neither_crashes_nor_hangs_the_daemon() {
     let ip = "203.0.113.1";
     shell(&format!("ip link add d9 type dummy && ip addr add {ip}/24 dev d9 && ip link set d9 up"));
     shell("rdma link add rxe9 type rxe netdev d9");
-    let has_address = |port: &osd_net_rdma::verbs::Port| {
-        port.gids.iter().any(|gid| gid.value.to_canonical().to_string() == ip)
-    };
-    until("it has its address", || Libibverbs.ports().unwrap().iter().any(has_address));
+    let has_address =
+        |port: &Port| port.gids.iter().any(|gid| gid.value.to_canonical().to_string() == ip);
+    until("the new device has its GID", || Libibverbs.ports().unwrap().iter().any(has_address));
 
-    let daemon = Daemon::start(&flags(ip));
+    let daemon = Daemon::start(&daemon_flags(ip));
     let devices = || daemon.admin("rdma status")["devices"].clone();
     let mut load = command("bench-osd", &format!("{RDMA} --addr {} --seconds 100", daemon.addr));
     let mut load = Process::spawn(
         load.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()),
     );
-    until("the load is on", || devices()[0]["counters"]["sends"].as_u64().unwrap() > 50);
-    // The kernel holds this up until every process has closed the device.
+    until("the load has started", || devices()[0]["counters"]["sends"].as_u64().unwrap() > 50);
+    // This command blocks until every process has closed the device.
     shell("rdma link delete rxe9");
 
     assert_eq!(load.wait().code(), Some(1), "the lossy session's end is reported");

@@ -1,4 +1,4 @@
-//! Heartbeats by datagram, and replication over RDMA.
+//! Heartbeats over UD queue pairs, and replication over RDMA.
 
 use std::time::{Duration, Instant};
 
@@ -12,11 +12,11 @@ use procfs::process::Task;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::daemons::{device, pinned_kib};
-use crate::{BlockedRdma, RXE0, RXE1, RXE2};
+use crate::support::{BlockedRdma, RXE0, RXE1, RXE2, device_status, pinned_kib};
 
-/// The link between `rxe1` and `rxe2` is the cluster network, with osd.0 alone at one end.
-fn across_the_link(count: usize, flags: &str) -> Vec<Daemon> {
+/// Starts `count` daemons, and waits until they exchange UD heartbeats. Their cluster network is
+/// the link, with osd.0 on `rxe1` and all others on `rxe2`.
+fn start_across_the_link(count: usize, flags: &str) -> Vec<Daemon> {
     let start = |id| {
         let cluster = if id == 0 { RXE1 } else { RXE2 };
         Daemon::start(&format!(
@@ -31,40 +31,44 @@ fn across_the_link(count: usize, flags: &str) -> Vec<Daemon> {
     daemons
 }
 
-fn count(daemon: &Daemon, counter: &str) -> u64 {
-    device(daemon)["counters"][counter].as_u64().unwrap()
+fn device_counter(daemon: &Daemon, name: &str) -> u64 {
+    device_status(daemon)["counters"][name].as_u64().unwrap()
 }
 
 pub async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
-    let daemons = across_the_link(3, "--replicas 2 --osd-heartbeat-grace 60");
+    let daemons = start_across_the_link(3, "--replicas 2 --osd-heartbeat-grace 60");
     let mut writer = Writer::new(&daemons);
     for _ in 0..2 {
-        let before = count(&daemons[0], "reads");
+        let before = device_counter(&daemons[0], "reads");
         let deadline = Instant::now() + PATIENCE;
-        while count(&daemons[0], "reads") == before {
-            assert!(Instant::now() < deadline, "the copies do not use RDMA");
+        while device_counter(&daemons[0], "reads") == before {
+            assert!(Instant::now() < deadline, "replication does not use RDMA");
             writer.start(60);
             assert_eq!(writer.finish().await, 0);
         }
         writer.start(150);
         shell("ip link set va down");
         writer.start(60);
-        assert_eq!(writer.finish().await, 0, "the sessions go on over TCP");
+        assert_eq!(writer.finish().await, 0, "the sessions must continue over TCP");
         shell("ip link set va up");
     }
     until_all(&daemons, "heartbeat", "rdma-ud");
     writer.check_every_replica().await;
 }
 
-pub async fn lost_datagrams_degrade_the_fabric_and_a_frozen_peer_is_down() {
+pub async fn lost_datagrams_degrade_the_network_and_a_frozen_peer_is_down() {
     let file = keyring(&[["osd.0", AES_KEY, ""], ["osd.1", AES_KEY, ""]]);
-    let daemons =
-        across_the_link(2, &format!("--osd-heartbeat-grace 5 --keyring {}", file.path().display()));
+    let daemons = start_across_the_link(
+        2,
+        &format!("--osd-heartbeat-grace 5 --keyring {}", file.path().display()),
+    );
     let view = || ["state", "heartbeat", "degraded"].map(|key| daemons[0].peer(1)[key].take());
-    let until_view =
-        |wanted: [Value; 3]| until(&format!("it shows {wanted:?}"), || view() == wanted);
+    let until_view = |wanted: [Value; 3]| {
+        until(&format!("osd.0 shows its peer as {wanted:?}"), || view() == wanted)
+    };
     assert!(
-        count(&daemons[0], "datagrams_received") > 0 && device(&daemons[0])["queue_pairs"] == 0
+        device_counter(&daemons[0], "datagrams_received") > 0
+            && device_status(&daemons[0])["queue_pairs"] == 0
     );
 
     let blocked = BlockedRdma::new();
@@ -75,7 +79,7 @@ pub async fn lost_datagrams_degrade_the_fabric_and_a_frozen_peer_is_down() {
     assert_eq!(daemons[0].peer(1)["failures"], 0);
 
     daemons[1].process.signal(Signal::STOP);
-    until("it is down", || view()[0] == "down");
+    until("the peer is down", || view()[0] == "down");
     daemons[1].process.signal(Signal::CONT);
     until_view([json!("up"), json!("rdma-ud"), json!([])]);
 }
@@ -90,7 +94,8 @@ pub async fn two_hundred_peers_take_no_more_queue_pairs_or_memory_than_two() {
         ("osd_heartbeat_grace", "120"),
     ];
     let daemon = Daemon::start(&options.map(|(name, value)| format!("--{name}={value}")).join(" "));
-    let config = options.iter().try_fold(Config::new(), |it, (name, value)| it.with(name, value));
+    let config =
+        options.iter().try_fold(Config::new(), |config, (name, value)| config.with(name, value));
     let (network, ignore) = (Network::new(&config.unwrap()).unwrap(), |_: &Connection, _| ());
 
     let (mut osds, mut costs) = (Vec::new(), Vec::new());
@@ -100,20 +105,20 @@ pub async fn two_hundred_peers_take_no_more_queue_pairs_or_memory_than_two() {
             daemon.admin(&format!("peer add {id} {}", osd.addrs().public));
             osds.push(osd);
         }
-        until("all answer datagrams", || {
+        until("every peer answers UD heartbeats", || {
             std::thread::sleep(Duration::from_millis(500));
             let peers = daemon.admin("peers")["peers"].take();
             peers
                 .as_array()
                 .unwrap()
                 .iter()
-                .all(|it| it["state"] == "up" && it["heartbeat"] == "rdma-ud")
+                .all(|peer| peer["state"] == "up" && peer["heartbeat"] == "rdma-ud")
         });
-        // The kernel's count, since ours could leave some out.
+        // The kernel's list is used, because the daemon's own count could omit some QPs.
         let all = shell("rdma resource show qp");
-        let made_by = |thread: Task| all.matches(&format!(" pid {} ", thread.tid)).count();
-        let pairs: usize = daemon.proc().tasks().unwrap().flatten().map(made_by).sum();
-        costs.push((pairs, pinned_kib(&daemon)));
+        let created_by = |thread: Task| all.matches(&format!(" pid {} ", thread.tid)).count();
+        let qps: usize = daemon.proc().tasks().unwrap().flatten().map(created_by).sum();
+        costs.push((qps, pinned_kib(&daemon)));
     }
     assert_eq!((costs[0].0, costs[0]), (2, costs[1]));
 }

@@ -1,0 +1,168 @@
+//! The state of one fake device, QP and memory window.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use osd_net_rdma::memory::{MemoryRegion, Sge};
+use osd_net_rdma::verbs::{
+    AsyncEvent, QpConnectAttr, QpInitAttr, QueueSizes, SendWr, WorkCompletion,
+};
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::config::Card;
+
+/// A WR on an SRQ, or on a QP's own receive queue.
+pub(super) struct RecvWr {
+    pub(super) wr_id: u64,
+    pub(super) sge: Sge,
+}
+
+/// A WR on a send queue.
+#[derive(Clone)]
+pub(super) struct PostedSend {
+    pub(super) wr: SendWr,
+    /// The bytes of an inline SEND, which the post has copied.
+    pub(super) inline_data: Option<Vec<u8>>,
+}
+
+/// An entry of a CQ.
+pub(super) struct Cqe {
+    pub(super) wc: WorkCompletion,
+    /// How many send queue entries are freed when this is polled: the WR's own, and those of the
+    /// unsignaled WRs before it. This is 0 only for a receive.
+    pub(super) sq_entries_freed: usize,
+}
+
+impl Cqe {
+    pub(super) fn recv(wc: WorkCompletion) -> Self {
+        Self { wc, sq_entries_freed: 0 }
+    }
+
+    pub(super) fn is_recv(&self) -> bool {
+        self.sq_entries_freed == 0
+    }
+}
+
+/// The eventfds that take the place of a device's completion channel and `async_fd`.
+pub(super) struct EventFds {
+    pub(super) comp_channel: OwnedFd,
+    pub(super) async_fd: OwnedFd,
+}
+
+impl EventFds {
+    pub(super) fn new() -> io::Result<Self> {
+        let create = || eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC);
+        Ok(Self { comp_channel: create()?, async_fd: create()? })
+    }
+}
+
+/// An open device with its MR, SRQ and CQ.
+pub(super) struct DeviceState {
+    pub(super) card: Card,
+    pub(super) region: Arc<MemoryRegion>,
+    pub(super) sizes: QueueSizes,
+    pub(super) srq: VecDeque<RecvWr>,
+    pub(super) cq: VecDeque<Cqe>,
+    /// Whether the next completion raises a CQ event.
+    pub(super) is_armed: bool,
+    pub(super) async_events: VecDeque<AsyncEvent>,
+    fds: Arc<EventFds>,
+}
+
+impl DeviceState {
+    pub(super) fn new(
+        card: Card,
+        region: Arc<MemoryRegion>,
+        sizes: QueueSizes,
+        fds: Arc<EventFds>,
+    ) -> Self {
+        let (srq, cq, async_events) = Default::default();
+        Self { card, region, sizes, srq, cq, is_armed: false, async_events, fds }
+    }
+
+    /// Adds an entry to the CQ, and raises a CQ event if the CQ is armed.
+    pub(super) fn push_cqe(&mut self, cqe: Cqe) {
+        self.cq.push_back(cqe);
+        if std::mem::take(&mut self.is_armed) {
+            signal_eventfd(&self.fds.comp_channel);
+        }
+    }
+
+    pub(super) fn raise_async_event(&mut self, event: AsyncEvent) {
+        self.async_events.push_back(event);
+        signal_eventfd(&self.fds.async_fd);
+    }
+}
+
+fn signal_eventfd(eventfd: &OwnedFd) {
+    rustix::io::write(eventfd, &1u64.to_ne_bytes()).unwrap();
+}
+
+/// An RC QP. Its state is INIT at first, RTS once it has a `connect_attr`, and ERR once
+/// `is_in_error` is set.
+///
+/// A WR of the send queue passes through these places:
+///
+/// 1. The post adds it to `send_queue`.
+/// 2. The fabric's thread executes it. If it is signaled or has failed, it gets an entry in
+///    `undelivered_cqes`.
+/// 3. In a later step the thread moves that entry to the device's CQ.
+/// 4. Polling the entry lowers `sq_entries_used`.
+pub(super) struct QpState {
+    pub(super) device_id: u32,
+    pub(super) init_attr: QpInitAttr,
+    pub(super) connect_attr: Option<QpConnectAttr>,
+    pub(super) is_in_error: bool,
+    /// The WRs that have been posted and not yet executed.
+    pub(super) send_queue: VecDeque<PostedSend>,
+    /// As on a card, a WR keeps its entry until its own completion or a later one has been polled.
+    pub(super) sq_entries_used: usize,
+    /// The number of WRs that have been executed since the last one that had a completion.
+    pub(super) executed_since_cqe: usize,
+    pub(super) undelivered_cqes: VecDeque<Cqe>,
+    /// The QP's own receive queue, which stays empty if the QP uses the SRQ.
+    pub(super) recv_queue: VecDeque<RecvWr>,
+    pub(super) mws: Vec<MemoryWindow>,
+}
+
+impl QpState {
+    pub(super) fn new(device_id: u32, init_attr: QpInitAttr, mws: Vec<MemoryWindow>) -> Self {
+        Self {
+            device_id,
+            init_attr,
+            connect_attr: None,
+            is_in_error: false,
+            send_queue: VecDeque::new(),
+            sq_entries_used: 0,
+            executed_since_cqe: 0,
+            undelivered_cqes: VecDeque::new(),
+            recv_queue: VecDeque::new(),
+            mws,
+        }
+    }
+
+    pub(super) fn uses_srq(&self) -> bool {
+        self.init_attr.max_recv_wr == 0
+    }
+}
+
+/// A type 2 memory window.
+#[derive(Clone, Copy)]
+pub(super) struct MemoryWindow {
+    pub(super) rkey: u32,
+    /// The bytes to which the window is bound, or `None` while it is free.
+    pub(super) range: Option<Sge>,
+}
+
+impl MemoryWindow {
+    /// Returns whether the window lets a peer with `rkey` read all of `source`.
+    pub(super) fn allows_read(&self, rkey: u32, source: Sge) -> bool {
+        let end = |sge: Sge| sge.addr + u64::from(sge.length);
+        self.rkey == rkey
+            && self
+                .range
+                .is_some_and(|range| range.addr <= source.addr && end(source) <= end(range))
+    }
+}
