@@ -58,8 +58,10 @@ record-release: released lab
 	echo $(COMMIT) >tests/saved/release/commit
 	cargo test --locked --workspace --test release
 
+## Formatting, the layers of each crate, clippy, the docs, and the build without RDMA.
 lint: packages
 	cargo fmt --all --check
+	cargo run --locked -p osd-net-layers
 	cargo clippy --locked --workspace --all-targets --test compat -- -D warnings
 	cargo clippy --locked -p osd-net -p osd-net-tools --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --workspace --lib
