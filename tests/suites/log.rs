@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::Instant;
 
 use osd_net_tests::daemon::Daemon;
-use osd_net_tests::raw::expect_hang_up;
+use osd_net_tests::raw::{RawPeer, expect_hang_up};
 use osd_net_tests::wait::until;
 
 fn send_health_checks(daemon: &Daemon, count: u64) {
@@ -37,4 +37,39 @@ fn lines_that_a_stranger_causes_are_limited_and_the_rest_are_counted() {
         lines() + daemon.count("msgr_suppressed_log_lines") == 1000
     });
     assert!((100..=110 + 10 * start.elapsed().as_secs()).contains(&lines()), "{}", lines());
+}
+
+#[test]
+fn the_log_filter_is_set_shown_and_cleared() {
+    let (daemon, filter) = (Daemon::start(""), "[connection{id=7}]=debug");
+    assert_eq!(daemon.admin("log filter")["filter"], "off");
+    assert!(daemon.ctl(&format!("log filter {filter}")).contains(filter));
+    let refusal = daemon.admin("log filter id=8");
+    assert!(refusal["error"].as_str().unwrap().contains("expected a filter such as"), "{refusal}");
+    assert_eq!(daemon.admin("log filter")["filter"], filter);
+    assert_eq!(daemon.admin("log filter off")["filter"], "off");
+}
+
+/// An operator learns the id from `messenger dump`, so the connection began while debug was off.
+#[test]
+fn a_filter_follows_a_connection_that_was_already_open() {
+    let daemon = Daemon::start("");
+    let connections =
+        || daemon.admin("messenger dump public")["messengers"][0]["connections"].take();
+    let followed = RawPeer::client(daemon.addr);
+    until("the connection is listed", || connections()[0]["id"].is_u64());
+    let id = connections()[0]["id"].take();
+    daemon.admin(&format!("log filter [connection{{id={id}}}]=debug"));
+
+    let other = RawPeer::client(daemon.addr);
+    until("the other connection is listed", || connections()[1].is_object());
+    drop(other);
+    until("the other connection has ended", || connections()[1].is_null());
+    drop(followed);
+    until("the connection's end is logged", || daemon.log().ends_with('\n'));
+    let (log, span) = (daemon.log(), format!("connection{{id={id} peer="));
+    assert!(
+        log.lines().all(|line| line.contains(&span) && line.contains("transport=tcp")),
+        "{log}"
+    );
 }
