@@ -1,4 +1,4 @@
-//! What the programs share: Ceph's options as flags, signals, and exit codes.
+//! What the three programs share: Ceph's options as flags, value parsers, signals and exit codes.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -11,9 +11,9 @@ use clap_complete::Shell;
 use osd_net::Config;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// A mistake in how the program was called.
+/// A usage error. The program exits with code 2.
 #[derive(Debug)]
-pub struct Usage(pub String);
+pub(crate) struct Usage(pub(crate) String);
 
 impl std::fmt::Display for Usage {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -23,15 +23,20 @@ impl std::fmt::Display for Usage {
 
 impl std::error::Error for Usage {}
 
-/// The options on a command line.
-pub struct Options {
-    pub file: Option<PathBuf>,
-    pub flags: Vec<(&'static str, String)>,
+/// The Ceph options on a command line: the file that `-c` names, and each option given as a flag.
+pub(crate) struct Options {
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) flags: Vec<(&'static str, String)>,
 }
 
 impl Options {
-    /// The configuration of the entity `name`. Flags overrule the file.
-    pub fn config(&self, name: &str) -> Result<Config, Usage> {
+    /// Builds the configuration of the entity `name`, or of the one that `--name` gives. Flags
+    /// override the file.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read, or an option has an invalid value.
+    pub(crate) fn config(&self, name: &str) -> Result<Config, Usage> {
         let name =
             self.flags.iter().find(|(option, _)| *option == "name").map_or(name, |(_, name)| name);
         let mut config =
@@ -43,18 +48,19 @@ impl Options {
     }
 }
 
-/// Parses the command line and runs `job`. Any error becomes one line and an exit code.
-pub fn main<A: Parser>(job: impl AsyncFnOnce(A, Options) -> anyhow::Result<()>) -> ExitCode {
+/// Parses the command line and runs `job`. An error is printed as one line, and gives exit code 2
+/// if it is a [`Usage`] and 1 otherwise.
+pub(crate) fn main<A: Parser>(job: impl AsyncFnOnce(A, Options) -> anyhow::Result<()>) -> ExitCode {
     let command = with_options(A::command());
     let program = command.get_name().to_owned();
     let outcome = parse(command).and_then(|parsed| {
         let Some((args, options)) = parsed else { return Ok(()) };
-        // On the main thread, so that tokio starts none of its own.
+        // The runtime uses only the main thread, so that tokio starts no threads of its own.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(job(args, options))
     });
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // Whoever read our output has had enough, as `head` does.
+    // The reader closed standard output, as `head` does. That needs no message.
     if error
         .downcast_ref::<std::io::Error>()
         .is_some_and(|it| it.kind() == std::io::ErrorKind::BrokenPipe)
@@ -70,6 +76,7 @@ pub fn main<A: Parser>(job: impl AsyncFnOnce(A, Options) -> anyhow::Result<()>) 
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 
+/// Adds `-c`, a flag for each Ceph option, `--completions` and `--manual`.
 fn with_options(command: Command) -> Command {
     let file = Arg::new("conf")
         .short('c')
@@ -82,7 +89,7 @@ fn with_options(command: Command) -> Command {
             "" => String::new(),
             default => format!(" [default: {default}]"),
         };
-        let everyday =
+        let is_common =
             ["ms_type", "public_addr", "admin_socket", "keyring", "name"].contains(&option.name);
         let flag = Arg::new(option.name)
             .long(option.name.replace('_', "-"))
@@ -91,7 +98,7 @@ fn with_options(command: Command) -> Command {
             .allow_negative_numbers(true)
             .help(format!("{}{default}", option.help))
             .help_heading("Ceph options (--help lists all)")
-            .hide_short_help(!everyday);
+            .hide_short_help(!is_common);
         if option.placeholder == "BOOL" {
             flag.num_args(0..=1).default_missing_value("true")
         } else {
@@ -109,14 +116,14 @@ fn with_options(command: Command) -> Command {
         .action(ArgAction::SetTrue)
         .exclusive(true)
         .help("Print the manual page");
-    let everywhere = |arg: Arg| arg.global(true);
+    let global = |arg: Arg| arg.global(true);
     command
         .args_override_self(true)
-        .args([everywhere(file), completions, manual])
-        .args(flags.map(everywhere))
+        .args([global(file), completions, manual])
+        .args(flags.map(global))
 }
 
-/// `None` if all that was asked for was a description of the program.
+/// Parses the arguments. Returns `None` after printing completions or the manual page.
 fn parse<A: Parser>(mut command: Command) -> anyhow::Result<Option<(A, Options)>> {
     let matches = command.try_get_matches_from_mut(std::env::args_os()).map_err(usage)?;
     let mut description = Vec::new();
@@ -132,6 +139,7 @@ fn parse<A: Parser>(mut command: Command) -> anyhow::Result<Option<(A, Options)>
     Ok(None)
 }
 
+/// Shortens clap's error to one line. For `--help` and `--version` it prints and exits instead.
 fn usage(error: clap::Error) -> Usage {
     if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) {
         error.exit();
@@ -153,23 +161,26 @@ fn options(matches: &ArgMatches) -> Options {
     }
 }
 
-pub fn size(text: &str) -> Result<u64, &'static str> {
+/// Parses a size in bytes, with an optional unit.
+pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
     osd_net::parse_size(text).ok_or("expected a size such as 4096, 4K or 4MiB")
 }
 
-pub fn positive(text: &str) -> Result<f64, &'static str> {
+/// Parses a positive number, within bounds that keep a `Duration` made from it valid.
+pub(crate) fn positive(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|number| (0.001..=1e9).contains(number))
         .ok_or("expected a number from 0.001 to 1e9")
 }
 
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+/// Parses a positive number of seconds.
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     positive(text).map(Duration::from_secs_f64)
 }
 
-/// Catches SIGTERM and SIGINT from now on. The future is ready at the first.
-pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+/// Catches SIGTERM and SIGINT from now on. The future completes at the first of them.
+pub(crate) fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     let (mut term, mut int) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {
@@ -179,8 +190,8 @@ pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Lifts the soft limit on open files to the hard one, since each connection takes one.
-pub fn raise_file_limit() {
+/// Raises the soft limit on open files to the hard limit, since each connection needs a descriptor.
+pub(crate) fn raise_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

@@ -1,4 +1,5 @@
-//! The insides of the three programs. Their flags and output are stable; this is not.
+//! The code of `osd-netd`, `bench-osd` and `osd-netctl`. Their flags and output are stable, but
+//! this library's API is not.
 
 pub mod bench;
 mod cli;

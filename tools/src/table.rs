@@ -1,14 +1,14 @@
-//! Text in columns. Whatever a cell holds, it reaches the terminal as text.
+//! Formats text in columns, and escapes it so that a peer's text cannot control the terminal.
 
 use std::fmt;
 
 #[derive(Default)]
-pub struct Table {
+pub(crate) struct Table {
     rows: Vec<Vec<String>>,
 }
 
-/// Escapes the characters that a terminal would obey.
-pub fn printable(text: &str) -> String {
+/// Escapes control characters, and the Unicode characters that change the direction of text.
+pub(crate) fn printable(text: &str) -> String {
     let is_plain = |c: char| {
         !c.is_control() && !matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
@@ -18,22 +18,22 @@ pub fn printable(text: &str) -> String {
 }
 
 impl Table {
-    pub fn new(headings: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+    pub(crate) fn new(headings: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let mut table = Self::default();
         table.add(headings);
         table
     }
 
-    pub fn add(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) {
+    pub(crate) fn add(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) {
         self.rows.push(cells.into_iter().map(|cell| printable(cell.as_ref())).collect());
     }
 
-    fn column(&self, at: usize) -> impl Iterator<Item = &String> {
-        self.rows.iter().filter_map(move |row| row.get(at))
+    fn column(&self, index: usize) -> impl Iterator<Item = &String> {
+        self.rows.iter().filter_map(move |row| row.get(index))
     }
 }
 
-/// Columns of numbers are set to the right.
+/// A column that holds only numbers is aligned to the right, unless it is the first.
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let is_number = |cell: &String| {
@@ -44,11 +44,11 @@ impl fmt::Display for Table {
                     .next()
                     .is_some_and(|it| it.parse::<f64>().is_ok())
         };
-        let layout = |at| {
-            let width = self.column(at).map(|cell| cell.chars().count()).max().unwrap_or(0);
+        let layout = |index| {
+            let width = self.column(index).map(|cell| cell.chars().count()).max().unwrap_or(0);
             (
                 width.min(u16::MAX.into()),
-                at > 0 && self.rows.len() > 1 && self.column(at).skip(1).all(is_number),
+                index > 0 && self.rows.len() > 1 && self.column(index).skip(1).all(is_number),
             )
         };
         let layouts: Vec<_> =
@@ -67,8 +67,8 @@ impl fmt::Display for Table {
     }
 }
 
-/// A size in the largest unit that divides it.
-pub fn size(bytes: usize) -> String {
+/// Formats a size in the largest unit that divides it.
+pub(crate) fn size(bytes: usize) -> String {
     match bytes {
         1.. if bytes.is_multiple_of(1 << 20) => format!("{} MiB", bytes >> 20),
         1.. if bytes.is_multiple_of(1 << 10) => format!("{} KiB", bytes >> 10),
@@ -81,7 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn numbers_go_right_and_control_characters_are_escaped() {
+    fn numbers_are_right_aligned_and_control_characters_are_escaped() {
         let mut table = Table::new(["name", "count"]);
         table.add(["\x1b[2Jµ\n", "7"]);
         assert_eq!(table.to_string(), "name          count\n\\u{1b}[2Jµ\\n      7\n");

@@ -1,4 +1,4 @@
-//! `bench-osd compare`.
+//! `bench-osd compare`, which shows the change between two saved results.
 
 use std::io::Write;
 use std::path::Path;
@@ -7,22 +7,27 @@ use anyhow::ensure;
 use serde_json::{Map, Value, json};
 
 use super::report::Report;
-use super::run::note;
-use super::saved::Saved;
+use super::run::print_note;
+use super::saved::SavedResults;
 use crate::table::{Table, printable};
 
-type Figure = (&'static str, &'static str, fn(&Report) -> f64);
+/// A metric's JSON key, its heading, and the function that reads it from a report.
+type Metric = (&'static str, &'static str, fn(&Report) -> f64);
 
-/// Each with its JSON key and its heading.
-const FIGURES: [Figure; 4] = [
+const METRICS: [Metric; 4] = [
     ("ops_per_sec", "ops/s", |run| run.ops_per_sec),
     ("p50_us", "p50 µs", |run| run.latency_us.p50),
     ("p99_us", "p99 µs", |run| run.latency_us.p99),
     ("cpu_us_per_op", "CPU µs/op", |run| run.cpu_us_per_op),
 ];
 
-pub fn run(before: &Path, after: &Path, json: bool) -> anyhow::Result<()> {
-    let (before, after) = (Saved::read(before)?.runs, Saved::read(after)?.runs);
+/// Prints the comparison. Runs are paired by workload and transport.
+///
+/// # Errors
+///
+/// Fails if a file cannot be read, or if the two have no workload in common.
+pub(super) fn run(before: &Path, after: &Path, json: bool) -> anyhow::Result<()> {
+    let (before, after) = (SavedResults::read(before)?.runs, SavedResults::read(after)?.runs);
     let name = |run: &Report| format!("{}, {}", run.workload(), run.transport);
     let pairs: Vec<_> = match (&before[..], &after[..]) {
         // Two single runs are meant to be compared, however they differ.
@@ -40,7 +45,7 @@ pub fn run(before: &Path, after: &Path, json: bool) -> anyhow::Result<()> {
         pairs.iter().any(|(old, new)| std::ptr::eq(*old, run) || std::ptr::eq(*new, run))
     };
     for run in before.iter().chain(&after).filter(|run| !is_paired(run)) {
-        note(format_args!("bench-osd: only one file has {}", printable(&name(run))));
+        print_note(format_args!("bench-osd: only one file has {}", printable(&name(run))));
     }
 
     let (mut table, mut rows) =
@@ -52,9 +57,9 @@ pub fn run(before: &Path, after: &Path, json: bool) -> anyhow::Result<()> {
             format!("{} → {}", name(old), name(new))
         };
         let mut row = Map::from_iter([("workload".into(), json!(title))]);
-        let errors: Figure = ("errors", "errors", |run| run.errors as f64);
+        let errors: Metric = ("errors", "errors", |run| run.errors as f64);
         for (key, heading, read) in
-            FIGURES.into_iter().chain((old.errors > 0 || new.errors > 0).then_some(errors))
+            METRICS.into_iter().chain((old.errors > 0 || new.errors > 0).then_some(errors))
         {
             let (before, after) = (read(old), read(new));
             let change = (before > 0.0).then(|| (after / before - 1.0) * 100.0);

@@ -1,4 +1,4 @@
-//! Lines over sizes, as SVG with a logarithmic scale.
+//! Line plots in SVG, with object sizes on the x axis and a logarithmic y axis.
 
 use std::collections::BTreeSet;
 
@@ -6,35 +6,36 @@ use crate::table;
 
 const WIDTH: f64 = 380.0;
 const HEIGHT: f64 = 220.0;
-/// The plotting area's edges.
+/// `LEFT`, `RIGHT`, `TOP` and `BOTTOM` are the edges of the area inside the axes.
 const LEFT: f64 = 58.0;
 const RIGHT: f64 = WIDTH - 26.0;
 const TOP: f64 = 28.0;
 const BOTTOM: f64 = HEIGHT - 24.0;
 
-const MOST_SIZE_LABELS: usize = 6;
+const MAX_SIZE_LABELS: usize = 6;
 
-pub struct Line {
-    pub name: String,
-    pub class: &'static str,
-    pub dashes: &'static str,
-    /// Sizes in order, each with a value above 0.
-    pub points: Vec<(usize, f64)>,
+pub(super) struct Line {
+    pub(super) name: String,
+    pub(super) class: &'static str,
+    pub(super) dashes: &'static str,
+    /// The points, in order of size. Each value must be above 0, for the logarithm.
+    pub(super) points: Vec<(usize, f64)>,
 }
 
-/// The axes.
-pub struct Plot {
+/// The axes, which several plots can share.
+pub(super) struct Plot {
     unit: &'static str,
     sizes: Vec<usize>,
-    /// The powers of ten at the bottom and the top.
+    /// The powers of ten at the bottom and at the top of the y axis.
     decades: (i32, i32),
 }
 
-pub fn escape(text: &str) -> String {
+/// Escapes text for HTML.
+pub(super) fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-/// A tick's value, short enough for the margin.
+/// Formats a value of the y axis so that it fits in the margin.
 fn label(value: f64, decade: i32) -> String {
     match decade {
         6.. => format!("{:.0} M", value / 1e6),
@@ -44,8 +45,8 @@ fn label(value: f64, decade: i32) -> String {
 }
 
 impl Line {
-    /// Its entry in the legend.
-    pub fn key(&self) -> String {
+    /// Renders a sample of the line, with its name.
+    pub(super) fn legend_entry(&self) -> String {
         let Self { class, dashes, .. } = self;
         let sample = format!(r#"<polyline points="0,5 28,5" stroke-dasharray="{dashes}"/>"#);
         format!(
@@ -56,7 +57,8 @@ impl Line {
 }
 
 impl Plot {
-    pub fn fitting<'a>(unit: &'static str, lines: impl Iterator<Item = &'a Line>) -> Self {
+    /// Chooses axes that hold all the points of `lines`.
+    pub(super) fn fitting<'a>(unit: &'static str, lines: impl Iterator<Item = &'a Line>) -> Self {
         let points: Vec<_> = lines.flat_map(|line| &line.points).collect();
         let decades = || points.iter().map(|(_, value)| value.log10().floor() as i32);
         let sizes: BTreeSet<_> = points.iter().map(|(size, _)| *size).collect();
@@ -75,7 +77,7 @@ impl Plot {
         BOTTOM - (value.log10() - f64::from(low)) / f64::from(high - low) * (BOTTOM - TOP)
     }
 
-    pub fn draw(&self, title: &str, lines: &[Line]) -> String {
+    pub(super) fn draw(&self, title: &str, lines: &[Line]) -> String {
         let mut svg =
             format!(r#"<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{title}">"#);
         svg += &format!(r#"<text class="title" x="{LEFT}" y="16">{title}</text>"#);
@@ -95,21 +97,21 @@ impl Plot {
                 y + 4.0
             );
         }
-        for size in self.sizes.iter().step_by(self.sizes.len().div_ceil(MOST_SIZE_LABELS).max(1)) {
+        for size in self.sizes.iter().step_by(self.sizes.len().div_ceil(MAX_SIZE_LABELS).max(1)) {
             let (x, y) = (self.x(*size), BOTTOM + 17.0);
             svg += &format!(
                 r#"<text x="{x:.1}" y="{y}" text-anchor="middle">{}</text>"#,
                 table::size(*size)
             );
         }
-        lines.iter().for_each(|line| svg += &self.trace(line));
+        lines.iter().for_each(|line| svg += &self.draw_line(line));
         svg + "</svg>\n"
     }
 
-    fn trace(&self, Line { name, class, dashes, points }: &Line) -> String {
+    fn draw_line(&self, Line { name, class, dashes, points }: &Line) -> String {
         let (mut path, mut dots) = (String::new(), String::new());
         for &(size, value) in points {
-            let (x, y, tip) = (
+            let (x, y, tooltip) = (
                 self.x(size),
                 self.y(value),
                 format!("{name}, {}: {value:.1} {}", table::size(size), self.unit),
@@ -117,7 +119,7 @@ impl Plot {
             path += &format!("{x:.1},{y:.1} ");
             dots += &format!(
                 r#"<circle cx="{x:.1}" cy="{y:.1}" r="3"><title>{}</title></circle>"#,
-                escape(&tip)
+                escape(&tooltip)
             );
         }
         format!(

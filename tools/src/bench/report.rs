@@ -1,4 +1,4 @@
-//! The result of a run, for people and as JSON.
+//! The result of one run, as text and as JSON.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -6,80 +6,86 @@ use std::time::{Duration, Instant};
 use osd_net::Connection;
 use serde::{Deserialize, Serialize};
 
-use super::tally::Tally;
-use super::{Operation, Workload};
+use super::stats::Stats;
+use super::workload::{Operation, Workload};
 use crate::table::{self, Table};
 
-/// Keys are only ever added, each with a default. This changes if one must change its meaning.
-pub const SCHEMA: u32 = 1;
+/// The version of the JSON format. A new key needs only a default, so that old files still open.
+/// The version changes only if a key changes its meaning.
+pub(super) const SCHEMA: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-pub struct Report {
+pub(super) struct Report {
     schema: u32,
-    pub addr: String,
-    pub op: Operation,
-    pub size: usize,
-    pub depth: u32,
-    /// To each target.
-    pub connections: u32,
+    pub(super) addr: String,
+    pub(super) op: Operation,
+    pub(super) size: usize,
+    pub(super) depth: u32,
+    /// The number of connections to each target.
+    pub(super) connections: u32,
     #[serde(default)]
     rate: Option<f64>,
     #[serde(default)]
     warmup_seconds: f64,
     verified: bool,
-    /// Only those that were answered and succeeded, here and in every figure below.
+    /// The operations that succeeded. The rates and latencies below count only these.
     ops: u64,
     #[serde(default)]
     not_started: u64,
-    pub errors: u64,
-    pub first_error: Option<String>,
+    pub(super) errors: u64,
+    pub(super) first_error: Option<String>,
     seconds: f64,
-    pub ops_per_sec: f64,
+    pub(super) ops_per_sec: f64,
     bytes_per_sec: f64,
-    /// Of this process, not of the OSD.
-    pub cpu_us_per_op: f64,
-    pub latency_us: Latencies,
-    pub transport: String,
-    pub fallback_reason: Option<String>,
-    pub mode: String,
-    /// Each target's own, if there were several.
+    /// The CPU time of `bench-osd` itself, not of the OSD.
+    pub(super) cpu_us_per_op: f64,
+    pub(super) latency_us: Latencies,
+    pub(super) transport: String,
+    pub(super) fallback_reason: Option<String>,
+    pub(super) mode: String,
+    /// A report for each target, if there were several.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     targets: Vec<Report>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Latencies {
-    pub p50: f64,
-    pub p99: f64,
-    pub p999: f64,
+pub(super) struct Latencies {
+    pub(super) p50: f64,
+    pub(super) p99: f64,
+    pub(super) p999: f64,
     max: f64,
 }
 
 impl Report {
-    /// Of some connections, each with its tally, which began at `start` and cost `cpu` in all.
-    pub fn new(
+    /// Merges the statistics of `connections`, which are grouped by target. The measurement began
+    /// at `start`, and took `cpu` of this process's CPU time.
+    pub(super) fn new(
         workload: &Workload,
-        lanes: &[(&Connection, Tally)],
+        connections: &[(&Connection, Stats)],
         start: Instant,
         cpu: Duration,
     ) -> Self {
-        let tally = lanes.iter().map(|(_, tally)| tally.clone()).fold(Tally::new(), Tally::merge);
-        let ops = tally.latencies.len();
-        let seconds = tally.last_success.map_or(0.0, |last| (last - start).as_secs_f64());
+        let stats =
+            connections.iter().map(|(_, stats)| stats.clone()).fold(Stats::new(), Stats::merge);
+        let ops = stats.latencies.len();
+        let seconds = stats.last_success.map_or(0.0, |last| (last - start).as_secs_f64());
         let ops_per_sec = if ops == 0 { 0.0 } else { ops as f64 / seconds };
-        let micros = |quantile| tally.latencies.value_at_quantile(quantile) as f64 / 1e3;
+        let micros = |quantile| stats.latencies.value_at_quantile(quantile) as f64 / 1e3;
         let [p50, p99, p999, max] = [0.5, 0.99, 0.999, 1.0].map(micros);
 
-        let by_target: Vec<_> = lanes.chunks(workload.connections as usize).collect();
+        let by_target: Vec<_> = connections.chunks(workload.connections as usize).collect();
         let addrs: Vec<_> = by_target.iter().map(|it| it[0].0.peer_addr().to_string()).collect();
-        let of_target = |lanes: &&[(&Connection, Tally)]| {
-            let share = lanes.iter().map(|(_, it)| it.latencies.len()).sum::<u64>() as f64
+        let of_target = |connections: &&[(&Connection, Stats)]| {
+            let share = connections.iter().map(|(_, it)| it.latencies.len()).sum::<u64>() as f64
                 / ops.max(1) as f64;
-            Self::new(workload, lanes, start, cpu.mul_f64(share))
+            Self::new(workload, connections, start, cpu.mul_f64(share))
         };
-        // If even one has fallen back, the figures are not those of RDMA.
-        let slowest =
-            lanes.iter().find(|(it, _)| it.fallback_reason().is_some()).unwrap_or(&lanes[0]).0;
+        // If even one connection fell back to TCP, the figures are not those of RDMA.
+        let representative = connections
+            .iter()
+            .find(|(it, _)| it.fallback_reason().is_some())
+            .unwrap_or(&connections[0])
+            .0;
         Self {
             schema: SCHEMA,
             addr: addrs.join(","),
@@ -91,26 +97,27 @@ impl Report {
             warmup_seconds: workload.warmup.as_secs_f64(),
             verified: workload.verify,
             ops,
-            not_started: tally.not_started,
-            errors: tally.errors,
-            first_error: tally.first_error,
+            not_started: stats.not_started,
+            errors: stats.errors,
+            first_error: stats.first_error,
             seconds,
             ops_per_sec,
             bytes_per_sec: ops_per_sec * workload.size as f64,
             cpu_us_per_op: if ops == 0 { 0.0 } else { cpu.as_secs_f64() * 1e6 / ops as f64 },
             latency_us: Latencies { p50, p99, p999, max },
-            transport: slowest.transport().to_string(),
-            fallback_reason: slowest.fallback_reason(),
-            mode: slowest.mode().to_string(),
+            transport: representative.transport().to_string(),
+            fallback_reason: representative.fallback_reason(),
+            mode: representative.mode().to_string(),
             targets: by_target.iter().filter(|_| by_target.len() > 1).map(of_target).collect(),
         }
     }
 
-    pub fn mib_per_sec(&self) -> f64 {
+    pub(super) fn mib_per_sec(&self) -> f64 {
         self.bytes_per_sec / f64::from(1 << 20)
     }
 
-    pub fn workload(&self) -> String {
+    /// Describes the workload in words. `compare` pairs runs by this text and their transport.
+    pub(super) fn workload(&self) -> String {
         let mut text =
             format!("{} of {}, depth {}", self.op.plural(), table::size(self.size), self.depth);
         text.extend(

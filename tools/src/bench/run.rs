@@ -1,4 +1,4 @@
-//! One run: connect, fill, measure, clean up.
+//! One run of one workload: connect, fill the objects, warm up, measure and clean up.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -12,71 +12,81 @@ use osd_net::{Config, Connection, EntityType, Messenger, Network};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::{Notify, watch};
 
-use super::lane::{Lane, Phase, Schedule, VARIANTS};
+use super::load::{CONTENT_OFFSETS, LoadGenerator, Phase, Schedule};
 use super::report::Report;
-use super::target::{Aim, Target};
-use super::{Operation, Workload};
+use super::target::{Target, TargetSpec};
+use super::workload::{Operation, Workload};
 
+/// How often the progress bar is updated and `--timeout` is checked.
 const TICK: Duration = Duration::from_millis(100);
 
-/// Closer than this, a fixed rate sleeps in the kernel. Tokio's timers count in milliseconds.
-const FINE_SLEEP: Duration = Duration::from_millis(2);
+/// A wait for a due time that is this near uses a blocking sleep, because tokio's timers have a
+/// resolution of one millisecond.
+const BLOCKING_SLEEP_THRESHOLD: Duration = Duration::from_millis(2);
 
-/// A messenger has one session with an address, so each connection has its own.
+/// One connection. A messenger keeps only one session for each address, so every connection needs a
+/// messenger of its own.
 struct Client {
     messenger: Arc<dyn Messenger>,
     connection: Connection,
-    lane: Arc<Lane>,
+    generator: Arc<LoadGenerator>,
 }
 
-/// Whether the user has asked to stop.
-pub struct Stop(watch::Receiver<bool>);
+/// A flag that the first SIGINT or SIGTERM sets.
+pub(super) struct StopFlag(watch::Receiver<bool>);
 
-impl Stop {
-    pub fn new() -> std::io::Result<Self> {
-        let (signal, (ask, asked)) = (crate::cli::stop_signal()?, watch::channel(false));
+impl StopFlag {
+    pub(super) fn new() -> std::io::Result<Self> {
+        let (signal, (sender, receiver)) = (crate::cli::stop_signal()?, watch::channel(false));
         tokio::spawn(async move {
             signal.await;
-            ask.send_replace(true);
+            sender.send_replace(true);
         });
-        Ok(Self(asked))
+        Ok(Self(receiver))
     }
 
-    pub fn is_asked(&self) -> bool {
+    pub(super) fn is_set(&self) -> bool {
         *self.0.borrow()
     }
 
-    async fn asked(&self) {
-        let _ = self.0.clone().wait_for(|asked| *asked).await;
+    async fn wait(&self) {
+        let _ = self.0.clone().wait_for(|is_set| *is_set).await;
     }
 }
 
 struct Run<'a> {
     clients: Vec<Client>,
     content: Bytes,
-    done: Arc<Notify>,
-    stop: &'a Stop,
+    wake_main: Arc<Notify>,
+    stop: &'a StopFlag,
 }
 
-pub async fn run(
+/// Runs `workload` against all the targets at once.
+///
+/// # Errors
+///
+/// Fails if a target cannot be found or reached, or if `stop` is set before all are connected.
+/// Operations that fail are counted in the report instead.
+pub(super) async fn run(
     mut config: Config,
-    aims: &[Aim],
+    specs: &[TargetSpec],
     workload: Workload,
-    stop: &Stop,
+    stop: &StopFlag,
 ) -> anyhow::Result<Report> {
-    // The depth bounds the queue, which must then never be what refuses a request.
+    // `--depth` already bounds the send queue. Make the queue's own limit large enough that it
+    // never refuses a request.
     let in_flight = u64::from(workload.depth) * (workload.size as u64 + 1024);
     config.set("ms_send_queue_bytes", &(2 * in_flight).clamp(64 << 20, 1 << 40).to_string())?;
-    let (network, done) = (Network::new(&config)?, Arc::new(Notify::new()));
-    // It is kept, since it renews our tickets.
+    let (network, wake_main) = (Network::new(&config)?, Arc::new(Notify::new()));
+    // The monitor client must live for the whole run, because it renews the cephx tickets.
     let mut monitor = None;
     let clients = tokio::select! {
-        connected = connect(&network, aims, workload, &done, &mut monitor) => connected?,
-        () = stop.asked() => anyhow::bail!("interrupted"),
+        connected = connect(&network, specs, workload, &wake_main, &mut monitor) => connected?,
+        () = stop.wait() => anyhow::bail!("interrupted"),
     };
-    let mut content = clients[0].connection.buffer(workload.size + VARIANTS);
+    let mut content = clients[0].connection.buffer(workload.size + CONTENT_OFFSETS);
     fastrand::fill(&mut content);
-    let run = Run { clients, content: content.into(), done, stop };
+    let run = Run { clients, content: content.into(), wake_main, stop };
 
     if workload.op != Operation::Write {
         run.phase(|_| Phase::Fill, |_| ()).await;
@@ -88,15 +98,16 @@ pub async fn run(
             "warming up",
         )
         .await;
-        run.clients.iter().for_each(|client| client.lane.end_warmup());
+        run.clients.iter().for_each(|client| client.generator.end_warmup());
     }
     let (start, cpu_before) = (Instant::now(), cpu_time());
     run.measure(&workload, start, "ops").await;
     let cpu = cpu_time() - cpu_before;
-    run.phase(|_| Phase::Clean, |_| ()).await;
+    run.phase(|_| Phase::Cleanup, |_| ()).await;
 
-    let lanes: Vec<_> = run.clients.iter().map(|it| (&it.connection, it.lane.tally())).collect();
-    let report = Report::new(&workload, &lanes, start, cpu);
+    let per_connection: Vec<_> =
+        run.clients.iter().map(|it| (&it.connection, it.generator.stats())).collect();
+    let report = Report::new(&workload, &per_connection, start, cpu);
     for client in &run.clients {
         client.messenger.shutdown().await;
     }
@@ -105,49 +116,55 @@ pub async fn run(
 
 async fn connect(
     network: &Network,
-    aims: &[Aim],
+    specs: &[TargetSpec],
     workload: Workload,
-    done: &Arc<Notify>,
+    wake_main: &Arc<Notify>,
     monitor: &mut Option<Monitor>,
 ) -> anyhow::Result<Vec<Client>> {
     let mut clients = Vec::new();
-    for aim in aims {
-        let mut target = Target::find(network, aim.clone(), monitor).await?;
+    for spec in specs {
+        let mut target = Target::resolve(network, spec.clone(), monitor).await?;
         for _ in 0..workload.connections {
             let mut objects = Vec::new();
             for _ in 0..workload.depth {
-                objects.push(target.object().await?);
+                objects.push(target.new_object().await?);
             }
-            let lane = Arc::new(Lane::new(workload, clients.len() as u32, objects, done.clone()));
+            let generator = Arc::new(LoadGenerator::new(
+                workload,
+                clients.len() as u32,
+                objects,
+                wake_main.clone(),
+            ));
             let (messenger, addr) =
-                (network.messenger(target.name).build(lane.clone()), target.addr);
+                (network.messenger(target.client_name).build(generator.clone()), target.addr);
             let connection = messenger.connect(EntityType::OSD, addr).await;
             let connection = connection.with_context(|| format!("cannot connect to {addr}"))?;
-            clients.push(Client { messenger, connection, lane });
+            clients.push(Client { messenger, connection, generator });
         }
     }
     Ok(clients)
 }
 
-/// A lane's share of the operations. At a fixed rate the lanes take turns.
-fn schedule(workload: &Workload, (lane, lanes): (u64, u64), start: Instant) -> Schedule {
+/// Returns one generator's share of the operations. At a fixed rate, the per_connection' start times
+/// are staggered so that they take turns.
+fn schedule(workload: &Workload, (index, total): (u64, u64), start: Instant) -> Schedule {
     Schedule {
         start: start
             + workload
                 .rate
-                .map_or(Duration::ZERO, |rate| Duration::from_secs_f64(lane as f64 / rate)),
-        count: workload.ops.map_or(u64::MAX, |ops| ops / lanes + u64::from(lane < ops % lanes)),
+                .map_or(Duration::ZERO, |rate| Duration::from_secs_f64(index as f64 / rate)),
+        count: workload.ops.map_or(u64::MAX, |ops| ops / total + u64::from(index < ops % total)),
         until: workload.ops.is_none().then(|| start + workload.seconds),
-        interval: workload.rate.map(|rate| lanes as f64 / rate),
+        interval: workload.rate.map(|rate| total as f64 / rate),
     }
 }
 
 impl Run<'_> {
     async fn measure(&self, workload: &Workload, start: Instant, what: &str) {
-        if self.stop.is_asked() {
+        if self.stop.is_set() {
             return;
         }
-        let (bar, lanes) = (progress_bar(workload), self.clients.len() as u64);
+        let (bar, total) = (progress_bar(workload), self.clients.len() as u64);
         let show = |ops| {
             bar.set_position(if workload.ops.is_some() {
                 ops
@@ -156,30 +173,31 @@ impl Run<'_> {
             });
             bar.set_message(format!("{ops} {what}"));
         };
-        self.phase(|lane| Phase::Measure(schedule(workload, (lane, lanes), start)), show).await;
+        self.phase(|index| Phase::Measure(schedule(workload, (index, total), start)), show).await;
         bar.finish_and_clear();
     }
 
-    /// A phase that begins after the user has asked to stop is the cleaning up, and runs whole.
+    /// Runs one phase on every connection, to its end. A stop signal cuts the phase short, unless
+    /// the signal came before the phase began: the cleanup must still run in full.
     async fn phase(&self, phase_of: impl Fn(u64) -> Phase, show_progress: impl Fn(u64)) {
         for (client, n) in self.clients.iter().zip(0..) {
-            client.lane.begin(phase_of(n), &self.content, &client.connection);
+            client.generator.begin(phase_of(n), &self.content, &client.connection);
         }
         let mut ticks = tokio::time::interval(TICK);
-        let mut heeds_stop = !self.stop.is_asked();
+        let mut watches_stop = !self.stop.is_set();
         loop {
-            let due = self.clients.iter().filter_map(|it| it.lane.tick(&it.connection)).min();
-            if self.clients.iter().all(|client| client.lane.is_done()) {
+            let due = self.clients.iter().filter_map(|it| it.generator.tick(&it.connection)).min();
+            if self.clients.iter().all(|client| client.generator.is_done()) {
                 return;
             }
             tokio::select! {
                 biased;
-                () = self.stop.asked(), if heeds_stop => {
-                    heeds_stop = false;
-                    self.clients.iter().for_each(|client| client.lane.wind_down());
+                () = self.stop.wait(), if watches_stop => {
+                    watches_stop = false;
+                    self.clients.iter().for_each(|client| client.generator.stop_issuing());
                 }
-                _ = ticks.tick() => show_progress(self.clients.iter().map(|it| it.lane.succeeded()).sum()),
-                () = self.done.notified() => {}
+                _ = ticks.tick() => show_progress(self.clients.iter().map(|it| it.generator.succeeded()).sum()),
+                () = self.wake_main.notified() => {}
                 () = sleep_until(due) => {}
             }
         }
@@ -189,15 +207,15 @@ impl Run<'_> {
 async fn sleep_until(due: Option<Instant>) {
     let Some(due) = due else { return std::future::pending().await };
     match due.saturating_duration_since(Instant::now()) {
-        soon if soon <= FINE_SLEEP => {
+        soon if soon <= BLOCKING_SLEEP_THRESHOLD => {
             std::thread::sleep(soon);
             tokio::task::yield_now().await;
         }
-        later => tokio::time::sleep(later - FINE_SLEEP).await,
+        later => tokio::time::sleep(later - BLOCKING_SLEEP_THRESHOLD).await,
     }
 }
 
-/// It shows only on a terminal.
+/// The bar is drawn only if standard error is a terminal.
 fn progress_bar(workload: &Workload) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:40} {percent:>3}%  {elapsed}  {msg}");
     let length = workload.ops.unwrap_or(workload.seconds.as_millis() as u64);
@@ -208,7 +226,7 @@ fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
-/// A line for the user that is no part of the result.
-pub fn note(line: std::fmt::Arguments<'_>) {
+/// Prints a line on standard error, so that it stays out of the results.
+pub(super) fn print_note(line: std::fmt::Arguments<'_>) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }

@@ -1,4 +1,4 @@
-//! Saved results. Every release reads the files of every earlier one.
+//! The files that `--save` writes. Every release must read the files of all earlier releases.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -12,23 +12,23 @@ use tempfile::NamedTempFile;
 use super::report::{Report, SCHEMA};
 
 #[derive(Serialize, Deserialize)]
-pub struct Saved {
+pub(super) struct SavedResults {
     schema: u32,
-    /// The release of osd-net that ran it.
+    /// The release of osd-net that made the runs.
     #[serde(default)]
-    pub version: String,
-    /// Seconds since 1970.
+    pub(super) version: String,
+    /// When the results were made, in seconds since the Unix epoch.
     #[serde(default)]
-    pub time: u64,
+    pub(super) time: u64,
     #[serde(default)]
-    pub host: String,
+    pub(super) host: String,
     #[serde(default)]
-    pub kernel: String,
-    pub runs: Vec<Report>,
+    pub(super) kernel: String,
+    pub(super) runs: Vec<Report>,
 }
 
-impl Saved {
-    pub fn new(runs: Vec<Report>) -> Self {
+impl SavedResults {
+    pub(super) fn new(runs: Vec<Report>) -> Self {
         let system = rustix::system::uname();
         Self {
             schema: SCHEMA,
@@ -41,16 +41,20 @@ impl Saved {
     }
 
     /// Reads what `--save` wrote, or what `--json` printed.
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file context be read, holds something else, or has a newer schema.
+    pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
         let name = path.display();
         let bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;
-        let not_ours = |why: &dyn std::fmt::Display| {
+        let invalid = |why: &dyn std::fmt::Display| {
             anyhow!("{name} is no result of `bench-osd --save`: {why}")
         };
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let value: Value = serde_json::from_slice(text).map_err(|error| not_ours(&error))?;
+        let value: Value = serde_json::from_slice(text).map_err(|error| invalid(&error))?;
         let saved = match value["schema"].as_u64() {
-            None => return Err(not_ours(&"it has no schema")),
+            None => return Err(invalid(&"it has no schema")),
             Some(schema) if schema > SCHEMA.into() => {
                 bail!(
                     "{name} has schema {schema}, and this release knows {SCHEMA}: upgrade bench-osd"
@@ -61,42 +65,43 @@ impl Saved {
             }
             Some(_) => serde_json::from_value(value),
         };
-        saved.map_err(|error| not_ours(&error))
+        saved.map_err(|error| invalid(&error))
     }
 
-    pub fn to_json(&self) -> anyhow::Result<String> {
+    pub(super) fn to_json(&self) -> anyhow::Result<String> {
         Ok(serde_json::to_string_pretty(self)? + "\n")
     }
 }
 
-/// A file that is known to be writable before the run, and is replaced whole after it.
-pub struct Output {
+/// An output file. It is checked before the run, so that a bad path wastes no measurement. It is
+/// replaced atomically afterwards, so that a failed run leaves the old file intact.
+pub(super) struct OutputFile {
     path: PathBuf,
-    /// A device or a pipe is written in place.
-    draft: Option<NamedTempFile>,
+    /// The file that is renamed to `path`. A device or a pipe has none, and is written in place.
+    temporary: Option<NamedTempFile>,
 }
 
-impl Output {
-    pub fn new(path: &Path) -> anyhow::Result<Self> {
-        let cannot = || format!("cannot write {}", path.display());
+impl OutputFile {
+    pub(super) fn new(path: &Path) -> anyhow::Result<Self> {
+        let context = || format!("cannot write {}", path.display());
         let path =
-            path.canonicalize().or_else(|_| std::path::absolute(path)).with_context(cannot)?;
+            path.canonicalize().or_else(|_| std::path::absolute(path)).with_context(context)?;
         if path.is_dir() {
-            bail!("{}: it is a folder", cannot());
+            bail!("{}: it is a folder", context());
         }
         let mut builder = tempfile::Builder::new();
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
         let folder = path.parent().filter(|_| path.is_file() || !path.exists());
-        let draft = folder
+        let temporary = folder
             .map(|it| builder.tempfile_in(it).map_err(|error| std::io::Error::from(error.kind())));
-        Ok(Self { draft: draft.transpose().with_context(cannot)?, path })
+        Ok(Self { temporary: temporary.transpose().with_context(context)?, path })
     }
 
-    pub fn write(self, text: &str) -> anyhow::Result<()> {
-        let written = match self.draft {
-            Some(mut draft) => draft
+    pub(super) fn write(self, text: &str) -> anyhow::Result<()> {
+        let written = match self.temporary {
+            Some(mut temporary) => temporary
                 .write_all(text.as_bytes())
-                .and_then(|()| draft.persist(&self.path).map(drop).map_err(Into::into)),
+                .and_then(|()| temporary.persist(&self.path).map(drop).map_err(Into::into)),
             None => std::fs::write(&self.path, text),
         };
         written.with_context(|| format!("cannot write {}", self.path.display()))

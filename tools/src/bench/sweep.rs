@@ -1,42 +1,43 @@
-//! `bench-osd sweep`: a grid of sizes and depths, on TCP and on RDMA in turn.
+//! `bench-osd sweep`, which runs a grid of sizes and depths, over TCP and over RDMA in turn.
 
 use std::path::PathBuf;
 
 use osd_net::Config;
 
 use super::report::Report;
-use super::run::{self, Stop, note};
-use super::target::Aim;
-use super::{Workload, size};
+use super::run::{self, StopFlag, print_note};
+use super::target::TargetSpec;
+use super::workload::{Workload, parse_object_size};
 use crate::table::{self, Table};
 
 #[derive(clap::Args)]
-pub struct Sweep {
+pub(super) struct Sweep {
     /// Write the results as one HTML page, with plots
     #[arg(long, value_name = "FILE")]
-    pub report: Option<PathBuf>,
-    /// The sizes
-    #[arg(long, value_delimiter = ',', default_value = "4K,16K,64K,256K,1M,4M", value_parser = size)]
-    pub sizes: Vec<usize>,
-    /// The depths
+    pub(super) report: Option<PathBuf>,
+    /// The object sizes to run
+    #[arg(long, value_delimiter = ',', default_value = "4K,16K,64K,256K,1M,4M", value_parser = parse_object_size)]
+    pub(super) sizes: Vec<usize>,
+    /// The depths to run at each size
     #[arg(long, value_delimiter = ',', default_value = "1,8,32", value_parser = clap::value_parser!(u32).range(1..=65_536))]
-    pub depths: Vec<u32>,
+    pub(super) depths: Vec<u32>,
 }
 
 impl Sweep {
-    /// The workload that takes the most room.
-    pub fn largest(&self, base: Workload) -> Workload {
+    /// Returns the workload that needs the most room in the store.
+    pub(super) fn largest(&self, base: Workload) -> Workload {
         let (size, depth) = (self.sizes.iter().copied().max(), self.depths.iter().copied().max());
         Workload { size: size.unwrap_or(0), depth: depth.unwrap_or(1), ..base }
     }
 
-    /// Gives the runs so far if it is stopped, or if one cannot be made.
-    pub async fn run(
+    /// Runs the grid. If it is stopped or a run fails, the finished runs are still returned. After
+    /// one fallback to TCP, the rest of the grid leaves RDMA out.
+    pub(super) async fn run(
         &self,
         config: &Config,
-        aims: &[Aim],
+        specs: &[TargetSpec],
         base: Workload,
-        stop: &Stop,
+        stop: &StopFlag,
     ) -> (Vec<Report>, anyhow::Result<()>) {
         let mut runs = Vec::new();
         let outcome = async {
@@ -47,16 +48,16 @@ impl Sweep {
                 .flat_map(|size| self.depths.iter().map(move |depth| (size, depth)))
             {
                 for config in stacks.clone() {
-                    if stop.is_asked() {
+                    if stop.is_set() {
                         return Ok(());
                     }
                     let report =
-                        run::run(config, aims, Workload { size, depth, ..base }, stop).await?;
+                        run::run(config, specs, Workload { size, depth, ..base }, stop).await?;
                     if let Some(why) = &report.fallback_reason {
-                        note(format_args!("bench-osd: the sweep leaves RDMA out: {why}"));
+                        print_note(format_args!("bench-osd: the sweep leaves RDMA out: {why}"));
                         stacks.pop();
                     } else {
-                        note(format_args!(
+                        print_note(format_args!(
                             "{}, {}: {:.0} ops/s",
                             report.workload(),
                             report.transport,
@@ -73,7 +74,8 @@ impl Sweep {
     }
 }
 
-/// TCP and then RDMA, as far as the options and this build allow.
+/// Returns a configuration for TCP and then one for RDMA, as far as the options and this build
+/// allow them.
 fn stacks(config: &Config) -> anyhow::Result<Vec<Config>> {
     let has_tcp = config.get("ms_async_rdma_required").as_deref() != Some("true");
     let stacks = [has_tcp.then_some("async+posix"), cfg!(feature = "rdma").then_some("async+rdma")];
@@ -84,8 +86,8 @@ fn stacks(config: &Config) -> anyhow::Result<Vec<Config>> {
         .collect()
 }
 
-/// The headings of a table of runs, and a run's cells under them.
-pub const HEADINGS: [&str; 10] = [
+/// The headings of a table of runs.
+pub(super) const HEADINGS: [&str; 10] = [
     "transport",
     "size",
     "depth",
@@ -98,7 +100,8 @@ pub const HEADINGS: [&str; 10] = [
     "errors",
 ];
 
-pub fn cells(run: &Report) -> [String; 10] {
+/// Returns a run's row under [`HEADINGS`].
+pub(super) fn cells(run: &Report) -> [String; 10] {
     let latency = &run.latency_us;
     [
         run.transport.clone(),
@@ -114,7 +117,7 @@ pub fn cells(run: &Report) -> [String; 10] {
     ]
 }
 
-pub fn table(runs: &[Report]) -> Table {
+pub(super) fn table(runs: &[Report]) -> Table {
     let mut table = Table::new(HEADINGS);
     runs.iter().for_each(|run| table.add(cells(run)));
     table

@@ -1,43 +1,47 @@
-//! What is measured: an address, and the objects to use there.
+//! Finds the OSD to measure, and chooses the objects to use on it.
 
 use anyhow::{Context, bail};
 use osd_net::cluster::{Monitor, Placement};
 use osd_net::osd::{Op, OsdOp};
 use osd_net::{Bytes, EntityAddr, EntityName, Network};
 
-/// How many names are tried for each object, before the OSD is taken to have none of the pool.
-const TRIES: u64 = 5000;
+/// How many names are tried for one object, before concluding that the OSD is primary for no
+/// placement group of the pool.
+const MAX_NAME_ATTEMPTS: u64 = 5000;
 
+/// A target as the command line names it.
 #[derive(Clone)]
-pub enum Aim {
+pub(super) enum TargetSpec {
     Addr(EntityAddr),
     Osd { id: u32, pool: String },
 }
 
-pub struct Target {
-    pub addr: EntityAddr,
-    pub name: EntityName,
-    /// The start of every object's name, which no other run has.
+/// A target whose address is known.
+pub(super) struct Target {
+    pub(super) addr: EntityAddr,
+    /// The name under which the benchmark connects.
+    pub(super) client_name: EntityName,
+    /// The prefix of every object's name. It is random, so that no other run's objects are touched.
     prefix: String,
     next: u64,
-    cluster: Option<InCluster>,
+    cluster: Option<ClusterTarget>,
 }
 
-struct InCluster {
+struct ClusterTarget {
     monitor: Monitor,
     osd: u32,
     pool: (i64, String),
 }
 
 #[derive(Clone)]
-pub struct Object {
+pub(super) struct Object {
     pool: i64,
     name: Bytes,
     place: Option<Placement>,
 }
 
 impl Object {
-    pub fn request(&self, op: Op) -> OsdOp {
+    pub(super) fn request(&self, op: Op) -> OsdOp {
         let request = OsdOp::new(self.pool, self.name.clone(), op);
         match self.place {
             Some(place) => request.placed(place.group, place.hash, place.epoch),
@@ -47,25 +51,30 @@ impl Object {
 }
 
 impl Target {
-    /// `monitor` is connected if it is needed and is not yet.
-    pub async fn find(
+    /// Looks up the target's address. An OSD of a cluster needs a monitor client, which is
+    /// connected and stored in `monitor` if there is none yet.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the monitors cannot be reached, the OSD is not up, or the pool does not exist.
+    pub(super) async fn resolve(
         network: &Network,
-        aim: Aim,
+        spec: TargetSpec,
         monitor: &mut Option<Monitor>,
     ) -> anyhow::Result<Self> {
         let run = fastrand::u64(..1 << 48);
         let (prefix, next) = (format!("bench.{run:012x}"), 0);
-        let (osd, pool) = match aim {
-            Aim::Addr(addr) => {
+        let (osd, pool) = match spec {
+            TargetSpec::Addr(addr) => {
                 return Ok(Self {
                     addr,
-                    name: EntityName::client(run as i64),
+                    client_name: EntityName::client(run as i64),
                     prefix,
                     next,
                     cluster: None,
                 });
             }
-            Aim::Osd { id, pool } => (id, pool),
+            TargetSpec::Osd { id, pool } => (id, pool),
         };
         let monitor = match monitor {
             Some(monitor) => monitor.clone(),
@@ -82,19 +91,19 @@ impl Target {
         );
         Ok(Self {
             addr,
-            name: monitor.client_name(),
+            client_name: monitor.client_name(),
             prefix,
             next,
-            cluster: Some(InCluster { monitor, osd, pool }),
+            cluster: Some(ClusterTarget { monitor, osd, pool }),
         })
     }
 
-    /// A new object. In a cluster, it is one whose primary is our OSD.
-    pub async fn object(&mut self) -> anyhow::Result<Object> {
-        for _ in 0..TRIES {
+    /// Names a new object. In a cluster, it is one whose primary is the target OSD.
+    pub(super) async fn new_object(&mut self) -> anyhow::Result<Object> {
+        for _ in 0..MAX_NAME_ATTEMPTS {
             self.next += 1;
             let name = format!("{}.{}", self.prefix, self.next);
-            let Some(InCluster { monitor, osd, pool }) = &self.cluster else {
+            let Some(ClusterTarget { monitor, osd, pool }) = &self.cluster else {
                 return Ok(Object { pool: 1, name: name.into(), place: None });
             };
             let place = monitor.locate(&pool.1, &name).await?;
@@ -102,6 +111,8 @@ impl Target {
                 return Ok(Object { pool: pool.0, name: name.into(), place: Some(place) });
             }
         }
-        bail!("none of {TRIES} objects has this OSD for its primary: see `ceph pg ls-by-primary`")
+        bail!(
+            "none of {MAX_NAME_ATTEMPTS} objects has this OSD for its primary: see `ceph pg ls-by-primary`"
+        )
     }
 }

@@ -1,4 +1,4 @@
-//! Looks inside a daemon, and checks a host and a path.
+//! `osd-netctl` queries a daemon's admin socket, and checks a host and the path to a peer.
 
 fn main() -> std::process::ExitCode {
     osd_net_tools::ctl::main()

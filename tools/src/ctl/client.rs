@@ -1,4 +1,5 @@
-//! The client's side of an admin socket.
+//! The client side of Ceph's admin socket protocol. A request is JSON that ends with a NUL byte.
+//! The reply is a big-endian 32-bit length, and then that much JSON.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -13,8 +14,13 @@ use crate::table::printable;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Runs a command. One that the daemon refuses is an error.
-pub async fn ask(socket: &Path, command: &str) -> anyhow::Result<Value> {
+/// Runs an admin command, and returns its reply.
+///
+/// # Errors
+///
+/// Fails if the socket cannot be reached, the daemon does not answer in time or in JSON, or it
+/// refuses the command.
+pub(crate) async fn request(socket: &Path, command: &str) -> anyhow::Result<Value> {
     let name = socket.display();
     let reply = match tokio::time::timeout(TIMEOUT, exchange(socket, command)).await {
         Ok(reply) => reply.map_err(|error| {

@@ -1,4 +1,4 @@
-//! `osd-netctl`.
+//! `osd-netctl`, which runs admin commands, `top` and `doctor`.
 
 pub(crate) mod client;
 mod doctor;
@@ -24,7 +24,7 @@ use crate::logging::Log;
 #[command(name = "osd-netctl", version, after_help = COMMANDS)]
 struct Args {
     /// `top`, `doctor`, or an admin command
-    #[arg(required = true, value_name = "COMMAND", value_parser = Word, hide_possible_values = true)]
+    #[arg(required = true, value_name = "COMMAND", value_parser = CommandWordParser, hide_possible_values = true)]
     words: Vec<String>,
     /// The daemon's admin socket. The default is admin_socket, as -c and --name give it
     #[arg(short, long, value_name = "PATH", env = "OSD_NET_SOCKET")]
@@ -38,7 +38,7 @@ struct Args {
     /// For top: the time between two views
     #[arg(long, value_name = "S", default_value = "1", value_parser = cli::seconds)]
     interval: Duration,
-    /// For top: print so many views, one after the other
+    /// For top: print this many views one after the other, and exit
     #[arg(long, value_name = "N")]
     count: Option<u64>,
 }
@@ -52,11 +52,12 @@ const COMMANDS: &str = "Commands:
   perf dump       Show the counters
   help            List all of the daemon's commands";
 
-/// Any word, since an embedder adds commands. Shells complete those that every daemon has.
+/// The parser of a command's words. It accepts any word, since an embedder can add commands. Its
+/// list of the built-in words serves only the shell completions.
 #[derive(Clone)]
-struct Word;
+struct CommandWordParser;
 
-impl TypedValueParser for Word {
+impl TypedValueParser for CommandWordParser {
     type Value = String;
 
     fn parse_ref(
@@ -70,12 +71,12 @@ impl TypedValueParser for Word {
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
         let words = "top doctor help version peers peer add rm dump_osd_network dump_threads messenger perf \
-                     dump schema reset histogram all rdma status config show get set";
+                     dump schema reset histogram all rdma status config show get set log filter stats";
         Some(Box::new(words.split(' ').map(PossibleValue::new)))
     }
 }
 
-/// Runs one command.
+/// Runs `osd-netctl` with the process's arguments.
 pub fn main() -> ExitCode {
     cli::main(run)
 }
@@ -97,7 +98,7 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     if command == "top" {
         return top::run(socket, args.interval, args.count).await;
     }
-    let reply = client::ask(socket, &command).await?;
+    let reply = client::request(socket, &command).await?;
     let text = if args.json { format!("{reply:#}\n") } else { render::render(&command, &reply) };
     Ok(write!(std::io::stdout(), "{text}")?)
 }

@@ -1,4 +1,4 @@
-//! Admin replies as tables.
+//! Renders the JSON replies of admin commands as tables.
 
 use serde_json::{Map, Value};
 
@@ -64,17 +64,18 @@ const CONNECTIONS: Columns = &[
     ("latest fault", "/latest_fault"),
 ];
 
-pub fn render(command: &str, reply: &Value) -> String {
+/// Renders the reply to `command`. One without a table of its own gets a line for each value.
+pub(crate) fn render(command: &str, reply: &Value) -> String {
     let begins = |name: &str| command.starts_with(name);
     match reply.as_object() {
         Some(_) if begins("dump_threads") => {
-            let remark = |key: &str, what: &str| match items(&reply[key]) {
+            let summary_line = |key: &str, what: &str| match items(&reply[key]) {
                 [] => String::new(),
                 _ => format!("{what}: {}\n", crate::table::printable(&cell(&reply[key]))),
             };
             list(THREADS, &reply["threads"])
-                + &remark("duplicate_names", "duplicate names")
-                + &remark("stuck", "STUCK")
+                + &summary_line("duplicate_names", "duplicate names")
+                + &summary_line("stuck", "STUCK")
         }
         Some(_) if begins("peers") => list(PEERS, &reply["peers"]),
         Some(_) if begins("dump_osd_network") => list(ROUND_TRIPS, &reply["entries"]),
@@ -88,16 +89,18 @@ pub fn render(command: &str, reply: &Value) -> String {
         Some(sections) if begins("perf dump") => counters(sections),
         Some(sections) if begins("perf schema") => schema(sections),
         Some(sections) if begins("perf histogram dump") => histograms(sections),
-        Some(_) if begins("perf reset") => pairs(&reply["success"]),
-        _ => pairs(reply),
+        Some(_) if begins("perf reset") => key_value_lines(&reply["success"]),
+        _ => key_value_lines(reply),
     }
 }
 
-pub fn items(list: &Value) -> &[Value] {
+/// Returns the elements of an array. Any other value has none.
+pub(super) fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub fn cell(value: &Value) -> String {
+/// Formats a value for a table cell. The table escapes it.
+pub(super) fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
         Value::String(text) => text.clone(),
@@ -110,7 +113,7 @@ pub fn cell(value: &Value) -> String {
     }
 }
 
-/// A column with nothing in it is left out.
+/// Renders an array of objects as a table. A column that is null in every row is left out.
 fn list(columns: Columns, rows: &Value) -> String {
     let rows = items(rows);
     let at = |row: &Value, pointer| row.pointer(pointer).cloned().unwrap_or_default();
@@ -122,10 +125,10 @@ fn list(columns: Columns, rows: &Value) -> String {
     if rows.is_empty() { "none\n".into() } else { table.to_string() }
 }
 
-/// Any reply, as a line for each value.
-fn pairs(reply: &Value) -> String {
+/// Renders any reply as one line for each value, with its dotted path.
+fn key_value_lines(reply: &Value) -> String {
     fn walk(path: String, value: &Value, table: &mut Table) {
-        let mut below = |key: &dyn std::fmt::Display, value| {
+        let mut walk_child = |key: &dyn std::fmt::Display, value| {
             walk(
                 if path.is_empty() { key.to_string() } else { format!("{path}.{key}") },
                 value,
@@ -133,9 +136,9 @@ fn pairs(reply: &Value) -> String {
             );
         };
         match value {
-            Value::Object(fields) => fields.iter().for_each(|(key, value)| below(key, value)),
+            Value::Object(fields) => fields.iter().for_each(|(key, value)| walk_child(key, value)),
             Value::Array(all) if all.iter().any(Value::is_object) => {
-                all.iter().enumerate().for_each(|(n, value)| below(&n, value));
+                all.iter().enumerate().for_each(|(n, value)| walk_child(&n, value));
             }
             _ if path.is_empty() => table.add([cell(value)]),
             _ => table.add([path, cell(value)]),
@@ -150,13 +153,14 @@ fn fields(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
     object.as_object().into_iter().flatten()
 }
 
-fn short(section: &str) -> &str {
+fn without_prefix(section: &str) -> &str {
     section.trim_start_matches("AsyncMessenger::")
 }
 
-/// Sections of one kind stand side by side. The many message types are rows, where they occur.
+/// Renders `perf dump`. Sections of one kind, such as the workers, are columns of one table.
+/// Message types are too many for that, so each type that has traffic is a row.
 fn counters(sections: &Map<String, Value>) -> String {
-    let figure = |value: &Value| match (value["avgcount"].as_f64(), value["sum"].as_f64()) {
+    let format_counter = |value: &Value| match (value["avgcount"].as_f64(), value["sum"].as_f64()) {
         (Some(count), Some(sum)) if value["avgtime"].is_null() => {
             format!("{:.1}", sum / count.max(1.0))
         }
@@ -170,20 +174,20 @@ fn counters(sections: &Map<String, Value>) -> String {
             [vec![first.to_owned()], rest.collect()].concat()
         };
         let mut table = Table::default();
-        if short(group[0].0).starts_with("Type-") {
+        if without_prefix(group[0].0).starts_with("Type-") {
             table.add(line("type", &mut names()));
             for (name, counts) in
                 group.iter().filter(|(_, it)| fields(it).any(|(_, count)| count != 0))
             {
                 table.add(line(
-                    &short(name)["Type-".len()..],
-                    &mut fields(counts).map(|(_, it)| figure(it)),
+                    &without_prefix(name)["Type-".len()..],
+                    &mut fields(counts).map(|(_, it)| format_counter(it)),
                 ));
             }
         } else {
-            table.add(line("", &mut group.iter().map(|(name, _)| short(name).to_owned())));
+            table.add(line("", &mut group.iter().map(|(name, _)| without_prefix(name).to_owned())));
             names().for_each(|name| {
-                table.add(line(&name, &mut group.iter().map(|(_, it)| figure(&it[&name]))))
+                table.add(line(&name, &mut group.iter().map(|(_, it)| format_counter(&it[&name]))))
             });
         }
         table.to_string()
@@ -192,17 +196,18 @@ fn counters(sections: &Map<String, Value>) -> String {
     sections.chunk_by(|a, b| kind(a.0) == kind(b.0)).map(group).collect::<Vec<_>>().join("\n")
 }
 
+/// Renders `perf schema`, with one entry for all the sections of a kind.
 fn schema(sections: &Map<String, Value>) -> String {
     let (mut table, mut seen) =
         (Table::new(["section", "counter", "type", "description"]), Vec::new());
     for (section, counters) in sections {
         let kind = section.split_once('-').map_or(section.clone(), |(kind, _)| format!("{kind}-*"));
-        for (name, about) in fields(counters).filter(|_| !seen.contains(&kind)) {
+        for (name, properties) in fields(counters).filter(|_| !seen.contains(&kind)) {
             table.add([
-                short(&kind),
+                without_prefix(&kind),
                 name,
-                &cell(&about["metric_type"]),
-                &cell(&about["description"]),
+                &cell(&properties["metric_type"]),
+                &cell(&properties["description"]),
             ]);
         }
         seen.push(kind);
@@ -210,6 +215,7 @@ fn schema(sections: &Map<String, Value>) -> String {
     table.to_string()
 }
 
+/// Renders `perf histogram dump`, with a row for each bucket that is not empty.
 fn histograms(sections: &Map<String, Value>) -> String {
     let mut table = Table::new(["section", "histogram", "unit", "from", "to", "count"]);
     for (section, (name, histogram)) in
@@ -222,7 +228,8 @@ fn histograms(sections: &Map<String, Value>) -> String {
             .filter(|(_, it)| *it != 0)
         {
             let figures = [&axis["name"], &range["min"], &range["max"], count].map(cell);
-            table.add([short(section).to_owned(), name.clone()].into_iter().chain(figures));
+            table
+                .add([without_prefix(section).to_owned(), name.clone()].into_iter().chain(figures));
         }
     }
     table.to_string()

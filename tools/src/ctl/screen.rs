@@ -1,18 +1,20 @@
-//! A terminal's second screen, with keys read as they are pressed. Dropping it restores the first.
+//! Draws `top` on the terminal's alternate screen, and watches for the `q` key.
 
 use std::io::{self, IsTerminal, Read, Write};
 
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use tokio::sync::oneshot;
 
-pub struct Screen {
+/// The alternate screen. Dropping it restores the normal screen and the terminal's modes.
+pub(super) struct Screen {
+    /// The modes to restore, or `None` if standard input is not a terminal.
     modes: Option<Termios>,
     quit: oneshot::Receiver<()>,
 }
 
 impl Screen {
-    /// `None` if standard output is no terminal.
-    pub fn open() -> Option<Self> {
+    /// Switches to the alternate screen. Returns `None` if standard output is not a terminal.
+    pub(super) fn open() -> Option<Self> {
         if !io::stdout().is_terminal() {
             return None;
         }
@@ -20,30 +22,32 @@ impl Screen {
         if let Some(mut raw) = modes.clone() {
             raw.local_modes.remove(LocalModes::ICANON | LocalModes::ECHO);
             let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw);
-            // It is never joined, since nothing can end its read.
+            // The thread is never joined, since nothing can interrupt its read.
             std::mem::forget(osd_net::spawn_thread("keys", move || {
                 let _ =
                     io::stdin().lock().bytes().find(|key| !matches!(key, Ok(key) if *key != b'q'));
                 let _ = pressed.send(());
             }));
         }
+        // Enter the alternate screen, and hide the cursor.
         let _ = write!(io::stdout(), "\x1b[?1049h\x1b[?25l");
         Some(Self { modes, quit })
     }
 
-    /// Ready when `q` is pressed.
-    pub async fn quit(&mut self) {
+    /// Completes when `q` is pressed or standard input ends.
+    pub(super) async fn quit(&mut self) {
         if self.modes.is_none() || (&mut self.quit).await.is_err() {
             std::future::pending().await
         }
     }
 
-    /// Shows as much as fits. The first line of each paragraph is a heading.
-    pub fn show(&self, text: &str) -> io::Result<()> {
+    /// Draws as much of `text` as fits. The first line of each paragraph is a heading.
+    pub(super) fn show(&self, text: &str) -> io::Result<()> {
         let size = termios::tcgetwinsize(io::stdout()).ok().filter(|it| it.ws_row > 0);
         let (rows, columns) = size.map_or((24, 80), |it| (it.ws_row.into(), it.ws_col.into()));
         let (mut frame, mut is_heading) = (String::new(), true);
         for (row, line) in text.lines().take(rows).enumerate() {
+            // The styles are reverse video, bold red and normal.
             let style = if is_heading {
                 "7"
             } else if line.contains("STUCK") {

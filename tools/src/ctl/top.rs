@@ -1,4 +1,4 @@
-//! `osd-netctl top`: what changed between two looks at a daemon.
+//! `osd-netctl top`, which samples a daemon at intervals and shows the rates between two samples.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -7,51 +7,54 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::client::ask;
+use super::client::request;
 use super::render::{cell, items};
 use super::screen::Screen;
 use crate::table::{Table, printable};
 
-/// The first view comes this soon, whatever the interval.
+/// The first view appears after at most this long, whatever the interval.
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 
-struct Look {
+/// The daemon's dumps at one moment.
+struct Sample {
     at: Instant,
     threads: Value,
     messengers: Value,
     counters: Value,
 }
 
-pub async fn run(socket: &Path, interval: Duration, count: Option<u64>) -> anyhow::Result<()> {
+/// Shows views until `count` is reached, `q` is pressed or a signal arrives. With `count`, or
+/// without a terminal, the views are printed one after the other.
+pub(super) async fn run(
+    socket: &Path,
+    interval: Duration,
+    count: Option<u64>,
+) -> anyhow::Result<()> {
     let mut stop = std::pin::pin!(crate::cli::stop_signal()?);
-    let (mut before, mut pause) = (Look::at(socket).await?, FIRST_INTERVAL.min(interval));
+    let (mut before, mut pause) = (Sample::take(socket).await?, FIRST_INTERVAL.min(interval));
     let mut screen = if count.is_none() { Screen::open() } else { None };
     for _ in 0..count.unwrap_or(u64::MAX) {
-        let look = async {
+        let sample = async {
             tokio::time::sleep(std::mem::replace(&mut pause, interval)).await;
-            Look::at(socket).await
+            Sample::take(socket).await
         };
         let quit = async {
             screen.as_mut()?.quit().await;
             Some(())
         };
         let now = tokio::select! {
-            look = look => look?,
+            sample = sample => sample?,
             Some(()) = quit => break,
             () = &mut stop => break,
         };
-        let change =
-            Change { seconds: (now.at - before.at).as_secs_f64(), before: &before, now: &now };
+        let delta =
+            Delta { seconds: (now.at - before.at).as_secs_f64(), before: &before, now: &now };
         let title = printable(&format!(
             "osd-netctl top: {}, every {interval:?}; q quits",
             socket.display()
         ));
-        let view = format!(
-            "{title}\n{}\n\n{}\n{}",
-            change.totals(),
-            change.threads(),
-            change.connections()
-        );
+        let view =
+            format!("{title}\n{}\n\n{}\n{}", delta.totals(), delta.threads(), delta.connections());
         match &screen {
             Some(screen) => screen.show(&view)?,
             None => writeln!(std::io::stdout(), "{view}")?,
@@ -61,22 +64,24 @@ pub async fn run(socket: &Path, interval: Duration, count: Option<u64>) -> anyho
     Ok(())
 }
 
-impl Look {
-    async fn at(socket: &Path) -> anyhow::Result<Self> {
+impl Sample {
+    async fn take(socket: &Path) -> anyhow::Result<Self> {
         Ok(Self {
             at: Instant::now(),
-            threads: ask(socket, "dump_threads").await?["threads"].take(),
-            counters: ask(socket, "perf dump").await?,
-            messengers: ask(socket, "messenger dump").await?["messengers"].take(),
+            threads: request(socket, "dump_threads").await?["threads"].take(),
+            counters: request(socket, "perf dump").await?,
+            messengers: request(socket, "messenger dump").await?["messengers"].take(),
         })
     }
 
+    /// Returns each connection with the label of its messenger.
     fn connections(&self) -> impl Iterator<Item = (&Value, &Value)> {
-        items(&self.messengers)
-            .iter()
-            .flat_map(|of| items(&of["connections"]).iter().map(|it| (&of["label"], it)))
+        items(&self.messengers).iter().flat_map(|messenger| {
+            items(&messenger["connections"]).iter().map(|it| (&messenger["label"], it))
+        })
     }
 
+    /// Sums a counter over all the sections of `perf dump`.
     fn total(&self, counter: &str) -> f64 {
         self.counters
             .as_object()
@@ -87,14 +92,14 @@ impl Look {
     }
 }
 
-struct Change<'a> {
-    before: &'a Look,
-    now: &'a Look,
+struct Delta<'a> {
+    before: &'a Sample,
+    now: &'a Sample,
     seconds: f64,
 }
 
-impl Change<'_> {
-    /// How fast the sum of some fields grows.
+impl Delta<'_> {
+    /// Returns how much the sum of the fields `keys` grew in each second.
     fn rate(&self, now: &Value, before: Option<&Value>, keys: &[&str]) -> Option<f64> {
         let sum = |of: &Value| keys.iter().map(|key| of[key].as_f64()).sum::<Option<f64>>();
         Some((sum(now)? - before.and_then(sum).unwrap_or(0.0)).max(0.0) / self.seconds)
@@ -112,6 +117,7 @@ impl Change<'_> {
         .map(|name| format!("msgr_{name}"))
         .map(|name| (self.now.total(&name) - self.before.total(&name)).max(0.0) / self.seconds);
         let [mib_in, mib_out] = [bytes_in, bytes_out].map(|it| it / f64::from(1 << 20));
+        // An empty sum is -0.0. Adding 0.0 keeps that from being printed as "-0".
         let [up, down] = ["up", "down"].map(|state| self.now.total(state) + 0.0);
         format!(
             "in {messages_in:.0} msg/s, {mib_in:.1} MiB/s   out {messages_out:.0} msg/s, {mib_out:.1} MiB/s\n\
@@ -133,23 +139,28 @@ impl Change<'_> {
         ]);
         for thread in items(&self.now.threads) {
             let before = items(&self.before.threads).iter().find(|it| it["tid"] == thread["tid"]);
-            let percent =
-                |keys| whole(self.rate(thread, before, keys).map(|it| it.min(1.0) * 100.0));
+            let percent = |keys| {
+                format_integer(self.rate(thread, before, keys).map(|it| it.min(1.0) * 100.0))
+            };
             table.add([
                 cell(&thread["name"]),
                 cell(&thread["activity"]),
-                whole(thread["activity_seconds"].as_f64().map(|it| it * 1e3)),
+                format_integer(thread["activity_seconds"].as_f64().map(|it| it * 1e3)),
                 percent(&["busy_seconds"]),
                 percent(&["user_seconds", "system_seconds"]),
                 cell(&thread["cpu"]),
-                whole(self.rate(thread, before, &["voluntary_switches", "involuntary_switches"])),
+                format_integer(self.rate(
+                    thread,
+                    before,
+                    &["voluntary_switches", "involuntary_switches"],
+                )),
                 if thread["stuck"] == true { "STUCK".into() } else { String::new() },
             ]);
         }
         table
     }
 
-    /// The busiest first.
+    /// Lists the connections, the busiest first.
     fn connections(&self) -> Table {
         let before: HashMap<_, _> =
             self.before.connections().map(|(_, it)| (it["id"].as_u64(), it)).collect();
@@ -173,19 +184,19 @@ impl Change<'_> {
             "addr",
         ]);
         for (label, it) in all {
-            let [ins, outs] =
-                ["received_messages", "sent_messages"].map(|key| whole(rate(it, &[key])));
+            let [received, sent] =
+                ["received_messages", "sent_messages"].map(|key| format_integer(rate(it, &[key])));
             let tcp = &it["tcp_info"];
             let start = [label, &it["peer"], &it["state"], &it["transport"]].map(cell);
             let end =
                 [&it["queued_messages"], &tcp["tcpi_rtt"], &tcp["tcpi_total_retrans"], &it["addr"]]
                     .map(cell);
-            table.add(start.into_iter().chain([ins, outs]).chain(end));
+            table.add(start.into_iter().chain([received, sent]).chain(end));
         }
         table
     }
 }
 
-fn whole(number: Option<f64>) -> String {
+fn format_integer(number: Option<f64>) -> String {
     number.map_or("-".into(), |it| format!("{it:.0}"))
 }

@@ -1,4 +1,4 @@
-//! The daemon that is measured when no other is named.
+//! The `osd-netd` that `bench-osd` starts and measures when no target is named.
 
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -10,21 +10,29 @@ use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use super::{Args, Sweep};
+use super::args::Args;
+use super::sweep::Sweep;
 use crate::cli::Options;
 use crate::ctl::{client, render};
 
 const PROGRAM: &str = "osd-netd";
 
-pub struct LocalDaemon {
-    pub addr: EntityAddr,
+/// A child process, which is killed on drop.
+pub(super) struct LocalDaemon {
+    pub(super) addr: EntityAddr,
     child: Child,
     socket: PathBuf,
     _folder: TempDir,
 }
 
 impl LocalDaemon {
-    pub async fn start(
+    /// Starts the daemon on loopback, with a store that fits the workload, and waits until it
+    /// serves. The `osd-netd` beside this program is preferred to one on the `PATH`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the daemon cannot be started, or exits. The error is then its last log line.
+    pub(super) async fn start(
         args: &Args,
         sweep: Option<&Sweep>,
         options: &Options,
@@ -38,9 +46,9 @@ impl LocalDaemon {
         let work = sweep.map_or(args.workload, |sweep| sweep.largest(args.workload));
         let objects = u64::from(work.connections) * u64::from(work.depth);
 
-        let beside_us = std::env::current_exe().map(|us| us.with_file_name(PROGRAM));
+        let sibling = std::env::current_exe().map(|path| path.with_file_name(PROGRAM));
         let mut command =
-            Command::new(beside_us.ok().filter(|it| it.exists()).unwrap_or(PROGRAM.into()));
+            Command::new(sibling.ok().filter(|it| it.exists()).unwrap_or(PROGRAM.into()));
         // A cluster's ceph.conf may name the addresses and the socket of a real osd.0.
         command.args(["--exit-with-parent", "--public-addr=127.0.0.1", "--cluster-addr=127.0.0.1"]);
         command.arg("--admin-socket").arg(&socket);
@@ -55,10 +63,11 @@ impl LocalDaemon {
                 .filter(|(name, _)| *name != "name")
                 .map(|(name, value)| format!("--{name}={value}")),
         );
-        // This stack serves TCP too.
+        // A sweep measures both transports, and the RDMA stack serves TCP clients too.
         command
             .args(sweep.filter(|_| cfg!(feature = "rdma")).map(|_| "--ms-public-type=async+rdma"));
-        // In its own group, so that it outlives a Ctrl-C for long enough to be cleaned up.
+        // The daemon gets its own process group, so that Ctrl-C does not stop it before the
+        // benchmark has removed its objects.
         command.process_group(0).kill_on_drop(true).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child =
             command.spawn().context("cannot start osd-netd: install it, or pass --addr")?;
@@ -74,9 +83,9 @@ impl LocalDaemon {
         tokio::spawn(async move {
             let mut lines = BufReader::new(log).lines();
             while let Ok(Some(line)) = lines.next_line().await {
-                // The report says the same of a fallback, more briefly.
+                // Skip the warning about a fallback to TCP, since the report gives the reason.
                 if !line.contains("TCP") {
-                    super::run::note(format_args!("osd-netd: {line}"));
+                    super::run::print_note(format_args!("osd-netd: {line}"));
                 }
             }
         });
@@ -84,12 +93,13 @@ impl LocalDaemon {
         Ok(Self { addr, child, socket, _folder: folder })
     }
 
-    pub async fn thread_table(&self) -> anyhow::Result<String> {
+    pub(super) async fn thread_table(&self) -> anyhow::Result<String> {
         let command = "dump_threads";
-        Ok(render::render(command, &client::ask(&self.socket, command).await?))
+        Ok(render::render(command, &client::request(&self.socket, command).await?))
     }
 
-    pub async fn stop(mut self) -> anyhow::Result<()> {
+    /// Sends SIGTERM, and fails unless the daemon then exits cleanly.
+    pub(super) async fn stop(mut self) -> anyhow::Result<()> {
         if let Some(pid) = self.child.id().and_then(|id| Pid::from_raw(id as i32)) {
             kill_process(pid, Signal::TERM)?;
         }

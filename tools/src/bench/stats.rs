@@ -1,38 +1,38 @@
-//! What has been counted so far.
+//! The latencies and errors that a load generator has counted.
 
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 
 #[derive(Clone)]
-pub struct Tally {
+pub(super) struct Stats {
     /// The latency of each measured operation that succeeded, in nanoseconds, to within 1%.
-    pub latencies: Histogram<u64>,
-    pub last_success: Option<Instant>,
-    /// Operations that were due at a fixed rate, and never had their turn.
-    pub not_started: u64,
-    pub errors: u64,
-    pub first_error: Option<String>,
+    pub(super) latencies: Histogram<u64>,
+    pub(super) last_success: Option<Instant>,
+    /// How many operations were due at a fixed rate, but were never issued.
+    pub(super) not_started: u64,
+    pub(super) errors: u64,
+    pub(super) first_error: Option<String>,
 }
 
-impl Tally {
-    pub fn new() -> Self {
+impl Stats {
+    pub(super) fn new() -> Self {
         let latencies = Histogram::new(2).expect("a valid precision");
         Self { latencies, last_success: None, not_started: 0, errors: 0, first_error: None }
     }
 
-    pub fn succeed(&mut self, latency: Duration, now: Instant) {
+    pub(super) fn record_success(&mut self, latency: Duration, now: Instant) {
         // The histogram grows to fit any value.
         let _ = self.latencies.record(latency.as_nanos() as u64);
         self.last_success = Some(now);
     }
 
-    pub fn fail(&mut self, count: u64, why: impl ToString) {
+    pub(super) fn record_errors(&mut self, count: u64, why: impl ToString) {
         self.errors += count;
         self.first_error.get_or_insert_with(|| why.to_string());
     }
 
-    pub fn merge(mut self, other: Self) -> Self {
+    pub(super) fn merge(mut self, other: Self) -> Self {
         self.latencies += other.latencies;
         Self {
             latencies: self.latencies,

@@ -1,45 +1,46 @@
-//! A sweep as one HTML page that needs no other file and runs no script.
+//! Renders a sweep as one HTML page, which needs no other file and runs no script.
 
 use std::collections::BTreeSet;
 
 use super::plot::{Line, Plot, escape};
 use super::report::Report;
-use super::saved::Saved;
+use super::saved::SavedResults;
 use super::sweep::{HEADINGS, cells};
 
-/// A line's name, its dashes, and its value in a run.
-type Figure = (&'static str, &'static str, fn(&Report) -> f64);
+/// A plotted line's name, its SVG `stroke-dasharray`, and the function that reads its value.
+type Metric = (&'static str, &'static str, fn(&Report) -> f64);
 
-struct Topic {
+/// A section of the page.
+struct Section {
     title: &'static str,
     unit: &'static str,
-    figures: &'static [Figure],
+    metrics: &'static [Metric],
 }
 
-const TOPICS: [Topic; 3] = [
-    Topic { title: "Throughput", unit: "MiB/s", figures: &[("", "none", Report::mib_per_sec)] },
-    Topic {
+const SECTIONS: [Section; 3] = [
+    Section { title: "Throughput", unit: "MiB/s", metrics: &[("", "none", Report::mib_per_sec)] },
+    Section {
         title: "Latency",
         unit: "µs",
-        figures: &[
+        metrics: &[
             ("p50", "none", |run| run.latency_us.p50),
             ("p99", "7 4", |run| run.latency_us.p99),
             ("p99.9", "2 4", |run| run.latency_us.p999),
         ],
     },
-    Topic {
+    Section {
         title: "The client's CPU for each operation",
         unit: "µs",
-        figures: &[("", "none", |run| run.cpu_us_per_op)],
+        metrics: &[("", "none", |run| run.cpu_us_per_op)],
     },
 ];
 
-pub fn render(saved: &Saved) -> String {
+pub(super) fn render(saved: &SavedResults) -> String {
     let runs = &saved.runs;
     let transports: BTreeSet<_> = runs.iter().map(|run| &run.transport[..]).collect();
     let about = runs.first().map(|run| {
         let (op, Report { addr, connections, mode, .. }) = (run.op.plural(), run);
-        let Saved { host, kernel, version, .. } = saved;
+        let SavedResults { host, kernel, version, .. } = saved;
         format!("{op} to {addr} on {connections} connection(s) in {mode} mode, from {host} (Linux {kernel}), by bench-osd {version}.")
     });
     let mut body = format!(
@@ -53,7 +54,7 @@ pub fn render(saved: &Saved) -> String {
     if runs.iter().any(|run| run.errors > 0) {
         body += "<p class=bad>Some operations failed. They are in no figure, and are counted in the table.</p>\n";
     }
-    TOPICS.iter().for_each(|topic| body += &section(topic, runs, &transports));
+    SECTIONS.iter().for_each(|section| body += &render_section(section, runs, &transports));
 
     let row = |tag: &str, cells: &[String]| {
         format!(
@@ -66,20 +67,20 @@ pub fn render(saved: &Saved) -> String {
         "<h2>Every run</h2>\n<div class=wide><table>\n{}{rows}</table></div>\n",
         row("th", &HEADINGS.map(Into::into))
     );
-    include_str!("page.html").replace("BODY\n", &body)
+    include_str!("template.html").replace("BODY\n", &body)
 }
 
-/// A plot for each depth, all on one scale.
-fn section(topic: &Topic, runs: &[Report], transports: &BTreeSet<&str>) -> String {
+/// Renders one section, with a plot for each depth. The plots share their axes.
+fn render_section(section: &Section, runs: &[Report], transports: &BTreeSet<&str>) -> String {
     let lines = |depth: u32| {
-        let of = |transport: &&str| {
+        let lines_of_transport = |transport: &&str| {
             let mut runs: Vec<_> = runs
                 .iter()
                 .filter(|run| (run.depth, &run.transport[..]) == (depth, transport))
                 .collect();
             runs.sort_by_key(|run| run.size);
             let class = if *transport == "tcp" { "tcp" } else { "rdma" };
-            let line = |(name, dashes, read): &Figure| Line {
+            let line = |(name, dashes, read): &Metric| Line {
                 name: format!("{} {name}", transport.to_uppercase()).trim().into(),
                 class,
                 dashes,
@@ -89,18 +90,19 @@ fn section(topic: &Topic, runs: &[Report], transports: &BTreeSet<&str>) -> Strin
                     .filter(|(_, value)| *value > 0.0)
                     .collect(),
             };
-            topic.figures.iter().map(line).collect::<Vec<_>>()
+            section.metrics.iter().map(line).collect::<Vec<_>>()
         };
-        (depth, transports.iter().rev().flat_map(of).collect::<Vec<_>>())
+        (depth, transports.iter().rev().flat_map(lines_of_transport).collect::<Vec<_>>())
     };
     let panels: Vec<_> =
         runs.iter().map(|run| run.depth).collect::<BTreeSet<_>>().into_iter().map(lines).collect();
-    let plot = Plot::fitting(topic.unit, panels.iter().flat_map(|(_, lines)| lines));
-    let key: String = panels.iter().take(1).flat_map(|(_, lines)| lines).map(Line::key).collect();
+    let plot = Plot::fitting(section.unit, panels.iter().flat_map(|(_, lines)| lines));
+    let legend: String =
+        panels.iter().take(1).flat_map(|(_, lines)| lines).map(Line::legend_entry).collect();
     let plots: String =
         panels.iter().map(|(depth, lines)| plot.draw(&format!("Depth {depth}"), lines)).collect();
     format!(
-        "<h2>{}, in {}</h2>\n<p class=key>{key}</p>\n<div class=plots>\n{plots}</div>\n",
-        topic.title, topic.unit
+        "<h2>{}, in {}</h2>\n<p class=key>{legend}</p>\n<div class=plots>\n{plots}</div>\n",
+        section.title, section.unit
     )
 }
