@@ -12,15 +12,15 @@ RELEASED = $(abspath $(TARGET))/released/$(COMMIT)
 ON_RELEASED = RELEASED_PROGRAMS="$(RELEASED)/target/release"
 
 .PHONY: run run-rdma test quick compat record-release lint bench soak fuzz deb installs \
-	measurable release released packages lab
+	benchmark-programs release released packages lab
 
 ## Build, benchmark a local daemon, and show its threads.
-run: measurable
+run: benchmark-programs
 	$(RELEASE)/bench-osd --dump-threads
 
-## The same over RDMA: on a card, or in the Soft-RoCE guest if there is none.
+## Do the same over RDMA: on a card, or in the Soft-RoCE guest if there is none.
 run-rdma: RUN = $(RELEASE)/bench-osd --ms-type async+rdma --ms-async-rdma-required --dump-threads
-run-rdma: measurable
+run-rdma: benchmark-programs
 ifeq ($(wildcard /sys/class/infiniband/*),)
 	@tests/lab/install --guest
 	@echo "There is no RDMA device, so this runs on Soft-RoCE in an emulated guest." >&2
@@ -29,17 +29,17 @@ else
 	$(RUN)
 endif
 
-## Every test, those against real Ceph and real verbs included.
+## Run every test, including those against real Ceph and real verbs.
 test: packages lab
 	cargo build --locked --workspace
 	cargo test --locked --workspace --no-fail-fast
 
-## For use between commits: the unit tests, the release guard and the fast suites, without the lab.
+## Run the unit tests, the release guard and the fast suites, without the lab. Use it between commits.
 quick: packages
 	cargo build --locked --workspace --bins --example osd --example embed
 	cargo test --locked --workspace --no-fail-fast --lib $(QUICK_SUITES:%=--test %) -- --skip in_the_guest
 
-## The latest release's programs against today's. It needs the git history.
+## Run the latest release's programs against the current ones. This needs the git history.
 compat: released lab
 	cargo build --locked --workspace
 	$(ON_RELEASED) cargo test --locked --workspace --test compat -- --test-threads 1
@@ -58,7 +58,7 @@ record-release: released lab
 	echo $(COMMIT) >tests/saved/release/commit
 	cargo test --locked --workspace --test release
 
-## Formatting, the layers of each crate, clippy, the docs, and the build without RDMA.
+## Check formatting, the layers of each crate, clippy, the docs, and the build without RDMA.
 lint: packages
 	cargo fmt --all --check
 	cargo run --locked -p osd-net-layers
@@ -67,36 +67,36 @@ lint: packages
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --workspace --lib
 	cargo check --locked -p osd-net -p osd-net-tools --no-default-features
 
-## Us and Ceph in turn, over TCP and in the guest, and every other figure of the manual.
+## Measure osd-net and Ceph in turn, over TCP and in the guest, and every other figure of the manual.
 bench: packages lab
 	cargo build --locked --release --workspace --bins --example measure
 	$(RELEASE)/examples/measure tcp workloads overheads micro peers
 	LIMIT_S=1200 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs heartbeats
 
-## The simulator at length, proof that it notices a broken engine, and heartbeats under load.
+## Run many simulator seeds, check that it notices a broken protocol, and test heartbeats under load.
 soak: packages
 	cargo run --locked --release --example simulate -- $(SEEDS)
 	tests/mutations
 	cargo build --locked --workspace
 	SOAK_SECONDS=600 cargo test --locked --workspace --test peers -- --nocapture saturating
 
-## Each fuzz target in turn. It needs cargo-fuzz and a nightly toolchain.
+## Run each fuzz target in turn. This needs cargo-fuzz and a nightly toolchain.
 fuzz: packages
 	for target in $$(cargo +nightly fuzz list --fuzz-dir tests/fuzz); do \
 		cargo +nightly fuzz run --fuzz-dir tests/fuzz $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -malloc_limit_mb=32 || exit; \
 	done
 
-## A Debian package of the three programs.
+## Build a Debian package of the three programs.
 deb: release
 	@tests/packages dpkg-dev
 	tools/debian/build $(RELEASE) $(RELEASE)/../debian
 
-## Installs in each of the three ways, and runs the result.
+## Install from git, from packaged crates and from the Debian package, and run each result.
 installs: deb
 	tests/installs $$(ls -t $(RELEASE)/../debian/*.deb | head -n 1)
 
-measurable: packages
+benchmark-programs: packages
 	cargo build --locked --release -p osd-net-tools --bin osd-netd --bin bench-osd
 
 release: packages

@@ -1,4 +1,4 @@
-//! A real Ceph cluster of one monitor and `osd.0`.
+//! Starts and controls a real Ceph cluster, which has one monitor and `osd.0`.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,15 +9,17 @@ use serde_json::Value;
 use crate::daemon::{Daemon, bench};
 use crate::lab::{self, free_addr, succeed};
 
+/// The UUID of `osd.1`, which is the OSD that `osd-netd` joins as.
 pub const UUID: &str = "0f0e0d0c-0b0a-4908-8706-050403020100";
 
+/// A running cluster. Dropping it stops the daemons and deletes their files.
 pub struct Cluster {
     folder: tempfile::TempDir,
     release: &'static str,
 }
 
 impl Cluster {
-    /// On loopback, with these lines in its ceph.conf.
+    /// Starts Ceph `release`, "16" or "18", on loopback. `lines` are added to its ceph.conf.
     pub fn start(release: &'static str, lines: &[&str]) -> Self {
         Self::start_on("127.0.0.1", release, lines)
     }
@@ -48,8 +50,8 @@ impl Cluster {
         self.folder.path().join(name)
     }
 
-    /// `-c` and the path.
-    pub fn flag(&self) -> String {
+    /// Returns the `-c` flag that names this cluster's ceph.conf.
+    pub fn conf_flag(&self) -> String {
         format!("-c {}", self.file("ceph.conf").display())
     }
 
@@ -58,33 +60,35 @@ impl Cluster {
         config.read_file(self.file("ceph.conf"), name).map(|()| config).unwrap()
     }
 
+    /// Runs the `ceph` tool, which must succeed, and returns its output.
     pub fn ceph(&self, args: &[&str]) -> String {
-        succeed(Command::new("ceph").args(self.flag().split(' ')).args(args))
+        succeed(Command::new("ceph").args(self.conf_flag().split(' ')).args(args))
     }
 
-    pub fn ask(&self, question: &str) -> Value {
+    pub fn ceph_json(&self, command: &str) -> Value {
         serde_json::from_str(
-            &self.ceph(&question.split(' ').chain(["-f", "json"]).collect::<Vec<_>>()),
+            &self.ceph(&command.split(' ').chain(["-f", "json"]).collect::<Vec<_>>()),
         )
         .unwrap()
     }
 
-    /// On how many networks `osd.0` has measured round trips to another OSD.
+    /// Returns on how many networks `osd.0` has measured heartbeat round trips to `osd.{id}`.
     pub fn pings_answered_by(&self, id: u32) -> usize {
         let socket = self.file("run/osd.0.asok");
-        let pings = self.ask(&format!("--admin-daemon {} dump_osd_network 0", socket.display()));
+        let pings =
+            self.ceph_json(&format!("--admin-daemon {} dump_osd_network 0", socket.display()));
         pings["entries"].as_array().unwrap().iter().filter(|it| it["to osd"] == id).count()
     }
 
-    /// The cluster's own release of `rados`.
+    /// Returns a `rados` command of the same release as the cluster.
     pub fn rados(&self, args: &str) -> Command {
         let mut rados =
             if self.release == "18" { lab::script("ceph18") } else { Command::new("env") };
-        rados.arg("rados").args(self.flag().split(' ')).args(args.split_whitespace());
+        rados.arg("rados").args(self.conf_flag().split(' ')).args(args.split_whitespace());
         rados
     }
 
-    /// Makes an entity, and gives the path of its keyring.
+    /// Creates a cephx entity, and returns the path of its keyring.
     pub fn add_key(&self, name: &str, monitor_caps: &str, osd_caps: &str) -> PathBuf {
         let path = self.file(name);
         self.ceph(&[
@@ -101,8 +105,8 @@ impl Cluster {
         path
     }
 
-    /// Makes `osd.1` as an operator would, and a pool `ours` that only it serves.
-    pub fn make_room(&self) {
+    /// Creates `osd.1` as an operator would, and a pool named `ours` that only this OSD serves.
+    pub fn create_osd_1(&self) {
         self.ceph(&["osd", "new", UUID]);
         self.add_key("osd.1", "allow profile osd", "allow *");
         for command in [
@@ -118,17 +122,18 @@ impl Cluster {
     pub fn join_flags(&self, keyring: &Path) -> String {
         format!(
             "{} -i 1 --keyring {} --join --volatile-ok --osd-uuid {UUID}",
-            self.flag(),
+            self.conf_flag(),
             keyring.display()
         )
     }
 
+    /// Starts `osd-netd` as `osd.1`. Call [`create_osd_1`](Self::create_osd_1) first.
     pub fn join(&self) -> Daemon {
         Daemon::start(&self.join_flags(&self.file("osd.1")))
     }
 
     pub fn bench(&self, flags: &str) -> Value {
-        bench(&format!("{} {flags}", self.flag()))
+        bench(&format!("{} {flags}", self.conf_flag()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! `osd-netd` and `bench-osd`, run as a user runs them.
+//! Runs `osd-netd`, `bench-osd` and `osd-netctl` as a user does.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -14,6 +14,9 @@ use tempfile::TempDir;
 
 use crate::lab::{Process, finish, program, succeed};
 
+pub use expect_doctor_failure as doctor_names; // MERGE-ALIAS doctor_names -> expect_doctor_failure
+
+/// A running `osd-netd`, with an admin socket and a log file. Dropping it kills the process.
 pub struct Daemon {
     pub addr: EntityAddr,
     pub process: Process,
@@ -22,11 +25,13 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    /// Starts the daemon, and waits until it serves.
     pub fn start(flags: &str) -> Self {
         Self::start_under("exec", flags)
     }
 
-    /// `prefix` is shell text that ends by running its arguments, such as `ulimit -n 50; exec`.
+    /// Starts the daemon from a shell. `prefix` is shell text that ends by running its arguments,
+    /// such as `ulimit -n 50; exec`. In it, `$FOLDER` is a temporary folder.
     pub fn start_under(prefix: &str, flags: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let socket = folder.path().join("osd.asok");
@@ -51,23 +56,24 @@ impl Daemon {
         std::fs::read_to_string(self.folder.path().join("log")).unwrap()
     }
 
+    /// Runs an admin command, and returns its reply.
     pub fn admin(&self, command: &str) -> Value {
         admin_request(&self.socket, format!("{}\0", json!({ "prefix": command })).as_bytes())
     }
 
-    /// One of the workers' counters, summed over them.
+    /// Returns one of the workers' counters, summed over all workers.
     pub fn count(&self, name: &str) -> u64 {
         let dump = self.admin("perf dump");
         dump.as_object().unwrap().values().filter_map(|section| section[name].as_u64()).sum()
     }
 
-    /// What it says of one peer.
+    /// Returns the entry for `osd.{id}` in the reply to `peers`, or null if there is none.
     pub fn peer(&self, id: usize) -> Value {
         let peers = self.admin("peers")["peers"].take();
         peers.as_array().unwrap().iter().find(|peer| peer["osd"] == id).cloned().unwrap_or_default()
     }
 
-    /// The same as [`admin`](Self::admin), through Ceph's own tool.
+    /// Runs an admin command through `ceph --admin-daemon`.
     pub fn ceph_admin(&self, command: &str) -> Value {
         let mut ceph = Command::new("ceph");
         serde_json::from_str(&succeed(
@@ -76,7 +82,7 @@ impl Daemon {
         .unwrap()
     }
 
-    /// What `osd-netctl` prints.
+    /// Runs `osd-netctl` on this daemon, and returns its output.
     pub fn ctl(&self, words: &str) -> String {
         succeed(command("osd-netctl", words).arg("--socket").arg(&self.socket))
     }
@@ -89,7 +95,7 @@ impl Daemon {
         procfs::process::Process::new(self.process.0.id() as i32).unwrap()
     }
 
-    /// Checks a thread dump against `/proc`, and gives the names in order.
+    /// Checks a reply to `dump_threads` against `/proc`, and returns the threads' sorted names.
     pub fn check_threads(&self, dump: &Value) -> Vec<String> {
         let tasks = self.proc().tasks().unwrap().map(|task| task.unwrap().stat().unwrap());
         let in_proc: BTreeMap<_, _> = tasks.map(|stat| (i64::from(stat.pid), stat.comm)).collect();
@@ -105,13 +111,14 @@ impl Daemon {
         names
     }
 
-    /// The share of one CPU that it uses over the next `period`.
+    /// Sleeps for `period`, and returns the share of one CPU that the daemon used meanwhile.
     pub fn cpu_share(&self, period: Duration) -> f64 {
         let (start, before) = (Instant::now(), self.process.cpu_time());
         std::thread::sleep(period);
         self.process.cpu_time().saturating_sub(before).div_duration_f64(start.elapsed())
     }
 
+    /// Sends SIGTERM, and checks that the daemon exits cleanly and removes its admin socket.
     pub fn stop(mut self) {
         self.process.signal(Signal::TERM);
         let status = self.process.wait();
@@ -120,6 +127,7 @@ impl Daemon {
     }
 }
 
+/// Sends `request` to an admin socket exactly as it is, and returns the reply.
 pub fn admin_request(socket: &Path, request: &[u8]) -> Value {
     let mut stream = UnixStream::connect(socket).unwrap();
     stream.write_all(request).unwrap();
@@ -130,13 +138,14 @@ pub fn admin_request(socket: &Path, request: &[u8]) -> Value {
     serde_json::from_slice(&reply).unwrap()
 }
 
+/// Returns a command for one of the workspace's programs. `flags` is split at white space.
 pub fn command(name: &str, flags: &str) -> Command {
     let mut command = Command::new(program(name));
     command.args(flags.split_whitespace());
     command
 }
 
-/// The report of a run that must succeed.
+/// Runs `bench-osd`, which must report no errors, and returns its JSON report.
 pub fn bench(flags: &str) -> Value {
     let report: Value =
         serde_json::from_str(&succeed(command("bench-osd", flags).arg("--json"))).unwrap();
@@ -144,23 +153,28 @@ pub fn bench(flags: &str) -> Value {
     report
 }
 
-/// Runs a program that must fail with this code and one line that holds `advice`.
-/// Gives its standard output.
+/// Runs a program that must exit with `code`, and print one line of error that contains `advice`.
+/// Returns its standard output.
 pub fn fails(name: &str, flags: &str, code: i32, advice: &str) -> String {
     let output = finish(&mut command(name, flags));
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert_eq!((output.status.code(), said.lines().count()), (Some(code), 1), "{flags}: {said}");
-    assert!(said.contains(advice), "{flags}: {said}");
+    let printed = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(
+        (output.status.code(), printed.lines().count()),
+        (Some(code), 1),
+        "{flags}: {printed}"
+    );
+    assert!(printed.contains(advice), "{flags}: {printed}");
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Checks that `doctor` fails this check for this cause, with this fix.
-pub fn doctor_names(doctor: &mut Command, check: &str, cause: &str, fix: &str) {
+/// Runs `osd-netctl doctor`, which must fail `check`, and name this `cause` and this `fix`.
+pub fn expect_doctor_failure(doctor: &mut Command, check: &str, cause: &str, fix: &str) {
     let output = finish(doctor.args(["doctor", "--json"]));
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
-    let holds = |text: &Value, part| text.as_str().is_some_and(|it| it.contains(part));
-    let names =
-        |it: &Value| it["check"] == check && holds(&it["detail"], cause) && holds(&it["fix"], fix);
-    assert!(report["findings"].as_array().unwrap().iter().any(names), "{report:#}");
+    let contains = |text: &Value, part| text.as_str().is_some_and(|it| it.contains(part));
+    let matches = |it: &Value| {
+        it["check"] == check && contains(&it["detail"], cause) && contains(&it["fix"], fix)
+    };
+    assert!(report["findings"].as_array().unwrap().iter().any(matches), "{report:#}");
     assert_eq!(output.status.code(), Some(1), "{report:#}");
 }

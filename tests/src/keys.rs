@@ -1,4 +1,4 @@
-//! Keys for tests that need no cluster. They protect nothing.
+//! cephx keys and keyrings for tests that need no cluster. The keys protect nothing.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ pub const AES_KEY: &str = "AQAAAAAAAAAAABAAAQEBAQEBAQEBAQEBAQEBAQ==";
 pub const OTHER_KEY: &str = "AQAAAAAAAAAAABAAAgICAgICAgICAgICAgICAg==";
 pub const AES256K_KEY: &str = "AgAAAAAAAAAAACAAAwMDAwMDAwMDAwMDAwMDAwMDAwMDAwMDAwMDAwMDAwM=";
 
-/// Each entry is a name, a key and its capabilities with OSDs.
+/// Writes a keyring file. Each entry is an entity's name, its key and its OSD capabilities.
 pub fn keyring(entries: &[[&str; 3]]) -> NamedTempFile {
     let mut file = NamedTempFile::new().unwrap();
     for [name, key, caps] in entries {
@@ -20,7 +20,8 @@ pub fn keyring(entries: &[[&str; 3]]) -> NamedTempFile {
     file
 }
 
-/// Those of `name`, with a keyring in which the first OSDs and clients all have `key`.
+/// Returns the credentials of `name`, from a keyring in which OSDs and clients 0 to 15 all have
+/// `key`.
 pub fn credentials(name: &str, key: &str) -> Arc<Credentials> {
     let mut keyring = Keyring::default();
     for known in (0..16).flat_map(|id| [format!("osd.{id}"), format!("client.{id}")]) {
@@ -29,7 +30,7 @@ pub fn credentials(name: &str, key: &str) -> Arc<Credentials> {
     Credentials::new(name.parse().unwrap(), keyring).unwrap()
 }
 
-/// Secure mode and nothing else.
+/// Returns the settings of an entity that requires cephx, and allows only secure mode.
 pub fn secure(name: EntityName) -> Auth {
     let credentials = Some(credentials(&name.to_string(), AES256K_KEY));
     let only = || vec![Mode::Secure];

@@ -1,4 +1,4 @@
-//! The scripts in `lab/`, and the processes that tests start.
+//! Runs the scripts in `tests/lab`, and the other processes that tests start.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::wait::{PATIENCE, until};
+use crate::wait::{WAIT_TIMEOUT, until};
 
+/// Returns a command for a script in `tests/lab`.
 pub fn script(name: &str) -> Command {
     Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("lab").join(name))
 }
 
-/// One of the files that the lab has installed.
+/// Returns the path of a file that the lab has installed.
 pub fn file(name: &str) -> PathBuf {
     let common = script("common");
     Path::new(&succeed(
@@ -23,31 +24,32 @@ pub fn file(name: &str) -> PathBuf {
     .join(name)
 }
 
-/// Whether the lab is installed. If not, the test says that it is skipped, or fails in CI.
+/// Returns whether the lab is installed, through [`can_run`].
 pub fn is_installed() -> bool {
     let installed = script("install").arg("--check").status().is_ok_and(|status| status.success());
     can_run(installed, "this needs the lab, which `make test` installs")
 }
 
-/// Passes `possible` on. If it is false, the test says that it is skipped, or fails in CI.
+/// Returns `possible`. If it is false, this prints that the test is skipped, or panics in CI.
 pub fn can_run(possible: bool, why_not: &str) -> bool {
     if !possible {
         assert!(std::env::var_os("CI").is_none(), "{why_not}");
-        // Past the harness, which would hide it.
+        // The test harness would capture `eprintln!`, and hide it for a test that passes.
         let test = std::thread::current();
         let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why_not}", test.name().unwrap_or(""));
     }
     possible
 }
 
-/// One of the workspace's programs, which lie one folder above the test binaries.
+/// Returns the path of one of the workspace's programs. Cargo puts them one folder above the test
+/// binaries.
 pub fn program(name: &str) -> PathBuf {
     let path = std::env::current_exe().unwrap().parent().unwrap().with_file_name(name);
     assert!(path.exists(), "{name} is not built: run `make test`, or `cargo build` first");
     path
 }
 
-/// Runs a command to its end.
+/// Runs a command until it exits, and collects its output. It panics after [`WAIT_TIMEOUT`].
 pub fn finish(command: &mut Command) -> Output {
     let mut process = Process::spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
     let pipes: [Box<dyn Read + Send>; 2] =
@@ -63,7 +65,7 @@ pub fn finish(command: &mut Command) -> Output {
     Output { status, stdout, stderr }
 }
 
-/// Runs a command that must succeed, and gives its standard output.
+/// Runs a command that must succeed, and returns its standard output.
 pub fn succeed(command: &mut Command) -> String {
     let output = finish(command);
     let [stdout, stderr] =
@@ -72,11 +74,12 @@ pub fn succeed(command: &mut Command) -> String {
     stdout
 }
 
+/// Runs a line of shell that must succeed, and returns its standard output.
 pub fn shell(line: &str) -> String {
     succeed(Command::new("sh").args(["-c", line]))
 }
 
-/// A child that is killed on drop.
+/// A child process that is killed on drop.
 pub struct Process(pub Child);
 
 impl Process {
@@ -93,7 +96,7 @@ impl Process {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
     }
 
-    /// Of the threads that it has now.
+    /// Returns the CPU time of the process's live threads.
     pub fn cpu_time(&self) -> Duration {
         let tasks = procfs::process::Process::new(self.0.id() as i32).unwrap().tasks().unwrap();
         Duration::from_nanos(
@@ -114,18 +117,19 @@ impl Drop for Process {
     }
 }
 
-/// An address for a program that can't pick a port itself.
+/// Returns an address whose port is free now, for a program that cannot pick a port itself.
 pub fn free_addr(ip: &str) -> SocketAddr {
     TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
 }
 
-/// Ceph 18's benchmark, over `posix` or `rdma`.
+/// Returns a command for Ceph 18's messenger benchmark. `stack` is `posix` or `rdma`.
 pub fn ceph_benchmark(stack: &str) -> Command {
     let mut command = script("ceph-msgr");
-    command.env("STACK", stack).env("LIMIT_S", PATIENCE.as_secs().to_string());
+    command.env("STACK", stack).env("LIMIT_S", WAIT_TIMEOUT.as_secs().to_string());
     command
 }
 
+/// Starts `ceph_perf_msgr_server`, and waits until it listens.
 pub fn ceph_server(stack: &str, ip: &str) -> (Process, SocketAddr) {
     let addr = free_addr(ip);
     let server = Process::spawn(
@@ -135,7 +139,7 @@ pub fn ceph_server(stack: &str, ip: &str) -> (Process, SocketAddr) {
     (server, addr)
 }
 
-/// Runs Ceph's client to its end, with `options` for Ceph. Gives its rate.
+/// Runs `ceph_perf_msgr_client` with these Ceph options, and returns its operations per second.
 pub fn ceph_client(
     stack: &str,
     addr: SocketAddr,

@@ -1,4 +1,4 @@
-//! What the suites share. `README.md` beside this folder says which suite proves what.
+//! The code that the test suites share. `tests/README.md` says what each suite proves.
 
 #![allow(missing_docs, reason = "this crate is never published")]
 
@@ -13,7 +13,8 @@ pub mod lab;
 pub mod namespaces;
 pub mod numbered;
 pub mod proxy;
-pub mod raw;
+pub mod raw_peer;
+pub use raw_peer as raw; // MERGE-ALIAS osd_net_tests::raw -> osd_net_tests::raw_peer
 pub mod replicas;
 pub mod rig;
 pub mod sim;

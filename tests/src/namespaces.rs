@@ -1,4 +1,6 @@
-//! Three hosts on two networks, in namespaces of our own. The calling thread moves to the switch.
+//! Simulates three hosts on a public and a cluster network, with network namespaces.
+//!
+//! A fourth namespace is the switch, and has a bridge for each network.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -10,12 +12,15 @@ use crate::lab::{can_run, shell};
 
 pub const HOSTS: usize = 3;
 
-/// Each network's name, and the start of its addresses.
+/// Each network's name, and the prefix of its /24. Host `n` has the address `prefix.{n + 1}`.
 const NETWORKS: [(&str, &str); 2] = [("public", "192.0.2"), ("cluster", "198.51.100")];
 
+/// The namespaces, which are deleted on drop. The field is the name of the switch's namespace.
 pub struct Hosts(String);
 
 impl Hosts {
+    /// Creates the namespaces, and moves the calling thread into the switch's. Returns `None`,
+    /// through [`can_run`], if namespaces cannot be created.
     pub fn new() -> Option<Self> {
         let hosts = Self(format!("osd-net-{:08x}", fastrand::u32(..)));
         let made = Command::new("ip").args(["netns", "add", &hosts.0]).output();
@@ -44,21 +49,22 @@ impl Hosts {
         Some(hosts)
     }
 
-    /// Shell text that runs its arguments on one host.
+    /// Returns shell text that runs its arguments on one host.
     pub fn exec(&self, host: usize) -> String {
         format!("exec ip netns exec {}{host}", self.0)
     }
 
-    /// Unplugs a host at the switch's far side, so that its own link stays up, or plugs it in.
+    /// Connects a host to a network, or cuts it off. The cut is inside the switch, so the host's
+    /// own link stays up.
     pub fn plug(&self, host: usize, network: &str, plugged: bool) {
         let master = if plugged { format!("master {network}") } else { "nomaster".into() };
         shell(&format!("ip link set {network}{host} {master}"));
     }
 
-    /// Has the switch drop a host's frames above this size, without a word to anyone.
+    /// Makes the switch silently drop a host's Ethernet frames that are larger than `bytes`.
     pub fn limit_frames(&self, host: usize, network: &str, bytes: usize) {
-        // Or the kernel would pass a whole burst as one frame, whatever its size.
-        // A bridge whose MTU was set keeps it, instead of following its ports.
+        // GSO must be off, or the kernel would pass a whole burst as one frame, whatever its size.
+        // The bridge's MTU is set so that it does not follow the MTU of its ports.
         (0..HOSTS).for_each(|it| {
             _ = shell(&format!("ip -n {}{it} link set {network} gso_max_segs 1", self.0))
         });

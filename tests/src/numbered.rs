@@ -1,4 +1,4 @@
-//! Messages whose every byte follows from their number, so that a receiver can check them.
+//! Messages whose content follows from their number, so that a receiver can check every byte.
 
 use std::sync::LazyLock;
 
@@ -7,6 +7,7 @@ use osd_net::{Connection, Message};
 
 use crate::rig::Node;
 
+/// The message type of every numbered message. Ceph has no such type.
 pub const KIND: u16 = 0x7001;
 
 pub fn random_bytes(seed: u64, len: usize) -> Bytes {
@@ -15,13 +16,14 @@ pub fn random_bytes(seed: u64, len: usize) -> Bytes {
     bytes.into()
 }
 
-/// Message `n`, with up to 4 MiB of data.
+/// Returns message number `n`, with `len` bytes of data. `len` is at most 4 MiB.
 pub fn message(n: u64, len: usize) -> Message {
     static CONTENT: LazyLock<Bytes> = LazyLock::new(|| random_bytes(0, (4 << 20) + 4099));
     let data = CONTENT.slice((n % 4099) as usize..).slice(..len);
     Message::new(KIND).with_tid(n).with_front(n.to_le_bytes().to_vec()).with_data(data)
 }
 
+/// Sends the messages with these numbers. `len` gives the length of each one's data.
 pub async fn send(
     connection: &Connection,
     numbers: std::ops::Range<u64>,
@@ -32,14 +34,14 @@ pub async fn send(
     }
 }
 
-/// Checks that exactly these come next, in order.
+/// Checks that exactly these messages arrive next, in order.
 pub async fn expect(node: &Node, numbers: std::ops::Range<u64>, len: impl Fn(u64) -> usize) {
     for n in numbers {
         assert_eq!(node.message().await.1, message(n, len(n)));
     }
 }
 
-/// Sends and checks at once, as a run longer than the queues needs.
+/// Sends and checks at the same time, so the messages need not fit in the queues.
 pub async fn stream(
     from: &Connection,
     to: &Node,

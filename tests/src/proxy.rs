@@ -1,4 +1,4 @@
-//! A TCP proxy that damages the links through it.
+//! A TCP proxy that injects faults into the links that pass through it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,16 +9,17 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
-/// What happens to one link, once `after` bytes have passed in one direction.
+/// The fault of one link. It happens once `after` bytes have passed in the chosen direction.
 #[derive(Clone, Copy, Debug)]
 pub struct Fault {
     pub towards_server: bool,
     pub after: u64,
-    pub harm: Harm,
+    pub damage: Damage,
 }
 
+/// What a fault does to its link.
 #[derive(Clone, Copy, Debug)]
-pub enum Harm {
+pub enum Damage {
     /// Both sockets close.
     Cut,
     /// Nothing more passes in either direction, and both sockets stay open.
@@ -27,21 +28,25 @@ pub enum Harm {
     Corrupt,
 }
 
+/// A running proxy, which clients reach at `addr`. Dropping it closes all of its links.
 pub struct Proxy {
     pub addr: EntityAddr,
-    struck: Arc<AtomicU64>,
+    faults_injected: Arc<AtomicU64>,
     _task: JoinSet<()>,
 }
 
 impl Proxy {
-    /// Each link takes the next of `faults`. When those run out, links pass unharmed.
+    /// Starts a proxy for `server`. Each new link gets the next of `faults`. When they run out,
+    /// links pass undamaged.
     pub async fn start(
         server: EntityAddr,
         faults: impl IntoIterator<Item = Fault, IntoIter: Send + 'static>,
     ) -> Self {
         let listener = TcpListener::bind((server.socket().ip(), 0)).await.unwrap();
-        let (addr, struck) = (listener.local_addr().unwrap().into(), Arc::<AtomicU64>::default());
-        let (mut faults, count, mut task) = (faults.into_iter(), struck.clone(), JoinSet::new());
+        let (addr, faults_injected) =
+            (listener.local_addr().unwrap().into(), Arc::<AtomicU64>::default());
+        let (mut faults, count, mut task) =
+            (faults.into_iter(), faults_injected.clone(), JoinSet::new());
         task.spawn(async move {
             let mut links = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
@@ -49,12 +54,12 @@ impl Proxy {
                 while links.try_join_next().is_some() {}
             }
         });
-        Self { addr, struck, _task: task }
+        Self { addr, faults_injected, _task: task }
     }
 
-    /// How many faults have happened.
-    pub fn struck(&self) -> u64 {
-        self.struck.load(Ordering::SeqCst)
+    /// Returns how many faults have happened so far.
+    pub fn faults_injected(&self) -> u64 {
+        self.faults_injected.load(Ordering::SeqCst)
     }
 }
 
@@ -62,38 +67,40 @@ async fn relay(
     mut client: TcpStream,
     server: SocketAddr,
     fault: Option<Fault>,
-    struck: Arc<AtomicU64>,
+    faults_injected: Arc<AtomicU64>,
 ) {
     let Ok(mut server) = TcpStream::connect(server).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
     let silenced = tokio::select! {
-        end = pass(from_client, to_server, fault.filter(|it| it.towards_server), &struck) => end,
-        end = pass(from_server, to_client, fault.filter(|it| !it.towards_server), &struck) => end,
+        end = forward(from_client, to_server, fault.filter(|it| it.towards_server), &faults_injected) => end,
+        end = forward(from_server, to_client, fault.filter(|it| !it.towards_server), &faults_injected) => end,
     };
     if silenced.unwrap_or(false) {
         std::future::pending().await
     }
 }
 
-/// Says whether the link is to stay open in silence.
-async fn pass(
+/// Copies one direction of a link until it ends or its fault happens. Returns whether the link must
+/// then stay open and silent.
+async fn forward(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     fault: Option<Fault>,
-    struck: &AtomicU64,
+    faults_injected: &AtomicU64,
 ) -> std::io::Result<bool> {
     if let Some(fault) = fault {
         if tokio::io::copy(&mut (&mut from).take(fault.after), &mut to).await? < fault.after {
             return Ok(false);
         }
-        // A fault strikes a byte, so that one past the end of the traffic is not counted.
+        // Wait for the byte to damage, so that a fault beyond the end of the traffic is not
+        // counted.
         let byte = from.read_u8().await?;
-        struck.fetch_add(1, Ordering::SeqCst);
-        match fault.harm {
-            Harm::Cut => return Ok(false),
-            Harm::Silence => return Ok(true),
-            Harm::Corrupt => to.write_u8(byte ^ 1 << (fault.after % 8)).await?,
+        faults_injected.fetch_add(1, Ordering::SeqCst);
+        match fault.damage {
+            Damage::Cut => return Ok(false),
+            Damage::Silence => return Ok(true),
+            Damage::Corrupt => to.write_u8(byte ^ 1 << (fault.after % 8)).await?,
         }
     }
     tokio::io::copy(&mut from, &mut to).await.map(|_| false)

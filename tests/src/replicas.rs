@@ -1,4 +1,7 @@
-//! Standalone daemons that are each other's peers, and a client that remembers what they promised.
+//! Helpers for standalone daemons that replicate to each other, and a client that checks that every
+//! acknowledged write reached every replica.
+//!
+//! In each slice of daemons, the one at index `n` must be `osd.n`.
 
 use std::sync::Arc;
 
@@ -9,23 +12,26 @@ use osd_net::{
 
 use crate::daemon::Daemon;
 use crate::numbered;
-use crate::wait::{soon, until};
+use crate::wait::{until, with_timeout};
 
-/// Makes each a peer of the others, and waits until all are up.
-pub fn introduce(daemons: &[Daemon]) {
+pub use add_as_peers as introduce; // MERGE-ALIAS introduce -> add_as_peers
+
+/// Makes each daemon a peer of all the others, and waits until all see each other as up.
+pub fn add_as_peers(daemons: &[Daemon]) {
     for (daemon, other) in pairs(daemons) {
         daemon.admin(&format!("peer add {other} {}", daemons[other].addr));
     }
     until_all(daemons, "state", "up");
 }
 
+/// Waits until every daemon's entry for every peer has this value under `key`.
 pub fn until_all(daemons: &[Daemon], key: &str, value: &str) {
     for (daemon, other) in pairs(daemons) {
         until(&format!("{key} of osd.{other} is {value}"), || daemon.peer(other)[key] == value);
     }
 }
 
-/// Each daemon with the number of each other.
+/// Returns each daemon once with the id of each other daemon.
 pub fn pairs(daemons: &[Daemon]) -> impl Iterator<Item = (&Daemon, usize)> {
     let others = |id| (0..daemons.len()).filter(move |other| *other != id);
     daemons
@@ -34,7 +40,7 @@ pub fn pairs(daemons: &[Daemon]) -> impl Iterator<Item = (&Daemon, usize)> {
         .flat_map(move |(id, daemon)| others(id).map(move |other| (daemon, other)))
 }
 
-/// Writes a new object each time, so that a write which is missing cannot be hidden by a later one.
+/// A client that writes a new object each time, so that a later write cannot hide a lost one.
 pub struct Writer {
     _messenger: Arc<dyn Messenger>,
     connections: Vec<Connection>,
@@ -77,7 +83,7 @@ impl Writer {
         }
     }
 
-    /// Waits for every answer, and says how many were errors.
+    /// Waits for every reply, and returns how many writes failed because a replica was down.
     pub async fn finish(&mut self) -> usize {
         let mut failed = 0;
         for _ in 0..std::mem::take(&mut self.in_flight) {
@@ -91,6 +97,7 @@ impl Writer {
         failed
     }
 
+    /// Reads every acknowledged write back from every daemon.
     pub async fn check_every_replica(&self) {
         for daemon in 0..self.connections.len() {
             self.acknowledged.iter().for_each(|n| self.request(daemon, *n, Op::read(0, 0)));
@@ -112,7 +119,7 @@ impl Writer {
 
     async fn reply(&self) -> OsdOpReply {
         loop {
-            match soon("a reply", self.inbox.recv()).await.unwrap() {
+            match with_timeout("a reply", self.inbox.recv()).await.unwrap() {
                 Received::Message(_, message) => return OsdOpReply::decode(message).unwrap(),
                 Received::Event(_, event) => assert!(!event.is_final(), "{event:?}"),
                 _ => {}

@@ -1,4 +1,7 @@
-//! Makes messengers on one stack, for tests that are written against `dyn Messenger`.
+//! Builds messengers on a chosen stack, so that one test can run on TCP and on RDMA.
+//!
+//! A [`Rig`] stands for one process. Its `osd` and `client` return a [`NodeBuilder`], which starts
+//! a [`Node`]: a messenger and its inbox.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
@@ -16,9 +19,11 @@ use osd_net_msgr::{Policies, PosixStack, Workers};
 use osd_net_rdma::verbs::Verbs;
 use osd_net_rdma::{DeviceStatus, Dispatcher, RdmaStack};
 
-use crate::wait::{soon, until};
+use crate::wait::{until, with_timeout};
 
-/// What one process would have.
+pub use NodeBuilder as Plan; // MERGE-ALIAS Plan -> NodeBuilder
+
+/// What the messengers of one process share: the workers and, for RDMA, the dispatcher.
 #[derive(Clone)]
 pub struct Rig {
     workers: Workers,
@@ -28,6 +33,7 @@ pub struct Rig {
 }
 
 impl Rig {
+    /// Starts two workers. The rig's messengers use TCP, and listen on `ip`.
     pub fn posix(ip: &str) -> Self {
         Self {
             workers: Workers::start(2, &[]).unwrap(),
@@ -37,6 +43,7 @@ impl Rig {
         }
     }
 
+    /// Starts two workers and a dispatcher. The rig's messengers use the devices of `verbs`.
     pub fn rdma(ip: &str, verbs: impl Verbs, settings: osd_net_rdma::Settings) -> Self {
         Self { dispatcher: Some(Dispatcher::new(verbs, settings).unwrap()), ..Self::posix(ip) }
     }
@@ -49,7 +56,7 @@ impl Rig {
         Self { auth, ..self }
     }
 
-    /// The same process, on another of its addresses.
+    /// Returns a rig that shares this one's threads, and listens on another address.
     pub fn on(&self, ip: &str) -> Self {
         Self { ip: ip.parse().unwrap(), ..self.clone() }
     }
@@ -66,7 +73,7 @@ impl Rig {
         self.devices().remove(0)
     }
 
-    /// Waits until no queue pair is left, and every buffer and credit is back.
+    /// Waits until every QP is destroyed, and every buffer and credit is back in its pool.
     pub fn expect_all_returned(&self) {
         let held = |it: &DeviceStatus| {
             [
@@ -77,18 +84,20 @@ impl Rig {
                 it.bulk_bytes_in_use,
             ]
         };
-        until("all is returned", || self.devices().iter().all(|device| held(device) == [0; 5]));
+        until("all RDMA resources are returned", || {
+            self.devices().iter().all(|device| held(device) == [0; 5])
+        });
     }
 
-    pub fn osd(&self, id: u32) -> Plan<'_> {
-        self.plan(EntityName::osd(id), Policy::stateless_server())
+    pub fn osd(&self, id: u32) -> NodeBuilder<'_> {
+        self.builder(EntityName::osd(id), Policy::stateless_server())
     }
 
-    pub fn client(&self) -> Plan<'_> {
-        self.plan(EntityName::client(7), Policy::lossy_client())
+    pub fn client(&self) -> NodeBuilder<'_> {
+        self.builder(EntityName::client(7), Policy::lossy_client())
     }
 
-    fn plan(&self, name: EntityName, policy: Policy) -> Plan<'_> {
+    fn builder(&self, name: EntityName, policy: Policy) -> NodeBuilder<'_> {
         let settings = Settings {
             initial_backoff: Duration::from_millis(2),
             max_backoff: Duration::from_millis(200),
@@ -98,42 +107,49 @@ impl Rig {
             auth: (self.auth)(name),
             ..Settings::default()
         };
-        Plan {
+        NodeBuilder {
             rig: self,
             name,
             policies: Policies::new(policy),
             settings,
             handler: None,
-            poses_as: None,
+            my_addr: None,
         }
     }
 
-    /// A connection to `server` that is known to use this rig's transport.
+    /// Connects `client` to `server`, and checks that the connection uses this rig's transport.
     pub async fn connect(&self, client: &Node, server: &Node) -> Connection {
         let connection =
-            soon("connect", client.connect(server.name().kind(), server.addr())).await.unwrap();
+            with_timeout("connect", client.connect(server.name().kind(), server.addr()))
+                .await
+                .unwrap();
         assert_eq!(connection.transport(), self.transport(), "{:?}", connection.fallback_reason());
         connection
     }
 
-    /// A client, its connection, and the server that this goes to.
-    pub async fn pair(&self, client: Plan<'_>, server: Plan<'_>) -> (Node, Connection, Node) {
+    /// Starts both nodes and connects them. Returns the client, its connection and the server.
+    pub async fn pair(
+        &self,
+        client: NodeBuilder<'_>,
+        server: NodeBuilder<'_>,
+    ) -> (Node, Connection, Node) {
         let (client, server) = (client.start(), server.listen().await);
         let connection = self.connect(&client, &server).await;
         (client, connection, server)
     }
 }
 
-pub struct Plan<'a> {
+/// The settings of a messenger that has not started yet.
+pub struct NodeBuilder<'a> {
     rig: &'a Rig,
     name: EntityName,
     pub policies: Policies,
     settings: Settings,
     handler: Option<Arc<dyn Handler>>,
-    poses_as: Option<EntityAddr>,
+    my_addr: Option<EntityAddr>,
 }
 
-impl Plan<'_> {
+impl NodeBuilder<'_> {
     pub fn policy(mut self, policy: Policy) -> Self {
         self.policies.set_default(policy);
         self
@@ -144,34 +160,42 @@ impl Plan<'_> {
         self
     }
 
-    /// Takes messages inline, in place of the inbox.
+    /// Delivers messages to `handler` on the worker, instead of to the node's inbox.
     pub fn inline(self, handler: impl Handler) -> Self {
         Self { handler: Some(Arc::new(handler)), ..self }
     }
 
-    /// Gives peers this address as its own.
-    pub fn posing_as(self, addr: EntityAddr) -> Self {
-        Self { poses_as: Some(addr), ..self }
+    /// Makes the messenger tell its peers that `addr` is its own address.
+    pub fn with_my_addr(self, addr: EntityAddr) -> Self {
+        Self { my_addr: Some(addr), ..self }
     }
 
+    // MERGE-ALIAS posing_as -> with_my_addr
+    pub fn posing_as(self, addr: EntityAddr) -> Self {
+        self.with_my_addr(addr)
+    }
+
+    /// Makes the messenger send each message back.
     pub fn echo(self) -> Self {
         self.inline(|connection: &Connection, message| _ = connection.reply(message))
     }
 
+    /// Starts the messenger without binding it.
     pub fn start(self) -> Node {
-        let Self { rig, name, policies, settings, handler, poses_as } = self;
+        let Self { rig, name, policies, settings, handler, my_addr } = self;
         let (queued, inbox) = Inbox::new();
         let handler = handler.unwrap_or(Arc::new(queued));
         let parts = Parts { name, settings, policies, handler, workers: rig.workers.clone() };
         let messenger: Arc<dyn Messenger> = match &rig.dispatcher {
             Some(dispatcher) => {
-                Arc::new(RdmaStack::with_fabric(parts, dispatcher.clone()).posing_as(poses_as))
+                Arc::new(RdmaStack::with_fabric(parts, dispatcher.clone()).posing_as(my_addr))
             }
-            None => Arc::new(PosixStack::new(parts).posing_as(poses_as)),
+            None => Arc::new(PosixStack::new(parts).posing_as(my_addr)),
         };
         Node { messenger, inbox }
     }
 
+    /// Starts the messenger, and binds it to a free port.
     pub async fn listen(self) -> Node {
         let addr = SocketAddr::new(self.rig.ip, 0).into();
         self.listen_on(addr).await
@@ -184,6 +208,7 @@ impl Plan<'_> {
     }
 }
 
+/// A running messenger, and the inbox that it delivers to.
 pub struct Node {
     messenger: Arc<dyn Messenger>,
     pub inbox: Inbox,
@@ -203,10 +228,12 @@ impl Node {
     }
 
     pub async fn next(&self) -> Received {
-        soon("the inbox has more", self.inbox.recv()).await.expect("the inbox is open")
+        with_timeout("a message or event arrives", self.inbox.recv())
+            .await
+            .expect("the inbox is open")
     }
 
-    /// The next message. No connection may end before it.
+    /// Returns the next message. It panics if a connection ends first.
     pub async fn message(&self) -> (Connection, Message) {
         loop {
             match self.next().await {
@@ -217,7 +244,8 @@ impl Node {
         }
     }
 
-    /// The next event that is `wanted`. No message may come before it.
+    /// Returns the next event that is `wanted`. It panics if a message or the end of a connection
+    /// comes first.
     pub async fn event(&self, wanted: impl Fn(&Event) -> bool) -> (Connection, Event) {
         loop {
             match self.next().await {
@@ -228,9 +256,10 @@ impl Node {
         }
     }
 
-    /// Ends as a killed process does, and returns once its port is free.
+    /// Drops every connection without flushing it, as a killed process does. Returns once the port
+    /// is free.
     pub async fn crash(self) {
         self.connections().iter().for_each(Connection::mark_down);
-        soon("shutdown", self.shutdown()).await;
+        with_timeout("shutdown", self.shutdown()).await;
     }
 }

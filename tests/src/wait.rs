@@ -1,26 +1,31 @@
-//! Waiting with a deadline, so that a hang is a failure with a name.
+//! Waits with a deadline, so that a hang becomes a failure that says what was awaited.
 
 use std::time::{Duration, Instant};
 
-/// Long enough for the emulated guest on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(360);
+pub use WAIT_TIMEOUT as PATIENCE; // MERGE-ALIAS PATIENCE -> WAIT_TIMEOUT
+pub use with_timeout as soon; // MERGE-ALIAS soon -> with_timeout
 
-const POLL: Duration = Duration::from_millis(5);
+/// The deadline of every wait. It is long enough for the emulated guest on a busy machine.
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(360);
 
-pub async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("timed out: {what}"))
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Awaits `future`, and panics with `what` after [`WAIT_TIMEOUT`].
+pub async fn with_timeout<T>(what: &str, future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(WAIT_TIMEOUT, future).await.unwrap_or_else(|_| panic!("timed out: {what}"))
 }
 
-/// Polls, for state that has no event: a counter, or another process.
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds() {
+/// Polls until `condition` holds, and panics with `what` after [`WAIT_TIMEOUT`]. This is for state
+/// that has no event to wait for, such as a counter or another process.
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + WAIT_TIMEOUT;
+    while !condition() {
         assert!(Instant::now() < deadline, "timed out: {what}");
-        std::thread::sleep(POLL);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 
-/// Runs a test on a runtime like an embedder's own.
+/// Runs a test on a multi-threaded runtime, such as an embedder would have.
 pub fn block_on<T>(test: impl Future<Output = T>) -> T {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     builder.worker_threads(2).enable_all().build().unwrap().block_on(test)

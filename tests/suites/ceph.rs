@@ -1,4 +1,4 @@
-//! Real Ceph programs over TCP.
+//! Interoperation with real Ceph programs over TCP, without a cluster.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,7 +13,7 @@ use serde_json::Value;
 const LOOPBACK: &str = "127.0.0.1";
 
 #[test]
-fn ceph_s_benchmark_client_completes_against_osd_netd() {
+fn the_ceph_benchmark_client_completes_against_osd_netd() {
     if lab::is_installed() {
         for flags in ["--dispatch inline", "--dispatch queued --public-addr [::1]:0"] {
             let daemon = Daemon::start(flags);
@@ -25,7 +25,7 @@ fn ceph_s_benchmark_client_completes_against_osd_netd() {
 }
 
 #[test]
-fn bench_osd_completes_against_ceph_s_benchmark_server() {
+fn bench_osd_completes_against_the_ceph_benchmark_server() {
     if lab::is_installed() {
         for ip in [LOOPBACK, "::1"] {
             let (_server, addr) = ceph_server("posix", ip);
@@ -36,7 +36,7 @@ fn bench_osd_completes_against_ceph_s_benchmark_server() {
 }
 
 #[test]
-fn ceph_s_tool_runs_every_admin_command() {
+fn the_ceph_tool_runs_every_admin_command() {
     if lab::is_installed() {
         let daemon = Daemon::start("");
         for usage in daemon.ceph_admin("help").as_object().unwrap().keys() {
@@ -46,7 +46,6 @@ fn ceph_s_tool_runs_every_admin_command() {
                 "<var>" if usage.starts_with("perf") => "all",
                 "<var>" => "debug_ms",
                 "<val>" | "[value]" => "0",
-
                 _ if word.starts_with('[') => "",
                 _ => word,
             };
@@ -57,11 +56,11 @@ fn ceph_s_tool_runs_every_admin_command() {
     }
 }
 
-/// Ceph's client numbers no operation, and leaves without waiting for its last replies. So a
-/// repeat shows as a count above `OPS`. A loss shows as a hang: it sends only when a reply has
-/// made room, and with a depth of 2 two losses leave it none.
+/// Ceph's client does not number its operations, and exits without waiting for its last replies. So
+/// a duplicate shows as a count above `OPS`. A loss shows as a hang: the client sends only when a
+/// reply has freed a slot, and at depth 2 two losses leave it no slot.
 #[tokio::test(flavor = "multi_thread")]
-async fn ceph_s_client_with_injected_failures_has_each_operation_delivered_once() {
+async fn a_ceph_client_with_injected_failures_has_each_operation_delivered_once() {
     const OPS: usize = 5000;
     if !lab::is_installed() {
         return;
@@ -103,7 +102,8 @@ fn every_sample_gives_the_values_that_ceph_conf_gives() {
     if !lab::is_installed() {
         return;
     }
-    // None has a dash in a name: we take that for an underscore, and Ceph ignores the line.
+    // No sample has a dash in an option's name. We read that as an underscore, but Ceph ignores the
+    // line.
     let samples: [&[u8]; 11] = [
         b"[global]\nadmin socket = /g\nmon host = a\n[osd]\nadmin_socket = /t\n[osd.3]\nadmin socket = /n\n[osd.4]\nmon host = no\n",
         b"[osd]\nadmin socket = /first\n[global]\nadmin socket = /g\n[osd]\nadmin   socket\t=/second\n",

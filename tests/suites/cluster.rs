@@ -1,4 +1,5 @@
-//! Stock Ceph clusters, with cephx.
+//! Interoperation with stock Ceph 16 and 18 clusters, with cephx. `osd.0` is Ceph's, and `osd.1` is
+//! ours.
 
 use std::process::Command;
 use std::sync::Arc;
@@ -16,10 +17,10 @@ use osd_net_tests::daemon::{command, fails};
 use osd_net_tests::keys::{AES_KEY, keyring};
 use osd_net_tests::lab::{self, Process, finish, succeed};
 use osd_net_tests::numbered::random_bytes;
-use osd_net_tests::wait::{block_on, soon, until};
+use osd_net_tests::wait::{block_on, until, with_timeout};
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Makes a test of each case, against one release.
+/// Defines a test for each case, which runs it against one Ceph release.
 macro_rules! against {
     ($release:literal: $($case:ident),+) => {$(
         #[test]
@@ -53,14 +54,15 @@ mod ceph_18 {
     against!("18": each_compression_is_exchanged_with_a_real_osd);
 }
 
-fn status_of_ours(cluster: &Cluster) -> String {
-    let tree = cluster.ask("osd tree");
+fn status_of_osd_1(cluster: &Cluster) -> String {
+    let tree = cluster.ceph_json("osd tree");
     let ours =
         tree["nodes"].as_array().unwrap().iter().find(|node| node["name"] == "osd.1").unwrap();
     ours["status"].as_str().unwrap().into()
 }
 
-fn refusal(mut rados: Command) -> String {
+/// Runs a `rados` command that must fail, and returns its standard error.
+fn error_of(mut rados: Command) -> String {
     let output = finish(&mut rados);
     assert!(!output.status.success(), "{rados:?}");
     String::from_utf8(output.stderr).unwrap()
@@ -68,7 +70,7 @@ fn refusal(mut rados: Command) -> String {
 
 async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
     let cluster = Cluster::start(release, &["osd heartbeat interval = 1"]);
-    cluster.make_room();
+    cluster.create_osd_1();
     let (flags, wrong_key) =
         (cluster.join_flags(&cluster.file("osd.1")), keyring(&[["osd.1", AES_KEY, ""]]));
     fails("osd-netd", &flags.replace("--volatile-ok", ""), 2, "--volatile-ok");
@@ -79,8 +81,11 @@ async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
         &format!("osd.1 belongs to {UUID}"),
     );
     fails("osd-netd", &cluster.join_flags(wrong_key.path()), 1, "refuses our key");
-    let (crush, daemon) = (cluster.ask("osd crush dump"), cluster.join());
-    assert_eq!((status_of_ours(&cluster), cluster.ask("osd crush dump")), ("up".into(), crush));
+    let (crush, daemon) = (cluster.ceph_json("osd crush dump"), cluster.join());
+    assert_eq!(
+        (status_of_osd_1(&cluster), cluster.ceph_json("osd crush dump")),
+        ("up".into(), crush)
+    );
 
     let (file, copy) = (cluster.file("file"), cluster.file("copy"));
     let [file_name, copy_name] = [&file, &copy].map(|path| path.display());
@@ -94,8 +99,8 @@ async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
         assert!(std::fs::read(&copy).unwrap() == std::fs::read(&file).unwrap());
         assert!(rados("stat object").contains("size 9000001"));
         rados("rm object");
-        assert!(refusal(cluster.rados("-p ours stat object")).contains("No such file"));
-        // The second reads back what the first wrote, and checks it.
+        assert!(error_of(cluster.rados("-p ours stat object")).contains("No such file"));
+        // `seq` reads back what `write` wrote, and checks it.
         rados("bench 1 write -b 65536 --max-objects 300 --no-cleanup");
         rados("bench 1 seq");
         rados("bench 1 write -b 4096 --max-objects 300 --run-name other");
@@ -107,16 +112,16 @@ async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
     );
     succeed(&mut cluster.rados(&format!("-p ours put kept {file_name}")));
     succeed(&mut cluster.rados(&format!("{reader} stat kept")));
-    assert!(refusal(cluster.rados(&format!("{reader} rm kept"))).contains("not permitted"));
-    assert!(refusal(cluster.rados("-p ours setxattr kept a b")).contains("not supported"));
+    assert!(error_of(cluster.rados(&format!("{reader} rm kept"))).contains("not permitted"));
+    assert!(error_of(cluster.rados("-p ours setxattr kept a b")).contains("not supported"));
     cluster.ceph(&["osd", "pool", "set", "ours", "size", "2"]);
-    assert!(refusal(cluster.rados("-p ours rm kept")).contains("not supported"));
+    assert!(error_of(cluster.rados("-p ours rm kept")).contains("not supported"));
 
     cluster.ceph(&["osd", "down", "1"]);
-    until("it boots again", || status_of_ours(&cluster) == "up");
+    until("osd.1 boots again", || status_of_osd_1(&cluster) == "up");
     assert_eq!(daemon.log(), "");
     daemon.stop();
-    assert_eq!(status_of_ours(&cluster), "down");
+    assert_eq!(status_of_osd_1(&cluster), "down");
 }
 
 async fn bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was(release: &'static str) {
@@ -131,18 +136,28 @@ async fn bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was(release: &'static
     }
     let mut run = command(
         "bench-osd",
-        &format!("{} --osd 0 --pool bench --seconds 100 --rate 100", cluster.flag()),
+        &format!("{} --osd 0 --pool bench --seconds 100 --rate 100", cluster.conf_flag()),
     );
     let mut run = Process::spawn(run.stdout(std::process::Stdio::null()));
-    until("it writes", || objects().contains("bench."));
+    until("the benchmark writes", || objects().contains("bench."));
     run.signal(Signal::INT);
     assert!(run.wait().success());
     assert_eq!(objects(), "theirs\n");
-    fails("bench-osd", &format!("{} --osd 5 --pool bench", cluster.flag()), 1, "osd.5 is not up");
-    fails("bench-osd", &format!("{} --osd 0 --pool none", cluster.flag()), 1, "no pool \"none\"");
+    fails(
+        "bench-osd",
+        &format!("{} --osd 5 --pool bench", cluster.conf_flag()),
+        1,
+        "osd.5 is not up",
+    );
+    fails(
+        "bench-osd",
+        &format!("{} --osd 0 --pool none", cluster.conf_flag()),
+        1,
+        "no pool \"none\"",
+    );
 }
 
-/// One object of the real OSD, and a connection to reach it by.
+/// One object on the real OSD, and a connection to that OSD.
 struct Object {
     _messenger: Arc<dyn Messenger>,
     connection: Connection,
@@ -162,7 +177,8 @@ impl Object {
         let template = Box::new(move |op| {
             OsdOp::new(pool, "object", op).placed(place.group, place.hash, place.epoch)
         });
-        // An OSD remembers ids, and several of these may have one name.
+        // An OSD remembers each client's transaction ids, and several `Object`s may use the same
+        // client name. A random start keeps their ids apart.
         let tid = fastrand::u64(..1 << 60);
         Self { _messenger: messenger, connection, inbox, template, tid }
     }
@@ -176,10 +192,10 @@ impl Object {
     }
 }
 
-/// The OSD may send other things too, such as its map.
+/// Returns the next message of this type. It skips others, such as the OSD map.
 async fn next_of_kind(inbox: &Inbox, on: &Connection, kind: u16) -> Message {
     loop {
-        match soon("a reply", inbox.recv()).await.unwrap() {
+        match with_timeout("a reply", inbox.recv()).await.unwrap() {
             Received::Message(_, message) if message.kind == kind => return message,
             Received::Event(connection, event) if connection == *on => {
                 assert!(!event.is_final(), "{event:?}")
@@ -189,7 +205,11 @@ async fn next_of_kind(inbox: &Inbox, on: &Connection, kind: u16) -> Message {
     }
 }
 
-fn queued(network: &Network, name: EntityName, policy: Policy) -> (Arc<dyn Messenger>, Inbox) {
+fn messenger_with_inbox(
+    network: &Network,
+    name: EntityName,
+    policy: Policy,
+) -> (Arc<dyn Messenger>, Inbox) {
     let (handler, inbox) = Inbox::new();
     (network.messenger(name).default_policy(policy).build(handler), inbox)
 }
@@ -208,7 +228,7 @@ async fn a_real_osd_does_all_five_operations_with_or_without_keys(release: &'sta
 
         let network = Network::new(&cluster.config("client.admin")).unwrap();
         let monitor = Monitor::connect(&network).await.unwrap();
-        let client = queued(&network, monitor.client_name(), Policy::lossy_client());
+        let client = messenger_with_inbox(&network, monitor.client_name(), Policy::lossy_client());
         let mut object = Object::new(&monitor, client).await;
         assert_eq!(object.run(Op::read(0, 0)).await, Ok(content.clone().into()));
         assert_eq!(object.run(Op::read(5, 10)).await, Ok(content.slice(5..15).into()));
@@ -236,7 +256,7 @@ async fn load_runs_through_key_rotations_and_a_monitor_restart(release: &'static
             "debug auth = 10",
         ],
     );
-    cluster.make_room();
+    cluster.create_osd_1();
     let daemon = cluster.join();
     let rotations = || {
         let log = std::fs::read_to_string(cluster.file("log/mon.a.log")).unwrap();
@@ -248,7 +268,7 @@ async fn load_runs_through_key_rotations_and_a_monitor_restart(release: &'static
 
     let mut load = command(
         "bench-osd",
-        &format!("{} --osd 1 --pool ours --verify --rate 500 --seconds 300", cluster.flag()),
+        &format!("{} --osd 1 --pool ours --verify --rate 500 --seconds 300", cluster.conf_flag()),
     );
     let mut load = Process::spawn(load.stdout(std::process::Stdio::null()));
     let mut restarted = false;
@@ -257,8 +277,9 @@ async fn load_runs_through_key_rotations_and_a_monitor_restart(release: &'static
         if rotations() > first && !std::mem::replace(&mut restarted, true) {
             cluster.restart_monitor();
         }
-        // Keys are used only when a connection is made: ours by Ceph's OSD, and Ceph's by ours.
-        let client = queued(&network, name, Policy::lossy_client());
+        // Keys are checked only when a connection is made. So make new ones: from our client to
+        // Ceph's OSD, and from Ceph's client to our OSD.
+        let client = messenger_with_inbox(&network, name, Policy::lossy_client());
         Object::new(&monitor, client).await.run(Op::write_full("x")).await.unwrap();
         succeed(&mut cluster.rados("-p ours put object /etc/passwd"));
     }
@@ -279,7 +300,7 @@ async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str)
     const COMMAND: u16 = 97;
     const COMMAND_REPLY: u16 = 98;
     let cluster = Cluster::start(release, &["ms initial backoff = 0.01", "ms max backoff = 0.1"]);
-    cluster.make_room();
+    cluster.create_osd_1();
     let options = [
         ("ms_inject_socket_failures", "100"),
         ("ms_initial_backoff", "0.01"),
@@ -291,7 +312,8 @@ async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str)
     let osd = network.osd(1).join(UUID.parse().unwrap()).start(|_: &Connection, _| (), handler);
     let osd = osd.await.unwrap();
 
-    // An OSD drops object operations while their link is down. It answers every command, though.
+    // Ceph's OSD drops object operations while their link is down, but it answers every MCommand.
+    // So the test sends commands.
     let (messenger, connection) = (osd.cluster(), osd.peer(0).unwrap().connection().unwrap());
     let command =
         Encoder::default().put([0; 16]).put(1u32).blob(br#"{"prefix": "version"}"#).finish();
@@ -317,7 +339,7 @@ async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str)
 }
 
 async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'static str) {
-    let calm = Duration::from_secs(if release == "18" { 120 } else { 10 });
+    let quiet_period = Duration::from_secs(if release == "18" { 120 } else { 10 });
     let cluster = Cluster::start(
         release,
         &[
@@ -330,17 +352,17 @@ async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'stati
             "mon cluster log file level = debug",
         ],
     );
-    cluster.make_room();
+    cluster.create_osd_1();
     let daemon = cluster.join();
     let log = || std::fs::read_to_string(cluster.file("log/cluster.log")).unwrap();
-    let is_up = |id: usize| cluster.ask("osd dump")["osds"][id]["up"] == 1;
-    let until_both_hear =
-        || until("both are up", || is_up(0) && is_up(1) && daemon.peer(0)["state"] == "up");
-    until_both_hear();
-    std::thread::sleep(calm);
+    let is_up = |id: usize| cluster.ceph_json("osd dump")["osds"][id]["up"] == 1;
+    let until_both_are_up =
+        || until("both OSDs are up", || is_up(0) && is_up(1) && daemon.peer(0)["state"] == "up");
+    until_both_are_up();
+    std::thread::sleep(quiet_period);
     assert!(!log().contains("reported") && daemon.peer(0)["failures"] == 0, "{}", log());
-    // Ceph lists round trips once it has a minute of them.
-    assert!(calm.as_secs() < 60 || cluster.pings_answered_by(1) == 2);
+    // Ceph lists round trips only once it has a minute of them.
+    assert!(quiet_period.as_secs() < 60 || cluster.pings_answered_by(1) == 2);
 
     let real: i32 =
         std::fs::read_to_string(cluster.file("run/osd.0.pid")).unwrap().trim().parse().unwrap();
@@ -351,13 +373,19 @@ async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'stati
         let report = format!("osd.{frozen} reported failed by osd.{}", 1 - frozen);
         until(&report, || log().contains(&report) && !is_up(frozen));
         signal(Signal::CONT);
-        until_both_hear();
+        until_both_are_up();
     }
-    assert_eq!(daemon.peer(0)["failures"], 1, "its own stall must accuse nobody: {}", daemon.log());
+    assert_eq!(
+        daemon.peer(0)["failures"],
+        1,
+        "a daemon that stalled must report no peer: {}",
+        daemon.log()
+    );
 }
 
 async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {
-    // Ceph 18 takes a message's compressed size from its throttle, gives back the full one, and aborts.
+    // Ceph 18 takes a message's compressed size from its throttle, but returns the full size, and
+    // then aborts. So the throttle must be off.
     let no_throttle = "osd client message size cap = 0";
     let cluster = Cluster::start(
         release,
@@ -367,10 +395,12 @@ async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {
             no_throttle,
         ],
     );
-    cluster.make_room();
+    cluster.create_osd_1();
     let bytes_on_the_wire = || {
-        let counters = cluster
-            .ask(&format!("--admin-daemon {} perf dump", cluster.file("run/osd.0.asok").display()));
+        let counters = cluster.ceph_json(&format!(
+            "--admin-daemon {} perf dump",
+            cluster.file("run/osd.0.asok").display()
+        ));
         let workers = counters
             .as_object()
             .unwrap()
@@ -388,7 +418,7 @@ async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {
             &[("ms_osd_compress_mode", "force"), ("ms_osd_compression_algorithm", algorithm)],
         );
         let monitor = Monitor::connect(&network).await.unwrap();
-        let osd = queued(&network, EntityName::osd(1), Policy::lossy_client());
+        let osd = messenger_with_inbox(&network, EntityName::osd(1), Policy::lossy_client());
         let mut object = Object::new(&monitor, osd).await;
         let (content, before) =
             (Payload::from(random_bytes(seed, 1000).repeat(4000)), bytes_on_the_wire());

@@ -1,5 +1,5 @@
-//! The conformance suite on the TCP stack, and on the RDMA stack over the fake device.
-//! The `guest` suite runs it on real verbs.
+//! Runs the conformance cases on the TCP stack, and on the RDMA stack over the fake device. The
+//! `guest` suite runs them on real verbs.
 
 use libtest_mimic::Arguments;
 use osd_net_rdma::Settings;
@@ -16,15 +16,15 @@ fn main() {
             (rig, move || fabric.expect_no_violation())
         }
     };
-    // No windows, the shallowest queue and the smallest pool.
-    let poor_card = Card { windows: false, ..Card::default() };
-    let poor = Settings { send_queue_depth: 4, pinned_bytes: 4 << 20, ..Settings::default() };
+    // A minimal device: no memory windows, the shallowest send queue and the smallest buffer pool.
+    let minimal_card = Card { windows: false, ..Card::default() };
+    let minimal = Settings { send_queue_depth: 4, pinned_bytes: 4 << 20, ..Settings::default() };
     let all = [
         trials("ipv4", || (Rig::posix("127.0.0.1"), || ())),
         trials("ipv6", || (Rig::posix("::1"), || ())),
         trials("secure", || (Rig::posix("127.0.0.1").with_auth(keys::secure), || ())),
         trials("fake_device", on_fake(Card::default(), Settings::default())),
-        trials("poor_fake_device", on_fake(poor_card, poor)),
+        trials("minimal_fake_device", on_fake(minimal_card, minimal)),
     ];
     libtest_mimic::run(&Arguments::from_args(), all.into_iter().flatten().collect()).exit();
 }

@@ -1,10 +1,11 @@
-//! Each fuzz target on seeded input, so that none rots. A target fails by panicking.
+//! Runs each fuzz target on seeded input, so that the targets keep working between fuzzing runs. A
+//! target fails by panicking.
 
 use osd_net::osd::{Op, OsdOp};
 use osd_net_tests::fuzz;
 
 /// Feeds `target` random bytes, and copies of `sample` with a few bytes changed.
-fn shake(target: fn(&[u8]), sample: &[u8], runs: u64) {
+fn run_mutated(target: fn(&[u8]), sample: &[u8], runs: u64) {
     for seed in 0..runs {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut bytes = if seed % 2 == 0 { sample.to_vec() } else { vec![0; rng.usize(1..300)] };
@@ -18,12 +19,12 @@ fn shake(target: fn(&[u8]), sample: &[u8], runs: u64) {
 
 #[test]
 fn frames() {
-    shake(fuzz::frames, &[&[17, 5, 9][..], &[0; 80]].concat(), 20_000);
+    run_mutated(fuzz::frames, &[&[17, 5, 9][..], &[0; 80]].concat(), 20_000);
 }
 
 #[test]
 fn session() {
-    shake(
+    run_mutated(
         fuzz::session,
         &[0, 0, 2, 1, 0, 1, 6, 10, 1, 0, 0, 7, 0, 4, 1, 0, 2, 1, 1, 26, 2, 1, 0, 8],
         20_000,
@@ -33,12 +34,12 @@ fn session() {
 #[test]
 fn osd_messages() {
     let front = OsdOp::new(1, "object", Op::write(0, "data")).and(Op::Stat).encode().front;
-    shake(fuzz::osd_messages, &[&b"\x04data"[..], &front].concat(), 20_000);
+    run_mutated(fuzz::osd_messages, &[&b"\x04data"[..], &front].concat(), 20_000);
 }
 
 #[test]
 fn config_file() {
-    shake(
+    run_mutated(
         fuzz::config_file,
         b"\0async ; note\n[osd.0]\nadmin socket = \"$run_dir/\\\n$name\"\n",
         2000,
@@ -47,23 +48,27 @@ fn config_file() {
 
 #[test]
 fn admin_request() {
-    shake(fuzz::admin_request, b"{\"prefix\": \"version\"}\0", 1000);
+    run_mutated(fuzz::admin_request, b"{\"prefix\": \"version\"}\0", 1000);
 }
 
 #[test]
 fn rdma_peer() {
-    let advert = [2, 4, 0, 0, 16, 0, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0];
-    shake(fuzz::rdma_peer, &[&[1, 0, 64, 0, 0, 4, 0, 0, 1, 0][..], &advert].concat(), 1000);
+    let remote_buf = [2, 4, 0, 0, 16, 0, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0];
+    run_mutated(
+        fuzz::rdma_peer,
+        &[&[1, 0, 64, 0, 0, 4, 0, 0, 1, 0][..], &remote_buf].concat(),
+        1000,
+    );
 }
 
 #[test]
 fn sealed() {
-    shake(fuzz::sealed, &[&[0, 0, 60, 0, 0, 3][..], &[14; 80]].concat(), 2000);
+    run_mutated(fuzz::sealed, &[&[0, 0, 60, 0, 0, 3][..], &[14; 80]].concat(), 2000);
 }
 
 #[test]
 fn cluster_messages() {
-    shake(
+    run_mutated(
         fuzz::cluster_messages,
         b"\x02allow rw pool=pool namespace='a*', allow class-read",
         20_000,

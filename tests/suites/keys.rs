@@ -13,10 +13,10 @@ use osd_net_tests::daemon::{Daemon, command, fails};
 use osd_net_tests::keys::{self, AES_KEY, AES256K_KEY, OTHER_KEY, keyring};
 use osd_net_tests::lab::finish;
 use osd_net_tests::numbered::{message, send, stream};
-use osd_net_tests::proxy::{Fault, Harm, Proxy};
-use osd_net_tests::raw::RawPeer;
-use osd_net_tests::rig::{Plan, Rig};
-use osd_net_tests::wait::{soon, until};
+use osd_net_tests::proxy::{Damage, Fault, Proxy};
+use osd_net_tests::raw_peer::RawPeer;
+use osd_net_tests::rig::{NodeBuilder, Rig};
+use osd_net_tests::wait::{until, with_timeout};
 
 const ENTITIES: [[&str; 3]; 5] = [
     ["osd.0", AES_KEY, ""],
@@ -50,7 +50,7 @@ fn each_refusal_gives_its_reason_and_no_key_is_ever_shown() {
     );
     let [ours, wrong] = [&ours, &wrong].map(|file| format!("--keyring {}", file.path().display()));
     let daemon = Daemon::start(&format!("{ours} --ms-service-mode secure --debug-ms 20"));
-    for (flags, told, logged) in [
+    for (flags, client_error, logged) in [
         (String::new(), "the peer demands a key", ""),
         (
             wrong.clone(),
@@ -67,24 +67,25 @@ fn each_refusal_gives_its_reason_and_no_key_is_ever_shown() {
             "cannot interpret \"profile rbd\"",
         ),
     ] {
-        fails("bench-osd", &format!("--addr {} --ops 1 {flags}", daemon.addr), 1, told);
-        until("it is logged", || daemon.log().contains(logged));
+        fails("bench-osd", &format!("--addr {} --ops 1 {flags}", daemon.addr), 1, client_error);
+        until("the line is logged", || daemon.log().contains(logged));
     }
     let shown = format!("{}{}", daemon.log(), daemon.admin("config show"));
     assert!([AES_KEY, AES256K_KEY].iter().all(|key| !shown.contains(&key[16..30])));
 
     let damaged = keyring(&[["osd.0", &AES_KEY[..32], ""]]);
-    let said =
+    let printed =
         finish(&mut command("osd-netd", &format!("--keyring {}", damaged.path().display()))).stderr;
-    let said = String::from_utf8(said).unwrap();
+    let printed = String::from_utf8(printed).unwrap();
     assert!(
-        said.contains(":2: the key of osd.0 cannot be read") && !said.contains(&AES_KEY[16..30]),
-        "{said}"
+        printed.contains(":2: the key of osd.0 cannot be read")
+            && !printed.contains(&AES_KEY[16..30]),
+        "{printed}"
     );
 }
 
 #[test]
-fn nothing_is_downgraded_in_silence() {
+fn nothing_is_silently_downgraded() {
     let (file, keyless) = (keyring(&ENTITIES), Daemon::start(""));
     let target = format!("--addr {} --ops 1", keyless.addr);
     fails(
@@ -102,24 +103,32 @@ fn nothing_is_downgraded_in_silence() {
     );
 }
 
-/// The answer to a first frame of authentication. Method 1 is "none", and 2 is cephx.
-fn answer_to(addr: EntityAddr, kind: EntityType, method: u32, payload: Bytes) -> Control {
-    let mut peer = RawPeer::greet(TcpStream::connect(addr.socket()).unwrap(), kind, REVISION_1);
+/// Sends an AUTH_REQUEST, and returns the answer. Method 1 is "none", and 2 is cephx.
+fn answer_to_auth_request(
+    addr: EntityAddr,
+    kind: EntityType,
+    method: u32,
+    payload: Bytes,
+) -> Control {
+    let mut peer =
+        RawPeer::exchange_hellos(TcpStream::connect(addr.socket()).unwrap(), kind, REVISION_1);
     peer.send(Control::AuthRequest { method, modes: vec![1], payload });
     peer.control()
 }
 
-/// Puts `key` in place of the one that goes with the plan's name.
-fn with_key_of<'a>(plan: Plan<'a>, name: &str, key: &str) -> Plan<'a> {
-    plan.set(|it| it.auth.dial_with = Some(keys::credentials(name, key)))
+/// Makes the messenger connect with the credentials of `name`, whatever its own name is.
+fn with_key_of<'a>(builder: NodeBuilder<'a>, name: &str, key: &str) -> NodeBuilder<'a> {
+    builder.set(|it| it.auth.dial_with = Some(keys::credentials(name, key)))
 }
 
+/// An answer that depended on the padding would be a CBC padding oracle.
 #[test]
 fn the_answer_to_a_recorded_authorizer_does_not_depend_on_its_padding() {
     let (listener, rig) = (TcpListener::bind("127.0.0.1:0").unwrap(), Rig::posix("127.0.0.1"));
     let client = with_key_of(rig.client(), "client.7", AES_KEY).start();
-    let _dialling = client.connection(EntityType::OSD, listener.local_addr().unwrap().into());
-    let mut recorder = RawPeer::greet(listener.accept().unwrap().0, EntityType::OSD, REVISION_1);
+    let _connecting = client.connection(EntityType::OSD, listener.local_addr().unwrap().into());
+    let mut recorder =
+        RawPeer::exchange_hellos(listener.accept().unwrap().0, EntityType::OSD, REVISION_1);
     let Control::AuthRequest { payload, .. } = recorder.control() else { panic!("no request") };
     let (start, (ticket, proof)): ([u8; 22], (Bytes, Bytes)) =
         Decoder::new(&payload).get().unwrap();
@@ -131,7 +140,7 @@ fn the_answer_to_a_recorded_authorizer_does_not_depend_on_its_padding() {
         let mut parts = [ticket.clone(), proof.clone()];
         parts[part] = [&parts[part][..], &[0; 15], &[last], &ticket[48..64]].concat().into();
         let payload = Encoder::default().put(start).put(&parts[0]).put(&parts[1]).finish();
-        let answer = answer_to(daemon.addr, EntityType::CLIENT, 2, payload);
+        let answer = answer_to_auth_request(daemon.addr, EntityType::CLIENT, 2, payload);
         assert!(
             matches!(&answer, Control::AuthReplyMore { payload } if payload.len() == 32),
             "byte {last} after part {part}: {answer:?}"
@@ -139,13 +148,13 @@ fn the_answer_to_a_recorded_authorizer_does_not_depend_on_its_padding() {
     }
 
     let cut = Encoder::default().put(start).put(ticket.slice(..32)).put(&proof).finish();
-    let answer = answer_to(daemon.addr, EntityType::CLIENT, 2, cut);
+    let answer = answer_to_auth_request(daemon.addr, EntityType::CLIENT, 2, cut);
     assert!(matches!(answer, Control::AuthReplyMore { .. }), "{answer:?}");
     until("only the log says why", || daemon.log().contains("its ticket has been changed"));
 
-    // A sound ticket that is left at its challenge counts as a damaged one does.
-    answer_to(daemon.addr, EntityType::CLIENT, 2, payload);
-    until("each is counted", || daemon.count("msgr_auth_failures") == 514);
+    // A valid ticket whose challenge goes unanswered is counted as a failure, like a damaged one.
+    answer_to_auth_request(daemon.addr, EntityType::CLIENT, 2, payload);
+    until("each failure is counted", || daemon.count("msgr_auth_failures") == 514);
 }
 
 #[test]
@@ -162,7 +171,7 @@ fn every_messenger_chooses_the_methods_by_the_type_of_the_peer() {
             let addr = messenger["addr"].as_str().unwrap().parse().unwrap();
             for kind in [0, 1, 2, 4, 8, 16, 32].map(EntityType::from_code) {
                 let allowed = if kind == EntityType::CLIENT { service } else { cluster };
-                let answer = answer_to(addr, kind, 1, Bytes::new());
+                let answer = answer_to_auth_request(addr, kind, 1, Bytes::new());
                 let is_admitted = matches!(answer, Control::AuthDone { .. });
                 assert_eq!(is_admitted, allowed.contains("none"), "{kind} at {messenger}");
             }
@@ -177,7 +186,7 @@ async fn only_the_key_of_an_osd_opens_a_session_in_its_name() {
     for (name, refusals) in [("client.7", 1), ("osd.3", 2)] {
         let impostor = with_key_of(rig.osd(7), name, AES256K_KEY).start();
         assert!(impostor.connect(EntityType::OSD, server.addr()).await.is_err(), "{name}");
-        until("it is counted", || server.count(Counter::AuthFailures) == refusals);
+        until("the counter has risen", || server.count(Counter::AuthFailures) == refusals);
     }
     assert_eq!(server.count(Counter::Sessions), 0);
     rig.connect(&rig.osd(7).start(), &server).await;
@@ -190,12 +199,12 @@ async fn a_peer_that_claims_the_address_of_an_osd_gets_none_of_its_messages() {
     let lossless = |id| rig.osd(id).policy(Policy::lossless_peer());
     let (us, osd) = (lossless(0).listen().await, lossless(1).listen().await);
 
-    let client = rig.client().posing_as(osd.addr()).start();
+    let client = rig.client().with_my_addr(osd.addr()).start();
     rig.connect(&client, &us).await;
     let connection = rig.connect(&us, &osd).await;
     assert_eq!(connection.peer_name(), Some(osd.name()));
 
-    let other_osd = rig.osd(2).posing_as(osd.addr()).start();
+    let other_osd = rig.osd(2).with_my_addr(osd.addr()).start();
     assert!(other_osd.connect(EntityType::OSD, us.addr()).await.is_err());
     stream(&connection, &osd, 0..1, |_| 100).await;
 }
@@ -204,11 +213,13 @@ async fn a_peer_that_claims_the_address_of_an_osd_gets_none_of_its_messages() {
 async fn no_tampered_byte_of_a_secure_link_gets_through() {
     let rig = Rig::posix("127.0.0.1").with_auth(keys::secure);
     for after in (0..).step_by(7) {
-        let hasty = |it: &mut Settings| it.handshake_timeout = std::time::Duration::from_secs(2);
-        let (client, server) = (rig.client().set(hasty).start(), rig.osd(0).listen().await);
+        let short_handshake =
+            |it: &mut Settings| it.handshake_timeout = std::time::Duration::from_secs(2);
+        let (client, server) =
+            (rig.client().set(short_handshake).start(), rig.osd(0).listen().await);
         let proxy = Proxy::start(
             server.addr(),
-            [Fault { towards_server: true, after, harm: Harm::Corrupt }],
+            [Fault { towards_server: true, after, damage: Damage::Corrupt }],
         )
         .await;
         let connection = client.connection(EntityType::OSD, proxy.addr);
@@ -217,7 +228,7 @@ async fn no_tampered_byte_of_a_secure_link_gets_through() {
             _ = connection.closed() => true,
             () = async { while !matches!(server.next().await, osd_net::Received::Message(..)) {} } => false,
         };
-        if proxy.struck() == 0 {
+        if proxy.faults_injected() == 0 {
             return assert!(!ended && after > 900, "the exchange has only {after} bytes");
         }
         assert!(ended, "a change to byte {after} went unnoticed");
@@ -225,12 +236,12 @@ async fn no_tampered_byte_of_a_secure_link_gets_through() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_tampered_frame_is_named_as_such() {
+async fn a_tampered_frame_closes_the_connection_with_its_own_error() {
     let rig = Rig::posix("127.0.0.1").with_auth(keys::secure);
     let (client, server) = (rig.client().start(), rig.osd(0).listen().await);
     let proxy = Proxy::start(
         server.addr(),
-        [Fault { towards_server: true, after: 5000, harm: Harm::Corrupt }],
+        [Fault { towards_server: true, after: 5000, damage: Damage::Corrupt }],
     )
     .await;
     send(&client.connection(EntityType::OSD, proxy.addr), 0..1, |_| 10_000).await;
@@ -263,12 +274,12 @@ async fn compressed_messages_are_throttled_and_limited_by_their_true_size() {
         let zeros = |len| Message::new(1).with_data(vec![0; len]);
         let waits = server.count(Counter::ThrottleWaits);
         (0..2).for_each(|_| connection.try_send(zeros(600_000)).unwrap());
-        until("the second waits", || server.count(Counter::ThrottleWaits) > waits);
+        until("the second message waits", || server.count(Counter::ThrottleWaits) > waits);
         for _ in 0..2 {
             assert_eq!(server.message().await.1, zeros(600_000));
         }
         connection.try_send(zeros(2 << 20)).unwrap();
-        let (_, event) = soon("it ends", server.event(Event::is_final)).await;
+        let (_, event) = with_timeout("the connection ends", server.event(Event::is_final)).await;
         assert!(matches!(event, Event::Closed(Error::OverLimit { .. })), "{event:?}");
     }
 }

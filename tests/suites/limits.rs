@@ -1,4 +1,5 @@
-//! Hostile and odd peers, and what a daemon needs for many of them.
+//! The limits and deadlines that protect a daemon from hostile or unusual peers, and the cost of
+//! many connections.
 
 use std::io::Write;
 use std::net::TcpStream;
@@ -12,52 +13,53 @@ use osd_net_msgr::wire::control::Control;
 use osd_net_msgr::wire::frame::Preamble;
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::numbered::message;
-use osd_net_tests::raw::{MESSAGE_TAG, RawPeer, expect_hang_up};
+use osd_net_tests::raw_peer::{MESSAGE_TAG, RawPeer, expect_disconnect};
 use osd_net_tests::rig::Rig;
-use osd_net_tests::wait::{PATIENCE, until};
+use osd_net_tests::wait::{WAIT_TIMEOUT, until};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const LOOPBACK: &str = "127.0.0.1";
 const AUTH_REQUEST_TAG: u8 = 2;
 const KEEPALIVE_TAG: u8 = 18;
 
-fn claim(tag: u8, lengths: [u32; 4]) -> [u8; 32] {
+/// Returns a valid preamble that claims these segment lengths.
+fn preamble(tag: u8, lengths: [u32; 4]) -> [u8; 32] {
     Preamble { tag, lengths, compressed: false }.to_bytes()
 }
 
 #[tokio::test]
-async fn a_length_over_a_limit_is_refused_at_its_preamble_though_its_checksum_holds() {
+async fn a_length_over_a_limit_is_refused_at_its_preamble() {
     let server = Rig::posix(LOOPBACK).osd(0).listen().await;
-    let (stranger, client): (fn(_) -> _, fn(_) -> _) = (RawPeer::stranger, RawPeer::client);
+    let (in_handshake, client): (fn(_) -> _, fn(_) -> _) = (RawPeer::in_handshake, RawPeer::client);
     let cases = [
-        (stranger, claim(AUTH_REQUEST_TAG, [u32::MAX, 0, 0, 0])),
-        (stranger, claim(MESSAGE_TAG, [41, 0, 0, 1 << 20])),
-        (client, claim(KEEPALIVE_TAG, [(64 << 10) + 1, 0, 0, 0])),
-        (client, claim(MESSAGE_TAG, [41, 0, 1, 256 << 20])),
-        (client, claim(MESSAGE_TAG, [41, u32::MAX, u32::MAX, u32::MAX])),
+        (in_handshake, preamble(AUTH_REQUEST_TAG, [u32::MAX, 0, 0, 0])),
+        (in_handshake, preamble(MESSAGE_TAG, [41, 0, 0, 1 << 20])),
+        (client, preamble(KEEPALIVE_TAG, [(64 << 10) + 1, 0, 0, 0])),
+        (client, preamble(MESSAGE_TAG, [41, 0, 1, 256 << 20])),
+        (client, preamble(MESSAGE_TAG, [41, u32::MAX, u32::MAX, u32::MAX])),
     ];
     for ((connect, preamble), refusals) in cases.into_iter().zip(1..) {
         let mut peer = connect(server.addr());
         peer.write(&preamble);
-        expect_hang_up(&mut peer.stream);
-        until("it is counted", || server.count(Counter::OverLimit) == refusals);
+        expect_disconnect(&mut peer.stream);
+        until("the counter has risen", || server.count(Counter::OverLimit) == refusals);
     }
 }
 
 #[test]
 fn a_refusal_is_logged_with_the_option_that_allows_more() {
     let daemon = Daemon::start("--ms-max-message-size 1M");
-    RawPeer::client(daemon.addr).write(&claim(MESSAGE_TAG, [41, 0, 0, (1 << 20) + 1]));
-    until("it is logged", || {
+    RawPeer::client(daemon.addr).write(&preamble(MESSAGE_TAG, [41, 0, 0, (1 << 20) + 1]));
+    until("the line is logged", || {
         daemon.log().contains("1048577 is over the limit of 1048576: raise ms_max_message_size")
     });
     daemon.bench("--ops 10 --size 1000K");
 }
 
 #[tokio::test]
-async fn a_stranger_cannot_talk_for_ever() {
+async fn the_bytes_of_a_handshake_are_limited() {
     let server = Rig::posix(LOOPBACK).osd(0).listen().await;
-    let mut peer = RawPeer::stranger(server.addr());
+    let mut peer = RawPeer::in_handshake(server.addr());
     for _ in 0..5 {
         peer.send(Control::AuthRequest {
             method: 99,
@@ -65,34 +67,35 @@ async fn a_stranger_cannot_talk_for_ever() {
             payload: Bytes::from(vec![0; 60_000]),
         });
     }
-    expect_hang_up(&mut peer.stream);
-    until("it is counted", || server.count(Counter::OverLimit) == 1);
+    expect_disconnect(&mut peer.stream);
+    until("the counter has risen", || server.count(Counter::OverLimit) == 1);
 }
 
 #[tokio::test]
 async fn handshakes_over_the_limit_are_refused_and_sessions_do_not_count() {
-    let limits = |it: &mut Settings| (it.max_handshakes, it.handshake_timeout) = (2, 10 * PATIENCE);
+    let limits =
+        |it: &mut Settings| (it.max_handshakes, it.handshake_timeout) = (2, 10 * WAIT_TIMEOUT);
     let server = Rig::posix(LOOPBACK).osd(0).set(limits).listen().await;
-    let waiting = [RawPeer::stranger(server.addr()), RawPeer::stranger(server.addr())];
-    expect_hang_up(&mut TcpStream::connect(server.addr().socket()).unwrap());
-    until("it is counted", || server.count(Counter::OverLimit) == 1);
-    let _sessions = waiting.map(|peer| peer.begin(server.addr()));
-    until("both have begun", || server.count(Counter::Sessions) == 2);
+    let waiting = [RawPeer::in_handshake(server.addr()), RawPeer::in_handshake(server.addr())];
+    expect_disconnect(&mut TcpStream::connect(server.addr().socket()).unwrap());
+    until("the counter has risen", || server.count(Counter::OverLimit) == 1);
+    let _sessions = waiting.map(|peer| peer.open_session(server.addr()));
+    until("both sessions have begun", || server.count(Counter::Sessions) == 2);
     RawPeer::client(server.addr());
 }
 
 #[tokio::test]
-async fn a_handshake_that_stalls_gives_way_to_a_newcomer() {
+async fn a_stalled_handshake_is_evicted_for_a_new_one() {
     let timeout = Duration::from_secs(20);
     let limits = |it: &mut Settings| (it.max_handshakes, it.handshake_timeout) = (1, timeout);
     let rig = Rig::posix(LOOPBACK);
     let (server, client) = (rig.osd(0).set(limits).listen().await, rig.client().start());
-    let mut stalled = RawPeer::stranger(server.addr());
+    let mut stalled = RawPeer::in_handshake(server.addr());
     let mut attempts = tokio::time::interval(Duration::from_millis(100));
     while client.connect(EntityType::OSD, server.addr()).await.is_err() {
         attempts.tick().await;
     }
-    expect_hang_up(&mut stalled.stream);
+    expect_disconnect(&mut stalled.stream);
     assert_eq!(server.count(Counter::Timeouts), 0, "the newcomer had to wait for the timeout");
 }
 
@@ -103,18 +106,18 @@ async fn a_session_over_the_limit_is_refused_until_one_has_ended() {
         rig.pair(rig.client(), rig.osd(0).set(|it| it.max_sessions = 1)).await;
     let second = rig.client().start();
     assert!(second.connect(EntityType::OSD, server.addr()).await.is_err());
-    until("it is counted", || server.count(Counter::OverLimit) == 1);
+    until("the counter has risen", || server.count(Counter::OverLimit) == 1);
     connection.mark_down();
-    until("it has ended", || server.connections().is_empty());
+    until("the session has ended", || server.connections().is_empty());
     rig.connect(&second, &server).await;
 }
 
 #[tokio::test]
-async fn a_peer_that_lets_its_replies_pile_up_is_dropped() {
+async fn a_peer_with_too_many_unread_replies_is_dropped() {
     let limits =
         |it: &mut Settings| (it.send_queue_bytes, it.max_message_bytes) = (64 << 10, 1 << 20);
     let server = Rig::posix(LOOPBACK).osd(0).set(limits).listen().await;
-    let _deaf = RawPeer::client(server.addr());
+    let _never_reads = RawPeer::client(server.addr());
     let (connection, _) = server.event(|_| true).await;
     let refusal = (0..100).find_map(|n| connection.reply(message(n, 1_000_000)).err()).unwrap();
     assert!(matches!(refusal, SendError::Closed(_, Error::OverLimit { .. })), "{refusal}");
@@ -124,8 +127,8 @@ async fn a_peer_that_lets_its_replies_pile_up_is_dropped() {
 async fn a_peer_that_stops_is_timed_out_in_the_handshake_in_a_frame_and_when_idle() {
     let (rig, short) = (Rig::posix(LOOPBACK), Duration::from_millis(500));
     let server = rig.osd(0).set(|it| it.handshake_timeout = short).listen().await;
-    expect_hang_up(&mut TcpStream::connect(server.addr().socket()).unwrap());
-    until("it is counted", || server.count(Counter::Timeouts) == 1);
+    expect_disconnect(&mut TcpStream::connect(server.addr().socket()).unwrap());
+    until("the counter has risen", || server.count(Counter::Timeouts) == 1);
 
     for (option, bytes_sent) in [("ms_frame_timeout", 100), ("ms_connection_idle_timeout", 0)] {
         let server = rig.osd(0).set(|it| {
@@ -143,12 +146,12 @@ async fn a_peer_that_stops_is_timed_out_in_the_handshake_in_a_frame_and_when_idl
     }
 }
 
-/// Two of these claims are as large as the throttle.
+/// Any two of the claimed lengths would fill the throttle, if a claim were charged to it.
 #[test]
-fn peers_that_trickle_their_frames_hold_up_no_other() {
+fn peers_that_trickle_their_frames_block_no_other_peer() {
     let daemon = Daemon::start("--store null --ms-frame-timeout 10000");
     let mut tricklers: Vec<_> = (0..300).map(|_| RawPeer::client(daemon.addr)).collect();
-    tricklers.iter_mut().for_each(|it| it.write(&claim(MESSAGE_TAG, [41, 0, 0, 250 << 20])));
+    tricklers.iter_mut().for_each(|it| it.write(&preamble(MESSAGE_TAG, [41, 0, 0, 250 << 20])));
     let header = tricklers[0].message_bytes(1, b"data")[32..][..45].to_vec();
     tricklers.iter_mut().for_each(|it| it.write(&header));
     for workload in ["--size 4K --ops 10", "--size 128M --depth 1 --ops 2"] {
@@ -163,6 +166,7 @@ async fn a_repeated_or_aborted_message_is_skipped() {
     let server = Rig::posix(LOOPBACK).osd(0).listen().await;
     let mut peer = RawPeer::client(server.addr());
     let [first, mut aborted, third] = [1, 2, 3].map(|seq| peer.message_bytes(seq, b"data"));
+    // The epilogue is the last 13 bytes. Its first is the late status, in which 1 means aborted.
     let status = aborted.len() - 13;
     aborted[status] = 0x01;
     peer.write(&[&first[..], &first, &aborted, &third].concat());
@@ -173,7 +177,8 @@ async fn a_repeated_or_aborted_message_is_skipped() {
 async fn an_older_peer_is_served_with_msgr2_0_frames() {
     let server = Rig::posix(LOOPBACK).osd(0).echo().listen().await;
     let stream = TcpStream::connect(server.addr().socket()).unwrap();
-    let mut peer = RawPeer::greet(stream, EntityType::CLIENT, 0).begin(server.addr());
+    let mut peer =
+        RawPeer::exchange_hellos(stream, EntityType::CLIENT, 0).open_session(server.addr());
     let bytes = peer.message_bytes(1, b"data");
     assert_eq!(bytes.len(), 32 + 41 + 4 + 17);
     peer.write(&bytes);
@@ -183,29 +188,29 @@ async fn an_older_peer_is_served_with_msgr2_0_frames() {
 }
 
 #[test]
-fn a_stranger_s_bytes_stay_text_in_the_log() {
+fn bytes_from_a_peer_are_escaped_in_the_log() {
     let daemon = Daemon::start("");
     let unknown_feature = Banner { supported: REVISION_1, required: 1 << 40 }.to_bytes();
     for opening in [&b"\x1b[2J\n\x07GET / HTTP/1.1"[..], &unknown_feature] {
         let mut stream = TcpStream::connect(daemon.addr.socket()).unwrap();
         stream.write_all(opening).unwrap();
-        expect_hang_up(&mut stream);
+        expect_disconnect(&mut stream);
     }
-    until("both are logged", || daemon.log().lines().count() == 2);
+    until("both lines are logged", || daemon.log().lines().count() == 2);
     assert!(daemon.log().contains(r#"began with "\x1b[2J\n\x07GET ""#), "{}", daemon.log());
 }
 
 #[test]
 fn memory_follows_the_bytes_that_arrived_and_not_the_lengths_claimed() {
     let daemon = Daemon::start("--osd-client-message-size-cap 0");
-    // Memory that is reserved and not yet touched counts too.
+    // VmData also counts memory that is reserved but not yet touched.
     let reserved_kib = || daemon.proc().status().unwrap().vmdata.unwrap();
     let mut peers: Vec<_> = (0..100).map(|_| RawPeer::client(daemon.addr)).collect();
     let before = reserved_kib();
     for (peer, segment) in peers.iter_mut().zip((1..4).cycle()) {
         let mut lengths = [41, 0, 0, 0];
         lengths[segment] = 250 << 20;
-        peer.write(&[&claim(MESSAGE_TAG, lengths)[..], &[0; 1000]].concat());
+        peer.write(&[&preamble(MESSAGE_TAG, lengths)[..], &[0; 1000]].concat());
     }
     daemon.bench("--ops 100 --connections 6");
     let grown = reserved_kib().saturating_sub(before);
@@ -213,21 +218,22 @@ fn memory_follows_the_bytes_that_arrived_and_not_the_lengths_claimed() {
 }
 
 #[test]
-fn running_out_of_files_costs_only_the_connections_that_find_none() {
+fn running_out_of_descriptors_affects_only_new_connections() {
     let daemon = Daemon::start_under("ulimit -n 60; exec", "");
     let mut early = RawPeer::client(daemon.addr);
-    let crowd: Vec<_> =
+    let excess: Vec<_> =
         (0..100).map(|_| TcpStream::connect(daemon.addr.socket()).unwrap()).collect();
-    until("files run out", || daemon.log().contains("ulimit -n"));
+    until("file descriptors run out", || daemon.log().contains("ulimit -n"));
     early.send(Control::Keepalive { stamp: 1 });
     assert_eq!(early.control(), Control::KeepaliveAck { stamp: 1 });
-    assert!(daemon.cpu_share(Duration::from_millis(500)) < 0.2, "it spins on accept");
-    drop(crowd);
+    assert!(daemon.cpu_share(Duration::from_millis(500)) < 0.2, "the daemon spins on accept");
+    drop(excess);
     daemon.bench("--ops 100");
     daemon.stop();
 }
 
-/// The daemon's CPU time stands for time, since a busy machine does not stretch it.
+/// The test measures the daemon's CPU time instead of wall time, which a busy machine would
+/// stretch.
 #[test]
 fn ten_thousand_idle_connections_take_under_16_kib_each_and_grow_linearly() {
     let maximum = getrlimit(Resource::Nofile).maximum;

@@ -1,18 +1,20 @@
-//! The daemon's log holds up no worker, and strangers cannot flood it.
+//! The daemon's log: it blocks no worker, unauthenticated peers cannot flood it, and a filter
+//! follows one connection.
 
 use std::io::Write;
 use std::net::TcpStream;
 use std::time::Instant;
 
 use osd_net_tests::daemon::Daemon;
-use osd_net_tests::raw::{RawPeer, expect_hang_up};
+use osd_net_tests::raw_peer::{RawPeer, expect_disconnect};
 use osd_net_tests::wait::until;
 
+/// Sends HTTP requests to the msgr2 port, as a load balancer might. Each causes a warning.
 fn send_health_checks(daemon: &Daemon, count: u64) {
     for _ in 0..count {
         let mut stream = TcpStream::connect(daemon.addr.socket()).unwrap();
         stream.write_all(b"GET /health HTTP/1.1\r\n\r\n").unwrap();
-        expect_hang_up(&mut stream);
+        expect_disconnect(&mut stream);
     }
 }
 
@@ -29,11 +31,11 @@ fn a_daemon_whose_log_is_not_read_serves_and_stops() {
 }
 
 #[test]
-fn lines_that_a_stranger_causes_are_limited_and_the_rest_are_counted() {
+fn lines_that_a_peer_causes_are_rate_limited_and_the_rest_are_counted() {
     let (start, daemon) = (Instant::now(), Daemon::start(""));
     send_health_checks(&daemon, 1000);
     let lines = || daemon.log().lines().count() as u64;
-    until("each is logged or counted", || {
+    until("each warning is logged or counted", || {
         lines() + daemon.count("msgr_suppressed_log_lines") == 1000
     });
     assert!((100..=110 + 10 * start.elapsed().as_secs()).contains(&lines()), "{}", lines());

@@ -1,4 +1,4 @@
-//! The resident memory of `osd-netd` with its default options, whatever its clients do.
+//! Bounds on the resident memory of `osd-netd` with its default options, whatever its clients do.
 
 use std::io::{Read, Write};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use osd_net::osd::{Op, OsdOp};
 use osd_net::{Message, Priority};
 use osd_net_msgr::wire::frame::Preamble;
 use osd_net_tests::daemon::{Daemon, fails};
-use osd_net_tests::raw::RawPeer;
+use osd_net_tests::raw_peer::{MESSAGE_TAG, RawPeer};
 use osd_net_tests::wait::until;
 
 const MIB: u64 = 1 << 20;
@@ -30,13 +30,14 @@ fn bytes(len: u64) -> Bytes {
     vec![1; len as usize].into()
 }
 
+/// Sends a request, and returns the length of its reply's data.
 fn call(client: &mut RawPeer, message: Message) -> usize {
     client.send_all([message]);
     client.reply().data.len()
 }
 
-/// Writes as much as the daemon reads, and gives up once that has stopped.
-fn offer(client: &mut RawPeer, bytes: &[u8]) -> bool {
+/// Writes `bytes`, but gives up once the daemon stops reading. Returns whether all were written.
+fn write_until_blocked(client: &mut RawPeer, bytes: &[u8]) -> bool {
     client.stream.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
     client.stream.write_all(bytes).is_ok()
 }
@@ -45,14 +46,14 @@ fn offer(client: &mut RawPeer, bytes: &[u8]) -> bool {
 fn small_replies_that_are_left_unread_keep_no_large_buffer() {
     let daemon = Daemon::start("");
     let mut client = RawPeer::client(daemon.addr);
-    // These fill the socket, so that the small replies stay in the daemon.
+    // The large reply fills the socket, so that the small replies stay queued in the daemon.
     call(&mut client, request(0, Op::write_full(bytes(16 * MIB))));
     client.send_all([request(0, Op::read(0, 0))]);
     let block = bytes(250 << 10);
     for _ in 0..2000 {
         client.send_all([request(1, Op::write_full(block.clone())), request(1, Op::read(7, 1))]);
     }
-    until("all are served", || daemon.count("msgr_recv_messages") == 4002);
+    until("all requests are served", || daemon.count("msgr_recv_messages") == 4002);
     assert!(peak_mib(&daemon) < 100, "{} MiB", peak_mib(&daemon));
 }
 
@@ -68,7 +69,7 @@ fn small_operations_on_a_large_object_cost_what_they_touch() {
 }
 
 #[test]
-fn an_idle_connection_gives_back_what_its_bursts_took() {
+fn an_idle_connection_frees_the_memory_of_its_bursts() {
     const BURST: usize = 60_000;
     let daemon = Daemon::start("--store null");
     let mut client = RawPeer::client(daemon.addr);
@@ -79,22 +80,22 @@ fn an_idle_connection_gives_back_what_its_bursts_took() {
         client.send_all(all.map(|it| it.with_priority(Priority(priority * 16))));
         (0..=BURST).for_each(|_| _ = client.reply());
     }
-    until("it is under 64 MiB", || resident_mib(&daemon) < 64);
+    until("the daemon is under 64 MiB", || resident_mib(&daemon) < 64);
 }
 
-/// The slow readers move enough not to be dropped, and need 13 s for their objects.
+/// The slow readers read just enough not to be dropped. They need 13 s for their objects.
 #[test]
-fn a_prompt_reader_is_served_while_slow_readers_hold_the_replies_part() {
+fn a_fast_reader_is_served_while_slow_readers_hold_the_reply_quota() {
     let daemon = Daemon::start("");
-    let mut prompt = RawPeer::client(daemon.addr);
-    call(&mut prompt, request(0, Op::write_full(bytes(LARGEST_OBJECT))));
-    call(&mut prompt, request(0, Op::read(0, MIB)));
+    let mut fast = RawPeer::client(daemon.addr);
+    call(&mut fast, request(0, Op::write_full(bytes(LARGEST_OBJECT))));
+    call(&mut fast, request(0, Op::read(0, MIB)));
     let mut slow: Vec<_> = (0..2).map(|_| RawPeer::client(daemon.addr)).collect();
     slow.iter_mut().for_each(|it| it.send_all([request(0, Op::read(0, 0))]));
     until("both replies are queued", || daemon.count("msgr_send_messages") == 4);
     std::thread::scope(|scope| {
         let reads = scope.spawn(|| {
-            (0..20).map(|_| call(&mut prompt, request(0, Op::read(0, MIB)))).sum::<usize>()
+            (0..20).map(|_| call(&mut fast, request(0, Op::read(0, MIB)))).sum::<usize>()
         });
         let mut buffer = vec![0; MIB as usize];
         for _ in 0..100 {
@@ -104,28 +105,29 @@ fn a_prompt_reader_is_served_while_slow_readers_hold_the_replies_part() {
             slow.iter_mut().for_each(|it| it.stream.read_exact(&mut buffer).unwrap());
             std::thread::sleep(Duration::from_millis(100));
         }
-        panic!("the prompt reader waited for the slow ones");
+        panic!("the fast reader waited for the slow ones");
     });
     assert!(daemon.count("msgr_memory_waits") > 0 && daemon.count("msgr_memory_drops") == 0);
 }
 
-/// At one a second they would outlast the test's patience.
+/// If the daemon dropped only one writer a second, this test would time out.
 #[test]
 fn writers_that_stop_while_they_wait_for_memory_are_all_dropped_at_once() {
     let daemon = Daemon::start("--ms-frame-timeout 86400");
     let mut peers: Vec<_> = (0..600).map(|_| RawPeer::client(daemon.addr)).collect();
     let mut start = peers[0].message_bytes(1, &[0; 100 << 10]);
     let lengths = [41, 0, 0, (256 << 20) - 1];
-    start[..32].copy_from_slice(&Preamble { tag: 17, lengths, compressed: false }.to_bytes());
+    start[..32]
+        .copy_from_slice(&Preamble { tag: MESSAGE_TAG, lengths, compressed: false }.to_bytes());
     peers.iter_mut().for_each(|it| it.write(&start[..20 << 10]));
-    until("they are dropped", || daemon.count("msgr_memory_drops") >= 590);
+    until("the writers are dropped", || daemon.count("msgr_memory_drops") >= 590);
 }
 
 #[test]
-fn a_daemon_stays_under_the_most_memory_that_the_manual_gives() {
+fn a_daemon_stays_under_the_memory_bound_in_the_manual() {
     let manual = include_str!("../../docs/guarantees.md");
     let figure = manual.split_once("takes at most **").unwrap().1.split_once(" MiB**").unwrap().0;
-    let most: u64 = figure.replace(',', "").parse().unwrap();
+    let max_mib: u64 = figure.replace(',', "").parse().unwrap();
 
     let daemon = Daemon::start("");
     let (mut owner, object) = (RawPeer::client(daemon.addr), bytes(LARGEST_OBJECT - 4096));
@@ -134,21 +136,23 @@ fn a_daemon_stays_under_the_most_memory_that_the_manual_gives() {
     }
     assert!(resident_mib(&daemon) > 1000, "the store is not full");
 
-    // Parts of blocks are copied, so each of these replies takes 125 MiB of its own.
+    // The store copies a read of part of a block, so each of these replies takes 125 MiB of its
+    // own.
     let part = |n: u64| Op::read((n << 18) + 1, 250 << 10);
     let read = (1..512).fold(OsdOp::new(1, "0", part(0)), |all, n| all.and(part(n))).encode();
     let mut unfinished = RawPeer::client(daemon.addr);
-    let mut unfinished = unfinished.bytes_of(&request(9, Op::write_full(bytes(255 * MIB))));
+    let mut unfinished = unfinished.encode_next(&request(9, Op::write_full(bytes(255 * MIB))));
     unfinished.pop();
     let claim = Preamble { tag: 2, lengths: [64 << 10, 0, 0, 0], compressed: false }.to_bytes();
     let handshake = [&claim[..], &[0; 60 << 10]].concat();
 
-    // Unbounded, they would hold 10 GiB in replies, 4 GiB in frames and 29 MiB in handshakes.
+    // Without a budget, these peers would hold 10 GiB in replies, 4 GiB in frames and 29 MiB in
+    // handshakes.
     let (addr, mut peers) = (daemon.addr, Vec::new());
     std::thread::scope(|scope| {
         let write = || {
             let mut writer = RawPeer::client(addr);
-            offer(&mut writer, &unfinished);
+            write_until_blocked(&mut writer, &unfinished);
             writer
         };
         let writers: Vec<_> = (0..16).map(|_| scope.spawn(write)).collect();
@@ -157,7 +161,7 @@ fn a_daemon_stays_under_the_most_memory_that_the_manual_gives() {
             peers.last_mut().unwrap().send_all([read.clone(), read.clone()]);
         }
         for _ in 0..500 {
-            peers.push(RawPeer::stranger(addr));
+            peers.push(RawPeer::in_handshake(addr));
             peers.last_mut().unwrap().write(&handshake);
         }
         peers.extend(writers.into_iter().map(|it| it.join().unwrap()));
@@ -165,8 +169,8 @@ fn a_daemon_stays_under_the_most_memory_that_the_manual_gives() {
     until("each reader has been served once", || daemon.count("msgr_recv_messages") >= 9 + 40);
     assert!(daemon.count("msgr_memory_drops") > 0);
     assert_eq!(call(&mut owner, request(0, Op::read(0, 4096))), 4096);
-    println!("its peak was {} MiB", peak_mib(&daemon));
-    assert!(peak_mib(&daemon) < most, "{} MiB", peak_mib(&daemon));
+    println!("the daemon's peak was {} MiB", peak_mib(&daemon));
+    assert!(peak_mib(&daemon) < max_mib, "{} MiB", peak_mib(&daemon));
 
     drop(peers);
     until("the budget is free again", || {

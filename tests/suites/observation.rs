@@ -1,4 +1,4 @@
-//! Counters, the admin socket, the Prometheus endpoint and `osd-netctl`, as an operator meets them.
+//! Counters, the admin socket, the Prometheus endpoint and `osd-netctl`, as an operator uses them.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -7,22 +7,23 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 
 use osd_net::{AdminSocket, Config, Connection, EntityName, EntityType, Message, Network};
-use osd_net_tests::daemon::{Daemon, admin_request, command, doctor_names, fails};
+use osd_net_tests::daemon::{Daemon, admin_request, command, expect_doctor_failure, fails};
 use osd_net_tests::keys::{AES_KEY, OTHER_KEY, keyring};
 use osd_net_tests::lab::{self, Process, free_addr, program, shell, succeed};
 use osd_net_tests::namespaces::Hosts;
-use osd_net_tests::raw::RawPeer;
+use osd_net_tests::raw_peer::RawPeer;
 use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::until;
 use serde_json::{Value, json};
 
 const OPS: &str = "AsyncMessenger::Type-osd_op";
 
-/// The sum of a counter over all sections.
+/// Sums a counter over all the sections of a `perf dump`.
 fn total(dump: &Value, counter: &str) -> u64 {
     dump.as_object().unwrap().values().filter_map(|section| section[counter].as_u64()).sum()
 }
 
+/// Starts a light load on the daemon, which runs until the result is dropped.
 fn load(daemon: &Daemon) -> Process {
     let flags = format!("--addr {} --rate 1000 --seconds 300", daemon.addr);
     Process::spawn(command("bench-osd", &flags).stdout(Stdio::null()))
@@ -64,7 +65,7 @@ fn counters_match_a_known_workload_while_resets_race_it() {
         }
     });
     add(&daemon.admin("perf dump"));
-    // The writes, and then a delete for each object.
+    // The count is 200,000 writes, and then a delete for each of the 12 objects.
     assert_eq!((counted, exported()), ([200_012; 3], 200_012));
     assert!(busy_resets > 3, "only {busy_resets} resets met the load");
 }
@@ -83,19 +84,19 @@ async fn bytes_are_counted_exactly_and_a_peer_cannot_add_a_series() {
     let dump = daemon.admin("perf dump");
     let other = &dump["AsyncMessenger::Type-other"];
     assert_eq!([&other["recv_messages"], &other["recv_bytes"]], [500, 5000]);
-    // A preamble, a header with its checksum, and an epilogue.
+    // Each frame has 10 bytes of data, a preamble, a header with its CRC, and an epilogue.
     assert_eq!(total(&dump, "msgr_recv_bytes"), 500 * (10 + 32 + 45 + 13));
     assert_eq!(series(), before);
 }
 
 #[test]
-fn promtool_and_daemonperf_take_what_we_give() {
+fn promtool_and_daemonperf_accept_our_counters() {
     if !lab::is_installed() {
         return;
     }
     let (daemon, metrics) = with_metrics();
     let (_load, _silent) = (load(&daemon), TcpStream::connect(metrics).unwrap());
-    until("the load is on", || total(&daemon.admin("perf dump"), "msgr_recv_messages") > 0);
+    until("the load has started", || total(&daemon.admin("perf dump"), "msgr_recv_messages") > 0);
     let (file, text) = (tempfile::NamedTempFile::new().unwrap(), scrape(metrics));
     assert!(text.contains("osd_net_msgr_turn_seconds_bucket"), "{text}");
     std::fs::write(&file, text).unwrap();
@@ -111,21 +112,21 @@ fn promtool_and_daemonperf_take_what_we_give() {
 }
 
 #[test]
-fn messenger_dump_shows_each_connection_with_the_kernel_s_view() {
+fn messenger_dump_shows_each_connection_with_its_tcp_info() {
     for addr in ["127.0.0.1", "[::1]:0"] {
         let daemon = Daemon::start(&format!("--public-addr {addr}"));
         let _load = load(&daemon);
         let first =
             || daemon.admin("messenger dump public")["messengers"][0]["connections"][0].clone();
-        until("the load is on", || first()["received_messages"].as_u64() > Some(10));
+        until("the load has started", || first()["received_messages"].as_u64() > Some(10));
         let it = first();
         assert_eq!([&it["state"], &it["transport"], &it["mode"]], ["open", "tcp", "crc"]);
 
-        let theirs = shell(&format!("ss -Htin 'sport = {}'", daemon.addr.socket().port()));
+        let ss_output = shell(&format!("ss -Htin 'sport = {}'", daemon.addr.socket().port()));
         let pmtu = format!(" pmtu:{} ", it["tcp_info"]["tcpi_pmtu"]);
         assert!(
-            theirs.contains(&pmtu) && it["tcp_info"]["tcpi_rtt"].as_u64() > Some(0),
-            "{it:#}\n{theirs}"
+            ss_output.contains(&pmtu) && it["tcp_info"]["tcpi_rtt"].as_u64() > Some(0),
+            "{it:#}\n{ss_output}"
         );
     }
 }
@@ -135,7 +136,7 @@ async fn a_worker_that_is_blocked_in_a_handler_is_flagged_and_every_dump_answers
     let (folder, network) = (tempfile::tempdir().unwrap(), Network::new(&Config::new()).unwrap());
     let socket = folder.path().join("asok");
     let _admin = AdminSocket::start(&socket, &network).unwrap();
-    let ask = |command: &str| {
+    let admin = |command: &str| {
         admin_request(&socket, format!("{}\0", json!({ "prefix": command })).as_bytes())
     };
 
@@ -148,8 +149,8 @@ async fn a_worker_that_is_blocked_in_a_handler_is_flagged_and_every_dump_answers
     let client = Rig::posix("127.0.0.1").client().start();
     client.connection(EntityType::OSD, addr).send(Message::new(1)).await.unwrap();
 
-    until("it is flagged", || ask("dump_threads")["stuck"] != json!([]));
-    let dump = ask("dump_threads");
+    until("the worker is flagged", || admin("dump_threads")["stuck"] != json!([]));
+    let dump = admin("dump_threads");
     let stuck = dump["threads"].as_array().unwrap().iter().find(|it| it["stuck"] == true).unwrap();
     assert_eq!(
         [&stuck["role"], &stuck["activity"], &stuck["state"]],
@@ -159,18 +160,21 @@ async fn a_worker_that_is_blocked_in_a_handler_is_flagged_and_every_dump_answers
         stuck["activity_seconds"].as_f64() >= Some(1.0) && stuck["busy_share"].as_f64() > Some(0.0)
     );
     assert!(stuck["affinity"].is_string() && stuck["voluntary_switches"].is_u64());
-    assert_eq!(stuck["connection"], ask("messenger dump")["messengers"][0]["connections"][0]["id"]);
-    assert_eq!(total(&ask("perf dump"), "msgr_recv_messages"), 1);
+    assert_eq!(
+        stuck["connection"],
+        admin("messenger dump")["messengers"][0]["connections"][0]["id"]
+    );
+    assert_eq!(total(&admin("perf dump"), "msgr_recv_messages"), 1);
     assert!(
         succeed(command("osd-netctl", "dump_threads -s").arg(&socket))
             .contains("STUCK: msgr-worker-")
     );
     drop(release);
-    until("it goes on", || ask("dump_threads")["stuck"] == json!([]));
+    until("the worker is no longer stuck", || admin("dump_threads")["stuck"] == json!([]));
 }
 
 #[test]
-fn an_embedder_s_command_gets_its_arguments_and_its_text_stays_text() {
+fn a_registered_command_gets_its_arguments_and_its_reply_is_escaped() {
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("asok");
     let admin = AdminSocket::start(&socket, &Network::new(&Config::new()).unwrap()).unwrap();
@@ -204,12 +208,14 @@ fn an_embedder_s_command_gets_its_arguments_and_its_text_stays_text() {
 fn the_log_level_changes_at_run_time() {
     let daemon = Daemon::start("");
     drop(RawPeer::client(daemon.addr));
-    until("it has gone", || total(&daemon.admin("perf dump"), "msgr_active_connections") == 0);
+    until("the connection has ended", || {
+        total(&daemon.admin("perf dump"), "msgr_active_connections") == 0
+    });
     assert_eq!(daemon.log(), "");
     daemon.ctl("config set debug_ms 5");
     assert_eq!(daemon.admin("config get debug_ms"), json!({ "debug_ms": "5" }));
     drop(RawPeer::client(daemon.addr));
-    until("it is logged", || daemon.log().contains("DEBUG"));
+    until("the line is logged", || daemon.log().contains("DEBUG"));
     assert!(daemon.admin("config set ms_type async+rdma")["error"].is_string());
 }
 
@@ -218,7 +224,7 @@ fn every_command_has_a_table_and_every_program_its_completions_and_manual() {
     let other = Daemon::start("-i 1");
     let daemon = Daemon::start(&format!("--peer 1={}", other.addr));
     let _load = load(&daemon);
-    until("all is going", || {
+    until("the peer is up and the load has started", || {
         daemon.peer(1)["state"] == "up" && daemon.ctl("perf dump").contains("osd_op_reply")
     });
     for (words, part) in [
@@ -255,7 +261,7 @@ fn every_command_has_a_table_and_every_program_its_completions_and_manual() {
 }
 
 #[test]
-fn top_draws_in_a_terminal_and_gives_it_back() {
+fn top_draws_in_a_terminal_and_restores_it() {
     if !lab::is_installed() {
         return;
     }
@@ -265,11 +271,11 @@ fn top_draws_in_a_terminal_and_gives_it_back() {
         |words: &str| shell(&format!("tmux -u -f /dev/null -S {} {words}", server.display()));
     let top = format!("{} -s {} top", program("osd-netctl").display(), daemon.socket.display());
     tmux(&format!("new -d -x 110 -y 30 'echo before; {top}; echo status $?; stty -a; read line'"));
-    until("it shows the load", || {
+    until("top shows the load", || {
         ["msgr-worker-0", "client."].iter().all(|it| tmux("capturep -p").contains(it))
     });
     tmux("send q");
-    until("it has gone", || tmux("capturep -p").contains(" echo "));
+    until("top has exited", || tmux("capturep -p").contains(" echo "));
     let screen = tmux("capturep -p");
     tmux("kill-server");
     assert!(screen.starts_with("before\nstatus 0\n") && screen.contains(" icanon"), "{screen}");
@@ -279,9 +285,9 @@ fn top_draws_in_a_terminal_and_gives_it_back() {
 fn doctor_names_a_missing_device_a_closed_port_and_a_wrong_key() {
     let mut absent = command("osd-netctl", "--ms-type async+rdma");
     if std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count) == 0 {
-        doctor_names(&mut absent, "device", "there is no RDMA device", "modprobe");
+        expect_doctor_failure(&mut absent, "device", "there is no RDMA device", "modprobe");
     } else {
-        doctor_names(
+        expect_doctor_failure(
             absent.arg("--ms-async-rdma-device-name=absent"),
             "gid",
             "fit no port",
@@ -289,7 +295,12 @@ fn doctor_names_a_missing_device_a_closed_port_and_a_wrong_key() {
         );
     }
     let closed = format!("--addr {}", free_addr("127.0.0.1"));
-    doctor_names(&mut command("osd-netctl", &closed), "tcp", "connection refused", "ss -ltnp");
+    expect_doctor_failure(
+        &mut command("osd-netctl", &closed),
+        "tcp",
+        "connection refused",
+        "ss -ltnp",
+    );
 
     let [right, wrong] = [AES_KEY, OTHER_KEY]
         .map(|key| keyring(&[["osd.0", AES_KEY, ""], ["client.admin", key, ""]]));
@@ -297,16 +308,16 @@ fn doctor_names_a_missing_device_a_closed_port_and_a_wrong_key() {
     let flags = |file: &tempfile::NamedTempFile| {
         format!("--addr {} --keyring {}", daemon.addr, file.path().display())
     };
-    doctor_names(
+    expect_doctor_failure(
         &mut command("osd-netctl", &flags(&wrong)),
         "authentication",
         "refuses our key",
         "ceph-authtool",
     );
-    let said = succeed(command("osd-netctl", &flags(&right)).arg("doctor"));
+    let printed = succeed(command("osd-netctl", &flags(&right)).arg("doctor"));
     assert!(
-        said.contains("osd.0 accepts us as client.admin") && said.contains("there and back"),
-        "{said}"
+        printed.contains("osd.0 accepts us as client.admin") && printed.contains("there and back"),
+        "{printed}"
     );
 }
 
@@ -318,5 +329,5 @@ fn doctor_names_a_path_that_drops_large_frames() {
     hosts.limit_frames(0, "public", 1000);
     let mut doctor =
         command("osd-netctl", &format!("--addr {} --ms-connection-ready-timeout 6", daemon.addr));
-    doctor_names(&mut doctor, "large frames", "did not get through", "same MTU");
+    expect_doctor_failure(&mut doctor, "large frames", "did not get through", "same MTU");
 }

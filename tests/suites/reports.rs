@@ -1,4 +1,5 @@
-//! `bench-osd` for qualifying a fabric: its modes, its saved results and its page.
+//! The features of `bench-osd` that qualify a network: fixed rates, warm-ups, sweeps, saved results
+//! and the HTML report.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,12 +11,12 @@ use osd_net_tests::lab::{free_addr, succeed};
 use osd_net_tests::rig::Rig;
 use serde_json::Value;
 
-/// Written by the first release. Never change it: add a file for each new schema.
+/// Results that the first release wrote. Never change the file: add one for each new schema.
 const SCHEMA_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/saved/schema-1.json");
 
 fn compare(before: &str, after: &str) -> Vec<Value> {
-    let said = succeed(&mut command("bench-osd", &format!("compare {before} {after} --json")));
-    serde_json::from_str::<Value>(&said).unwrap()["comparisons"].as_array().unwrap().clone()
+    let printed = succeed(&mut command("bench-osd", &format!("compare {before} {after} --json")));
+    serde_json::from_str::<Value>(&printed).unwrap()["comparisons"].as_array().unwrap().clone()
 }
 
 #[tokio::test]
@@ -29,7 +30,7 @@ async fn at_a_fixed_rate_a_stall_counts_against_every_operation_that_it_delays()
         connection.reply(reply.encode()).unwrap();
     };
     let server = Rig::posix("127.0.0.1").osd(0).inline(handler).listen().await;
-    // All are due within 100 ms, though only the first is in flight during the stall.
+    // All operations are due within 100 ms, though only the first is in flight during the stall.
     let report = bench(&format!("--addr {} --depth 1 --rate 1000 --ops 100", server.addr()));
     assert!(report["latency_us"]["p50"].as_f64() > Some(400_000.0), "{report}");
 }
@@ -59,7 +60,7 @@ fn a_warm_up_is_run_and_not_counted_and_several_targets_share_the_load() {
 }
 
 #[test]
-fn a_sweep_writes_a_page_that_stands_alone_and_results_that_compare_with_the_first_release_s() {
+fn a_sweep_writes_a_standalone_page_and_results_that_compare_with_schema_1() {
     let folder = tempfile::tempdir().unwrap();
     let [page, saved, single] = ["page.html", "saved.json", "single.json"]
         .map(|it| folder.path().join(it).display().to_string());

@@ -1,43 +1,50 @@
-//! Sessions over real sockets, through a proxy that damages their links.
+//! Sessions over real sockets, most of them through a proxy that damages their links.
 
 use std::time::Duration;
 
 use osd_net::{Counter, EntityType, Error, Event, Message, Policy, Priority, Received};
 use osd_net_tests::numbered::{expect, message, send, stream};
-use osd_net_tests::proxy::{Fault, Harm, Proxy};
-use osd_net_tests::rig::{Node, Plan, Rig};
-use osd_net_tests::wait::{soon, until};
+use osd_net_tests::proxy::{Damage, Fault, Proxy};
+use osd_net_tests::rig::{Node, NodeBuilder, Rig};
+use osd_net_tests::wait::{until, with_timeout};
 
 const LOOPBACK: &str = "127.0.0.1";
 
-async fn lossless_pair(rig: &Rig, adjust: impl Fn(Plan<'_>) -> Plan<'_>) -> (Node, Node) {
+async fn lossless_pair(
+    rig: &Rig,
+    adjust: impl Fn(NodeBuilder<'_>) -> NodeBuilder<'_>,
+) -> (Node, Node) {
     let client = adjust(rig.client().policy(Policy::lossless_client())).start();
     (client, adjust(rig.osd(0).policy(Policy::stateful_server())).echo().listen().await)
 }
 
-fn hasty(plan: Plan<'_>) -> Plan<'_> {
-    plan.set(|it| {
+fn with_short_timeouts(builder: NodeBuilder<'_>) -> NodeBuilder<'_> {
+    builder.set(|it| {
         (it.handshake_timeout, it.frame_timeout) =
             (Duration::from_millis(100), Duration::from_millis(100));
         it.keepalive_interval = Duration::from_millis(50);
     })
 }
 
-/// Harms every `step`th byte of a short exchange in turn, in each direction, and that of the
-/// reconnect after it too. The client gives up on a silent link after `idle`.
-async fn harm_each_byte(harm: Harm, step: usize, idle: Duration) {
+/// Repeats a short exchange, and damages every `step`th byte of it in turn, in each direction. The
+/// first reconnect is damaged at the same byte. The client gives up on a silent link after `idle`.
+async fn damage_each_byte(damage: Damage, step: usize, idle: Duration) {
     let rig = Rig::posix(LOOPBACK);
     for towards_server in [true, false] {
         let mut tried = 0;
         for after in (0..).step_by(step) {
-            let server = hasty(rig.osd(0)).policy(Policy::stateful_server()).echo().listen().await;
-            let client = hasty(rig.client()).policy(Policy::lossless_client());
+            let server = with_short_timeouts(rig.osd(0))
+                .policy(Policy::stateful_server())
+                .echo()
+                .listen()
+                .await;
+            let client = with_short_timeouts(rig.client()).policy(Policy::lossless_client());
             let client = client.set(|it| it.idle_timeout = idle).start();
             let proxy =
-                Proxy::start(server.addr(), [Fault { towards_server, after, harm }; 2]).await;
+                Proxy::start(server.addr(), [Fault { towards_server, after, damage }; 2]).await;
             stream(&client.connection(EntityType::OSD, proxy.addr), &client, 0..3, |_| 20).await;
             assert_eq!(server.count(Counter::Resets), 0);
-            if proxy.struck() == 0 {
+            if proxy.faults_injected() == 0 {
                 break;
             }
             tried = after;
@@ -48,18 +55,18 @@ async fn harm_each_byte(harm: Harm, step: usize, idle: Duration) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cut_at_every_byte_from_either_side_loses_and_repeats_nothing() {
-    harm_each_byte(Harm::Cut, 1, Duration::from_secs(60)).await;
+    damage_each_byte(Damage::Cut, 1, Duration::from_secs(60)).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_flipped_bit_at_every_byte_is_caught_and_mended() {
-    harm_each_byte(Harm::Corrupt, 1, Duration::from_secs(60)).await;
+async fn a_flipped_bit_at_every_byte_is_detected_and_the_session_recovers() {
+    damage_each_byte(Damage::Corrupt, 1, Duration::from_secs(60)).await;
 }
 
-/// The shortest frame has 32 bytes, so this step lands in every one.
+/// The shortest frame has 32 bytes, so a step of 25 lands in every frame.
 #[tokio::test(flavor = "multi_thread")]
-async fn a_peer_that_goes_silent_at_any_stage_is_timed_out_and_dialled_again() {
-    harm_each_byte(Harm::Silence, 25, Duration::from_millis(300)).await;
+async fn silence_at_any_stage_causes_a_timeout_and_a_reconnect() {
+    damage_each_byte(Damage::Silence, 25, Duration::from_millis(300)).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -72,31 +79,33 @@ async fn a_million_messages_cross_a_thousand_cuts_exactly_once_and_in_order() {
         .start();
     let server = rig.osd(0).policy(Policy::stateful_server()).listen().await;
     let mut rng = fastrand::Rng::with_seed(1);
-    // The messages come to 226 MB, and these cuts let through 200 MB at the most.
+    // The messages add up to 226 MB, and these links carry at most 200 MB. So every cut happens.
     let cuts = (0..1000).map(move |_| Fault {
         towards_server: true,
         after: rng.u64(1000..200_000),
-        harm: Harm::Cut,
+        damage: Damage::Cut,
     });
     let proxy = Proxy::start(server.addr(), cuts).await;
 
     let connection = client.connection(EntityType::OSD, proxy.addr);
     stream(&connection, &server, 0..1_000_000, |n| n as usize % 256).await;
-    soon("the close", connection.close()).await.unwrap();
-    assert_eq!(proxy.struck(), 1000);
+    with_timeout("the close", connection.close()).await.unwrap();
+    assert_eq!(proxy.faults_injected(), 1000);
     assert!(client.count(Counter::Reconnects) >= 900);
     assert!(!matches!(server.inbox.try_recv(), Some(Received::Message(..))));
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_cut_ends_a_lossy_session_and_both_sides_hear_of_it() {
+async fn a_cut_closes_a_lossy_session_on_both_sides() {
     let rig = Rig::posix(LOOPBACK);
-    // The server decides, whatever the client would like.
+    // The server decides whether the session is lossy, whatever the client's policy is.
     let (client, server) =
         (rig.client().policy(Policy::lossless_client()).start(), rig.osd(0).listen().await);
-    let proxy =
-        Proxy::start(server.addr(), [Fault { towards_server: true, after: 2000, harm: Harm::Cut }])
-            .await;
+    let proxy = Proxy::start(
+        server.addr(),
+        [Fault { towards_server: true, after: 2000, damage: Damage::Cut }],
+    )
+    .await;
     let connection = client.connect(EntityType::OSD, proxy.addr).await.unwrap();
     assert!(!connection.is_lossless());
     send(&connection, 0..1, |_| 5000).await;
@@ -109,7 +118,8 @@ async fn a_cut_ends_a_lossy_session_and_both_sides_hear_of_it() {
 async fn keepalives_hold_an_idle_session_open() {
     let rig = Rig::posix(LOOPBACK);
     let idle = Duration::from_millis(900);
-    let (client, server) = lossless_pair(&rig, |plan| plan.set(|it| it.idle_timeout = idle)).await;
+    let (client, server) =
+        lossless_pair(&rig, |builder| builder.set(|it| it.idle_timeout = idle)).await;
     let connection = rig.connect(&client, &server).await;
     let interrupted = client.event(|event| matches!(event, Event::Interrupted(_)));
     assert!(tokio::time::timeout(3 * idle, interrupted).await.is_err());
@@ -117,7 +127,7 @@ async fn keepalives_hold_an_idle_session_open() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_stateful_server_gives_up_a_client_that_stays_away() {
+async fn a_stateful_server_times_out_a_client_that_does_not_reconnect() {
     let rig = Rig::posix(LOOPBACK);
     let server = rig
         .osd(0)
@@ -130,7 +140,7 @@ async fn a_stateful_server_gives_up_a_client_that_stays_away() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_restarted_peer_that_dials_is_served_after_one_reset() {
+async fn a_restarted_peer_that_connects_is_served_after_one_reset() {
     let rig = Rig::posix(LOOPBACK);
     let peer = |id| {
         rig.osd(id)
@@ -148,7 +158,7 @@ async fn a_restarted_peer_that_dials_is_served_after_one_reset() {
     let new = b.connection(EntityType::OSD, a.addr());
     new.send(message(3, 10).with_priority(Priority::HIGHEST)).await.unwrap();
     new.close().await.unwrap();
-    // However urgent, the new session's message comes after the end of the old one.
+    // Despite its priority, the new session's message arrives after the old session's reset.
     expect(&a, 0..3, |_| 10).await;
     assert!(matches!(a.event(Event::is_final).await.1, Event::Reset));
     assert_eq!(a.message().await.1.tid, 3);
@@ -157,13 +167,17 @@ async fn a_restarted_peer_that_dials_is_served_after_one_reset() {
 #[tokio::test(flavor = "multi_thread")]
 async fn closing_fails_if_the_peer_never_acknowledges() {
     let rig = Rig::posix(LOOPBACK);
-    let (client, server) =
-        lossless_pair(&rig, |plan| plan.set(|it| it.close_timeout = Duration::from_millis(200)))
-            .await;
+    let (client, server) = lossless_pair(&rig, |builder| {
+        builder.set(|it| it.close_timeout = Duration::from_millis(200))
+    })
+    .await;
     let connection = rig.connect(&client, &server).await;
     server.crash().await;
     send(&connection, 0..1, |_| 10).await;
-    assert!(matches!(soon("the close", connection.close()).await, Err(Error::TimedOut { .. })));
+    assert!(matches!(
+        with_timeout("the close", connection.close()).await,
+        Err(Error::TimedOut { .. })
+    ));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -174,7 +188,7 @@ async fn the_inbox_serves_by_priority_and_starves_nobody() {
         numbers
             .for_each(|n| connection.try_send(message(n, 4096).with_priority(priority)).unwrap());
     }
-    // When the peer has closed, all of them are in its inbox.
+    // Once the close has finished, all the messages are in the server's inbox.
     connection.close().await.unwrap();
     let mut first: Vec<Message> = Vec::new();
     while first.len() < 100 {
@@ -193,7 +207,7 @@ async fn a_full_throttle_is_visible_and_delays_no_other_policy() {
     let (_client, flood, server) = rig.pair(rig.client(), server).await;
     send(&flood, 0..10, |_| 4000).await;
     let held = [server.message().await, server.message().await];
-    until("the third waits", || server.count(Counter::ThrottleWaits) == 1);
+    until("the third message waits", || server.count(Counter::ThrottleWaits) == 1);
 
     let peer = rig.osd(1).policy(Policy::lossless_peer()).start();
     stream(&rig.connect(&peer, &server).await, &server, 50..60, |_| 4000).await;

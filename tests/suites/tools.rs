@@ -1,4 +1,4 @@
-//! `osd-netd`, `bench-osd` and the admin socket, as a user meets them.
+//! `osd-netd`, `bench-osd` and the admin socket, as a user runs them.
 
 use std::io::Write;
 use std::net::TcpListener;
@@ -23,7 +23,7 @@ fn every_workload_verifies_against_either_dispatch() {
             Daemon::start(&format!("--dispatch {dispatch} --store-size 40M --public-addr [::1]:0"));
         for op in ["write", "read", "mixed"] {
             for size in ["0", "1", "4K", "3MiB"] {
-                // The store has room for one run, so each must have cleaned up.
+                // The store has room for only one run, so each run must have removed its objects.
                 let report = daemon.bench(&format!(
                     "--op {op} --size {size} --depth 4 --connections 3 --ops 50 --verify"
                 ));
@@ -60,7 +60,7 @@ fn a_fixed_rate_is_never_exceeded() {
 }
 
 #[test]
-fn a_wrong_call_gets_one_line_and_exit_code_2() {
+fn a_usage_error_gets_one_line_and_exit_code_2() {
     fails("bench-osd", "--dept 3", 2, "did you mean --depth");
     fails("bench-osd", "--size 4X", 2, "such as 4096, 4K or 4MiB");
     fails("bench-osd", "--addr v1:127.0.0.1:6789", 2, "give the peer's v2: address");
@@ -96,12 +96,12 @@ fn a_busy_port_a_refusal_and_a_msgr1_peer_each_get_one_line() {
 #[test]
 fn a_missing_rdma_device_is_named_and_tcp_serves_unless_rdma_is_required() {
     let rdma = "--ms-type async+rdma --ms-async-rdma-device-name absent";
-    let said = |output: Vec<u8>| String::from_utf8(output).unwrap();
+    let text = |output: Vec<u8>| String::from_utf8(output).unwrap();
     let output = finish(&mut command("bench-osd", &format!("{rdma} --ops 10 --json")));
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     let reason = report["fallback_reason"].as_str().unwrap();
     assert!(reason.contains("no RDMA device") || reason.contains("fit no port"), "{reason}");
-    assert_eq!(said(output.stderr), format!("bench-osd: measured TCP, not RDMA: {reason}\n"));
+    assert_eq!(text(output.stderr), format!("bench-osd: measured TCP, not RDMA: {reason}\n"));
     assert_eq!(report["transport"], "tcp");
 
     assert!(Daemon::start(rdma).log().contains(reason));
@@ -109,8 +109,9 @@ fn a_missing_rdma_device_is_named_and_tcp_serves_unless_rdma_is_required() {
     fails("osd-netd", &format!("{rdma} --ms-async-rdma-cm true"), 1, "not supported");
 }
 
-/// Runs 10 operations against a server that answers as `serve` says, and gives the report.
-async fn against(flags: &str, advice: &str, serve: fn(&Connection, OsdOp)) -> Value {
+/// Runs 10 operations against a server that answers with `serve`. The run must fail with `advice`.
+/// Returns its report.
+async fn bench_against(flags: &str, advice: &str, serve: fn(&Connection, OsdOp)) -> Value {
     let handler = move |connection: &Connection, message: Message| {
         serve(connection, OsdOp::decode(message).unwrap())
     };
@@ -123,23 +124,29 @@ async fn against(flags: &str, advice: &str, serve: fn(&Connection, OsdOp)) -> Va
 async fn operations_that_fail_or_go_unanswered_are_errors_and_have_no_rate() {
     let counts =
         |report: Value| ["ops", "errors", "ops_per_sec"].map(|key| report[key].as_f64().unwrap());
-    assert_eq!(counts(against("--timeout 0.3", "no reply for", |_, _| ()).await), [0.0, 2.0, 0.0]);
     assert_eq!(
-        counts(against("", "closed", |connection, _| connection.mark_down()).await),
+        counts(bench_against("--timeout 0.3", "no reply for", |_, _| ()).await),
         [0.0, 2.0, 0.0]
     );
-    let full = against("", "the store is full", |connection, request| {
+    assert_eq!(
+        counts(bench_against("", "closed", |connection, _| connection.mark_down()).await),
+        [0.0, 2.0, 0.0]
+    );
+    let full = bench_against("", "the store is full", |connection, request| {
         let outcome =
             |op: &Op| Err(if *op == Op::Delete { Errno::NO_ENTRY } else { Errno::NO_SPACE });
         connection.reply(OsdOpReply::answering(&request, outcome).encode()).unwrap();
     });
     assert_eq!(counts(full.await), [0.0, 10.0, 0.0]);
-    let forgetful = against("--verify", "differs from what was written", |connection, request| {
-        connection
-            .reply(OsdOpReply::answering(&request, |_| Ok(Payload::from(vec![0; 4096]))).encode())
-            .unwrap();
-    });
-    assert_eq!(counts(forgetful.await), [0.0, 10.0, 0.0]);
+    let wrong_data =
+        bench_against("--verify", "differs from what was written", |connection, request| {
+            connection
+                .reply(
+                    OsdOpReply::answering(&request, |_| Ok(Payload::from(vec![0; 4096]))).encode(),
+                )
+                .unwrap();
+        });
+    assert_eq!(counts(wrong_data.await), [0.0, 10.0, 0.0]);
 }
 
 #[test]
@@ -147,7 +154,7 @@ fn an_interrupted_benchmark_removes_its_objects() {
     let daemon = Daemon::start("--store-size 5M --debug-ms 5");
     let flags = format!("--addr {} --size 1M --depth 4 --seconds 100", daemon.addr);
     let mut run = Process::spawn(command("bench-osd", &flags).stdout(Stdio::null()));
-    until("it writes", || daemon.cpu_share(Duration::from_millis(50)) > 0.1);
+    until("the benchmark writes", || daemon.cpu_share(Duration::from_millis(50)) > 0.1);
     run.signal(Signal::INT);
     assert!(run.wait().success());
     daemon.bench("--size 1M --depth 4 --ops 20");
@@ -179,7 +186,7 @@ fn the_thread_dump_agrees_with_the_kernel() {
 }
 
 #[test]
-fn the_thread_dump_shows_an_embedder_s_threads_and_their_duplicate_names() {
+fn the_thread_dump_shows_embedder_threads_and_their_duplicate_names() {
     let (folder, name) = (tempfile::tempdir().unwrap(), "twin) \"\n(");
     let socket = folder.path().join("asok");
     let _admin = AdminSocket::start(&socket, &Network::new(&Config::new()).unwrap()).unwrap();
@@ -225,7 +232,7 @@ fn the_admin_socket_is_private_and_replaces_only_a_stale_one() {
 }
 
 #[test]
-fn a_silent_or_malformed_admin_client_holds_nobody_up() {
+fn a_silent_or_malformed_admin_client_blocks_no_other() {
     let daemon = Daemon::start("");
     let _silent = UnixStream::connect(&daemon.socket).unwrap();
     for request in [
@@ -240,7 +247,7 @@ fn a_silent_or_malformed_admin_client_holds_nobody_up() {
 }
 
 #[test]
-fn flags_overrule_the_file() {
+fn flags_override_the_file() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "[osd.4]\nms max backoff = 7\nms_frame_timeout = 8\n").unwrap();
     let daemon = Daemon::start(&format!("-i 4 -c {} --ms_frame_timeout=9", file.path().display()));
@@ -251,7 +258,7 @@ fn flags_overrule_the_file() {
 #[test]
 fn an_idle_daemon_uses_under_a_hundredth_of_a_cpu() {
     let daemon = Daemon::start("");
-    let _idle = osd_net_tests::raw::RawPeer::client(daemon.addr);
+    let _idle = osd_net_tests::raw_peer::RawPeer::client(daemon.addr);
     assert!(daemon.cpu_share(Duration::from_secs(1)) < 0.01);
 }
 
@@ -268,7 +275,7 @@ fn the_examples_run() {
 }
 
 #[test]
-fn the_manual_lists_every_option_as_the_table_has_it() {
+fn the_manual_matches_the_option_table() {
     let row = |it: &osd_net::OptionInfo| {
         let default =
             if it.default.is_empty() { String::new() } else { format!("`{}`", it.default) };

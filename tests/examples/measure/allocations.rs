@@ -14,16 +14,17 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         COUNT.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: the caller's promise is passed on.
+        // SAFETY: `System` has the same requirements as this method, and the caller meets them.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: `block` came from `System.alloc` above, with this layout.
         unsafe { System.dealloc(block, layout) }
     }
 }
 
+/// Returns how many allocations the process has made.
 pub fn so_far() -> u64 {
     COUNT.load(Ordering::Relaxed)
 }

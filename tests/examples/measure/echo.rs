@@ -1,4 +1,5 @@
-//! A closed loop of raw messages between two rigs, so that only the stack is measured.
+//! A closed loop of raw requests and replies between two rigs. No OSD code runs, so only the stack
+//! is measured.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -9,7 +10,9 @@ use osd_net::{Connection, Message};
 use osd_net_tests::rig::{Node, Rig};
 use tokio::sync::Notify;
 
-pub struct Loop {
+pub use EchoLoop as Loop; // MERGE-ALIAS echo::Loop -> EchoLoop
+
+pub struct EchoLoop {
     state: Arc<State>,
     connection: Connection,
     _nodes: [Node; 2],
@@ -22,12 +25,13 @@ struct State {
     done: Notify,
 }
 
-/// It has the sizes of an OSD's write, or with no data, of the reply.
+/// Returns a message of the size of an MOSDOp that writes `len` bytes. With no data, it has the
+/// size of the reply.
 pub fn message(len: usize) -> Message {
     Message::new(42).with_front(Bytes::from_static(&[1; 200])).with_data(vec![2; len])
 }
 
-impl Loop {
+impl EchoLoop {
     pub async fn new(from: &Rig, to: &Rig, len: usize) -> Self {
         let (unsent, unanswered, done) = Default::default();
         let state = Arc::new(State { request: message(len), unsent, unanswered, done });
@@ -44,6 +48,8 @@ impl Loop {
         Self { state, connection, _nodes: [client, server] }
     }
 
+    /// Exchanges `count` requests and replies with `depth` in flight, and returns how long that
+    /// took.
     pub async fn run(&self, count: i64, depth: usize) -> Duration {
         let began = Instant::now();
         [&self.state.unsent, &self.state.unanswered]

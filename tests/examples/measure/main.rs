@@ -1,5 +1,7 @@
-//! `measure SECTION…`: the figures of docs/performance.md, each beside its target.
-//! It wants a release build and an idle machine. `ROUNDS` sets the runs behind each median.
+//! `measure SECTION…` prints the figures of docs/performance.md, each beside its target.
+//!
+//! It needs a release build and an idle machine. The environment variable `ROUNDS` sets how many
+//! runs each median is taken from.
 
 #[allow(unsafe_code)]
 mod allocations;
@@ -7,7 +9,7 @@ mod echo;
 mod micro;
 mod overheads;
 mod rdma;
-mod versus;
+mod versus_ceph;
 mod workloads;
 
 use std::process::ExitCode;
@@ -15,13 +17,13 @@ use std::process::ExitCode;
 use osd_net_tests::wait::block_on;
 
 const SECTIONS: [(&str, fn()); 8] = [
-    ("tcp", versus::tcp),
+    ("tcp", versus_ceph::tcp),
     ("workloads", workloads::run),
     ("overheads", || block_on(overheads::run())),
     ("micro", micro::run),
     ("peers", || block_on(overheads::peers())),
-    // These are for the guest.
-    ("rdma", versus::rdma),
+    // These sections must run in the Soft-RoCE guest.
+    ("rdma", versus_ceph::rdma),
     ("verbs", || block_on(rdma::per_message())),
     ("heartbeats", || block_on(rdma::heartbeats())),
 ];
@@ -40,8 +42,8 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn rounds(usual: usize) -> usize {
-    std::env::var("ROUNDS").map_or(usual, |it| it.parse().expect("ROUNDS is a number"))
+fn rounds(default: usize) -> usize {
+    std::env::var("ROUNDS").map_or(default, |it| it.parse().expect("ROUNDS is a number"))
 }
 
 fn quantile(mut values: Vec<f64>, quantile: f64) -> f64 {
@@ -49,7 +51,8 @@ fn quantile(mut values: Vec<f64>, quantile: f64) -> f64 {
     values[((values.len() - 1) as f64 * quantile).round() as usize]
 }
 
-/// Takes all figures in turn, round after round, so that drift falls on each alike.
+/// Returns the median of each figure. Each round measures all the figures, so that the machine's
+/// drift affects them equally.
 fn medians<const N: usize>(rounds: usize, mut round: impl FnMut() -> [f64; N]) -> [f64; N] {
     let all: Vec<_> = (0..rounds).map(|_| round()).collect();
     std::array::from_fn(|n| quantile(all.iter().map(|it| it[n]).collect(), 0.5))

@@ -1,4 +1,4 @@
-//! Framing, CRC and encryption, on one thread and with no I/O.
+//! Measures framing, CRC and encryption, on one thread and with no I/O.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -21,13 +21,13 @@ pub fn run() {
     for len in [0, 4 << 10, 64 << 10, 4 << 20] {
         let data = vec![1; len];
         let times = medians(rounds(5), || {
-            let ([write, read], [seal, open]) = (framing(len, false), framing(len, true));
+            let ([write, read], [encrypt, decrypt]) = (framing(len, false), framing(len, true));
             [
                 mean(len, || timed(|| _ = black_box(wire::crc32c(0, black_box(&data))))),
                 write,
                 read,
-                seal,
-                open,
+                encrypt,
+                decrypt,
             ]
         });
         let cells =
@@ -42,7 +42,7 @@ fn timed(work: impl FnOnce()) -> Duration {
     began.elapsed()
 }
 
-/// In nanoseconds, less what looking at the clock takes.
+/// Returns the mean time of `step` in nanoseconds, without the cost of reading the clock.
 fn mean(len: usize, mut step: impl FnMut() -> Duration) -> f64 {
     let count = (64 << 20) / (len as u32 + 4096);
     let total: Duration = (0..count).map(|_| step()).sum();
@@ -50,6 +50,7 @@ fn mean(len: usize, mut step: impl FnMut() -> Duration) -> f64 {
         / f64::from(count)
 }
 
+/// Returns the nanoseconds that it takes to write one frame, and to read one.
 fn framing(len: usize, secure: bool) -> [f64; 2] {
     let message = message(len);
     let ends = || {

@@ -1,4 +1,4 @@
-//! What counting, dumping, a full queue and idle peers cost.
+//! Measures the cost of counters, of a dump, of a full send queue and of idle peers.
 
 use std::time::{Duration, Instant};
 
@@ -7,13 +7,13 @@ use osd_net_msgr::Workers;
 use osd_net_msgr::thread::pin_to;
 use osd_net_tests::daemon::{Daemon, command};
 use osd_net_tests::lab::Process;
-use osd_net_tests::raw::RawPeer;
+use osd_net_tests::raw_peer::RawPeer;
 use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::until;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 
-use crate::echo::{Loop, message};
+use crate::echo::{EchoLoop, message};
 use crate::{allocations, at_most, medians, quantile, rounds};
 
 const LOOPBACK: &str = "127.0.0.1";
@@ -30,17 +30,20 @@ fn raise_file_limit() {
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 }
 
-/// Many short runs in pairs, since the machine drifts by more than the effect.
+/// Measures the cost of the counters. It compares many short runs in pairs, because the machine
+/// drifts by more than that cost.
 async fn counting() {
     let rig = |counts| {
         Rig::posix(LOOPBACK).with_workers(Workers::start_counting(2, &[0, 1], counts).unwrap())
     };
     let mut ratios = Vec::new();
-    // New connections now and then, since where their buffers lie matters too.
+    // Each round has new connections, since the placement of their buffers affects the time too.
     for round in 0..rounds(5) * 4 {
         let rigs = [true, false].map(rig);
-        let loops =
-            [Loop::new(&rigs[0], &rigs[0], 4096).await, Loop::new(&rigs[1], &rigs[1], 4096).await];
+        let loops = [
+            EchoLoop::new(&rigs[0], &rigs[0], 4096).await,
+            EchoLoop::new(&rigs[1], &rigs[1], 4096).await,
+        ];
         for turn in 0..40 {
             let (first, mut times) = ((round + turn) % 2, [Duration::ZERO; 2]);
             for which in [first, 1 - first] {
@@ -56,7 +59,7 @@ async fn counting() {
     );
 
     let rig = rig(true);
-    let echo = Loop::new(&rig, &rig, 4096).await;
+    let echo = EchoLoop::new(&rig, &rig, 4096).await;
     echo.run(100_000, 32).await;
     let before = allocations::so_far();
     echo.run(100_000, 32).await;
@@ -66,7 +69,7 @@ async fn counting() {
     );
 }
 
-/// A small message follows 15 of 4 MiB into the same connection's queue.
+/// Measures the latency of a small message that is queued behind 15 of 4 MiB on one connection.
 async fn priority() {
     const LARGE: u64 = 2;
     const URGENT: u64 = 3;
@@ -74,19 +77,19 @@ async fn priority() {
     let server = rig.osd(0).inline(|connection: &Connection, it: Message| {
         _ = connection.reply(message(0).with_tid(it.tid))
     });
-    let ((tell, answers), large) = (std::sync::mpsc::channel(), message(4 << 20));
-    // All on the client's worker, since this thread may have to wait for a CPU.
+    let ((answer_tx, answers), large) = (std::sync::mpsc::channel(), message(4 << 20));
+    // Sending and timing run on the client's worker, since this thread may have to wait for a CPU.
     let client = rig.client().inline(move |connection: &Connection, answer: Message| {
         if let Some(priority) = [Priority::HIGH, Priority::DEFAULT].get(answer.tid as usize) {
             (0..14).for_each(|_| connection.try_send(large.clone().with_tid(LARGE)).unwrap());
             connection.try_send(message(4096).with_priority(*priority).with_tid(URGENT)).unwrap();
         }
-        let _ = tell.send((answer.tid, Instant::now()));
+        let _ = answer_tx.send((answer.tid, Instant::now()));
     });
     let (_client, connection, _server) = rig.pair(client, server).await;
     let medians = medians(rounds(5) * 10, || {
         [0, 1].map(|which| {
-            // The first answer starts the trial, with the second large message on the wire.
+            // The first reply starts the trial, while the second large message is on the wire.
             [which, LARGE]
                 .into_iter()
                 .for_each(|tid| connection.try_send(message(4 << 20).with_tid(tid)).unwrap());
@@ -101,10 +104,11 @@ async fn priority() {
     at_most(&what, medians[0] / medians[1], 0.5);
 }
 
-/// The daemon's own histogram of turns shows whether a dump has held its one worker.
+/// Measures whether `messenger dump` blocks the daemon's only worker, from the daemon's own
+/// histogram of the worker's turns.
 fn dumping() {
     raise_file_limit();
-    // The worker has CPU 0, and all else CPU 1, so that only a lock could hold it up.
+    // The worker runs on CPU 0 and all else on CPU 1, so that only a lock could delay the worker.
     pin_to(1).unwrap();
     let daemon = Daemon::start("--ms-async-op-threads 1 --ms-async-affinity-cores 0");
     let _idle: Vec<_> = (0..10_000).map(|_| RawPeer::client(daemon.addr)).collect();
@@ -112,7 +116,7 @@ fn dumping() {
     let load = format!("--addr {} --rate 5000 --seconds 600", daemon.addr);
     let _load = Process::spawn(&mut command("bench-osd", &load));
     let worker = "AsyncMessenger::Worker-0";
-    until("the load is on", || {
+    until("the load has started", || {
         daemon.admin("perf dump")[worker]["msgr_recv_messages"].as_u64() > Some(1000)
     });
 
@@ -136,7 +140,7 @@ fn dumping() {
     at_most(&what, longest / 1e6, 1.0);
 }
 
-/// One daemon's cost for its standalone peers, each of which watches it in turn.
+/// Measures what standalone peers cost one daemon. Heartbeats go both ways with each peer.
 pub async fn peers() {
     println!(
         "A daemon with heartbeats to and from its peers, and a cluster session with each, over TCP"
@@ -150,12 +154,12 @@ pub async fn peers() {
             let osd = network.osd(id).start(ignore, ignore).await.unwrap();
             daemon.admin(&format!("peer add {id} {}", osd.addrs().public));
             let peer = osd.add_peer(0, daemon.addr).unwrap();
-            until("it is up", || peer.is_up());
+            until("the peer is up", || peer.is_up());
             peer.connection().unwrap().ready().await.unwrap();
             osds.push(osd);
         }
         let peers = || daemon.admin("perf dump Peers::osd.0")["Peers::osd.0"]["up"].take();
-        until("all are up", || peers() == count);
+        until("all peers are up", || peers() == count);
         let is_socket = |it: &procfs::process::FDInfo| {
             matches!(it.target, procfs::process::FDTarget::Socket(_))
         };

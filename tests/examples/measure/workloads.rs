@@ -1,4 +1,4 @@
-//! One workload of ours against another.
+//! Compares secure mode, reads and many connections with a baseline of writes in crc mode.
 
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::keys::{AES_KEY, keyring};

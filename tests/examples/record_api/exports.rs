@@ -1,4 +1,4 @@
-//! The paths by which an embedder names things, whichever crate defines them.
+//! Maps each item to the path by which an embedder names it, whichever crate defines it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -43,12 +43,12 @@ impl Exports {
         }
     }
 
-    /// The `osd_net::` path of an item, if it has one.
+    /// Returns the `osd_net::` path of an item, if it has one.
     pub fn exported(&self, docs: &Value, id: &Value) -> Option<String> {
         self.by_definition.get(&definition(docs, id).join("::")).cloned()
     }
 
-    /// A public path of any item. One that is internal has none.
+    /// Returns a public path for an item of any crate. An internal item of ours has none.
     pub fn public(&self, docs: &Value, id: &Value) -> Option<String> {
         // rustdoc gives the place of the definition, which is often a private module.
         self.exported(docs, id).or_else(|| match definition(docs, id)[..] {

@@ -1,8 +1,9 @@
 //! `record_api FOLDER` prints Rust that uses every public item of `osd-net` with its full
-//! signature, by its `osd_net::` path. `FOLDER` has rustdoc's JSON for each crate of a release.
+//! signature, by its `osd_net::` path. `FOLDER` holds rustdoc's JSON for each crate of a release.
 //!
-//! That JSON is unstable, so only `make record-release` reads it, and the tests need just the
-//! compiler. Whatever this does not understand stops it, so that no item is left out unseen.
+//! That JSON is unstable, so only `make record-release` reads it, and the tests need only the
+//! compiler. The program panics on anything that it does not understand, so that no item is left
+//! out silently.
 
 mod exports;
 mod syntax;
@@ -38,7 +39,7 @@ fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The elements of an array, or none if the value is null.
+/// Returns the elements of an array. A null has none.
 fn list(value: &Value) -> &[Value] {
     assert!(value.is_array() || value.is_null(), "{value} is no list");
     value.as_array().map_or(&[], Vec::as_slice)
@@ -48,7 +49,7 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_else(|| panic!("{value} is no text"))
 }
 
-/// The name and the content of a variant of one of rustdoc's enums.
+/// Returns the name and the content of a variant of one of rustdoc's enums.
 fn variant(value: &Value) -> (&str, &Value) {
     match value.as_object().and_then(|it| it.iter().next()) {
         Some((name, content)) => (name, content),

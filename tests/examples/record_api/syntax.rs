@@ -1,5 +1,6 @@
-//! rustdoc's types, bounds and generics as Rust source. `None` means that one names something
-//! internal, which no embedder can write.
+//! Prints rustdoc's types, bounds and generics as Rust source.
+//!
+//! A function here returns `None` if its input names an internal item, which no embedder can write.
 
 use serde_json::Value;
 
@@ -14,7 +15,7 @@ pub struct Syntax<'a> {
     pub this: String,
     /// What an elided lifetime stands for.
     pub elided: &'a str,
-    /// Added to the bounds of each type that the caller chooses.
+    /// Bounds that are added to each type that the caller chooses.
     pub more_bounds: &'a [&'a str],
 }
 
@@ -46,7 +47,7 @@ impl Generics {
     }
 }
 
-/// A list with commas between two marks, or nothing if it is empty.
+/// Joins `parts` with commas, between `start` and `end`. An empty list gives an empty string.
 pub fn enclose(start: &str, parts: &[String], end: &str) -> String {
     if parts.is_empty() { String::new() } else { format!("{start}{}{end}", parts.join(", ")) }
 }
@@ -76,7 +77,9 @@ impl<'a> Syntax<'a> {
                 let lifetime = self.lifetime(&it["lifetime"]) + " ";
                 format!("&{}{mutable}{}", lifetime.replace("'_ ", ""), self.of_type(&it["type"])?)
             }
-            ("impl_trait", bounds) => format!("(impl {})", self.chosen(bounds)?.join(" + ")),
+            ("impl_trait", bounds) => {
+                format!("(impl {})", self.bounds_of_caller_type(bounds)?.join(" + "))
+            }
             ("dyn_trait", it) => {
                 let mut bounds = each(&it["traits"], |it| self.trait_bound(it))?;
                 bounds.extend(it["lifetime"].as_str().map(Into::into));
@@ -90,7 +93,7 @@ impl<'a> Syntax<'a> {
         })
     }
 
-    /// `more` goes at the end of its angle brackets.
+    /// Prints a path with its generic arguments. `more` is appended to those arguments.
     pub fn path(&self, path: &Value, more: Vec<String>) -> Option<String> {
         let name = self.exports.public(self.docs, &path["id"])?;
         if let call @ Value::Object(_) = &path["args"]["parenthesized"] {
@@ -131,7 +134,7 @@ impl<'a> Syntax<'a> {
                 ("type", it) if it["is_synthetic"] == true => continue,
                 ("type", it) => {
                     all.types.push(name.clone());
-                    self.chosen(&it["bounds"])?
+                    self.bounds_of_caller_type(&it["bounds"])?
                 }
                 (_, it) => {
                     all.constants.push(format!("const {name}: {}", self.of_type(&it["type"])?));
@@ -172,7 +175,7 @@ impl<'a> Syntax<'a> {
         each(bounds, |it| self.bound(it))
     }
 
-    fn chosen(&self, bounds: &Value) -> Option<Vec<String>> {
+    fn bounds_of_caller_type(&self, bounds: &Value) -> Option<Vec<String>> {
         let more = self.more_bounds.iter().map(ToString::to_string);
         Some(self.bounds(bounds)?.into_iter().chain(more).collect())
     }

@@ -1,11 +1,11 @@
-//! For each kind of item, Rust that compiles only while the item is as it was.
+//! Generates, for each kind of item, Rust that compiles only while the item is unchanged.
 
 use serde_json::Value;
 
 use crate::syntax::{Generics, Syntax, enclose};
 use crate::{item, list, text, variant};
 
-/// The compiler implements these, and stable Rust cannot name them.
+/// The compiler implements these traits, and stable Rust cannot name them.
 const UNSTABLE: [&str; 3] = ["Freeze", "UnsafeUnpin", "StructuralPartialEq"];
 
 pub fn of(syntax: &Syntax, it: &Value) -> Vec<String> {
@@ -36,12 +36,14 @@ pub fn of(syntax: &Syntax, it: &Value) -> Vec<String> {
     lines.unwrap_or_else(|| panic!("{path} names an internal item"))
 }
 
-/// A value inside a tuple is not coerced, so its type must be the very same.
+/// Generates a function that compiles only if `value` has exactly the type `output`. The value is
+/// put in a tuple, because Rust does not coerce it there.
 fn exactly(generics: &Generics, inputs: &str, output: &str, value: &str) -> String {
     let (parameters, clause) = (generics.parameters(), generics.clause());
     format!("fn f{parameters}({inputs}) -> ({output},){clause} {{ let it = ({value},); it }}")
 }
 
+/// Generates a function that compiles only if `ty` satisfies `bound`.
 fn implements(generics: &Generics, ty: &str, bound: &str) -> String {
     let generics = generics.and(&Generics { lifetimes: vec!["'r".into()], ..Generics::default() });
     let (parameters, clause) = (generics.parameters(), generics.clause());
@@ -69,7 +71,8 @@ fn of_impl(syntax: &Syntax, block: &Value) -> Option<Vec<String>> {
     is_stable.then(|| vec![implements(&generics, this, &bound)])
 }
 
-/// A function or a constant, on its own or in a type or a trait.
+/// Generates the uses of a function or a constant, which may be free or belong to a type or a
+/// trait.
 fn member(syntax: &Syntax, path: &str, outer: &Generics, it: &Value) -> Vec<String> {
     let lines = match variant(&it["inner"]) {
         ("function", function) => calls(syntax, path, outer, function),
@@ -95,7 +98,8 @@ fn calls(syntax: &Syntax, path: &str, outer: &Generics, function: &Value) -> Opt
 fn call(syntax: &Syntax, path: &str, outer: &Generics, function: &Value) -> Option<String> {
     let (own, inputs) = (syntax.generics(&function["generics"])?, list(&function["sig"]["inputs"]));
     let mut generics = outer.and(&own);
-    // The result borrows from `&self`, which elision knows only in a method.
+    // The result may borrow from `&self`. Elision infers that only in a method, so the generated
+    // free function needs a named lifetime.
     let mut of_self = Syntax { more_bounds: &[], ..syntax.clone() };
     if let Some(receiver) = inputs.first().filter(|it| it[0] == "self")
         && let Some(reference) = receiver[1].get("borrowed_ref")
@@ -125,7 +129,8 @@ fn is_exhaustive(it: &Value) -> bool {
     !list(&it["attrs"]).iter().any(|it| it == "non_exhaustive")
 }
 
-/// Reads each public field of a struct or a variant, and builds one if an embedder can.
+/// Generates code that reads each public field of a struct or a variant, and that constructs it if
+/// an embedder can.
 fn fields(syntax: &Syntax, path: &str, it: &Value) -> Option<Vec<String>> {
     let (form, content) = variant(&variant(&it["inner"]).1["kind"]);
     let ids = list(content.get("fields").unwrap_or(content));
@@ -196,7 +201,7 @@ fn of_trait(syntax: &Syntax, it: &Value) -> Option<Vec<String>> {
     Some(lines)
 }
 
-/// A trait's method, as an embedder would write it.
+/// Generates the definition of a trait's method, as an embedder would write it.
 fn definition(syntax: &Syntax, method: &Value) -> Option<String> {
     let (function, name) = (&method["inner"]["function"], text(&method["name"]));
     let syntax = Syntax::new(syntax.exports, syntax.docs);

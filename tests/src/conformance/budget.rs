@@ -1,4 +1,4 @@
-//! `ms_memory_budget`, and that no peer's slowness is paid for by another.
+//! Cases for `ms_memory_budget`. One peer's slowness must never cost another peer.
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
 use crate::numbered::{expect, message, send, stream};
-use crate::rig::{Node, Plan, Rig};
-use crate::wait::{soon, until};
+use crate::rig::{Node, NodeBuilder, Rig};
+use crate::wait::{until, with_timeout};
 
 const MIB: usize = 1 << 20;
 const BUDGET: usize = 16 * MIB;
@@ -21,25 +21,27 @@ const BUDGET: usize = 16 * MIB;
 /// The largest message that [`BUDGET`] allows.
 const LARGE: usize = BUDGET / 4 - 8;
 
-/// Another process, with this budget.
+/// Returns a rig with workers of its own and this memory budget, as another process would have.
 fn with_budget(rig: &Rig, bytes: usize) -> (Rig, BudgetView) {
     let workers = Workers::start(2, &[]).unwrap().with_memory_budget(bytes);
     (rig.clone().with_workers(workers.clone()), workers.budget())
 }
 
-/// No deadline frees what a stalled peer holds, so a test that passes has waited for none.
-fn without_deadlines(plan: Plan<'_>) -> Plan<'_> {
-    plan.set(|it| (it.handshake_timeout, it.frame_timeout, it.idle_timeout) = (DAY, DAY, DAY))
+/// Turns off the timeouts, so that a test cannot pass by waiting for one to free a stalled peer's
+/// memory.
+fn without_deadlines(builder: NodeBuilder<'_>) -> NodeBuilder<'_> {
+    builder.set(|it| (it.handshake_timeout, it.frame_timeout, it.idle_timeout) = (DAY, DAY, DAY))
 }
 
 const DAY: Duration = Duration::from_secs(86_400);
 
-/// A client that reads one message, and the next only once that has left its inbox.
-fn slow_reader(rig: &Rig) -> Plan<'_> {
+/// Builds a client that reads one message, and the next only once that has left its inbox.
+fn slow_reader(rig: &Rig) -> NodeBuilder<'_> {
     rig.client().policy(Policy::lossy_client().throttle(MIB, 1))
 }
 
-/// The first 2 MiB may lie in the worker's permanent chunks.
+/// The first 2 MiB of payloads may share the worker's permanent chunks, so only later ones are
+/// checked.
 pub async fn a_small_payload_keeps_no_read_buffer_alive(rig: &Rig) {
     let own_worker = rig.clone().with_workers(Workers::start(1, &[]).unwrap());
     let (_client, connection, server) = rig.pair(rig.client(), own_worker.osd(0)).await;
@@ -54,14 +56,14 @@ pub async fn a_small_payload_keeps_no_read_buffer_alive(rig: &Rig) {
     }
 }
 
-pub async fn readers_that_stop_are_dropped_and_the_others_are_served(rig: &Rig) {
-    let (tight, budget) = with_budget(rig, BUDGET);
-    let most = Arc::new(Mutex::new(0));
-    let seen = most.clone();
-    let server = without_deadlines(tight.osd(0)).inline(move |to: &Connection, it: Message| {
+pub async fn stalled_readers_are_dropped_and_the_others_are_served(rig: &Rig) {
+    let (limited, budget) = with_budget(rig, BUDGET);
+    let peak = Arc::new(Mutex::new(0));
+    let seen = peak.clone();
+    let server = without_deadlines(limited.osd(0)).inline(move |to: &Connection, it: Message| {
         _ = to.reply(message(it.tid, MIB));
-        let mut most = seen.lock();
-        *most = budget.droppable().max(*most);
+        let mut peak = seen.lock();
+        *peak = budget.droppable().max(*peak);
     });
     let (healthy, connection, server) = rig.pair(rig.client(), server).await;
     let mut stopped = Vec::new();
@@ -70,24 +72,25 @@ pub async fn readers_that_stop_are_dropped_and_the_others_are_served(rig: &Rig) 
         let connection = rig.connect(stopped.last().unwrap(), &server).await;
         (0..60).for_each(|n| _ = connection.try_send(message(n, 0)));
     }
-    until("one is dropped", || server.count(Counter::MemoryDrops) > 0);
+    until("a stalled reader is dropped", || server.count(Counter::MemoryDrops) > 0);
     tokio::join!(send(&connection, 0..10, |_| 0), expect(&healthy, 0..10, |_| MIB));
-    let most = *most.lock();
-    assert!((BUDGET / 4..=BUDGET).contains(&most), "it held {most} bytes");
+    let peak = *peak.lock();
+    assert!((BUDGET / 4..=BUDGET).contains(&peak), "the server held {peak} bytes");
 }
 
-/// An embedder's own threads can reply at any time, so no back-pressure holds these.
+/// The replies come from outside a handler, as from an embedder's own threads. Back-pressure cannot
+/// slow those down.
 pub async fn past_the_budget_the_peer_that_holds_the_most_is_dropped(rig: &Rig) {
-    let (tight, _) = with_budget(rig, 48 * MIB);
-    let server = tight.osd(0).listen().await;
+    let (limited, _) = with_budget(rig, 48 * MIB);
+    let server = limited.osd(0).listen().await;
     let accept = async |client: &Node| {
         rig.connect(client, &server).await;
         server.event(|_| true).await.0
     };
-    let (modest, greedy) = (slow_reader(rig).start(), slow_reader(rig).start());
-    let (to_modest, to_greedy) = (accept(&modest).await, accept(&greedy).await);
-    (0..16).for_each(|n| to_modest.reply(message(n, MIB)).unwrap());
-    let refusal = (0..200).find_map(|n| to_greedy.reply(message(n, MIB)).err()).unwrap();
+    let (small, large) = (slow_reader(rig).start(), slow_reader(rig).start());
+    let (to_small, to_large) = (accept(&small).await, accept(&large).await);
+    (0..16).for_each(|n| to_small.reply(message(n, MIB)).unwrap());
+    let refusal = (0..200).find_map(|n| to_large.reply(message(n, MIB)).err()).unwrap();
     assert!(
         matches!(
             refusal,
@@ -95,25 +98,26 @@ pub async fn past_the_budget_the_peer_that_holds_the_most_is_dropped(rig: &Rig) 
         ),
         "{refusal}"
     );
-    expect(&modest, 0..16, |_| MIB).await;
+    expect(&small, 0..16, |_| MIB).await;
     assert_eq!(server.count(Counter::MemoryDrops), 1);
 }
 
 /// The type of the messages that [`Writers`] send.
-const FLOOD: u16 = 0x7002;
+const WRITER_KIND: u16 = 0x7002;
 
-/// A server that checks the numbers of each writer's messages, and queues all other messages.
-async fn server_for_writers(plan: Plan<'_>, received: Arc<Mutex<Vec<u64>>>) -> Node {
+/// Starts a server that checks and counts each writer's messages. A message's `version` is the
+/// index of its writer. All other messages go to the inbox.
+async fn server_for_writers(builder: NodeBuilder<'_>, received: Arc<Mutex<Vec<u64>>>) -> Node {
     let (queue, inbox) = Inbox::new();
-    let plan = without_deadlines(plan).inline(move |from: &Connection, it: Message| {
-        if it.kind != FLOOD {
+    let builder = without_deadlines(builder).inline(move |from: &Connection, it: Message| {
+        if it.kind != WRITER_KIND {
             return queue.message(from, it);
         }
         let next = &mut received.lock()[usize::from(it.version)];
         assert_eq!((it.tid, it.data), (*next, message(*next, LARGE).data));
         *next += 1;
     });
-    let mut server = plan.listen().await;
+    let mut server = builder.listen().await;
     server.inbox = inbox;
     server
 }
@@ -123,7 +127,7 @@ struct Writers {
     workers: Workers,
     _clients: Vec<Node>,
     finish: tokio::sync::watch::Sender<bool>,
-    /// Each gives how many messages it sent.
+    /// Each task returns how many messages it sent.
     tasks: Vec<JoinHandle<u64>>,
 }
 
@@ -133,11 +137,12 @@ impl Writers {
     async fn start(rig: &Rig, policy: Policy, server: &Node) -> Self {
         let workers = Workers::start(1, &[]).unwrap();
         let rig = rig.clone().with_workers(workers.clone());
-        // All connect before any floods, or an emulated guest would miss the move to RDMA's deadline.
+        // All connect before any starts to send. Otherwise, in the emulated guest, the upgrade to
+        // RDMA would miss its deadline.
         let (mut clients, mut connections) = (Vec::new(), Vec::new());
         for _ in 0..Self::COUNT {
-            let plan = rig.client().policy(policy).set(|it| it.send_queue_bytes = 8 << 20);
-            clients.push(without_deadlines(plan).start());
+            let builder = rig.client().policy(policy).set(|it| it.send_queue_bytes = 8 << 20);
+            clients.push(without_deadlines(builder).start());
             connections.push(rig.connect(clients.last().unwrap(), server).await);
         }
         let finish = tokio::sync::watch::Sender::new(false);
@@ -146,7 +151,7 @@ impl Writers {
             tokio::spawn(async move {
                 while !*finished.borrow() && sent < 10_000 {
                     let mut next = message(sent, LARGE);
-                    (next.kind, next.version) = (FLOOD, version);
+                    (next.kind, next.version) = (WRITER_KIND, version);
                     let Ok(()) = connection.send(next).await else { break };
                     sent += 1;
                 }
@@ -157,36 +162,37 @@ impl Writers {
         Self { workers, _clients: clients, finish, tasks }
     }
 
-    /// Stops their worker as SIGSTOP would, until the result is dropped.
+    /// Blocks the writers' worker, as SIGSTOP would, until the result is dropped.
     async fn freeze(&self) -> mpsc::Sender<()> {
-        let ((thaw, thawed), (tell, frozen)) = (mpsc::channel(), tokio::sync::oneshot::channel());
+        let ((resume, resumed), (frozen_tx, frozen)) =
+            (mpsc::channel(), tokio::sync::oneshot::channel());
         self.workers.spawn(async move {
-            tell.send(()).unwrap();
-            _ = thawed.recv();
+            frozen_tx.send(()).unwrap();
+            _ = resumed.recv();
         });
-        soon("they freeze", frozen).await.unwrap();
-        thaw
+        with_timeout("the writers freeze", frozen).await.unwrap();
+        resume
     }
 
     async fn finish(&mut self) -> Vec<u64> {
         self.finish.send_replace(true);
         let mut counts = Vec::new();
         for task in self.tasks.drain(..) {
-            counts.push(soon("a writer ends", task).await.unwrap());
+            counts.push(with_timeout("a writer ends", task).await.unwrap());
         }
         counts
     }
 }
 
-/// Freezes the writers in mid-stream, and has another client served meanwhile. A freeze may catch
-/// none of them deep in a frame, so it is repeated until one has cost a link.
-async fn stall_until_one_pays(rig: &Rig, server: &Node, policy: Policy) -> Writers {
+/// Freezes the writers in mid-stream, and checks that another client is served meanwhile. A freeze
+/// may catch no writer far into a frame, so it is repeated until the server has dropped a link.
+async fn stall_until_one_is_dropped(rig: &Rig, server: &Node, policy: Policy) -> Writers {
     let other = without_deadlines(rig.client().policy(policy)).start();
     let connection = rig.connect(&other, server).await;
     let writers = Writers::start(rig, policy, server).await;
     for _ in 0..50 {
         let waits = server.count(Counter::MemoryWaits);
-        until("they compete for memory", || {
+        until("the writers compete for memory", || {
             server.count(Counter::MemoryWaits) > waits + 1 || server.count(Counter::MemoryDrops) > 0
         });
         let _frozen = writers.freeze().await;
@@ -200,44 +206,44 @@ async fn stall_until_one_pays(rig: &Rig, server: &Node, policy: Policy) -> Write
     panic!("no stalled writer was dropped");
 }
 
-pub async fn writers_that_stop_hold_up_no_small_or_large_write(rig: &Rig) {
-    let (tight, _) = with_budget(rig, BUDGET);
-    let plan = tight.osd(0).policy(Policy::stateless_server().throttle(LARGE, 1));
-    let server = server_for_writers(plan, Arc::new(vec![0; Writers::COUNT].into())).await;
-    stall_until_one_pays(rig, &server, Policy::lossy_client()).await.finish().await;
+pub async fn stalled_writers_block_no_small_or_large_write(rig: &Rig) {
+    let (limited, _) = with_budget(rig, BUDGET);
+    let builder = limited.osd(0).policy(Policy::stateless_server().throttle(LARGE, 1));
+    let server = server_for_writers(builder, Arc::new(vec![0; Writers::COUNT].into())).await;
+    stall_until_one_is_dropped(rig, &server, Policy::lossy_client()).await.finish().await;
 }
 
-pub async fn lossless_writers_that_stop_lose_their_links_and_no_message(rig: &Rig) {
-    let (tight, _) = with_budget(rig, BUDGET);
+pub async fn stalled_lossless_writers_lose_their_links_but_no_message(rig: &Rig) {
+    let (limited, _) = with_budget(rig, BUDGET);
     let received = Arc::new(Mutex::new(vec![0; Writers::COUNT]));
-    let plan = tight.osd(0).policy(Policy::stateful_server());
-    let server = server_for_writers(plan, received.clone()).await;
-    let mut writers = stall_until_one_pays(rig, &server, Policy::lossless_client()).await;
+    let builder = limited.osd(0).policy(Policy::stateful_server());
+    let server = server_for_writers(builder, received.clone()).await;
+    let mut writers = stall_until_one_is_dropped(rig, &server, Policy::lossless_client()).await;
     let sent = writers.finish().await;
-    until("all arrive", || *received.lock() == sent);
+    until("all messages arrive", || *received.lock() == sent);
     assert_eq!(server.count(Counter::Resets), 0);
 }
 
 pub async fn large_writers_take_turns_and_none_is_dropped(rig: &Rig) {
-    let (tight, _) = with_budget(rig, BUDGET);
+    let (limited, _) = with_budget(rig, BUDGET);
     let received = Arc::new(Mutex::new(vec![0; Writers::COUNT]));
-    let server = server_for_writers(tight.osd(0), received.clone()).await;
+    let server = server_for_writers(limited.osd(0), received.clone()).await;
     let mut writers = Writers::start(rig, Policy::lossy_client(), &server).await;
-    until("each is served while all compete", || {
+    until("each writer is served while all compete", || {
         server.count(Counter::MemoryDrops) > 0
             || server.count(Counter::MemoryWaits) > 0 && received.lock().iter().all(|it| *it >= 2)
     });
     assert_eq!(server.count(Counter::MemoryDrops), 0);
     let sent = writers.finish().await;
-    until("all arrive", || *received.lock() == sent);
+    until("all messages arrive", || *received.lock() == sent);
 }
 
 pub async fn queues_for_absent_peers_share_half_the_budget(rig: &Rig) {
     const LEN: usize = 100_000;
-    let (tight, budget) = with_budget(rig, BUDGET);
+    let (limited, budget) = with_budget(rig, BUDGET);
     let peer = |rig: &Rig, id| rig.osd(id).policy(Policy::lossless_peer()).start();
     let (osd, present) =
-        (peer(&tight, 0), rig.osd(1).policy(Policy::lossless_peer()).listen().await);
+        (peer(&limited, 0), rig.osd(1).policy(Policy::lossless_peer()).listen().await);
     let absent = rig.osd(2).listen().await;
     let socket = absent.addr().socket();
     absent.crash().await;
@@ -248,7 +254,7 @@ pub async fn queues_for_absent_peers_share_half_the_budget(rig: &Rig) {
         (connection, taken)
     });
     let (connections, taken): (Vec<_>, Vec<_>) = queues.unzip();
-    // Each takes at least one message.
+    // Each queue accepts at least one message, even when the send queues' quota is full.
     let total = taken.iter().sum::<usize>() * LEN;
     assert!(
         (BUDGET / 4..BUDGET / 2 + 20 * LEN).contains(&total) && !taken.contains(&0),

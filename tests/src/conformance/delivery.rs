@@ -1,3 +1,5 @@
+//! Cases for the content and the order of messages, and for back-pressure.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -6,22 +8,25 @@ use osd_net::{
 };
 
 use crate::numbered::{self, expect, message, random_bytes, send, stream};
-use crate::rig::{Plan, Rig};
-use crate::wait::{soon, until};
+use crate::rig::{NodeBuilder, Rig};
+use crate::wait::{until, with_timeout};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// Far more than socket buffers and credits hold.
+/// The number of messages in a flood. It is far more than socket buffers or RDMA credits hold.
 const FLOOD: u64 = 2000;
 const FLOOD_LEN: usize = 48 * KIB;
 
 pub async fn payloads_from_nothing_to_64_mib_arrive_byte_for_byte(rig: &Rig) {
     let (client, connection, _server) = rig.pair(rig.client(), rig.osd(0).echo()).await;
     let content = random_bytes(1, 64 * MIB);
-    // Each side of every size at which a stack changes its ways.
-    let edges = [1, 256, 512, 4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 256 * KIB, MIB];
-    for len in edges.into_iter().flat_map(|edge| edge - 1..=edge + 1).chain([5 * MIB + 7, 64 * MIB])
+    // Test each side of every size at which a stack switches to another code path.
+    let thresholds = [1, 256, 512, 4 * KIB, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 256 * KIB, MIB];
+    for len in thresholds
+        .into_iter()
+        .flat_map(|threshold| threshold - 1..=threshold + 1)
+        .chain([5 * MIB + 7, 64 * MIB])
     {
         let sent = Message::new(numbered::KIND).with_data(content.slice(content.len() - len..));
         connection.send(sent.clone()).await.unwrap();
@@ -71,7 +76,7 @@ pub async fn each_of_many_senders_keeps_its_order(rig: &Rig) {
 pub async fn the_last_message_of_a_burst_always_arrives(rig: &Rig) {
     let (_client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
     let (mut rng, mut sent) = (fastrand::Rng::with_seed(3), 0);
-    // Nothing follows a burst until all of it is in, so a lost wake-up is a hang.
+    // Nothing follows a burst until all of it has arrived, so a lost wake-up shows as a hang.
     for _ in 0..300 {
         let (burst, len) = (rng.u64(1..20), [0, 100, 5000][rng.usize(..3)]);
         stream(&connection, &server, sent..sent + burst, |_| len).await;
@@ -100,16 +105,16 @@ pub async fn a_plain_thread_can_drain_the_inbox(rig: &Rig) {
         }
     });
     stream(&connection, &client, 0..200, |_| 100).await;
-    soon("shutdown", server.shutdown()).await;
+    with_timeout("shutdown", server.shutdown()).await;
     until("the inbox closes", || echo.is_finished());
     echo.join().unwrap();
 }
 
-fn impatient(plan: Plan<'_>) -> Plan<'_> {
-    plan.set(|it| it.send_queue_bytes = 256 << 10)
+fn with_small_send_queue(builder: NodeBuilder<'_>) -> NodeBuilder<'_> {
+    builder.set(|it| it.send_queue_bytes = 256 << 10)
 }
 
-/// Sends until the queue stays full, and says how many went.
+/// Sends until the queue stays full, and returns how many messages it accepted.
 async fn flood_until_pushed_back(connection: &Connection) -> u64 {
     for n in 0..FLOOD {
         let sent = connection.send(message(n, FLOOD_LEN));
@@ -122,7 +127,7 @@ async fn flood_until_pushed_back(connection: &Connection) -> u64 {
 
 pub async fn a_stalled_reader_pushes_back_and_loses_nothing(rig: &Rig) {
     let server = rig.osd(0).policy(Policy::stateless_server().throttle(MIB, 4));
-    let (_client, connection, server) = rig.pair(impatient(rig.client()), server).await;
+    let (_client, connection, server) = rig.pair(with_small_send_queue(rig.client()), server).await;
     let sent = flood_until_pushed_back(&connection).await;
     let Err(SendError::Full(back)) = connection.try_send(message(sent, 1)) else {
         panic!("not full")
@@ -136,11 +141,14 @@ pub async fn a_stalled_reader_pushes_back_and_loses_nothing(rig: &Rig) {
 pub async fn a_peer_that_does_not_read_its_replies_is_not_served_further(rig: &Rig) {
     let served = Arc::new(AtomicU64::new(0));
     let count = served.clone();
-    let server = impatient(rig.osd(0)).inline(move |connection: &Connection, request: Message| {
-        count.fetch_add(1, Ordering::SeqCst);
-        connection.reply(request).unwrap();
-    });
-    let client = impatient(rig.client()).policy(Policy::lossy_client().throttle(MIB, 1));
+    let server = with_small_send_queue(rig.osd(0)).inline(
+        move |connection: &Connection, request: Message| {
+            count.fetch_add(1, Ordering::SeqCst);
+            connection.reply(request).unwrap();
+        },
+    );
+    let client =
+        with_small_send_queue(rig.client()).policy(Policy::lossy_client().throttle(MIB, 1));
     let (client, connection, _server) = rig.pair(client, server).await;
     let sent = flood_until_pushed_back(&connection).await;
     assert!(served.load(Ordering::SeqCst) < sent);
@@ -150,7 +158,7 @@ pub async fn a_peer_that_does_not_read_its_replies_is_not_served_further(rig: &R
 pub async fn a_stalled_reader_does_not_hold_up_other_peers(rig: &Rig) {
     let mut server = rig.osd(0).policy(Policy::stateless_server().throttle(MIB, 1));
     server.policies.set(EntityType::OSD, Policy::stateless_server());
-    let (_client, stalled, server) = rig.pair(impatient(rig.client()), server).await;
+    let (_client, stalled, server) = rig.pair(with_small_send_queue(rig.client()), server).await;
     flood_until_pushed_back(&stalled).await;
     let _holds_the_throttle = server.message().await;
 
@@ -167,8 +175,8 @@ pub async fn an_urgent_message_overtakes_a_queue_of_large_ones(rig: &Rig) {
     while server.message().await.1.tid != 99 {
         overtaken -= 1;
     }
-    // Only what the transport had taken already is ahead of it.
-    assert!(overtaken > 30, "it overtook {overtaken}");
+    // Only the messages that the transport had already taken arrive before the urgent one.
+    assert!(overtaken > 30, "the urgent message overtook only {overtaken}");
 }
 
 pub async fn an_oversized_message_is_handed_back(rig: &Rig) {

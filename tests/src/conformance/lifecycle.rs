@@ -1,3 +1,5 @@
+//! Cases for how connections begin and end, and for the events and errors that report it.
+
 use osd_net::{
     Connection, Counter, EntityAddr, EntityName, EntityType, Error, Event, Message, Received,
     SendError,
@@ -5,7 +7,7 @@ use osd_net::{
 
 use crate::numbered::{expect, message, send, stream};
 use crate::rig::Rig;
-use crate::wait::soon;
+use crate::wait::with_timeout;
 
 pub async fn both_sides_learn_of_the_session_and_of_each_other(rig: &Rig) {
     let (client, connection, server) = rig.pair(rig.client(), rig.osd(3)).await;
@@ -43,7 +45,7 @@ pub async fn mark_down_ends_both_sides(rig: &Rig) {
     assert!(matches!(client.event(Event::is_final).await.1, Event::Closed(Error::MarkedDown)));
     let (accepted, event) = server.event(Event::is_final).await;
     assert!(matches!(event, Event::Closed(Error::PeerClosed)), "{event:?}");
-    soon("both end", async { tokio::join!(connection.closed(), accepted.closed()) }).await;
+    with_timeout("both end", async { tokio::join!(connection.closed(), accepted.closed()) }).await;
     assert!(client.connections().is_empty() && server.connections().is_empty());
 }
 
@@ -51,7 +53,7 @@ pub async fn shutdown_delivers_what_was_queued_and_frees_the_port(rig: &Rig) {
     let (client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
     let len = |n| [100, 100_000][n as usize % 2];
     send(&connection, 0..100, len).await;
-    soon("shutdown", client.shutdown()).await;
+    with_timeout("shutdown", client.shutdown()).await;
     assert!(connection.close().await.is_ok());
     expect(&server, 0..100, len).await;
     server.event(Event::is_final).await;
@@ -59,7 +61,7 @@ pub async fn shutdown_delivers_what_was_queued_and_frees_the_port(rig: &Rig) {
     client.event(Event::is_final).await;
     assert!(client.inbox.recv().await.is_none());
     assert!(matches!(client.connect(EntityType::OSD, server.addr()).await, Err(Error::Shutdown)));
-    soon("shutdown", server.shutdown()).await;
+    with_timeout("shutdown", server.shutdown()).await;
     rig.osd(1).listen_on(server.addr()).await;
 }
 
@@ -68,7 +70,7 @@ pub async fn both_sides_can_close_at_once(rig: &Rig) {
         let (_client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
         let (accepted, _) = server.event(|_| true).await;
         let (ours, theirs) = tokio::join!(connection.close(), accepted.close());
-        // The slower one may hear of the other's close first.
+        // The slower side may see the other's close before it begins its own.
         assert!([ours, theirs].iter().all(|it| matches!(it, Ok(()) | Err(Error::PeerClosed))));
     }
 }
@@ -77,12 +79,12 @@ pub async fn a_refused_connection_and_a_busy_port_name_the_fix(rig: &Rig) {
     let (server, other) = (rig.osd(0).listen().await, rig.osd(1).start());
     let busy = other.bind(server.addr()).await.unwrap_err();
     assert!(busy.to_string().contains("use port 0"), "{busy}");
-    soon("shutdown", server.shutdown()).await;
+    with_timeout("shutdown", server.shutdown()).await;
     let refused = other.connect(EntityType::OSD, server.addr()).await.unwrap_err();
     assert!(matches!(refused, Error::Refused), "{refused}");
 }
 
-pub async fn the_wrong_process_is_not_taken_for_the_peer(rig: &Rig) {
+pub async fn a_peer_with_the_wrong_type_or_nonce_is_refused(rig: &Rig) {
     let (server, client) = (rig.osd(0).listen().await, rig.client().start());
     let wrong_type = client.connect(EntityType::MON, server.addr()).await.unwrap_err();
     assert!(wrong_type.to_string().contains("its type is osd, not mon"), "{wrong_type}");
@@ -95,7 +97,7 @@ pub async fn the_wrong_process_is_not_taken_for_the_peer(rig: &Rig) {
     assert_eq!(server.count(Counter::Sessions), 0);
 }
 
-pub async fn a_panicking_handler_costs_only_its_connection(rig: &Rig) {
+pub async fn a_panicking_handler_closes_only_its_connection(rig: &Rig) {
     let server = rig.osd(0).inline(|connection: &Connection, request: Message| {
         if request.tid == 13 {
             // Unlike `panic!`, this prints nothing into a passing run.
@@ -103,17 +105,17 @@ pub async fn a_panicking_handler_costs_only_its_connection(rig: &Rig) {
         }
         connection.reply(request).unwrap();
     });
-    let (_unlucky, doomed, server) = rig.pair(rig.client(), server).await;
-    // Enough of them that one shares the worker.
+    let (_client, panicking, server) = rig.pair(rig.client(), server).await;
+    // With three more connections, at least one shares a worker with the one that panics.
     let mut others = Vec::new();
     for _ in 0..3 {
         let client = rig.client().start();
         others.push((rig.connect(&client, &server).await, client));
     }
-    doomed.send(message(13, 0)).await.unwrap();
-    soon("it ends", doomed.closed()).await;
+    panicking.send(message(13, 0)).await.unwrap();
+    with_timeout("the connection ends", panicking.closed()).await;
     for (connection, client) in &others {
         stream(connection, client, 0..3, |_| 10).await;
     }
-    crate::wait::until("it is counted", || server.count(Counter::HandlerPanics) == 1);
+    crate::wait::until("the counter has risen", || server.count(Counter::HandlerPanics) == 1);
 }

@@ -1,22 +1,24 @@
+//! Cases for lossless sessions: connection races, reconnects, resets and flow-control deadlocks.
+
 use osd_net::{Connection, Counter, EntityType, Error, Event, Handler, Inbox, Message, Policy};
 
 use crate::numbered::{expect, message, send, stream};
-use crate::rig::{Plan, Rig};
-use crate::wait::soon;
+use crate::rig::{NodeBuilder, Rig};
+use crate::wait::with_timeout;
 
-fn peer(rig: &Rig, id: u32) -> Plan<'_> {
+fn peer(rig: &Rig, id: u32) -> NodeBuilder<'_> {
     rig.osd(id).policy(Policy::lossless_peer())
 }
 
-fn client(rig: &Rig) -> Plan<'_> {
+fn client(rig: &Rig) -> NodeBuilder<'_> {
     rig.client().policy(Policy::lossless_client())
 }
 
-fn server(rig: &Rig) -> Plan<'_> {
+fn server(rig: &Rig) -> NodeBuilder<'_> {
     rig.osd(0).policy(Policy::stateful_server())
 }
 
-pub async fn peers_that_dial_at_once_share_one_session(rig: &Rig) {
+pub async fn a_connection_race_ends_with_one_session(rig: &Rig) {
     for _ in 0..10 {
         let (a, b) = (peer(rig, 0).listen().await, peer(rig, 1).listen().await);
         let (to_b, to_a) =
@@ -59,7 +61,7 @@ pub async fn a_restarted_server_is_a_reset_and_is_served_again(rig: &Rig) {
 
     let (ended, event) = client.event(Event::is_final).await;
     assert!(matches!(event, Event::Reset) && ended == old, "{event:?}");
-    assert!(matches!(soon("it ends", old.closed()).await, Error::PeerReset));
+    assert!(matches!(with_timeout("the connection ends", old.closed()).await, Error::PeerReset));
     stream(&rig.connect(&client, &second).await, &second, 5..10, |_| 10).await;
 }
 
@@ -82,12 +84,12 @@ pub async fn messages_wait_for_a_peer_that_starts_later(rig: &Rig) {
     expect(&server(rig).listen_on(addr).await, 0..5, |_| 10).await;
 }
 
-pub async fn peers_that_answer_each_other_at_length_do_not_deadlock(rig: &Rig) {
+pub async fn peers_that_send_each_other_large_replies_do_not_deadlock(rig: &Rig) {
     const REQUEST: u16 = 1;
     let start = async |id| {
         let (queue, answers) = Inbox::new();
-        let plan = peer(rig, id).set(|it| it.send_queue_bytes = 6 << 20);
-        let mut node = plan
+        let builder = peer(rig, id).set(|it| it.send_queue_bytes = 6 << 20);
+        let mut node = builder
             .inline(move |connection: &Connection, received: Message| match received.kind {
                 REQUEST => connection.reply(message(received.tid, 1 << 20)).unwrap(),
                 _ => queue.message(connection, received),
@@ -98,7 +100,7 @@ pub async fn peers_that_answer_each_other_at_length_do_not_deadlock(rig: &Rig) {
         node
     };
     let (a, b) = (start(0).await, start(1).await);
-    // Queued before there is a link, so that each side has all its requests out before any reply.
+    // The requests are queued before there is a link, so each side sends them all before any reply.
     for connection in
         [a.connection(EntityType::OSD, b.addr()), b.connection(EntityType::OSD, a.addr())]
     {
@@ -110,13 +112,14 @@ pub async fn peers_that_answer_each_other_at_length_do_not_deadlock(rig: &Rig) {
 pub async fn a_new_connection_waits_for_the_one_that_is_closing(rig: &Rig) {
     let (client, old, server) = rig.pair(peer(rig, 1), server(rig)).await;
     send(&old, 0..20, |_| 300_000).await;
-    let redial = async { client.connect(EntityType::OSD, server.addr()).await.unwrap() };
-    let (closed, new) = tokio::join!(biased; old.close(), redial);
+    let reconnect = async { client.connect(EntityType::OSD, server.addr()).await.unwrap() };
+    let (closed, new) = tokio::join!(biased; old.close(), reconnect);
     assert!(closed.is_ok() && new != old, "{closed:?}");
     expect(&server, 0..20, |_| 300_000).await;
 }
 
-/// The replies fill the replay buffer, and the acks that would empty it are behind the requests.
+/// The replies fill the server's replay buffer, so it stops reading. But the acks that would empty
+/// that buffer are behind the unread requests.
 pub async fn large_replies_do_not_deadlock_on_their_acks(rig: &Rig) {
     let server = server(rig).set(|it| it.send_queue_bytes = 100_000);
     let server = server.inline(|connection: &Connection, request: Message| {
@@ -127,7 +130,8 @@ pub async fn large_replies_do_not_deadlock_on_their_acks(rig: &Rig) {
     expect(&client, 0..100, |_| 40_000).await;
     assert_eq!(client.count(Counter::Reconnects), 0, "reading ahead should have been enough");
 
-    // These are too many to read past, so the ack must come with a new link's handshake.
+    // These requests are too large for the server to read past, so the ack has to come with the
+    // handshake of a new link.
     send(&connection, 100..108, |_| 60_000).await;
     expect(&client, 100..108, |_| 40_000).await;
 }

@@ -1,4 +1,5 @@
-//! What every stack must do, written against `dyn Messenger`.
+//! The conformance cases: what every stack must do. They are written against `dyn Messenger`, and
+//! the `conformance` and `guest` suites run them on each stack.
 
 mod budget;
 mod delivery;
@@ -15,17 +16,18 @@ macro_rules! cases {
         vec![$({
             let rig = $rig.clone();
             Trial::test(format!("{}::{}", $stack, stringify!($case)), move || {
-                let (rig, verdict) = rig();
+                let (rig, final_check) = rig();
                 block_on($module::$case(&rig));
                 rig.expect_all_returned();
-                verdict();
+                final_check();
                 Ok(())
             })
         }),+]
     };
 }
 
-/// Every case, each on a rig of its own. `rig` also gives a check to make afterwards.
+/// Returns a test for every case. Each calls `rig` for a new rig, and for a check to run after the
+/// case.
 pub fn trials<V: FnOnce()>(
     stack: &str,
     rig: impl Fn() -> (Rig, V) + Clone + Send + 'static,
@@ -43,10 +45,10 @@ pub fn trials<V: FnOnce()>(
         delivery::an_urgent_message_overtakes_a_queue_of_large_ones,
         delivery::an_oversized_message_is_handed_back,
         budget::a_small_payload_keeps_no_read_buffer_alive,
-        budget::readers_that_stop_are_dropped_and_the_others_are_served,
+        budget::stalled_readers_are_dropped_and_the_others_are_served,
         budget::past_the_budget_the_peer_that_holds_the_most_is_dropped,
-        budget::writers_that_stop_hold_up_no_small_or_large_write,
-        budget::lossless_writers_that_stop_lose_their_links_and_no_message,
+        budget::stalled_writers_block_no_small_or_large_write,
+        budget::stalled_lossless_writers_lose_their_links_but_no_message,
         budget::large_writers_take_turns_and_none_is_dropped,
         budget::queues_for_absent_peers_share_half_the_budget,
         lifecycle::both_sides_learn_of_the_session_and_of_each_other,
@@ -55,14 +57,14 @@ pub fn trials<V: FnOnce()>(
         lifecycle::shutdown_delivers_what_was_queued_and_frees_the_port,
         lifecycle::both_sides_can_close_at_once,
         lifecycle::a_refused_connection_and_a_busy_port_name_the_fix,
-        lifecycle::the_wrong_process_is_not_taken_for_the_peer,
-        lifecycle::a_panicking_handler_costs_only_its_connection,
-        lossless::peers_that_dial_at_once_share_one_session,
+        lifecycle::a_peer_with_the_wrong_type_or_nonce_is_refused,
+        lifecycle::a_panicking_handler_closes_only_its_connection,
+        lossless::a_connection_race_ends_with_one_session,
         lossless::injected_failures_lose_and_repeat_nothing,
         lossless::a_restarted_server_is_a_reset_and_is_served_again,
         lossless::a_restarted_peer_is_a_reset_even_with_nothing_to_send,
         lossless::messages_wait_for_a_peer_that_starts_later,
-        lossless::peers_that_answer_each_other_at_length_do_not_deadlock,
+        lossless::peers_that_send_each_other_large_replies_do_not_deadlock,
         lossless::a_new_connection_waits_for_the_one_that_is_closing,
         lossless::large_replies_do_not_deadlock_on_their_acks,
     )

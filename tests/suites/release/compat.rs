@@ -1,16 +1,17 @@
-//! The latest release's programs against today's. `make compat` builds them and runs this.
+//! Runs the latest release's programs against the current ones. `make compat` builds them and runs
+//! this suite.
 
 mod programs;
 
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::keys::{AES_KEY, AES256K_KEY, OTHER_KEY, keyring};
 use osd_net_tests::lab::{self, succeed};
-use osd_net_tests::replicas::{Writer, introduce, pairs, until_all};
+use osd_net_tests::replicas::{Writer, add_as_peers, pairs, until_all};
 use osd_net_tests::wait::{block_on, until};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::programs::{Programs, RXE0, is_in_guest, pass_in_guest};
+use crate::programs::{Programs, RXE0, is_in_guest, rerun_in_guest};
 
 struct Stack {
     ip: &'static str,
@@ -47,6 +48,7 @@ fn rdma_in_secure_mode() {
     both_ways(&RDMA, "secure");
 }
 
+/// Runs one daemon of each build, first with the release as `osd.0` and then with it as `osd.1`.
 fn both_ways(stack: &Stack, mode: &str) {
     let released = Programs::released();
     if !lab::can_run(released.is_some(), "this needs the release, which `make compat` builds") {
@@ -54,11 +56,11 @@ fn both_ways(stack: &Stack, mode: &str) {
     }
     if stack.ip == RXE0 && !is_in_guest() {
         if lab::is_installed() {
-            print!("{}", pass_in_guest());
+            print!("{}", rerun_in_guest());
         }
         return;
     }
-    let (released, today) = (released.unwrap(), Programs::today());
+    let (released, current) = (released.unwrap(), Programs::current());
     let keys = keyring(&[
         ["osd.0", AES_KEY, "allow *"],
         ["osd.1", OTHER_KEY, "allow *"],
@@ -69,10 +71,11 @@ fn both_ways(stack: &Stack, mode: &str) {
         stack.flags,
         keys.path().display()
     );
-    for (first, builds) in [("the release", [&released, &today]), ("today's", [&today, &released])]
+    for (first, builds) in
+        [("the release", [&released, &current]), ("the current build", [&current, &released])]
     {
         println!("osd.0 is {first}, over {} in {mode} mode", stack.transport);
-        // `Writer` has no key.
+        // The daemons also accept clients without a key, because `Writer` has none.
         let daemons = [0, 1].map(|id| {
             builds[id].daemon(&format!(
                 "-i {id} {flags} --public-addr {} --auth-service-required cephx,none --replicas 1 \
@@ -80,7 +83,7 @@ fn both_ways(stack: &Stack, mode: &str) {
                 stack.ip
             ))
         });
-        introduce(&daemons);
+        add_as_peers(&daemons);
         heartbeats_are_answered(&daemons, stack);
         tools_work(builds[1], &daemons[0], &flags, [stack.transport, mode]);
         block_on(writes_reach_both(&daemons));
@@ -117,10 +120,10 @@ fn heartbeats_are_answered(daemons: &[Daemon], stack: &Stack) {
     }
 }
 
-/// One build's tools, on the other's daemon.
+/// Checks one build's `bench-osd` and `osd-netctl` against the other build's daemon.
 fn tools_work(tools: &Programs, daemon: &Daemon, flags: &str, path: [&str; 2]) {
     let target = format!("--addr {} {flags}", daemon.addr);
-    // On RDMA, the first size goes as SENDs and the second as READs.
+    // Over RDMA, the first size travels in SENDs, and the second by RDMA READ.
     for (size, ops) in [("4K", 200), ("1M", 6)] {
         let workload = format!("--op mixed --verify --depth 2 --size {size} --ops {ops}");
         let report = tools.json(&format!("bench-osd {target} {workload}"));
@@ -128,9 +131,9 @@ fn tools_work(tools: &Programs, daemon: &Daemon, flags: &str, path: [&str; 2]) {
         assert_eq!([&report["ops"], &report["errors"]], [ops, 0], "{report}");
     }
     let doctor = tools.json(&format!("osd-netctl doctor {target}"));
-    let went = format!("over {} went", path[0]);
-    let says = |it: &Value| it["detail"].as_str().unwrap().contains(&went);
-    assert!(doctor["findings"].as_array().unwrap().iter().any(says), "{doctor:#}");
+    let expected = format!("over {} went", path[0]);
+    let matches = |it: &Value| it["detail"].as_str().unwrap().contains(&expected);
+    assert!(doctor["findings"].as_array().unwrap().iter().any(matches), "{doctor:#}");
     for (command, shown) in [
         ("peers", "up"),
         ("messenger dump", path[1]),
@@ -139,8 +142,8 @@ fn tools_work(tools: &Programs, daemon: &Daemon, flags: &str, path: [&str; 2]) {
         ("top --count 1", "msgr-worker-0"),
     ] {
         let mut ctl = tools.command(&format!("osd-netctl {command} --socket"));
-        let said = succeed(ctl.arg(&daemon.socket));
-        assert!(said.contains(shown), "{command}: {said}");
+        let printed = succeed(ctl.arg(&daemon.socket));
+        assert!(printed.contains(shown), "{command}: {printed}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! The counters of a running daemon, in `perf dump` and in Prometheus.
+//! Observes the counters of a running daemon, in `perf schema` and in Prometheus.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -6,13 +6,13 @@ use std::net::{SocketAddr, TcpStream};
 use osd_net_tests::daemon::Daemon;
 use serde_json::Value;
 
-use crate::facts::Facts;
+use crate::surface::Surface;
 
-pub fn observe(daemon: &Daemon, prometheus: SocketAddr, facts: &mut Facts) {
+pub fn observe(daemon: &Daemon, prometheus: SocketAddr, surface: &mut Surface) {
     for (section, counters) in daemon.admin("perf schema").as_object().unwrap() {
-        // The kernel names a port's counters, so they are not ours to keep.
+        // The kernel chooses the names of a port's counters, so we cannot promise to keep them.
         if section.contains("RDMAPort") {
-            facts.add(&format!("counters {section}"), [""; 0]);
+            surface.add(&format!("counters {section}"), [""; 0]);
             continue;
         }
         for (name, schema) in counters.as_object().unwrap() {
@@ -21,16 +21,16 @@ pub fn observe(daemon: &Daemon, prometheus: SocketAddr, facts: &mut Facts) {
                 other => format!("{key}={other}"),
             };
             let properties = ["type", "metric_type", "value_type", "units"].map(property);
-            facts.add(&format!("counter {section} {name}"), properties);
+            surface.add(&format!("counter {section} {name}"), properties);
         }
     }
     for line in scrape(prometheus).lines() {
         if let Some((name, kind)) = line.strip_prefix("# TYPE ").and_then(|it| it.split_once(' ')) {
-            facts.add(&format!("metric {name}"), [kind]);
+            surface.add(&format!("metric {name}"), [kind]);
         } else if let Some((name, labels)) = line.split_once('{').filter(|_| !line.starts_with('#'))
         {
             let labels = labels.split(',').filter_map(|it| Some(it.split_once('=')?.0));
-            facts.add(&format!("metric {name}"), labels.map(|label| format!("{{{label}}}")));
+            surface.add(&format!("metric {name}"), labels.map(|label| format!("{{{label}}}")));
         }
     }
 }

@@ -1,11 +1,12 @@
-//! Flags and options. The type of each is the set of sample values that it accepts.
+//! Observes the flags and options. The type of each is recorded as the sample values that it
+//! accepts.
 
 use std::process::Stdio;
 
 use osd_net_tests::lab::succeed;
 
-use crate::facts::Facts;
 use crate::programs::Programs;
+use crate::surface::Surface;
 
 const NUMBERS: &str = "0 1 63 4096 100000 0.5 64K 64MiB 2m";
 const WORDS: &str = "text yes 0,1 127.0.0.1 127.0.0.1:1 v2:[::1]:1/2 1=127.0.0.1:1 \
@@ -16,28 +17,29 @@ const OPTION_WORDS: &str = "async+posix async+rdma cephx,none crc,secure none fo
 /// The heading in `--help` under which the flags are options.
 const OPTIONS: &str = "Ceph options";
 
-pub fn observe(programs: &Programs) -> Facts {
-    let mut facts = Facts::default();
+pub fn observe(programs: &Programs) -> Surface {
+    let mut surface = Surface::default();
     for program in ["osd-netd", "bench-osd", "osd-netctl"] {
-        read_help(programs, program, &mut facts);
+        read_help(programs, program, &mut surface);
     }
-    facts
+    surface
 }
 
-fn read_help(programs: &Programs, program: &str, facts: &mut Facts) {
+fn read_help(programs: &Programs, program: &str, surface: &mut Surface) {
     let help = succeed(programs.command(program).arg("--help").env("COLUMNS", "100"));
-    facts.add(&format!("program {program}"), [""; 0]);
+    surface.add(&format!("program {program}"), [""; 0]);
     for (heading, entry) in entries(&help) {
         let name = entry.split(' ').next().unwrap();
         if name.starts_with('-') {
-            read_flag(programs, program, heading.starts_with(OPTIONS), &entry, facts);
+            read_flag(programs, program, heading.starts_with(OPTIONS), &entry, surface);
         } else if heading == "Commands:" && help.contains("[COMMAND]") && name != "help" {
-            read_help(programs, &format!("{program} {name}"), facts);
+            read_help(programs, &format!("{program} {name}"), surface);
         }
     }
 }
 
-/// Each flag or subcommand with its heading, and with its text on one line.
+/// Splits `--help` into its flags and subcommands. Each comes with its heading, and has its text
+/// joined into one line.
 fn entries(help: &str) -> Vec<(&str, String)> {
     let (mut heading, mut entries) = ("", Vec::<(_, String)>::new());
     for line in help.lines().filter(|line| !line.trim().is_empty()) {
@@ -50,16 +52,22 @@ fn entries(help: &str) -> Vec<(&str, String)> {
     entries
 }
 
-fn read_flag(programs: &Programs, program: &str, is_option: bool, entry: &str, facts: &mut Facts) {
+fn read_flag(
+    programs: &Programs,
+    program: &str,
+    is_option: bool,
+    entry: &str,
+    surface: &mut Surface,
+) {
     let (usage, text) = entry.split_once("  ").unwrap();
     let (names, value): (Vec<_>, Vec<_>) =
         usage.split_whitespace().partition(|word| word.starts_with('-'));
     let (long, short) = names.split_last().unwrap();
     let subject = format!("flag {program} {long}");
     let between = |start, end: &[char]| text.split_once(start)?.1.split(end).next();
-    facts.add(&subject, short.iter().map(|it| it.trim_end_matches(',')));
-    facts.add(&subject, between("[env: ", &['=']).map(|name| format!("${name}")));
-    facts.add(&subject, value.iter().all(|it| it.starts_with('[')).then_some("alone"));
+    surface.add(&subject, short.iter().map(|it| it.trim_end_matches(',')));
+    surface.add(&subject, between("[env: ", &['=']).map(|name| format!("${name}")));
+    surface.add(&subject, value.iter().all(|it| it.starts_with('[')).then_some("alone"));
     let Some(placeholder) = value.first() else { return };
 
     let exit_code = |line: String| {
@@ -71,16 +79,18 @@ fn read_flag(programs: &Programs, program: &str, is_option: bool, entry: &str, f
         let listed =
             between("[possible values: ", &[']']).into_iter().flat_map(|it| it.split(", "));
         let described = text.split(" - ").skip(1).filter_map(|it| Some(it.split_once(':')?.0));
-        // A bad value is refused before `--help` is seen, and a good one starts nothing.
-        let is_taken = |it: &&str| exit_code(format!("{program} {long}={it} --help")) == Some(0);
-        facts.add(&subject, samples.chain(listed).chain(described).filter(is_taken));
+        // A bad value is refused before `--help` is seen. With a good one, `--help` keeps the
+        // program from starting.
+        let is_accepted = |it: &&str| exit_code(format!("{program} {long}={it} --help")) == Some(0);
+        surface.add(&subject, samples.chain(listed).chain(described).filter(is_accepted));
     } else if program == "osd-netctl" {
-        // The programs share their options. With good ones, this fails later, for want of a socket.
+        // The programs share their options, so one program is enough. A bad value exits with 2. A
+        // good one gets as far as the missing socket, and exits with 1.
         let name = long.trim_start_matches('-').replace('-', "_");
-        let is_taken = |it: &&str| {
+        let is_accepted = |it: &&str| {
             exit_code(format!("{program} --{name}={it} --socket /dev/null/none version")) == Some(1)
         };
-        let taken = samples.chain(OPTION_WORDS.split_whitespace()).filter(is_taken);
-        facts.add(&format!("option {name}"), taken.chain([*placeholder]));
+        let accepted = samples.chain(OPTION_WORDS.split_whitespace()).filter(is_accepted);
+        surface.add(&format!("option {name}"), accepted.chain([*placeholder]));
     }
 }

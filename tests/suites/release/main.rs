@@ -1,15 +1,17 @@
-//! Today's build still offers all that the latest release did, as `saved/release` has it.
+//! The release guard: the current build still offers all that the latest release did, as recorded
+//! in `saved/release`.
 //!
-//! `make record-release` runs these tests on a release's programs, and they then write those files.
+//! `make record-release` runs these tests on a release's own programs, and they then write those
+//! files.
 
 mod admin;
 mod counters;
-mod facts;
 mod flags;
 mod programs;
 mod results;
+mod surface;
 
-/// The compiler is the judge of this one.
+/// The released Rust API. This module fails to compile if an item has gone or changed.
 #[allow(warnings, clippy::all, reason = "it is generated, and never run")]
 mod api {
     include!("../../saved/release/api.rs");
@@ -20,45 +22,46 @@ use std::path::{Path, PathBuf};
 use osd_net_tests::lab::{self, succeed};
 use serde_json::Value;
 
-use crate::facts::Facts;
-use crate::programs::{Programs, is_in_guest, pass_in_guest};
+use crate::programs::{Programs, is_in_guest, rerun_in_guest};
+use crate::surface::Surface;
 
 fn saved(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("saved").join(name)
 }
 
-/// The commit that is being recorded, if one is.
+/// Returns the commit that `make record-release` is recording, if it is running.
 fn recording() -> Option<String> {
     std::env::var("RECORD_RELEASE").ok()
 }
 
 fn programs() -> Programs {
-    Programs::released().unwrap_or_else(Programs::today)
+    Programs::released().unwrap_or_else(Programs::current)
 }
 
-/// A release that is being recorded must keep to the one before it too.
-fn check(name: &str, facts: &Facts) {
+/// Checks `surface` against the saved file `name`. When recording, it then replaces that file, so a
+/// new release must also keep all that the previous one offered.
+fn check(name: &str, surface: &Surface) {
     let path = saved("release").join(name);
-    let released = Facts::parse(&std::fs::read_to_string(&path).unwrap());
-    let lost = released.lost_in(facts);
+    let released = Surface::parse(&std::fs::read_to_string(&path).unwrap());
+    let lost = released.lost_in(surface);
     assert!(lost.is_empty(), "{name} of the release is broken:\n{}", lost.join("\n"));
     match recording() {
-        Some(_) => std::fs::write(path, facts.to_string()).unwrap(),
+        Some(_) => std::fs::write(path, surface.to_string()).unwrap(),
         None => assert!(released.subjects().next().is_some(), "{name} is empty"),
     }
 }
 
 #[test]
-fn flags_and_options_take_what_they_took() {
+fn flags_and_options_accept_the_released_values() {
     check("flags.txt", &flags::observe(&programs()));
 }
 
 #[test]
 fn admin_commands_and_counters_keep_their_keys_and_types() {
-    let facts = admin::observe(&programs());
-    let unseen = admin::never_answered(&facts);
+    let surface = admin::observe(&programs());
+    let unseen = admin::never_answered(&surface);
     assert!(recording().is_none() || unseen.is_empty(), "admin.rs must run {unseen:?}");
-    check("admin.txt", &facts);
+    check("admin.txt", &surface);
 }
 
 #[test]
@@ -66,7 +69,7 @@ fn rdma_counters_keep_their_keys_and_types_in_the_guest() {
     if is_in_guest() {
         print!("\n{}", admin::observe_rdma(&programs()));
     } else if lab::is_installed() {
-        check("rdma.txt", &Facts::parse(&pass_in_guest()));
+        check("rdma.txt", &Surface::parse(&rerun_in_guest()));
     }
 }
 
@@ -77,7 +80,7 @@ fn results_keep_their_keys_and_types() {
     let Some(commit) = recording() else { return };
     for file in std::fs::read_dir(folder.path()).unwrap().map(Result::unwrap) {
         let mut results = results::read(&file.path());
-        // These describe the machine that recorded them.
+        // These keys describe the machine that made the recording, so their values are not kept.
         for key in ["host", "kernel"] {
             results.get_mut(key).into_iter().for_each(|it| *it = key.into());
         }
@@ -94,9 +97,9 @@ fn the_results_that_any_release_saved_still_open() {
     let paths: Vec<_> = paths.filter(|it| it.extension().is_some_and(|it| it == "json")).collect();
     assert!(!paths.is_empty());
     for path in paths {
-        let said = succeed(programs().command("bench-osd compare --json").args([&path, &path]));
+        let printed = succeed(programs().command("bench-osd compare --json").args([&path, &path]));
         let (compared, file) =
-            (serde_json::from_str::<Value>(&said).unwrap(), results::read(&path));
+            (serde_json::from_str::<Value>(&printed).unwrap(), results::read(&path));
         let runs = file["runs"].as_array().map_or(std::slice::from_ref(&file), Vec::as_slice);
         for (n, run) in runs.iter().enumerate() {
             for (figure, pointer) in [

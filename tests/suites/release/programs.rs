@@ -1,4 +1,4 @@
-//! The three programs of one build: today's, or a release's.
+//! Runs the three programs of one build, which is either the current one or a release's.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -7,22 +7,22 @@ use osd_net_tests::daemon::Daemon;
 use osd_net_tests::lab::{self, program, succeed};
 use serde_json::Value;
 
-/// The variable that names the folder of a release's programs.
+/// The environment variable that names the folder of a release's programs.
 const FOLDER: &str = "RELEASED_PROGRAMS";
 
 pub struct Programs(PathBuf);
 
 impl Programs {
-    pub fn today() -> Self {
+    pub fn current() -> Self {
         Self(program("osd-netd").parent().unwrap().into())
     }
 
-    /// Those that the Makefile has built from the history, if it has.
+    /// Returns the release's programs, if the Makefile has built them from the git history.
     pub fn released() -> Option<Self> {
         std::env::var_os(FOLDER).map(|folder| Self(folder.into()))
     }
 
-    /// `line` is a program's name and its flags.
+    /// Returns a command for `line`, which is a program's name and its flags.
     pub fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(self.0.join(words.next().unwrap()));
@@ -30,7 +30,7 @@ impl Programs {
         command
     }
 
-    /// What a program that must succeed prints with `--json`.
+    /// Runs a program with `--json`. It must succeed, and its output is returned.
     pub fn json(&self, line: &str) -> Value {
         serde_json::from_str(&succeed(self.command(line).arg("--json"))).unwrap()
     }
@@ -41,22 +41,22 @@ impl Programs {
     }
 }
 
-/// The guest's first Soft-RoCE device.
+/// The address of the guest's first Soft-RoCE device.
 pub const RXE0: &str = "192.0.2.1";
 
 pub fn is_in_guest() -> bool {
     std::env::var_os("IN_LAB_GUEST").is_some()
 }
 
-/// Runs the calling test again, in the Soft-RoCE guest, and gives what it printed.
-pub fn pass_in_guest() -> String {
+/// Runs the calling test again inside the Soft-RoCE guest, and returns what it printed.
+pub fn rerun_in_guest() -> String {
     let mut guest = lab::script("rxe-vm");
     guest.arg("env");
     guest.args(Programs::released().map(|it| format!("{FOLDER}={}", it.0.display())));
     guest.arg(std::env::current_exe().unwrap()).args(["--exact", "--nocapture"]);
     guest.arg(std::thread::current().name().unwrap());
-    let said = succeed(&mut guest);
-    // A name that matches no test is a success too.
-    assert!(said.contains(" 1 passed;"), "{said}");
-    said
+    let printed = succeed(&mut guest);
+    // The test binary also exits with 0 if the name matches no test.
+    assert!(printed.contains(" 1 passed;"), "{printed}");
+    printed
 }

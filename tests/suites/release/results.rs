@@ -1,43 +1,45 @@
-//! The JSON of `bench-osd` and of `osd-netctl doctor`, and the files that `bench-osd` saves.
+//! Observes the JSON that `bench-osd` and `osd-netctl doctor` print, and the files that `bench-osd`
+//! saves.
 
 use std::path::Path;
 
 use osd_net_tests::lab::finish;
 use serde_json::Value;
 
-use crate::facts::Facts;
 use crate::programs::Programs;
+use crate::surface::Surface;
 
-/// This gives a reason for a fallback, and a finding with a fix, on any host.
+/// On any host, these flags cause a fallback with a reason, and a finding with a fix.
 const NO_DEVICE: &str = "--ms-type async+rdma --ms-async-rdma-device-name absent";
 
-/// Leaves in `folder` a file of each kind that `compare` reads.
-pub fn observe(programs: &Programs, folder: &Path) -> Facts {
-    let mut facts = Facts::default();
+/// Records the keys of each output. It also leaves in `folder` one file of each kind that
+/// `bench-osd compare` reads.
+pub fn observe(programs: &Programs, folder: &Path) -> Surface {
+    let mut surface = Surface::default();
     // Some of these runs fail on purpose, and still print their results.
     let mut run = |subject: &str, line: &str| {
         let output = finish(programs.command(line).arg("--json").current_dir(folder));
         let printed: Value = serde_json::from_slice(&output.stdout)
             .unwrap_or_else(|_| panic!("{line}: {}", String::from_utf8_lossy(&output.stderr)));
-        facts.add_json(&format!("output {subject}: "), &printed);
+        surface.add_json(&format!("output {subject}: "), &printed);
         printed
     };
     let daemons = [programs.daemon(""), programs.daemon("--store-size 1K")];
-    let [sound, full] = daemons.each_ref().map(|it| it.addr);
-    let both = format!("--addr {sound},{full} --ops 20 {NO_DEVICE}");
-    // On a busy machine this may start nothing, so its figures are not the ones to compare.
+    let [healthy, full] = daemons.each_ref().map(|it| it.addr);
+    let both = format!("--addr {healthy},{full} --ops 20 {NO_DEVICE}");
+    // On a busy machine this run may start no operation, so it is not the one that is compared.
     run("bench-osd", &format!("bench-osd {both} --rate 1000"));
     let printed = run("bench-osd", &format!("bench-osd {both} --save targets.json"));
     std::fs::write(folder.join("printed.json"), format!("{printed}\n")).unwrap();
-    let sweep = format!("sweep --addr {sound} --sizes 4K --depths 1,2 --ops 20");
+    let sweep = format!("sweep --addr {healthy} --sizes 4K --depths 1,2 --ops 20");
     run("bench-osd sweep", &format!("bench-osd {sweep} --rate 100 --save sweep.json"));
     run("bench-osd compare", "bench-osd compare targets.json printed.json");
     run("osd-netctl doctor", &format!("osd-netctl doctor {NO_DEVICE}"));
 
     for name in ["targets.json", "sweep.json"] {
-        facts.add_json("file bench-osd --save: ", &read(&folder.join(name)));
+        surface.add_json("file bench-osd --save: ", &read(&folder.join(name)));
     }
-    facts
+    surface
 }
 
 pub fn read(path: &Path) -> Value {

@@ -1,4 +1,5 @@
-//! Us and Ceph 18's messenger benchmark in turn, with the transport's own ceiling beside them.
+//! Runs `bench-osd` and Ceph 18's messenger benchmark in turn, and also measures the ceiling of the
+//! bare transport.
 
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -13,9 +14,9 @@ use crate::{at_most, medians, rounds, verdict};
 struct Row {
     size: usize,
     depth: usize,
-    /// So many take Ceph a second or two.
+    /// The number of operations, chosen so that Ceph takes a second or two.
     ops: usize,
-    /// Inline and queued.
+    /// The target ratios to Ceph's rate, for inline and for queued dispatch.
     targets: [f64; 2],
 }
 
@@ -63,7 +64,8 @@ pub fn rdma() {
     table(&stack, &rows, rounds(3));
 }
 
-/// Gives each row's CPU time for an operation: Ceph's, inline and queued.
+/// Measures and prints each row. Returns each row's CPU time for one operation: for Ceph, for
+/// inline dispatch and for queued dispatch.
 fn table(stack: &Stack, rows: &[Row], rounds: usize) -> Vec<[f64; 3]> {
     let Stack { name, ip, flags, seconds, ceiling } = stack;
     // Ceph's server discards what it is sent, as the null store does.
@@ -71,7 +73,7 @@ fn table(stack: &Stack, rows: &[Row], rounds: usize) -> Vec<[f64; 3]> {
         Daemon::start(&format!("{flags} --public-addr {ip} --auth-service-required none --store null --dispatch {dispatch}"))
     });
     let (ceph, addr) = ceph_server(name, ip);
-    let theirs = |&Row { size, depth, ops, .. }: &Row| {
+    let run_ceph = |&Row { size, depth, ops, .. }: &Row| {
         let cpu_of = |ops| {
             let before = ceph.cpu_time() + children_cpu_time();
             (
@@ -81,11 +83,11 @@ fn table(stack: &Stack, rows: &[Row], rounds: usize) -> Vec<[f64; 3]> {
         };
         ceph.signal(Signal::CONT);
         let ((_, start_up), (rate, cpu)) = (cpu_of(1), cpu_of(ops));
-        // Its threads are not quite idle.
+        // Freeze Ceph's server between its runs, because its threads use some CPU even when idle.
         ceph.signal(Signal::STOP);
         [rate, cpu.saturating_sub(start_up).as_secs_f64() * 1e6 / ops as f64]
     };
-    let ours = |daemon: &Daemon, Row { size, depth, .. }: &Row| {
+    let run_ours = |daemon: &Daemon, Row { size, depth, .. }: &Row| {
         let before = daemon.process.cpu_time();
         let report =
             daemon.bench(&format!("{flags} --size {size} --depth {depth} --seconds {seconds}"));
@@ -98,13 +100,13 @@ fn table(stack: &Stack, rows: &[Row], rounds: usize) -> Vec<[f64; 3]> {
         "     size depth   ceiling   Ceph 18    inline  ratio target           queued  ratio target"
     );
     let measure = |row: &Row| {
-        let [most, ceph, ceph_cpu, inline, inline_cpu, queued, queued_cpu] =
+        let [max_rate, ceph, ceph_cpu, inline, inline_cpu, queued, queued_cpu] =
             medians(rounds, || {
                 let ([a, b], [c, d], [e, f]) =
-                    (theirs(row), ours(&daemons[0], row), ours(&daemons[1], row));
+                    (run_ceph(row), run_ours(&daemons[0], row), run_ours(&daemons[1], row));
                 [ceiling(row), a, b, c, d, e, f]
             });
-        print!("{:5} KiB {:5} {most:9.0} {ceph:9.1}", row.size >> 10, row.depth);
+        print!("{:5} KiB {:5} {max_rate:9.0} {ceph:9.1}", row.size >> 10, row.depth);
         for (rate, target) in [inline, queued].into_iter().zip(row.targets) {
             print!(
                 " {rate:9.1} {:5.2}x {target:5.1}x {:6}",
@@ -116,7 +118,7 @@ fn table(stack: &Stack, rows: &[Row], rounds: usize) -> Vec<[f64; 3]> {
         [ceph_cpu, inline_cpu, queued_cpu]
     };
     let cpu = rows.iter().map(measure).collect();
-    // The last queue pair is still draining.
+    // Wait for the last QP to drain, before measuring an idle daemon.
     std::thread::sleep(Duration::from_secs(1));
     println!(
         "An idle daemon uses {:.3}% of a core.",
@@ -135,7 +137,8 @@ fn bare_sockets(row: &Row) -> f64 {
     succeed(Command::new(lab::file("bare_tcp")).args(arguments)).trim().parse().unwrap()
 }
 
-/// Round trips of SENDs at depth 1. Otherwise SENDs one way, or for large sizes READs.
+/// Returns perftest's rate. At depth 1 it measures round trips of SENDs. Otherwise it measures
+/// one-way SENDs, or RDMA READs for large sizes.
 fn perftest(&Row { size, depth, ops, .. }: &Row) -> f64 {
     let port = free_addr("127.0.0.1").port();
     let program = match (depth, size) {
@@ -158,11 +161,11 @@ fn perftest(&Row { size, depth, ops, .. }: &Row) -> f64 {
     };
     let _server = Process::spawn(side().stdout(Stdio::null()).stderr(Stdio::null()));
     until("perftest listens", || !lab::shell(&format!("ss -Hltn 'sport = {port}'")).is_empty());
-    let said = succeed(side().arg("127.0.0.1"));
-    let figure: f64 = said
+    let printed = succeed(side().arg("127.0.0.1"));
+    let figure: f64 = printed
         .lines()
         .rev()
         .find_map(|line| line.trim().parse().ok())
-        .unwrap_or_else(|| panic!("{said}"));
+        .unwrap_or_else(|| panic!("{printed}"));
     if depth == 1 { 1e6 / (2.0 * figure) } else { figure * 1e6 }
 }

@@ -1,4 +1,7 @@
-//! What a build offers, as lines of `SUBJECT => WORD...`. A later build may add subjects and words.
+//! The public surface of a build: its flags, commands, JSON keys and counters.
+//!
+//! Each is a line `SUBJECT => WORD...`, where the words describe the subject's type. A later build
+//! may add subjects and words, but may lose none.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -6,16 +9,16 @@ use std::fmt;
 use serde_json::Value;
 
 #[derive(Default)]
-pub struct Facts(BTreeMap<String, BTreeSet<String>>);
+pub struct Surface(BTreeMap<String, BTreeSet<String>>);
 
-impl Facts {
-    /// Lines of any other form are left out.
+impl Surface {
+    /// Reads the text that `Display` writes. Lines of any other form are ignored.
     pub fn parse(text: &str) -> Self {
-        let mut facts = Self::default();
+        let mut surface = Self::default();
         for (subject, words) in text.lines().filter_map(|line| line.split_once(" =>")) {
-            facts.add(subject, words.split_whitespace());
+            surface.add(subject, words.split_whitespace());
         }
-        facts
+        surface
     }
 
     pub fn add(&mut self, subject: &str, words: impl IntoIterator<Item: ToString>) {
@@ -23,7 +26,7 @@ impl Facts {
         self.0.entry(subject.into()).or_default().extend(words);
     }
 
-    /// Adds each key with its type. A null shows only that its key exists.
+    /// Adds each key in `value`, with its JSON type. A null adds the key with no type.
     pub fn add_json(&mut self, subject: &str, value: &Value) {
         let kind = match value {
             Value::Null => None,
@@ -50,7 +53,7 @@ impl Facts {
         self.0.retain(|subject, _| keep(subject));
     }
 
-    /// One line for each of these facts that `later` has lost.
+    /// Returns a message for each subject that `later` has lost, or that has lost a word there.
     pub fn lost_in(&self, later: &Self) -> Vec<String> {
         let lost = |(subject, words): (&String, &BTreeSet<String>)| match later.0.get(subject) {
             None => Some(format!("{subject} is gone")),
@@ -61,7 +64,7 @@ impl Facts {
     }
 }
 
-impl fmt::Display for Facts {
+impl fmt::Display for Surface {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|(subject, words)| {
             writeln!(f, "{subject} =>{}", words.iter().flat_map(|it| [" ", it]).collect::<String>())
@@ -72,9 +75,9 @@ impl fmt::Display for Facts {
 #[test]
 fn an_addition_passes_and_a_removal_or_another_type_does_not() {
     let of = |text: &str| {
-        let mut facts = Facts::default();
-        facts.add_json("reply", &serde_json::from_str(text).unwrap());
-        Facts::parse(&facts.to_string())
+        let mut surface = Surface::default();
+        surface.add_json("reply", &serde_json::from_str(text).unwrap());
+        Surface::parse(&surface.to_string())
     };
     let lost = |text| of(r#"{"a": [{"b": 1}], "c": null}"#).lost_in(&of(text));
     assert!(lost(r#"{"a": [{"b": null}, {"b": 2, "new": 3}], "c": "text"}"#).is_empty());
