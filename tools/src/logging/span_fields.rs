@@ -1,7 +1,7 @@
 //! Keeps the current value of each span's fields, for the filter to match and the log to print.
 //!
 //! The formatter's own copy is not enough. It does not escape a value, which may come from a peer.
-//! And when a field changes, as `transport` does on an upgrade to RDMA, it prints both values.
+//! And when a field is recorded a second time, it prints both values.
 
 use std::fmt;
 
