@@ -1,23 +1,23 @@
-//! An OSD that answers reads, and a client that asks it.
+//! Runs an OSD that answers reads, and a client that sends it one.
 
-use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply};
+use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply, decode_request, send_reply};
 use osd_net::{
     Config, Connection, EntityName, EntityType, Inbox, Message, Network, Payload, Received,
 };
 
-/// Runs on a `msgr-worker-N` thread, so it must not block.
+/// Answers one request. This runs on a `msgr-worker-N` thread, so it must not block.
 fn serve(connection: &Connection, message: Message) {
-    let Ok(request) = OsdOp::decode(message) else { return connection.mark_down() };
+    let Some(request) = decode_request(connection, message) else { return };
     let reply = OsdOpReply::answering(&request, |op| match op {
         Op::Read { .. } => Ok(Payload::from("hello from osd.0")),
         _ => Err(Errno::NOT_SUPPORTED),
     });
-    let _ = connection.reply(reply.encode());
+    send_reply(connection, &request, reply);
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    // With "async+rdma" the rest stays as it is.
+    // To use RDMA, change this to "async+rdma". The rest of the program stays the same.
     let network = Network::new(&Config::new().with("ms_type", "async+posix")?)?;
 
     let osd = network.messenger(EntityName::osd(0)).build(serve);

@@ -1,14 +1,14 @@
-//! Two whole OSDs in one process: heartbeats, a message between them, and an admin command.
+//! Runs two OSDs in one process, with heartbeats, a message between them, and an admin command.
 
 use osd_net::serde_json::json;
 use osd_net::{Config, Connection, Inbox, Message, Network, PeerEvent, Received};
 
-/// A message type of our own.
+/// The type of this program's message. Embedders take their types from 0x7000 up.
 const GREETING: u16 = 0x7000;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    // A real daemon would read a ceph.conf, and be alone in its process.
+    // A real daemon would read a ceph.conf, and would run only one OSD.
     let network = Network::new(&Config::new())?;
     let no_clients = |_: &Connection, _: Message| ();
 
@@ -24,7 +24,7 @@ async fn main() -> anyhow::Result<()> {
     let first = first.start(no_clients, |_: &Connection, _: Message| ()).await?;
     first.add_peer(1, second.addrs().public)?;
 
-    // There is one if the options name an `admin_socket`.
+    // The OSD has an admin socket only if the option `admin_socket` is set.
     if let Some(admin) = first.admin_socket() {
         admin.register("double <n>", "double a number", |arguments| {
             Ok(json!({ "result": 2.0 * arguments.parse::<f64>("n")? }))

@@ -1,25 +1,49 @@
 //! The network module of a storage-cluster OSD: Ceph's msgr2 protocol over TCP and RDMA.
 //!
-//! A daemon makes one [`Network`] from a [`Config`]. From that, [`Network::osd`] sets up all that an
-//! OSD needs, and [`Network::messenger`] makes a single [`Messenger`]. Messages arrive at a
-//! [`Handler`] or in an [`Inbox`], and leave through a [`Connection`]. The [`osd`] module encodes
-//! Ceph's object operations, and [`cluster`] talks to monitors.
+//! A daemon makes one [`Network`] from a [`Config`]. [`Network::osd`] then sets up all the
+//! messengers and heartbeats of an OSD, and [`Network::messenger`] makes a single [`Messenger`].
+//! Messages arrive at a [`Handler`] or in an [`Inbox`], and leave through a [`Connection`].
+//!
+//! | In Ceph | Here |
+//! | --- | --- |
+//! | `Messenger`, `Connection`, `Message` | The same names |
+//! | `Dispatcher`, with and without fast dispatch | [`Handler`] and [`Inbox`] |
+//! | `MOSDOp`, `MOSDOpReply`, `OSDCap` | The [`osd`] module |
+//! | `MonClient`, `OSDMap` | The [`cluster`] module |
+//! | An OSD's messengers, heartbeats and failure reports | [`OsdNetwork`] and [`Peer`] |
+//! | `AdminSocket`, `PerfCounters` | [`AdminSocket`] and [`Network::export_metrics`] |
 //!
 //! ```no_run
 #![doc = include_str!("../examples/embed.rs")]
 //! ```
 
-mod admin;
-pub mod cluster;
+// These are the layers. Each one uses only those above it. The blank lines keep rustfmt from
+// sorting them.
 mod config;
-pub mod doctor;
-mod heartbeat;
-mod network;
-mod node;
-mod note;
-pub mod osd;
-mod peers;
+
+mod messages;
+
 mod perf;
+
+mod network;
+
+mod monitor;
+
+mod heartbeat;
+
+mod peers;
+
+mod clients;
+
+mod admin;
+
+pub mod doctor;
+
+mod node;
+
+// These modules give items of the layers their public paths.
+pub mod cluster;
+pub mod osd;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
@@ -27,6 +51,7 @@ pub mod testing;
 pub use admin::{AdminSocket, Arguments};
 pub use bytes::Bytes;
 pub use config::{Config, ConfigError, OptionInfo, parse_size};
+pub use heartbeat::{Cause, Networks, PeerEvent};
 pub use network::{MessengerBuilder, Network, before_fork, spawn_thread};
 pub use node::{OsdBuilder, OsdNetwork, StartError};
 pub use osd_net_msgr::auth::Principal;
@@ -37,6 +62,6 @@ pub use osd_net_msgr::{
     Handler, Inbox, LogLimit, Message, Messenger, Mode, Payload, Policy, Priority, Received,
     SendError, Transport,
 };
-pub use peers::{Cause, Networks, Peer, PeerEvent};
-/// The JSON that admin commands answer in.
+pub use peers::Peer;
+/// The JSON library in whose values admin commands answer.
 pub use serde_json;

@@ -1,28 +1,30 @@
-//! Ways into private parsers and state machines, for the fuzz targets and the simulator.
+//! Gives the fuzz targets and the simulator access to private parsers and state machines.
 
 use std::collections::BTreeSet;
 
-use crate::heartbeat::ping::{self, Heard};
-pub use crate::heartbeat::watch::{Action, Side, Via, Watch};
-use crate::note::Note;
-use crate::{Config, Message};
+use crate::Message;
+use crate::config::Config;
+pub use crate::heartbeat::{Action, FailureDetector, Interface, PingTransport};
+use crate::messages::mon::MonMessage;
+use crate::messages::{ExtensionMessage, OsdMap, OsdPing};
 
-/// Reads a message as the monitor client and the heartbeat handler would.
-pub fn daemon_message(message: Message) {
-    if let Ok(Heard::Ping(ping)) = ping::read(&message.front) {
-        ping.reply();
+/// Decodes a message in every way that the monitor client and the heartbeat handler would.
+pub fn decode_daemon_message(message: Message) {
+    if let Ok(OsdPing::Ping(ping)) = OsdPing::decode(&message.front) {
+        ping.encode_reply();
     }
-    let _ = crate::cluster::OsdMap::decode(&message.front);
-    Note::decode(&message.clone().with_front([b"osd-net", &message.front[..]].concat()));
-    let _ = crate::cluster::messages::News::decode(message);
+    let _ = OsdMap::decode(&message.front);
+    let with_magic = [b"osd-net", &message.front[..]].concat();
+    ExtensionMessage::decode(&message.clone().with_front(with_magic));
+    let _ = MonMessage::decode(message);
 }
 
 /// Reads the keyring that a configuration names.
-pub fn keyring(config: &Config) {
+pub fn read_keyring(config: &Config) {
     let _ = config.auth();
 }
 
-/// The OSDs that `us` sends heartbeats to.
-pub fn neighbours(up: &[u32], us: u32, count: usize) -> BTreeSet<u32> {
-    crate::peers::ring(up, us, count)
+/// Returns the OSDs that `whoami` sends heartbeats to, out of the sorted list `up`.
+pub fn select_heartbeat_peers(up: &[u32], whoami: u32, count: usize) -> BTreeSet<u32> {
+    crate::peers::select_heartbeat_peers(up, whoami, count)
 }

@@ -1,77 +1,90 @@
-//! The commands that every admin socket has.
+//! Registers the commands that every admin socket has.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::commands::Commands;
-use super::{Arguments, connections, threads};
-use crate::perf::Perf;
-use crate::{Config, Network};
+use super::commands::{Arguments, CommandTable};
+use super::{connections, threads};
+use crate::config::Config;
+use crate::network::Network;
+use crate::perf::{Filter, PerfCollection};
 
-pub(super) fn commands(network: &Network, config: &Arc<Mutex<Config>>) -> Arc<Commands> {
-    let commands = Arc::new(Commands::default());
-    let about_all = |read: fn(&Commands) -> Value| {
-        let all = Arc::downgrade(&commands);
-        move |_: &_| Ok(all.upgrade().map(|all| read(&all)).unwrap_or_default())
-    };
-    commands.add("help", "list the commands", about_all(Commands::help));
-    commands.add(
-        "get_command_descriptions",
-        "describe the commands to Ceph's tools",
-        about_all(Commands::describe),
-    );
-    commands.add("version", "show the version of osd-net", |_| {
+/// Returns a table with the built-in commands. None of them keeps the network's threads alive.
+pub(super) fn command_table(network: &Network, config: &Arc<Mutex<Config>>) -> Arc<CommandTable> {
+    let table = Arc::new(CommandTable::default());
+    add_help_commands(&table);
+    add_config_commands(&table, config);
+    add_perf_commands(&table, &network.perf);
+    table.add("version", "show the version of osd-net", |_| {
         Ok(json!({ "version": env!("CARGO_PKG_VERSION"), "release": "osd-net" }))
     });
-    commands
-        .add("dump_threads", "list every thread, and flag one that is stuck", |_| threads::dump());
+    table.add("dump_threads", "list every thread, and flag one that is stuck", |_| threads::dump());
     let messengers = network.messengers.clone();
-    commands.add("messenger dump [msgr]", "show every connection", move |arguments| {
+    table.add("messenger dump [msgr]", "show every connection", move |arguments| {
         connections::dump(&messengers, arguments.get("msgr"))
     });
-
-    let (all, one) = (config.clone(), config.clone());
-    commands.add("config show", "show the value of every option", move |_| {
-        Ok(Config::options()
-            .iter()
-            .map(|option| (option.name, all.lock().get(option.name)))
-            .collect())
-    });
-    commands.add("config get <var>", "show the value of one option", move |arguments| {
-        let name: String = arguments.parse("var")?;
-        let value = one
-            .lock()
-            .get(&name)
-            .ok_or_else(|| format!("there is no option {name:?}: see `config show`"))?;
-        Ok(json!({ name: value }))
-    });
-
-    let counting = |usage, help, run: fn(&Perf, &Arguments) -> Result<Value, String>| {
-        let perf = network.perf.clone();
-        commands.add(usage, help, move |arguments| run(&perf, arguments));
-    };
-    counting("perf dump [logger] [counter]", "show the counters", |perf, it| perf.dump(filter(it)));
-    counting("perf schema", "describe the counters", |perf, _| perf.schema());
-    counting("perf histogram dump [logger] [counter]", "show the histograms", |perf, it| {
-        perf.histograms(filter(it))
-    });
-    counting("perf reset <var>", "count from 0 again, in one section or in all", |perf, it| {
-        perf.reset(it.get("var").unwrap_or_default())
-    });
-    counting("rdma status", "show each open RDMA device", |perf, _| {
-        Ok(json!({ "devices": devices(perf) }))
-    });
-    commands
+    table
 }
 
-fn filter(arguments: &Arguments) -> [Option<&str>; 2] {
-    ["logger", "counter"].map(|name| arguments.get(name))
+fn add_help_commands(table: &Arc<CommandTable>) {
+    let add = |usage, help, run: fn(&CommandTable) -> Value| {
+        // A strong reference from the table to itself would leak it.
+        let weak = Arc::downgrade(table);
+        table.add(usage, help, move |_| Ok(weak.upgrade().as_deref().map(run).unwrap_or_default()));
+    };
+    add("help", "list the commands", CommandTable::help);
+    add(
+        "get_command_descriptions",
+        "describe the commands to Ceph's tools",
+        CommandTable::descriptions,
+    );
+}
+
+fn add_config_commands(table: &CommandTable, config: &Arc<Mutex<Config>>) {
+    let add = |usage, help, run: fn(&Config, &Arguments) -> Result<Value, String>| {
+        let config = config.clone();
+        table.add(usage, help, move |arguments| run(&config.lock(), arguments));
+    };
+    add("config show", "show the value of every option", |config, _| {
+        Ok(Config::options().iter().map(|option| (option.name, config.get(option.name))).collect())
+    });
+    add("config get <var>", "show the value of one option", |config, arguments| {
+        let name: String = arguments.parse("var")?;
+        match config.get(&name) {
+            Some(value) => Ok(json!({ name: value })),
+            None => Err(format!("there is no option {name:?}: see `config show`")),
+        }
+    });
+}
+
+fn add_perf_commands(table: &CommandTable, perf: &Arc<PerfCollection>) {
+    let add = |usage, help, run: fn(&PerfCollection, &Arguments) -> Result<Value, String>| {
+        let perf = perf.clone();
+        table.add(usage, help, move |arguments| run(&perf, arguments));
+    };
+    add("perf dump [logger] [counter]", "show the counters", |perf, arguments| {
+        perf.dump(perf_filter(arguments))
+    });
+    add("perf schema", "describe the counters", |perf, _| perf.schema());
+    add("perf histogram dump [logger] [counter]", "show the histograms", |perf, arguments| {
+        perf.histograms(perf_filter(arguments))
+    });
+    add("perf reset <var>", "count from 0 again, in one section or in all", |perf, arguments| {
+        perf.reset(arguments.get("var").unwrap_or_default())
+    });
+    add("rdma status", "show each open RDMA device", |perf, _| {
+        Ok(json!({ "devices": rdma_devices(perf) }))
+    });
+}
+
+fn perf_filter(arguments: &Arguments) -> Filter<'_> {
+    Filter { section: arguments.get("logger"), counter: arguments.get("counter") }
 }
 
 #[cfg(feature = "rdma")]
-fn devices(perf: &Perf) -> Vec<Value> {
+fn rdma_devices(perf: &PerfCollection) -> Vec<Value> {
     let describe = |device: osd_net_rdma::DeviceStatus| {
         json!({
             "name": device.name,
@@ -88,10 +101,10 @@ fn devices(perf: &Perf) -> Vec<Value> {
             "counters": device.stats.into_iter().collect::<Value>(),
         })
     };
-    perf.devices().into_iter().map(describe).collect()
+    perf.rdma_devices().into_iter().map(describe).collect()
 }
 
 #[cfg(not(feature = "rdma"))]
-fn devices(_: &Perf) -> Vec<Value> {
+fn rdma_devices(_: &PerfCollection) -> Vec<Value> {
     Vec::new()
 }

@@ -1,4 +1,4 @@
-//! The table of admin commands, and how a request finds its own.
+//! The table of admin commands. It matches a request to its command, and collects the arguments.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -9,39 +9,49 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 
-type Run = dyn Fn(&Arguments) -> Result<Value, String> + Send + Sync;
+type CommandFn = dyn Fn(&Arguments) -> Result<Value, String> + Send + Sync;
 
-/// What an admin command was given, by the names in its usage.
+/// The arguments that an admin command was given, under the names that its usage line has.
 #[derive(Debug)]
 pub struct Arguments(BTreeMap<String, String>);
 
 impl Arguments {
-    /// An argument's text. One that is required is always there.
+    /// Returns an argument's text, or `None` if it was left out. A command is not run without its
+    /// required arguments.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }
 
-    /// An argument's value, or what to tell the operator.
+    /// Parses an argument.
+    ///
+    /// # Errors
+    /// Fails if the argument is missing or malformed. The text is meant for the operator, so a
+    /// command can return it with `?`.
     pub fn parse<T: FromStr<Err: Display>>(&self, name: &str) -> Result<T, String> {
         let text = self.get(name).ok_or_else(|| format!("{name} is missing"))?;
         text.parse().map_err(|error| format!("{name} cannot be {text:?}: {error}"))
     }
 }
 
-/// By the words that name them.
+/// The commands by their names, such as `perf dump`. Ceph calls that name the prefix.
 #[derive(Default)]
-pub(super) struct Commands(Mutex<BTreeMap<String, Arc<Command>>>);
+pub(super) struct CommandTable(Mutex<BTreeMap<String, Arc<Command>>>);
 
 struct Command {
     usage: String,
     help: String,
-    /// Each with whether it is required.
-    parameters: Vec<(String, bool)>,
-    run: Box<Run>,
+    parameters: Vec<Parameter>,
+    run: Box<CommandFn>,
 }
 
-impl Commands {
-    pub fn add(
+struct Parameter {
+    name: String,
+    is_required: bool,
+}
+
+impl CommandTable {
+    /// Adds or replaces a command. In `usage`, `<name>` is required and `[name]` is optional.
+    pub(super) fn add(
         &self,
         usage: &str,
         help: &str,
@@ -49,16 +59,19 @@ impl Commands {
     ) {
         let (parameters, name): (Vec<_>, Vec<_>) =
             usage.split_whitespace().partition(|word| word.starts_with(['<', '[']));
-        let parameter =
-            |word: &str| (word.trim_matches(['<', '>', '[', ']']).into(), word.starts_with('<'));
+        let parameter = |word: &str| Parameter {
+            name: word.trim_matches(['<', '>', '[', ']']).into(),
+            is_required: word.starts_with('<'),
+        };
         let parameters = parameters.into_iter().map(parameter).collect();
         let command =
             Command { usage: usage.into(), help: help.into(), parameters, run: Box::new(run) };
         self.0.lock().insert(name.join(" "), Arc::new(command));
     }
 
-    /// Answers `{"prefix": COMMAND}`. Arguments are further keys, or further words of the prefix.
-    pub fn run(&self, request: &[u8]) -> Value {
+    /// Answers a request of the form `{"prefix": COMMAND}`. Each argument is either a further key,
+    /// or a further word of the prefix. Any failure becomes `{"error": TEXT}`.
+    pub(super) fn run(&self, request: &[u8]) -> Value {
         self.try_run(request).unwrap_or_else(|error| json!({ "error": error }))
     }
 
@@ -67,6 +80,7 @@ impl Commands {
         let line =
             request["prefix"].as_str().ok_or(r#"expected a request such as {"prefix": "help"}"#)?;
         let words: Vec<_> = line.split_whitespace().collect();
+        // A name sorts after its own prefixes, so the reverse order finds the longest match.
         let found = self.0.lock().iter().rev().find_map(|(name, command)| {
             let (start, rest) = words.split_at_checked(name.split(' ').count())?;
             (start.join(" ") == *name).then(|| (command.clone(), rest))
@@ -79,39 +93,39 @@ impl Commands {
         outcome.unwrap_or_else(|_| Err("the command panicked: see the daemon's log".into()))
     }
 
-    pub fn help(&self) -> Value {
-        self.0
-            .lock()
-            .values()
-            .map(|command| (command.usage.clone(), command.help.clone()))
-            .collect()
+    /// Answers `help`.
+    pub(super) fn help(&self) -> Value {
+        let commands = self.0.lock();
+        commands.values().map(|command| (command.usage.clone(), command.help.clone())).collect()
     }
 
-    /// In the form from which Ceph's tools check a command line.
-    pub fn describe(&self) -> Value {
-        let describe = |(n, (name, command)): (usize, (&String, &Arc<Command>))| {
-            let parameter = |(name, required): &(_, bool)| json!({ "name": name, "type": "CephString", "req": required.to_string() });
-            let signature =
-                name.split(' ').map(Value::from).chain(command.parameters.iter().map(parameter));
-            (
-                format!("cmd{n:03}"),
-                json!({ "sig": signature.collect::<Value>(), "help": command.help }),
-            )
-        };
-        self.0.lock().iter().enumerate().map(describe).collect::<Map<_, _>>().into()
+    /// Answers `get_command_descriptions`, against which Ceph's tools check a command line.
+    pub(super) fn descriptions(&self) -> Value {
+        let mut descriptions = Map::new();
+        for (index, (name, command)) in self.0.lock().iter().enumerate() {
+            let parameters = command.parameters.iter().map(|Parameter { name, is_required }| {
+                json!({ "name": name, "type": "CephString", "req": is_required.to_string() })
+            });
+            let signature: Value = name.split(' ').map(Value::from).chain(parameters).collect();
+            let description = json!({ "sig": signature, "help": command.help });
+            descriptions.insert(format!("cmd{index:03}"), description);
+        }
+        descriptions.into()
     }
 }
 
 impl Command {
+    /// Takes each argument from the request's key of that name, or else from the next of `words`.
+    /// Returns `None` if a required argument is missing, or if words are left over.
     fn arguments(&self, words: &[&str], request: &Value) -> Option<Arguments> {
         let (mut words, mut arguments) = (words.iter(), BTreeMap::new());
-        for (name, required) in &self.parameters {
+        for Parameter { name, is_required } in &self.parameters {
             let text = match &request[name] {
                 Value::Null => words.next().map(ToString::to_string),
                 Value::String(text) => Some(text.clone()),
                 other => Some(other.to_string()),
             };
-            if text.is_none() && *required {
+            if text.is_none() && *is_required {
                 return None;
             }
             arguments.extend(text.map(|text| (name.clone(), text)));

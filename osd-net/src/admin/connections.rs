@@ -1,42 +1,47 @@
-//! `messenger dump`. It runs on the admin thread alone, and asks nothing of any worker.
+//! Answers `messenger dump`. It reads only what the connections publish, and never waits for a
+//! worker.
 
 use osd_net_msgr::driver::Inspection;
 use serde_json::{Value, json};
 
-use super::tcp_info::{self, Sockets};
+use super::tcp_info::{self, TcpSockets};
 use crate::Connection;
-use crate::network::Messengers;
+use crate::network::MessengerRegistry;
 
-pub(super) fn dump(messengers: &Messengers, only: Option<&str>) -> Result<Value, String> {
-    let mut messengers = messengers.all();
+/// Describes every connection of every messenger, or of those with the label `only`.
+pub(super) fn dump(registry: &MessengerRegistry, only: Option<&str>) -> Result<Value, String> {
+    let mut messengers = registry.all();
     messengers.retain(|(label, _)| only.is_none_or(|only| only == label));
     if let (Some(label), []) = (only, &messengers[..]) {
         return Err(format!("there is no messenger {label:?}: leave the name out to see them all"));
     }
-    let sockets = tcp_info::read_all();
-    let dump = messengers.iter().map(|(label, messenger)| {
+    // Without the kernel's figures the rest of the dump is still useful.
+    let (sockets, tcp_info_error) = match tcp_info::read_all() {
+        Ok(sockets) => (sockets, None),
+        Err(error) => {
+            (TcpSockets::new(), Some(format!("{error}: load tcp_diag, and allow netlink sockets")))
+        }
+    };
+    let messengers = messengers.iter().map(|(label, messenger)| {
         let connections = messenger.connections();
+        let connections = connections.iter().map(|connection| describe(connection, &sockets));
         json!({
             "label": label,
             "name": messenger.name().to_string(),
             "addr": messenger.local_addr().map(|addr| addr.to_string()),
-            "connections": connections.iter().map(|it| describe(it, sockets.as_ref().ok())).collect::<Value>(),
+            "connections": connections.collect::<Value>(),
         })
     });
-    let trouble = sockets
-        .as_ref()
-        .err()
-        .map(|error| format!("{error}: load tcp_diag, and allow netlink sockets"));
-    Ok(json!({ "messengers": dump.collect::<Value>(), "tcp_info_error": trouble }))
+    Ok(json!({ "messengers": messengers.collect::<Value>(), "tcp_info_error": tcp_info_error }))
 }
 
-fn describe(connection: &Connection, sockets: Option<&Sockets>) -> Value {
+fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
     let Inspection { state, ends, latest_fault, progress, backlog } = Inspection::of(connection);
     json!({
         "id": connection.id(),
         "peer": connection.peer_name().map(|name| name.to_string()),
         "addr": connection.peer_addr().to_string(),
-        "principal": connection.principal().map(|it| it.name().to_string()),
+        "principal": connection.principal().map(|principal| principal.name().to_string()),
         "state": state,
         "lossless": connection.is_lossless(),
         "transport": connection.transport().to_string(),
@@ -50,7 +55,7 @@ fn describe(connection: &Connection, sockets: Option<&Sockets>) -> Value {
         "unacked_messages": progress.unacked,
         "send_queue_bytes": backlog[0],
         "reply_queue_bytes": backlog[1],
-        "socket": ends.map(|it| json!({ "local": it.local, "remote": it.remote })),
-        "tcp_info": ends.and_then(|it| Some(sockets?.get(&(it.local, it.remote))?.describe())),
+        "socket": ends.map(|ends| json!({ "local": ends.local, "remote": ends.remote })),
+        "tcp_info": ends.and_then(|ends| Some(sockets.get(&(ends.local, ends.remote))?.to_json())),
     })
 }

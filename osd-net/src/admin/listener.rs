@@ -1,4 +1,4 @@
-//! The socket's file.
+//! Makes the admin socket's file, replaces a stale one, and removes the file at the end.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -12,12 +12,13 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 const BACKLOG: i32 = 128;
 
-/// Removes the file on drop, unless another has taken its place.
+/// Removes the socket's file when it is dropped, unless another file has in_use its place.
 pub(super) struct SocketFile {
     path: PathBuf,
     inode: u64,
 }
 
+/// Listens at `path`. An error names the path, and says how to correct the common mistakes.
 pub(super) fn bind(path: &Path) -> io::Result<(UnixListener, SocketFile)> {
     try_bind(path).map_err(|error| {
         let advice = match error.kind() {
@@ -44,7 +45,7 @@ fn try_bind(path: &Path) -> io::Result<(UnixListener, SocketFile)> {
         bound => bound?,
     }
     let file = SocketFile { path: std::path::absolute(path)?, inode: fs::metadata(path)?.ino() };
-    // Nobody can connect before the listen, so there is no moment at which others may.
+    // Nobody can connect before `listen`, so other users never get a chance to.
     fs::set_permissions(path, Permissions::from_mode(0o600))?;
     net::listen(&listener, BACKLOG)?;
     Ok((listener.into(), file))
@@ -55,15 +56,16 @@ fn socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
 }
 
+/// Removes the file at `path` if it is a socket on which nobody listens, and fails otherwise.
 fn remove_stale(path: &Path, addr: &SocketAddrUnix) -> io::Result<()> {
-    let taken = |why| Err(io::Error::new(ErrorKind::AddrInUse, why));
+    let in_use = |why| Err(io::Error::new(ErrorKind::AddrInUse, why));
     if !fs::symlink_metadata(path)?.file_type().is_socket() {
-        return taken("a file that is no socket is there; remove it, or choose another path");
+        return in_use("a file that is no socket is there; remove it, or choose another path");
     }
     match net::connect(socket()?, addr) {
         Err(Errno::CONNREFUSED) => fs::remove_file(path),
         Ok(()) | Err(Errno::AGAIN) => {
-            taken("a running process has it; stop that, or choose another path")
+            in_use("a running process has it; stop that, or choose another path")
         }
         Err(error) => Err(error.into()),
     }

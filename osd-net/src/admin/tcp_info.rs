@@ -1,29 +1,37 @@
-//! The kernel's `TCP_INFO` for every socket, through `sock_diag(7)`. Unlike `getsockopt` it needs
-//! no descriptor, which a worker could close at any moment.
+//! Reads the kernel's `TCP_INFO` for every socket, through `sock_diag(7)`.
+//!
+//! `getsockopt` would need each socket's descriptor, which a worker could close at any moment.
 
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use bytes::Bytes;
 use osd_net_msgr::wire::codec::Encoder;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 use serde_json::Value;
 
-const HEADER_LEN: usize = 16;
+// These constants are from linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
+const NLMSG_HDRLEN: usize = 16;
+const NLA_HDRLEN: usize = 4;
+const NLMSG_ERROR: u16 = 2;
+const NLMSG_DONE: u16 = 3;
+const NLM_F_REQUEST: u16 = 0x001;
+const NLM_F_DUMP: u16 = 0x300;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const REQUEST_DUMP: u16 = 0x301;
-const ERROR: u16 = 2;
-const DONE: u16 = 3;
-const IPPROTO_TCP: u8 = 6;
 const INET_DIAG_INFO: u16 = 2;
-/// Every state but `TIME_WAIT` and `LISTEN`.
-const STATES: u32 = !(1 << 6 | 1 << 10);
-/// The length of an `inet_diag_msg`.
-const SOCKET_LEN: usize = 72;
+const IPPROTO_TCP: u8 = 6;
 
-/// The 32-bit fields of `struct tcp_info` that tell of a path's health, by offset.
+/// The length of an `nlmsghdr` with an `inet_diag_req_v2`.
+const REQUEST_LEN: u32 = 72;
+const INET_DIAG_MSG_LEN: usize = 72;
+
+/// The mask of the TCP states to list: all but `TIME_WAIT` and `LISTEN`.
+const TCP_STATES: u32 = !(1 << 6 | 1 << 10);
+
+/// The 32-bit fields of `struct tcp_info` that show a path's health, each with its offset.
 const FIELDS: [(&str, usize); 12] = [
     ("tcpi_rto", 8),
     ("tcpi_snd_mss", 16),
@@ -39,30 +47,31 @@ const FIELDS: [(&str, usize); 12] = [
     ("tcpi_notsent_bytes", 144),
 ];
 
-/// By local and remote address.
-pub(super) type Sockets = HashMap<(SocketAddr, SocketAddr), TcpInfo>;
+/// The TCP sockets of this network namespace, by their local and remote address.
+pub(super) type TcpSockets = HashMap<(SocketAddr, SocketAddr), TcpInfo>;
 
 pub(super) struct TcpInfo {
     unread_bytes: u32,
+    /// The value of each of `FIELDS`, or `None` if the kernel is too old to have it.
     fields: [Option<u32>; FIELDS.len()],
 }
 
 impl TcpInfo {
-    pub fn describe(&self) -> Value {
+    pub(super) fn to_json(&self) -> Value {
         let fields = FIELDS.iter().map(|(name, _)| *name).zip(self.fields);
         fields.chain([("unread_bytes", Some(self.unread_bytes))]).collect()
     }
 }
 
-pub(super) fn read_all() -> io::Result<Sockets> {
-    let mut sockets = Sockets::new();
+pub(super) fn read_all() -> io::Result<TcpSockets> {
+    let mut sockets = TcpSockets::new();
     read_family(AddressFamily::INET, &mut sockets)?;
-    // A kernel may have no IPv6.
+    // An error is ignored here, since the kernel may have no IPv6.
     let _ = read_family(AddressFamily::INET6, &mut sockets);
     Ok(sockets)
 }
 
-fn read_family(family: AddressFamily, sockets: &mut Sockets) -> io::Result<()> {
+fn read_family(family: AddressFamily, sockets: &mut TcpSockets) -> io::Result<()> {
     let protocol = Some(netlink::SOCK_DIAG);
     let kernel = net::socket_with(
         AddressFamily::NETLINK,
@@ -71,64 +80,75 @@ fn read_family(family: AddressFamily, sockets: &mut Sockets) -> io::Result<()> {
         protocol,
     )?;
     sockopt::set_socket_timeout(&kernel, Timeout::Recv, Some(Duration::from_secs(1)))?;
-    let mut request = Encoder::default();
-    request
-        .put(72u32.to_ne_bytes())
-        .put(SOCK_DIAG_BY_FAMILY.to_ne_bytes())
-        .put(REQUEST_DUMP.to_ne_bytes());
-    request.put([0; 8]).put([family.as_raw() as u8, IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), 0]);
-    net::send(
-        &kernel,
-        &request.put(STATES.to_ne_bytes()).put([0; 48]).finish(),
-        SendFlags::empty(),
-    )?;
+    net::send(&kernel, &encode_request(family), SendFlags::empty())?;
 
     let mut buffer = vec![0; 64 << 10];
     loop {
         let (len, _) = net::recv(&kernel, &mut buffer[..], RecvFlags::empty())?;
-        for message in records(&buffer[..len], |it| Some(word(it, 0)? as usize), HEADER_LEN) {
-            match (half(message, 4), word(message, HEADER_LEN).map_or(0, |it| it as i32)) {
-                (Some(DONE), 0) => return Ok(()),
-                (Some(DONE | ERROR), errno) => return Err(io::Error::from_raw_os_error(-errno)),
-                _ => sockets.extend(socket(&message[HEADER_LEN..])),
+        let message_len = |message: &[u8]| Some(u32_at(message, 0)? as usize);
+        for message in records(&buffer[..len], message_len, NLMSG_HDRLEN) {
+            // The body of a final message begins with a negative errno, or with 0.
+            let result = u32_at(message, NLMSG_HDRLEN).map_or(0, |result| result as i32);
+            match u16_at(message, 4) {
+                Some(NLMSG_DONE) if result == 0 => return Ok(()),
+                Some(NLMSG_DONE | NLMSG_ERROR) => {
+                    return Err(io::Error::from_raw_os_error(-result));
+                }
+                _ => sockets.extend(decode_socket(&message[NLMSG_HDRLEN..])),
             }
         }
     }
 }
 
-fn socket(message: &[u8]) -> Option<((SocketAddr, SocketAddr), TcpInfo)> {
-    let (fixed, attributes) = message.split_first_chunk::<SOCKET_LEN>()?;
-    let addr = |port: usize, ip: usize| {
+/// Encodes the request for all TCP sockets of a family, each with its `tcp_info`.
+fn encode_request(family: AddressFamily) -> Bytes {
+    let mut out = Encoder::default();
+    // This is the `nlmsghdr`, whose sequence number and port id stay 0.
+    out.put(REQUEST_LEN.to_ne_bytes()).put(SOCK_DIAG_BY_FAMILY.to_ne_bytes());
+    out.put((NLM_F_REQUEST | NLM_F_DUMP).to_ne_bytes()).put([0; 8]);
+    // This is the `inet_diag_req_v2`, whose blank socket id matches every socket.
+    out.put([family.as_raw() as u8, IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), 0]);
+    out.put(TCP_STATES.to_ne_bytes()).put([0; 48]).finish()
+}
+
+/// Decodes an `inet_diag_msg` and the attributes that follow it.
+fn decode_socket(message: &[u8]) -> Option<((SocketAddr, SocketAddr), TcpInfo)> {
+    let (fixed, attributes) = message.split_first_chunk::<INET_DIAG_MSG_LEN>()?;
+    let addr_at = |port: usize, ip: usize| {
         let ip = match u16::from(fixed[0]) == AddressFamily::INET.as_raw() {
             true => IpAddr::from(*fixed[ip..].first_chunk::<4>()?),
             false => IpAddr::from(*fixed[ip..].first_chunk::<16>()?).to_canonical(),
         };
-        Some(SocketAddr::new(ip, u16::from_be(half(fixed, port)?)))
+        Some(SocketAddr::new(ip, u16::from_be(u16_at(fixed, port)?)))
     };
-    let mut attributes = records(attributes, |it| half(it, 0).map(usize::from), 4);
-    let info = &attributes.find(|it| half(it, 2) == Some(INET_DIAG_INFO))?[4..];
-    let info =
-        TcpInfo { unread_bytes: word(fixed, 56)?, fields: FIELDS.map(|(_, at)| word(info, at)) };
-    Some(((addr(4, 8)?, addr(6, 24)?), info))
+    let (local, remote) = (addr_at(4, 8)?, addr_at(6, 24)?);
+    let idiag_rqueue = u32_at(fixed, 56)?;
+
+    let attribute_len = |attribute: &[u8]| u16_at(attribute, 0).map(usize::from);
+    let attribute = records(attributes, attribute_len, NLA_HDRLEN)
+        .find(|attribute| u16_at(attribute, 2) == Some(INET_DIAG_INFO))?;
+    let fields = FIELDS.map(|(_, offset)| u32_at(&attribute[NLA_HDRLEN..], offset));
+    Some(((local, remote), TcpInfo { unread_bytes: idiag_rqueue, fields }))
 }
 
-/// Netlink's records: each begins with its length, and is padded to four bytes.
+/// Splits netlink messages or attributes. Each begins with its length, which `read_len` reads, and
+/// is padded to four bytes. The iteration ends at a record that is truncated or under `min_len`.
 fn records(
     mut bytes: &[u8],
-    len: fn(&[u8]) -> Option<usize>,
-    least: usize,
+    read_len: fn(&[u8]) -> Option<usize>,
+    min_len: usize,
 ) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
-        let record = bytes.get(..len(bytes).filter(|len| *len >= least)?)?;
+        let record = bytes.get(..read_len(bytes).filter(|len| *len >= min_len)?)?;
         bytes = bytes.get(record.len().next_multiple_of(4)..).unwrap_or_default();
         Some(record)
     })
 }
 
-fn half(bytes: &[u8], at: usize) -> Option<u16> {
-    Some(u16::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
+fn u16_at(bytes: &[u8], offset: usize) -> Option<u16> {
+    Some(u16::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
-fn word(bytes: &[u8], at: usize) -> Option<u32> {
-    Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
+fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
 }

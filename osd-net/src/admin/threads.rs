@@ -1,5 +1,7 @@
-//! `dump_threads`. It reads the kernel's view, so it sees the embedder's threads as well as ours,
-//! and the names that `top -H` and a debugger show. Ours also say what they are doing.
+//! Answers `dump_threads`.
+//!
+//! The list comes from /proc, so it includes the embedder's threads, under the names that `top -H`
+//! and a debugger show. This crate's own threads also report what they are doing.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,22 +11,26 @@ use osd_net_msgr::thread;
 use procfs::process::{Process, Task};
 use serde_json::{Value, json};
 
-/// No step of a thread of ours should take this long.
+/// A thread that has been busy with one step for this long is flagged as stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) fn dump() -> Result<Value, String> {
-    let tasks = Process::myself().and_then(|it| it.tasks());
+    let tasks = Process::myself().and_then(|process| process.tasks());
     let tasks = tasks.map_err(|error| format!("cannot read /proc/self/task: {error}"))?;
-    // A thread that ends meanwhile is left out.
-    let mut threads: Vec<_> = tasks.flatten().filter_map(|it| describe(&it)).collect();
+    // A thread that exits while the list is read is left out.
+    let mut threads: Vec<_> = tasks.flatten().filter_map(|task| describe(&task)).collect();
     threads.sort_by_key(|thread| thread["tid"].as_i64());
 
-    let names =
-        || threads.iter().map(|it| (it["name"].as_str().unwrap_or_default(), it["stuck"] == true));
-    let mut seen = BTreeSet::new();
-    let duplicates: BTreeSet<_> =
-        names().map(|(name, _)| name).filter(|name| !seen.insert(*name)).collect();
-    let stuck: Vec<_> = names().filter_map(|(name, stuck)| stuck.then_some(name)).collect();
+    let (mut seen, mut duplicates, mut stuck) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    for thread in &threads {
+        let name = thread["name"].as_str().unwrap_or_default();
+        if !seen.insert(name) {
+            duplicates.insert(name);
+        }
+        if thread["stuck"] == true {
+            stuck.push(name);
+        }
+    }
     Ok(json!({ "threads": threads, "duplicate_names": duplicates, "stuck": stuck }))
 }
 
@@ -32,12 +38,12 @@ fn describe(task: &Task) -> Option<Value> {
     let (stat, status) = (task.stat().ok()?, task.status().ok());
     let seconds = |ticks: u64| ticks as f64 / procfs::ticks_per_second() as f64;
     let is_main = u32::try_from(stat.pid) == Ok(std::process::id());
-    let (role, glimpse) = thread::look_at(stat.pid).unzip();
-    let glimpse = glimpse.filter(|it| it.doing != Doing::Unknown);
+    let (role, snapshot) = thread::look_at(stat.pid).unzip();
+    let snapshot = snapshot.filter(|snapshot| snapshot.doing != Doing::Unknown);
     let range = |&(first, last): &(u32, u32)| {
         if first == last { first.to_string() } else { format!("{first}-{last}") }
     };
-    let cpus = status.as_ref().and_then(|it| it.cpus_allowed_list.as_ref());
+    let cpus = status.as_ref().and_then(|status| status.cpus_allowed_list.as_ref());
     Some(json!({
         "tid": stat.pid,
         "name": stat.comm,
@@ -55,11 +61,11 @@ fn describe(task: &Task) -> Option<Value> {
         "affinity": cpus.map(|cpus| cpus.iter().map(range).collect::<Vec<_>>().join(",")),
         "voluntary_switches": status.as_ref().and_then(|it| it.voluntary_ctxt_switches),
         "involuntary_switches": status.as_ref().and_then(|it| it.nonvoluntary_ctxt_switches),
-        "activity": glimpse.map(|it| it.doing.name()),
-        "activity_seconds": glimpse.map(|it| it.lasted.as_secs_f64()),
-        "connection": glimpse.and_then(|it| it.connection),
-        "busy_seconds": glimpse.map(|it| it.busy.as_secs_f64()),
-        "busy_share": glimpse.map(|it| it.busy.div_duration_f64(it.age).min(1.0)),
-        "stuck": glimpse.is_some_and(|it| it.doing.is_busy() && it.lasted >= STUCK_AFTER),
+        "activity": snapshot.map(|it| it.doing.name()),
+        "activity_seconds": snapshot.map(|it| it.lasted.as_secs_f64()),
+        "connection": snapshot.and_then(|it| it.connection),
+        "busy_seconds": snapshot.map(|it| it.busy.as_secs_f64()),
+        "busy_share": snapshot.map(|it| it.busy.div_duration_f64(it.age).min(1.0)),
+        "stuck": snapshot.is_some_and(|it| it.doing.is_busy() && it.lasted >= STUCK_AFTER),
     }))
 }

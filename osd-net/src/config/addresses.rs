@@ -1,4 +1,4 @@
-//! `mon_host`, and the choice of an address within a network.
+//! Resolves `mon_host`, and finds the local address in `public_network` or `cluster_network`.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
@@ -7,8 +7,8 @@ use crate::EntityAddr;
 const MSGR2_PORT: u16 = 3300;
 const MSGR1_PORT: u16 = 6789;
 
-/// The monitors' msgr2 addresses. Names are looked up.
-pub(super) fn monitors(list: &str) -> Result<Vec<EntityAddr>, String> {
+/// Returns the msgr2 addresses in a `mon_host` list. Host names are looked up in DNS.
+pub(super) fn resolve_mon_host(list: &str) -> Result<Vec<EntityAddr>, String> {
     let items = list.split([',', ';', ' ', '\t']).filter(|item| !item.is_empty());
     let mut addrs = Vec::new();
     for item in items.map(without_list_brackets).filter(|item| !item.starts_with("v1:")) {
@@ -20,12 +20,10 @@ pub(super) fn monitors(list: &str) -> Result<Vec<EntityAddr>, String> {
             Err(_) => (host, MSGR2_PORT).to_socket_addrs(),
         };
         for socket in found.map_err(|error| format!("mon_host has {item:?}: {error}"))? {
-            // An old file names msgr1's port, and the monitor has msgr2's beside it.
-            let is_old = socket.port() == MSGR1_PORT && !item.starts_with("v2:");
-            addrs.push(
-                SocketAddr::new(socket.ip(), if is_old { MSGR2_PORT } else { socket.port() })
-                    .into(),
-            );
+            // An old ceph.conf names the msgr1 port, but the monitor listens on the msgr2 port too.
+            let is_msgr1 = socket.port() == MSGR1_PORT && !item.starts_with("v2:");
+            let port = if is_msgr1 { MSGR2_PORT } else { socket.port() };
+            addrs.push(SocketAddr::new(socket.ip(), port).into());
         }
     }
     if addrs.is_empty() {
@@ -35,7 +33,8 @@ pub(super) fn monitors(list: &str) -> Result<Vec<EntityAddr>, String> {
     }
 }
 
-/// Brackets also enclose an IPv6 address, whose own are in balance.
+/// Strips the brackets of an address list, such as `[v2:...,v1:...]`, from its first or last item.
+/// The brackets of an IPv6 address stay, and are recognised by being balanced within the item.
 fn without_list_brackets(item: &str) -> &str {
     let item = item
         .strip_prefix('[')
@@ -46,8 +45,8 @@ fn without_list_brackets(item: &str) -> &str {
         .unwrap_or(item)
 }
 
-/// This host's first address within one of these networks, such as `192.0.2.0/24`.
-pub(super) fn within(networks: &[String]) -> Result<IpAddr, String> {
+/// Returns this host's first address within one of these networks, such as `192.0.2.0/24`.
+pub(super) fn local_ip_in(networks: &[String]) -> Result<IpAddr, String> {
     let interfaces = if_addrs::get_if_addrs()
         .map_err(|error| format!("cannot list this host's addresses: {error}"))?;
     for network in networks {
@@ -94,7 +93,7 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                monitors(list)
+                resolve_mon_host(list)
                     .unwrap()
                     .iter()
                     .map(ToString::to_string)
@@ -103,16 +102,18 @@ mod tests {
                 expected
             );
         }
-        assert!(monitors("localhost").unwrap().iter().all(|it| it.socket().ip().is_loopback()));
-        assert!(monitors("v1:192.0.2.1:6789").unwrap_err().contains("no msgr2 monitor"));
+        assert!(
+            resolve_mon_host("localhost").unwrap().iter().all(|it| it.socket().ip().is_loopback())
+        );
+        assert!(resolve_mon_host("v1:192.0.2.1:6789").unwrap_err().contains("no msgr2 monitor"));
     }
 
     #[test]
-    fn a_network_picks_this_host_s_address_in_it() {
+    fn a_network_selects_the_local_address_within_it() {
         assert_eq!(
-            within(&["203.0.113.0/30".into(), "127.0.0.0/8".into()]).unwrap().to_string(),
+            local_ip_in(&["203.0.113.0/30".into(), "127.0.0.0/8".into()]).unwrap().to_string(),
             "127.0.0.1"
         );
-        assert!(within(&["127.0.0.1".into()]).is_err());
+        assert!(local_ip_in(&["127.0.0.1".into()]).is_err());
     }
 }

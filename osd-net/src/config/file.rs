@@ -1,73 +1,79 @@
-//! The syntax of ceph.conf, which keyrings have too.
+//! Parses the syntax of ceph.conf, which keyring files share, and expands its `$variables`.
 
 use std::fmt::Display;
 use std::path::Path;
 
-use super::ConfigError;
+use super::error::ConfigError;
 
-/// Options may name each other in a circle.
-const MOST_EXPANSIONS: usize = 64;
+/// Limits the variables that are expanded in one value, since options may refer to each other in a
+/// cycle.
+const MAX_EXPANSIONS: usize = 64;
 
 /// One `name = value` line.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Entry {
-    pub section: String,
-    /// With underscores for spaces and dashes.
-    pub name: String,
-    pub value: String,
-    pub line: usize,
+    pub(super) section: String,
+    /// The option's name, after [`normalize_name`].
+    pub(super) name: String,
+    pub(super) value: String,
+    pub(super) line: usize,
 }
 
-/// A file as one entity sees it.
-pub(super) struct Source<'a> {
-    pub entries: &'a [Entry],
-    pub cluster: &'a str,
-    pub name: &'a str,
+/// A parsed file, as it applies to one entity such as `osd.3`.
+pub(super) struct EntityView<'a> {
+    pub(super) entries: &'a [Entry],
+    pub(super) cluster: &'a str,
+    pub(super) name: &'a str,
 }
 
-impl Source<'_> {
-    /// The entity's own section overrules its type's, which overrules `[global]`.
-    pub fn find(&self, option: &str) -> Option<&Entry> {
-        let within =
-            |section| self.entries.iter().rfind(|it| it.section == section && it.name == option);
-        [self.name, self.parts().0, "global"].into_iter().find_map(within)
+impl EntityView<'_> {
+    /// Finds an option in the entity's own section, or else in its type's, or else in `[global]`.
+    /// Within a section, the last line wins.
+    pub(super) fn find(&self, option: &str) -> Option<&Entry> {
+        let in_section = |section| {
+            self.entries.iter().rfind(|entry| entry.section == section && entry.name == option)
+        };
+        [self.name, self.type_and_id().0, "global"].into_iter().find_map(in_section)
     }
 
-    /// Replaces `$variable` and `${variable}`. One that is not known stays as it is.
-    pub fn expand(&self, text: &str) -> String {
-        let mut budget = MOST_EXPANSIONS;
-        self.expand_within(text, &mut budget)
+    /// Replaces `$variable` and `${variable}`. An unknown variable stays as it is.
+    pub(super) fn expand(&self, text: &str) -> String {
+        let mut expansions_left = MAX_EXPANSIONS;
+        self.expand_limited(text, &mut expansions_left)
     }
 
-    fn expand_within(&self, text: &str, budget: &mut usize) -> String {
+    fn expand_limited(&self, text: &str, expansions_left: &mut usize) -> String {
         let mut pieces = text.split('$');
         let start = pieces.next().unwrap_or_default().to_owned();
-        pieces.fold(start, |done, piece| {
-            let bare = || {
+        pieces.fold(start, |expanded, piece| {
+            let without_braces = || {
                 piece.split_at(
                     piece
                         .find(|c: char| !c.is_ascii_lowercase() && c != '_')
                         .unwrap_or(piece.len()),
                 )
             };
-            let (variable, rest) =
-                piece.strip_prefix('{').and_then(|it| it.split_once('}')).unwrap_or_else(bare);
-            match self.variable(variable).filter(|_| *budget > 0) {
+            let (variable, rest) = piece
+                .strip_prefix('{')
+                .and_then(|it| it.split_once('}'))
+                .unwrap_or_else(without_braces);
+            match self.variable(variable).filter(|_| *expansions_left > 0) {
                 Some(value) => {
-                    *budget -= 1;
-                    done + &self.expand_within(&value, budget) + rest
+                    *expansions_left -= 1;
+                    expanded + &self.expand_limited(&value, expansions_left) + rest
                 }
-                None => done + "$" + piece,
+                None => expanded + "$" + piece,
             }
         })
     }
 
+    /// Returns the value of one of Ceph's metavariables, or of another option in the file.
     fn variable(&self, name: &str) -> Option<String> {
         Some(match (name, self.find(name)) {
             ("cluster", _) => self.cluster.into(),
             ("name", _) => self.name.into(),
-            ("type", _) => self.parts().0.into(),
-            ("id" | "num", _) => self.parts().1.into(),
+            ("type", _) => self.type_and_id().0.into(),
+            ("id" | "num", _) => self.type_and_id().1.into(),
             ("pid", _) => std::process::id().to_string(),
             (_, Some(entry)) => entry.value.clone(),
             ("host", _) => {
@@ -79,7 +85,7 @@ impl Source<'_> {
         })
     }
 
-    fn parts(&self) -> (&str, &str) {
+    fn type_and_id(&self) -> (&str, &str) {
         self.name.split_once('.').unwrap_or((self.name, ""))
     }
 }
@@ -94,7 +100,7 @@ pub(super) fn error_at(path: &Path, line: usize, what: &dyn Display) -> ConfigEr
     ConfigError(format!("{}:{line}: {what}", path.display()))
 }
 
-/// The entries of a file, or the number of a bad line and what is wrong with it.
+/// Returns the entries of a file, or the number of its first bad line and what is wrong there.
 fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
     let mut entries = Vec::new();
     let mut section = String::from("global");
@@ -107,7 +113,7 @@ fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
         if whole.is_empty() || whole.starts_with(['#', ';']) {
             continue;
         }
-        while continues(&whole)
+        while has_continuation(&whole)
             && let Some((next, _)) = lines.next()
         {
             whole.pop();
@@ -115,20 +121,25 @@ fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
         }
         if let Some(header) = whole.strip_prefix('[') {
             let (name, _) = header.split_once(']').ok_or((line, "a section's name needs its ]"))?;
-            // As in Ceph, `[ osd ]` is another section than `[osd]`.
+            // As in Ceph, `[ osd ]` and `[osd]` are different sections.
             section = name.to_owned();
         } else {
             let (name, value) = whole.split_once('=').ok_or((line, "expected name = value"))?;
             let value =
                 unquote(value.trim()).ok_or((line, "a quote must enclose the whole value"))?;
-            entries.push(Entry { section: section.clone(), name: normal_name(name), value, line });
+            entries.push(Entry {
+                section: section.clone(),
+                name: normalize_name(name),
+                value,
+                line,
+            });
         }
     }
     Ok(entries)
 }
 
-/// Whether a line ends with a backslash that is not part of a comment.
-fn continues(line: &str) -> bool {
+/// Returns whether a line ends with a backslash that is not part of a comment.
+fn has_continuation(line: &str) -> bool {
     let value = line.split_once('=').map_or("", |(_, value)| value.trim_start());
     let mut chars = value.chars();
     while let Some(next) = chars.next() {
@@ -141,12 +152,13 @@ fn continues(line: &str) -> bool {
     false
 }
 
-/// Spaces, dashes and underscores in a name are all the same.
-pub(super) fn normal_name(name: &str) -> String {
+/// Replaces the spaces and dashes in an option's name with underscores.
+pub(super) fn normalize_name(name: &str) -> String {
     name.split_whitespace().collect::<Vec<_>>().join("_").replace('-', "_")
 }
 
-/// A value without its quotes, its escapes and the comment after it.
+/// Strips the quotes, escapes and trailing comment from a value. Returns `None` if a quote is not
+/// closed, or if more text follows it.
 fn unquote(text: &str) -> Option<String> {
     let quote = text.chars().next().filter(|first| matches!(first, '"' | '\''));
     let mut chars = text[quote.map_or(0, char::len_utf8)..].chars();

@@ -1,35 +1,25 @@
-//! The options, in the forms that the layers below take.
+//! Converts the options into the settings of the messenger and RDMA crates.
 
 use osd_net_msgr::Workers;
 use osd_net_msgr::auth::Auth;
 use osd_net_msgr::engine::Settings;
 
+use super::configuration::Config;
+use super::error::ConfigError;
 use super::value::Size;
-use super::{Config, ConfigError};
-use crate::heartbeat::Pulse;
 
 impl Config {
-    pub(crate) fn pulse(&self) -> Pulse {
-        let options = &self.options;
-        Pulse {
-            interval: options.osd_heartbeat_interval,
-            grace: options.osd_heartbeat_grace,
-            len: options.osd_heartbeat_min_size.0 as usize,
-            patience: options.osd_heartbeat_grace.max(options.ms_connection_ready_timeout),
-        }
-    }
-
-    /// A quarter of it must hold the largest message.
+    /// Returns `ms_memory_budget` in bytes. A quarter of the budget must hold the largest message.
     pub(crate) fn memory_budget(&self) -> Result<usize, ConfigError> {
         let options = &self.options;
-        let least = 4 * options.ms_max_message_size.0;
-        let automatic = least.max(16 * options.ms_send_queue_bytes.0) as usize;
+        let min_budget = 4 * options.ms_max_message_size.0;
+        let automatic = min_budget.max(16 * options.ms_send_queue_bytes.0) as usize;
         match options.ms_memory_budget {
             None => Ok(automatic.max(Workers::DEFAULT_MEMORY_BUDGET)),
-            Some(Size(bytes)) if bytes >= least => Ok(bytes as usize),
+            Some(Size(bytes)) if bytes >= min_budget => Ok(bytes as usize),
             Some(Size(bytes)) => Err(ConfigError(format!(
                 "an ms_memory_budget of {bytes} is less than four of the largest messages: raise \
-                 it to {least}, or lower ms_max_message_size"
+                 it to {min_budget}, or lower ms_max_message_size"
             ))),
         }
     }
@@ -78,8 +68,8 @@ impl Config {
         let options = &self.options;
         osd_net_rdma::Settings {
             device: options.ms_async_rdma_device_name.clone(),
-            port: options.ms_async_rdma_port_num.map(|it| it.0 as u8),
-            gid_index: options.ms_async_rdma_gid_idx.map(|it| it.0 as u8),
+            port: options.ms_async_rdma_port_num.map(|port| port.0 as u8),
+            gid_index: options.ms_async_rdma_gid_idx.map(|index| index.0 as u8),
             service_level: options.ms_async_rdma_sl.0 as u8,
             traffic_class: options.ms_async_rdma_dscp.0 as u8,
             pinned_bytes: options.ms_async_rdma_pinned_bytes.0 as usize,

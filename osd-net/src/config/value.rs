@@ -1,4 +1,4 @@
-//! The types that an option can have, and how each is written.
+//! The types that an option can have, and how each one is parsed and shown.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -8,16 +8,21 @@ use osd_net_msgr::wire::compression::Algorithm;
 
 use crate::{EntityAddr, EntityType, Mode};
 
-/// Parsing gives advice on failure. What `show` gives parses to the same value.
+/// A type that an option can have.
 pub(super) trait Value: Sized {
-    /// What stands for a value in `--help`.
+    /// The word that stands for a value in `--help`.
     const PLACEHOLDER: &'static str;
 
+    /// Parses a value. The error tells the operator what was expected.
     fn parse(text: &str) -> Result<Self, String>;
+
+    /// Formats the value so that `parse` reads it back unchanged.
     fn show(&self) -> String;
 }
 
-/// Reads a size such as `4096`, `4K` or `4MiB`. As in Ceph, every unit is a power of 1024.
+/// Parses a size such as `4096`, `4K` or `4MiB`. As in Ceph, every unit is a power of 1024.
+///
+/// Returns `None` if the text is not a size, or if the size does not fit in a `u64`.
 pub fn parse_size(text: &str) -> Option<u64> {
     let (digits, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
@@ -28,23 +33,24 @@ pub fn parse_size(text: &str) -> Option<u64> {
     digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
 }
 
-/// A number that may end in one of these units.
-fn scaled(text: &str, units: &[(&str, f64)]) -> Option<f64> {
+/// Parses a number that may end in one of `units`, and multiplies it by the scale of that unit.
+fn parse_scaled(text: &str, units: &[(&str, f64)]) -> Option<f64> {
     let split = units.iter().find_map(|(unit, scale)| Some((text.strip_suffix(unit)?, *scale)));
     let (number, scale) = split.unwrap_or((text, 1.0));
     Some(number.parse::<f64>().ok()? * scale)
 }
 
+/// A count from `MIN` to `MAX`. As in Ceph, its units are powers of 1000.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Number<const MIN: u64, const MAX: u64>(pub u64);
+pub(crate) struct Number<const MIN: u64, const MAX: u64>(pub(crate) u64);
 
 impl<const MIN: u64, const MAX: u64> Value for Number<MIN, MAX> {
     const PLACEHOLDER: &'static str = "N";
 
     fn parse(text: &str) -> Result<Self, String> {
         let with_unit = || {
-            scaled(text, &[("K", 1e3), ("M", 1e6), ("G", 1e9)])
-                .filter(|it| *it >= 0.0 && it.fract() == 0.0)
+            parse_scaled(text, &[("K", 1e3), ("M", 1e6), ("G", 1e9)])
+                .filter(|number| *number >= 0.0 && number.fract() == 0.0)
         };
         let number = text.parse().ok().or_else(|| Some(with_unit()? as u64));
         let number = number.filter(|number| (MIN..=MAX).contains(number));
@@ -56,8 +62,9 @@ impl<const MIN: u64, const MAX: u64> Value for Number<MIN, MAX> {
     }
 }
 
+/// A number of bytes from `MIN` to `MAX`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Size<const MIN: u64, const MAX: u64>(pub u64);
+pub(crate) struct Size<const MIN: u64, const MAX: u64>(pub(crate) u64);
 
 impl<const MIN: u64, const MAX: u64> Value for Size<MIN, MAX> {
     const PLACEHOLDER: &'static str = "SIZE";
@@ -77,7 +84,7 @@ impl Value for Duration {
     const PLACEHOLDER: &'static str = "SECONDS";
 
     fn parse(text: &str) -> Result<Self, String> {
-        let seconds = scaled(text, &[("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)]);
+        let seconds = parse_scaled(text, &[("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)]);
         let seconds = seconds.filter(|seconds| (0.001..=1e8).contains(seconds));
         seconds.map(Self::from_secs_f64).ok_or_else(|| "expected seconds, from 0.001 to 1e8".into())
     }
@@ -88,7 +95,7 @@ impl Value for Duration {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Probability(pub f64);
+pub(crate) struct Probability(pub(crate) f64);
 
 impl Value for Probability {
     const PLACEHOLDER: &'static str = "P";
@@ -146,7 +153,7 @@ impl<T: Value> Value for Vec<T> {
     }
 }
 
-/// A CPU's number.
+/// The only options of this type are lists of CPU numbers.
 impl Value for usize {
     const PLACEHOLDER: &'static str = "CPU";
 
@@ -159,8 +166,8 @@ impl Value for usize {
     }
 }
 
-/// For the types whose own text is their value's.
-macro_rules! written_as_shown {
+/// Implements [`Value`] through a type's `FromStr` and `Display`.
+macro_rules! value_from_str {
     ($($type:ty = $placeholder:literal),+) => {$(
         impl Value for $type {
             const PLACEHOLDER: &'static str = $placeholder;
@@ -176,7 +183,7 @@ macro_rules! written_as_shown {
     )+};
 }
 
-written_as_shown!(EntityType = "TYPE", AuthName = "NAME", String = "TEXT");
+value_from_str!(EntityType = "TYPE", AuthName = "NAME", String = "TEXT");
 
 impl Value for Mode {
     const PLACEHOLDER: &'static str = "MODE";
@@ -184,7 +191,7 @@ impl Value for Mode {
     fn parse(text: &str) -> Result<Self, String> {
         [Self::Crc, Self::Secure]
             .into_iter()
-            .find(|it| it.show() == text)
+            .find(|mode| mode.show() == text)
             .ok_or_else(|| "expected crc, secure or both".into())
     }
 
@@ -198,7 +205,9 @@ impl Value for Algorithm {
 
     fn parse(text: &str) -> Result<Self, String> {
         let found = Self::ALL.into_iter().find(|(_, name)| *name == text);
-        found.map(|(it, _)| it).ok_or_else(|| "expected some of snappy, zlib, zstd and lz4".into())
+        found
+            .map(|(algorithm, _)| algorithm)
+            .ok_or_else(|| "expected some of snappy, zlib, zstd and lz4".into())
     }
 
     fn show(&self) -> String {
@@ -209,12 +218,12 @@ impl Value for Algorithm {
 impl Value for Methods {
     const PLACEHOLDER: &'static str = "cephx|none";
 
-    /// A slip here must not turn authentication off.
+    /// Refuses an empty list and unknown words, so that a typo cannot turn authentication off.
     fn parse(text: &str) -> Result<Self, String> {
         let names = Vec::<String>::parse(text)?;
         let count = |wanted| names.iter().filter(|name| *name == wanted).count();
-        let is_sound = !names.is_empty() && count("cephx") + count("none") == names.len();
-        is_sound
+        let is_valid = !names.is_empty() && count("cephx") + count("none") == names.len();
+        is_valid
             .then(|| Self { cephx: count("cephx") > 0, none: count("none") > 0 })
             .ok_or_else(|| "expected cephx, none or both".into())
     }
@@ -228,11 +237,11 @@ impl Value for Methods {
     }
 }
 
-/// A time for which 0 means no limit.
+/// A timeout for which 0 means no limit. That is stored as the longest time that an option takes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience(pub Duration);
+pub(crate) struct OptionalTimeout(pub(crate) Duration);
 
-impl Value for Patience {
+impl Value for OptionalTimeout {
     const PLACEHOLDER: &'static str = Duration::PLACEHOLDER;
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -244,11 +253,11 @@ impl Value for Patience {
     }
 }
 
-/// Ceph's word for whether compression is on.
+/// Ceph's `ms_osd_compress_mode`: true for `force`, and false for `none`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Forced(pub bool);
+pub(crate) struct CompressMode(pub(crate) bool);
 
-impl Value for Forced {
+impl Value for CompressMode {
     const PLACEHOLDER: &'static str = "none|force";
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -262,14 +271,14 @@ impl Value for Forced {
     }
 }
 
-/// Beyond `IP:PORT`, a ceph.conf may have a bare IP, or a list with an address for each protocol.
+/// Besides `IP:PORT`, a ceph.conf may have a bare IP, or a list with an address for each protocol.
 impl Value for EntityAddr {
     const PLACEHOLDER: &'static str = "ADDR";
 
     fn parse(text: &str) -> Result<Self, String> {
         let list = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
-        let listed =
-            list.and_then(|list| list.split(',').map(str::trim).find(|it| it.starts_with("v2:")));
+        let listed = list
+            .and_then(|list| list.split(',').map(str::trim).find(|addr| addr.starts_with("v2:")));
         let text = listed.unwrap_or(text);
         match text.trim_start_matches("v2:").trim_matches(['[', ']']).parse::<IpAddr>() {
             Ok(ip) => Ok(SocketAddr::new(ip, 0).into()),
@@ -282,6 +291,7 @@ impl Value for EntityAddr {
     }
 }
 
+/// The value of `ms_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum StackType {
     Posix,
@@ -304,9 +314,9 @@ impl Value for StackType {
     }
 }
 
-/// Ceph writes a log level as `1/5`, of which the second is for its in-memory log.
+/// A log level. In `1/5`, the second number is for Ceph's in-memory log, and is ignored.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct LogLevel(pub u8);
+pub(crate) struct LogLevel(pub(crate) u8);
 
 impl Value for LogLevel {
     const PLACEHOLDER: &'static str = "LEVEL";

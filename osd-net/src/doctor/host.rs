@@ -1,5 +1,9 @@
+//! Checks this host's RDMA set-up.
+//!
+//! Each check takes a `severity`, which is its verdict for a problem that rules RDMA out.
+
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use osd_net_rdma::Site;
 use osd_net_rdma::verbs::{Libibverbs, Port, PortKind, Verbs};
@@ -7,85 +11,65 @@ use rustix::fs::Access;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 
-use super::{Finding, Verdict, without_rdma};
-use crate::Config;
+use super::finding::{Finding, Verdict};
+use crate::EntityAddr;
+use crate::config::{Config, ConfigError};
 
-const DEVICES: &str = "/sys/class/infiniband";
-const LARGEST_MTU: u16 = 4096;
+const SYSFS_DEVICES: &str = "/sys/class/infiniband";
+const DEVICE_NODES: &str = "/dev/infiniband";
 
-/// A device needs 1 MiB, and pins three quarters of the limit.
-const LEAST_MEMLOCK: u64 = 1400 << 10;
+/// The largest MTU that InfiniBand and RoCE define.
+const MAX_MTU: u16 = 4096;
+
+/// The lowest `RLIMIT_MEMLOCK` that allows RDMA. A device needs 1 MiB, and pins at most three
+/// quarters of the limit.
+const MIN_MEMLOCK: u64 = 1400 << 10;
 
 pub(super) fn examine(config: &Config) -> Vec<Finding> {
-    let lack = without_rdma(config);
-    let mut findings = Vec::from_iter(permissions(lack));
+    let severity = Verdict::without_rdma(config);
+    let mut findings = Vec::from_iter(check_permissions(severity));
     let ports = match Libibverbs.ports() {
         Ok(ports) if !ports.is_empty() => ports,
         listed => {
-            findings.push(no_device(listed.err(), lack));
+            findings.push(explain_missing_device(listed.err(), severity));
             return findings;
         }
     };
-    let others_serve = ports.iter().any(|port| port.active);
-    findings.extend(
-        ports.iter().flat_map(|it| port(it, if others_serve { Verdict::Warning } else { lack })),
-    );
-
-    let addrs = [("public", config.public_addr()), ("cluster", config.cluster_addr())];
-    for (network, addr) in addrs {
-        let choose = |addr: crate::EntityAddr| {
-            Site::choose(&ports, addr.socket().ip(), &config.rdma_settings())
-        };
-        findings.push(match addr.map_err(|error| error.to_string()).and_then(choose) {
-            Ok(Site { device, port, gid, .. }) => {
-                let (index, value) = (gid.index, gid.value.to_canonical());
-                Finding::ok(
-                    "gid",
-                    format!(
-                        "the {network} network uses {device} port {port}, GID {index} ({value})"
-                    ),
-                )
-            }
-            Err(why) => Finding::bad(
-                "gid",
-                lack,
-                format!("the {network} network: {why}"),
-                "ibv_devinfo -v | grep GID",
-            ),
-        });
+    // One active port is enough, so the others then only get a warning.
+    let port_severity =
+        if ports.iter().any(|port| port.active) { Verdict::Warning } else { severity };
+    findings.extend(ports.iter().flat_map(|port| check_port(port, port_severity)));
+    for (network, addr) in [("public", config.public_addr()), ("cluster", config.cluster_addr())] {
+        findings.push(check_gid(config, &ports, network, addr, severity));
     }
-    findings.push(memlock(config.options.ms_async_rdma_pinned_bytes.0, lack));
+    findings.push(check_memlock(config.options.ms_async_rdma_pinned_bytes.0, severity));
     findings
 }
 
-fn files_in(folder: &str) -> impl Iterator<Item = std::path::PathBuf> {
+fn files_in(folder: &str) -> impl Iterator<Item = PathBuf> {
     std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-fn permissions(lack: Verdict) -> Option<Finding> {
-    let files: Vec<_> =
-        files_in("/dev/infiniband").filter(|it| it.to_string_lossy().contains("uverbs")).collect();
-    match files
-        .iter()
-        .find(|it| rustix::fs::access(*it, Access::READ_OK | Access::WRITE_OK).is_err())
-    {
-        Some(file) => {
-            let detail = format!("this user cannot open {}", file.display());
-            Some(Finding::bad(
-                "permissions",
-                lack,
-                detail,
-                "sudo chmod 0666 /dev/infiniband/uverbs*",
-            ))
+/// Checks that this user can open every uverbs device. Returns `None` if there are none.
+fn check_permissions(severity: Verdict) -> Option<Finding> {
+    let nodes: Vec<_> =
+        files_in(DEVICE_NODES).filter(|node| node.to_string_lossy().contains("uverbs")).collect();
+    let is_denied =
+        |node: &&PathBuf| rustix::fs::access(*node, Access::READ_OK | Access::WRITE_OK).is_err();
+    match nodes.iter().find(is_denied) {
+        Some(node) => {
+            let detail = format!("this user cannot open {}", node.display());
+            let fix = "sudo chmod 0666 /dev/infiniband/uverbs*";
+            Some(Finding::problem("permissions", severity, detail, fix))
         }
-        None => {
-            files.first().map(|_| Finding::ok("permissions", "this user can open every device"))
-        }
+        None if nodes.is_empty() => None,
+        None => Some(Finding::ok("permissions", "this user can open every device")),
     }
 }
 
-fn no_device(error: Option<io::Error>, lack: Verdict) -> Finding {
-    let (detail, fix) = match (files_in(DEVICES).count(), files_in("/dev/infiniband").count()) {
+/// Works out which part is missing: the kernel's driver, `ib_uverbs`, or the provider library.
+fn explain_missing_device(error: Option<io::Error>, severity: Verdict) -> Finding {
+    let (detail, fix) = match (files_in(SYSFS_DEVICES).count(), files_in(DEVICE_NODES).count()) {
         (0, _) => (
             "there is no RDMA device: load the card's driver, or use Soft-RoCE".into(),
             "sudo modprobe mlx5_ib    # or: sudo rdma link add rxe0 type rxe netdev eth0",
@@ -94,90 +78,93 @@ fn no_device(error: Option<io::Error>, lack: Verdict) -> Finding {
             "the kernel has an RDMA device, but offers it to no program".into(),
             "sudo modprobe ib_uverbs",
         ),
-        _ => (
-            format!(
-                "no RDMA device can be opened: {}",
-                error.map_or("no library serves it".into(), |it| it.to_string())
-            ),
-            "sudo apt install ibverbs-providers    # if the permissions are right",
-        ),
+        _ => {
+            let why = error.map_or("no library serves it".into(), |error| error.to_string());
+            let fix = "sudo apt install ibverbs-providers    # if the permissions are right";
+            (format!("no RDMA device can be opened: {why}"), fix)
+        }
     };
-    Finding::bad("device", lack, detail, fix)
+    Finding::problem("device", severity, detail, fix)
 }
 
-fn port(port: &Port, when_down: Verdict) -> Vec<Finding> {
-    let Port { device, number, kind, mtu, .. } = port;
-    let (name, folder) = (format!("{device} port {number}"), Path::new(DEVICES).join(device));
-    let interface =
-        [folder.join(format!("ports/{number}/gid_attrs/ndevs/0")), folder.join("parent")]
-            .iter()
-            .find_map(|file| Some(std::fs::read_to_string(file).ok()?.trim().to_owned()))
-            .unwrap_or("INTERFACE".into());
-    match (kind, port.active) {
-        (PortKind::Iwarp, _) => {
-            vec![Finding::bad(
-                "port",
-                when_down,
-                format!("{name} is iWARP, which is not supported"),
-                "rdma link",
-            )]
-        }
+/// Checks a port's link layer and state and, if the port is usable, its MTU.
+fn check_port(port: &Port, severity: Verdict) -> Vec<Finding> {
+    let name = format!("{} port {}", port.device, port.number);
+    let (problem, fix) = match (&port.kind, port.active) {
+        (PortKind::Iwarp, _) => ("is iWARP, which is not supported", "rdma link".into()),
         (PortKind::Roce, false) => {
-            let fix = format!("sudo ip link set {interface} up    # and check the cable");
-            vec![Finding::bad("port", when_down, format!("{name} is down"), fix)]
+            ("is down", format!("sudo ip link set {} up    # and check the cable", netdev(port)))
         }
         (PortKind::InfiniBand, false) => {
-            let fix = "sudo systemctl start opensm    # if the fabric has no subnet manager; and check the cable";
-            vec![Finding::bad("port", when_down, format!("{name} is down"), fix)]
+            let advice = "if the fabric has no subnet manager; and check the cable";
+            ("is down", format!("sudo systemctl start opensm    # {advice}"))
         }
-        (_, true) => {
-            let mtu = match (kind, format!("{name} has an MTU of {mtu}")) {
-                (PortKind::Roce, detail) if *mtu < LARGEST_MTU => {
-                    let fix = format!(
-                        "sudo ip link set {interface} mtu 9000    # on every host and switch"
-                    );
-                    Finding::bad(
-                        "mtu",
-                        Verdict::Warning,
-                        format!("{detail}; {LARGEST_MTU} is faster"),
-                        fix,
-                    )
-                }
-                (_, detail) => Finding::ok("mtu", detail),
-            };
-            vec![
-                Finding::ok("port", format!("{name} is up, on {kind:?}").replace("Roce", "RoCE")),
-                mtu,
-            ]
+        (kind, true) => {
+            let link_layer = if matches!(kind, PortKind::Roce) { "RoCE" } else { "InfiniBand" };
+            let is_up = Finding::ok("port", format!("{name} is up, on {link_layer}"));
+            return vec![is_up, check_mtu(port, &name)];
+        }
+    };
+    vec![Finding::problem("port", severity, format!("{name} {problem}"), fix)]
+}
+
+/// A RoCE port's MTU follows from its Ethernet interface's, so jumbo frames can raise it.
+fn check_mtu(port: &Port, name: &str) -> Finding {
+    let detail = format!("{name} has an MTU of {}", port.mtu);
+    if !matches!(port.kind, PortKind::Roce) || port.mtu >= MAX_MTU {
+        return Finding::ok("mtu", detail);
+    }
+    let fix = format!("sudo ip link set {} mtu 9000    # on every host and switch", netdev(port));
+    Finding::problem("mtu", Verdict::Warning, format!("{detail}; {MAX_MTU} is faster"), fix)
+}
+
+/// Returns the name of a RoCE port's network interface, or a placeholder if sysfs lacks it.
+fn netdev(port: &Port) -> String {
+    let device = Path::new(SYSFS_DEVICES).join(&port.device);
+    [device.join(format!("ports/{}/gid_attrs/ndevs/0", port.number)), device.join("parent")]
+        .iter()
+        .find_map(|file| Some(std::fs::read_to_string(file).ok()?.trim().to_owned()))
+        .unwrap_or("INTERFACE".into())
+}
+
+/// Checks that a port and a GID can be chosen for a network's address, as a connection would.
+fn check_gid(
+    config: &Config,
+    ports: &[Port],
+    network: &str,
+    addr: Result<EntityAddr, ConfigError>,
+    severity: Verdict,
+) -> Finding {
+    let choose =
+        |addr: EntityAddr| Site::choose(ports, addr.socket().ip(), &config.rdma_settings());
+    match addr.map_err(|error| error.to_string()).and_then(choose) {
+        Ok(Site { device, port, gid, .. }) => {
+            let gid = format!("GID {} ({})", gid.index, gid.value.to_canonical());
+            Finding::ok("gid", format!("the {network} network uses {device} port {port}, {gid}"))
+        }
+        Err(why) => {
+            let detail = format!("the {network} network: {why}");
+            Finding::problem("gid", severity, detail, "ibv_devinfo -v | grep GID")
         }
     }
 }
 
-fn memlock(wanted: u64, lack: Verdict) -> Finding {
+/// Checks that `RLIMIT_MEMLOCK` lets a device pin `pinned_bytes`. `CAP_IPC_LOCK` lifts the limit.
+fn check_memlock(pinned_bytes: u64, severity: Verdict) -> Finding {
     let is_exempt = rustix::thread::capabilities(None)
-        .is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
-    let Some(limit) =
-        getrlimit(Resource::Memlock).current.filter(|it| !is_exempt && *it / 4 * 3 < wanted)
-    else {
-        return Finding::ok(
-            "memlock",
-            format!("this user may pin {} MiB for a device", wanted >> 20),
-        );
+        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    let is_too_low = |limit: &u64| !is_exempt && limit / 4 * 3 < pinned_bytes;
+    let pinned_mib = pinned_bytes >> 20;
+    let Some(limit) = getrlimit(Resource::Memlock).current.filter(is_too_low) else {
+        return Finding::ok("memlock", format!("this user may pin {pinned_mib} MiB for a device"));
     };
-    let (verdict, result) = if limit < LEAST_MEMLOCK {
-        (lack, "too low for RDMA")
+    let (verdict, effect) = if limit < MIN_MEMLOCK {
+        (severity, "too low for RDMA")
     } else {
         (Verdict::Warning, "too low for the full budget")
     };
-    let detail = format!(
-        "memlock is {} KiB, {result}: a device should pin {} MiB",
-        limit >> 10,
-        wanted >> 20
-    );
-    Finding::bad(
-        "memlock",
-        verdict,
-        detail,
-        "ulimit -l unlimited    # under systemd: LimitMEMLOCK=infinity",
-    )
+    let detail =
+        format!("memlock is {} KiB, {effect}: a device should pin {pinned_mib} MiB", limit >> 10);
+    let fix = "ulimit -l unlimited    # under systemd: LimitMEMLOCK=infinity";
+    Finding::problem("memlock", verdict, detail, fix)
 }

@@ -1,174 +1,208 @@
+//! Checks the path to an OSD by connecting to it as a client.
+
+use std::fmt::Display;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Finding, Verdict, without_rdma};
-use crate::cluster::Monitor;
-use crate::config::StackType;
-use crate::note::Note;
+use super::finding::{Finding, Verdict};
+use crate::config::{Config, StackType};
+use crate::messages::ExtensionMessage;
+use crate::monitor::Monitor;
+use crate::network::Network;
 use crate::{
-    Connection, EntityAddr, EntityName, EntityType, Error, Inbox, Network, Received, Transport,
+    Connection, EntityAddr, EntityName, EntityType, Error, Inbox, Messenger, Received, Transport,
 };
 
-/// Many frames of the largest MTU, and enough for an RDMA READ.
-const LARGE: usize = 256 << 10;
+/// The size of the test payload. It fills many packets of the largest MTU, and is large enough to
+/// be pulled with an RDMA READ.
+const LARGE_PAYLOAD: usize = 256 << 10;
 
-/// Tests the path to an OSD's public address step by step: TCP, authentication, RDMA, and large
-/// frames. It stops at a step that the later ones need, and touches no object.
+/// Tests the path to an OSD's public address in four steps: TCP, authentication, RDMA and large
+/// frames. It reads and writes no object.
+///
+/// If a step fails that the later ones need, its finding is the last. If `mon_host` is set, the
+/// ticket comes from the monitors.
 pub async fn examine_path(network: &Network, addr: EntityAddr) -> Vec<Finding> {
-    let ours = network.clone();
-    let examined = network.workers.spawn(async move {
+    // The checks run on a worker, since the caller's runtime may have no timers or I/O driver.
+    let task_network = network.clone();
+    let task = network.workers.spawn(async move {
         let mut findings = Vec::new();
-        if let Err(last) = examine(&ours, addr, &mut findings).await {
+        if let Err(last) = run_checks(&task_network, addr, &mut findings).await {
             findings.push(last);
         }
         findings
     });
-    examined.await.unwrap_or_else(|error| vec![failure("tcp", error, "osd-netctl doctor")])
+    task.await.unwrap_or_else(|error| vec![Finding::failure("tcp", error, "osd-netctl doctor")])
 }
 
-fn failure(check: &'static str, detail: impl ToString, fix: impl ToString) -> Finding {
-    Finding::bad(check, Verdict::Failure, detail, fix)
-}
-
-async fn examine(
+/// Appends each step's finding, or returns the one that ends the examination.
+async fn run_checks(
     network: &Network,
     addr: EntityAddr,
     findings: &mut Vec<Finding>,
 ) -> Result<(), Finding> {
-    let (config, socket) = (network.config(), addr.socket());
-    let patience = config.options.ms_connection_ready_timeout;
-    findings.push(reach(addr, patience).await?);
+    let config = network.config();
+    let time_limit = config.options.ms_connection_ready_timeout;
+    findings.push(check_tcp(addr, time_limit).await?);
 
-    let refused = |error: &dyn std::fmt::Display| {
-        let fix = format!(
-            "ceph-authtool --list KEYRING    # compare {} on both hosts",
-            config.options.name
-        );
-        failure("authentication", error, fix)
-    };
-    let monitor = match config.options.mon_host.is_empty() {
-        true => None,
-        false => {
-            let silent = |_| {
-                failure(
-                    "monitor",
-                    format!("no monitor of mon_host answers within {patience:?}"),
-                    "ceph status",
-                )
-            };
-            Some(
-                timeout(patience, Monitor::connect(network))
-                    .await
-                    .map_err(silent)?
-                    .map_err(|error| refused(&error))?,
-            )
-        }
-    };
+    let monitor = connect_to_monitor(network, time_limit).await?;
     let name =
         monitor.as_ref().map_or(EntityName::client(fastrand::i64(1..)), Monitor::client_name);
-    let dial = async |stack| {
-        let ((handler, inbox), mut builder) = (Inbox::new(), network.messenger(name));
-        builder.stack = stack;
-        let messenger = builder.build(handler);
-        messenger
-            .connect(EntityType::OSD, addr)
-            .await
-            .map(|connection| (connection, inbox, messenger))
-    };
+    let client = TestClient::connect(network, name, StackType::Rdma, addr).await;
+    let client = client.map_err(|error| explain_connect_error(config, addr, error))?;
+    findings.push(describe_authentication(network, &client.connection));
+    findings.push(check_rdma(config, &client.connection));
+    findings.push(client.check_large_frames(time_limit).await);
 
-    let (connection, inbox, _messenger) =
-        dial(StackType::Rdma).await.map_err(|error| match error {
-            Error::Auth(_) => refused(&error),
-            Error::Rdma(_) => failure("rdma", error, "osd-netctl doctor    # on both hosts"),
-            _ => failure(
-                "handshake",
-                error,
-                format!("ss -ltnp 'sport = {}'    # on the peer", socket.port()),
-            ),
-        })?;
-    let who = connection.peer_name().map(|it| it.to_string()).unwrap_or_default();
-    let key = if network.auth.dial_with.is_some() {
-        format!("as {}", config.options.name)
-    } else {
-        "without a key".into()
-    };
-    findings.push(Finding::ok(
-        "authentication",
-        format!("{who} accepts us {key}, in {} mode", connection.mode()),
-    ));
-
-    findings.push(match (connection.transport(), connection.fallback_reason()) {
-        (Transport::Tcp, why) => {
-            let why = why.unwrap_or("this build has no RDMA".into());
-            let is_blocked = why.contains("though TCP works") || why.contains("does not answer");
-            let (detail, fix) = match is_blocked {
-                true => (
-                    format!("RDMA is blocked, though TCP passes: {why}"),
-                    "sudo iptables -I INPUT -p udp --dport 4791 -j ACCEPT    # on both hosts; and compare their MTUs",
-                ),
-                false => (why, "osd-netctl doctor --ms-type async+rdma    # on both hosts"),
-            };
-            Finding::bad("rdma", without_rdma(config), detail, fix)
-        }
-        (transport, _) => Finding::ok("rdma", format!("the connection moved to {transport}")),
-    });
-
-    findings.push(large_frames(&connection, &inbox, patience).await);
-    // Heartbeats and fallbacks need TCP too, unless the peer will have none.
-    if connection.transport() == Transport::Rdma
-        && let Ok((connection, inbox, _messenger)) = dial(StackType::Posix).await
+    // Heartbeats and the fallback need TCP too. A peer that requires RDMA refuses this connection,
+    // which is no fault.
+    if client.connection.transport() == Transport::Rdma
+        && let Ok(client) = TestClient::connect(network, name, StackType::Posix, addr).await
     {
-        findings.push(large_frames(&connection, &inbox, patience).await);
+        findings.push(client.check_large_frames(time_limit).await);
     }
     Ok(())
 }
 
-async fn reach(addr: EntityAddr, patience: Duration) -> Result<Finding, Finding> {
+async fn check_tcp(addr: EntityAddr, time_limit: Duration) -> Result<Finding, Finding> {
     let (socket, began) = (addr.socket(), Instant::now());
-    let route =
+    let check_route =
         format!("ip route get {0} && ping -c 3 {0}    # and check the firewalls", socket.ip());
-    match timeout(patience, TcpStream::connect(socket)).await.map(|it| it.map_err(Error::from)) {
-        Ok(Ok(_)) => Ok(Finding::ok(
-            "tcp",
-            format!("{socket} accepts connections, in {:.1?}", began.elapsed()),
-        )),
-        Ok(Err(error @ Error::Refused)) => {
-            Err(failure("tcp", format!("{socket}: {error}"), "ss -ltnp    # on the peer"))
+    let Ok(connected) = timeout(time_limit, TcpStream::connect(socket)).await else {
+        let detail = format!("{socket} does not answer within {time_limit:?}");
+        return Err(Finding::failure("tcp", detail, check_route));
+    };
+    match connected.map_err(Error::from) {
+        Ok(_) => {
+            let detail = format!("{socket} accepts connections, in {:.1?}", began.elapsed());
+            Ok(Finding::ok("tcp", detail))
         }
-        Ok(Err(error)) => Err(failure("tcp", format!("{socket}: {error}"), route)),
+        Err(error @ Error::Refused) => {
+            Err(Finding::failure("tcp", format!("{socket}: {error}"), "ss -ltnp    # on the peer"))
+        }
+        Err(error) => Err(Finding::failure("tcp", format!("{socket}: {error}"), check_route)),
+    }
+}
+
+/// Fetches tickets from the monitors. Returns `None` if the options name no monitor.
+async fn connect_to_monitor(
+    network: &Network,
+    time_limit: Duration,
+) -> Result<Option<Monitor>, Finding> {
+    if network.config().options.mon_host.is_empty() {
+        return Ok(None);
+    }
+    match timeout(time_limit, Monitor::connect(network)).await {
+        Ok(Ok(monitor)) => Ok(Some(monitor)),
+        Ok(Err(error)) => Err(authentication_failure(network.config(), error)),
         Err(_) => {
-            Err(failure("tcp", format!("{socket} does not answer within {patience:?}"), route))
+            let detail = format!("no monitor of mon_host answers within {time_limit:?}");
+            Err(Finding::failure("monitor", detail, "ceph status"))
         }
     }
 }
 
-/// An osd-net daemon sends the data back. Ceph does not, but closes only once it has read it all.
-async fn large_frames(connection: &Connection, inbox: &Inbox, patience: Duration) -> Finding {
-    let (check, size) =
-        ("large frames", format!("{} KiB over {}", LARGE >> 10, connection.transport()));
-    let echoes = async |len| {
-        let _ = connection.try_send(Note::Inquiry.encode().with_data(vec![0; len]));
-        let echo = async {
-            while !matches!(inbox.recv().await?, Received::Message(_, it) if it.data.len() == len) {
-            }
-            Some(())
-        };
-        matches!(timeout(patience / 3, echo).await, Ok(Some(())))
-    };
-    let (is_osd_net, is_echoed) = (echoes(1).await, echoes(LARGE).await);
-    if is_echoed {
-        return Finding::ok(check, format!("{size} went there and back"));
-    } else if !is_osd_net && connection.close().await.is_ok() {
-        return Finding::ok(
-            check,
-            format!("{size} arrived; the way back can be tested only with osd-net"),
-        );
+fn explain_connect_error(config: &Config, addr: EntityAddr, error: Error) -> Finding {
+    match error {
+        Error::Auth(_) => authentication_failure(config, error),
+        Error::Rdma(_) => Finding::failure("rdma", error, "osd-netctl doctor    # on both hosts"),
+        _ => {
+            let fix = format!("ss -ltnp 'sport = {}'    # on the peer", addr.socket().port());
+            Finding::failure("handshake", error, fix)
+        }
     }
-    let fix = format!(
-        "tracepath {}    # give every host and switch the same MTU",
-        connection.peer_addr().socket().ip()
-    );
-    failure(check, format!("{size} did not get through, though small frames do"), fix)
+}
+
+fn authentication_failure(config: &Config, error: impl Display) -> Finding {
+    let name = &config.options.name;
+    let fix = format!("ceph-authtool --list KEYRING    # compare {name} on both hosts");
+    Finding::failure("authentication", error, fix)
+}
+
+fn describe_authentication(network: &Network, connection: &Connection) -> Finding {
+    let peer = connection.peer_name().map(|name| name.to_string()).unwrap_or_default();
+    let identity = match network.auth.dial_with {
+        Some(_) => format!("as {}", network.config().options.name),
+        None => "without a key".into(),
+    };
+    let mode = connection.mode();
+    Finding::ok("authentication", format!("{peer} accepts us {identity}, in {mode} mode"))
+}
+
+/// Reports whether the connection was upgraded to RDMA, and if not, why it stayed on TCP.
+fn check_rdma(config: &Config, connection: &Connection) -> Finding {
+    let transport = connection.transport();
+    if transport != Transport::Tcp {
+        return Finding::ok("rdma", format!("the connection moved to {transport}"));
+    }
+    let why = connection.fallback_reason().unwrap_or("this build has no RDMA".into());
+    // The reason is only text. These phrases mean that both sides set up a queue pair, but that
+    // no packet got through.
+    let is_blocked = why.contains("though TCP works") || why.contains("does not answer");
+    let (detail, fix) = if is_blocked {
+        let open_roce_port = "sudo iptables -I INPUT -p udp --dport 4791 -j ACCEPT    \
+                              # on both hosts; and compare their MTUs";
+        (format!("RDMA is blocked, though TCP passes: {why}"), open_roce_port)
+    } else {
+        (why, "osd-netctl doctor --ms-type async+rdma    # on both hosts")
+    };
+    Finding::problem("rdma", Verdict::without_rdma(config), detail, fix)
+}
+
+/// A connection to the OSD, with a messenger of its own.
+struct TestClient {
+    connection: Connection,
+    inbox: Inbox,
+    _messenger: Arc<dyn Messenger>,
+}
+
+impl TestClient {
+    async fn connect(
+        network: &Network,
+        name: EntityName,
+        stack: StackType,
+        addr: EntityAddr,
+    ) -> Result<Self, Error> {
+        let (handler, inbox) = Inbox::new();
+        let messenger = network.messenger(name).with_stack(stack).build(handler);
+        let connection = messenger.connect(EntityType::OSD, addr).await?;
+        Ok(Self { connection, inbox, _messenger: messenger })
+    }
+
+    /// Sends a large payload, which an osd-net daemon echoes. A Ceph OSD does not, but it finishes
+    /// an orderly close only once it has read everything, which proves one direction.
+    async fn check_large_frames(&self, time_limit: Duration) -> Finding {
+        let check = "large frames";
+        let payload = format!("{} KiB over {}", LARGE_PAYLOAD >> 10, self.connection.transport());
+        let is_osd_net = self.is_echoed(1, time_limit / 3).await;
+        if self.is_echoed(LARGE_PAYLOAD, time_limit / 3).await {
+            return Finding::ok(check, format!("{payload} went there and back"));
+        }
+        if !is_osd_net && self.connection.close().await.is_ok() {
+            let detail = format!("{payload} arrived; the way back can be tested only with osd-net");
+            return Finding::ok(check, detail);
+        }
+        let ip = self.connection.peer_addr().socket().ip();
+        let fix = format!("tracepath {ip}    # give every host and switch the same MTU");
+        let detail = format!("{payload} did not get through, though small frames do");
+        Finding::failure(check, detail, fix)
+    }
+
+    /// Sends `len` bytes of data, and returns whether as many come back in time.
+    async fn is_echoed(&self, len: usize, time_limit: Duration) -> bool {
+        let request = ExtensionMessage::AddrRequest.encode().with_data(vec![0; len]);
+        let _ = self.connection.try_send(request);
+        let echo = async {
+            while let Some(received) = self.inbox.recv().await {
+                if matches!(received, Received::Message(_, reply) if reply.data.len() == len) {
+                    return true;
+                }
+            }
+            false
+        };
+        timeout(time_limit, echo).await.unwrap_or(false)
+    }
 }

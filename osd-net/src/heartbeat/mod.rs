@@ -1,36 +1,32 @@
-//! Heartbeats: the messages, the judgement, and the two ends of a heartbeat session.
+//! Heartbeats: the exchange of `MOSDPing`s with one peer, and the decision whether it is up.
+//!
+//! As in Ceph, an OSD has two heartbeat messengers: the front one on the public network, and the
+//! back one on the cluster network. It connects to each peer on both.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `detector` | Decides when to ping, and whether the peer is up. It does no I/O. |
+//! | `pinger` | Runs the connecting side of a heartbeat session: it sends pings and reports replies. |
+//! | `handler` | Receives for a heartbeat messenger: it answers pings, and routes replies to pingers. |
+//! | `ud` | Carries pings as RDMA unreliable datagrams (UD), beside the session. |
+//!
+//! The `peers` layer joins a detector and two pingers for each peer.
 
-mod lane;
-pub mod ping;
-mod probe;
-mod responder;
+mod config;
+mod detector;
+mod event;
+mod handler;
+mod messenger;
+mod osd_map;
+mod pinger;
 mod round_trips;
-pub mod watch;
+mod ud;
 
-use std::net::IpAddr;
-use std::sync::Arc;
-
-use osd_net_msgr::driver::DatagramFabric;
-
-pub use self::probe::{Probe, Pulse, Report};
-pub use self::responder::Responder;
-pub use self::round_trips::{RoundTrips, Summary};
-use crate::{Error, Messenger};
-
-/// Our end of one network's heartbeats.
-pub struct Station {
-    pub messenger: Arc<dyn Messenger>,
-    pub responder: Arc<Responder>,
-}
-
-/// Where one network's datagrams come from.
-#[derive(Clone)]
-pub struct Datagrams {
-    pub fabric: Arc<dyn DatagramFabric>,
-    pub ip: IpAddr,
-}
-
-/// Trying again soon would only fill the peer's log.
-pub fn is_misconfiguration(error: &Error) -> bool {
-    matches!(error, Error::Auth(_) | Error::WrongPeer(_) | Error::Incompatible(_))
-}
+pub(crate) use self::config::HeartbeatConfig;
+pub(crate) use self::detector::check_interval;
+pub use self::detector::{Action, FailureDetector, Interface, PingTransport};
+pub use self::event::{Cause, Networks, PeerEvent};
+pub(crate) use self::messenger::HeartbeatMessenger;
+pub(crate) use self::osd_map::SharedOsdMap;
+pub(crate) use self::pinger::{Pinger, PingerEvent, is_misconfiguration};
+pub(crate) use self::round_trips::{RoundTripStats, RoundTrips};

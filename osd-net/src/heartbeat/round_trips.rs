@@ -1,4 +1,4 @@
-//! A path's round-trip times over the last quarter of an hour.
+//! Keeps the round-trip times of one interface's pings for 15 minutes, for `dump_osd_network`.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -7,22 +7,24 @@ const MINUTE: Duration = Duration::from_secs(60);
 const MINUTES_KEPT: usize = 15;
 
 #[derive(Default)]
-pub struct RoundTrips {
-    /// The latest first, each with the time at which it began.
-    minutes: VecDeque<(Instant, Summary)>,
-    pub last: Option<(Instant, Duration)>,
+pub(crate) struct RoundTrips {
+    /// The statistics of each minute, with the time at which the minute began. The newest is first.
+    minutes: VecDeque<(Instant, RoundTripStats)>,
+    /// When the latest reply arrived, and its round-trip time.
+    pub(crate) last: Option<(Instant, Duration)>,
 }
 
+/// Summarises one or more round-trip times.
 #[derive(Clone, Copy)]
-pub struct Summary {
-    pub min: Duration,
-    pub max: Duration,
+pub(crate) struct RoundTripStats {
+    pub(crate) min: Duration,
+    pub(crate) max: Duration,
     sum: Duration,
     count: u32,
 }
 
-impl Summary {
-    pub fn average(&self) -> Duration {
+impl RoundTripStats {
+    pub(crate) fn average(&self) -> Duration {
         self.sum / self.count
     }
 
@@ -37,20 +39,20 @@ impl Summary {
 }
 
 impl RoundTrips {
-    pub fn record(&mut self, time: Duration, now: Instant) {
-        let one = Summary { min: time, max: time, sum: time, count: 1 };
+    pub(crate) fn record(&mut self, time: Duration, now: Instant) {
+        let sample = RoundTripStats { min: time, max: time, sum: time, count: 1 };
         self.last = Some((now, time));
         match self.minutes.front_mut() {
-            Some((began, minute)) if now < *began + MINUTE => *minute = minute.merge(one),
+            Some((began, stats)) if now < *began + MINUTE => *stats = stats.merge(sample),
             _ => {
                 self.minutes.truncate(MINUTES_KEPT - 1);
-                self.minutes.push_front((now, one));
+                self.minutes.push_front((now, sample));
             }
         }
     }
 
-    /// Of the latest so many minutes that had a reply.
-    pub fn over(&self, minutes: usize) -> Option<Summary> {
-        self.minutes.iter().take(minutes).map(|(_, minute)| *minute).reduce(Summary::merge)
+    /// Summarises the last `minutes` minutes, counting only minutes in which a reply arrived.
+    pub(crate) fn over_last(&self, minutes: usize) -> Option<RoundTripStats> {
+        self.minutes.iter().take(minutes).map(|(_, stats)| *stats).reduce(RoundTripStats::merge)
     }
 }

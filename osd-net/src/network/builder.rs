@@ -1,99 +1,120 @@
+//! Builds a messenger on the stack that the options select.
+
 use std::fmt;
 use std::sync::Arc;
 
-use osd_net_msgr::driver::Parts;
+use osd_net_msgr::driver::{DatagramFabric, Parts};
 use osd_net_msgr::engine::Settings;
 use osd_net_msgr::{Policies, PosixStack};
 #[cfg(feature = "rdma")]
 use osd_net_rdma::RdmaStack;
 
-use super::Network;
+use super::context::Network;
 use crate::config::StackType;
 use crate::{EntityAddr, EntityName, EntityType, Handler, Messenger, Policy};
 
+/// A heartbeat messenger carries only pings, so a peer may make it hold very little memory.
+const HEARTBEAT_MAX_MESSAGE_BYTES: u64 = 1 << 20;
+const HEARTBEAT_SEND_QUEUE_BYTES: u64 = 64 << 10;
+
 impl Network {
-    /// Begins a messenger that peers will know as `name`.
+    /// Returns a builder for a messenger that peers will know as `name`.
     pub fn messenger(&self, name: EntityName) -> MessengerBuilder<'_> {
-        let policies = Policies::new(Policy::lossy_client());
-        let (stack, settings) =
-            (self.config.public_stack(), self.config.messenger_settings(self.auth.clone()));
         MessengerBuilder {
             network: self,
             name,
             label: name.to_string(),
-            policies,
-            stack,
-            settings,
-            poses_as: None,
+            policies: Policies::new(Policy::lossy_client()),
+            stack: self.config().public_stack(),
+            settings: self.config().messenger_settings(self.auth.clone()),
+            my_addr: None,
         }
     }
 }
 
-/// A messenger in the making. By default it is on the public network, and its sessions are lossy.
+/// Builds a [`Messenger`]. By default the messenger is on the public network, and has the policy
+/// [`Policy::lossy_client`] for every peer.
 #[must_use]
 pub struct MessengerBuilder<'a> {
     network: &'a Network,
     name: EntityName,
     policies: Policies,
     label: String,
-    pub(crate) stack: StackType,
+    stack: StackType,
     settings: Settings,
-    poses_as: Option<EntityAddr>,
+    /// The address that the messenger announces as its own, although it does not listen there.
+    my_addr: Option<EntityAddr>,
 }
 
 impl MessengerBuilder<'_> {
-    /// Takes its stack from `ms_cluster_type` instead of `ms_public_type`.
+    /// Takes the stack from `ms_cluster_type` instead of `ms_public_type`.
     pub fn on_cluster_network(mut self) -> Self {
-        self.stack = self.network.config.cluster_stack();
+        self.stack = self.network.config().cluster_stack();
         self
     }
 
-    /// Sets what `messenger dump` calls it. The default is its name.
+    /// Sets the messenger's label in `messenger dump`. The default is its entity name.
     pub fn label(self, label: &str) -> Self {
         Self { label: label.into(), ..self }
     }
 
-    /// Its sessions are lossy, carry only pings, and take no queue pair from an osd-net peer.
+    /// Overrides the stack that the options give.
+    pub(crate) fn with_stack(self, stack: StackType) -> Self {
+        Self { stack, ..self }
+    }
+
+    /// Returns the source of RDMA datagram endpoints, if the messenger's stack is RDMA.
+    pub(crate) fn ud_provider(&self) -> Option<Arc<dyn DatagramFabric>> {
+        self.network.ud_provider().filter(|_| self.stack == StackType::Rdma)
+    }
+
+    /// Configures a heartbeat messenger. Its sessions are lossy, and are never upgraded to RDMA, so
+    /// an osd-net peer's heartbeats cost no RC queue pair.
     pub(crate) fn for_heartbeats(mut self) -> Self {
-        (self.settings.moves_to_fabric, self.settings.require_fabric) = (false, false);
-        (self.settings.max_message_bytes, self.settings.send_queue_bytes) = (1 << 20, 64 << 10);
+        self.settings.moves_to_fabric = false;
+        self.settings.require_fabric = false;
+        self.settings.max_message_bytes = HEARTBEAT_MAX_MESSAGE_BYTES;
+        self.settings.send_queue_bytes = HEARTBEAT_SEND_QUEUE_BYTES;
         self.settings.spins = false;
-        let longest = self.network.config.options.osd_heartbeat_grace / 10;
-        self.settings.redial_timeout = self.settings.redial_timeout.min(longest);
+        // A stuck link must be replaced well within the grace.
+        let max_timeout = self.network.config().options.osd_heartbeat_grace / 10;
+        self.settings.redial_timeout = self.settings.redial_timeout.min(max_timeout);
         self.settings.redials_lossy = true;
         self.default_policy(Policy::stateless_server())
     }
 
-    /// A monitor that does not answer must be left far sooner than another peer.
-    pub(crate) fn for_monitors(mut self, poses_as: Option<EntityAddr>) -> Self {
-        self.settings.handshake_timeout = self.network.config.options.mon_client_hunt_interval;
-        self.settings.idle_timeout = self.network.config.options.mon_client_ping_timeout;
-        Self { poses_as, ..self.label("monitor") }
+    /// Configures a monitor client's messenger. Its timeouts are short, because another monitor can
+    /// take the place of one that does not answer.
+    pub(crate) fn for_monitors(mut self, my_addr: Option<EntityAddr>) -> Self {
+        self.settings.handshake_timeout = self.network.config().options.mon_client_hunt_interval;
+        self.settings.idle_timeout = self.network.config().options.mon_client_ping_timeout;
+        Self { my_addr, ..self.label("monitor") }
     }
 
-    /// Sets the policy for the types of peer that have none of their own.
+    /// Sets the policy for the types of peer that have no policy of their own.
     pub fn default_policy(mut self, policy: Policy) -> Self {
         self.policies.set_default(policy);
         self
     }
 
-    /// Gives one type of peer its own policy, and with that its own throttle.
+    /// Gives one type of peer its own policy, and so its own throttle.
     pub fn policy(mut self, peer: EntityType, policy: Policy) -> Self {
         self.policies.set(peer, policy);
         self
     }
 
-    /// The messenger, which hands all that arrives to `handler`.
+    /// Builds the messenger, which passes every message and event to `handler`. The messenger does
+    /// not listen until [`Messenger::bind`] is called.
     pub fn build(self, handler: impl Handler) -> Arc<dyn Messenger> {
-        let Self { network, name, label, policies, stack, settings, poses_as } = self;
+        let Self { network, name, label, policies, stack, settings, my_addr } = self;
         let workers = network.workers.clone();
         let parts = Parts { name, settings, policies, handler: Arc::new(handler), workers };
         let messenger: Arc<dyn Messenger> = match stack {
             #[cfg(feature = "rdma")]
             StackType::Rdma => Arc::new(
-                RdmaStack::with_fabric(parts, network.dispatcher.clone()).posing_as(poses_as),
+                RdmaStack::with_fabric(parts, network.dispatcher.clone()).posing_as(my_addr),
             ),
-            _ => Arc::new(PosixStack::new(parts).posing_as(poses_as)),
+            _ => Arc::new(PosixStack::new(parts).posing_as(my_addr)),
         };
         network.messengers.add(label, &messenger);
         messenger

@@ -1,148 +1,192 @@
+//! [`Peer`]: one other OSD, with its addresses, its heartbeat state and its cluster session.
+
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
 
-use crate::cluster::OsdAddrs;
-use crate::heartbeat::watch::{Side, Via, Watch};
-use crate::heartbeat::{Pulse, RoundTrips};
-use crate::{Cause, Connection, EntityAddr, EntityType, Messenger};
+use crate::heartbeat::{Cause, FailureDetector, HeartbeatConfig, PingTransport, RoundTrips};
+use crate::messages::OsdAddrs;
+use crate::{Connection, EntityAddr, EntityType, Messenger};
 
-/// Another OSD, which this one sends heartbeats to. It is cheap to clone, and follows the OSD
-/// through restarts. Once it has left the table, it is down and has no connection.
+/// Another OSD, to which this one sends heartbeats.
+///
+/// A `Peer` is cheap to clone, and stays valid when that OSD restarts. Once the peer has been
+/// removed from its [`OsdNetwork`](crate::OsdNetwork), it is down and has no connection.
 #[derive(Clone)]
-pub struct Peer(pub(crate) Arc<Entry>);
+pub struct Peer(pub(super) Arc<PeerInner>);
 
-pub(crate) struct Entry {
-    pub id: u32,
-    /// The public address at which a standalone peer is asked for its others.
-    pub contact: Option<EntityAddr>,
-    pub addrs: watch::Sender<Option<OsdAddrs>>,
-    pub state: Mutex<State>,
-    /// Told when the watch has news.
-    pub stirred: Notify,
-    /// Told when the peer goes down or shows itself, so that it is asked for its addresses.
-    pub roused: Notify,
-    cluster: Weak<dyn Messenger>,
+pub(super) struct PeerInner {
+    id: u32,
+    /// The public address at which a standalone peer is asked for its other addresses.
+    lookup_addr: Option<EntityAddr>,
+    /// The addresses of the peer's present process. They change only while `state` is locked.
+    pub(super) addrs: watch::Sender<Option<OsdAddrs>>,
+    state: Mutex<PeerState>,
+    /// Wakes the task that polls the failure detector.
+    pub(super) wake_detector: Notify,
+    /// Wakes the address lookup, when the peer's status changes or the peer contacts us.
+    pub(super) wake_addr_lookup: Notify,
+    cluster_messenger: Weak<dyn Messenger>,
 }
 
-pub(crate) struct State {
-    pub watch: Watch,
-    pub paths: [PathNotes; 2],
-    /// Why its addresses could not be learnt.
-    pub trouble: Option<String>,
-    /// How often it has gone down after it was up.
-    pub failures: u64,
-    /// Whether the embedder has asked for it, so that it stays whatever its place in the map.
-    pub wanted: bool,
-    pub removed: bool,
+pub(crate) struct PeerState {
+    pub(crate) detector: FailureDetector,
+    /// The front and the back interface.
+    pub(crate) interfaces: [InterfaceStats; 2],
+    /// Why the latest lookup of a standalone peer's addresses failed.
+    pub(crate) lookup_error: Option<String>,
+    /// How often the peer has gone from up to down.
+    pub(crate) failures: u64,
+    /// Whether the embedder has asked for this peer. If so, it stays in the table even when it is
+    /// not among the heartbeat peers that the OSD map gives.
+    pub(super) is_requested: bool,
+    is_removed: bool,
 }
 
-/// What an operator would want to know of one network.
+/// What the admin commands show about the heartbeats on one interface.
 #[derive(Default)]
-pub(crate) struct PathNotes {
-    pub round_trips: RoundTrips,
-    /// What carried the latest reply.
-    pub via: Option<Via>,
-    /// Why the latest session ended, until a later one works.
-    pub fault: Option<String>,
-    /// Why an RDMA network has no datagrams.
-    pub no_lane: Option<String>,
+pub(crate) struct InterfaceStats {
+    pub(crate) round_trips: RoundTrips,
+    /// How the latest reply arrived.
+    pub(crate) transport: Option<PingTransport>,
+    /// Why the latest session ended. The next reply clears it.
+    pub(crate) session_error: Option<String>,
+    /// Why datagrams are not set up, although the network is RDMA.
+    pub(crate) datagram_error: Option<String>,
 }
 
 impl Peer {
     pub(super) fn new(
         id: u32,
-        contact: Option<EntityAddr>,
-        pulse: &Pulse,
-        cluster: Weak<dyn Messenger>,
+        lookup_addr: Option<EntityAddr>,
+        config: &HeartbeatConfig,
+        cluster_messenger: Weak<dyn Messenger>,
     ) -> Self {
-        let watch = Watch::new(pulse.interval, pulse.grace, fastrand::u64(..), Instant::now());
-        let (paths, addrs, stirred, roused) = Default::default();
-        let state =
-            State { watch, paths, trouble: None, failures: 0, wanted: false, removed: false };
-        Self(Arc::new(Entry {
+        let seed = fastrand::u64(..);
+        let state = PeerState {
+            detector: FailureDetector::new(config.interval, config.grace, seed, Instant::now()),
+            interfaces: Default::default(),
+            lookup_error: None,
+            failures: 0,
+            is_requested: false,
+            is_removed: false,
+        };
+        Self(Arc::new(PeerInner {
             id,
-            contact,
-            addrs,
+            lookup_addr,
+            addrs: watch::Sender::new(None),
             state: Mutex::new(state),
-            stirred,
-            roused,
-            cluster,
+            wake_detector: Notify::new(),
+            wake_addr_lookup: Notify::new(),
+            cluster_messenger,
         }))
     }
 
-    /// Its number.
+    /// Returns the peer's OSD id.
     pub fn id(&self) -> u32 {
         self.0.id
     }
 
-    /// Whether it answers on both networks. A new peer is down until it has.
+    /// Returns whether the peer answers heartbeats on both networks. A new peer is down until it
+    /// has answered.
     pub fn is_up(&self) -> bool {
-        let state = self.0.state.lock();
-        state.watch.is_up() && !state.removed
+        let state = self.state();
+        state.detector.is_up() && !state.is_removed
     }
 
-    /// The addresses that it publishes, while they are known.
+    /// Returns the peer's addresses. They are `None` until they have been learnt, and while the OSD
+    /// map shows the peer down.
     pub fn addrs(&self) -> Option<OsdAddrs> {
         *self.0.addrs.borrow()
     }
 
-    /// The lossless session with it on the cluster network, which is dialled if there is none.
-    /// It outlasts missed heartbeats, and ends when the peer's addresses are withdrawn.
+    /// Returns the lossless session with the peer on the cluster network, and starts to connect if
+    /// there is none.
+    ///
+    /// The session outlasts missed heartbeats. It ends when the OSD map shows the peer down, or
+    /// when the peer comes back at another cluster address.
+    ///
+    /// Returns `None` if the peer's addresses are unknown, if the peer has been removed, or if
+    /// another OSD holds the session at its address.
     pub fn connection(&self) -> Option<Connection> {
-        if self.0.state.lock().removed {
+        if self.state().is_removed {
             return None;
         }
-        // Held, so that a withdrawal finds the connection that is made here.
+        // The addresses stay borrowed while we connect. A concurrent `set_addrs` therefore waits,
+        // and then finds this connection and marks it down.
         let addrs = self.0.addrs.borrow();
-        let connection =
-            self.0.cluster.upgrade()?.connection(EntityType::OSD, addrs.as_ref()?.cluster);
+        let messenger = self.0.cluster_messenger.upgrade()?;
+        let connection = messenger.connection(EntityType::OSD, addrs.as_ref()?.cluster);
         // Another OSD may have claimed the address before we knew whose it is.
-        connection
-            .peer_name()
-            .is_none_or(|name| name.id() == i64::from(self.id()))
-            .then_some(connection)
+        let is_right_osd =
+            connection.peer_name().is_none_or(|name| name.id() == i64::from(self.id()));
+        is_right_osd.then_some(connection)
     }
 
-    /// Ends that session at once, and discards what it had queued.
+    /// Marks the cluster session down: it ends at once, and its queued messages are discarded.
     pub fn disconnect(&self) {
-        self.disconnect_from(self.addrs());
-    }
-
-    fn disconnect_from(&self, addrs: Option<OsdAddrs>) {
-        if let Some((cluster, addrs)) = self.0.cluster.upgrade().zip(addrs) {
-            cluster.mark_down(addrs.cluster);
+        if let Some(addrs) = self.addrs() {
+            self.mark_down(addrs.cluster);
         }
     }
 
-    /// Follows it to the addresses of a new process, or to none.
-    pub(super) fn move_to(&self, addrs: Option<OsdAddrs>) {
-        let mut state = self.0.state.lock();
-        let before = self.addrs();
-        if addrs.is_some() && (before == addrs || state.removed) {
+    fn mark_down(&self, cluster_addr: EntityAddr) {
+        if let Some(messenger) = self.0.cluster_messenger.upgrade() {
+            messenger.mark_down(cluster_addr);
+        }
+    }
+
+    /// Returns the public address that a standalone peer was added with.
+    pub(crate) fn lookup_addr(&self) -> Option<EntityAddr> {
+        self.0.lookup_addr
+    }
+
+    /// Locks the state. To give the failure detector input, use `update_state` instead.
+    pub(crate) fn state(&self) -> MutexGuard<'_, PeerState> {
+        self.0.state.lock()
+    }
+
+    /// Changes the state, and has the failure detector polled.
+    pub(super) fn update_state(&self, change: impl FnOnce(&mut PeerState)) {
+        change(&mut self.state());
+        self.0.wake_detector.notify_one();
+    }
+
+    /// Records that the peer has left the table, so that handles which the embedder still has show
+    /// it down. The cluster session is not touched.
+    pub(super) fn mark_removed(&self) {
+        self.state().is_removed = true;
+    }
+
+    /// Switches to the addresses of the peer's new process, or to `None` if it has no process. This
+    /// restarts the heartbeats, and marks the session with the old process down.
+    pub(super) fn set_addrs(&self, new: Option<OsdAddrs>) {
+        let mut state = self.state();
+        let old = self.addrs();
+        if new.is_some() && (old == new || state.is_removed) {
             return;
         }
-        // Under the lock, so that nobody takes the old process's failure for the new one's.
-        self.0.addrs.send_replace(addrs);
-        state.watch.begin_again(Instant::now());
-        state.paths = Default::default();
-        if addrs.is_none() {
-            Side::BOTH.into_iter().for_each(|side| state.watch.fail(side, Cause::Withdrawn));
+        // The addresses and the detector change under one lock. Otherwise the failure reporter
+        // could report the old process's failure against the new process's address.
+        self.0.addrs.send_replace(new);
+        state.detector.handle_new_addrs(Instant::now());
+        state.interfaces = Default::default();
+        if new.is_none() {
+            state.detector.handle_failure_of_both(Cause::Withdrawn);
         }
         drop(state);
-        self.0.stirred.notify_one();
-        // A standalone peer may keep its cluster address, and be in a new session there already.
-        self.disconnect_from(
-            before.filter(|old| addrs.is_none_or(|new| new.cluster != old.cluster)),
-        );
-    }
+        self.0.wake_detector.notify_one();
 
-    pub(super) fn update(&self, change: impl FnOnce(&mut State)) {
-        change(&mut self.0.state.lock());
-        self.0.stirred.notify_one();
+        // A standalone peer may restart at the same cluster address. The session there may already
+        // be with the new process, so it is kept.
+        if let Some(old) = old
+            && new.is_none_or(|new| new.cluster != old.cluster)
+        {
+            self.mark_down(old.cluster);
+        }
     }
 }
 

@@ -1,17 +1,17 @@
-//! Our counts for an open device, and its ports' own from sysfs.
+//! The sections of an open RDMA device: the dispatcher's counters, and each port's from sysfs.
 
 use std::path::Path;
 
 use osd_net_rdma::{DeviceStatus, Stat};
 
-use super::{Reading, Section, Value};
+use super::section::{Reading, Section, Value};
 
 pub(super) fn sections(device: &DeviceStatus) -> Vec<Section> {
-    let level = |name, help, value: usize| Reading::new(name, help, Value::Level(value as u64));
+    let gauge = |name, help, value: usize| Reading::new(name, help, Value::Gauge(value as u64));
     let mut readings = vec![
-        level("queue_pairs", "Reliable queue pairs.", device.queue_pairs),
-        level("pinned_bytes", "Registered memory.", device.pinned_bytes),
-        level(
+        gauge("queue_pairs", "Reliable queue pairs.", device.queue_pairs),
+        gauge("pinned_bytes", "Registered memory.", device.pinned_bytes),
+        gauge(
             "bulk_in_use_bytes",
             "Registered memory that payloads hold.",
             device.bulk_bytes_in_use,
@@ -20,46 +20,50 @@ pub(super) fn sections(device: &DeviceStatus) -> Vec<Section> {
     readings.extend(
         Stat::ALL
             .iter()
-            .map(|it| Reading::new(it.name(), it.help(), Value::Total(device.stat(*it)))),
+            .map(|stat| Reading::new(stat.name(), stat.help(), Value::Total(device.stat(*stat)))),
     );
     let (name, labels) = (&device.name, vec![("device", device.name.clone())]);
 
     let folder = Path::new("/sys/class/infiniband").join(name).join("ports");
     let port = |number: String| Section {
         name: format!("AsyncMessenger::RDMAPort-{name}-{number}"),
-        family: "osd_net_rdma_port",
+        metric_prefix: "osd_net_rdma_port",
         readings: port_counters(&folder.join(&number)),
         labels: [&labels[..], &[("port", number)]].concat(),
     };
-    let ports: Vec<_> = names_in(&folder).into_iter().map(port).collect();
-    let ours = Section {
+    let ports: Vec<_> = sorted_file_names(&folder).into_iter().map(port).collect();
+    let dispatcher = Section {
         name: format!("AsyncMessenger::RDMADispatcher-{name}"),
-        family: "osd_net_rdma",
+        metric_prefix: "osd_net_rdma",
         labels,
         readings,
     };
-    std::iter::once(ours).chain(ports).collect()
+    std::iter::once(dispatcher).chain(ports).collect()
 }
 
 fn port_counters(port: &Path) -> Vec<Reading> {
     let in_folder = |folder| {
         let folder = port.join(folder);
-        // `lifespan` is a setting, and a device refuses to read the counters that it lacks.
-        names_in(&folder).into_iter().filter(|name| name != "lifespan").filter_map(move |name| {
-            let count = std::fs::read_to_string(folder.join(&name)).ok()?.trim().parse().ok()?;
-            Some(Reading::new(
-                name,
-                "The port's own count, for all of its users.",
-                Value::Total(count),
-            ))
-        })
+        // `lifespan` is a setting, not a counter. A counter that the device lacks is unreadable.
+        sorted_file_names(&folder).into_iter().filter(|name| name != "lifespan").filter_map(
+            move |name| {
+                let count =
+                    std::fs::read_to_string(folder.join(&name)).ok()?.trim().parse().ok()?;
+                Some(Reading::new(
+                    name,
+                    "The port's own count, for all of its users.",
+                    Value::Total(count),
+                ))
+            },
+        )
     };
     ["counters", "hw_counters"].into_iter().flat_map(in_folder).collect()
 }
 
-fn names_in(folder: &Path) -> Vec<String> {
+fn sorted_file_names(folder: &Path) -> Vec<String> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     names.sort();
     names
 }

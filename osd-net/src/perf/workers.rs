@@ -1,13 +1,15 @@
-//! The workers' counts: by worker under Ceph's names, and by message type.
+//! The sections that come from the workers: one for each worker, with Ceph's counter names, one for
+//! each message type, and one for the memory budget.
 
-use osd_net_msgr::driver::WorkerView;
+use osd_net_msgr::driver::{BudgetView, WorkerView};
 use osd_net_msgr::perf::{KINDS, Spread, Stat, Tally, Way};
 
-use super::{Reading, Section, Value};
+use super::section::{Bucket, Reading, Section, Value};
 use crate::Counter;
 
-/// The types that are told apart. The set is fixed, so that a peer cannot make a new series.
-const TYPES: &[(usize, &str)] = &[
+/// The message types that get a section of their own. The set is fixed, so that a peer cannot
+/// create a new metric series by sending a new type.
+const MESSAGE_TYPES: &[(usize, &str)] = &[
     (2, "ping"),
     (4, "mon_map"),
     (15, "mon_subscribe"),
@@ -34,27 +36,30 @@ const TYPES: &[(usize, &str)] = &[
     (113, "osd_repop_reply"),
 ];
 
-const RECEIVED: &str = "Messages handed to the handler.";
-const SENT: &str = "Messages taken for sending, without replays.";
+const RECEIVED_HELP: &str = "Messages handed to the handler.";
+const SENT_HELP: &str = "Messages taken for sending, without replays.";
 
 pub(super) fn sections(workers: &[WorkerView]) -> Vec<Section> {
-    let unnamed = (0..KINDS).filter(|kind| TYPES.iter().all(|(named, _)| named != kind)).collect();
-    let types = TYPES.iter().map(|(kind, name)| (vec![*kind], *name)).chain([(unnamed, "other")]);
-    let by_type = types.map(|(kinds, name)| of_type(workers, &kinds, name));
-    workers.iter().enumerate().map(of_worker).chain(by_type).collect()
+    let unnamed =
+        (0..KINDS).filter(|kind| MESSAGE_TYPES.iter().all(|(named, _)| named != kind)).collect();
+    let types =
+        MESSAGE_TYPES.iter().map(|(kind, name)| (vec![*kind], *name)).chain([(unnamed, "other")]);
+    let by_type = types.map(|(kinds, name)| type_section(workers, &kinds, name));
+    workers.iter().enumerate().map(worker_section).chain(by_type).collect()
 }
 
-fn of_worker((number, worker): (usize, &WorkerView)) -> Section {
+fn worker_section((number, worker): (usize, &WorkerView)) -> Section {
     let shard = &worker.shard;
-    let messages =
-        |way| Value::Total(shard.kinds.iter().map(|it| it[way as usize].count.get()).sum());
+    let messages = |direction| {
+        Value::Total(shard.kinds.iter().map(|kind| kind[direction as usize].count.get()).sum())
+    };
     let mut readings = vec![
-        Reading::new("msgr_recv_messages", RECEIVED, messages(Way::In)),
-        Reading::new("msgr_send_messages", SENT, messages(Way::Out)),
+        Reading::new("msgr_recv_messages", RECEIVED_HELP, messages(Way::In)),
+        Reading::new("msgr_send_messages", SENT_HELP, messages(Way::Out)),
         Reading::new(
             "msgr_active_connections",
             "Connections that the worker has.",
-            Value::Level(worker.sessions()),
+            Value::Gauge(worker.sessions()),
         ),
         Reading::new(
             "msgr_running_total_time",
@@ -62,44 +67,72 @@ fn of_worker((number, worker): (usize, &WorkerView)) -> Section {
             Value::Time(worker.activity.busy().as_nanos() as u64),
         ),
     ];
-    let names = Stat::ALL.iter().map(|it| (it.name(), it.help()));
-    let names = names.chain(Counter::ALL.iter().map(|it| (it.name(), it.help())));
+    let names = Stat::ALL.iter().map(|stat| (stat.name(), stat.help()));
+    let names = names.chain(Counter::ALL.iter().map(|counter| (counter.name(), counter.help())));
     for ((name, help), count) in names.zip(shard.stats.iter().chain(&shard.events)) {
         readings.push(Reading::new(name, help, Value::Total(count.get())));
     }
-    for (spread, buckets) in Spread::ALL.iter().zip(&shard.histograms) {
-        let buckets = buckets.iter().map(|it| [it.count.get(), it.sum.get()]).collect();
-        let value = Value::Histogram { is_time: spread.is_time(), buckets };
-        readings.push(Reading::new(spread.name(), spread.help(), value));
+    for (histogram, buckets) in Spread::ALL.iter().zip(&shard.histograms) {
+        let buckets = buckets
+            .iter()
+            .map(|bucket| Bucket { count: bucket.count.get(), sum: bucket.sum.get() })
+            .collect();
+        let value = Value::Histogram { is_time: histogram.is_time(), buckets };
+        readings.push(Reading::new(histogram.name(), histogram.help(), value));
     }
     let labels = vec![("worker", number.to_string())];
     Section {
         name: format!("AsyncMessenger::Worker-{number}"),
-        family: "osd_net",
+        metric_prefix: "osd_net",
         labels,
         readings,
     }
 }
 
-fn of_type(workers: &[WorkerView], kinds: &[usize], name: &str) -> Section {
-    let total = |way: Way, read: fn(&Tally) -> u64| {
-        let of = |it: &WorkerView| {
-            kinds.iter().map(|kind| read(&it.shard.kinds[*kind][way as usize])).sum::<u64>()
+fn type_section(workers: &[WorkerView], kinds: &[usize], name: &str) -> Section {
+    let total = |direction: Way, read: fn(&Tally) -> u64| {
+        let of_one = |worker: &WorkerView| {
+            kinds
+                .iter()
+                .map(|kind| read(&worker.shard.kinds[*kind][direction as usize]))
+                .sum::<u64>()
         };
-        Value::Total(workers.iter().map(of).sum())
+        Value::Total(workers.iter().map(of_one).sum())
     };
     let bytes = "The bytes in their three segments.";
     let readings = vec![
-        Reading::new("recv_messages", RECEIVED, total(Way::In, |it| it.count.get())),
+        Reading::new("recv_messages", RECEIVED_HELP, total(Way::In, |it| it.count.get())),
         Reading::new("recv_bytes", bytes, total(Way::In, |it| it.sum.get())),
-        Reading::new("send_messages", SENT, total(Way::Out, |it| it.count.get())),
+        Reading::new("send_messages", SENT_HELP, total(Way::Out, |it| it.count.get())),
         Reading::new("send_bytes", bytes, total(Way::Out, |it| it.sum.get())),
     ];
     let labels = vec![("type", name.to_owned())];
     Section {
         name: format!("AsyncMessenger::Type-{name}"),
-        family: "osd_net_type",
+        metric_prefix: "osd_net_type",
         labels,
         readings,
+    }
+}
+
+pub(super) fn memory_section(budget: &BudgetView) -> Section {
+    let gauge = |name, help, bytes: usize| Reading::new(name, help, Value::Gauge(bytes as u64));
+    Section {
+        name: "AsyncMessenger::Memory".into(),
+        metric_prefix: "osd_net_memory",
+        labels: Vec::new(),
+        readings: vec![
+            gauge("budget_bytes", "The value of ms_memory_budget.", budget.limit()),
+            gauge(
+                "droppable_bytes",
+                "Memory in unfinished frames, and in replies to lossy peers.",
+                budget.droppable(),
+            ),
+            gauge(
+                "queued_bytes",
+                "Memory in send queues, and in replies to lossless peers.",
+                budget.queued(),
+            ),
+        ],
     }
 }

@@ -1,5 +1,5 @@
-//! One function for each parser of outside bytes. `fuzz/` runs them under libFuzzer, and the
-//! `fuzzed` suite on seeded input.
+//! The fuzz targets: one function for each parser of untrusted bytes. A target panics if it finds
+//! a bug. `tests/fuzz` runs them under libFuzzer, and the `fuzzed` suite runs them on seeded input.
 
 #[allow(unsafe_code)]
 mod rdma;
@@ -24,7 +24,8 @@ pub use self::rdma::rdma_peer;
 pub use self::session::session;
 use crate::keys::{self, AES_KEY, AES256K_KEY};
 
-/// The input, taken a piece at a time. Past its end it gives zeros and empty pieces.
+/// Splits a target's input into values. Past the end it gives zeros and empty pieces, so that every
+/// input is usable.
 struct Input<'a>(&'a [u8]);
 
 impl<'a> Input<'a> {
@@ -40,13 +41,15 @@ impl<'a> Input<'a> {
         u32::from_le_bytes([(); 4].map(|()| self.byte()))
     }
 
+    /// Takes a length of one byte, and then that many bytes.
     fn piece(&mut self) -> Bytes {
         let len = self.byte();
         Bytes::copy_from_slice(self.take(len.into()))
     }
 }
 
-/// A banner, a control frame's body, and a frame with any lengths behind a sound preamble.
+/// Parses the input as a banner, as a control frame's body, as compressed data, and as a frame
+/// whose preamble has a valid CRC and arbitrary lengths.
 pub fn frames(bytes: &[u8]) {
     let mut input = Input(bytes);
     let (tag, step) = (input.byte(), usize::from(input.byte()) + 1);
@@ -76,6 +79,8 @@ pub fn frames(bytes: &[u8]) {
     }
 }
 
+/// Decodes the input as an `MOSDOp` and as an `MOSDOpReply`. A request that decodes must survive
+/// being encoded again, and so must its reply.
 pub fn osd_messages(bytes: &[u8]) {
     let mut input = Input(bytes);
     let (data, front) = (input.piece(), Bytes::copy_from_slice(input.0));
@@ -92,7 +97,8 @@ pub fn osd_messages(bytes: &[u8]) {
     }
 }
 
-/// The input as a ceph.conf, as a keyring, and as the value of the option that its first byte picks.
+/// Parses the input as a ceph.conf, as a keyring, and as the value of the option that its first
+/// byte selects.
 pub fn config_file(bytes: &[u8]) {
     thread_local!(static FILE: tempfile::NamedTempFile = tempfile::NamedTempFile::new_in("/dev/shm").unwrap());
     let mut input = Input(bytes);
@@ -103,20 +109,21 @@ pub fn config_file(bytes: &[u8]) {
         std::fs::write(file, [name.as_bytes(), b" = ", input.0].concat()).unwrap();
         let _ = config.read_file(file, "osd.0");
         std::fs::write(file, [b"[client.admin]\nkey = ", input.0].concat()).unwrap();
-        osd_net::testing::keyring(
+        osd_net::testing::read_keyring(
             &Config::new().with("keyring", file.path().to_str().unwrap()).unwrap(),
         );
     });
     Config::new().set(name, &config.get(name).unwrap()).unwrap();
 }
 
-/// cephx under either type of key, and a sealed frame.
+/// Feeds the input to the cephx parsers, under either type of key, and reads it as a frame in
+/// secure mode.
 pub fn sealed(bytes: &[u8]) {
-    static HOLDERS: LazyLock<[Arc<Credentials>; 2]> =
+    static CREDENTIALS: LazyLock<[Arc<Credentials>; 2]> =
         LazyLock::new(|| [AES_KEY, AES256K_KEY].map(|key| keys::credentials("osd.0", key)));
     let mut input = Input(bytes);
     let (choice, outer) = (input.byte(), input.piece());
-    osd_net_msgr::auth::fuzzing::exchange(&HOLDERS[usize::from(choice % 2)], &outer, input.0)
+    osd_net_msgr::auth::fuzzing::exchange(&CREDENTIALS[usize::from(choice % 2)], &outer, input.0)
         .unwrap();
     let lengths =
         [(); 4].map(|()| if choice & 2 == 0 { input.byte().into() } else { input.word() });
@@ -126,19 +133,19 @@ pub fn sealed(bytes: &[u8]) {
     );
 }
 
-/// What monitors and other OSDs send, and a capability string.
+/// Decodes the input as each message that monitors and other OSDs send, and as a capability string.
 pub fn cluster_messages(bytes: &[u8]) {
     let mut input = Input(bytes);
     let (kind, rest) =
         ([2, 4, 18, 41, 51, 70][usize::from(input.byte() % 6)], Bytes::copy_from_slice(input.0));
-    osd_net::testing::daemon_message(Message::new(kind).with_front(rest.clone()));
+    osd_net::testing::decode_daemon_message(Message::new(kind).with_front(rest.clone()));
 
     if let Ok(capabilities) = String::from_utf8_lossy(&rest).parse::<Capabilities>() {
         capabilities.allow(&OsdOp::new(1, "object", Op::Stat), Some("pool"));
     }
 }
 
-/// Whatever is asked, the answer is JSON.
+/// Sends the input to an admin socket, and checks that the reply is JSON.
 pub fn admin_request(bytes: &[u8]) {
     static SOCKET: LazyLock<(std::path::PathBuf, AdminSocket)> = LazyLock::new(|| {
         let path = std::env::temp_dir().join(format!("osd-net-fuzz.{}.asok", std::process::id()));
@@ -146,7 +153,7 @@ pub fn admin_request(bytes: &[u8]) {
         (path, socket)
     });
     let mut stream = UnixStream::connect(&SOCKET.0).unwrap();
-    // It may have answered and hung up before the end.
+    // The write may fail, since the socket can answer and close before it has read everything.
     let _ = stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write));
     let mut len = [0; 4];
     stream.read_exact(&mut len).unwrap();

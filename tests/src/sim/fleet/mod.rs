@@ -1,5 +1,7 @@
-//! A whole cluster on virtual time. The lossless sessions and the judgement of heartbeats are the
-//! real state machines. A ping is modelled: it is answered if its target runs.
+//! Simulates a whole cluster of OSDs on virtual time.
+//!
+//! The lossless sessions and the failure detectors are the product's own state machines. Pings are
+//! only modelled: one is answered at once if its target is running.
 
 mod links;
 
@@ -7,54 +9,72 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use osd_net::testing::{Action, Watch, neighbours};
+use osd_net::testing::{Action, FailureDetector, select_heartbeat_peers};
 use osd_net::{Cause, EntityAddr, EntityName, PeerEvent};
 use osd_net_msgr::engine::{Local, Settings};
 
 use self::links::{End, Wire};
 
 const SECOND: Duration = Duration::from_secs(1);
-/// Ceph's defaults.
+
+// These are the defaults of Ceph's `osd_heartbeat_*` options.
 const INTERVAL: Duration = Duration::from_secs(6);
 const GRACE: Duration = Duration::from_secs(20);
 const HEARTBEAT_PEERS: usize = 10;
-/// Each OSD replicates with the OSDs at these distances, on both sides.
-const PARTNERS: [usize; 5] = [1, 7, 53, 211, 389];
 
+/// Each OSD has sessions with the OSDs whose ids differ from its own by these amounts, in both
+/// directions.
+const PARTNER_DISTANCES: [usize; 5] = [1, 7, 53, 211, 389];
+
+/// Counts what happened in a run, so that a test can check that the run was not trivial.
 #[derive(Debug, Default)]
 pub struct Outcome {
+    /// The number of messages that were delivered.
     pub delivered: u64,
+    /// The number of sessions that were reset.
     pub resets: u64,
+    /// The number of `PeerEvent::Down` events.
     pub downs: u64,
-    /// By one session.
+    /// The highest number of connection attempts that one session made.
     pub most_dials: u64,
 }
 
+/// Something that is scheduled to handle. Two ids stand for an OSD and its peer.
 enum Event {
     Boot(usize),
-    /// With whether the host goes too, so that nobody is told.
-    Kill(usize, bool),
-    Chatter(usize),
-    Watch(usize, usize),
+    /// The OSD's process dies. If its host goes down too, its peers get no FIN or RST.
+    Kill {
+        id: usize,
+        host_goes_down: bool,
+    },
+    /// The OSD sends one message to each of its partners.
+    SendToPartners(usize),
+    /// A failure detector's deadline has come.
+    PollDetector(usize, usize),
+    /// A session's deadline has come.
     Turn(usize, usize),
-    /// Bytes, or with none the end of the stream, reach one side of a wire.
+    /// Bytes arrive at this wire, on this side. No bytes stand for the end of the stream.
     Arrive(usize, usize, Vec<u8>),
 }
 
 #[derive(Default)]
 struct Osd {
-    /// While it runs.
+    /// The messenger's identity and settings, which are `None` while the OSD is not running.
     local: Option<Arc<Local>>,
+    /// Whether the host is down, so that connections time out instead of being refused.
     is_dark: bool,
     booted_at: Option<Instant>,
+    /// The OSD's sessions, by the peer's id.
     ends: BTreeMap<usize, End>,
-    /// Each with when it is next due.
-    watches: BTreeMap<usize, (Watch, Instant)>,
+    /// The failure detector of each heartbeat peer, with its next deadline.
+    detectors: BTreeMap<usize, (FailureDetector, Instant)>,
 }
 
 struct Fleet {
     now: Instant,
-    agenda: BTreeMap<(Instant, u64), Event>,
+    /// The scheduled events, in the order of their times and then of their scheduling.
+    events: BTreeMap<(Instant, u64), Event>,
+    /// The source of unique numbers, for events and sessions.
     serial: u64,
     osds: Vec<Osd>,
     wires: Vec<Wire>,
@@ -62,33 +82,37 @@ struct Fleet {
     outcome: Outcome,
 }
 
-/// Nine OSDs in ten are killed within five seconds, and return within a minute. It panics unless all ends
-/// well: no false report, and every message of a surviving session delivered once and in order.
+/// Boots `count` OSDs, kills nine in ten of them within five seconds, and restarts those within a
+/// minute.
+///
+/// # Panics
+/// Panics if a running OSD is reported down, if a peer is not up at the end, or if a surviving
+/// session loses, repeats or reorders a message.
 pub fn mass_restart(count: usize, seed: u64) -> Outcome {
     let (start, osds) = (Instant::now(), (0..count).map(|_| Osd::default()).collect());
-    let (agenda, wires, outcome) = Default::default();
+    let (events, wires, outcome) = Default::default();
     let rng = fastrand::Rng::with_seed(seed);
-    let mut fleet = Fleet { now: start, agenda, serial: 0, osds, wires, rng, outcome };
+    let mut fleet = Fleet { now: start, events, serial: 0, osds, wires, rng, outcome };
     for id in 0..count {
-        let [boot, kill, back] = [(0, 1), (30, 5), (36, 60)]
+        let [boot, kill, restart] = [(0, 1), (30, 5), (36, 60)]
             .map(|(from, within)| SECOND * from + (SECOND * within).mul_f64(fleet.rng.f64()));
         fleet.plan(boot, Event::Boot(id));
         if id % 10 > 0 {
-            fleet.plan(kill, Event::Kill(id, id % 10 == 1));
-            fleet.plan(back, Event::Boot(id));
+            fleet.plan(kill, Event::Kill { id, host_goes_down: id % 10 == 1 });
+            fleet.plan(restart, Event::Boot(id));
         }
-        (1..12).for_each(|n| fleet.plan(boot + SECOND * 10 * n, Event::Chatter(id)));
+        (1..12).for_each(|n| fleet.plan(boot + SECOND * 10 * n, Event::SendToPartners(id)));
     }
-    while let Some(((at, _), event)) = fleet.agenda.pop_first()
+    while let Some(((at, _), event)) = fleet.events.pop_first()
         && at < start + SECOND * 180
     {
         fleet.now = at;
-        fleet.happen(event);
+        fleet.handle(event);
     }
     for id in 0..count {
         assert!(
-            fleet.osds[id].watches.values().all(|(watch, _)| watch.is_up()),
-            "osd.{id} misses a peer"
+            fleet.osds[id].detectors.values().all(|(detector, _)| detector.is_up()),
+            "a heartbeat peer of osd.{id} is not up"
         );
         fleet.partners(id).for_each(|peer| fleet.check_session(id, peer));
     }
@@ -100,34 +124,36 @@ fn addr(id: usize) -> EntityAddr {
 }
 
 impl Fleet {
+    /// Schedules an event.
     fn plan(&mut self, after: Duration, event: Event) {
         self.serial += 1;
-        self.agenda.insert((self.now + after, self.serial), event);
+        self.events.insert((self.now + after, self.serial), event);
     }
 
+    /// Returns the OSDs with which `id` has sessions.
     fn partners(&self, id: usize) -> impl Iterator<Item = usize> + use<> {
         let count = self.osds.len();
-        PARTNERS
+        PARTNER_DISTANCES
             .into_iter()
             .flat_map(move |step| [id + step, id + count - step])
             .map(move |it| it % count)
     }
 
-    fn happen(&mut self, event: Event) {
+    fn handle(&mut self, event: Event) {
         match event {
             Event::Boot(id) => self.boot(id),
-            Event::Kill(id, is_dark) => {
-                let ends =
-                    std::mem::replace(&mut self.osds[id], Osd { is_dark, ..Osd::default() }).ends;
-                ends.into_values()
-                    .filter_map(|end| end.plug)
-                    .for_each(|plug| self.close(plug, !is_dark));
+            Event::Kill { id, host_goes_down } => {
+                let dead = Osd { is_dark: host_goes_down, ..Osd::default() };
+                let killed = std::mem::replace(&mut self.osds[id], dead);
+                for socket in killed.ends.into_values().filter_map(|end| end.plug) {
+                    self.close(socket, !host_goes_down);
+                }
             }
-            Event::Chatter(id) if self.osds[id].local.is_some() => {
+            Event::SendToPartners(id) if self.osds[id].local.is_some() => {
                 self.partners(id).for_each(|peer| self.send(id, peer));
             }
-            Event::Chatter(_) => {}
-            Event::Watch(id, peer) => self.watch(id, peer),
+            Event::SendToPartners(_) => {}
+            Event::PollDetector(id, peer) => self.poll_detector(id, peer),
             Event::Turn(id, peer) => self.turn(id, peer),
             Event::Arrive(wire, side, bytes) => self.arrive(wire, side, bytes),
         }
@@ -139,38 +165,47 @@ impl Fleet {
         self.osds[id] =
             Osd { local: Some(Arc::new(local)), booted_at: Some(self.now), ..Osd::default() };
         let all: Vec<_> = (0..self.osds.len() as u32).collect();
-        for peer in neighbours(&all, id as u32, HEARTBEAT_PEERS).into_iter().map(|it| it as usize) {
-            let watch = Watch::new(INTERVAL, GRACE, self.rng.u64(..), self.now);
-            self.osds[id].watches.insert(peer, (watch, self.now));
-            self.watch(id, peer);
+        for peer in select_heartbeat_peers(&all, id as u32, HEARTBEAT_PEERS)
+            .into_iter()
+            .map(|it| it as usize)
+        {
+            let detector = FailureDetector::new(INTERVAL, GRACE, self.rng.u64(..), self.now);
+            self.osds[id].detectors.insert(peer, (detector, self.now));
+            self.poll_detector(id, peer);
         }
-        self.happen(Event::Chatter(id));
+        self.handle(Event::SendToPartners(id));
     }
 
-    fn watch(&mut self, id: usize, peer: usize) {
+    /// Polls a failure detector, and answers its pings. An event from before a restart is ignored.
+    fn poll_detector(&mut self, id: usize, peer: usize) {
         let (now, Osd { is_dark, booted_at, .. }) = (self.now, &self.osds[peer]);
         let (is_dark, booted_at) = (*is_dark, *booted_at);
-        let Some((watch, due)) =
-            self.osds[id].watches.get_mut(&peer).filter(|(_, due)| *due == now)
+        let Some((detector, due)) =
+            self.osds[id].detectors.get_mut(&peer).filter(|(_, due)| *due == now)
         else {
             return;
         };
-        while let Some(action) = watch.poll(now) {
+        while let Some(action) = detector.poll(now) {
             match action {
-                Action::Ping(side, via) if booted_at.is_some() => watch.replied(side, via),
-                Action::Ping(side, _) if !is_dark => watch.fail(side, Cause::Refused),
-                Action::Tell(PeerEvent::Down { .. }) => {
+                Action::Ping(interface, transport) if booted_at.is_some() => {
+                    detector.handle_reply(interface, transport)
+                }
+                Action::Ping(interface, _) if !is_dark => {
+                    detector.handle_failure(interface, Cause::Refused)
+                }
+                Action::Notify(PeerEvent::Down { .. }) => {
+                    // A peer that has just booted may not have been pinged yet.
                     assert!(
                         booted_at.is_none_or(|at| now < at + INTERVAL),
-                        "osd.{id} accuses osd.{peer}"
+                        "osd.{id} reports osd.{peer} down although it is running"
                     );
                     self.outcome.downs += 1;
                 }
                 _ => {}
             }
         }
-        *due = watch.deadline();
+        *due = detector.deadline();
         let after = *due - now;
-        self.plan(after, Event::Watch(id, peer));
+        self.plan(after, Event::PollDetector(id, peer));
     }
 }

@@ -1,0 +1,169 @@
+//! [`AdminSocket`]: the thread that accepts admin clients, and the protocol that it speaks.
+//!
+//! As in Ceph, a connection carries one command. The request is JSON that ends with a NUL or a
+//! newline. The reply is a length of 32 bits, big-endian, and then that many bytes of JSON.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use osd_net_msgr::perf::activity::{self, Doing};
+use osd_net_msgr::thread::{self, Name, Thread};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::oneshot;
+use tokio::task::AbortHandle;
+use tokio::time::timeout;
+
+use super::builtin;
+use super::commands::{Arguments, CommandTable};
+use super::listener::{self, SocketFile};
+use crate::config::Config;
+use crate::network::Network;
+
+const MAX_REQUEST_BYTES: u64 = 64 << 10;
+const MAX_CLIENTS: usize = 128;
+
+/// How long a client has to send its request, and again to take the reply.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The delay after `accept` fails, as it does while the process has no free descriptors.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// A Unix socket that answers admin commands, like Ceph's `AdminSocket`. It has its own thread,
+/// named `admin-socket`.
+///
+/// Dropping it stops the thread and removes the socket's file.
+pub struct AdminSocket {
+    commands: Arc<CommandTable>,
+    /// The copy of the configuration that `config show` reads and `config set` changes.
+    config: Arc<Mutex<Config>>,
+    _stop: oneshot::Sender<()>,
+    _thread: Thread,
+    _file: SocketFile,
+}
+
+impl AdminSocket {
+    /// Listens at `path`, which only this user may connect to. A socket that a dead process left
+    /// there is replaced.
+    ///
+    /// # Errors
+    /// Fails if a running process listens at `path`, if a file of another kind is there, or if the
+    /// socket or its thread cannot be made.
+    pub fn start(path: impl AsRef<Path>, network: &Network) -> io::Result<Self> {
+        let (listener, file) = listener::bind(path.as_ref())?;
+        let config = Arc::new(Mutex::new(network.config().clone()));
+        let commands = builtin::command_table(network, &config);
+        let thread_commands = commands.clone();
+        let (stop, stopped) = oneshot::channel();
+        let (report_start, started) = std::sync::mpsc::channel();
+        let thread = thread::spawn(Name::Sole("admin-socket"), "admin", move || {
+            let outcome = activity::runtime().and_then(|runtime| {
+                runtime.block_on(async {
+                    tokio::spawn(accept_clients(
+                        UnixListener::from_std(listener)?,
+                        thread_commands,
+                    ));
+                    let _ = report_start.send(Ok(()));
+                    let _ = stopped.await;
+                    Ok(())
+                })
+            });
+            let _ = report_start.send(outcome);
+        })?;
+        started.recv().map_err(io::Error::other)??;
+        Ok(Self { commands, config, _stop: stop, _thread: thread, _file: file })
+    }
+
+    /// Adds a command, or replaces the one of the same name. `usage` gives the name, the required
+    /// arguments and then the optional ones, as in `pg query <pg> [depth]`.
+    ///
+    /// `run` is called on the socket's thread, and other commands wait until it returns. An error
+    /// or a panic reaches the operator as `{"error": TEXT}`.
+    pub fn register(
+        &self,
+        usage: &str,
+        help: &str,
+        run: impl Fn(&Arguments) -> Result<Value, String> + Send + Sync + 'static,
+    ) {
+        self.commands.add(usage, help, run);
+    }
+
+    /// Adds the command `config set debug_ms LEVEL`, which passes the new level to `apply`. The
+    /// embedder owns the logger, so this crate cannot change the level itself.
+    pub fn on_log_level(&self, apply: impl Fn(u8) + Send + Sync + 'static) {
+        let config = self.config.clone();
+        self.register("config set <var> <val>", "set the log level, debug_ms", move |arguments| {
+            if arguments.parse::<String>("var")?.replace('-', "_") != "debug_ms" {
+                return Err("only debug_ms can change while the daemon runs".into());
+            }
+            let mut config = config.lock();
+            config
+                .set("debug_ms", &arguments.parse::<String>("val")?)
+                .map_err(|error| error.to_string())?;
+            apply(config.options.debug_ms.0);
+            Ok(json!({ "success": format!("debug_ms = {}", config.options.debug_ms.0) }))
+        });
+    }
+}
+
+/// Serves each client in a task of its own. At the limit the oldest client is dropped, so that
+/// silent clients cannot lock an operator out.
+async fn accept_clients(listener: UnixListener, commands: Arc<CommandTable>) {
+    let mut clients = VecDeque::<AbortHandle>::new();
+    loop {
+        let Ok((client, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+            continue;
+        };
+        clients.retain(|task| !task.is_finished());
+        if clients.len() >= MAX_CLIENTS
+            && let Some(oldest) = clients.pop_front()
+        {
+            oldest.abort();
+        }
+        let commands = commands.clone();
+        // The task's error is ignored, since it concerns only a client that stalled or hung up.
+        let task = tokio::spawn(async move { serve(client, &commands).await });
+        clients.push_back(task.abort_handle());
+        // The new client gets a turn before a flood of later ones can displace it.
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Reads one request, runs its command, and writes the reply.
+async fn serve(mut client: UnixStream, commands: &CommandTable) -> io::Result<()> {
+    let request = timeout(CLIENT_TIMEOUT, read_request(&mut client)).await??;
+    activity::begin(Doing::Command, Instant::now());
+    let reply = format!("{:#}\n", commands.run(&request));
+    let reply = [&(reply.len() as u32).to_be_bytes(), reply.as_bytes()].concat();
+    timeout(CLIENT_TIMEOUT, client.write_all(&reply)).await?
+}
+
+/// Reads up to a NUL, a newline, the end of the stream or the size limit.
+async fn read_request(client: &mut UnixStream) -> io::Result<Vec<u8>> {
+    let mut reader = BufReader::new(client.take(MAX_REQUEST_BYTES));
+    let mut request = Vec::new();
+    loop {
+        let bytes = reader.fill_buf().await?;
+        let end = bytes.iter().position(|byte| matches!(byte, 0 | b'\n'));
+        let len = end.unwrap_or(bytes.len());
+        request.extend_from_slice(&bytes[..len]);
+        reader.consume(len);
+        if end.is_some() || len == 0 {
+            break;
+        }
+    }
+    Ok(request)
+}
+
+impl fmt::Debug for AdminSocket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("AdminSocket")
+    }
+}

@@ -1,0 +1,12 @@
+//! The rules that every OSD applies to its clients' requests, whatever its store.
+//!
+//! `caps` parses and evaluates a client's capabilities. `access` decides whether a request may be
+//! served. `dispatch` reads a request from a message and sends its reply.
+
+mod access;
+mod caps;
+mod dispatch;
+
+pub use self::access::{AccessControl, Admitted};
+pub use self::caps::{Capabilities, UnknownCapability};
+pub use self::dispatch::{decode_request, send_reply};

@@ -1,0 +1,237 @@
+//! The table of all options, from which parsing, `--help`, `config show` and the manual follow.
+
+use std::time::Duration;
+
+use osd_net_msgr::auth::{AuthName, Methods};
+use osd_net_msgr::wire::compression::Algorithm;
+
+use super::value::{
+    CompressMode, LogLevel, Number, OptionalTimeout, Probability, Size, StackType, Value,
+};
+use crate::{EntityAddr, EntityType, Mode};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+/// Describes one option, for `--help` and the manual.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct OptionInfo {
+    /// The option's name, with underscores.
+    pub name: &'static str,
+    /// The default value, which is empty if the option has none.
+    pub default: &'static str,
+    /// A word that stands for the value, such as `SECONDS`.
+    pub placeholder: &'static str,
+    /// What the option does.
+    pub help: &'static str,
+}
+
+/// Generates the `Options` struct and `TABLE` from lines of the form `name: Type = "default";`.
+/// An option's doc comment becomes its help text.
+macro_rules! options {
+    ($($(#[doc = $help:literal])+ $name:ident: $type:ty = $default:literal;)+) => {
+        #[derive(Clone, Debug)]
+        pub(crate) struct Options {
+            $(pub(crate) $name: $type,)+
+        }
+
+        pub(super) const TABLE: &[OptionInfo] = &[$(OptionInfo {
+            name: stringify!($name),
+            default: $default,
+            placeholder: <$type as Value>::PLACEHOLDER,
+            help: concat!($($help),+).trim_ascii(),
+        }),+];
+
+        impl Default for Options {
+            fn default() -> Self {
+                Self { $($name: Value::parse($default).expect("a valid default"),)+ }
+            }
+        }
+
+        impl Options {
+            /// Parses and stores a value. Returns `None` if there is no such option.
+            pub(super) fn set(&mut self, name: &str, text: &str) -> Option<Result<(), String>> {
+                match name {
+                    $(stringify!($name) => Some(Value::parse(text).map(|value| self.$name = value)),)+
+                    _ => None,
+                }
+            }
+
+            pub(super) fn show(&self, name: &str) -> Option<String> {
+                match name {
+                    $(stringify!($name) => Some(self.$name.show()),)+
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+options! {
+    /// The stack: async+posix or async+rdma.
+    ms_type: StackType = "async+posix";
+    /// The public network's stack, if it differs from ms_type.
+    ms_public_type: Option<StackType> = "";
+    /// The cluster network's stack, if it differs from ms_type.
+    ms_cluster_type: Option<StackType> = "";
+    /// Where a daemon listens for clients. With port 0, or no port, it picks a free port.
+    public_addr: Option<EntityAddr> = "";
+    /// Without public_addr, a daemon listens on its address in one of these networks, or on
+    /// loopback.
+    public_network: Vec<String> = "";
+    /// Where a daemon listens for other OSDs.
+    cluster_addr: Option<EntityAddr> = "";
+    /// Like public_network, for cluster_addr. Without either, the public IP address is used.
+    cluster_network: Vec<String> = "";
+    /// The path of a daemon's admin socket. Without a path there is no admin socket.
+    admin_socket: Option<String> = "";
+    /// What the tools log: 0 for warnings, 1 to add notices, 5 to add every connection.
+    debug_ms: LogLevel = "0";
+
+    /// The entity whose key is used. osd-netd derives it from its id.
+    name: AuthName = "client.admin";
+    /// The keyring: the first of these files that exists.
+    keyring: Vec<String> = "";
+    /// The authentication that a daemon accepts from clients: cephx, none or both. Without a
+    /// keyring, the tools serve an address other than loopback only if this lists none.
+    auth_service_required: Methods = "cephx";
+    /// If this lists cephx, a client with a keyring uses cephx and nothing else.
+    auth_client_required: Methods = "cephx";
+    /// The authentication that a daemon with a keyring accepts from other daemons. If this lists
+    /// cephx, the daemon also connects with cephx.
+    auth_cluster_required: Methods = "cephx";
+    /// The connection modes that a client asks a daemon for, in order of preference.
+    ms_client_mode: Vec<Mode> = "crc secure";
+    /// The connection modes that a daemon allows its clients.
+    ms_service_mode: Vec<Mode> = "crc secure";
+    /// The connection modes between daemons.
+    ms_cluster_mode: Vec<Mode> = "crc secure";
+    /// The connection modes towards monitors.
+    ms_mon_client_mode: Vec<Mode> = "secure crc";
+    /// With force, the frames between OSDs are compressed.
+    ms_osd_compress_mode: CompressMode = "none";
+    /// The compression algorithms, in order of preference.
+    ms_osd_compression_algorithm: Vec<Algorithm> = "snappy";
+    /// The size in bytes of the smallest frame that is compressed.
+    ms_osd_compress_min_size: Number<0, { 4 * GIB }> = "1024";
+    /// Compress in secure mode too, although compressed lengths can reveal secrets.
+    ms_compress_secure: bool = "false";
+
+    /// The monitors: addresses or host names.
+    mon_host: String = "";
+    /// How long one monitor has to answer before the next is tried.
+    mon_client_hunt_interval: Duration = "3";
+    /// How long a monitor may be silent before the client hunts for another.
+    mon_client_ping_timeout: Duration = "30";
+    /// How long anything that needs the monitors waits for them. 0 means no limit.
+    client_mount_timeout: OptionalTimeout = "300";
+
+    /// The number of msgr-worker threads.
+    ms_async_op_threads: Number<1, 256> = "3";
+    /// The CPUs that the workers are pinned to, in turn.
+    ms_async_affinity_cores: Vec<usize> = "";
+
+    /// After small messages, a worker busy-polls for four times as long as it took to handle them.
+    ms_async_spin: bool = "true";
+    /// The deadline for connecting and finishing the handshake.
+    ms_connection_ready_timeout: Duration = "10";
+    /// The deadline for receiving a whole frame. Each 64 KiB of it that arrives adds a second.
+    ms_frame_timeout: Duration = "30";
+    /// How long a peer may be silent, and how long a stateful server waits for it to reconnect.
+    ms_connection_idle_timeout: Duration = "900";
+    /// The time between keepalives. It is at most a third of ms_connection_idle_timeout.
+    ms_keepalive_interval: Duration = "30";
+    /// How long an orderly close waits to send what is queued, and again for the peer to close.
+    ms_close_timeout: Duration = "5";
+    /// How long TCP may get no answer before a lossless session or a heartbeat session reconnects.
+    /// Heartbeat sessions wait at most a tenth of osd_heartbeat_grace.
+    ms_tcp_reconnect_timeout: Duration = "2";
+    /// The first delay between a lossless session's attempts to reconnect. It doubles, with jitter.
+    ms_initial_backoff: Duration = "0.2";
+    /// The longest delay between attempts to reconnect, and the delay of a session in standby.
+    ms_max_backoff: Duration = "15";
+
+    /// The largest message that is sent or received.
+    ms_max_message_size: Size<KIB, { 2 * GIB }> = "256M";
+    /// The largest frame other than a message.
+    ms_max_control_frame_size: Size<KIB, { 16 * MIB }> = "64K";
+    /// The most bytes that a peer may send before its session begins.
+    ms_max_handshake_bytes: Size<KIB, { 16 * MIB }> = "256K";
+    /// How many peers may be in a messenger's handshake at once.
+    ms_max_handshakes: Number<1, 1_000_000> = "4096";
+    /// A messenger with this many sessions accepts no new session.
+    ms_max_sessions: Number<1, 1_000_000_000> = "100000";
+    /// How many peers may wait for a messenger to accept them.
+    ms_tcp_listen_backlog: Number<1, 1_000_000> = "4096";
+    /// How much a connection queues or keeps for replay before it applies backpressure. Replies
+    /// have a second queue of this size.
+    ms_send_queue_bytes: Size<KIB, { 1024 * GIB }> = "64M";
+    /// The memory that all peers together may make the process hold, in queues and unfinished
+    /// frames. Unset, it is the largest of 1G, 4 x ms_max_message_size and
+    /// 16 x ms_send_queue_bytes.
+    ms_memory_budget: Option<Size<MIB, { 16384 * GIB }>> = "";
+    /// The bytes of client messages that a daemon holds at once. 0 means no limit.
+    osd_client_message_size_cap: Size<0, { 1024 * GIB }> = "500M";
+    /// The number of client messages that a daemon holds at once. 0 means no limit.
+    osd_client_message_cap: Number<0, 1_000_000_000> = "65536";
+
+    /// The time between two heartbeats to a peer.
+    osd_heartbeat_interval: Duration = "6";
+    /// How long a heartbeat may go unanswered before the peer is down.
+    osd_heartbeat_grace: Duration = "20";
+    /// The size that heartbeats are padded to. A datagram has at most the port's MTU.
+    osd_heartbeat_min_size: Size<0, { 512 * KIB }> = "2000";
+    /// How many OSDs of the map get heartbeats, in addition to those that the embedder asks for.
+    osd_heartbeat_min_peers: Number<0, 100_000> = "10";
+    /// A peer that refuses connections is reported down at once, without the grace.
+    osd_fast_fail_on_connection_refused: bool = "true";
+
+    /// Refuse a connection that cannot use RDMA, instead of falling back to TCP.
+    ms_async_rdma_required: bool = "false";
+    /// The RDMA device. By default it follows from the connection's local address.
+    ms_async_rdma_device_name: Option<String> = "";
+    /// The device's port. By default it follows from the connection's local address.
+    ms_async_rdma_port_num: Option<Number<1, 255>> = "";
+    /// The GID index. By default it follows from the connection's local address.
+    ms_async_rdma_gid_idx: Option<Number<0, 255>> = "";
+    /// The service level (SL), which is the priority on RoCE.
+    ms_async_rdma_sl: Number<0, 15> = "3";
+    /// The traffic class byte, as in Ceph: four times the DSCP.
+    ms_async_rdma_dscp: Number<0, 255> = "96";
+    /// The memory that is registered and pinned for each device, whatever the number of peers.
+    ms_async_rdma_pinned_bytes: Size<MIB, { 64 * GIB }> = "52M";
+    /// The smallest buffer that the receiver pulls with RDMA READs. Smaller ones go as SENDs.
+    ms_async_rdma_bulk_threshold: Size<{ 16 * KIB }, { 4 * GIB }> = "64K";
+    /// How many work requests may be outstanding on a queue pair's send queue.
+    ms_async_rdma_send_queue_depth: Number<4, 4095> = "63";
+    /// How long the upgrade to RDMA may take before a connection stays on TCP.
+    ms_async_rdma_connect_timeout: Duration = "3";
+    /// How many microseconds the polling thread busy-polls before it sleeps.
+    ms_async_rdma_polling_us: Number<0, 1_000_000> = "20";
+    /// How many polling threads share the devices.
+    ms_async_rdma_polling_threads: Number<1, 64> = "1";
+    /// The CPUs that the polling threads are pinned to, in turn.
+    ms_async_rdma_polling_cores: Vec<usize> = "";
+    /// Speak the dialect of stock Ceph's async+rdma too. That dialect creates a queue pair before
+    /// the peer has authenticated.
+    ms_async_rdma_ceph_peers: bool = "true";
+    /// How many stock Ceph RDMA peers may be in a messenger's handshake at once.
+    ms_async_rdma_ceph_handshakes: Number<1, 1_000_000> = "8";
+    /// The size of a stock Ceph peer's RDMA buffers, which must be the same here.
+    ms_async_rdma_buffer_size: Size<{ 4 * KIB }, { 16 * MIB }> = "128K";
+    /// Ceph's switch for the RDMA connection manager, which is not supported.
+    ms_async_rdma_cm: bool = "false";
+    /// Ceph's kind of device. iwarp is not supported.
+    ms_async_rdma_type: String = "ib";
+
+    /// For tests: cut a link at one in this many reads and writes. 0 means never.
+    ms_inject_socket_failures: Number<0, { u64::MAX }> = "0";
+    /// For tests: the types of peer whose messages are delayed, such as osd,client.
+    ms_inject_delay_type: Vec<EntityType> = "";
+    /// For tests: the probability that a message is delayed. Order is kept.
+    ms_inject_delay_probability: Probability = "0";
+    /// For tests: the longest delay.
+    ms_inject_delay_max: Duration = "1";
+}

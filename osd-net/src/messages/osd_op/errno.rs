@@ -1,0 +1,44 @@
+//! The error numbers that an `MOSDOpReply` carries.
+
+use std::{fmt, io};
+
+/// The reason why an operation failed: a positive error number, with the values of Linux on x86.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Errno(pub i32);
+
+impl Errno {
+    /// `EPERM`: the client's capabilities do not allow the request.
+    pub const NOT_PERMITTED: Self = Self(1);
+    /// `ENOENT`: there is no such object or pool.
+    pub const NO_ENTRY: Self = Self(2);
+    /// `EAGAIN`: the client should send the request again.
+    pub const TRY_AGAIN: Self = Self(11);
+    /// `EINVAL`: the request makes no sense.
+    pub const INVALID: Self = Self(22);
+    /// `EFBIG`: the object or the reply would be too large.
+    pub const TOO_LARGE: Self = Self(27);
+    /// `ENOSPC`: the store is full.
+    pub const NO_SPACE: Self = Self(28);
+    /// `EOPNOTSUPP`: this OSD does not implement the operation.
+    pub const NOT_SUPPORTED: Self = Self(95);
+    /// `EHOSTDOWN`: an OSD that must have a copy cannot be reached.
+    pub const HOST_DOWN: Self = Self(112);
+
+    /// Converts a result from the wire, where errors are negative.
+    pub(super) fn check(result: i32) -> Result<(), Self> {
+        if result < 0 { Err(Self(result.saturating_neg())) } else { Ok(()) }
+    }
+
+    /// Converts to a result for the wire. That is negative even if the number is 0 or below.
+    pub(super) fn to_result(self) -> i32 {
+        -self.0.saturating_abs().max(1)
+    }
+}
+
+impl fmt::Display for Errno {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        io::Error::from_raw_os_error(self.0).fmt(f)
+    }
+}
+
+impl std::error::Error for Errno {}

@@ -1,0 +1,58 @@
+//! Ceph's `MOSDOp` and `MOSDOpReply`: a client's operations on one object, and their results.
+
+mod common;
+mod errno;
+mod op;
+mod reply;
+mod request;
+
+pub use self::errno::Errno;
+pub use self::op::{Op, Stat};
+pub use self::reply::OsdOpReply;
+pub use self::request::OsdOp;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Payload;
+
+    fn request() -> OsdOp {
+        OsdOp::new(7, "name", Op::write(512, "abc"))
+            .and(Op::write_full("defg"))
+            .and(Op::read(1, 2))
+            .and(Op::Stat)
+            .and(Op::Delete)
+            .with_tid(9)
+            .in_namespace("space")
+            .placed(3, 0xabcd_0003, 21)
+    }
+
+    #[test]
+    fn a_request_survives_encoding() {
+        let request = request();
+        assert_eq!(OsdOp::decode(request.clone().encode()), Ok(request));
+    }
+
+    #[test]
+    fn a_reply_stops_at_the_first_error_and_keeps_each_output_apart() {
+        let reply = OsdOpReply::answering(&request(), |op| match op {
+            Op::Read { .. } => Ok("ef".into()),
+            Op::Stat => Err(Errno::NO_ENTRY),
+            Op::Delete => panic!("this comes after the error"),
+            _ => Ok(Payload::new()),
+        });
+        let reply = OsdOpReply::decode(reply.encode()).unwrap();
+        assert_eq!((reply.tid(), reply.result()), (9, Err(Errno::NO_ENTRY)));
+        let outputs: Vec<_> = reply.outputs().map(|it| it.map(Payload::len)).collect();
+        assert_eq!(outputs, [Ok(0), Ok(0), Ok(2), Err(Errno::NO_ENTRY), Ok(0)]);
+    }
+
+    #[test]
+    fn every_truncation_is_an_error() {
+        let whole = request().encode();
+        for len in 0..whole.front.len() {
+            assert!(OsdOp::decode(whole.clone().with_front(whole.front.slice(..len))).is_err());
+        }
+        assert!(OsdOp::decode(whole.with_data("abc")).is_err());
+    }
+}

@@ -1,0 +1,118 @@
+//! `MOSDPing`, the heartbeat between OSDs.
+//!
+//! The functions here deal in the message's front, because an RDMA datagram carries the same front
+//! without a message around it.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime};
+
+use bytes::Bytes;
+use osd_net_msgr::wire::codec::{Decoder, Encoder, Timestamp};
+
+use super::maps::OsdMap;
+use super::uuid::Uuid;
+use crate::{DecodeError, Message, Priority};
+
+// The values of the `op` field.
+const YOU_DIED: u8 = 2;
+const PING: u8 = 4;
+const PING_REPLY: u8 = 5;
+
+/// The length of a front without padding.
+const FIXED_LEN: usize = 54;
+
+/// A received `MOSDPing`, by its `op`.
+pub(crate) enum OsdPing {
+    Ping(Ping),
+    /// A reply, with the round-trip time. That is `None` if the echoed stamp lies in the future.
+    Reply(Option<Duration>),
+    /// Any other `op`. `YOU_DIED` needs no handling, since our monitor client gets every new map.
+    Other,
+}
+
+/// The fields of a ping that its reply echoes.
+#[derive(Clone, Copy)]
+pub(crate) struct Ping {
+    fsid: Uuid,
+    map_epoch: u32,
+    /// The sender's wall clock, left encoded so that the reply repeats it exactly.
+    ping_stamp: [u8; 8],
+    /// The sender's monotonic clock, in seconds and nanoseconds.
+    mono_ping_stamp: (u32, u32),
+    padding: usize,
+}
+
+impl OsdPing {
+    /// The message type, `MSG_OSD_PING`.
+    pub(crate) const KIND: u16 = 70;
+
+    /// Wraps an encoded front in a message.
+    pub(crate) fn message(front: Bytes) -> Message {
+        let mut message = Message::new(Self::KIND).with_priority(Priority::HIGH).with_front(front);
+        (message.version, message.compat_version) = (5, 4);
+        message
+    }
+
+    pub(crate) fn decode(front: &Bytes) -> Result<Self, DecodeError> {
+        let mut front = Decoder::new(front);
+        let ((fsid, map_epoch), op): (_, u8) = front.get()?;
+        let (ping_stamp, padding): (_, u32) = front.get()?;
+        let (_up_from, mono_ping_stamp): (u32, (u32, u32)) = front.get()?;
+        // A peer must not get a large reply by claiming padding that it did not send.
+        let padding = front.remaining().min(padding as usize);
+        let (seconds, nanos) = mono_ping_stamp;
+        Ok(match op {
+            PING => Self::Ping(Ping { fsid, map_epoch, ping_stamp, mono_ping_stamp, padding }),
+            PING_REPLY => Self::Reply(mono_now().checked_sub(Duration::new(seconds.into(), nanos))),
+            _ => Self::Other,
+        })
+    }
+}
+
+impl Ping {
+    /// Encodes a `PING` that is stamped with the present time and padded to `len` bytes.
+    pub(crate) fn encode_request(map: &OsdMap, len: usize) -> Bytes {
+        let now = Encoder::default().put(Timestamp(SystemTime::now())).finish();
+        let ping = Self {
+            fsid: map.fsid(),
+            map_epoch: map.epoch(),
+            ping_stamp: std::array::from_fn(|index| now[index]),
+            mono_ping_stamp: mono_stamp(),
+            padding: len.saturating_sub(FIXED_LEN),
+        };
+        ping.encode(PING)
+    }
+
+    /// Encodes the `PING_REPLY`. It has the ping's padding, so that a path which drops large frames
+    /// is detected in both directions.
+    pub(crate) fn encode_reply(self) -> Bytes {
+        self.encode(PING_REPLY)
+    }
+
+    /// Encodes a `YOU_DIED` if our map is newer than the sender's and shows the sender down. A Ceph
+    /// OSD has no other way to learn that it was marked down.
+    pub(crate) fn encode_you_died(self, sender: u32, map: &OsdMap) -> Option<Bytes> {
+        let is_down = self.map_epoch < map.epoch() && map.osd(sender).is_none_or(|osd| !osd.up);
+        is_down.then(|| Self { fsid: map.fsid(), map_epoch: map.epoch(), ..self }.encode(YOU_DIED))
+    }
+
+    fn encode(self, op: u8) -> Bytes {
+        let mut out = Encoder::with_capacity(FIXED_LEN + self.padding);
+        out.put(self.fsid).put(self.map_epoch).put(op);
+        out.put(self.ping_stamp).put(self.padding as u32);
+        // `up_from` is 0 and `delta_ub` is absent. Ceph uses them only for read leases.
+        out.put(0u32).put(self.mono_ping_stamp).put(mono_stamp()).put(false);
+        out.raw(&vec![0; self.padding]).finish()
+    }
+}
+
+/// Returns the monotonic time since the first call.
+fn mono_now() -> Duration {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed()
+}
+
+fn mono_stamp() -> (u32, u32) {
+    let now = mono_now();
+    (now.as_secs() as u32, now.subsec_nanos())
+}

@@ -1,0 +1,208 @@
+//! [`Monitor`], the public handle of the monitor client.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use super::mon_client::{MonClient, MonState, MonSubscription};
+use crate::messages::{ClusterError, OsdMap, mon};
+use crate::network::{Network, TaskGuard};
+use crate::{EntityAddr, EntityName, EntityType};
+
+/// A client of the cluster's monitors, like Ceph's `MonClient`. It keeps a session with one of
+/// them, keeps the maps current, and renews the tickets that the [`Network`]'s messengers use.
+///
+/// Clones share the session, which ends when the last of them is dropped. A process needs only one
+/// monitor client.
+#[derive(Clone)]
+pub struct Monitor {
+    pub(super) client: Arc<MonClient>,
+    pub(super) network: Network,
+    /// The deadline of each wait for the monitors.
+    pub(super) timeout: Duration,
+    _session_task: Arc<TaskGuard>,
+}
+
+/// Where an object belongs, as `ceph osd map` reports it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Placement {
+    /// The acting primary OSD, if the placement group has one.
+    pub primary: Option<u32>,
+    /// The placement group's number within its pool.
+    pub group: u32,
+    /// The hash of the object's name.
+    pub hash: u32,
+    /// The epoch of the OSD map for which this placement holds.
+    pub epoch: u32,
+}
+
+impl Monitor {
+    /// Authenticates as a client with a monitor of `mon_host`, and waits for the monitor map and
+    /// the OSD map.
+    ///
+    /// From this call on, the network's messengers accept only tickets that the monitors issued,
+    /// and no longer a key that is merely in the local keyring.
+    ///
+    /// # Errors
+    /// Fails if `mon_host` cannot be resolved, if every monitor refuses the key, or if the maps
+    /// have not arrived within `client_mount_timeout`.
+    pub async fn connect(network: &Network) -> Result<Self, ClusterError> {
+        Self::start(network, EntityName::client(-1), None).await
+    }
+
+    /// Starts a monitor client for the entity `name`. An OSD passes its public address as
+    /// `my_addr`, because a monitor takes a booting OSD's address from its session.
+    pub(super) async fn start(
+        network: &Network,
+        name: EntityName,
+        my_addr: Option<EntityAddr>,
+    ) -> Result<Self, ClusterError> {
+        let auth = &network.auth;
+        for credentials in auth.dial_with.iter().chain(&auth.accept_with) {
+            credentials.defer_to_monitors();
+        }
+        let mon_host = network.config().mon_addrs().map_err(ClusterError)?;
+        let is_daemon = name.kind() != EntityType::CLIENT;
+        let client = Arc::new(MonClient::new(auth.dial_with.clone(), is_daemon));
+        let messenger = network.messenger(name).for_monitors(my_addr).build(client.clone());
+        let needs_keys = client.needs_rotating_keys;
+        let monitor = Self {
+            _session_task: Arc::new(network.spawn(client.clone().run(messenger, mon_host))),
+            client,
+            network: network.clone(),
+            timeout: network.config().options.client_mount_timeout.0,
+        };
+        let outcome = monitor.wait_for("a monitor", move |state| match &state.last_error {
+            Some(error) if state.auth_refused => {
+                Some(Err(ClusterError(format!("the monitor at {error}"))))
+            }
+            _ => {
+                let has_maps = state.mon_map.is_some() && state.osd_map.is_some();
+                (has_maps && (state.has_rotating_keys || !needs_keys)).then_some(Ok(()))
+            }
+        });
+        outcome.await?.map(|()| monitor)
+    }
+
+    /// Returns the name that this client's messengers must use towards OSDs: `client.` and the
+    /// global id that the monitors assigned.
+    ///
+    /// Without cephx there is no global id, and each call returns a new random name.
+    pub fn client_name(&self) -> EntityName {
+        let id = match &self.client.credentials {
+            Some(credentials) => credentials.global_id(),
+            // No OSD checks the name then. It only has to differ from those of other clients.
+            None => fastrand::u64(1 << 40..1 << 62),
+        };
+        EntityName::client(id as i64)
+    }
+
+    /// Returns the newest OSD map that has arrived.
+    pub fn osd_map(&self) -> Arc<OsdMap> {
+        self.client.state.borrow().osd_map.clone().unwrap_or_default()
+    }
+
+    /// Runs a monitor command such as `{"prefix": "status", "format": "json"}`, and returns its
+    /// output.
+    ///
+    /// If the session is lost or renewed before the answer arrives, the command is sent again, so
+    /// it may run twice.
+    ///
+    /// # Errors
+    /// Fails if the monitor answers with an error, or not within `client_mount_timeout`.
+    pub async fn command(&self, json: &str) -> Result<Bytes, ClusterError> {
+        static NEXT_TID: AtomicU64 = AtomicU64::new(1);
+        let tid = NEXT_TID.fetch_add(1, Ordering::Relaxed);
+        let request = mon::command(self.osd_map().fsid(), json).with_tid(tid);
+        let (ack_sender, mut ack) = oneshot::channel();
+        self.client.pending_commands.lock().insert(tid, ack_sender);
+
+        let client = self.client.clone();
+        let send_until_acked = async move {
+            let open_session = |state: &MonState| {
+                state.connection.clone().filter(|connection| !connection.is_closed())
+            };
+            loop {
+                let connection = client.wait_for(open_session).await;
+                let _ = connection.try_send(request.clone());
+                tokio::select! {
+                    biased;
+                    Ok(result) = &mut ack => return result,
+                    _ = connection.closed() => {}
+                }
+            }
+        };
+        let outcome = self.with_timeout("the answer to a command", send_until_acked).await;
+        self.client.pending_commands.lock().remove(&tid);
+        outcome?
+    }
+
+    /// Asks the monitors where an object of this pool belongs, with the command `osd map`.
+    ///
+    /// # Errors
+    /// Fails as [`command`](Self::command) does, for instance if there is no such pool.
+    pub async fn locate(&self, pool: &str, object: &str) -> Result<Placement, ClusterError> {
+        let command =
+            json!({ "prefix": "osd map", "pool": pool, "object": object, "format": "json" });
+        let output = self.command(&command.to_string()).await?;
+        Placement::from_json(&serde_json::from_slice(&output).unwrap_or_default())
+            .ok_or_else(|| ClusterError("the monitor's answer to `osd map` cannot be read".into()))
+    }
+
+    pub(crate) fn subscribe(&self) -> MonSubscription {
+        self.client.subscribe()
+    }
+
+    /// Waits until `find` gives a value for the client's state. `what` names it in a timeout.
+    pub(super) async fn wait_for<T: Send + 'static>(
+        &self,
+        what: &str,
+        find: impl Fn(&MonState) -> Option<T> + Send + 'static,
+    ) -> Result<T, ClusterError> {
+        let client = self.client.clone();
+        self.with_timeout(what, async move { client.wait_for(find).await }).await
+    }
+
+    /// Runs `work` with a deadline. It runs on a worker, since the caller's runtime may have no
+    /// timers.
+    async fn with_timeout<T: Send + 'static>(
+        &self,
+        what: &str,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Result<T, ClusterError> {
+        let timeout = self.timeout;
+        let timed = async move { tokio::time::timeout(timeout, work).await.ok() };
+        self.network.workers.spawn(timed).await.ok().flatten().ok_or_else(|| {
+            let last_error = self.client.state.borrow().last_error.clone();
+            let why = last_error.unwrap_or("see the monitors' log".into());
+            ClusterError(format!("waited {timeout:?} (client_mount_timeout) for {what}: {why}"))
+        })
+    }
+}
+
+impl Placement {
+    fn from_json(output: &Value) -> Option<Self> {
+        // A PG id is written as `pool.seed`, with the seed in hexadecimal.
+        let seed =
+            |key: &str| u32::from_str_radix(output[key].as_str()?.split_once('.')?.1, 16).ok();
+        let number = |key: &str| u32::try_from(output[key].as_u64()?).ok();
+        Some(Self {
+            primary: number("acting_primary"),
+            group: seed("pgid")?,
+            hash: seed("raw_pgid")?,
+            epoch: number("epoch")?,
+        })
+    }
+}
+
+impl fmt::Debug for Monitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Monitor")
+    }
+}

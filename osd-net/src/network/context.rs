@@ -1,0 +1,121 @@
+//! [`Network`], which a process makes once and builds all its messengers from.
+
+use std::fmt;
+use std::io;
+use std::sync::Arc;
+
+use osd_net_msgr::Workers;
+use osd_net_msgr::auth::Auth;
+use osd_net_msgr::driver::DatagramFabric;
+#[cfg(feature = "rdma")]
+use osd_net_rdma::{Dispatcher, verbs};
+use tokio::task::AbortHandle;
+
+use super::registry::MessengerRegistry;
+use crate::config::Config;
+use crate::perf::PerfCollection;
+
+/// The resources that all messengers of a process share: the configuration, the keys, the
+/// `msgr-worker-N` threads and the RDMA dispatcher. Ceph keeps the like in its `CephContext` and
+/// `NetworkStack`.
+///
+/// A clone shares the same resources. The threads are joined once every clone and every messenger
+/// has been dropped.
+#[derive(Clone)]
+pub struct Network {
+    config: Arc<Config>,
+    pub(crate) auth: Auth,
+    pub(crate) perf: Arc<PerfCollection>,
+    pub(crate) messengers: Arc<MessengerRegistry>,
+    // Fields are dropped in order, and the workers' connections must release their queue pairs
+    // before the dispatcher stops.
+    pub(crate) workers: Workers,
+    #[cfg(feature = "rdma")]
+    pub(super) dispatcher: Arc<Dispatcher>,
+}
+
+impl Network {
+    /// Reads the keyring and starts the workers. No RDMA device is opened until a messenger needs
+    /// one.
+    ///
+    /// # Errors
+    /// Fails with [`io::ErrorKind::Unsupported`] if the options ask for iWARP, for the RDMA
+    /// connection manager, or for RDMA in a build without it. Also fails if the keyring cannot be
+    /// read or lacks this entity's key, if `ms_memory_budget` is too small, or if a thread cannot
+    /// be started.
+    pub fn new(config: &Config) -> io::Result<Self> {
+        let options = &config.options;
+        if config.wants_rdma() {
+            let unsupported = |why| Err(io::Error::new(io::ErrorKind::Unsupported, why));
+            if options.ms_async_rdma_cm || options.ms_async_rdma_type == "iwarp" {
+                return unsupported(
+                    "ms_async_rdma_cm and iWARP are not supported: turn them off on every peer",
+                );
+            }
+            if !cfg!(feature = "rdma") {
+                return unsupported(
+                    "this build has no RDMA: build with the `rdma` feature, or set ms_type to \
+                     async+posix",
+                );
+            }
+        }
+        let (count, cpus) = (options.ms_async_op_threads.0, &options.ms_async_affinity_cores);
+        let auth = config.auth().map_err(io::Error::other)?;
+        let budget = config.memory_budget().map_err(io::Error::other)?;
+        let workers = Workers::start(count as usize, cpus)?.with_memory_budget(budget);
+        #[cfg(feature = "rdma")]
+        let dispatcher = Dispatcher::new(verbs::Libibverbs, config.rdma_settings())?;
+        Ok(Self {
+            config: Arc::new(config.clone()),
+            auth,
+            perf: Arc::new(PerfCollection::new(
+                &workers,
+                #[cfg(feature = "rdma")]
+                Arc::downgrade(&dispatcher),
+            )),
+            messengers: Arc::default(),
+            workers,
+            #[cfg(feature = "rdma")]
+            dispatcher,
+        })
+    }
+
+    /// Hands every perf counter to the recorder of the `metrics` facade. Call this about once a
+    /// second, and before a scrape. The call never delays a worker.
+    pub fn export_metrics(&self) {
+        self.perf.export();
+    }
+
+    /// Returns the configuration that the network was made from.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Runs a task on a worker until the returned guard is dropped.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> TaskGuard {
+        TaskGuard(self.workers.spawn(task).abort_handle())
+    }
+
+    /// Returns the source of RDMA datagram endpoints, or `None` in a build without RDMA.
+    pub(super) fn ud_provider(&self) -> Option<Arc<dyn DatagramFabric>> {
+        #[cfg(feature = "rdma")]
+        return Some(self.dispatcher.clone());
+        #[cfg(not(feature = "rdma"))]
+        None
+    }
+}
+
+/// Aborts a task when it is dropped.
+pub(crate) struct TaskGuard(AbortHandle);
+
+impl Drop for TaskGuard {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl fmt::Debug for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Network")
+    }
+}

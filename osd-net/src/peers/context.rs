@@ -1,0 +1,46 @@
+//! The resources that the heartbeat tasks of all peers share.
+
+use osd_net_msgr::driver::WorkerView;
+use tokio::sync::Notify;
+
+use super::peer::Peer;
+use crate::EntityName;
+use crate::heartbeat::{HeartbeatConfig, HeartbeatMessenger, PeerEvent};
+use crate::network::Network;
+
+/// The embedder's function that receives each peer's events.
+pub(crate) type PeerEventCallback = Box<dyn Fn(&Peer, PeerEvent) + Send + Sync>;
+
+/// The tasks hold this and not the table, so that dropping the table aborts them.
+pub(crate) struct PeerContext {
+    pub(super) network: Network,
+    /// The workers are inspected to detect a stall of our own.
+    pub(super) workers: Vec<WorkerView>,
+    /// The name of this OSD.
+    pub(super) name: EntityName,
+    /// The front and the back heartbeat messenger.
+    pub(crate) heartbeat_messengers: [HeartbeatMessenger; 2],
+    pub(crate) config: HeartbeatConfig,
+    pub(super) on_event: PeerEventCallback,
+    /// Wakes the failure reporter after each event.
+    pub(super) wake_failure_reporter: Notify,
+}
+
+impl PeerContext {
+    pub(crate) fn new(
+        network: &Network,
+        name: EntityName,
+        heartbeat_messengers: [HeartbeatMessenger; 2],
+        on_event: PeerEventCallback,
+    ) -> Self {
+        Self {
+            network: network.clone(),
+            workers: network.workers.views(),
+            name,
+            heartbeat_messengers,
+            config: HeartbeatConfig::new(network.config()),
+            on_event,
+            wake_failure_reporter: Notify::new(),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The table of an OSD's peers. Adding a peer starts its heartbeat task, and removing it ends that.
+//!
+//! A standalone OSD fills the table with `add_standalone`. In a cluster, `apply_osd_map` fills it,
+//! and `request_from_map` adds the OSDs that the embedder asks for.
+//!
+//! Locks are taken in this order: `map_update`, `entries`, and then a peer's state.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+
+use super::context::PeerContext;
+use super::heartbeat_task;
+use super::peer::Peer;
+use super::selection::select_heartbeat_peers;
+use crate::heartbeat::SharedOsdMap;
+use crate::messages::{OsdAddrs, OsdInfo, OsdMap};
+use crate::network::TaskGuard;
+use crate::{EntityAddr, Messenger};
+
+pub(crate) struct PeerTable {
+    pub(crate) context: Arc<PeerContext>,
+    pub(crate) cluster_messenger: Arc<dyn Messenger>,
+    pub(crate) my_addrs: OsdAddrs,
+    osd_map: SharedOsdMap,
+    /// This is held while peers get addresses from the map, so that an older map's addresses can
+    /// never overwrite a newer one's.
+    map_update: Mutex<()>,
+    entries: Mutex<BTreeMap<u32, Entry>>,
+}
+
+struct Entry {
+    peer: Peer,
+    heartbeat_task: TaskGuard,
+}
+
+impl Entry {
+    /// Stops the heartbeats, and leaves the cluster session as it is.
+    fn stop(self) -> Peer {
+        drop(self.heartbeat_task);
+        self.peer.mark_removed();
+        self.peer
+    }
+
+    /// Stops the heartbeats, and marks the cluster session down.
+    fn stop_and_disconnect(self) {
+        self.stop().set_addrs(None);
+    }
+}
+
+impl PeerTable {
+    /// Makes an empty table. `osd_map` is the map that the heartbeat messengers read.
+    pub(crate) fn new(
+        context: PeerContext,
+        cluster_messenger: Arc<dyn Messenger>,
+        my_addrs: OsdAddrs,
+        osd_map: SharedOsdMap,
+    ) -> Self {
+        Self {
+            context: Arc::new(context),
+            cluster_messenger,
+            my_addrs,
+            osd_map,
+            map_update: Mutex::new(()),
+            entries: Mutex::default(),
+        }
+    }
+
+    /// Returns the id of this OSD.
+    pub(crate) fn whoami(&self) -> u32 {
+        self.context.name.id() as u32
+    }
+
+    pub(crate) fn get(&self, id: u32) -> Option<Peer> {
+        Some(self.entries.lock().get(&id)?.peer.clone())
+    }
+
+    /// Returns all peers, in the order of their ids.
+    pub(crate) fn all(&self) -> Vec<Peer> {
+        self.entries.lock().values().map(|entry| entry.peer.clone()).collect()
+    }
+
+    /// Returns the first `count` peers whose ids follow `id`, wrapping around after the highest.
+    pub(crate) fn after(&self, id: u32, count: usize) -> Vec<Peer> {
+        let entries = self.entries.lock();
+        let ring = entries.range((Excluded(id), Unbounded)).chain(entries.range(..id));
+        ring.take(count).map(|(_, entry)| entry.peer.clone()).collect()
+    }
+
+    /// Returns the peer with this id, and adds it if necessary. A peer that has the id but another
+    /// `lookup_addr` is replaced.
+    fn get_or_add(&self, id: u32, lookup_addr: Option<EntityAddr>) -> Peer {
+        let mut entries = self.entries.lock();
+        if let Some(entry) = entries.get(&id)
+            && entry.peer.lookup_addr() == lookup_addr
+        {
+            return entry.peer.clone();
+        }
+        let context = &self.context;
+        let cluster_messenger = Arc::downgrade(&self.cluster_messenger);
+        let peer = Peer::new(id, lookup_addr, &context.config, cluster_messenger);
+        let heartbeat_task =
+            context.network.spawn(heartbeat_task::run(context.clone(), peer.clone()));
+        if let Some(replaced) = entries.insert(id, Entry { peer: peer.clone(), heartbeat_task }) {
+            replaced.stop_and_disconnect();
+        }
+        peer
+    }
+
+    /// Adds a peer that will be asked for its addresses at `public`. This fails for our own id.
+    pub(crate) fn add_standalone(&self, id: u32, public: EntityAddr) -> Result<Peer, String> {
+        if id == self.whoami() {
+            return Err(format!("this is osd.{id}: name another"));
+        }
+        Ok(self.get_or_add(id, Some(public)))
+    }
+
+    /// Adds an OSD of the map at the embedder's request, so that later maps keep it as a peer.
+    /// Returns `None` for our own id, and for one that the map lacks.
+    pub(crate) fn request_from_map(&self, id: u32) -> Option<Peer> {
+        let _updating = self.map_update.lock();
+        let map = self.osd_map.get();
+        let info = map.osd(id).filter(|_| id != self.whoami())?;
+        let peer = self.get_or_add(id, None);
+        let was_requested = std::mem::replace(&mut peer.state().is_requested, true);
+        if !was_requested {
+            peer.set_addrs(addrs_if_up(info));
+        }
+        Some(peer)
+    }
+
+    /// Chooses the heartbeat peers for a new OSD map, and gives each peer its addresses from it.
+    /// A map whose epoch has already been applied is skipped.
+    pub(crate) fn apply_osd_map(&self, map: &Arc<OsdMap>) {
+        let _updating = self.map_update.lock();
+        if self.osd_map.get().epoch() == map.epoch() {
+            return;
+        }
+        self.osd_map.set(map.clone());
+
+        let up: Vec<_> = map.up_osds().collect();
+        let selected = select_heartbeat_peers(&up, self.whoami(), self.context.config.min_peers);
+        for id in &selected {
+            self.get_or_add(*id, None);
+        }
+        for peer in self.all() {
+            let Some(info) = map.osd(peer.id()) else {
+                self.remove(peer.id());
+                continue;
+            };
+            peer.set_addrs(addrs_if_up(info));
+            // A peer that is failing stays, since removing it would cancel our failure report.
+            if peer.is_up() && !selected.contains(&peer.id()) {
+                self.remove_unless_requested(peer.id());
+            }
+        }
+    }
+
+    /// Returns whether at least a third of the peers that have addresses are up, which is Ceph's
+    /// rule for booting. An OSD that booted with a network cut would only be marked down again.
+    pub(crate) fn is_healthy(&self) -> bool {
+        let mut peers = self.all();
+        peers.retain(|peer| peer.addrs().is_some());
+        3 * peers.iter().filter(|peer| peer.is_up()).count() >= peers.len()
+    }
+
+    /// Removes a peer, and marks its cluster session down. Returns whether there was such a peer.
+    pub(crate) fn remove(&self, id: u32) -> bool {
+        let entry = self.entries.lock().remove(&id);
+        entry.map(Entry::stop_and_disconnect).is_some()
+    }
+
+    /// Removes a peer that the embedder has not asked for. Its cluster session stays, because the
+    /// peer may have opened that for its own use.
+    fn remove_unless_requested(&self, id: u32) {
+        let mut entries = self.entries.lock();
+        if entries.get(&id).is_some_and(|entry| !entry.peer.state().is_requested)
+            && let Some(entry) = entries.remove(&id)
+        {
+            entry.stop();
+        }
+    }
+
+    /// Removes all peers. Their cluster sessions stay, so that the messenger can flush them.
+    pub(crate) fn clear(&self) {
+        let entries = std::mem::take(&mut *self.entries.lock());
+        for entry in entries.into_values() {
+            entry.stop();
+        }
+    }
+}
+
+impl Drop for PeerTable {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+/// The map keeps the last addresses of an OSD that is down, but nothing should be sent there.
+fn addrs_if_up(info: &OsdInfo) -> Option<OsdAddrs> {
+    info.addrs.filter(|_| info.up)
+}
+
+/// Lets a handler reach the table. Handlers have to exist first, since the table is made from the
+/// messengers and their bound addresses. The slot does not keep the table alive.
+#[derive(Clone, Default)]
+pub(crate) struct PeerTableSlot(Arc<OnceLock<Weak<PeerTable>>>);
+
+impl PeerTableSlot {
+    pub(crate) fn set(&self, table: &Arc<PeerTable>) {
+        let _ = self.0.set(Arc::downgrade(table));
+    }
+
+    /// Returns `None` before the OSD has started, and after it has been dropped.
+    pub(crate) fn get(&self) -> Option<Arc<PeerTable>> {
+        self.0.get()?.upgrade()
+    }
+}
