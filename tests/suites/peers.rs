@@ -1,12 +1,13 @@
-//! Heartbeats and replication between standalone daemons, over TCP.
+//! Tests heartbeats and replication between standalone daemons, over TCP.
 
 use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply};
 use osd_net::{
-    Cause, Config, Connection, Counter, EntityName, EntityType, Event, Inbox, Network, Networks,
-    PeerEvent,
+    Cause, Config, Connection, Counter, EntityName, EntityType, Event, Inbox, Message, Network,
+    Networks, Peer, PeerEvent, Received,
 };
 use osd_net_tests::daemon::{Daemon, command, fails};
 use osd_net_tests::keys::{AES_KEY, OTHER_KEY, keyring};
@@ -19,23 +20,27 @@ use osd_net_tests::wait::{PATIENCE, block_on, until};
 use rustix::process::Signal;
 use serde_json::json;
 
-/// The grace leaves room for a busy machine. `make soak` runs with 0.5 s.
-const BRISK: &str = "--osd-heartbeat-interval 0.1 --osd-heartbeat-grace 2";
+/// The grace is long enough for a busy machine. `make soak` shortens it to 0.5 s.
+const FAST_HEARTBEATS: &str = "--osd-heartbeat-interval 0.1 --osd-heartbeat-grace 2";
 
-fn on_loopback(count: usize, flags: &str) -> Vec<Daemon> {
+/// Starts `count` daemons on loopback, and waits until they are all peers and up.
+fn start_on_loopback(count: usize, flags: &str) -> Vec<Daemon> {
     let daemons: Vec<_> =
-        (0..count).map(|id| Daemon::start(&format!("-i {id} {BRISK} {flags}"))).collect();
+        (0..count).map(|id| Daemon::start(&format!("-i {id} {FAST_HEARTBEATS} {flags}"))).collect();
     introduce(&daemons);
     daemons
 }
 
-/// Each gets the same list of peers, as an operator would give it.
-fn on_hosts(hosts: &Hosts, flags: &str) -> Vec<Daemon> {
+/// Starts a daemon in each network namespace, and waits until they are all up. They all get the
+/// same list of peers, as an operator would give it.
+fn start_on_hosts(hosts: &Hosts, flags: &str) -> Vec<Daemon> {
     let peers: String =
         (0..HOSTS).map(|id| format!(" --peer {id}=192.0.2.{}:6800", id + 1)).collect();
     let start = |id| {
         let addrs = format!("--public-addr 192.0.2.{0}:6800 --cluster-addr 198.51.100.{0}", id + 1);
-        let flags = format!("-i {id} {addrs} {peers} --auth-service-required none {BRISK} {flags}");
+        let flags = format!(
+            "-i {id} {addrs} {peers} --auth-service-required none {FAST_HEARTBEATS} {flags}"
+        );
         Daemon::start_under(&hosts.exec(id), &flags)
     };
     let daemons: Vec<_> = (0..HOSTS).map(start).collect();
@@ -46,10 +51,10 @@ fn on_hosts(hosts: &Hosts, flags: &str) -> Vec<Daemon> {
 #[tokio::test]
 async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
     let Some(hosts) = Hosts::new() else { return };
-    let daemons = on_hosts(&hosts, "--replicas 2");
+    let daemons = start_on_hosts(&hosts, "--replicas 2");
     let mut writer = Writer::new(&daemons);
     for host in 0..HOSTS {
-        // The sessions carry on through a cut that heartbeats do not notice.
+        // The sessions survive a cut that is too short for the heartbeats to detect.
         hosts.plug(host, "cluster", false);
         writer.start(150);
         hosts.plug(host, "cluster", true);
@@ -68,15 +73,17 @@ async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
     writer.check_every_replica().await;
 }
 
-/// The interval and the grace are the defaults, since TCP's pauses do not scale with them. Each
-/// phase has its own hosts, so that they run at once.
+/// This test uses the default interval and grace, since TCP's retransmission timeouts do not scale
+/// with them. Each phase has its own hosts, so that all phases run in parallel.
 #[test]
 fn a_cut_shorter_than_the_grace_only_delays_a_write_at_any_phase_of_the_pings() {
     const CUT: Duration = Duration::from_secs(18);
     let cut_after = |phase: Duration| {
         let Some(hosts) = Hosts::new() else { return };
-        let daemons =
-            on_hosts(&hosts, "--replicas 2 --osd-heartbeat-interval 6 --osd-heartbeat-grace 20");
+        let daemons = start_on_hosts(
+            &hosts,
+            "--replicas 2 --osd-heartbeat-interval 6 --osd-heartbeat-grace 20",
+        );
         let mut writer = Writer::new(&daemons);
         writer.start(HOSTS);
         assert_eq!(block_on(writer.finish()), 0);
@@ -90,7 +97,7 @@ fn a_cut_shorter_than_the_grace_only_delays_a_write_at_any_phase_of_the_pings() 
         std::thread::sleep(CUT);
         hosts.plug(2, "cluster", true);
         assert_eq!(block_on(writer.finish()), 0, "{phase:?} after a ping");
-        // A verdict that is still to come would come before this answer.
+        // If the peer were still going to be reported down, that would happen before this reply.
         let before = round_trip();
         until("a ping is answered again", || round_trip() != before);
         for (daemon, other) in pairs(&daemons) {
@@ -108,9 +115,9 @@ fn a_cut_shorter_than_the_grace_only_delays_a_write_at_any_phase_of_the_pings() 
 #[test]
 fn a_cut_or_a_path_that_drops_large_frames_is_named_by_its_network() {
     let Some(hosts) = Hosts::new() else { return };
-    let daemons = on_hosts(&hosts, "");
+    let daemons = start_on_hosts(&hosts, "");
     let until_fails = |network: &str| {
-        until("it is down", || daemons[0].peer(2)["state"] == "down");
+        until("the peer is down", || daemons[0].peer(2)["state"] == "down");
         assert_eq!(daemons[0].peer(2)["failing"], json!([network]));
         assert_eq!(daemons[0].peer(1)["failures"], 0);
     };
@@ -118,7 +125,7 @@ fn a_cut_or_a_path_that_drops_large_frames_is_named_by_its_network() {
         hosts.plug(2, network, false);
         until_fails(network);
         let line = format!("osd.2 is down: no heartbeat on the {network} network");
-        until("it is logged", || daemons[0].log().contains(&line));
+        until("the failure is logged", || daemons[0].log().contains(&line));
         hosts.plug(2, network, true);
         until_all(&daemons, "state", "up");
     }
@@ -127,10 +134,10 @@ fn a_cut_or_a_path_that_drops_large_frames_is_named_by_its_network() {
 }
 
 #[test]
-fn a_frozen_peer_is_down_until_it_thaws_and_accuses_nobody() {
-    let daemons = on_loopback(2, "");
+fn a_stopped_peer_is_down_until_it_continues_and_then_reports_no_failure() {
+    let daemons = start_on_loopback(2, "");
     daemons[1].process.signal(Signal::STOP);
-    until("it is down", || daemons[0].peer(1)["state"] == "down");
+    until("the peer is down", || daemons[0].peer(1)["state"] == "down");
     assert_eq!(daemons[0].peer(1)["failing"], json!(["public", "cluster"]));
     daemons[1].process.signal(Signal::CONT);
     until_all(&daemons, "state", "up");
@@ -147,14 +154,18 @@ fn a_frozen_peer_is_down_until_it_thaws_and_accuses_nobody() {
 
 #[tokio::test]
 async fn a_dead_peer_is_down_without_the_grace_and_is_followed_through_its_restart() {
-    let patient = [("osd_heartbeat_interval", "1000"), ("osd_heartbeat_grace", "10000")];
-    let config =
-        patient.iter().try_fold(Config::new(), |it, (name, value)| it.with(name, value)).unwrap();
-    let ((tell, told), ignore) = (mpsc::channel(), |_: &Connection, _| ());
-    let osd =
-        Network::new(&config).unwrap().osd(0).on_peer_event(move |_, event| _ = tell.send(event));
+    let slow_heartbeats = [("osd_heartbeat_interval", "1000"), ("osd_heartbeat_grace", "10000")];
+    let config = slow_heartbeats
+        .iter()
+        .try_fold(Config::new(), |it, (name, value)| it.with(name, value))
+        .unwrap();
+    let ((event_sender, events), ignore) = (mpsc::channel(), |_: &Connection, _| ());
+    let osd = Network::new(&config)
+        .unwrap()
+        .osd(0)
+        .on_peer_event(move |_, event| _ = event_sender.send(event));
     let osd = osd.start(ignore, ignore).await.unwrap();
-    let next = || told.recv_timeout(PATIENCE).unwrap();
+    let next = || events.recv_timeout(PATIENCE).unwrap();
 
     let addr = free_addr("127.0.0.1");
     let peer = osd.add_peer(1, addr.into()).unwrap();
@@ -181,7 +192,7 @@ async fn an_osd_that_claims_the_address_of_another_gets_no_session_there() {
     let network = Network::new(&Config::new()).unwrap();
     let osd = network.osd(0).start(|_: &Connection, _| (), |_: &Connection, _| ()).await.unwrap();
     let peer = osd.add_peer(1, daemon.addr).unwrap();
-    until("its addresses are known", || peer.addrs().is_some());
+    until("the peer's addresses are known", || peer.addrs().is_some());
 
     let rig = Rig::posix("127.0.0.1");
     let impostor = rig.osd(7).posing_as(peer.addrs().unwrap().cluster).start();
@@ -197,8 +208,9 @@ async fn a_full_throttle_delays_no_heartbeat() {
     let config = Config::new().with("osd_client_message_cap", "1").unwrap();
     let (network, (handler, _never_read)) = (Network::new(&config).unwrap(), Inbox::new());
     let osd = network.osd(1).start(handler, |_: &Connection, _| ()).await.unwrap();
-    let watcher = Daemon::start(&format!("{BRISK} --peer 1={}", osd.addrs().public));
-    until("it is up", || watcher.peer(1)["state"] == "up");
+    let pinging_daemon =
+        Daemon::start(&format!("{FAST_HEARTBEATS} --peer 1={}", osd.addrs().public));
+    until("the peer is up", || pinging_daemon.peer(1)["state"] == "up");
 
     let client = network.messenger(EntityName::client(1)).build(|_: &Connection, _| ());
     let connection = client.connection(EntityType::OSD, osd.addrs().public);
@@ -206,19 +218,19 @@ async fn a_full_throttle_delays_no_heartbeat() {
     until("the throttle is full", || osd.public().count(Counter::ThrottleWaits) > 0);
     let mut replies = std::collections::HashSet::new();
     until("heartbeats go on", || {
-        replies.insert(watcher.peer(1)["public"]["round_trip_ms"].to_string());
+        replies.insert(pinging_daemon.peer(1)["public"]["round_trip_ms"].to_string());
         replies.len() > 25
     });
-    assert_eq!(watcher.peer(1)["failures"], 0);
+    assert_eq!(pinging_daemon.peer(1)["failures"], 0);
 }
 
-/// `SOAK_SECONDS` sets its length, and shortens the grace to 0.5 s.
+/// If `SOAK_SECONDS` is set, it gives the length of the load, and the grace is only 0.5 s.
 #[test]
-fn a_saturating_load_brings_no_false_report() {
+fn a_saturating_load_causes_no_false_failure_report() {
     let soak = std::env::var("SOAK_SECONDS").ok();
     let grace = if soak.is_some() { "--osd-heartbeat-grace 0.5" } else { "" };
     let (daemons, seconds) =
-        (on_loopback(3, &format!("--replicas 2 {grace}")), soak.unwrap_or("5".into()));
+        (start_on_loopback(3, &format!("--replicas 2 {grace}")), soak.unwrap_or("5".into()));
     let workloads =
         ["--size 4K --depth 64 --connections 8", "--size 4M --depth 8", "--size 64K --op mixed"];
     let start = |(daemon, workload): (&Daemon, &str)| {
@@ -233,10 +245,10 @@ fn a_saturating_load_brings_no_false_report() {
     let slowest =
         |it: &Daemon| it.admin("dump_osd_network")["entries"][0]["max"]["15min"].as_f64().unwrap();
     println!("the slowest round trip: {} ms", daemons.iter().map(slowest).fold(0.0, f64::max));
-    let frozen_at = Instant::now();
+    let stopped_at = Instant::now();
     daemons[1].process.signal(Signal::STOP);
-    until("it is down", || daemons[0].peer(1)["state"] == "down");
-    println!("a frozen peer was reported after {:.2?}", frozen_at.elapsed());
+    until("the peer is down", || daemons[0].peer(1)["state"] == "down");
+    println!("a stopped peer was reported after {:.2?}", stopped_at.elapsed());
 }
 
 #[tokio::test]
@@ -248,7 +260,7 @@ async fn replicas_use_the_keyring_and_a_write_fails_while_one_is_missing() {
     ];
     let file = keyring(&entries);
     let keys = format!("--keyring {} --ms-cluster-mode secure", file.path().display());
-    let mut daemons = on_loopback(2, &format!("--replicas 1 --dispatch queued {keys}"));
+    let mut daemons = start_on_loopback(2, &format!("--replicas 1 --dispatch queued {keys}"));
     daemons[0].bench(&format!("--verify --ops 500 {keys}"));
     daemons.remove(1).stop();
     fails(
@@ -259,6 +271,57 @@ async fn replicas_use_the_keyring_and_a_write_fails_while_one_is_missing() {
     );
 }
 
+#[tokio::test]
+async fn the_peers_after_an_id_wrap_around_and_leave_that_id_out() {
+    let network = Network::new(&Config::new()).unwrap();
+    let osd = network.osd(4).start(|_: &Connection, _| (), |_: &Connection, _| ()).await.unwrap();
+    for id in [9, 0, u32::MAX, 5] {
+        osd.add_peer(id, free_addr("127.0.0.1").into()).unwrap();
+    }
+    let after = |id, count| osd.peers_after(id, count).iter().map(Peer::id).collect::<Vec<_>>();
+    assert_eq!(after(4, 2), [5, 9]);
+    assert_eq!(after(9, 10), [u32::MAX, 0, 5]);
+    assert_eq!(after(u32::MAX, 1), [0]);
+    assert!(after(4, 0).is_empty());
+}
+
+/// A replica's copy is encoded anew, so it can be longer than the request that the client sent.
+#[tokio::test]
+async fn a_write_whose_copy_is_too_large_fails_and_leaves_the_session_up() {
+    const MAX_MESSAGE_SIZE: usize = 64 << 10;
+    let flags = format!("--replicas 1 --ms-max-message-size {MAX_MESSAGE_SIZE}");
+    let daemons = start_on_loopback(2, &flags);
+    let (network, (handler, inbox)) = (Network::new(&Config::new()).unwrap(), Inbox::new());
+    let client = network.messenger(EntityName::client(1)).build(handler);
+    let connection = client.connect(EntityType::OSD, daemons[0].addr).await.unwrap();
+    let result_of = async |request: Message| {
+        connection.send(request).await.unwrap();
+        loop {
+            let received = tokio::time::timeout(PATIENCE, inbox.recv()).await.unwrap();
+            if let Received::Message(_, reply) = received.unwrap() {
+                return OsdOpReply::decode(reply).unwrap().result();
+            }
+        }
+    };
+    let write = |len| OsdOp::new(1, "object", Op::write_full(vec![1; len])).encode();
+    let session_id = || {
+        let dump = daemons[0].admin("messenger dump cluster");
+        dump["messengers"][0]["connections"][0]["id"].as_u64().unwrap()
+    };
+
+    let max_len = MAX_MESSAGE_SIZE - write(0).front.len();
+    assert_eq!(result_of(write(max_len)).await, Ok(()));
+    let session_before = session_id();
+
+    // The request id is cut out of the front, and the data grows by as much.
+    const REQID: std::ops::Range<usize> = 42..63;
+    let request = write(max_len + REQID.len());
+    let front = [&request.front[..REQID.start - 4], &[0; 4], &request.front[REQID.end..]].concat();
+    assert_eq!(result_of(request.with_front(front)).await, Err(Errno::TOO_LARGE));
+    assert_eq!(result_of(write(1)).await, Ok(()));
+    assert_eq!(session_id(), session_before);
+}
+
 #[test]
 fn a_wrong_peer_is_explained() {
     fails("osd-netd", "--peer 127.0.0.1:1", 2, "as in 1=192.0.2.2:6800");
@@ -266,7 +329,9 @@ fn a_wrong_peer_is_explained() {
     fails("osd-netd", "--peer 1=127.0.0.1:1 --replicas 2", 2, "copies on other daemons");
     let other = Daemon::start("-i 7");
     let daemon = Daemon::start(&format!("--peer 1={}", other.addr));
-    until("it says why", || daemon.peer(1)["reason"].as_str().unwrap().contains("is osd.7"));
+    until("`peers` gives the reason", || {
+        daemon.peer(1)["reason"].as_str().unwrap().contains("is osd.7")
+    });
     assert_eq!(daemon.admin("peer rm 1")["removed"], 1);
     assert_eq!(daemon.admin("peers")["peers"], json!([]));
     assert_eq!(daemon.admin("peer add 1")["error"], "usage: peer add <osd> <addr>");

@@ -1,106 +1,49 @@
-//! `osd-netd`.
+//! `osd-netd`: a small OSD that shows how to embed osd-net, and gives the benchmarks a target.
+//!
+//! A client's request reaches the `service`, which runs it against the `store`. It gets there in
+//! one of three ways:
+//!
+//! | Flags | The request is served on |
+//! | --- | --- |
+//! | By default | The worker that received it |
+//! | `--dispatch queued` | The `osd-op` thread |
+//! | `--replicas N` | The main thread, where `replication` also copies writes to the peers |
 
-mod access;
-mod content;
+mod args;
+mod object_data;
 mod prometheus;
 mod replication;
 mod service;
 mod store;
 
-use std::collections::BTreeMap;
 use std::io::Write;
-use std::net::SocketAddr;
 use std::process::ExitCode;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use clap::{Parser, ValueEnum};
-use osd_net::cluster::Uuid;
-use osd_net::{EntityAddr, Handler, Inbox, Network, OsdNetwork, PeerEvent, StartError};
+use osd_net::osd::AccessControl;
+use osd_net::{Handler, Inbox, Network, OsdNetwork, PeerEvent, StartError};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use self::access::Access;
-use self::replication::{Acks, Replicator};
+use self::args::{Args, Dispatch, StoreKind};
+use self::replication::{PendingAcks, Replicator};
 use self::service::Service;
 use self::store::Store;
 use crate::cli::{self, Options, Usage};
 use crate::logging::Log;
 
-/// How long a daemon that is stopped while it joins waits to leave in good order.
-const FAREWELL: Duration = Duration::from_secs(5);
+/// How long a daemon that is stopped during its boot waits for the boot to finish, so that it can
+/// have itself marked down.
+const BOOT_FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// An OSD daemon that embeds osd-net. It serves Ceph's object operations from memory, and keeps
-/// nothing when it exits.
-#[derive(Parser)]
-#[command(name = "osd-netd", version)]
-struct Args {
-    /// The OSD's number
-    #[arg(short, long, default_value_t = 0)]
-    id: u32,
-    /// Where objects go
-    #[arg(long, value_enum, default_value_t = StoreKind::Memory)]
-    store: StoreKind,
-    /// The most that the memory store holds
-    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = cli::size)]
-    store_size: u64,
-    /// Where operations are served
-    #[arg(long, value_enum, default_value_t = Dispatch::Inline)]
-    dispatch: Dispatch,
-    /// A standalone peer, by its public address. Give one for each
-    #[arg(long, value_name = "ID=ADDR", value_parser = peer, conflicts_with = "join")]
-    peer: Vec<(u32, EntityAddr)>,
-    /// Copy each write to this many peers, and answer once all of them have it
-    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "join")]
-    replicas: usize,
-    /// Serve metrics over HTTP at this address, to anyone who reaches it
-    #[arg(long, value_name = "IP:PORT")]
-    prometheus_addr: Option<SocketAddr>,
-    /// Boot as an OSD of the Ceph cluster that -c names
-    #[arg(long, requires_all = ["volatile_ok", "osd_uuid"])]
-    join: bool,
-    /// Accept that the cluster loses all of this OSD's objects when it exits
-    #[arg(long, requires = "join")]
-    volatile_ok: bool,
-    /// The UUID that `ceph osd new` was given for this OSD
-    #[arg(long, value_name = "UUID", requires = "join")]
-    osd_uuid: Option<Uuid>,
-    /// Exit when the process that started this one does
-    #[arg(long, hide = true)]
-    exit_with_parent: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum StoreKind {
-    /// Keep them in memory
-    Memory,
-    /// Discard writes, and read zeros
-    Null,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Dispatch {
-    /// On the msgr-worker that received them
-    Inline,
-    /// On another thread
-    Queued,
-}
-
-/// Runs the daemon.
+/// Runs the daemon until SIGTERM or SIGINT.
 pub fn main() -> ExitCode {
     cli::main(run)
 }
 
-fn peer(text: &str) -> Result<(u32, EntityAddr), String> {
-    let parts = text
-        .split_once('=')
-        .and_then(|(id, addr)| Some((id.trim_start_matches("osd.").parse().ok()?, addr)));
-    let (id, addr) = parts.ok_or("expected a number and an address, as in 1=192.0.2.2:6800")?;
-    Ok((id, addr.parse().map_err(|error| format!("{error}"))?))
-}
-
 async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let config = options.config(&format!("osd.{}", args.id))?;
-    let peers = check_peers(&args)?;
+    let peers = args.peers()?;
     let log = Log::start(&config, tracing::Level::WARN)?;
     cli::raise_file_limit();
     let mut stop = std::pin::pin!(cli::stop_signal()?);
@@ -112,44 +55,47 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         StoreKind::Memory => Store::memory(args.store_size),
         StoreKind::Null => Store::Null,
     };
-    let monitor = Arc::new(OnceLock::new());
-    let service = Arc::new(Service::new(store, Access::new(args.join.then(|| monitor.clone()))));
-    // Declared first, so that it is joined after the messengers have closed its inbox.
+    let access = if args.join { AccessControl::in_cluster() } else { AccessControl::standalone() };
+    let service = Arc::new(Service { store, access });
+    // The thread ends only once the messengers have dropped its inbox's handler. It is declared
+    // before them, so that it is joined after them.
     let _op_thread;
     let network = Network::new(&config)?;
-    let _metrics = match args.prometheus_addr {
+    let _exporter = match args.prometheus_addr {
         Some(addr) => Some(prometheus::start(addr, network.clone()).await?),
         None => None,
     };
     let handler: Arc<dyn Handler> = match args.dispatch {
         Dispatch::Inline => service.clone(),
         Dispatch::Queued => {
-            let ((handler, inbox), service) = (Inbox::new(), service.clone());
-            _op_thread = osd_net::spawn_thread("osd-op", move || service.serve_queue(&inbox))?;
+            let (handler, inbox) = Inbox::new();
+            let service = service.clone();
+            _op_thread = osd_net::spawn_thread("osd-op", move || service.serve_inbox(&inbox))?;
             Arc::new(handler)
         }
     };
-    let (acks, (to_replicator, requests)) = (Arc::new(Acks::new(handler.clone())), Inbox::new());
-    let clients = if args.replicas > 0 { Arc::new(to_replicator) } else { handler };
+    let acks = Arc::new(PendingAcks::new(handler.clone()));
+    let (replicator_handler, replicator_inbox) = Inbox::new();
+    let client_handler = if args.replicas > 0 { Arc::new(replicator_handler) } else { handler };
 
     let builder = match args.osd_uuid {
         Some(uuid) => network.osd(args.id).join(uuid),
-        // This fails the writes that wait for the peer.
+        // Ending the session with a peer that is down fails the writes that wait for its acks.
         None => network.osd(args.id).on_peer_event(|peer, event| {
             if let PeerEvent::Down { .. } = event {
                 peer.disconnect();
             }
         }),
     };
-    let mut starting = std::pin::pin!(builder.start(clients, acks.clone()));
+    let mut starting = std::pin::pin!(builder.start(client_handler, acks.clone()));
     let osd = tokio::select! {
         started = &mut starting => match started {
             Err(StartError::Config(error)) => anyhow::bail!(Usage(error.to_string())),
             started => started?,
         },
-        // The boot may be on its way, and must not leave a dead OSD marked up.
+        // An `MOSDBoot` may already have been sent, and must not leave a dead OSD marked up.
         () = &mut stop => {
-            if let Ok(Ok(osd)) = tokio::time::timeout(FAREWELL, starting).await {
+            if let Ok(Ok(osd)) = tokio::time::timeout(BOOT_FINISH_TIMEOUT, starting).await {
                 shut_down(&osd).await;
             }
             return Ok(());
@@ -158,15 +104,20 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     if let Some(admin) = osd.admin_socket() {
         log.register_commands(admin);
     }
-    osd.monitor().into_iter().for_each(|it| _ = monitor.set(it.clone()));
-    peers.into_iter().try_for_each(|(id, addr)| osd.add_peer(id, addr).map(drop))?;
+    if let Some(monitor) = osd.monitor() {
+        service.access.set_monitor(monitor);
+    }
+    for (id, addr) in peers {
+        osd.add_peer(id, addr)?;
+    }
 
-    // Whoever started us may have gone, which is no reason to stop serving.
+    // The parent may have closed our standard output, which is no reason to stop serving.
     let _ = writeln!(std::io::stdout(), "ready {}", osd.addrs().public);
-    let replicator = Replicator { osd: &osd, id: args.id, copies: args.replicas, service, acks };
+    let replicator =
+        Replicator { osd: &osd, whoami: args.id, replica_count: args.replicas, service, acks };
     tokio::select! {
         () = stop => {}
-        () = replicator.serve(requests), if args.replicas > 0 => {}
+        () = replicator.run(replicator_inbox), if args.replicas > 0 => {}
     }
 
     shut_down(&osd).await;
@@ -174,23 +125,7 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
 }
 
 async fn shut_down(osd: &OsdNetwork) {
-    osd.shutdown().await.unwrap_or_else(|error| tracing::warn!("{error}"));
-}
-
-/// The peers less ourselves, so that every daemon can be given the same list.
-fn check_peers(args: &Args) -> Result<BTreeMap<u32, EntityAddr>, Usage> {
-    let mut peers = BTreeMap::new();
-    for (id, addr) in args.peer.iter().filter(|(id, _)| *id != args.id) {
-        if let Some(other) = peers.insert(*id, *addr).filter(|other| other != addr) {
-            return Err(Usage(format!("--peer gives osd.{id} two addresses, {other} and {addr}")));
-        }
+    if let Err(error) = osd.shutdown().await {
+        tracing::warn!("{error}");
     }
-    // With none, they are to come through the admin socket.
-    if !peers.is_empty() && peers.len() < args.replicas {
-        let (wanted, given) = (args.replicas, peers.len());
-        return Err(Usage(format!(
-            "--replicas counts the copies on other daemons: {wanted} need more than the {given} of --peer"
-        )));
-    }
-    Ok(peers)
 }

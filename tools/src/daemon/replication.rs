@@ -1,136 +1,181 @@
-//! `--replicas`: the worked example of an OSD's traffic with its peers.
+//! Implements `--replicas`, which is the worked example of an OSD's traffic with its peers.
 //!
-//! One task takes the clients' requests in turn. So each replica gets the writes in the order in
-//! which they were done here, and a lossless session keeps that order through link faults. Nothing
-//! orders two daemons' writes: an object must have one daemon that its clients write to.
+//! A write goes through four steps:
+//!
+//! 1. It fails with `EHOSTDOWN` unless all its replicas are up.
+//! 2. It is applied to the local store.
+//! 3. A copy goes to each replica, as an `MOSDOp` on the cluster session.
+//! 4. The client gets its reply once every replica has answered, or one has failed.
+//!
+//! One task does the first three steps for all clients. Each replica therefore gets the writes in
+//! the order in which they were applied here, and a lossless session keeps that order through link
+//! faults. Nothing orders the writes of two daemons, so an object's clients must all write to one.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply};
-use osd_net::{Connection, Event, Handler, Inbox, Message, OsdNetwork, Peer, Priority, Received};
+use osd_net::osd::{Errno, OsdOp, OsdOpReply, decode_request, send_reply};
+use osd_net::{
+    Connection, Event, Handler, Inbox, Message, OsdNetwork, Peer, Priority, Received, SendError,
+};
 use tokio::sync::oneshot;
 
-use super::service::{Service, read_request, respond};
+use super::service::{Service, is_write};
 
-/// Heartbeats find a dead replica far sooner. This is for one that answers them and nothing else.
+/// Heartbeats detect a dead replica far sooner. This timeout is for a replica that answers its
+/// heartbeats but not its writes.
 const ACK_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Replicator<'a> {
-    pub osd: &'a OsdNetwork,
-    pub id: u32,
-    pub copies: usize,
-    pub service: Arc<Service>,
-    pub acks: Arc<Acks>,
+/// Serves the clients of a daemon that replicates.
+pub(super) struct Replicator<'a> {
+    pub(super) osd: &'a OsdNetwork,
+    pub(super) whoami: u32,
+    /// How many peers get a copy of each write.
+    pub(super) replica_count: usize,
+    pub(super) service: Arc<Service>,
+    pub(super) acks: Arc<PendingAcks>,
 }
 
 impl Replicator<'_> {
-    pub async fn serve(&self, requests: Inbox) {
+    /// Serves the clients' requests one at a time, until the inbox is closed.
+    pub(super) async fn run(&self, inbox: Inbox) {
         let mut tid = 0;
-        while let Some(received) = requests.recv().await {
-            tid += 1;
-            // An inbox that is never empty would starve the tasks that wait for acks.
+        while let Some(received) = inbox.recv().await {
+            // An inbox that is never empty would otherwise starve the tasks that wait for acks.
             tokio::task::coop::consume_budget().await;
             match received {
-                Received::Message(client, message) => self.take(client, message, tid).await,
+                Received::Message(client, message) => match decode_request(&client, message) {
+                    Some(request) if is_write(&request) => {
+                        tid += 1;
+                        self.serve_write(client, request, tid).await;
+                    }
+                    Some(read) => send_reply(&client, &read, self.service.execute(&client, &read)),
+                    None => {}
+                },
                 Received::Event(client, event) => self.service.event(&client, event),
                 _ => {}
             }
         }
     }
 
-    async fn take(&self, client: Connection, message: Message, tid: u64) {
-        // One priority for all, or a copy could overtake an earlier one.
-        let copy = message.clone().with_tid(tid).with_priority(Priority::DEFAULT);
-        let Some(request) = read_request(&client, message) else { return };
-        let is_write = request.ops().iter().any(Op::is_write);
-        let Some(replicas) = (if is_write { self.replicas() } else { Some(Vec::new()) }) else {
-            return refuse(&client, &request, Errno::HOST_DOWN);
+    /// Applies a write, and sends its copies with the transaction id `tid`. The acks are awaited by
+    /// another task, so that the next request need not wait for them.
+    async fn serve_write(&self, client: Connection, request: OsdOp, tid: u64) {
+        let Some(replicas) = self.replica_sessions() else {
+            return send_error(&client, &request, Errno::HOST_DOWN);
         };
-        let reply = self.service.answer(&client, &request);
-        if replicas.is_empty() || reply.result().is_err() {
-            return respond(&client, &request, reply);
+        let reply = self.service.execute(&client, &request);
+        if reply.result().is_err() {
+            return send_reply(&client, &request, reply);
         }
 
+        // All copies have the same priority, or a later one could overtake an earlier one.
+        let copy = request.clone().with_tid(tid).with_priority(Priority::DEFAULT).encode();
         let mut acks = Vec::new();
         for replica in replicas {
+            // The timeout starts before `send`, which waits while the replica's queue is full.
             acks.push(tokio::spawn(self.acks.clone().expect(&replica, tid)));
-            // It waits while the replica is behind. If it fails, so does the ack.
-            if replica.send(copy.clone()).await.is_err() {
-                replica.mark_down();
+            match replica.send(copy.clone()).await {
+                Ok(()) => {}
+                // Our encoding can be a few bytes longer than the client's. That fails this write,
+                // and must not end a session that other writes share.
+                Err(SendError::TooLarge(_)) => {
+                    self.acks.complete(&replica, tid, Err(Errno::TOO_LARGE))
+                }
+                Err(_) => replica.mark_down(),
             }
         }
-        // The request holds its share of the throttle, which so bounds the writes under way.
+        // The request keeps its share of the client throttle, which limits the writes in flight.
         tokio::spawn(async move {
             for ack in acks {
                 if let Err(errno) = ack.await.unwrap_or(Err(Errno::HOST_DOWN)) {
-                    return refuse(&client, &request, errno);
+                    return send_error(&client, &request, errno);
                 }
             }
-            respond(&client, &request, reply);
+            send_reply(&client, &request, reply);
         });
     }
 
-    /// The sessions with the peers that follow us by number, if there are enough and all are up.
-    fn replicas(&self) -> Option<Vec<Connection>> {
-        let mut peers = self.osd.peers();
-        peers.sort_by_key(|peer| peer.id().wrapping_sub(self.id));
-        // Asked twice: only if it is still up will its going down end the session that we hold.
-        let session =
-            |peer: &Peer| peer.is_up().then(|| peer.connection())?.filter(|_| peer.is_up());
-        peers.get(..self.copies)?.iter().map(session).collect()
+    /// Returns the sessions with the peers whose ids follow ours, or `None` if there are too few
+    /// peers or one of them is down.
+    fn replica_sessions(&self) -> Option<Vec<Connection>> {
+        let peers = self.osd.peers_after(self.whoami, self.replica_count);
+        if peers.len() < self.replica_count {
+            return None;
+        }
+        peers.iter().map(session_if_up).collect()
     }
 }
 
-fn refuse(client: &Connection, request: &OsdOp, errno: Errno) {
-    respond(client, request, OsdOpReply::answering(request, |_| Err(errno)));
+fn session_if_up(peer: &Peer) -> Option<Connection> {
+    if !peer.is_up() {
+        return None;
+    }
+    // The daemon ends a peer's session when the peer goes down. If that happened just now, this is
+    // a new session that nothing would end, so the state is checked again.
+    peer.connection().filter(|_| peer.is_up())
 }
 
-/// The cluster messenger's handler. It takes the replicas' answers, and passes the rest on.
-pub struct Acks {
-    /// By connection and transaction.
-    awaited: DashMap<(u64, u64), oneshot::Sender<Result<(), Errno>>>,
-    rest: Arc<dyn Handler>,
+fn send_error(client: &Connection, request: &OsdOp, errno: Errno) {
+    send_reply(client, request, OsdOpReply::answering(request, |_| Err(errno)));
 }
 
-impl Acks {
-    pub fn new(rest: Arc<dyn Handler>) -> Self {
-        Self { awaited: DashMap::new(), rest }
+/// The handler of the cluster messenger. It matches the replicas' replies to the writes that wait
+/// for them, and passes everything else to `inner`.
+pub(super) struct PendingAcks {
+    /// The waiting writes, by the id of the replica's connection and the copy's transaction id.
+    waiters: DashMap<(u64, u64), oneshot::Sender<Result<(), Errno>>>,
+    inner: Arc<dyn Handler>,
+}
+
+impl PendingAcks {
+    pub(super) fn new(inner: Arc<dyn Handler>) -> Self {
+        Self { waiters: DashMap::new(), inner }
     }
 
+    /// Registers a waiter at once, and returns a future for the replica's result. That is
+    /// `EHOSTDOWN` if the session ends or the timeout passes first.
     fn expect(
         self: Arc<Self>,
         replica: &Connection,
         tid: u64,
     ) -> impl Future<Output = Result<(), Errno>> + use<> {
-        let (replica, key, (ack, acked)) =
-            (replica.clone(), (replica.id(), tid), oneshot::channel());
-        self.awaited.insert(key, ack);
+        let (replica, key) = (replica.clone(), (replica.id(), tid));
+        let (waiter, ack) = oneshot::channel();
+        self.waiters.insert(key, waiter);
         async move {
             tokio::select! {
                 biased;
-                Ok(result) = acked => return result,
+                Ok(result) = ack => return result,
                 _ = replica.closed() => {}
                 () = tokio::time::sleep(ACK_TIMEOUT) => replica.mark_down(),
             }
-            self.awaited.remove(&key);
+            self.waiters.remove(&key);
             Err(Errno::HOST_DOWN)
+        }
+    }
+
+    /// Hands a result to its waiter, if there still is one.
+    fn complete(&self, replica: &Connection, tid: u64, result: Result<(), Errno>) {
+        if let Some((_, waiter)) = self.waiters.remove(&(replica.id(), tid)) {
+            let _ = waiter.send(result);
         }
     }
 }
 
-impl Handler for Acks {
+impl Handler for PendingAcks {
     fn message(&self, connection: &Connection, message: Message) {
         if message.kind != OsdOpReply::KIND {
-            self.rest.message(connection, message);
-        } else if let Some((_, ack)) = self.awaited.remove(&(connection.id(), message.tid)) {
-            let _ =
-                ack.send(OsdOpReply::decode(message).map_or(Err(Errno::INVALID), |it| it.result()));
+            return self.inner.message(connection, message);
         }
+        let tid = message.tid;
+        let result =
+            OsdOpReply::decode(message).map_or(Err(Errno::INVALID), |reply| reply.result());
+        self.complete(connection, tid, result);
     }
 
     fn event(&self, connection: &Connection, event: Event) {
-        self.rest.event(connection, event);
+        self.inner.event(connection, event);
     }
 }

@@ -1,22 +1,18 @@
-//! Turns requests into calls on the store, and their results into replies.
+//! Serves a client's request: checks its access, runs its operations on the store, and replies.
 
-use osd_net::osd::{Errno, OsdOp, OsdOpReply};
-use osd_net::{Connection, Event, Handler, Inbox, LogLimit, Message, Received, SendError};
+use osd_net::osd::{AccessControl, Errno, Op, OsdOp, OsdOpReply, decode_request, send_reply};
+use osd_net::{Connection, Event, Handler, Inbox, Message, Received};
 
-use super::access::Access;
-use super::store::{LARGEST_OBJECT, Store};
+use super::store::{MAX_OBJECT_SIZE, Store};
 
-pub struct Service {
-    store: Store,
-    access: Access,
+pub(super) struct Service {
+    pub(super) store: Store,
+    pub(super) access: AccessControl,
 }
 
 impl Service {
-    pub fn new(store: Store, access: Access) -> Self {
-        Self { store, access }
-    }
-
-    pub fn serve_queue(&self, inbox: &Inbox) {
+    /// Serves everything that arrives in `inbox`, and blocks until the inbox is closed.
+    pub(super) fn serve_inbox(&self, inbox: &Inbox) {
         while let Some(received) = inbox.blocking_recv() {
             match received {
                 Received::Message(connection, message) => self.message(&connection, message),
@@ -26,58 +22,43 @@ impl Service {
         }
     }
 
-    pub fn answer(&self, connection: &Connection, request: &OsdOp) -> OsdOpReply {
-        let access = self.access.check(connection, request);
-        let mut room = LARGEST_OBJECT;
+    /// Runs a request, and returns its reply without sending it.
+    pub(super) fn execute(&self, connection: &Connection, request: &OsdOp) -> OsdOpReply {
+        let admission = self.admit(connection, request);
+        // One request can have thousands of reads, so their total output is limited too.
+        let mut output_left = MAX_OBJECT_SIZE;
         OsdOpReply::answering(request, |op| {
-            access?;
+            admission?;
             let output = self.store.perform(request, op)?;
-            room = room.checked_sub(output.len() as u64).ok_or(Errno::TOO_LARGE)?;
+            output_left = output_left.checked_sub(output.len() as u64).ok_or(Errno::TOO_LARGE)?;
             Ok(output)
         })
+    }
+
+    fn admit(&self, connection: &Connection, request: &OsdOp) -> Result<(), Errno> {
+        let admitted = self.access.check(connection, request)?;
+        // This daemon does not replicate within a cluster. If it accepted such a write, the client
+        // would believe that the other copies exist.
+        let needs_replicas = admitted.pool_size.is_some_and(|size| size > 1);
+        if needs_replicas && is_write(request) { Err(Errno::NOT_SUPPORTED) } else { Ok(()) }
     }
 }
 
 impl Handler for Service {
+    fn message(&self, connection: &Connection, message: Message) {
+        if let Some(request) = decode_request(connection, message) {
+            send_reply(connection, &request, self.execute(connection, &request));
+        }
+    }
+
     fn event(&self, connection: &Connection, event: Event) {
         if event.is_final() {
             self.access.forget(connection);
         }
     }
-
-    fn message(&self, connection: &Connection, message: Message) {
-        if let Some(request) = read_request(connection, message) {
-            respond(connection, &request, self.answer(connection, &request));
-        }
-    }
 }
 
-pub fn read_request(connection: &Connection, message: Message) -> Option<OsdOp> {
-    if message.kind != OsdOp::KIND {
-        static LIMIT: LogLimit = LogLimit::new();
-        if let Some(left_out) = LIMIT.admit() {
-            let (peer, kind) = (connection.peer_addr(), message.kind);
-            tracing::debug!("{peer}: ignoring a message of type {kind}{left_out}");
-        }
-        return None;
-    }
-    // There is no request to answer, and silence would leave the client waiting.
-    let drop_peer = |error: &_| {
-        static LIMIT: LogLimit = LogLimit::new();
-        if let Some(left_out) = LIMIT.admit() {
-            tracing::warn!(
-                "{}: dropped for a bad MOSDOp: {error}{left_out}",
-                connection.peer_addr()
-            );
-        }
-        connection.mark_down();
-    };
-    OsdOp::decode(message).inspect_err(drop_peer).ok()
-}
-
-pub fn respond(connection: &Connection, request: &OsdOp, reply: OsdOpReply) {
-    if let Err(SendError::TooLarge(_)) = connection.reply(reply.encode()) {
-        let refusal = OsdOpReply::answering(request, |_| Err(Errno::TOO_LARGE));
-        connection.reply(refusal.encode()).unwrap_or_else(|_| connection.mark_down());
-    }
+/// Returns whether any of the request's operations may change the object.
+pub(super) fn is_write(request: &OsdOp) -> bool {
+    request.ops().iter().any(Op::is_write)
 }

@@ -1,5 +1,6 @@
-//! The two stores. They exist to give the network something to carry: neither has snapshots, and
-//! a request's operations are not atomic together.
+//! The daemon's object stores, which exist only to give the network something to carry.
+//!
+//! Neither has snapshots, and the operations of one request are not applied atomically.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
@@ -8,49 +9,57 @@ use dashmap::{DashMap, Entry};
 use osd_net::Payload;
 use osd_net::osd::{Errno, Op, OsdOp, Stat};
 
-use super::content::{Content, zeros};
+use super::object_data::{ObjectData, zeros};
 
-/// Ceph's `osd_max_object_size`.
-pub const LARGEST_OBJECT: u64 = 128 << 20;
+/// This is the default of Ceph's `osd_max_object_size`.
+pub(super) const MAX_OBJECT_SIZE: u64 = 128 << 20;
 
-/// What an object counts for beyond its name and data.
+/// The bytes that each object is charged for its bookkeeping, on top of its name and data.
 const OBJECT_OVERHEAD: u64 = 320;
 
-/// The map keeps its room after deletes, so it is shrunk after so many.
-const SHRINK_EVERY: u64 = 1 << 16;
+/// A hash map keeps its capacity after removals, so it is shrunk after this many deletes.
+const DELETES_PER_SHRINK: u64 = 1 << 16;
 
-pub enum Store {
+pub(super) enum Store {
+    /// This store discards writes, and reads zeros.
     Null,
-    Memory(Memory),
+    Memory(MemStore),
 }
 
-pub struct Memory {
-    objects: DashMap<Key, Object>,
-    free: AtomicU64,
+/// Keeps objects in memory, up to a fixed capacity.
+pub(super) struct MemStore {
+    objects: DashMap<ObjectKey, Object>,
+    free_bytes: AtomicU64,
     deletes: AtomicU64,
 }
 
-/// The pool, the namespace's length, the namespace and the name.
-type Key = Vec<u8>;
+/// Identifies an object. [`object_key`] makes one.
+type ObjectKey = Vec<u8>;
 
 struct Object {
-    data: Content,
+    data: ObjectData,
     modified: SystemTime,
 }
 
 impl Store {
-    pub fn memory(capacity: u64) -> Self {
-        Self::Memory(Memory { objects: DashMap::new(), free: capacity.into(), deletes: 0.into() })
+    /// Makes an empty memory store that holds at most `capacity` bytes.
+    pub(super) fn memory(capacity: u64) -> Self {
+        Self::Memory(MemStore {
+            objects: DashMap::new(),
+            free_bytes: capacity.into(),
+            deletes: 0.into(),
+        })
     }
 
-    pub fn perform(&self, request: &OsdOp, op: &Op) -> Result<Payload, Errno> {
+    /// Performs one operation of `request`, and returns its output.
+    pub(super) fn perform(&self, request: &OsdOp, op: &Op) -> Result<Payload, Errno> {
         match self {
             _ if request.snapshot().is_some() => Err(Errno::NOT_SUPPORTED),
             _ if op.is_hint() => Ok(Payload::new()),
             Self::Memory(memory) => memory.perform(request, op),
             Self::Null => match op {
                 Op::Write { .. } | Op::WriteFull { .. } | Op::Delete => Ok(Payload::new()),
-                Op::Read { len, .. } if *len > LARGEST_OBJECT => Err(Errno::TOO_LARGE),
+                Op::Read { len, .. } if *len > MAX_OBJECT_SIZE => Err(Errno::TOO_LARGE),
                 Op::Read { len, .. } => Ok(zeros(*len as usize)),
                 Op::Stat => Ok(Stat::new(0, SystemTime::UNIX_EPOCH).encode()),
                 _ => Err(Errno::NOT_SUPPORTED),
@@ -59,12 +68,9 @@ impl Store {
     }
 }
 
-impl Memory {
+impl MemStore {
     fn perform(&self, request: &OsdOp, op: &Op) -> Result<Payload, Errno> {
-        let (space, space_len) = (request.namespace(), request.namespace().len() as u32);
-        let key =
-            [&request.pool().to_le_bytes()[..], &space_len.to_le_bytes(), space, request.object()]
-                .concat();
+        let key = object_key(request);
         match op {
             Op::Write { offset, data, .. } => {
                 self.write(key, Some(*offset), data, request.modified())?
@@ -72,8 +78,10 @@ impl Memory {
             Op::WriteFull { data, .. } => self.write(key, None, data, request.modified())?,
             Op::Delete => {
                 let (key, object) = self.objects.remove(&key).ok_or(Errno::NO_ENTRY)?;
-                self.free.fetch_add(cost(&key, object.data.len() as u64), Ordering::Relaxed);
-                if self.deletes.fetch_add(1, Ordering::Relaxed) % SHRINK_EVERY == SHRINK_EVERY - 1 {
+                self.free_bytes.fetch_add(cost(&key, object.data.len() as u64), Ordering::Relaxed);
+                if self.deletes.fetch_add(1, Ordering::Relaxed) % DELETES_PER_SHRINK
+                    == DELETES_PER_SHRINK - 1
+                {
                     self.objects.shrink_to_fit();
                 }
             }
@@ -92,16 +100,18 @@ impl Memory {
         Ok(Payload::new())
     }
 
-    /// Without an offset, the data replaces the object.
+    /// Writes at `offset`, or replaces the whole object if that is `None`. A write that fails
+    /// changes nothing.
     fn write(
         &self,
-        key: Key,
+        key: ObjectKey,
         offset: Option<u64>,
         data: &Payload,
         modified: SystemTime,
     ) -> Result<(), Errno> {
+        // An empty write creates the object, but does not extend it to the offset.
         let start = offset.filter(|_| !data.is_empty()).unwrap_or(0);
-        let end = start.checked_add(data.len() as u64).filter(|end| *end <= LARGEST_OBJECT);
+        let end = start.checked_add(data.len() as u64).filter(|end| *end <= MAX_OBJECT_SIZE);
         let end = end.ok_or(Errno::TOO_LARGE)?;
 
         let entry = self.objects.entry(key);
@@ -112,13 +122,13 @@ impl Memory {
         let size = if offset.is_some() { end.max(old_size.unwrap_or(0)) } else { end };
         let (freed, needed) =
             (old_size.map_or(0, |old| cost(entry.key(), old)), cost(entry.key(), size));
-        self.free
+        self.free_bytes
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| {
                 (free + freed).checked_sub(needed)
             })
             .map_err(|_| Errno::NO_SPACE)?;
 
-        let mut object = entry.or_insert_with(|| Object { data: Content::default(), modified });
+        let mut object = entry.or_insert_with(|| Object { data: ObjectData::default(), modified });
         object.modified = modified;
         match offset {
             Some(_) => object.data.write(start as usize, data),
@@ -128,7 +138,16 @@ impl Memory {
     }
 }
 
-fn cost(key: &Key, size: u64) -> u64 {
+/// Joins the pool, the namespace and the name. The namespace's length is included, so that two
+/// objects cannot get the same key.
+fn object_key(request: &OsdOp) -> ObjectKey {
+    let (pool, namespace) = (request.pool().to_le_bytes(), request.namespace());
+    let namespace_len = (namespace.len() as u32).to_le_bytes();
+    [&pool[..], &namespace_len, namespace, request.object()].concat()
+}
+
+/// Returns how much of the capacity an object of this size takes. Holes count in full.
+fn cost(key: &ObjectKey, size: u64) -> u64 {
     OBJECT_OVERHEAD + key.len() as u64 + size
 }
 
@@ -153,7 +172,7 @@ mod tests {
     }
 
     #[test]
-    fn absurd_ranges_are_refused_or_empty() {
+    fn out_of_range_writes_and_reads_are_refused_or_empty() {
         let store = Store::memory(1 << 30);
         assert_eq!(run(&store, "a", Op::write(u64::MAX, "x")), Err(Errno::TOO_LARGE));
         run(&store, "a", Op::write_full("x")).unwrap();

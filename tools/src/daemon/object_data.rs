@@ -1,4 +1,5 @@
-//! An object's bytes, in blocks, so that an operation costs what it touches.
+//! Stores an object's bytes in blocks, so that an operation's cost depends on its own size and not
+//! on the object's.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -7,26 +8,29 @@ use bytes::Bytes;
 use osd_net::Payload;
 use smallvec::SmallVec;
 
-/// The most that a small write may have to copy. Over RDMA each block is one READ.
-const BLOCK: usize = 256 << 10;
+/// A small write may have to copy a whole block, which argues for small blocks. Over RDMA each
+/// block of a reply is one READ, which argues for large ones.
+const BLOCK_SIZE: usize = 256 << 10;
 
+/// The content of one object, which may be sparse.
 #[derive(Default)]
-pub struct Content {
-    /// Each has the start of its block. The rest, up to `len`, reads as zeros. The first is
-    /// inline, which spares an operation on a small object a cache miss.
+pub(super) struct ObjectData {
+    /// Each entry holds the start of its block, and the rest of the block reads as zeros. The first
+    /// entry is inline, which saves a cache miss for a small object.
     blocks: SmallVec<[Bytes; 1]>,
     len: usize,
 }
 
-impl Content {
-    pub fn len(&self) -> usize {
+impl ObjectData {
+    pub(super) fn len(&self) -> usize {
         self.len
     }
 
-    /// Whole blocks are shared with the reply. Parts are copied, or each would keep its block alive.
-    pub fn read(&self, range: Range<usize>) -> Payload {
+    /// Returns the part of `range` that lies within the object. A whole block is shared with the
+    /// result. A part of one is copied, since sharing it would keep the whole block alive.
+    pub(super) fn read(&self, range: Range<usize>) -> Payload {
         let mut output = Payload::new();
-        for (index, part) in by_block(range.start..range.end.min(self.len)) {
+        for (index, part) in split_by_block(range.start..range.end.min(self.len)) {
             let block = &self.blocks[index];
             let stored = &block[part.start.min(block.len())..part.end.min(block.len())];
             let is_whole = stored.len() == block.len();
@@ -36,14 +40,15 @@ impl Content {
         output
     }
 
-    pub fn write(&mut self, offset: usize, data: &Payload) {
+    /// Writes at `offset`, and extends the object if necessary. Earlier reads are not affected.
+    pub(super) fn write(&mut self, offset: usize, data: &Payload) {
         let end = offset + data.len();
         if end > self.len {
-            self.resize(end);
+            self.extend_to(end);
         }
         let (mut chunks, mut chunk) = (data.chunks(), &[][..]);
-        for (index, part) in by_block(offset..end) {
-            let mut block = writable(std::mem::take(&mut self.blocks[index]), &part);
+        for (index, part) in split_by_block(offset..end) {
+            let mut block = into_writable(std::mem::take(&mut self.blocks[index]), &part);
             let mut at = part.start;
             while at < part.end {
                 if chunk.is_empty() {
@@ -60,34 +65,37 @@ impl Content {
         }
     }
 
-    /// Blocks that keep their length are written in place.
-    pub fn replace(&mut self, data: &Payload) {
+    /// Replaces the whole content. Unless the object shrinks, its blocks are reused.
+    pub(super) fn replace(&mut self, data: &Payload) {
         if data.len() < self.len {
             *self = Self::default();
         }
         self.write(0, data);
     }
 
-    fn resize(&mut self, len: usize) {
-        let count = len.div_ceil(BLOCK);
+    fn extend_to(&mut self, len: usize) {
+        let count = len.div_ceil(BLOCK_SIZE);
         self.blocks.reserve_exact(count - self.blocks.len());
         self.blocks.resize(count, Bytes::new());
         self.len = len;
     }
 }
 
-/// Each block that `range` touches, and the range within it.
-fn by_block(range: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+/// Yields the index of each block that `range` touches, with the range within that block.
+fn split_by_block(range: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
     let Range { start, end } = range;
-    let indexes = if start < end { start / BLOCK..end.div_ceil(BLOCK) } else { 0..0 };
+    let indexes = if start < end { start / BLOCK_SIZE..end.div_ceil(BLOCK_SIZE) } else { 0..0 };
     indexes.map(move |index| {
-        (index, start.saturating_sub(index * BLOCK)..(end - index * BLOCK).min(BLOCK))
+        (
+            index,
+            start.saturating_sub(index * BLOCK_SIZE)..(end - index * BLOCK_SIZE).min(BLOCK_SIZE),
+        )
     })
 }
 
-/// The block, filled up to the start of `part` and with room for its end.
-/// It is copied only if a reply shares it and some of it is to stay.
-fn writable(block: Bytes, part: &Range<usize>) -> Vec<u8> {
+/// Prepares a block for a write to `part`: pads it with zeros up to the start, and reserves room up
+/// to the end. The block is copied only if a reply still shares it and some of its bytes remain.
+fn into_writable(block: Bytes, part: &Range<usize>) -> Vec<u8> {
     let is_replaced = part.start == 0 && part.end >= block.len();
     let mut block = if is_replaced && !block.is_unique() { Vec::new() } else { Vec::from(block) };
     if block.len() < part.end {
@@ -97,8 +105,8 @@ fn writable(block: Bytes, part: &Range<usize>) -> Vec<u8> {
     block
 }
 
-/// They take no memory of their own.
-pub fn zeros(len: usize) -> Payload {
+/// Returns `len` zeros. They all point into one static buffer, so they take no memory.
+pub(super) fn zeros(len: usize) -> Payload {
     static ZEROS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; 1 << 20]);
     let zeros: &'static [u8] = &ZEROS;
     (0..len)
@@ -112,12 +120,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_behaves_as_one_buffer_and_no_write_changes_an_earlier_read() {
+    fn an_object_behaves_as_one_buffer_and_no_write_changes_an_earlier_read() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let (mut content, mut model, mut reads) = (Content::default(), Vec::new(), Vec::new());
+        let (mut content, mut model, mut reads) = (ObjectData::default(), Vec::new(), Vec::new());
         for step in 0..300 {
-            let mut place = || rng.usize(..3) * BLOCK + [0, 1, 5000, BLOCK - 1][rng.usize(..4)];
-            let (offset, len, cut) = (place(), place(), place());
+            let mut random_offset =
+                || rng.usize(..3) * BLOCK_SIZE + [0, 1, 5000, BLOCK_SIZE - 1][rng.usize(..4)];
+            let (offset, len, cut) = (random_offset(), random_offset(), random_offset());
             let bytes = Bytes::from(vec![step as u8; len]);
             let data = [bytes.slice(..cut.min(len)), bytes.slice(cut.min(len)..)];
             match rng.u8(..8) {
@@ -142,8 +151,8 @@ mod tests {
 
     #[test]
     fn a_small_write_far_into_an_object_takes_one_block() {
-        let mut content = Content::default();
+        let mut content = ObjectData::default();
         content.write((128 << 20) - 4096, &vec![1; 4096].into());
-        assert_eq!(content.blocks.iter().map(Bytes::len).sum::<usize>(), BLOCK);
+        assert_eq!(content.blocks.iter().map(Bytes::len).sum::<usize>(), BLOCK_SIZE);
     }
 }
