@@ -1,14 +1,14 @@
-//! Puts off waking other threads until the messages of one read have all been handed over.
+//! Defers the wake-ups of other threads until all messages of one read have been dispatched.
 
 use std::cell::RefCell;
 use std::task::Waker;
 
 thread_local! {
-    /// Whether a batch is open, and whom to wake at its end.
+    /// This holds whether a batch is open, and the wakers to call when it ends.
     static DUE: RefCell<(bool, Vec<Waker>)> = const { RefCell::new((false, Vec::new())) };
 }
 
-/// Open until it is dropped.
+/// While this guard lives, [`wake`] only records its waker.
 pub struct Batch(());
 
 impl Batch {
@@ -27,7 +27,7 @@ impl Drop for Batch {
     }
 }
 
-/// Wakes at the end of this thread's batch, or at once if it has none.
+/// Wakes `waker` when this thread's batch ends, or at once if none is open.
 pub fn wake(waker: Waker) {
     let mut waker = Some(waker);
     let _ = DUE.try_with(|due| {

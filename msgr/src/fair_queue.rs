@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use crate::Priority;
 
-/// A lane with room for more items than this gives half of it back when it is a quarter full.
+/// A FIFO with capacity for more items than this frees half of it when it is a quarter full.
 const SPARE_ITEMS: usize = 256;
 
-/// Each priority is a FIFO lane. Under load a lane's share doubles for every 32 priority levels.
+/// Each priority has its own FIFO. Under load, its share doubles for every 32 priority levels.
 pub(crate) struct FairQueue<T> {
-    /// Highest priority first. Empty lanes stay, to keep their buffers.
+    /// The highest priority comes first. Empty FIFOs stay, so that their buffers are used again.
     lanes: Vec<Lane<T>>,
     /// The virtual time at which the latest item popped was due.
     clock: u64,
@@ -17,7 +17,7 @@ pub(crate) struct FairQueue<T> {
 
 struct Lane<T> {
     level: u8,
-    /// Each item with the virtual time at which it is due.
+    /// Each item has the virtual time at which it is due.
     items: VecDeque<(u64, T)>,
 }
 
@@ -29,7 +29,7 @@ impl<T> Default for FairQueue<T> {
 
 impl<T> FairQueue<T> {
     pub fn push(&mut self, priority: Priority, cost: usize, item: T) {
-        // A peer picks the priorities, so they must not make lanes without bound.
+        // A peer chooses the priorities, so the number of FIFOs must be bounded.
         let level = u8::try_from(priority.0).unwrap_or(u8::MAX);
         let place = self.lanes.partition_point(|lane| lane.level > level);
         if self.lanes.get(place).is_none_or(|lane| lane.level != level) {
@@ -44,7 +44,7 @@ impl<T> FairQueue<T> {
         self.pop_where(|_| true)
     }
 
-    /// Pops the item due first, among the lanes whose first item is `eligible`.
+    /// Pops the item that is due first, among the FIFOs whose first item is `eligible`.
     pub fn pop_where(&mut self, eligible: impl Fn(&T) -> bool) -> Option<T> {
         let (_, lane) = self
             .lanes
@@ -62,14 +62,14 @@ impl<T> FairQueue<T> {
         Some(item)
     }
 
-    /// Frees the room that a burst has left.
+    /// Frees the spare capacity that a burst has left.
     pub fn shrink(&mut self) {
         self.lanes.retain(|lane| !lane.items.is_empty());
         self.lanes.shrink_to_fit();
         self.lanes.iter_mut().for_each(|lane| lane.items.shrink_to(2 * lane.items.len()));
     }
 
-    /// The first item of each lane.
+    /// Returns the first item of each FIFO.
     pub fn heads(&self) -> impl Iterator<Item = &T> {
         self.lanes.iter().filter_map(|lane| lane.items.front()).map(|(_, item)| item)
     }

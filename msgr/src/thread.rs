@@ -1,4 +1,4 @@
-//! The one place that starts threads, so that each has its own name.
+//! Starts every thread of the module, so that each has a unique name and shows in `dump_threads`.
 
 use std::io;
 use std::sync::{Arc, mpsc};
@@ -12,7 +12,7 @@ use crate::perf::activity::{Activity, Glimpse};
 /// Linux keeps this many bytes of a thread's name.
 const NAME_LIMIT: usize = 15;
 
-/// How long a thread that was told to stop is waited for.
+/// A thread that was told to stop gets this long to do so.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The threads that were started here and still run.
@@ -25,25 +25,30 @@ struct Entry {
     activity: Arc<Activity>,
 }
 
-/// How a thread is named.
+/// The rule for naming a thread.
 #[derive(Clone, Copy)]
 pub enum Name<'a> {
-    /// `name`, or `name-1`, `name-2` and so on while that is taken.
+    /// The thread is called `name`, or `name-1`, `name-2` and so on if that is taken.
     Sole(&'a str),
-    /// `name-N`, with the lowest free N.
+    /// The thread is called `name-N`, with the lowest free N.
     Numbered(&'a str),
 }
 
-/// A thread. Dropping this waits for it for up to 10 s, so tell it to stop first.
+/// A handle to a thread. Dropping it waits up to 10 s for the thread, so tell that to stop first.
 #[derive(Debug)]
 #[must_use]
 pub struct Thread {
     handle: Option<JoinHandle<()>>,
-    /// Disconnects when the thread's work is over.
+    /// This channel disconnects when the thread's closure has returned.
     finished: Mutex<mpsc::Receiver<()>>,
 }
 
-/// Starts a thread, and returns once the kernel shows its name. Until then it has its parent's.
+/// Starts a thread, and returns once the kernel shows its name. Until then a new thread has its
+/// parent's name.
+///
+/// # Errors
+///
+/// Fails if the name is longer than 15 bytes, or if the system cannot start a thread.
 pub fn spawn(
     name: Name<'_>,
     role: &'static str,
@@ -61,7 +66,7 @@ pub fn spawn(
     Ok(Thread { handle: Some(handle), finished: Mutex::new(finished) })
 }
 
-/// Keeps the calling thread on one CPU.
+/// Pins the calling thread to one CPU. It fails if the process may not use that CPU.
 pub fn pin_to(cpu: usize) -> io::Result<()> {
     let mut set = rustix::thread::CpuSet::new();
     if cpu < rustix::thread::CpuSet::MAX_CPU {
@@ -74,19 +79,23 @@ pub fn pin_to(cpu: usize) -> io::Result<()> {
     })
 }
 
-/// The role of a thread that was started here, and what it is doing.
+/// Returns the role and the activity of a thread, if [`spawn`] started it.
 pub fn look_at(tid: i32) -> Option<(&'static str, Glimpse)> {
     let running = RUNNING.lock();
     running.iter().find(|entry| entry.tid == Some(tid)).map(|it| (it.role, it.activity.glimpse()))
 }
 
 impl Thread {
-    /// Waits for its end, however long that takes. An error holds its panic.
+    /// Waits for the thread to end, however long that takes.
+    ///
+    /// # Errors
+    ///
+    /// Returns the payload of the thread's panic.
     pub fn join(mut self) -> std::thread::Result<()> {
         self.handle.take().map_or(Ok(()), JoinHandle::join)
     }
 
-    /// Whether its work is over, so that dropping this will not wait.
+    /// Returns whether the thread has ended, so that dropping this handle will not wait.
     pub fn is_finished(&self) -> bool {
         self.handle.as_ref().is_none_or(JoinHandle::is_finished)
     }
@@ -106,13 +115,13 @@ impl Drop for Thread {
                 "{name} did not stop within {JOIN_TIMEOUT:?}: something blocks it, or it was not told to"
             );
         } else {
-            // A panic has been printed already.
+            // The panic hook has already reported any panic.
             let _ = handle.join();
         }
     }
 }
 
-/// Holds a name in [`RUNNING`].
+/// This guard reserves a name in [`RUNNING`].
 struct Claim(String);
 
 impl Claim {
@@ -133,6 +142,7 @@ impl Claim {
         Ok(Self(free))
     }
 
+    /// Records the calling thread as the name's owner.
     fn move_in(&self) {
         if let Some(entry) = RUNNING.lock().iter_mut().find(|entry| entry.name == self.0) {
             entry.tid = Some(rustix::thread::gettid().as_raw_nonzero().get());

@@ -1,4 +1,4 @@
-//! Bounds the received messages that an embedder holds.
+//! A policy's throttle, which bounds the received messages that an embedder holds.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,15 +7,15 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::wait_queue::WaitQueue;
 
-/// Messages and bytes share a word, so that one instruction takes or returns both.
+/// The counts of messages and of bytes share a word, so that one instruction changes both.
 const BYTE_BITS: u32 = 40;
 const MOST_BYTES: u64 = (1 << BYTE_BITS) - 1;
 const MOST_MESSAGES: u64 = u64::MAX >> BYTE_BITS;
 
-/// Up to this many bytes of messages share their chunks, however little of them they fill.
+/// While the embedder holds fewer bytes than this, no message is copied out of its chunks.
 const SHARED_BYTES: u64 = 8 << 20;
 
-/// A budget of bytes and messages. Waiters are served in turn, so a large message isn't starved.
+/// A limit on bytes and messages. Waiters are served in order, so a large message is not starved.
 pub(crate) struct Throttle {
     byte_limit: u64,
     message_limit: u64,
@@ -31,6 +31,7 @@ impl Throttle {
         Arc::new(Self { byte_limit, message_limit, held, waiters })
     }
 
+    /// Returns a permit if there is room and nobody waits for it.
     pub fn try_admit(self: &Arc<Self>, size: usize) -> Option<Permit> {
         if self.waiters.is_empty() { self.take(size) } else { None }
     }
@@ -39,12 +40,12 @@ impl Throttle {
         self.waiters.wait(|| self.take(size)).await
     }
 
-    /// Whether the embedder holds so much that the chunks which its messages keep alive matter.
+    /// Returns whether the embedder holds so much that sparsely used chunks are worth a copy.
     pub fn is_filling(&self) -> bool {
         self.held.load(SeqCst) & MOST_BYTES > (self.byte_limit / 64).min(SHARED_BYTES)
     }
 
-    /// A message over the whole budget takes all of it, and so passes alone.
+    /// A message that is larger than the limit takes all of it, and so is admitted alone.
     fn take(self: &Arc<Self>, size: usize) -> Option<Permit> {
         let bytes = (size as u64).min(self.byte_limit);
         let share = 1 << BYTE_BITS | bytes;

@@ -1,15 +1,15 @@
-//! Tasks that wait in turn for something that other threads give back.
+//! A FIFO of tasks that wait for a resource which other threads release.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use tokio::sync::{Mutex, Notify};
 
-/// Only the first waiter tries again, so a large request isn't starved by small ones.
+/// Only the first waiter retries, so a large request is not starved by small ones.
 #[derive(Default)]
 pub(crate) struct WaitQueue {
     waiters: AtomicUsize,
-    /// Held by the first waiter, which `changed` wakes.
+    /// The first waiter holds this lock, and is the only one to wait for `changed`.
     first: Mutex<()>,
     changed: Notify,
 }
@@ -20,7 +20,7 @@ impl WaitQueue {
         self.waiters.load(SeqCst) == 0
     }
 
-    /// Waits for its turn, and then until `attempt` succeeds.
+    /// Waits until the caller is first in the queue, and then until `attempt` succeeds.
     pub async fn wait<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
         let (_counted, _first) = (Waiter::new(self), self.first.lock().await);
         loop {
@@ -31,7 +31,7 @@ impl WaitQueue {
         }
     }
 
-    /// Call it after a change that may let an attempt succeed.
+    /// Wakes the first waiter. Call this after any change that may let its attempt succeed.
     #[inline]
     pub fn wake(&self) {
         if !self.is_empty() {
@@ -40,6 +40,7 @@ impl WaitQueue {
     }
 }
 
+/// This guard counts a waiter, even one whose future is dropped.
 struct Waiter<'a>(&'a WaitQueue);
 
 impl<'a> Waiter<'a> {

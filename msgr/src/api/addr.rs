@@ -1,11 +1,13 @@
+//! The address of a messenger, which is Ceph's `entity_addr_t`.
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
 
-/// Where a messenger listens, written `v2:IP:PORT/NONCE`.
+/// The address where a messenger listens, written `v2:IP:PORT/NONCE`.
 ///
-/// The nonce tells apart processes that use one port in turn. A dialer must name the same nonce
-/// as the listener; both default to 0.
+/// The nonce tells apart processes that use one port in turn. A peer that connects must name the
+/// same nonce as the listener, or it is refused. Both default to 0.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct EntityAddr {
     socket: SocketAddr,
@@ -13,17 +15,17 @@ pub struct EntityAddr {
 }
 
 impl EntityAddr {
-    /// An address with the given nonce.
+    /// Creates an address with the given nonce.
     pub const fn new(socket: SocketAddr, nonce: u32) -> Self {
         Self { socket, nonce }
     }
 
-    /// The IP address and port. The port is 0 for a peer that only dials.
+    /// Returns the IP address and port. The port is 0 for a peer that does not listen.
     pub const fn socket(&self) -> SocketAddr {
         self.socket
     }
 
-    /// The nonce.
+    /// Returns the nonce.
     pub const fn nonce(&self) -> u32 {
         self.nonce
     }
@@ -55,7 +57,7 @@ impl fmt::Debug for EntityAddr {
     }
 }
 
-/// Why some text is not an [`EntityAddr`].
+/// The reason why some text is not an [`EntityAddr`].
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct AddrParseError(&'static str);

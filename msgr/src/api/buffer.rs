@@ -1,3 +1,5 @@
+//! Memory for a payload that RDMA can send without a copy.
+
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
@@ -6,8 +8,10 @@ use bytes::Bytes;
 use super::Payload;
 use crate::driver::Block;
 
-/// Room for a payload, from [`Connection::buffer`](super::Connection::buffer).
-/// Write to it as a slice, then turn it into a [`Payload`] or [`Bytes`].
+/// Writable memory for a payload, from [`Connection::buffer`](crate::Connection::buffer).
+///
+/// Fill it as a slice, then turn it into a [`Payload`] or [`Bytes`]. A registered buffer returns to
+/// the device's pool only when the last clone of those is dropped.
 pub struct Buffer(Memory);
 
 enum Memory {
@@ -33,7 +37,7 @@ impl Buffer {
         )
     }
 
-    /// Whether it lies in registered memory.
+    /// Returns whether the buffer lies in a memory region that is registered with an RDMA device.
     pub fn is_registered(&self) -> bool {
         matches!(self.0, Memory::Registered(_))
     }

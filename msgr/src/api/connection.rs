@@ -1,3 +1,5 @@
+//! The embedder's handle to a session.
+
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -8,16 +10,16 @@ use crate::driver::mailbox::{Mailbox, Phase};
 use crate::engine::Account;
 use crate::wire::compression::Algorithm;
 
-/// What carries a connection's bytes.
+/// The kind of transport that carries a connection's bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
     /// A TCP socket.
     #[default]
     Tcp,
-    /// A reliable queue pair, to another osd-net peer.
+    /// A reliable connected (RC) queue pair, to another osd-net peer.
     Rdma,
-    /// A reliable queue pair, in the dialect of stock Ceph's `async+rdma`.
+    /// An RC queue pair, in the dialect of stock Ceph's `async+rdma`.
     RdmaCeph,
 }
 
@@ -31,18 +33,19 @@ impl fmt::Display for Transport {
     }
 }
 
-/// How a connection's frames are protected.
+/// The connection mode, which says how frames are protected.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Mode {
-    /// By checksums, against accidents.
+    /// CRC-32C checksums guard against accidents.
     #[default]
     Crc,
-    /// By AES-128-GCM, against reading and forging.
+    /// AES-128-GCM guards against reading and forging.
     Secure,
 }
 
 impl Mode {
+    /// Returns the mode's number on the wire, which is Ceph's `CEPH_CON_MODE_*`.
     pub(crate) fn code(self) -> u32 {
         self as u32 + 1
     }
@@ -67,9 +70,14 @@ pub struct Connection(pub(crate) Arc<Mailbox>);
 impl Connection {
     /// Queues a message, and first waits while `ms_send_queue_bytes` are queued already.
     ///
-    /// If the future is dropped before it finishes, the message is not sent.
+    /// If the future is dropped before it finishes, the message is not sent. `Ok` does not mean
+    /// that the peer has it: a lossy connection discards its queue at the first fault.
+    ///
+    /// # Errors
+    ///
+    /// [`SendError::TooLarge`] or [`SendError::Closed`], with the message inside.
     pub async fn send(&self, mut message: Message) -> Result<(), SendError> {
-        // Made before the attempt, so that room which appears after it isn't missed.
+        // The future is made before the attempt, so that a wake-up right after it is not missed.
         let mut room = self.0.room();
         loop {
             match self.try_send(message) {
@@ -81,30 +89,43 @@ impl Connection {
         }
     }
 
-    /// Queues a message if there is room.
+    /// Queues a message without waiting.
+    ///
+    /// # Errors
+    ///
+    /// [`SendError::Full`] if [`send`](Self::send) would wait, and otherwise the errors of that.
     pub fn try_send(&self, message: Message) -> Result<(), SendError> {
         self.0.post(message, Account::Sent)
     }
 
-    /// Queues the answer to a message from this peer. It never waits and is never `Full`.
+    /// Queues the answer to a message from this peer. It never waits, so a
+    /// [`Handler`](crate::Handler) can call it.
     ///
     /// The peer is pushed back instead: while `ms_send_queue_bytes` of replies are queued, the
-    /// connection delivers nothing more.
+    /// connection delivers nothing more. A peer that leaves 32 times as much unread is dropped.
+    ///
+    /// # Errors
+    ///
+    /// [`SendError::TooLarge`] or [`SendError::Closed`], and never [`SendError::Full`].
     pub fn reply(&self, message: Message) -> Result<(), SendError> {
         self.0.post(message, Account::Replied)
     }
 
-    /// A buffer of `len` bytes for a payload. On RDMA it comes from registered memory while that
-    /// has room, and a large payload is then sent without a copy.
+    /// Returns a buffer of `len` bytes for a payload. On RDMA it comes from registered memory while
+    /// the pool has room, and a large payload is then sent without a copy.
     ///
-    /// Fill all of it: it may hold the bytes of earlier messages.
+    /// Fill all of the buffer, because it may hold the bytes of earlier messages.
     pub fn buffer(&self, len: usize) -> Buffer {
         let pool = self.0.status(|status| status.pool.as_ref()?.upgrade());
         Buffer::new(pool.and_then(|pool| pool.allocate(len)), len)
     }
 
-    /// Waits until the session has a link, on the transport that it will use. Gives the error
-    /// if the connection ends, or an attempt at a link fails, before that.
+    /// Waits until the session has a link, and any first attempt to upgrade that to RDMA is over.
+    ///
+    /// # Errors
+    ///
+    /// Returns the cause if the connection ends first, or if an attempt to connect fails. A
+    /// lossless session goes on trying after such an error.
     pub async fn ready(&self) -> Result<(), Error> {
         let earlier = self.0.status(|status| status.failures.0);
         self.0
@@ -118,7 +139,7 @@ impl Connection {
             .await
     }
 
-    /// Waits until the connection has ended, and says why.
+    /// Waits until the connection has ended, and returns the reason.
     pub async fn closed(&self) -> Error {
         self.0
             .wait_for(|status| match &status.phase {
@@ -128,9 +149,12 @@ impl Connection {
             .await
     }
 
-    /// Refuses new messages, sends those that are queued, and ends the connection.
-    /// An error means that some may not have arrived, and on a lossless session `Ok` that all
-    /// have. It waits at most twice `ms_close_timeout`.
+    /// Refuses new messages, sends those that are queued, and ends the connection. It waits at most
+    /// twice `ms_close_timeout`. On a lossless session, `Ok` means that the peer has every message.
+    ///
+    /// # Errors
+    ///
+    /// An error means that some messages may not have arrived.
     pub async fn close(&self) -> Result<(), Error> {
         self.0.close();
         match self.closed().await {
@@ -144,64 +168,65 @@ impl Connection {
         self.0.abort(Error::MarkedDown);
     }
 
-    /// Whether it has ended or is closing, and so refuses messages.
+    /// Returns whether the connection has ended or is closing, and so refuses messages.
     pub fn is_closed(&self) -> bool {
         self.0.is_closed()
     }
 
-    /// A number that no other connection of this process has.
+    /// Returns a number that no other connection of this process has. Logs and dumps show it.
     pub fn id(&self) -> u64 {
         self.0.id
     }
 
-    /// The address that was dialled, or that an accepted peer gave as its own.
+    /// Returns the address that we connected to, or that an accepted peer gave as its own.
     pub fn peer_addr(&self) -> EntityAddr {
         self.0.peer_addr
     }
 
-    /// The peer's type.
+    /// Returns the peer's type.
     pub fn peer_type(&self) -> EntityType {
         self.0.peer_type
     }
 
-    /// The peer's name, once the session has begun.
+    /// Returns the peer's name, once the session has begun.
     pub fn peer_name(&self) -> Option<EntityName> {
         self.0.status(|status| status.peer.as_ref().map(|peer| peer.name))
     }
 
-    /// Ceph's feature bits that both sides have, once the session has begun.
+    /// Returns the Ceph feature bits that both sides have, once the session has begun.
     pub fn features(&self) -> Option<u64> {
         self.0.status(|status| status.peer.as_ref().map(|peer| peer.features))
     }
 
-    /// Whether the session has begun and survives faults.
+    /// Returns whether the session has begun and survives faults.
     pub fn is_lossless(&self) -> bool {
         self.0.status(|status| status.peer.as_ref().is_some_and(|peer| !peer.lossy))
     }
 
-    /// Who the peer has proved to be, if it dialled and showed a key.
+    /// Returns who the peer has proved to be. Only a peer that connected to us with cephx has a
+    /// principal.
     pub fn principal(&self) -> Option<Arc<Principal>> {
         self.0.status(|status| status.peer.as_ref()?.principal.clone())
     }
 
-    /// How its frames are protected.
+    /// Returns the connection mode of the latest link.
     pub fn mode(&self) -> Mode {
         self.0.status(|status| status.peer.as_ref().map(|peer| peer.mode).unwrap_or_default())
     }
 
-    /// The name of the algorithm that its frames are compressed with.
+    /// Returns the name of the algorithm that compresses the frames, if there is one.
     pub fn compression(&self) -> Option<&'static str> {
         self.0.status(|status| {
             Some(Algorithm::ALL[status.peer.as_ref()?.compression? as usize - 1].1)
         })
     }
 
-    /// What carries its bytes now, or last did.
+    /// Returns the transport of the current link, or of the last one.
     pub fn transport(&self) -> Transport {
         self.0.status(|status| status.transport)
     }
 
-    /// Why a connection of the RDMA stack is on TCP.
+    /// Returns the reason why a connection of the RDMA stack is on TCP.
     pub fn fallback_reason(&self) -> Option<String> {
         self.0.status(|status| status.fallback.clone())
     }

@@ -1,7 +1,9 @@
+//! The events that a messenger counts.
+
 use std::sync::atomic::{AtomicU64, Ordering};
 
 crate::counted! {
-    /// Something that a messenger counts. `perf dump` and `metrics` have each by worker.
+    /// An event that a messenger counts. `perf dump` and `metrics` show each one by worker.
     #[non_exhaustive]
     Counter {
         /// Sessions that began.
@@ -39,7 +41,7 @@ crate::counted! {
     }
 }
 
-/// One messenger's counts. None is touched per message, so they share cache lines.
+/// One messenger's counters. No counter changes with every message, so they may share cache lines.
 #[derive(Default)]
 pub(crate) struct Counters([AtomicU64; Counter::ALL.len()]);
 

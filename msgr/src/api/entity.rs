@@ -1,3 +1,5 @@
+//! The type and name of a Ceph process, which are Ceph's `entity_type_t` and `entity_name_t`.
+
 use std::fmt;
 
 /// The kind of a Ceph process.
@@ -16,12 +18,12 @@ impl EntityType {
     /// A manager.
     pub const MGR: Self = Self(0x10);
 
-    /// The type with this number on the wire.
+    /// Returns the type that has this number on the wire.
     pub const fn from_code(code: u8) -> Self {
         Self(code)
     }
 
-    /// The type's number on the wire.
+    /// Returns the type's number on the wire.
     pub const fn code(self) -> u8 {
         self.0
     }
@@ -66,27 +68,27 @@ pub struct EntityName {
 }
 
 impl EntityName {
-    /// The name `kind.id`.
+    /// Creates the name `kind.id`.
     pub const fn new(kind: EntityType, id: i64) -> Self {
         Self { kind, id }
     }
 
-    /// The name `osd.id`.
+    /// Creates the name `osd.id`.
     pub const fn osd(id: u32) -> Self {
         Self::new(EntityType::OSD, id as i64)
     }
 
-    /// The name `client.id`.
+    /// Creates the name `client.id`.
     pub const fn client(id: i64) -> Self {
         Self::new(EntityType::CLIENT, id)
     }
 
-    /// The part before the dot.
+    /// Returns the type, which is the part before the dot.
     pub const fn kind(&self) -> EntityType {
         self.kind
     }
 
-    /// The part after the dot.
+    /// Returns the number, which is the part after the dot.
     pub const fn id(&self) -> i64 {
         self.id
     }

@@ -1,9 +1,12 @@
+//! The errors of messengers and connections. Each text names the cause and, where one is known, the
+//! remedy.
+
 use std::io;
 use std::sync::Arc;
 
 use super::{EntityAddr, Message};
 
-/// Why a bind failed, or why a connection was interrupted or closed.
+/// The reason why a bind failed, or why a connection was interrupted or closed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -13,7 +16,7 @@ pub enum Error {
     Bind {
         /// The address that was asked for.
         addr: EntityAddr,
-        /// What the system said.
+        /// The operating system's error.
         cause: Arc<io::Error>,
     },
     /// Nothing listens at the peer's address.
@@ -35,7 +38,7 @@ pub enum Error {
     #[error("timed out {during}: check the peer and the network, or raise {option}")]
     #[non_exhaustive]
     TimedOut {
-        /// What was being waited for.
+        /// The step that timed out.
         during: &'static str,
         /// The option that sets the deadline.
         option: &'static str,
@@ -43,7 +46,7 @@ pub enum Error {
     /// A checksum did not match.
     #[error("bad checksum in a frame's {0}: the network or a host's memory is corrupting data")]
     Corrupt(&'static str),
-    /// A sealed frame, or the handshake's signature, is not what its sender made.
+    /// An encrypted frame or the handshake's signature fails verification.
     #[error("a frame fails its authentication: something on the path is changing the stream")]
     Tampered,
     /// One side did not accept the other's key, ticket or mode.
@@ -59,16 +62,16 @@ pub enum Error {
     #[error("{what} of {found} is over the limit of {limit}: raise {option} if the peer is sound")]
     #[non_exhaustive]
     OverLimit {
-        /// What was measured.
+        /// The quantity that is limited.
         what: &'static str,
-        /// What the peer asked for.
+        /// The amount that the peer asked for.
         found: u64,
-        /// The most that is allowed.
+        /// The largest amount that is allowed.
         limit: u64,
         /// The option that sets the limit.
         option: &'static str,
     },
-    /// Another process answered than the one that was dialled.
+    /// The process that answered is not the one that the address names.
     #[error("wrong peer: {0}")]
     WrongPeer(String),
     /// RDMA cannot be used.
@@ -93,6 +96,7 @@ impl Error {
         Self::Protocol(what.into())
     }
 
+    /// Fails with [`Error::OverLimit`] if `found` is above `limit`.
     pub(crate) fn check_limit(
         what: &'static str,
         found: u64,
@@ -126,11 +130,11 @@ fn bind_advice(cause: &io::Error) -> &'static str {
     }
 }
 
-/// Why a message was not queued. It hands the message back.
+/// The reason why a message was not queued. The error hands the message back.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SendError {
-    /// The send queue is full. Only [`try_send`](super::Connection::try_send) gives this.
+    /// The send queue is full. Only [`try_send`](crate::Connection::try_send) returns this.
     #[error("the send queue is full")]
     Full(Box<Message>),
     /// The message is larger than `ms_max_message_size`.
@@ -142,7 +146,7 @@ pub enum SendError {
 }
 
 impl SendError {
-    /// The message that was not queued.
+    /// Returns the message that was not queued.
     pub fn into_message(self) -> Message {
         match self {
             Self::Full(message) | Self::TooLarge(message) | Self::Closed(message, _) => *message,

@@ -1,18 +1,21 @@
+//! The embedder's callbacks for messages and events, which Ceph calls a `Dispatcher`.
+
 use std::sync::Arc;
 
 use super::{Connection, Error, Message};
 
-/// Receives a messenger's messages and events inline, on the connection's `msgr-worker-N`.
+/// Receives a messenger's messages and events inline, on the connection's `msgr-worker-N`. This is
+/// Ceph's fast dispatch.
 ///
-/// A handler must not block, since that stalls every connection of the worker. For work that
-/// waits, use an [`Inbox`](super::Inbox). A panic closes the one connection.
+/// A handler must not block, since that stalls every connection of the worker. For work that waits,
+/// use an [`Inbox`](crate::Inbox). A panic closes only the connection that was being served.
 ///
 /// Any `Fn(&Connection, Message)` is a handler that ignores events.
 pub trait Handler: Send + Sync + 'static {
-    /// A message arrived.
+    /// Handles a message. The message holds its share of the throttle until it is dropped.
     fn message(&self, connection: &Connection, message: Message);
 
-    /// The connection changed state.
+    /// Handles a change in the connection's state. The default does nothing.
     fn event(&self, connection: &Connection, event: Event) {
         let _ = (connection, event);
     }
@@ -46,8 +49,8 @@ pub enum Event {
     Connected,
     /// The session that a peer asked for has begun.
     Accepted,
-    /// A lossless session lost its link, or failed to dial. Nothing is lost, and it goes on.
-    /// Further attempts that fail in the same way are not told.
+    /// A lossless session lost its link, or failed to connect. Nothing is lost, and the session
+    /// goes on. Further attempts that fail in the same way are not reported.
     Interrupted(Error),
     /// A lossless session has a link again.
     Resumed,
@@ -59,7 +62,7 @@ pub enum Event {
 }
 
 impl Event {
-    /// Whether the connection has ended.
+    /// Returns whether the connection has ended.
     pub fn is_final(&self) -> bool {
         matches!(self, Self::Reset | Self::Closed(_))
     }

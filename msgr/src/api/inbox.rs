@@ -1,3 +1,5 @@
+//! Queued dispatch, which does the job of Ceph's `DispatchQueue`.
+
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use super::{Connection, Event, Handler, Message};
 use crate::fair_queue::FairQueue;
 use crate::{batch, log_limited};
 
-/// What an [`Inbox`] yields.
+/// An item from an [`Inbox`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Received {
@@ -20,14 +22,15 @@ pub enum Received {
     Event(Connection, Event),
 }
 
-/// A queue from a messenger to the embedder's own tasks or threads, by priority.
+/// A priority queue from a messenger to the embedder's own tasks or threads.
 ///
-/// The policies' throttles bound it. Clones share the one queue.
+/// The policies' throttles bound the queue. Clones share it, and each item goes to one of them.
 #[derive(Clone)]
 pub struct Inbox(Arc<Reader>);
 
 impl Inbox {
-    /// An inbox, and the handler that feeds it. Clones of that can serve several messengers.
+    /// Creates an inbox, and the handler that fills it. Clones of the handler can serve several
+    /// messengers.
     ///
     /// Once the inbox has been dropped, a message marks its connection down.
     pub fn new() -> (impl Handler + Clone + use<>, Inbox) {
@@ -35,8 +38,10 @@ impl Inbox {
         (Arc::new(Feeder(shared.clone())), Inbox(Arc::new(Reader(shared))))
     }
 
-    /// The next message or event. `None` once the queue is empty and the handler has been dropped,
-    /// as a messenger does when it shuts down.
+    /// Waits for the next message or event.
+    ///
+    /// Returns `None` once the queue is empty and the handler has been dropped, which a messenger
+    /// does when it shuts down.
     pub async fn recv(&self) -> Option<Received> {
         let shared = &self.0.0;
         loop {
@@ -53,7 +58,7 @@ impl Inbox {
         }
     }
 
-    /// Like [`recv`](Self::recv), for a thread that runs no async code.
+    /// Does the same as [`recv`](Self::recv), but blocks the thread. Never call it in async code.
     pub fn blocking_recv(&self) -> Option<Received> {
         let shared = &self.0.0;
         let mut queue = shared.queue.lock();
@@ -67,7 +72,7 @@ impl Inbox {
         }
     }
 
-    /// The next message or event, if one is waiting.
+    /// Returns the next message or event, if one is waiting.
     pub fn try_recv(&self) -> Option<Received> {
         self.0.0.queue.lock().pop()
     }
@@ -81,7 +86,7 @@ struct Shared {
 }
 
 impl Shared {
-    /// Says whether anyone will read it.
+    /// Queues an item. Returns `false` if the inbox has been dropped.
     fn push(self: &Arc<Self>, received: Received) -> bool {
         let mut queue = self.queue.lock();
         if queue.closed {
@@ -104,6 +109,7 @@ impl Wake for Shared {
     }
 }
 
+/// The handler that fills an inbox. Dropping it closes the queue.
 struct Feeder(Arc<Shared>);
 
 impl Handler for Feeder {
@@ -130,6 +136,7 @@ impl Drop for Feeder {
     }
 }
 
+/// The reading end, which all clones of an [`Inbox`] share.
 struct Reader(Arc<Shared>);
 
 impl Drop for Reader {
@@ -139,19 +146,22 @@ impl Drop for Reader {
     }
 }
 
-/// Messages go by priority, within two rules. A connection's last event follows its messages.
-/// And nothing overtakes a reset, so that a peer's old session is done with before its new one.
+/// Messages leave by priority, within two rules. A connection's final event follows its messages.
+/// Nothing overtakes a reset, so that a peer's old session is finished before its new one begins.
 #[derive(Default)]
 struct Queue {
     messages: FairQueue<Numbered>,
+    /// These events overtake messages.
     prompt_events: VecDeque<Numbered>,
     final_events: VecDeque<Numbered>,
+    /// The serial numbers of the resets in `final_events`.
     resets: VecDeque<u64>,
     next_serial: u64,
     has_sleepers: bool,
     closed: bool,
 }
 
+/// An item, and its position in the order of arrival.
 struct Numbered {
     serial: u64,
     received: Received,

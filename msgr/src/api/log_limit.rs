@@ -1,3 +1,5 @@
+//! Rate limits for log lines that peers can cause.
+
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -9,25 +11,25 @@ const INTERVAL: Duration = Duration::from_millis(100);
 
 /// Limits a log line that peers can cause at will: 100 at once, and then 10 a second.
 ///
-/// Keep one in a `static` beside the line, and ask it before logging.
+/// Keep one in a `static` beside the line, and call [`admit`](Self::admit) before logging.
 #[derive(Debug, Default)]
 pub struct LogLimit(Mutex<State>);
 
 #[derive(Debug, Default)]
 struct State {
-    /// When the lines so far would have been written, at one in each interval.
+    /// The time at which the lines so far would have ended, at one line in each interval.
     paced_until: Option<Instant>,
     suppressed: u64,
 }
 
 impl LogLimit {
-    /// A limit with its whole burst left.
+    /// Creates a limit that has its whole burst left.
     pub const fn new() -> Self {
         Self(Mutex::new(State { paced_until: None, suppressed: 0 }))
     }
 
-    /// `None` if the line is to be left out. Otherwise the text to end it with, which says how
-    /// many were left out before it, and is empty if none were.
+    /// Returns `None` if the line must be left out. Otherwise it returns a suffix for the line,
+    /// which says how many were left out before it, and is empty if none were.
     pub fn admit(&self) -> Option<String> {
         self.admit_at(Instant::now())
     }
@@ -48,7 +50,7 @@ impl LogLimit {
     }
 }
 
-/// Logs at a level, under a [`LogLimit`] of this line's own.
+/// Logs a line at the given level, under a [`LogLimit`] that belongs to this call site.
 #[macro_export]
 macro_rules! log_limited {
     ($level:ident, $($text:tt)+) => {{

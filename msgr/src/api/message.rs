@@ -1,20 +1,22 @@
+//! A message, and its priority.
+
 use bytes::Bytes;
 
 use super::Payload;
 use crate::throttle::Permit;
 
-/// How urgent a message is. Order is kept among messages of one priority.
+/// The priority of a message. Order is kept only among messages of one priority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Priority(pub u16);
 
 impl Priority {
-    /// Background work, such as recovery.
+    /// This is for background work, such as recovery.
     pub const LOW: Self = Self(64);
-    /// Client operations.
+    /// This is for client operations.
     pub const DEFAULT: Self = Self(127);
-    /// Heartbeats and replies that others wait for.
+    /// This is for heartbeats, and for replies that others wait for.
     pub const HIGH: Self = Self(196);
-    /// The most urgent that Ceph uses.
+    /// This is the highest priority that Ceph uses.
     pub const HIGHEST: Self = Self(255);
 }
 
@@ -45,7 +47,7 @@ pub struct Message {
 }
 
 impl Message {
-    /// An empty message of the given type, at version 1 and the default priority.
+    /// Creates an empty message of the given type, at version 1 and the default priority.
     pub fn new(kind: u16) -> Self {
         Self {
             kind,
@@ -85,18 +87,18 @@ impl Message {
         Self { data: data.into(), ..self }
     }
 
-    /// The bytes in the three segments.
+    /// Returns the total length of the three segments.
     pub fn size(&self) -> usize {
         self.front.len() + self.middle.len() + self.data.len()
     }
 
-    /// What the message counts for when priorities share a link or a reader.
+    /// Returns the bytes that the message counts for when priorities share a link or an inbox.
     pub(crate) fn weight(&self) -> usize {
         self.size() + 256
     }
 
-    /// The memory that the message keeps alive in a queue. An empty one takes room too, and a
-    /// queue grows by doubling.
+    /// Returns the memory that the message keeps alive in a queue. The constant covers the struct
+    /// itself, in a queue that grows by doubling.
     pub(crate) fn cost(&self) -> usize {
         self.front.len() + self.middle.len() + self.data.footprint() + 512
     }

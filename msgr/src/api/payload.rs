@@ -1,9 +1,12 @@
+//! The data segment of a message, which does the job of Ceph's `bufferlist`.
+
 use std::fmt;
 
 use bytes::Bytes;
 
 use crate::wire::chunks::{CHUNK, SHARE_FROM, is_permanent};
 
+/// A payload under this length is copied when it is sent.
 const COPY_BELOW: usize = 512;
 
 /// A message's data: a chain of shared buffers.
@@ -13,26 +16,26 @@ const COPY_BELOW: usize = 512;
 /// buffers, and keeps up to a seventh more than its length and 768 KiB alive.
 #[derive(Clone, Default)]
 pub struct Payload {
-    // Most payloads are one buffer, which then needs no list.
+    // Most payloads are one buffer, which then needs no `Vec`.
     first: Bytes,
     rest: Vec<Bytes>,
     len: usize,
-    /// Whether some of its buffers may be slices of a worker's chunks that are not permanent.
+    /// Whether any buffer may be a slice of a chunk that is not permanent.
     shares_chunks: bool,
 }
 
 impl Payload {
-    /// An empty payload.
+    /// Creates an empty payload.
     pub const fn new() -> Self {
         Self { first: Bytes::new(), rest: Vec::new(), len: 0, shares_chunks: false }
     }
 
-    /// The length in bytes.
+    /// Returns the length in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has no bytes.
+    /// Returns whether the payload has no bytes.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -57,7 +60,7 @@ impl Payload {
         self.extend(other.rest);
     }
 
-    /// The buffers, in order. None is empty.
+    /// Returns the buffers in order. None of them is empty.
     pub fn chunks(&self) -> impl Iterator<Item = &Bytes> {
         std::iter::once(&self.first).filter(|first| !first.is_empty()).chain(&self.rest)
     }
@@ -70,20 +73,21 @@ impl Payload {
         front
     }
 
-    /// A copy of the bytes.
+    /// Returns a copy of the bytes.
     pub fn to_vec(&self) -> Vec<u8> {
         let mut copy = Vec::with_capacity(self.len);
         self.chunks().for_each(|chunk| copy.extend_from_slice(chunk));
         copy
     }
 
-    /// The bytes as one buffer. It copies only if the chain has several.
+    /// Returns the bytes as one buffer. This copies them only if the chain has several buffers.
     pub fn into_bytes(self) -> Bytes {
         if self.rest.is_empty() { self.first } else { self.to_vec().into() }
     }
 }
 
-/// The memory that it keeps alive.
+/// These methods measure and limit the memory that a payload keeps alive. To *unshare* a payload is
+/// to copy it out of the worker's [chunks](super::chunks).
 impl Payload {
     /// Adds a slice of a worker's chunk.
     pub(crate) fn push_shared(&mut self, slice: Bytes) {
@@ -91,7 +95,7 @@ impl Payload {
         self.push(slice);
     }
 
-    /// Like [`take_front`](Self::take_front), but it never copies.
+    /// Does the same as [`take_front`](Self::take_front), but never copies.
     pub(crate) fn split_front(&mut self, count: usize) -> Payload {
         let mut front = Self { shares_chunks: self.shares_chunks, ..Self::new() };
         if count < self.first.len() {
@@ -111,8 +115,8 @@ impl Payload {
         front
     }
 
-    /// The most that it keeps alive. A long payload fills seven eighths of each of its chunks,
-    /// except at its ends.
+    /// Returns an upper bound on the memory that the payload keeps alive. A long payload fills at
+    /// least seven eighths of each of its chunks, except at its ends.
     pub(crate) fn footprint(&self) -> usize {
         if !self.shares_chunks || self.is_empty() {
             return self.len;
@@ -121,13 +125,14 @@ impl Payload {
         ((1 + self.rest.len()) * CHUNK).clamp(self.len, in_long_payload)
     }
 
-    /// Copies the bytes out of their chunks, if those are half as large again.
+    /// Copies the bytes if their chunks are more than one and a half times as large as they are.
     pub(crate) fn unshare_if_wasteful(&mut self) {
         if self.footprint() > self.len + self.len / 2 {
             self.unshare();
         }
     }
 
+    /// Copies a short payload, unless it lies in permanent chunks.
     pub(crate) fn unshare_if_small(&mut self) {
         if self.shares_chunks && self.len < SHARE_FROM {
             let must_copy = !self.chunks().all(|chunk| is_permanent(chunk));
@@ -136,7 +141,7 @@ impl Payload {
         }
     }
 
-    /// Copies a few bytes, which may be a slice of a large buffer of the embedder's.
+    /// Copies a tiny payload, because it may be a slice of a large buffer of the embedder's.
     pub(crate) fn unshare_if_tiny(&mut self) {
         if (1..COPY_BELOW).contains(&self.len) {
             *self = self.to_vec().into();

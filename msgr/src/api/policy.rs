@@ -1,14 +1,17 @@
+//! Policies, which are Ceph's `Messenger::Policy`.
+
 use super::EntityType;
 
-/// What a messenger promises to one type of peer, under Ceph's names.
+/// The guarantees that a messenger gives to one type of peer, under Ceph's names.
 ///
 /// The side that accepts a connection decides whether its session is lossy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
+    /// The session ends at its first fault.
     pub(crate) lossy: bool,
-    /// Leaves it to the peer to dial again.
+    /// This side never reconnects, and leaves that to the peer.
     pub(crate) server: bool,
-    /// Dials again in a hurry only when there is something to send.
+    /// This side reconnects at once only if it has something to send.
     pub(crate) standby: bool,
     pub(crate) throttle_bytes: usize,
     pub(crate) throttle_messages: usize,
@@ -28,30 +31,30 @@ impl Policy {
         Self { lossy: true, ..Self::LOSSLESS }
     }
 
-    /// Serves lossy clients, and forgets each when its connection ends.
+    /// The messenger serves lossy clients, and forgets each when its connection ends.
     pub const fn stateless_server() -> Self {
         Self { lossy: true, server: true, ..Self::LOSSLESS }
     }
 
-    /// Keeps a client's session through faults, and waits for the client to return.
+    /// The messenger keeps a client's session through faults, and waits for the client to return.
     pub const fn stateful_server() -> Self {
         Self { server: true, standby: true, ..Self::LOSSLESS }
     }
 
-    /// Dials again after every fault, and replays what was not acknowledged.
+    /// The messenger reconnects after every fault, and replays what was not acknowledged.
     pub const fn lossless_client() -> Self {
         Self::LOSSLESS
     }
 
-    /// One lossless session between equals, which either side may dial.
+    /// Two equals share one lossless session, and either may connect or reconnect.
     pub const fn lossless_peer() -> Self {
         Self { standby: true, ..Self::LOSSLESS }
     }
 
-    /// Limits the received messages that the embedder holds from all peers under this policy.
-    /// At either limit their connections stop reading. The defaults are 500 MiB and 65,536.
+    /// Limits the received messages that the embedder holds from all peers under this policy. At
+    /// either limit their connections stop reading. The defaults are 500 MiB and 65,536.
     ///
-    /// A message larger than `bytes` passes alone.
+    /// A message larger than `bytes` is admitted when no other is held.
     #[must_use]
     pub const fn throttle(self, bytes: usize, messages: usize) -> Self {
         Self { throttle_bytes: bytes, throttle_messages: messages, ..self }
@@ -66,7 +69,7 @@ pub struct Policies<T = Policy> {
 }
 
 impl<T> Policies<T> {
-    /// The same value for every type.
+    /// Creates a table with the same value for every type.
     pub fn new(default: T) -> Self {
         Self { default, by_type: Vec::new() }
     }

@@ -1,4 +1,4 @@
-//! Kerberos's aes256-cts-hmac-sha384-192, from RFC 8009.
+//! The cipher of `aes256k` keys: Kerberos's aes256-cts-hmac-sha384-192, from RFC 8009.
 
 use aws_lc_rs::cipher::{
     AES_256, DecryptingKey, DecryptionContext, EncryptingKey, EncryptionContext, UnboundCipherKey,
@@ -11,6 +11,7 @@ const BLOCK: usize = 16;
 const TAG_LEN: usize = 24;
 const ZERO_IV: [u8; BLOCK] = [0; BLOCK];
 
+/// Derives a key of `len` bytes, with the RFC's KDF-HMAC-SHA2.
 fn derive(base: &[u8], usage: u32, purpose: u8, len: usize) -> Zeroizing<Vec<u8>> {
     let input = [
         &1u32.to_be_bytes()[..],

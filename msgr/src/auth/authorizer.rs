@@ -1,4 +1,4 @@
-//! Showing a ticket to a service.
+//! The client's side of an authorizer, which presents a ticket to a service such as an OSD.
 
 use bytes::Bytes;
 use zeroize::Zeroizing;
@@ -11,6 +11,7 @@ use crate::{EntityType, Error};
 
 pub(super) const VERSION: u8 = 1;
 
+/// This does the job of Ceph's `CephXAuthorizer`.
 pub(super) struct Authorizer {
     ticket: Ticket,
     global_id: u64,
@@ -19,6 +20,7 @@ pub(super) struct Authorizer {
 }
 
 impl Authorizer {
+    /// Returns the client, and the payload of its `AUTH_REQUEST`.
     pub fn begin(
         ticket: Ticket,
         global_id: u64,

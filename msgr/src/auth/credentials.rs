@@ -1,3 +1,5 @@
+//! One entity's key, with the tickets and service keys that the monitors have given it.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -16,13 +18,14 @@ use super::{AuthName, Key, Keyring, Principal, Prover, refused};
 use crate::wire::codec::{Decoder, Encoder};
 use crate::{EntityType, Error};
 
-/// The ticket for the monitors' own authentication service.
+/// This is `CEPH_ENTITY_TYPE_AUTH`, the monitors' own authentication service.
 pub(super) const AUTH_SERVICE: u32 = 0x20;
 
-/// A ticket that its holder sealed is for one handshake. This allows for the clocks to differ.
+/// A self-issued ticket serves one handshake. Its lifetime only allows for clocks that differ.
 const OWN_TICKET_LIFETIME: Duration = Duration::from_secs(3600);
 
-/// One entity's key, and all that it has been given on the strength of it.
+/// One entity's key, and all that the monitors have issued to it. All of a process's messengers
+/// share one.
 pub struct Credentials {
     pub(super) name: AuthName,
     pub(super) key: Key,
@@ -30,34 +33,37 @@ pub struct Credentials {
     pub(super) issued: Mutex<Issued>,
 }
 
-/// What has come from the monitors.
+/// The state that comes from the monitors.
 #[derive(Default)]
 pub(super) struct Issued {
-    /// Once this is set, only the monitors' tickets are shown or believed.
+    /// Once this is set, self-issued tickets are neither presented nor accepted.
     pub from_monitors_only: bool,
     pub global_id: u64,
+    /// The tickets, by the type of service that they are for.
     pub tickets: BTreeMap<u32, Ticket>,
+    /// The rotating keys of our own service, by their secret id.
     pub service_keys: BTreeMap<u64, Key>,
 }
 
 impl Credentials {
-    /// `None` if the keyring has no key for `name`.
+    /// Creates the credentials of `name`. Returns `None` if the keyring has no key for it.
     pub fn new(name: AuthName, keyring: Keyring) -> Option<Arc<Self>> {
         let key = keyring.find(|it| *it == name)?.1.clone();
         Some(Arc::new(Self { name, key, keyring, issued: Mutex::default() }))
     }
 
-    /// From now on the keyring vouches for nobody: the monitors do.
+    /// Stops presenting and accepting self-issued tickets. From now on only the monitors' count.
     pub fn defer_to_monitors(&self) {
         self.issued.lock().from_monitors_only = true;
     }
 
-    /// The number that the monitors gave this process, or 0.
+    /// Returns the global id that the monitors gave this process, or 0.
     pub fn global_id(&self) -> u64 {
         self.issued.lock().global_id
     }
 
-    /// When to log in to a monitor again: a third of the way through the shortest ticket.
+    /// Returns when to authenticate with a monitor again, which is a third of the way through the
+    /// shortest ticket's life.
     pub fn renew_at(&self) -> Option<Instant> {
         self.issued.lock().tickets.values().map(|it| it.received + it.validity / 3).min()
     }
@@ -86,6 +92,7 @@ impl Credentials {
         Authorizer::begin(ticket, issued.global_id, peer)
     }
 
+    /// Issues a ticket to ourselves, encrypted with our own key.
     pub(super) fn own_ticket(&self, expires: SystemTime) -> Result<Ticket, Error> {
         let principal = Principal { name: self.name.clone(), global_id: 0, caps: String::new() };
         let created = SystemTime::now();
@@ -100,8 +107,8 @@ impl Credentials {
         })
     }
 
-    /// Opens a ticket that a peer shows to this `service`. An error depends only on its first
-    /// block, which holds no secret, and so may be told to the peer.
+    /// Decrypts a ticket that a peer presents to this `service`. An error depends only on the
+    /// ticket's first block, which holds no secret, so the peer may learn of it.
     pub(super) fn open_ticket(&self, blob: &Blob, service: EntityType) -> Result<Opened, Error> {
         let open = |key: &Key, why: String| -> Result<(Opened, Bytes), Error> {
             let plain = key.open(Usage::TicketInfo, &blob.sealed).ok_or_else(|| refused(why))?;
@@ -121,8 +128,8 @@ impl Credentials {
         let (entry, key) = found.ok_or_else(|| refused("its name is not in our keyring"))?;
         let (mut opened, plain) =
             open(key, format!("its key for {} is not the one in our keyring", entry.name))?;
-        // The peer sealed the ticket itself, so only our keyring says who it is and what it may do.
-        // All else but the times and the key is fixed, which leaves no room to splice blocks in.
+        // The peer issued the ticket itself, so only our keyring says who it is and what it may do.
+        // All fields but the times and the key are fixed, so no blocks can be spliced in.
         opened.grant = opened.grant.and_then(|mut grant| {
             grant.principal =
                 Principal { name: entry.name.clone(), global_id: 0, caps: String::new() };
@@ -135,15 +142,16 @@ impl Credentials {
     }
 }
 
-/// A ticket that was sealed with a key of ours.
+/// A ticket whose first block decrypts under one of our keys.
 pub(super) struct Opened {
-    /// `None` if it has been changed since.
+    /// This is `None` if the rest of the ticket has been changed.
     pub grant: Option<Grant>,
-    /// A key that nobody else has, to do the work of a session key that is missing.
+    /// This random key replaces the session key of a changed ticket, so that the peer cannot tell.
     pub stand_in: Key,
 }
 
-/// Names the key that an entity seals its own tickets with. The monitors count theirs from 1.
+/// Returns the secret id of an entity's self-issued tickets. The top bit keeps it apart from the
+/// monitors' ids, which count from 1.
 fn own_secret_id(name: &AuthName) -> u64 {
     let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, name.to_string().as_bytes());
     u64::from_le_bytes(std::array::from_fn(|n| digest.as_ref()[n])) | 1 << 63

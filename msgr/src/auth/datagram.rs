@@ -1,4 +1,4 @@
-//! Authenticates datagrams with keys that follow from a session.
+//! Authenticates heartbeat datagrams, with keys that are derived from a link's session key.
 //!
 //! ```text
 //! serial number | content | the first 16 bytes of the HMAC-SHA256 of both
@@ -17,13 +17,13 @@ use crate::{Connection, Error};
 const LABEL: &[u8] = b"osd-net datagram keys";
 const TAG_LEN: usize = 16;
 
-/// What sealing adds to a datagram.
+/// Signing adds this many bytes to a datagram.
 pub const OVERHEAD: usize = size_of::<u64>() + TAG_LEN;
 
-/// Each side draws one, so that no two pairs of keys are the same.
+/// Each side chooses a random nonce, so that no two pairs of keys are the same.
 pub type Nonce = [u8; 16];
 
-/// What both ends of a link know and nobody else does. It is zeros where the link has no key.
+/// A secret that only the two ends of a link know. It is zeros if the link has no session key.
 #[derive(Clone, Default)]
 pub struct LinkSecret(Zeroizing<[u8; 32]>);
 
@@ -37,7 +37,8 @@ impl LinkSecret {
         connection.0.status(|status| Some(status.peer.as_ref()?.secret.clone()))
     }
 
-    /// The keys of the side that `dialled` the link, or of the other.
+    /// Derives the keys for sending and for receiving. `is_connecting` says whether we opened the
+    /// link.
     pub fn keys(&self, dialled: bool, ours: Nonce, theirs: Nonce) -> (Sealer, Opener) {
         let key = |from_dialer: bool, sender: Nonce, receiver: Nonce| {
             let context = [&[u8::from(from_dialer)][..], &sender, &receiver].concat();
@@ -57,19 +58,19 @@ impl fmt::Debug for LinkSecret {
     }
 }
 
-/// A new nonce.
+/// Returns a random nonce.
 pub fn nonce() -> Result<Nonce, Error> {
     random()
 }
 
-/// The sending half.
+/// Signs the datagrams that one side sends.
 pub struct Sealer {
     key: Box<hmac::Key>,
     sent: u64,
 }
 
 impl Sealer {
-    /// The datagram that carries `content`.
+    /// Returns the datagram that carries `content`.
     pub fn seal(&mut self, content: &[u8]) -> Vec<u8> {
         self.sent += 1;
         let mut datagram = [&self.sent.to_le_bytes(), content].concat();
@@ -79,14 +80,15 @@ impl Sealer {
     }
 }
 
-/// The receiving half.
+/// Verifies the datagrams that one side receives.
 pub struct Opener {
     key: Box<hmac::Key>,
     latest: u64,
 }
 
 impl Opener {
-    /// The content, unless the datagram is forged or replayed. One that was overtaken counts as lost.
+    /// Returns the content, or `None` if the datagram is forged or replayed. A datagram that a
+    /// later one has overtaken is rejected too.
     pub fn open<'a>(&mut self, datagram: &'a [u8]) -> Option<&'a [u8]> {
         let (signed, tag) = datagram.split_last_chunk::<TAG_LEN>()?;
         verify_slices_are_equal(&hmac::sign(&self.key, signed).as_ref()[..TAG_LEN], tag).ok()?;
@@ -120,7 +122,7 @@ mod tests {
             changed[at] ^= 0x80;
             assert_eq!((opener.open(&changed), opener.open(&datagram[..at])), (None, None));
         }
-        // Another session's, an earlier offer's, and our own sent back.
+        // These are another session's keys, an earlier offer's keys, and our own sending key.
         for (mut sealer, _) in [keys(9, true, 2, 2), keys(1, true, 9, 2), keys(1, false, 2, 2)] {
             assert_eq!(opener.open(&sealer.seal(b"ping")), None);
         }

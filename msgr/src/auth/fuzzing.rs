@@ -1,4 +1,4 @@
-//! A peer that has the key, and seals whatever it likes.
+//! A fuzz target's peer, which has the key and encrypts whatever it likes.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use super::{Credentials, Verifier};
 use crate::wire::codec::Encoder;
 use crate::{EntityType, Error, Mode};
 
-/// Gives every step of cephx `outer` as it is, and `inner` under a sound seal.
+/// Passes `outer` unchanged, and `inner` properly encrypted, to every step of cephx.
 pub fn exchange(credentials: &Arc<Credentials>, outer: &Bytes, inner: &[u8]) -> Result<(), Error> {
     let seal = |usage| credentials.key.seal(usage, |out| _ = out.raw(inner));
     let mut blob = credentials.own_ticket(std::time::SystemTime::now())?.blob;

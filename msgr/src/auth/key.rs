@@ -1,3 +1,5 @@
+//! Secret keys, which are Ceph's `CryptoKey`.
+
 use std::fmt;
 
 use aws_lc_rs::cipher::{
@@ -19,10 +21,11 @@ const AES256K: u16 = 2;
 
 const AES_IV: [u8; 16] = *b"cephsageyudagreg";
 
-/// Begins everything that is sealed, so that a wrong key shows.
+/// This is Ceph's `AUTH_ENC_MAGIC`. Every plaintext begins with it, so that a wrong key shows.
 const MAGIC: u64 = 0xff00_9cad_8826_aa55;
 
-/// What is being sealed. An aes256k key derives another key for each; an AES key ignores it.
+/// The purpose of a ciphertext. An aes256k key derives another key for each, and an aes key ignores
+/// it.
 #[derive(Clone, Copy)]
 pub(super) enum Usage {
     ConnectionSecret = 0x03,
@@ -43,14 +46,14 @@ pub struct Key {
 }
 
 impl Key {
-    /// Reads a key as a keyring has it.
+    /// Parses a key in the form that a keyring has. It fails unless the type is aes or aes256k.
     pub fn from_base64(text: &str) -> Result<Self, DecodeError> {
         let bytes =
             BASE64_STANDARD.decode(text).map_err(|_| DecodeError::Invalid("it is not base64"))?;
         Decoder::new(&wiped(bytes)).get()
     }
 
-    /// A new key of this one's type.
+    /// Generates a random key of the same type as this one.
     pub(super) fn fresh(&self) -> Result<Self, Error> {
         let len = if self.kind == AES { 16 } else { 32 };
         Ok(Self {
@@ -59,13 +62,13 @@ impl Key {
         })
     }
 
-    /// Encrypts the encoding that `body` makes.
+    /// Encrypts the encoding that `body` writes, as Ceph's `encode_encrypt` does.
     pub(super) fn seal(
         &self,
         usage: Usage,
         body: impl FnOnce(&mut Encoder),
     ) -> Result<Bytes, Error> {
-        // Room enough that growing leaves no copy behind.
+        // The capacity is large enough that growing leaves no copy of a secret behind.
         let mut plain = Encoder::with_capacity(1024);
         body(plain.put(1u8).put(MAGIC));
         let mut plain = Zeroizing::new(Vec::from(plain.finish()));
@@ -79,10 +82,10 @@ impl Key {
         sealed.map(Bytes::from).map_err(|_| refused("a key cannot be used to encrypt"))
     }
 
-    /// Decrypts, or gives `None` if this is not the key.
+    /// Decrypts `ciphertext`. Returns `None` if it was not encrypted with this key.
     ///
-    /// AES padding is not looked at, and stays at the end of the result. A peer that could tell
-    /// good padding from bad could decrypt any block.
+    /// AES padding is not checked, and stays at the end of the result. A peer that could tell good
+    /// padding from bad could decrypt any block.
     pub(super) fn open(&self, usage: Usage, sealed: &[u8]) -> Option<Bytes> {
         let plain = match self.kind {
             AES => {
@@ -96,24 +99,26 @@ impl Key {
         matches!(Decoder::new(&plain).get(), Ok((1u8, MAGIC))).then(|| plain.slice(9..))
     }
 
-    /// Whether `rest`, which follows an opened encoding, is just what sealing left there. No peer
-    /// that lacks the key inside that encoding may learn the answer.
+    /// Returns whether `rest`, which follows a decrypted encoding, is exactly its padding. The
+    /// answer must never reach a peer that lacks the key inside that encoding.
     pub(super) fn is_padding(&self, rest: &[u8]) -> bool {
         let differences = rest.iter().fold(0, |sum, byte| sum | (byte ^ rest.len() as u8));
         self.kind != AES || (1..=16).contains(&rest.len()) & (differences == 0)
     }
 
-    /// A session key has exactly its cipher's length. Spliced AES text decodes to longer ones.
+    /// A real session key has exactly its cipher's length. Spliced AES ciphertext can decode to a
+    /// longer one.
     pub(super) fn has_exact_length(&self) -> bool {
         self.secret.len() == if self.kind == AES { 16 } else { 32 }
     }
 
+    /// Returns the HMAC-SHA256 of `bytes`.
     pub(crate) fn sign(&self, bytes: &[u8]) -> [u8; 32] {
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.secret), bytes);
         std::array::from_fn(|n| tag.as_ref()[n])
     }
 
-    /// Shows a monitor that we have this key.
+    /// Computes the answer to a monitor's challenge, which proves that we have this key.
     pub(super) fn answer_challenge(&self, theirs: u64, ours: u64) -> Result<u64, Error> {
         let digest = match self.kind {
             AES => Encoder::default()
@@ -129,6 +134,7 @@ impl Key {
     }
 }
 
+/// Returns a buffer that is zeroed when its last clone is dropped.
 fn wiped(bytes: Vec<u8>) -> Bytes {
     Bytes::from_owner(Zeroizing::new(bytes))
 }

@@ -1,3 +1,5 @@
+//! A keyring in memory. The `osd-net` crate parses the file.
+
 use super::{AuthName, Key};
 use crate::EntityType;
 
@@ -23,7 +25,7 @@ impl Keyring {
         self.entry(name).caps.insert(0, (service.into(), caps.into()));
     }
 
-    /// Whether it has a key for this entity.
+    /// Returns whether the keyring has a key for this entity.
     pub fn has(&self, name: &AuthName) -> bool {
         self.find(|it| it == name).is_some()
     }

@@ -1,9 +1,11 @@
 //! cephx: keys, tickets, and the exchanges that prove them.
 //!
-//! A client proves its key to a monitor, and gets tickets. It shows a ticket to a service in an
-//! *authorizer*, which the service opens with a key that the monitors rotate. Without monitors,
-//! an entity seals its own ticket with its own key, and a service that has the same keyring
-//! opens that.
+//! A client proves its key to a monitor, and gets tickets. It presents a ticket to a service in an
+//! *authorizer*, and the service decrypts the ticket with a key that the monitors rotate. Without
+//! monitors, an entity uses a *self-issued* ticket, encrypted with its own key, which any service
+//! with the same keyring can decrypt.
+//!
+//! Nothing here does I/O. Tickets expire by the wall clock, and nonces come from the system.
 
 mod aes256k;
 mod authorizer;
@@ -29,16 +31,16 @@ pub use self::ticket::{AuthName, Principal};
 pub(crate) use self::verifier::Verifier;
 use crate::{EntityType, Error, Mode};
 
-/// Which methods and modes a messenger uses.
+/// The authentication methods and connection modes that a messenger uses.
 #[derive(Clone, Debug)]
 pub struct Auth {
-    /// With these it dials by cephx, and never by "none".
+    /// With these credentials the messenger connects by cephx, and never by "none".
     pub dial_with: Option<Arc<Credentials>>,
-    /// With these it checks the tickets of peers that dial.
+    /// With these credentials it verifies the tickets of peers that connect to it.
     pub accept_with: Option<Arc<Credentials>>,
-    /// What it accepts from daemons.
+    /// The methods that it accepts from daemons, from `auth_cluster_required`.
     pub cluster_methods: Methods,
-    /// What it accepts from clients.
+    /// The methods that it accepts from clients, from `auth_service_required`.
     pub service_methods: Methods,
     /// The modes towards monitors, best first.
     pub monitor_modes: Vec<Mode>,
@@ -53,16 +55,16 @@ pub struct Auth {
 /// A set of authentication methods.
 #[derive(Clone, Copy, Debug)]
 pub struct Methods {
-    /// A ticket, and proof of its key.
+    /// The peer presents a ticket, and proves that it has the session key.
     pub cephx: bool,
-    /// A name that nothing proves.
+    /// The peer only states a name.
     pub none: bool,
 }
 
 impl Methods {
-    /// Only cephx.
+    /// This set has only cephx.
     pub const CEPHX: Self = Self { cephx: true, none: false };
-    /// Only "none".
+    /// This set has only "none".
     pub const NONE: Self = Self { cephx: false, none: true };
 }
 
@@ -83,11 +85,12 @@ impl Default for Auth {
 }
 
 impl Auth {
-    /// What a peer of this type may use when it dials. An unknown type counts as a daemon.
+    /// Returns the methods that a connecting peer may use. An unknown type counts as a daemon.
     pub(crate) fn methods(&self, peer: EntityType) -> Methods {
         if peer == EntityType::CLIENT { self.service_methods } else { self.cluster_methods }
     }
 
+    /// Returns the modes that are allowed between these two types, best first.
     pub(crate) fn modes(&self, us: EntityType, peer: EntityType) -> &[Mode] {
         match (us, peer) {
             (_, EntityType::MON) => &self.monitor_modes,
@@ -98,22 +101,22 @@ impl Auth {
     }
 }
 
-/// What an exchange leaves both sides with.
+/// The keys that a successful exchange gives to both sides.
 pub(crate) struct Proof {
-    /// Signs the handshake.
+    /// This key signs the handshake.
     pub session_key: Key,
-    /// Keys secure mode.
+    /// The key and nonces of secure mode come from this.
     pub secret: Zeroizing<Vec<u8>>,
-    /// Stores what the exchange brought. It is run only once the handshake's signature holds.
+    /// This stores the tickets that a monitor sent. Call it only once `AUTH_SIGNATURE` is verified.
     pub commit: Option<Box<dyn FnOnce() + Send>>,
 }
 
-/// The dialer's side of an exchange.
+/// The connecting side of an exchange. It gets one challenge, and then `AUTH_DONE`.
 pub(crate) trait Prover: Send {
-    /// Answers the acceptor's challenge.
+    /// Takes the payload of `AUTH_REPLY_MORE`, and returns that of `AUTH_REQUEST_MORE`.
     fn answer(&mut self, challenge: &Bytes) -> Result<Bytes, Error>;
 
-    /// Checks the acceptor's last word.
+    /// Verifies the payload of `AUTH_DONE`, and returns the keys.
     fn finish(&mut self, global_id: u64, last_word: &Bytes) -> Result<Proof, Error>;
 }
 

@@ -1,4 +1,4 @@
-//! The exchanges with a monitor: logging in, and fetching a service's rotating keys.
+//! The exchanges with a monitor, which get our tickets and our service's rotating keys.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,13 +18,15 @@ const AUTH_MODE_MONITOR: u8 = 10;
 const GET_AUTH_SESSION_KEY: u16 = 0x0100;
 const GET_ROTATING_KEYS: u16 = 0x0400;
 
-/// Proves our key, and gets all tickets anew. Showing the old one keeps our global id.
+/// Proves our key to a monitor, and gets all tickets anew. Presenting the old ticket keeps our
+/// global id.
 pub(super) struct Login(Arc<Credentials>);
 
 impl Login {
+    /// Returns the client, and the payload of its `AUTH_REQUEST`.
     pub fn begin(credentials: Arc<Credentials>) -> (Box<dyn Prover>, Bytes) {
         let mut issued = credentials.issued.lock();
-        // The id goes with its ticket, so after a long outage we must ask for a new one.
+        // The global id expires with its ticket, so after a long outage we must ask for a new one.
         let is_valid = |ticket: &Ticket| ticket.received.elapsed() < ticket.validity;
         issued.tickets.retain(|service, ticket| *service != AUTH_SERVICE || is_valid(ticket));
         let id = if issued.tickets.contains_key(&AUTH_SERVICE) { issued.global_id } else { 0 };
@@ -78,16 +80,17 @@ impl Prover for Login {
 }
 
 impl Credentials {
-    /// The payload of an `MAuth` that asks for our service's rotating keys.
+    /// Returns the payload of an `MAuth` that asks for our service's rotating keys.
     pub fn service_keys_request() -> Bytes {
         Encoder::default().put(GET_ROTATING_KEYS).finish()
     }
 
-    /// Takes the payload of the `MAuthReply`.
+    /// Stores the rotating keys from the payload of an `MAuthReply`. It fails if the monitor
+    /// refused, or if the reply is not encrypted with our key.
     pub fn take_service_keys(&self, reply: &Bytes) -> Result<(), Error> {
         let plain =
             open(&self.key, Usage::RotatingKeys, reply_body(reply, GET_ROTATING_KEYS)?.blob()?)?;
-        // Each has an id, a version, the key and its expiry. The monitors drop the old ones.
+        // Each entry has an id, a version, the key and its expiry. The monitors leave out old keys.
         type Rotating = (u64, (u8, (Key, u64)));
         let (_version, keys): (u8, Vec<Rotating>) = Decoder::new(&plain).get()?;
         self.issued.lock().service_keys =
@@ -109,7 +112,8 @@ fn open(key: &Key, usage: Usage, sealed: &[u8]) -> Result<Bytes, Error> {
         .ok_or_else(|| refused("the monitor's answer is not sealed with our key"))
 }
 
-/// Stores a list of tickets. Gives the session key of the one for the monitors' own service.
+/// Decodes a list of tickets into `tickets`. Returns the session key of the one for the monitors'
+/// own service.
 fn take_tickets(
     input: &mut Decoder<'_>,
     key: &Key,
@@ -136,8 +140,8 @@ fn take_tickets(
     Ok(auth_key)
 }
 
-/// Gives a session key and its validity. In place of one that has been changed it gives a key that
-/// nobody has, so the handshake fails later, and a false monitor cannot tell what was decoded.
+/// Returns a session key and its validity. If the ciphertext has been changed, it returns a random
+/// key instead. The handshake then fails later, and a false monitor cannot tell what was decoded.
 fn read_session_key(key: &Key, plain: &Bytes) -> Result<(Key, Duration), Error> {
     let (mut input, stand_in) = (Decoder::new(plain), key.fresh()?);
     Ok(match input.get::<((u8, Key), (u32, u32))>() {

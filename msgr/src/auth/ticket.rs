@@ -10,7 +10,7 @@ use super::Key;
 use crate::wire::codec::{Decode, DecodeError, Decoder, Encode, Encoder, Timestamp};
 use crate::{EntityName, EntityType};
 
-/// What every ticket has in place of the user id that Ceph no longer uses.
+/// Every ticket has this in place of the `auid` that Ceph no longer uses.
 const NO_USER: u64 = u64::MAX;
 
 /// No ticket is valid for longer. Ceph's default is an hour.
@@ -55,7 +55,7 @@ impl Decode for AuthName {
     }
 }
 
-/// Who a peer has proved to be.
+/// The identity that a peer has proved with cephx.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Principal {
     pub(crate) name: AuthName,
@@ -64,22 +64,22 @@ pub struct Principal {
 }
 
 impl Principal {
-    /// The name of its key, such as `client.admin`.
+    /// Returns the name of the peer's key, such as `client.admin`.
     pub fn name(&self) -> String {
         self.name.to_string()
     }
 
-    /// The number that the monitors gave this instance of it, or 0 without monitors.
+    /// Returns the global id that the monitors gave the peer's process, or 0 without monitors.
     pub fn global_id(&self) -> u64 {
         self.global_id
     }
 
-    /// Its capabilities with this type of service, such as `allow rw pool=images`.
+    /// Returns the peer's capabilities with this type of service, such as `allow rw pool=images`.
     pub fn capabilities(&self) -> &str {
         &self.caps
     }
 
-    /// The name of the peer, given the one that it `claims`, or `None` if its key may not claim that.
+    /// Returns the peer's true name, or `None` if its key may not use the name that it `claims`.
     ///
     /// Any key may act as a client, as a manager's does through librados.
     pub(crate) fn vouch_for(&self, claims: EntityName) -> Option<EntityName> {
@@ -98,7 +98,7 @@ impl Principal {
     }
 }
 
-/// A ticket as its holder has it.
+/// A ticket as its holder has it, which is Ceph's `CephXTicketHandler`.
 #[derive(Clone)]
 pub(super) struct Ticket {
     pub blob: Blob,
@@ -107,7 +107,7 @@ pub(super) struct Ticket {
     pub validity: Duration,
 }
 
-/// What only the service can open.
+/// The part of a ticket that only the service can decrypt, which is Ceph's `CephXTicketBlob`.
 #[derive(Clone, Default)]
 pub(super) struct Blob {
     pub secret_id: u64,
@@ -127,7 +127,7 @@ impl Decode for Blob {
     }
 }
 
-/// What is inside a blob.
+/// The plaintext of a [`TicketBlob`], which is Ceph's `CephXServiceTicketInfo`.
 pub(super) struct Grant {
     pub principal: Principal,
     pub created: SystemTime,
@@ -145,8 +145,8 @@ impl Encode for Grant {
     }
 }
 
-/// AES has no checksum, but any change to its text garbles a whole block. So every field is held to
-/// the values that a monitor writes, and a garbled block is most unlikely to pass.
+/// An aes key adds no MAC, but any change to the ciphertext garbles a whole block. So every field
+/// must have a value that a monitor would write, and a garbled block is most unlikely to pass.
 impl Decode for Grant {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         const CHANGED: DecodeError = DecodeError::Invalid("a ticket has been changed");

@@ -1,8 +1,8 @@
-//! The service's side of an authorizer. Its challenge makes a recording useless.
+//! The service's side of an authorizer. Its challenge makes a recorded authorizer useless.
 //!
-//! AES text can be changed without its key, and whether the result still decodes tells something of
-//! the secrets in it. So every ticket that begins soundly gets a challenge, and one that is damaged
-//! gets a challenge under a key that nobody has. Only a peer with the session key sees a difference.
+//! AES ciphertext can be changed without its key, and whether the result still decodes reveals
+//! something of the secrets in it. So every ticket whose first block is right gets a challenge, and
+//! a damaged one gets it under a random key. Only a peer with the session key sees a difference.
 
 use std::time::SystemTime;
 
@@ -17,9 +17,10 @@ use super::{Credentials, Key, Principal, Proof, random, refused};
 use crate::wire::codec::{Decoder, Encoder};
 use crate::{EntityType, Error, Mode};
 
-/// A challenge that awaits its answer.
+/// A challenge that has been sent, and awaits its answer.
 pub(crate) struct Verifier {
-    /// From the first authorizer. The ticket in the second is not looked at.
+    /// This comes from the first authorizer, and is `None` if that was damaged. The ticket in the
+    /// second authorizer is ignored.
     grant: Option<Grant>,
     challenge: u64,
 }
@@ -39,7 +40,7 @@ impl Shown {
         Ok(Self { version, global_id, service, ticket, sealed })
     }
 
-    /// The peer's nonce, and its answer to a challenge.
+    /// Returns the peer's nonce, and its answer to a challenge if it gives one.
     fn open(&self, session_key: &Key) -> Option<(u64, Option<u64>)> {
         let plain = session_key.open(Usage::Authorize, &self.sealed)?;
         let ((_version, nonce), (answers, answer)): ((u8, u64), (bool, u64)) =
@@ -49,7 +50,7 @@ impl Shown {
 }
 
 impl Verifier {
-    /// Takes the first authorizer, and gives the challenge.
+    /// Takes the authorizer in `AUTH_REQUEST`. Returns the challenge for `AUTH_REPLY_MORE`.
     pub fn challenge(
         credentials: &Credentials,
         service: EntityType,
@@ -68,13 +69,14 @@ impl Verifier {
         Ok((Self { grant, challenge }, sealed))
     }
 
-    /// What to report if no answer comes. It is an authentication failure for a sound ticket too,
-    /// since a peer may be able to read our counters.
+    /// Returns the error to report if no answer comes. A sound ticket counts as an authentication
+    /// failure too, because a peer may be able to read our counters.
     pub fn refusal(&self) -> Error {
         if self.grant.is_none() { damaged() } else { refused("it did not answer our challenge") }
     }
 
-    /// Takes the second authorizer. Gives our last word, who the peer is, and the keys.
+    /// Takes the authorizer in `AUTH_REQUEST_MORE`. Returns the payload of `AUTH_DONE`, the peer's
+    /// identity, and the keys.
     pub fn finish(
         &self,
         mode: Mode,
@@ -103,7 +105,7 @@ impl Verifier {
     }
 }
 
-/// It quotes nothing of the ticket, whose fields may by now hold a key.
+/// The error quotes nothing of the ticket, because a changed ticket's fields may hold a key.
 fn damaged() -> Error {
     refused("its ticket has been changed, or is shown without its key")
 }
@@ -121,7 +123,7 @@ mod tests {
 
     const OSD: EntityType = EntityType::OSD;
 
-    /// An AES key, or with 32 bytes an aes256k one.
+    /// Makes an aes key, or an aes256k key if `secret` has 32 bytes.
     fn credentials(secret: &[u8]) -> Arc<Credentials> {
         let encoded = Encoder::default()
             .put(secret.len() as u16 / 16)
@@ -184,7 +186,8 @@ mod tests {
         }
     }
 
-    /// The first block's plain text is known, so its copies decrypt to bytes that anyone can compute.
+    /// The first block's plaintext is known, so its copies decrypt to bytes that anyone can
+    /// compute.
     #[test]
     fn a_recorded_aes_ticket_with_known_blocks_for_its_key_is_refused() {
         let ours = credentials(&[1; 16]);

@@ -1,4 +1,7 @@
 //! Decides when a session may deliver its next message.
+//!
+//! A message waits for these in order: its own connection's queued replies, an injected delay, room
+//! for its reply in the memory budget, the budget as a whole, and the policy's throttle.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -12,17 +15,17 @@ use super::mailbox::Mailbox;
 use crate::Counter;
 use crate::engine::{Permit, Settings};
 
-/// The longest that a message waits for room for its reply on account of other peers' slowness.
+/// A message waits at most this long for room that other, slow peers hold.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// How a message waits for room for its reply.
+/// The way in which a message waits for room for its reply.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ReplyWait {
-    /// The first reply may well be small, so it waits no longer than [`PATIENCE`].
+    /// The first reply may well be small, so the wait is at most [`MAX_REPLY_WAIT`].
     First,
-    /// The peer takes its large replies promptly.
+    /// The peer reads its large replies promptly, so it may use the quota's headroom.
     Headroom,
-    /// The peer has lately been slow to take its large replies.
+    /// The peer has lately been slow to read its large replies, so it waits for room in the quota.
     Room,
 }
 
@@ -30,27 +33,29 @@ enum ReplyWait {
 pub(super) struct Admission {
     announced: usize,
     has_admitted: bool,
-    /// Whether the peer has lately been slow to take its replies.
+    /// Whether the peer has lately been slow to read its replies.
     pub is_slow_reader: bool,
     waiting: Option<BoxFuture<Permit>>,
 }
 
 impl Admission {
+    /// Begins the admission of a message of this size.
     pub fn announce(&mut self, size: usize) {
         self.announced = size;
         self.withdraw();
     }
 
-    /// Stops waiting, for a message that will not come.
+    /// Stops waiting, because the message will not be delivered.
     pub fn withdraw(&mut self) {
         self.waiting = None;
     }
 
-    /// Whether the message waits for something that its own peer has no part in.
+    /// Returns whether the message waits for something that its own peer has no part in.
     pub fn is_waiting(&self) -> bool {
         self.waiting.is_some()
     }
 
+    /// Returns the message's permit, once it may be delivered.
     pub fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -59,7 +64,7 @@ impl Admission {
     ) -> Poll<Permit> {
         let waiting = match &mut self.waiting {
             Some(waiting) => waiting,
-            // The task itself lifts a halt, so it needs no waker for that.
+            // Only the task itself ends this pause, so no waker is needed.
             None if mailbox.is_halted() => return Poll::Pending,
             None => {
                 let (limits, size) = (&mailbox.limits, self.announced);

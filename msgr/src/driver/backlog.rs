@@ -1,30 +1,31 @@
-//! How much a connection has queued for its peer, and when that is too much.
+//! Accounts for the messages that a connection has queued for its peer, and says when they are too
+//! many.
 
 use super::budget::{Charge, Limits};
 use crate::Error;
 use crate::engine::{Account, Settings};
 
-/// If both sides paused for their replies, neither would read the other's. So the side that
-/// dialled the link pauses only at this many times `ms_send_queue_bytes`.
+/// If both sides stopped reading because of their own replies, neither would read the other's. So
+/// the connecting side stops only at this many times `ms_send_queue_bytes`.
 const DIALER_QUEUES: usize = 16;
 
-/// Requests that were delivered before a pause are still answered. A peer that lets those
+/// Requests that were delivered before reading stopped are still answered. A peer that lets those
 /// answers pile up to this many times `ms_send_queue_bytes` is dropped.
 const MOST_QUEUES: usize = 32;
 
 const LARGE_REPLY: usize = 64 << 10;
 
-/// What a connection's next reply is likely to cost.
+/// The likely size of a connection's next reply.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Replies {
-    /// It has had none.
+    /// The connection has not sent a reply yet.
     Unknown,
     Small,
     Large,
 }
 
 pub(super) struct Backlog {
-    /// The cost of the messages that were taken and not yet released, by account.
+    /// The cost of the messages that were queued and not yet released, by [`QueueKind`].
     bytes: [usize; 2],
     charges: [Charge; 2],
     limit: usize,
@@ -46,7 +47,7 @@ impl Backlog {
         }
     }
 
-    /// A link has come into service.
+    /// Takes note of a link that has become ready. Replies to a lossy peer become droppable.
     pub fn link(&mut self, dialled: bool, lossy: bool, limits: &Limits) {
         self.dialled = dialled;
         if lossy {
@@ -64,7 +65,7 @@ impl Backlog {
         self.charges[Account::Replied as usize].droppable()
     }
 
-    /// Whether `send` must wait, or for replies, whether deliveries must.
+    /// Returns whether `send` must wait or, for [`QueueKind::Reply`], whether delivery must pause.
     pub fn is_full(&self, account: Account) -> bool {
         let bytes = self.bytes[account as usize];
         match account {
@@ -73,13 +74,14 @@ impl Backlog {
         }
     }
 
+    /// Fails if the peer has left so many replies unread that it must be dropped.
     pub fn check_replies(&self) -> Result<(), Error> {
         let found = self.bytes[Account::Replied as usize] as u64;
         let limit = (MOST_QUEUES * self.limit + self.max_message) as u64;
         Error::check_limit("a backlog of replies", found, limit, "ms_send_queue_bytes")
     }
 
-    /// Says whether its charge has grown.
+    /// Adds a message. Returns whether the charge on the memory budget has grown.
     pub fn add(&mut self, account: Account, cost: usize) -> bool {
         if let Account::Replied = account {
             self.recent_reply = Some(cost.max(self.recent_reply.unwrap_or(0) / 2));

@@ -1,4 +1,4 @@
-//! Bounds the handshakes in progress, so that those which stall keep no newcomer out.
+//! Limits the handshakes in progress, in such a way that stalled ones keep no new peer out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,14 +12,14 @@ use crate::Error;
 pub(super) struct Handshakes {
     limit: u64,
     option: &'static str,
-    /// At the limit, a handshake that is older than this gives way.
+    /// At the limit, a handshake that is older than this is evicted.
     patience: Duration,
     slots: Mutex<Slots>,
 }
 
 #[derive(Default)]
 struct Slots {
-    /// Oldest first, each with its start and the signal that ends it.
+    /// The oldest slot comes first. Each has its start time, and the signal that evicts it.
     taken: BTreeMap<u64, (Instant, Arc<Notify>)>,
     serial: u64,
 }
@@ -29,6 +29,7 @@ impl Handshakes {
         Arc::new(Self { limit, option, patience: timeout / 10, slots: Mutex::default() })
     }
 
+    /// Takes a slot, if need be from the oldest handshake. It fails if all handshakes are recent.
     pub fn take_slot(self: &Arc<Self>) -> Result<Slot, Error> {
         let (mut slots, now) = (self.slots.lock(), Instant::now());
         if slots.taken.len() as u64 >= self.limit {
@@ -47,7 +48,7 @@ impl Handshakes {
     }
 }
 
-/// One handshake's place, which is given back on drop.
+/// One handshake's slot, which is freed on drop.
 pub(super) struct Slot {
     handshakes: Arc<Handshakes>,
     serial: u64,
@@ -55,7 +56,7 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    /// Runs a step of the handshake, unless that must give way first.
+    /// Runs a step of the handshake. It fails if the handshake is evicted first.
     pub async fn guard<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
         tokio::select! {
             biased;

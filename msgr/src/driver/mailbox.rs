@@ -1,4 +1,5 @@
-//! What a connection's handles share with its task: a queue one way, and a status the other.
+//! The state that a connection's handles share with its session task. Messages and commands go to
+//! the task as [`Mail`], and the task publishes a [`Status`] in return.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
@@ -23,13 +24,13 @@ pub(crate) struct Mailbox {
     pub peer_addr: EntityAddr,
     pub(super) gauges: Gauges,
     pub(super) limits: Arc<Limits>,
-    /// What the task has charged for bytes that it has read.
+    /// The bytes that the task has charged to the budget for what it has read.
     pub(super) intake: AtomicUsize,
     max_message: usize,
     queue: Mutex<Queue>,
-    /// Set while deliveries must pause, so that the task needs no lock between messages.
+    /// This is set while delivery must pause, so that the task needs no lock between messages.
     halted: AtomicBool,
-    /// Set while a `send` waits.
+    /// This is set while a `send` waits for room.
     senders_wait: AtomicBool,
     room: Notify,
     status: Mutex<Status>,
@@ -39,27 +40,29 @@ pub(crate) struct Mailbox {
 struct Queue {
     mail: Mail,
     backlog: Backlog,
-    /// Why no more messages are taken.
+    /// The reason why no more messages are taken.
     refusal: Option<Error>,
     aborted: bool,
     lossy: bool,
-    /// Set from a drop for the budget's sake until the task has let go of the link.
+    /// This is set from [`Mailbox::drop_link`] until the task has freed the link's memory.
     is_dropping_link: bool,
     refuses_offers: bool,
-    /// Set only while the task sleeps, so that a batch wakes it once.
+    /// This is set only while the task sleeps, so that a batch of messages wakes it once.
     waker: Option<Waker>,
 }
 
-/// What has been left for the task since it last looked.
+/// Everything that has been left for the task since it last collected its mail.
 #[derive(Default)]
 pub(super) struct Mail {
     pub messages: Vec<(Message, Account)>,
-    /// When the first of them woke the task.
+    /// The time at which the first message woke the task.
     pub woken_at: Option<Instant>,
+    /// The links that the peer has opened for this session.
     pub offers: Vec<Offer>,
     pub close: bool,
+    /// The session must end at once, for this reason.
     pub abort: Option<Error>,
-    /// Why the link is to be dropped.
+    /// The link must be dropped, for this reason.
     pub link_fault: Option<Error>,
 }
 
@@ -73,13 +76,13 @@ impl Mail {
 #[derive(Default)]
 pub(crate) struct Status {
     pub phase: Phase,
-    /// How many attempts at a link have failed, and why the latest did.
+    /// The number of failed attempts to connect, and the latest fault.
     pub failures: (u64, Option<Error>),
     pub peer: Option<Peer>,
     pub ends: Option<Ends>,
     pub transport: Transport,
     pub fallback: Option<String>,
-    /// Weak, so that a handle which outlives its link pins no memory.
+    /// The reference is weak, so that a handle which outlives its link pins no memory.
     pub pool: Option<Weak<dyn Pool>>,
 }
 
@@ -91,8 +94,9 @@ pub(crate) enum Phase {
     Ended(Error),
 }
 
-/// The handles' side.
+/// Any thread may call these methods.
 impl Mailbox {
+    /// Queues a message for the task.
     pub fn post(&self, mut message: Message, account: Account) -> Result<(), SendError> {
         if message.size() > self.max_message {
             return Err(SendError::TooLarge(Box::new(message)));
@@ -127,10 +131,12 @@ impl Mailbox {
         Ok(())
     }
 
+    /// Returns a future that completes when a `send` should try again.
     pub fn room(&self) -> Notified<'_> {
         self.room.notified()
     }
 
+    /// Refuses new messages, and asks the task to end the session once its queue is empty.
     pub fn close(&self) {
         let mut queue = self.queue.lock();
         queue.refusal.get_or_insert(Error::Shutdown);
@@ -139,6 +145,7 @@ impl Mailbox {
         self.room.notify_waiters();
     }
 
+    /// Asks the task to end the session at once. The first reason is the one that is reported.
     pub fn abort(&self, reason: Error) {
         let mut queue = self.queue.lock();
         if !std::mem::replace(&mut queue.aborted, true) {
@@ -157,14 +164,16 @@ impl Mailbox {
         self.queue.lock().backlog.bytes()
     }
 
-    /// What dropping its link would free, and whether that is under way.
+    /// Returns the bytes that dropping the link would free, and whether it is being dropped
+    /// already.
     pub(super) fn droppable(&self) -> (usize, bool) {
         let queue = self.queue.lock();
         let bytes = queue.backlog.droppable() + self.intake.load(Ordering::Relaxed);
         (bytes, queue.aborted || queue.is_dropping_link)
     }
 
-    /// That ends a lossy session, and costs a lossless one nothing but time.
+    /// Drops the link to free its memory. That ends a lossy session, and only delays a lossless
+    /// one.
     pub(super) fn drop_link(&self, reason: Error) {
         let mut queue = self.queue.lock();
         if queue.lossy {
@@ -179,6 +188,7 @@ impl Mailbox {
         read(&self.status.lock())
     }
 
+    /// Waits until `read` finds what it wants in the status.
     pub async fn wait_for<T>(&self, read: impl Fn(&Status) -> Option<T>) -> T {
         loop {
             let changed = self.status_changed.notified();
@@ -213,7 +223,7 @@ impl Mailbox {
     }
 }
 
-/// The task's side.
+/// Only the session's task calls these methods.
 impl Mailbox {
     pub(super) fn new(
         (peer_type, peer_addr): (EntityType, EntityAddr),
@@ -255,7 +265,7 @@ impl Mailbox {
         std::mem::swap(&mut queue.mail, empty);
     }
 
-    /// Takes messages off the backlog. Says whether deliveries can go on as a result.
+    /// Takes messages off the backlog. Returns whether that has let delivery resume.
     pub(super) fn release(&self, costs: [usize; 2]) -> bool {
         let mut queue = self.queue.lock();
         let was_halted = self.is_halted();
@@ -268,7 +278,7 @@ impl Mailbox {
         was_halted && !self.is_halted()
     }
 
-    /// A link has come into service.
+    /// Takes note of a link that has become ready.
     pub(super) fn link(&self, dialled: bool, lossy: bool) {
         let mut queue = self.queue.lock();
         queue.lossy = lossy;
@@ -278,12 +288,12 @@ impl Mailbox {
         self.limits.budget.enforce();
     }
 
-    /// The task has obeyed [`drop_link`](Self::drop_link), and given the link's memory back.
+    /// Reports that the task has carried out [`drop_link`](Self::drop_link).
     pub(super) fn link_dropped(&self) {
         self.queue.lock().is_dropping_link = false;
     }
 
-    /// Frees the room that a burst has left.
+    /// Frees the spare capacity that a burst has left.
     pub(super) fn shrink(&self) {
         self.queue.lock().mail.messages.shrink_to_fit();
     }
@@ -292,12 +302,12 @@ impl Mailbox {
         self.queue.lock().backlog.replies()
     }
 
-    /// Whether senders or deliveries wait for the peer to take what is queued.
+    /// Returns whether senders or deliveries wait for the peer to read what is queued.
     pub(super) fn is_full(&self) -> bool {
         self.is_halted() || self.senders_wait.load(Ordering::Relaxed)
     }
 
-    /// Asks to be woken by the next mail, unless some is there already.
+    /// Registers the task to be woken by the next mail. Returns `false` if there is mail already.
     pub(super) fn sleep(&self, waker: &Waker) -> bool {
         let mut queue = self.queue.lock();
         let idle = queue.mail.is_empty();
@@ -318,7 +328,8 @@ impl Mailbox {
         self.status_changed.notify_waiters();
     }
 
-    /// Takes the last mail. No more comes, since the connection was aborted before.
+    /// Releases the backlog, and returns the last mail. The session must have been aborted and
+    /// taken out of the registry, so that no more can come.
     pub(super) fn seal(&self) -> Mail {
         let mut queue = self.queue.lock();
         queue.refuses_offers = true;

@@ -1,14 +1,16 @@
-//! What `TCP_INFO` says of a socket's bytes. `TCP_USER_TIMEOUT` would not do: it also ends a
-//! connection whose peer is alive and only pushes back.
+//! Uses `TCP_INFO` to find a socket whose bytes do not get through. `TCP_USER_TIMEOUT` would not
+//! do, because it also ends a connection whose peer is alive and only pushes back.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
+/// The progress of the bytes that were written to a socket.
 pub(super) enum Sending {
-    /// The peer's host has all that was written.
+    /// The peer's host has acknowledged all of them.
     Done,
+    /// Some of them are not acknowledged yet.
     UnderWay,
-    /// The peer's host has answered nothing for the timeout, and TCP's pauses are as long.
+    /// The peer's host has been silent for the whole timeout, and TCP has backed off as far.
     Stuck,
 }
 
@@ -17,7 +19,7 @@ pub(super) fn sending(socket: impl AsFd, timeout: Duration) -> Sending {
     let is_backing_off =
         info.tcpi_retransmits > 1 && Duration::from_micros(info.tcpi_rto.into()) >= timeout;
     let is_silent = Duration::from_millis(info.tcpi_last_ack_recv.into()) >= timeout;
-    // Probes take the place of retransmissions while the window is shut or the route is gone.
+    // TCP sends probes instead of retransmissions while the window is shut or the route is gone.
     if is_silent && (is_backing_off || info.tcpi_probes > 1) {
         Sending::Stuck
     } else if info.tcpi_unacked > 0 || info.tcpi_backoff > 0 || info.tcpi_probes > 0 {

@@ -1,3 +1,5 @@
+//! The `msgr-worker-N` threads. Each runs a single-threaded tokio runtime.
+
 use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -12,7 +14,7 @@ use crate::perf::{self, Shard, Stat};
 use crate::thread::{self, Name, Thread};
 use crate::wire::chunks;
 
-/// How often a worker frees the chunks that a burst has left.
+/// A worker frees the chunks that a burst has left at this interval.
 const TRIM_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The `msgr-worker-N` threads, which a process's messengers share.
@@ -24,7 +26,7 @@ pub struct Workers {
     _threads: Arc<[Running]>,
 }
 
-/// The fields drop in order: the signal to stop, then the join.
+/// The fields drop in order, so the thread is told to stop before it is joined.
 struct Running {
     _stop: oneshot::Sender<()>,
     _thread: Thread,
@@ -34,12 +36,18 @@ impl Workers {
     /// The default of `ms_memory_budget`.
     pub const DEFAULT_MEMORY_BUDGET: usize = 1 << 30;
 
-    /// Starts `count` workers, and at least one. They are pinned to `cpus` in turn, if any.
+    /// Starts `count` workers, and at least one. They are pinned to `cpus` in turn, if any are
+    /// given.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a thread or its runtime cannot be started, or if a CPU cannot be used.
     pub fn start(count: usize, cpus: &[usize]) -> io::Result<Self> {
         Self::start_counting(count, cpus, true)
     }
 
-    /// Workers that do not count are for measuring what counting costs.
+    /// Does the same as [`start`](Self::start). Workers without `counts` keep no counters, which
+    /// lets a benchmark measure what counting costs.
     pub fn start_counting(count: usize, cpus: &[usize], counts: bool) -> io::Result<Self> {
         let mut cpus = cpus.iter().copied().cycle();
         let started: Vec<_> =
@@ -55,17 +63,17 @@ impl Workers {
         Self { budget: Budget::new(bytes), ..self }
     }
 
-    /// A view of the memory budget.
+    /// Returns a view of the memory budget.
     pub fn budget(&self) -> BudgetView {
         BudgetView(self.budget.clone())
     }
 
-    /// A view of each. They do not keep the threads alive.
+    /// Returns a view of each worker. The views do not keep the threads alive.
     pub fn views(&self) -> Vec<WorkerView> {
         self.spawner.0.iter().map(|worker| worker.view.clone()).collect()
     }
 
-    /// Runs a task that needs timers, whatever runtime its caller has.
+    /// Runs a task on a worker. The task can use timers, whatever runtime its caller has.
     pub fn spawn<T: Send + 'static>(
         &self,
         task: impl Future<Output = T> + Send + 'static,
@@ -84,7 +92,8 @@ fn start_one(cpu: Option<usize>, counts: bool) -> io::Result<(Worker, Running)> 
         }
         let activity = Activity::own().unwrap_or_else(Activity::new);
         let view = WorkerView { shard, activity, sessions: Arc::downgrade(&sessions) };
-        // Made here, since a runtime can't be dropped inside the embedder's if the spawn fails.
+        // The runtime is built on this thread. If the caller built it and the spawn failed, it
+        // would be dropped inside the embedder's runtime, which panics.
         match cpu.map_or(Ok(()), thread::pin_to).and_then(|()| activity::runtime()) {
             Ok(runtime) => {
                 let _ =
@@ -106,44 +115,45 @@ async fn trim_chunks() {
     }
 }
 
-/// What can be read of a worker from any thread.
+/// The state of a worker that any thread can read.
 #[derive(Clone)]
 pub struct WorkerView {
-    /// Its counts.
+    /// The worker's counters.
     pub shard: Arc<Shard>,
-    /// What it is doing.
+    /// The worker's current activity.
     pub activity: Arc<Activity>,
     sessions: Weak<()>,
 }
 
 impl WorkerView {
-    /// How many sessions it has.
+    /// Returns how many sessions run on the worker.
     pub fn sessions(&self) -> u64 {
         self.sessions.strong_count().saturating_sub(1) as u64
     }
 }
 
-/// Starts tasks on the workers without keeping them alive.
+/// Starts tasks on the workers, without keeping their threads alive.
 #[derive(Clone)]
 pub(super) struct Spawner(Arc<[Worker]>);
 
 struct Worker {
     runtime: Handle,
-    /// Each of its sessions holds a clone.
+    /// Each of the worker's sessions holds a clone, so the reference count is their number.
     sessions: Arc<()>,
     view: WorkerView,
 }
 
 impl Spawner {
-    /// The runtime of the worker with the fewest sessions.
+    /// Returns the runtime of the worker with the fewest sessions.
     pub fn runtime(&self) -> &Handle {
         &self.least_busy().runtime
     }
 
+    /// Runs a session's task on the worker with the fewest sessions. The task stays there.
     pub fn spawn_session(&self, task: impl Future<Output = ()> + Send + 'static) {
         let worker = self.least_busy();
         let counted = worker.sessions.clone();
-        // Boxed, or the wrapper would hold room for the task twice.
+        // The task is boxed, or the async block would have room for it twice.
         let task = Box::pin(task);
         worker.runtime.spawn(async move {
             perf::add(Stat::CreatedConnections, 1);

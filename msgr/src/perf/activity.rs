@@ -1,4 +1,5 @@
-//! What each of our threads is doing. It is read without the thread's help, so a stuck one shows.
+//! What each of our threads is doing. Another thread can read it at any time, so a thread that is
+//! stuck still shows in `dump_threads`.
 
 use std::cell::OnceCell;
 use std::sync::Arc;
@@ -11,34 +12,34 @@ thread_local! {
 }
 
 crate::counted! {
-    /// What a thread can be doing.
+    /// The state of a thread.
     Doing {
-        /// It has never said.
+        /// The thread has never reported a state.
         Unknown = "unknown",
-        /// It sleeps until there is work.
+        /// The thread sleeps until there is work.
         Idle = "idle",
-        /// It runs timers, handshakes and heartbeats.
+        /// The thread runs timers, handshakes and heartbeats.
         Tasks = "tasks",
-        /// It moves a connection's bytes.
+        /// The thread reads or writes for a connection.
         Connection = "connection",
-        /// It is in the embedder's handler.
+        /// The thread is in the embedder's handler.
         Handler = "handler",
-        /// It looks for completions, or spins.
+        /// The thread polls for completions, or spins.
         Polling = "polling",
-        /// It makes slow verbs calls.
+        /// The thread makes slow verbs calls.
         SetUp = "set-up",
-        /// It answers an admin command.
+        /// The thread answers an admin command.
         Command = "command",
     }
 }
 
-/// One thread's. Times are nanoseconds from `born`.
+/// One thread's current state. Only that thread writes it. Times are nanoseconds from `started_at`.
 #[repr(align(128))]
 pub struct Activity {
     born: Instant,
     doing: Count,
     since: Count,
-    /// Up to `since`.
+    /// The time that the thread was busy before `since`.
     busy: Count,
     connection: Count,
 }
@@ -46,13 +47,14 @@ pub struct Activity {
 /// An [`Activity`] at one moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Glimpse {
-    /// What it does.
+    /// The thread's state.
     pub doing: Doing,
-    /// For how long. In a handler, this counts from the read that brought the message.
+    /// How long the state has lasted. In a handler, this counts from the read that brought the
+    /// message.
     pub lasted: Duration,
-    /// The connection that it serves.
+    /// The id of the connection that the thread serves.
     pub connection: Option<u64>,
-    /// All the time that it was not idle.
+    /// The total time that the thread was not idle.
     pub busy: Duration,
     /// The time since the thread began.
     pub age: Duration,
@@ -64,7 +66,7 @@ impl Activity {
         Arc::new(Self { born: Instant::now(), doing, since, busy, connection })
     }
 
-    /// Makes it the calling thread's.
+    /// Makes this the activity that the calling thread reports to.
     pub(crate) fn adopt(self: Arc<Self>) {
         OWN.with(|own| _ = own.set(self));
     }
@@ -78,12 +80,13 @@ impl Activity {
         Doing::ALL[self.doing.get() as usize]
     }
 
-    /// All the time that it was not idle, up to its latest change. This never goes down.
+    /// Returns the total time that the thread was not idle, up to its latest change of state. The
+    /// value never goes down.
     pub fn busy(&self) -> Duration {
         Duration::from_nanos(self.busy.get())
     }
 
-    /// What it is doing now.
+    /// Returns what the thread is doing now.
     pub fn glimpse(&self) -> Glimpse {
         let (doing, age) = (self.doing(), self.born.elapsed());
         let lasted = age.saturating_sub(Duration::from_nanos(self.since.get()));
@@ -94,7 +97,7 @@ impl Activity {
 }
 
 impl Doing {
-    /// Whether it is known to be work.
+    /// Returns whether the state is known to be work.
     pub fn is_busy(self) -> bool {
         !matches!(self, Self::Unknown | Self::Idle)
     }
@@ -105,7 +108,7 @@ fn with_own(write: impl FnOnce(&Activity)) {
     let _ = OWN.try_with(|own| own.get().map(|activity| write(activity)));
 }
 
-/// Says that the calling thread begins something.
+/// Records that the calling thread enters a state.
 #[inline]
 pub fn begin(doing: Doing, now: Instant) {
     with_own(|own| {
@@ -122,7 +125,8 @@ pub fn begin(doing: Doing, now: Instant) {
     });
 }
 
-/// Says what it does within a connection's turn. This reads no clock.
+/// Switches between [`ThreadState::Connection`] and [`ThreadState::Handler`] within a turn. This
+/// runs for every message, so it reads no clock.
 #[inline]
 pub(crate) fn serve(doing: Doing, connection: u64) {
     with_own(|own| {
@@ -131,7 +135,7 @@ pub(crate) fn serve(doing: Doing, connection: u64) {
     });
 }
 
-/// A single-threaded runtime whose thread says when it sleeps.
+/// Builds a single-threaded tokio runtime whose thread reports when it sleeps and wakes.
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     builder.on_thread_park(|| begin(Doing::Idle, Instant::now())).on_thread_unpark(|| {

@@ -1,5 +1,5 @@
-//! Counts that are always on. Each worker writes only its own [`Shard`], with plain stores, and a
-//! reader sums them. No count is ever zeroed.
+//! One worker's counters. Each worker writes only its own [`Shard`], with plain stores, and a
+//! reader sums the shards. No counter is ever reset.
 
 pub mod activity;
 mod table;
@@ -12,22 +12,24 @@ use std::time::Duration;
 pub use self::table::{Spread, Stat};
 use crate::{Counter, Message};
 
-/// Each lower message type has its own counts. The rest share the last, so no peer can add any.
+/// Each message type below this has its own counters. Higher types share the last entry, so that no
+/// peer can make the table grow.
 pub const KINDS: usize = 128;
 
-/// Bucket `n` of a histogram has the values below 2^n that no earlier one has. The last has the rest.
+/// Bucket `n` of a histogram counts the values from 2^(n-1) to below 2^n. The last bucket also
+/// counts all larger values.
 pub const BUCKETS: usize = 40;
 
 thread_local! {
     static OWN: OnceCell<Arc<Shard>> = const { OnceCell::new() };
 }
 
-/// A number that only one thread writes.
+/// A number that only one thread writes, so it needs no atomic read-modify-write.
 #[derive(Default)]
 pub struct Count(AtomicU64);
 
 impl Count {
-    /// Its value.
+    /// Returns the value.
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
@@ -41,7 +43,7 @@ impl Count {
     }
 }
 
-/// How many values there were, and their sum.
+/// The number of values and their sum, as in Ceph's `avgcount` and `sum`.
 #[derive(Default)]
 #[allow(missing_docs)]
 pub struct Tally {
@@ -56,7 +58,7 @@ impl Tally {
     }
 }
 
-/// Which way a message goes.
+/// The direction of a message.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub enum Way {
@@ -64,16 +66,16 @@ pub enum Way {
     Out,
 }
 
-/// One worker's counts, on cache lines of their own.
+/// One worker's counters, on cache lines of their own.
 #[repr(align(128))]
 pub struct Shard {
-    /// By [`Stat`].
+    /// The totals, indexed by [`Stat`].
     pub stats: [Count; Stat::ALL.len()],
-    /// By [`Counter`].
+    /// The events, indexed by [`Counter`].
     pub events: [Count; Counter::ALL.len()],
-    /// Messages and their bytes, by type and by [`Way`].
+    /// The messages and their bytes, indexed by message type and then by [`Direction`].
     pub kinds: [[Tally; 2]; KINDS],
-    /// By [`Spread`].
+    /// The buckets, indexed by [`Histogram`].
     pub histograms: [[Tally; BUCKETS]; Spread::ALL.len()],
 }
 
@@ -87,13 +89,13 @@ impl Shard {
         })
     }
 
-    /// Makes it the calling thread's.
+    /// Makes this the shard that the calling thread counts in.
     pub(crate) fn adopt(self: Arc<Self>) {
         OWN.with(|own| _ = own.set(self));
     }
 }
 
-/// Off a worker nothing is counted.
+/// A thread that is not a worker has no shard, and counts nothing.
 #[inline]
 fn with_own<T>(write: impl FnOnce(&Shard) -> T) -> Option<T> {
     OWN.try_with(|own| own.get().map(|shard| write(shard))).ok()?
@@ -108,7 +110,7 @@ pub(crate) fn add_event(counter: Counter) {
     with_own(|shard| shard.events[counter as usize].add(1));
 }
 
-/// Counts a message. Gives how many of its type have gone this way.
+/// Counts a message. Returns how many of its type this worker has counted in that direction.
 #[inline]
 pub(crate) fn add_message(way: Way, message: &Message) -> Option<u64> {
     with_own(|shard| {

@@ -1,6 +1,6 @@
-//! What a worker counts. Where Ceph counts the same, the name is Ceph's.
+//! The totals and histograms that a worker keeps. Where Ceph has the same one, the name is Ceph's.
 
-/// Declares an enum of things that are counted. Each one's doc comment is also its help text.
+/// Declares an enum of counters. Each variant's doc comment is also its help text.
 #[macro_export]
 macro_rules! counted {
     ($(#[$meta:meta])* $enum:ident { $($(#[doc = $help:literal])+ $variant:ident = $name:literal,)+ }) => {
@@ -11,15 +11,15 @@ macro_rules! counted {
         }
 
         impl $enum {
-            /// All of them.
+            /// Every variant, in order.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
-            /// The name under which it is exported.
+            /// Returns the name under which the variant is exported.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)+ }
             }
 
-            /// What it counts, in a sentence.
+            /// Returns the help text.
             pub const fn help(self) -> &'static str {
                 match self { $(Self::$variant => concat!($($help),+).trim_ascii(),)+ }
             }
@@ -74,7 +74,7 @@ counted! {
 }
 
 impl Spread {
-    /// Whether its values are nanoseconds, as opposed to messages.
+    /// Returns whether the values are nanoseconds, as opposed to numbers of messages.
     pub fn is_time(self) -> bool {
         !matches!(self, Self::RecvBatch | Self::SendBatch)
     }

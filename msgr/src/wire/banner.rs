@@ -8,32 +8,32 @@ use crate::Error;
 const MAGIC: &[u8; 8] = b"ceph v2\n";
 const MSGR1_MAGIC: &[u8; 8] = b"ceph v02";
 
-/// The magic and the length of the rest.
+/// The prefix is the magic string, and the length of the body that follows.
 pub const PREFIX_LEN: usize = 10;
 
 /// Frames are laid out as in msgr2.1.
 pub const REVISION_1: u64 = 1;
 /// The handshake has a step that may turn compression on.
 pub const COMPRESSION: u64 = 2;
-/// osd-net's extension: the link can move to a fabric.
+/// This is osd-net's extension: the link can be upgraded to RDMA.
 pub const UPGRADE: u64 = 1 << 56;
 
 /// The protocol features of one side.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Banner {
-    /// What it can do.
+    /// The features that the sender supports.
     pub supported: u64,
-    /// What its peer must be able to do.
+    /// The features that the receiver must support.
     pub required: u64,
 }
 
 impl Banner {
-    /// The whole banner.
+    /// Encodes the banner, with its prefix.
     pub fn to_bytes(self) -> Bytes {
         Encoder::default().put(MAGIC).put(16u16).put(self.supported).put(self.required).finish()
     }
 
-    /// Checks a banner's magic, and gives the length of its body.
+    /// Returns the length of the body. It fails if the prefix is not that of msgr2.
     pub fn body_len(prefix: &[u8; PREFIX_LEN]) -> Result<usize, Error> {
         let [magic @ .., low, high] = prefix;
         match magic {
@@ -50,7 +50,7 @@ impl Banner {
         }
     }
 
-    /// Reads a banner's body.
+    /// Decodes a banner's body.
     pub fn from_body(body: &Bytes) -> Result<Self, Error> {
         let (supported, required) = Decoder::new(body).get()?;
         Ok(Self { supported, required })

@@ -1,8 +1,9 @@
-//! The buffers that a thread reads, seals and opens into. Payloads are slices of them.
+//! The *chunks* of 256 KiB that a worker reads, encrypts and decrypts into. Received payloads are
+//! slices of them.
 //!
-//! One byte that is kept keeps its whole chunk alive. So short data is shared only if it lies in one
+//! A slice of one byte keeps its whole chunk alive. So short data is shared only if it lies in one
 //! of the thread's few *permanent* chunks, which are never freed anyway, and is copied otherwise.
-//! Copying all of it costs a tenth of the rate at 4 KiB.
+//! Copying all short data would cost a tenth of the rate at 4 KiB.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -10,38 +11,40 @@ use std::ops::Range;
 
 use bytes::BytesMut;
 
-/// Small enough to be checksummed from the cache that the read has just filled.
+/// A chunk is small enough to be checksummed from the cache that the read has just filled.
 pub const CHUNK: usize = 256 << 10;
 
-/// The spare capacity that [`Pool::take`] gives at least.
+/// [`ChunkPool::take`] returns at least this much spare capacity.
 pub const MIN_ROOM: usize = 32 << 10;
 
-/// Shorter data is copied out of any chunk but a permanent one.
+/// Data that is shorter than this is copied out of any chunk but a permanent one.
 pub const SHARE_FROM: usize = 32 << 10;
 
-/// A thread waits for at most this many chunks to come back from the embedder.
+/// A pool tracks at most this many chunks. An older one is freed when its last slice is dropped.
 const POOLED_CHUNKS: usize = 128;
 
-/// How many of them outlast a [`trim`].
+/// A pool keeps this many chunks after a [`trim`].
 const SPARE_CHUNKS: usize = 4;
 
-/// How many permanent chunks each pool may have.
+/// A pool has at most this many permanent chunks.
 const PERMANENT_CHUNKS: usize = 8;
 
 struct Permanent {
     addresses: Range<usize>,
-    /// Its unused end, unless that has been taken.
+    /// The chunk's unused end. It is `None` while a caller has taken it.
     end: Option<BytesMut>,
 }
 
 thread_local! {
     static PERMANENT: [RefCell<Vec<Permanent>>; 2] = Default::default();
 
-    /// The unused ends of chunks, latest last. A chunk is whole again once its slices are dropped.
+    /// These are the unused ends of chunks, latest last. A chunk can be used from its start again
+    /// once all its slices are dropped.
     static POOLS: [RefCell<VecDeque<BytesMut>>; 2] = Default::default();
 }
 
-/// There is one for each use, or plain text that is kept would keep its cipher text too.
+/// A thread has one pool for each use. With a single pool, plaintext that the embedder keeps would
+/// also keep its ciphertext alive.
 #[derive(Clone, Copy)]
 pub enum Pool {
     Reads,
@@ -52,7 +55,7 @@ pub fn has_room(chunk: &BytesMut) -> bool {
     chunk.capacity() - chunk.len() >= MIN_ROOM
 }
 
-/// Whether `bytes` lie in one of this thread's permanent chunks.
+/// Returns whether `bytes` lie in one of this thread's permanent chunks.
 pub fn is_permanent(bytes: &[u8]) -> bool {
     let address = bytes.as_ptr().addr();
     let contains = |chunk: &Permanent| chunk.addresses.contains(&address);
@@ -67,10 +70,12 @@ pub fn trim() {
 }
 
 impl Pool {
-    /// An empty buffer with room for `wanted` bytes, or a whole chunk: of those that will do, the
-    /// one that is likeliest to be in the cache. So a long payload has its chunks to itself.
+    /// Returns an empty buffer with capacity for `wanted` bytes, or else a whole chunk, so that a
+    /// long payload has its chunks to itself. The latest buffer that will do is chosen, because it
+    /// is the likeliest to be in the cache.
     ///
-    /// If less than [`MIN_ROOM`] is wanted, it must be given back before the pool is used again.
+    /// If less than [`MIN_ROOM`] is wanted, the buffer may be a permanent chunk, and must be given
+    /// back before the pool is used again.
     pub fn take(self, wanted: usize) -> BytesMut {
         if wanted < MIN_ROOM
             && let Some(chunk) = self.take_permanent()
@@ -104,6 +109,7 @@ impl Pool {
         })
     }
 
+    /// Takes back the unused end of a buffer that came from [`take`](Self::take).
     pub fn give_back(self, mut chunk: BytesMut) {
         chunk.clear();
         let taken = self.with_permanent(|pool| pool.iter().position(|it| it.end.is_none()));

@@ -1,4 +1,5 @@
-//! On-wire compression. Each segment of a frame is compressed on its own, in Ceph's wrapping.
+//! On-wire compression. Each segment of a frame is compressed on its own, with the header that
+//! Ceph's compressor plugin for the algorithm writes.
 
 use std::io::{Read, Write};
 
@@ -7,10 +8,10 @@ use bytes::Bytes;
 use super::codec::{Decoder, Encoder};
 use crate::Error;
 
-/// No lz4 or snappy input expands by more, so a claim beyond it is false.
+/// No lz4 or snappy input expands by more than this, so a larger claim is false.
 const GREATEST_RATIO: usize = 255;
 
-/// A method of compression, with its number on the wire.
+/// A compression algorithm, with its number on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Algorithm {
@@ -21,18 +22,18 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    /// Each with its name in Ceph's options.
+    /// Every algorithm, with its name in Ceph's options.
     pub const ALL: [(Self, &str); 4] =
         [(Self::Snappy, "snappy"), (Self::Zlib, "zlib"), (Self::Zstd, "zstd"), (Self::Lz4, "lz4")];
 
-    /// `None` if it cannot be done, and the frame must go as it is.
+    /// Compresses a segment. Returns `None` on failure, and the frame is then sent uncompressed.
     pub fn compress(self, plain: &[u8]) -> Option<Bytes> {
         let len = plain.len() as u32;
         Some(match self {
             _ if plain.is_empty() => Bytes::new(),
             Self::Snappy => snap::raw::Encoder::new().compress_vec(plain).ok()?.into(),
             Self::Zlib => {
-                // The first byte names the library that made it.
+                // Ceph's first byte says whether zlib or ISA-L made the stream.
                 let mut deflate =
                     flate2::write::DeflateEncoder::new(vec![0], flate2::Compression::fast());
                 deflate.write_all(plain).and_then(|()| deflate.finish()).ok()?.into()
@@ -47,7 +48,8 @@ impl Algorithm {
         })
     }
 
-    /// Expands a segment, and takes its length off `room`.
+    /// Decompresses a segment, and subtracts its length from `room`. It fails if the segment is
+    /// invalid or would be longer than `room`.
     pub fn expand(self, packed: &Bytes, room: &mut u64) -> Result<Bytes, Error> {
         if packed.is_empty() {
             return Ok(Bytes::new());

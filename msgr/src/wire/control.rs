@@ -1,4 +1,5 @@
-//! Every frame other than a message.
+//! The control frames of msgr2, which are all frames other than `MESSAGE`. Each variant is named
+//! after its tag in the specification.
 
 use bytes::Bytes;
 
@@ -17,7 +18,7 @@ macro_rules! control_frames {
         }
 
         impl Control {
-            /// The frame's tag and its one segment.
+            /// Returns the frame's tag and its one segment.
             pub fn encode(&self) -> (u8, Bytes) {
                 match self {
                     $(Self::$name { $($field),* } => {
@@ -26,7 +27,8 @@ macro_rules! control_frames {
                 }
             }
 
-            /// Reads a frame. Bytes after its last known field are for later versions.
+            /// Decodes a frame. Bytes after the last known field belong to later versions, and are
+            /// ignored.
             pub fn decode(tag: u8, body: &Bytes) -> Result<Self, Error> {
                 let mut input = Decoder::new(body);
                 match tag {
@@ -35,7 +37,7 @@ macro_rules! control_frames {
                 }
             }
 
-            /// The error for a frame that the peer may not send at this point.
+            /// Returns the error for a frame that the peer may not send in the current state.
             pub(crate) fn unexpected(&self) -> Error {
                 let name = match self {
                     $(Self::$name { .. } => stringify!($name),)+
@@ -47,86 +49,86 @@ macro_rules! control_frames {
 }
 
 control_frames! {
-    /// The sender's type, and the receiver's address as the sender sees it.
+    /// Gives the sender's type, and the receiver's address as the sender sees it.
     1 => Hello { entity_type: u8, peer_addr: Option<EntityAddr> }
-    /// The dialer proposes an authentication method and connection modes.
+    /// The connecting side proposes an authentication method and connection modes.
     2 => AuthRequest { method: u32, modes: Vec<u32>, payload: Bytes }
-    /// The acceptor refuses them, and lists what it allows.
+    /// The accepting side refuses them, and lists what it allows.
     3 => AuthBadMethod { method: u32, result: i32, methods: Vec<u32>, modes: Vec<u32> }
-    /// The acceptor's next step of the method.
+    /// Carries the accepting side's next step of the method, such as a cephx challenge.
     4 => AuthReplyMore { payload: Bytes }
-    /// The dialer's next step of the method.
+    /// Carries the connecting side's next step of the method.
     5 => AuthRequestMore { payload: Bytes }
-    /// The acceptor is satisfied, and picks the mode.
+    /// The accepting side ends the authentication, and chooses the mode.
     6 => AuthDone { global_id: u64, mode: u32, payload: Bytes }
-    /// Signs all that was received so far. It is zeros when the method gives no key.
+    /// Signs all bytes that the sender has received. It is zeros if the method gives no key.
     7 => AuthSignature { signature: [u8; 32] }
-    /// The dialer asks for a new session.
+    /// The connecting side asks for a new session.
     8 => ClientIdent { addrs: AddrList, target: Option<EntityAddr>, ident: Ident }
-    /// The acceptor grants it.
+    /// The accepting side begins the session.
     9 => ServerIdent { addrs: AddrList, ident: Ident }
-    /// The acceptor needs features that the dialer lacks.
+    /// The accepting side requires features that the connecting side lacks.
     10 => MissingFeatures { features: u64 }
-    /// The dialer asks to go on with a session.
+    /// The connecting side asks to resume a session.
     11 => Reconnect { addrs: AddrList, resume: Resume }
-    /// The acceptor has no such session, or, unless `full`, never learnt that it began.
+    /// The accepting side has no such session. Without `full`, it never learnt that one began.
     12 => SessionReset { full: bool }
-    /// The dialer must ask again with a higher `connect_seq`.
+    /// The connecting side must ask again with a higher `connect_seq`.
     13 => Retry { connect_seq: u64 }
-    /// The dialer must ask again with a higher `global_seq`.
+    /// The connecting side must ask again with a higher `global_seq`.
     14 => RetryGlobal { global_seq: u64 }
-    /// The session goes on. The acceptor has every message up to `received`.
+    /// The session is resumed. The accepting side has every message up to `msg_seq`.
     15 => ReconnectOk { received: u64 }
-    /// Both sides dialled, and the acceptor's own link wins.
+    /// Both sides connected at once, and the accepting side's own link wins the race.
     16 => Wait {}
-    /// Asks for a sign of life.
+    /// Asks the peer for a `KEEPALIVE2_ACK`.
     18 => Keepalive { stamp: u64 }
-    /// Gives one.
+    /// Answers a `KEEPALIVE2`, with its stamp.
     19 => KeepaliveAck { stamp: u64 }
-    /// The sender has every message up to `received`.
+    /// The sender has every message up to `seq`.
     20 => Ack { received: u64 }
-    /// The dialer lists the compression methods that it would use.
+    /// The connecting side lists the compression algorithms that it would use.
     21 => CompressionRequest { wanted: bool, methods: Vec<u32> }
-    /// The acceptor picks one, or none.
+    /// The accepting side chooses one of them, or none.
     22 => CompressionDone { agreed: bool, method: u32 }
-    /// osd-net's extension, sent only if both banners offer it.
+    /// This is osd-net's extension. It is sent only if both banners offer it.
     0xe0 => Upgrade { step: Upgrade }
 }
 
-/// The flag of an [`Ident`] whose session ends at its first fault.
+/// This flag of an [`Ident`] says that the session ends at its first fault.
 pub const FLAG_LOSSY: u64 = 1;
 
-/// What each side says of itself when a session begins.
+/// The fields that `CLIENT_IDENT` and `SERVER_IDENT` have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ident {
-    /// The number in its entity name.
+    /// The number in the sender's entity name.
     pub id: i64,
-    /// Grows with each of the process's attempts, and so exposes one that was overtaken.
+    /// A number that grows with each of the sender's attempts, so that Ceph can tell a stale one.
     pub global_seq: u64,
-    /// Ceph's feature bits that it has.
+    /// The Ceph feature bits that the sender has.
     pub supported: u64,
-    /// Those that its peer must have.
+    /// The Ceph feature bits that the receiver must have.
     pub required: u64,
-    /// [`FLAG_LOSSY`] or 0.
+    /// Either [`FLAG_LOSSY`] or 0.
     pub flags: u64,
-    /// Its half of the session's identity.
+    /// The sender's random cookie. The two cookies together identify the session.
     pub cookie: u64,
 }
 
 encoded_as_fields!(Ident { id, global_seq, supported, required, flags, cookie });
 
-/// Which session a dialer wants to go on with, and from where.
+/// The fields of `SESSION_RECONNECT`, which say which session is to be resumed, and from where.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resume {
-    /// The cookie of the side that asked for the session.
+    /// The cookie of the side that sent `CLIENT_IDENT`.
     pub client_cookie: u64,
-    /// The cookie of the side that granted it.
+    /// The cookie of the side that sent `SERVER_IDENT`.
     pub server_cookie: u64,
-    /// As in [`Ident`].
+    /// The same counter as in [`Ident`].
     pub global_seq: u64,
-    /// Grows with each attempt within the session.
+    /// A number that grows with each attempt within the session.
     pub connect_seq: u64,
-    /// The last message that the dialer has.
+    /// The number of the last message that the sender has received.
     pub received: u64,
 }
 

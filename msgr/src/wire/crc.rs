@@ -1,14 +1,16 @@
+//! The checksum of crc mode.
+
 use crc_fast::{CrcAlgorithm, Digest};
 
 /// The seed of a segment's checksum. A preamble's is 0.
 pub const SEGMENT_SEED: u32 = !0;
 
-/// CRC-32C as Ceph uses it: the raw register, with no final inversion.
+/// Computes CRC-32C as Ceph does: the result is the raw register, with no final inversion.
 #[inline]
 pub fn crc32c(seed: u32, bytes: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
     if bytes.len() <= 256 && is_x86_feature_detected!("sse4.2") {
-        // Four of a frame's five checksums are short, and each takes 28 ns the other way.
+        // Four of a frame's five checksums are short, and the library takes 28 ns for each.
         #[allow(unsafe_code)]
         // SAFETY: this processor has the instructions.
         return unsafe { by_words(seed, bytes) };

@@ -14,15 +14,15 @@ use crate::{Error, Payload};
 /// The length of a preamble.
 pub const PREAMBLE_LEN: usize = 32;
 
-/// The alignment that each segment asks of its receiver. Data asks for a page.
+/// Each segment asks its receiver for this alignment. The data segment asks for a page.
 const ALIGNMENTS: [u16; 4] = [8, 8, 8, 4096];
 
-/// The status of a msgr2.1 frame that its sender finished. Only the low four bits count.
+/// This `late_status` marks a msgr2.1 frame as complete. Only the low four bits count.
 pub(super) const STATUS_COMPLETE: u8 = 0x0e;
-/// The status of one that its sender gave up on. The receiver skips it.
+/// This `late_status` marks a frame that its sender aborted. The receiver skips it.
 pub(super) const STATUS_ABORTED: u8 = 0x01;
 
-/// Which frame layout a link uses.
+/// The frame layout that a link uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Revision {
     /// msgr2.0, from before Ceph 14.2.11 and 15.2.5.
@@ -32,29 +32,29 @@ pub enum Revision {
     V21,
 }
 
-/// The fixed start of a frame: what it is, and how long its segments are.
+/// The fixed start of a frame, which gives its tag and the lengths of its segments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Preamble {
     /// The frame's type.
     pub tag: u8,
     /// The length of each segment.
     pub lengths: [u32; 4],
-    /// Whether the segments are compressed, and the lengths are those of the result.
+    /// Whether the segments are compressed. The lengths are then those after compression.
     pub compressed: bool,
 }
 
 impl Preamble {
-    /// The bytes in all segments.
+    /// Returns the total length of the segments.
     pub fn total_len(&self) -> u64 {
         self.lengths.iter().copied().map(u64::from).sum()
     }
 
-    /// Empty segments at the end don't count, but a frame has at least one.
+    /// Empty segments at the end do not count, but a frame has at least one segment.
     pub(super) fn segment_count(&self) -> usize {
         self.lengths.iter().rposition(|len| *len != 0).map_or(1, |last| last + 1)
     }
 
-    /// The preamble with its checksum.
+    /// Encodes the preamble, with its checksum.
     pub fn to_bytes(&self) -> [u8; PREAMBLE_LEN] {
         let mut bytes = [0; PREAMBLE_LEN];
         let count = self.segment_count();
@@ -84,14 +84,14 @@ impl Preamble {
     }
 }
 
-/// A whole frame whose checksums hold.
+/// A complete frame that has been verified.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Frame {
     /// The frame's type.
     pub tag: u8,
     /// Segments 0 to 2. A control frame has only the first.
     pub head: [Bytes; 3],
-    /// Segment 3.
+    /// Segment 3, which is a message's data.
     pub data: Payload,
 }
 

@@ -1,17 +1,21 @@
+//! The bytes that a [`FrameReader`](super::FrameReader) has been fed and has not parsed yet.
+
 use bytes::{Buf, Bytes, BytesMut};
 
 use super::chunks::{CHUNK, SHARE_FROM, is_permanent};
 use crate::perf::{self, Stat};
 
-/// Room is reserved for a claimed length only up to this.
+/// A peer may claim any length, so memory is reserved in advance only up to this.
 const RESERVE_UP_TO: usize = 8 << 10;
 
-/// The bytes that have arrived: first those gathered from earlier reads, then the latest read.
+/// The stream's unparsed bytes are `gathered`, followed by `fresh`.
 #[derive(Default)]
 pub(super) struct Input {
+    /// Bytes of earlier reads, which were copied together because an item spans reads.
     gathered: BytesMut,
+    /// The rest of the latest read.
     fresh: Bytes,
-    /// The length of the copy that `fresh` is the end of, unless it lies in a chunk.
+    /// The length of the allocation that `fresh` keeps alive, if it was copied out of its chunk.
     fresh_copy: Option<usize>,
 }
 
@@ -22,13 +26,13 @@ impl Input {
         self.fresh_copy = None;
     }
 
-    /// The memory that it keeps alive.
+    /// Returns the memory that the unparsed bytes keep alive.
     pub fn footprint(&self) -> usize {
         let fresh = self.fresh_copy.unwrap_or(self.fresh.len().max(CHUNK));
         self.gathered.len() + if self.fresh.is_empty() { 0 } else { fresh }
     }
 
-    /// Lets go of the read buffer, and of spare room.
+    /// Copies the unparsed bytes out of their chunk, and frees spare capacity.
     pub fn unshare(&mut self) {
         if self.fresh_copy.is_none() {
             self.fresh = Bytes::copy_from_slice(&self.fresh);
@@ -39,12 +43,13 @@ impl Input {
         }
     }
 
-    /// How many bytes have not been taken.
+    /// Returns how many bytes have not been taken.
     pub fn len(&self) -> usize {
         self.gathered.len() + self.fresh.len()
     }
 
-    /// Takes `len` bytes as one buffer. It copies only what spans reads.
+    /// Takes `len` bytes as one buffer, or returns `None` until they have all arrived. Only bytes
+    /// that span reads are copied.
     pub fn take(&mut self, len: usize) -> Option<Bytes> {
         if len == 0 {
             return Some(Bytes::new());
@@ -61,14 +66,15 @@ impl Input {
         (self.gathered.len() == len).then(|| self.take_gathered())
     }
 
-    /// Takes `len` bytes that keep no chunk alive but a permanent one. More than a chunk can't lie in one.
+    /// Takes `len` bytes, and copies them if they would keep a chunk alive that is not permanent.
+    /// Bytes that are longer than a chunk have been copied already.
     pub fn take_unshared(&mut self, len: usize) -> Option<Bytes> {
         let bytes = self.take(len)?;
         let must_copy = (1..=CHUNK).contains(&len) && !is_permanent(&bytes);
         Some(if must_copy { Bytes::copy_from_slice(&bytes) } else { bytes })
     }
 
-    /// A small buffer stays, so that a stream of small messages allocates nothing.
+    /// A small buffer is kept for reuse, so that a stream of small messages allocates nothing.
     fn take_gathered(&mut self) -> Bytes {
         let is_small = self.gathered.capacity() <= 2 * RESERVE_UP_TO;
         if is_small { self.gathered.split() } else { std::mem::take(&mut self.gathered) }.freeze()
@@ -83,8 +89,8 @@ impl Input {
         self.take(N)?.first_chunk().copied()
     }
 
-    /// Takes the next piece of a segment that still needs `missing` bytes. Short pieces are
-    /// gathered, or a peer that trickles bytes would hold a whole read buffer with each.
+    /// Takes the next piece of a segment that still needs `missing` bytes. Short pieces are copied
+    /// together, or a peer that trickles bytes would keep a whole chunk alive with each.
     pub fn take_piece(&mut self, missing: usize) -> Option<Bytes> {
         if self.fresh.len() < SHARE_FROM || missing <= SHARE_FROM {
             self.take(missing.min(2 * SHARE_FROM))
@@ -95,7 +101,7 @@ impl Input {
         }
     }
 
-    /// Takes up to `len` fresh bytes, and lets go of the read buffer with the last of them.
+    /// Takes up to `len` bytes of `fresh`. Taking the last of them releases the chunk.
     fn split_fresh(&mut self, len: usize) -> Bytes {
         if len >= self.fresh.len() {
             std::mem::take(&mut self.fresh)

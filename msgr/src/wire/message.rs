@@ -1,4 +1,4 @@
-//! A message as a frame: a fixed header, then its three segments.
+//! The `MESSAGE` frame: a `ceph_msg_header2`, and then the front, middle and data segments.
 
 use bytes::BufMut;
 
@@ -15,14 +15,16 @@ pub const HEADER_LEN: usize = 41;
 /// Ceph's senders set this flag, though no receiver reads it.
 const FLAG_COMPLETE: u8 = 1;
 
-/// A message's place in its session.
+/// The sequence numbers in a message's header.
 #[derive(Clone, Copy)]
 pub struct Numbers {
+    /// The message's own number in its session.
     pub seq: u64,
-    /// The last message that the sender had received.
+    /// The number of the last message that the sender had received.
     pub ack: u64,
 }
 
+/// Appends `message` to the writer as a frame.
 pub fn write(writer: &mut FrameWriter, message: &Message, numbers: Numbers) {
     let mut header = [0; HEADER_LEN];
     let mut out = &mut header[..];
@@ -39,6 +41,7 @@ pub fn write(writer: &mut FrameWriter, message: &Message, numbers: Numbers) {
     writer.frame(TAG, &header, [&message.front, &message.middle], &message.data);
 }
 
+/// Decodes a frame that has the tag [`TAG`].
 pub fn read(frame: Frame) -> Result<(Message, Numbers), Error> {
     let Frame { head: [header, front, middle], mut data, .. } = frame;
     data.unshare_if_small();

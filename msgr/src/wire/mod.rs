@@ -1,4 +1,5 @@
-//! Ceph's encodings and msgr2's frames.
+//! Ceph's encodings and msgr2's frames. [`FrameWriter`] turns frames into bytes, and
+//! [`FrameReader`] turns them back, in crc mode or secure mode.
 
 pub mod banner;
 pub(crate) mod chunks;

@@ -1,3 +1,5 @@
+//! The bytes that wait to be written to a transport.
+
 use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -7,8 +9,8 @@ use super::chunks::CHUNK;
 /// Below this length a copy is cheaper than a reference and its own `iovec`.
 const COPY_BELOW: usize = 512;
 
-/// Bytes on their way to a transport. Large buffers are held by reference, and the small
-/// pieces between them are gathered.
+/// A queue of bytes for a transport. Large buffers are held by reference, and the small pieces
+/// between them are copied together.
 #[derive(Default)]
 pub struct Outgoing {
     pieces: VecDeque<Piece>,
@@ -17,18 +19,18 @@ pub struct Outgoing {
 }
 
 enum Piece {
-    /// The next so many bytes of `gathered`.
+    /// The piece is the next so many bytes of `gathered`.
     Gathered(usize),
     Shared(Bytes),
 }
 
 impl Outgoing {
-    /// How many bytes wait.
+    /// Returns how many bytes wait.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether nothing waits.
+    /// Returns whether no bytes wait.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -46,7 +48,7 @@ impl Outgoing {
         }
     }
 
-    /// Appends `bytes`, by reference unless they are few.
+    /// Appends `bytes` by reference, or copies them if they are short.
     pub fn share(&mut self, bytes: &Bytes) {
         if bytes.len() < COPY_BELOW {
             return self.copy(bytes);
@@ -55,7 +57,7 @@ impl Outgoing {
         self.pieces.push_back(Piece::Shared(bytes.clone()));
     }
 
-    /// The waiting bytes, in order.
+    /// Returns the waiting bytes in order.
     pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
         let mut gathered = &self.gathered[..];
         self.pieces.iter().map(move |piece| match piece {
@@ -68,8 +70,8 @@ impl Outgoing {
         })
     }
 
-    /// The first buffer held by reference that has at least `len` bytes, and how many bytes
-    /// come before it. It looks no further than `horizon` bytes ahead.
+    /// Finds the first buffer that is held by reference and has at least `len` bytes. Returns its
+    /// offset and the buffer. The search ends `horizon` bytes from the front.
     pub fn find_shared(&self, len: usize, horizon: usize) -> Option<(usize, &Bytes)> {
         let mut offset = 0;
         for piece in &self.pieces {
@@ -111,13 +113,13 @@ impl Outgoing {
         }
     }
 
-    /// Frees the room that a burst has left.
+    /// Frees the spare capacity that a burst has left.
     pub(crate) fn shrink(&mut self) {
         self.pieces.shrink_to(2 * self.pieces.len());
         self.gathered = BytesMut::from(&self.gathered[..]);
     }
 
-    /// Copies the short buffers, which may each keep a chunk of cipher text alive.
+    /// Copies the short buffers, because each may keep a whole chunk of ciphertext alive.
     pub(crate) fn unshare(&mut self) {
         for piece in &mut self.pieces {
             if let Piece::Shared(bytes) = piece
@@ -128,7 +130,7 @@ impl Outgoing {
         }
     }
 
-    /// Moves as many bytes as fit into `target`, and says how many.
+    /// Moves as many bytes as fit into `target`, and returns their number.
     pub fn move_to(&mut self, target: &mut [u8]) -> usize {
         let mut filled = 0;
         for slice in self.slices() {

@@ -1,3 +1,5 @@
+//! Parses a byte stream into frames, and verifies them in crc mode.
+
 use bytes::Bytes;
 
 use super::compression::Algorithm;
@@ -9,30 +11,33 @@ use super::input::Input;
 use super::secure::{Cipher, SecureReader};
 use crate::{Error, Payload};
 
-/// Turns bytes into frames, however they are cut. It allocates only for bytes that have arrived.
+/// Turns bytes into frames, wherever the reads cut them. It allocates only for bytes that have
+/// arrived.
 ///
-/// For each frame call [`preamble`](Self::preamble) until it gives one, check its lengths, then
-/// call [`body`](Self::body) until that gives the frame. `None` asks for more bytes.
+/// For each frame, call [`preamble`](Self::preamble) until it returns one, and check its lengths.
+/// Then call [`body`](Self::body) until that returns the frame. `None` means that more bytes must
+/// be [fed](Self::feed) first. After an error the stream cannot be read further.
 #[derive(Default)]
 pub struct FrameReader {
-    /// The layout, which the banners settle.
+    /// The frame layout, which the banners negotiate.
     pub revision: Revision,
     input: Input,
     current: Option<Unfinished>,
     secure: Option<Box<SecureReader>>,
-    /// The agreed compression, and the most that a control frame and a message may expand to.
+    /// The negotiated algorithm, and the limits on a decompressed control frame and message.
     pub(crate) compression: Option<(Algorithm, [u64; 2])>,
 }
 
-/// How a frame ended.
+/// The outcome of reading a frame's body.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Body {
-    /// It is whole.
+    /// The frame is complete, and has been verified.
     Complete(Frame),
-    /// Its sender gave up on it, as Linux's client may.
+    /// The sender aborted the frame, as Linux's client does when it revokes a message.
     Aborted,
 }
 
+/// A frame in crc mode whose preamble has been read.
 struct Unfinished {
     preamble: Preamble,
     step: Step,
@@ -42,6 +47,7 @@ struct Unfinished {
     first_is_copied: bool,
 }
 
+/// The part of the frame that is read next.
 #[derive(Clone, Copy, PartialEq)]
 enum Step {
     First,
@@ -57,30 +63,30 @@ impl FrameReader {
         self.input.feed(bytes);
     }
 
-    /// Every frame from here on is sealed.
+    /// Decrypts every frame from here on.
     pub(crate) fn secure(&mut self, cipher: Cipher) {
         self.secure = Some(Box::new(SecureReader::new(cipher)));
     }
 
-    /// How many of the bytes that were fed have not been looked at.
+    /// Returns how many of the bytes that were fed have not been parsed.
     pub(crate) fn unread(&self) -> usize {
         self.input.len()
     }
 
-    /// Takes bytes that are no frame: the banner.
+    /// Takes `len` bytes that belong to no frame, such as the banner.
     pub fn unframed(&mut self, len: usize) -> Option<Bytes> {
         self.input.take(len)
     }
 
-    /// Whether part of a frame has arrived.
+    /// Returns whether part of a frame has arrived.
     pub fn is_mid_frame(&self) -> bool {
         self.current.is_some()
             || self.input.len() > 0
             || self.secure.as_ref().is_some_and(|it| it.is_mid_frame())
     }
 
-    /// How many bytes of data the current frame still needs. A transport can read that many
-    /// before it feeds any.
+    /// Returns how many bytes the data segment that is being read still needs. A transport may read
+    /// that many before it feeds any.
     pub fn data_wanted(&self) -> usize {
         match &self.current {
             Some(current) if current.step == Step::Data => (current.preamble.lengths[3] as usize)
@@ -89,7 +95,7 @@ impl FrameReader {
         }
     }
 
-    /// The memory that the bytes which were fed, and are in no finished frame, keep alive.
+    /// Returns the memory that is kept alive by bytes which are in no complete frame yet.
     pub(crate) fn footprint(&self) -> usize {
         let plain = self.current.as_ref().map_or(0, |Unfinished { frame, .. }| {
             frame.head.iter().map(Bytes::len).sum::<usize>() + frame.data.footprint()
@@ -97,7 +103,7 @@ impl FrameReader {
         self.input.footprint() + plain + self.secure.as_ref().map_or(0, |it| it.footprint())
     }
 
-    /// About how many bytes the current frame still needs.
+    /// Returns about how many bytes the current frame still needs.
     pub(crate) fn missing(&self) -> usize {
         let Some(Unfinished { preamble, frame, .. }) = &self.current else {
             return self.data_wanted();
@@ -106,7 +112,7 @@ impl FrameReader {
         (preamble.total_len() as usize).saturating_sub(taken + self.input.len())
     }
 
-    /// Copies what it holds out of the chunks that it uses little of.
+    /// Copies the unfinished frame out of the chunks that it uses little of.
     pub(crate) fn unshare(&mut self) {
         self.input.unshare();
         let plain = self.current.as_mut().map(|it| &mut it.frame.data);
@@ -114,7 +120,7 @@ impl FrameReader {
         plain.into_iter().chain(opened).for_each(Payload::unshare_if_wasteful);
     }
 
-    /// The preamble of the current frame.
+    /// Returns the preamble of the current frame, once that has arrived and been verified.
     pub fn preamble(&mut self) -> Result<Option<Preamble>, Error> {
         if let Some(secure) = &mut self.secure {
             return secure.preamble(&mut self.input);
@@ -135,7 +141,7 @@ impl FrameReader {
         Ok(self.current.as_ref().map(|current| current.preamble))
     }
 
-    /// The rest of the current frame.
+    /// Returns the current frame, once all of it has arrived and been verified.
     pub fn body(&mut self) -> Result<Option<Body>, Error> {
         let Some(preamble) = self.preamble()? else { return Ok(None) };
         let body = match &mut self.secure {
@@ -175,7 +181,8 @@ impl FrameReader {
     }
 }
 
-/// A frame's first segment is decoded and dropped, so it needs a copy only if the frame must wait.
+/// A frame's first segment is normally decoded and dropped at once. This copies it out of its
+/// chunk, once, when the rest of the frame has to be waited for.
 pub(super) fn unshare_once(first: &mut Bytes, is_copied: &mut bool) {
     if !first.is_empty() && !std::mem::replace(is_copied, true) {
         *first = Bytes::copy_from_slice(first);
@@ -207,7 +214,7 @@ impl Unfinished {
                     if n == 1 { Step::Middle(2) } else { Step::Data }
                 }
                 Step::Data if self.frame.data.len() < lengths[3] => {
-                    // Checksummed now, while the piece is still in the cache.
+                    // The piece is checksummed now, while it is still in the cache.
                     let piece = input.take_piece(lengths[3] - self.frame.data.len())?;
                     self.data_crc = crc32c(self.data_crc, &piece);
                     self.frame.data.push_shared(piece);
@@ -236,13 +243,14 @@ impl Unfinished {
         })
     }
 
-    /// Says whether the frame is complete, as opposed to aborted.
+    /// Checks the checksums. Returns whether the frame is complete, as opposed to aborted.
     fn verify(&self, epilogue: &Epilogue, revision: Revision) -> Result<bool, Error> {
         let complete = match (revision, epilogue.status & 0x0f) {
             (Revision::V21, STATUS_COMPLETE) => true,
             (Revision::V21, STATUS_ABORTED) => false,
             (Revision::V21, _) => return Err(Error::Corrupt("epilogue")),
-            // One bit with no checksum says "aborted" here, and no sender of msgr2.0 ever set it.
+            // msgr2.0 marks an aborted frame with one bit that no checksum covers. No sender ever
+            // set that bit, so it can only be corruption.
             (Revision::V20, 0) => true,
             (Revision::V20, _) => return Err(Error::Corrupt("epilogue")),
         };

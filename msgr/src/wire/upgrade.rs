@@ -1,4 +1,4 @@
-//! osd-net's extension: the frames that move a link from TCP to a fabric.
+//! The frames of osd-net's extension, which upgrades a link from TCP to RDMA.
 
 use bytes::Bytes;
 
@@ -6,30 +6,30 @@ use super::codec::{Decode, DecodeError, Decoder, Encode, Encoder};
 
 const VERSION: u8 = 1;
 
-/// The longest reason that is kept from a peer.
+/// A peer's reason for declining is cut to this many bytes.
 const REASON_LIMIT: usize = 400;
 
-/// One step of one attempt.
+/// One step of one attempt at the upgrade.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Upgrade {
-    /// Chosen by the dialer, so that a late answer can't be taken for a later attempt's.
+    /// The connecting side numbers the attempts, so that a late answer cannot affect a later one.
     pub attempt: u32,
-    /// What the sender does.
+    /// The step that the sender takes.
     pub verb: Verb,
 }
 
 /// The steps of an attempt.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verb {
-    /// The dialer describes its endpoint.
+    /// The connecting side describes its queue pair.
     Offer(Bytes),
-    /// The acceptor describes its own, which is connected.
+    /// The accepting side describes its own queue pair, which it has connected.
     Answer(Bytes),
-    /// The sender's last frame on TCP: its stream goes on over the fabric.
+    /// This is the sender's last frame on TCP. Its stream goes on over RDMA.
     Switch,
-    /// The sender gives the attempt up, for this reason.
+    /// The sender gives up the attempt, for this reason.
     Decline(String),
-    /// A step of a later version.
+    /// The step belongs to a later version of the extension.
     Unknown,
 }
 
@@ -61,7 +61,7 @@ impl Decode for Upgrade {
     }
 }
 
-/// The reason ends up in logs and terminals.
+/// Replaces all but printable ASCII, because the reason ends up in logs and terminals.
 fn printable(text: &[u8]) -> String {
     text.iter()
         .map(|byte| if matches!(byte, b' '..=b'~') { char::from(*byte) } else { '?' })

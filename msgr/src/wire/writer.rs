@@ -1,3 +1,5 @@
+//! Writes frames as bytes, and checksums them in crc mode.
+
 use bytes::Bytes;
 
 use super::Outgoing;
@@ -11,23 +13,24 @@ use crate::Payload;
 /// Turns frames into bytes.
 #[derive(Default)]
 pub struct FrameWriter {
-    /// The layout, which the banners settle.
+    /// The frame layout, which the banners negotiate.
     pub revision: Revision,
-    /// What has been framed and not yet written.
+    /// The bytes that have been framed and not yet written.
     pub out: Outgoing,
-    /// With one, every frame is sealed.
+    /// In secure mode, this encrypts every frame.
     pub(crate) cipher: Option<Box<Cipher>>,
-    /// The agreed compression, and the shortest frame that is worth it.
+    /// The negotiated algorithm, and the length from which a frame is compressed.
     pub(crate) compression: Option<(Algorithm, u64)>,
 }
 
 impl FrameWriter {
-    /// A writer in crc mode, without compression.
+    /// Creates a writer in crc mode, without compression.
     pub fn new(revision: Revision) -> Self {
         Self { revision, ..Self::default() }
     }
 
-    /// Whether the latest frame is not all in `out` yet. Call [`go_on`](Self::go_on) as that empties.
+    /// Returns whether part of the latest frame is not in `out` yet. If so, call
+    /// [`continue_frame`](Self::continue_frame) whenever `out` is empty.
     pub fn is_mid_frame(&self) -> bool {
         self.cipher.as_ref().is_some_and(|it| it.is_mid_frame())
     }

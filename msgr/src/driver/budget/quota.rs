@@ -1,4 +1,5 @@
-//! A part of the budget, and the queue of connections that wait for room in it.
+//! A quota is one part of the memory budget, with a queue of the connections that wait for room in
+//! it.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -11,16 +12,17 @@ use parking_lot::Mutex;
 use crate::engine::Intake;
 use crate::wait_queue::WaitQueue;
 
-/// A frame that needs no more than this never waits.
+/// A frame that needs no more memory than this never waits.
 const SMALL_FRAME: usize = 128 << 10;
 
 pub(crate) struct Quota {
     pub limit: usize,
     held: AtomicUsize,
-    /// The part of `held` that the [`Overdraft`] has. It is 0 only while nobody has that.
+    /// The part of `held` that belongs to the [`OverQuotaPermit`]. It is 0 only while nobody has
+    /// that.
     overdrawn: AtomicUsize,
     waiters: WaitQueue,
-    /// Connections that keep up wait here, and so never behind those that do not.
+    /// Connections whose peers read promptly wait here, and so never behind those of slow peers.
     prompt_waiters: WaitQueue,
     served_at: Mutex<Instant>,
 }
@@ -48,7 +50,7 @@ impl Quota {
         }
     }
 
-    /// Whether memory is so scarce that saving it is worth copies.
+    /// Returns whether memory is so scarce that saving it is worth copies.
     pub fn is_half_full(&self) -> bool {
         self.held() > self.limit / 2
     }
@@ -57,7 +59,7 @@ impl Quota {
         !self.waiters.is_empty() || !self.prompt_waiters.is_empty()
     }
 
-    /// When a waiter last got its turn.
+    /// Returns when a waiter was last served.
     pub fn served_at(&self) -> Instant {
         *self.served_at.lock()
     }
@@ -66,12 +68,12 @@ impl Quota {
         self.waiters.wait(|| (self.free() > 0).then_some(())).await;
     }
 
-    /// Whether less than one and a half times the quota is held.
+    /// Returns whether less than one and a half times the quota is held.
     pub fn has_headroom(&self) -> bool {
         self.held() < self.limit + self.limit / 2
     }
 
-    /// Waits in turn for headroom, but only while some waiter gets its turn in each `patience`.
+    /// Waits in order for headroom. The wait ends early if no waiter is served for `stall_timeout`.
     pub async fn wait_for_headroom(&self, patience: Duration) {
         let mut turn = pin!(self.prompt_waiters.wait(|| self.has_headroom().then_some(())));
         let mut since = Instant::now();
@@ -84,14 +86,15 @@ impl Quota {
         *self.served_at.lock() = Instant::now();
     }
 
-    /// Whether the rest of a frame would fit. Nothing is reserved, since a claim costs a peer
-    /// nothing. Ordinary messages have headroom, so that the largest cannot keep them out.
+    /// Returns whether the rest of a frame would fit. Nothing is reserved, because claiming a
+    /// length costs a peer nothing. Ordinary messages may use the headroom, so that the largest
+    /// cannot keep them out.
     pub fn fits(&self, Intake { held, missing, .. }: Intake) -> bool {
         let headroom = if held + missing <= self.limit / 32 { self.limit / 2 } else { 0 };
         held + missing <= SMALL_FRAME || self.held() + missing <= self.limit + headroom
     }
 
-    /// Waits until the frame fits, or else until it gets the overdraft.
+    /// Waits until the frame fits, or else until the caller gets the permit to exceed the quota.
     pub async fn wait_for_frame(self: Arc<Self>, intake: Intake) -> Option<Overdraft> {
         let attempt = || {
             if self.fits(intake) {
@@ -106,11 +109,12 @@ impl Quota {
     }
 }
 
-/// Lets one connection at a time finish a frame beyond the quota. Without it, unfinished frames
-/// could fill the quota and all wait for ever.
+/// Lets one connection at a time finish a frame beyond the quota. Without this permit, unfinished
+/// frames could fill the quota and all wait for ever.
 pub(crate) struct Overdraft(Arc<Quota>);
 
 impl Overdraft {
+    /// Records how many bytes the permit's holder has, which then do not count against the others.
     pub fn set(&self, bytes: usize) {
         self.0.overdrawn.store(bytes.max(1), SeqCst);
     }

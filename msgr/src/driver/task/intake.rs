@@ -1,4 +1,5 @@
-//! Charges the budget for what a session has read, and stops its reads while there is no room.
+//! Charges the memory budget for what a session has read, and pauses its reads while there is no
+//! room.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
@@ -13,10 +14,11 @@ use crate::engine::{Intake, Pressure, Session};
 
 pub(super) struct IntakeCharge {
     charge: Charge,
-    /// As the latest turn left it.
+    /// The usage at the end of the latest turn.
     intake: Intake,
-    /// With the number of the frame that it is for.
+    /// The permit, and the number of the frame that it is for.
     overdraft: Option<(Overdraft, u64)>,
+    /// The wait for room in the quota, and when it began.
     waiting: Option<(Instant, BoxFuture<Option<Overdraft>>)>,
 }
 
@@ -30,8 +32,8 @@ impl IntakeCharge {
         self.charge.bytes()
     }
 
-    /// The bytes that its peer's pace is measured against. Only one connection has the overdraft,
-    /// so that one answers for its whole frame.
+    /// Returns the bytes that the peer's rate of sending is measured against. Only one connection
+    /// can be over the quota, so that one answers for its whole frame.
     pub fn stake(&self) -> usize {
         self.bytes() + self.overdraft.as_ref().map_or(0, |_| self.intake.missing)
     }
@@ -40,7 +42,7 @@ impl IntakeCharge {
         self.waiting.is_some()
     }
 
-    /// The most that this turn may read, unless it must wait.
+    /// Returns the most bytes that this turn may read, or `None` if it must wait for room.
     pub fn poll_room(
         &mut self,
         cx: &mut Context<'_>,
@@ -65,12 +67,12 @@ impl IntakeCharge {
         }
         let paused_since = self.waiting.as_ref().map(|(since, _)| quota.served_at().max(*since));
         session.set_pressure(Pressure { paused_since, queue_is_full: mailbox.is_full() });
-        // What lies beyond the current frame has not asked for room.
+        // Only the current frame has been checked against the quota, so little more is read.
         let most = if quota.is_half_full() { intake.missing + GRAIN } else { usize::MAX };
         self.waiting.is_none().then_some(most)
     }
 
-    /// Call it at the end of each turn.
+    /// Measures and charges what is held now. Call this at the end of each turn.
     pub fn update(&mut self, session: &mut Session, stream: &mut Stream, voice: &Voice) {
         let mailbox = voice.mailbox();
         let measure = |session: &Session, stream: &mut Stream| {
@@ -86,7 +88,7 @@ impl IntakeCharge {
         let has_grown = self.charge.set(self.intake.held);
         let bytes = self.bytes();
         mailbox.intake.store(bytes, Relaxed);
-        // The overdraft covers its message until that is delivered.
+        // The permit covers its message until that is delivered.
         self.overdraft.take_if(|(_, frame)| {
             bytes == 0 || *frame != self.intake.frames && !session.awaits_admission()
         });

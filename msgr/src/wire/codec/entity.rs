@@ -1,4 +1,4 @@
-//! The encodings of names and addresses.
+//! The encodings of `entity_name_t`, `entity_addr_t` and `entity_addrvec_t`.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -22,7 +22,7 @@ impl Decode for EntityName {
 const ADDR_MARKER: u8 = 1;
 const ADDR_LIST_MARKER: u8 = 2;
 const ADDR_MSGR2: u32 = 2;
-/// The kind of a peer that only dials, and so has no protocol to be reached by.
+/// Ceph gives this type to the address of a peer that does not listen.
 const ADDR_ANY: u32 = 3;
 const AF_INET: u16 = 2;
 const AF_INET6: u16 = 10;
@@ -76,7 +76,7 @@ impl Decode for Option<EntityAddr> {
     }
 }
 
-/// The addresses of one process that msgr2 can use.
+/// Ceph's `entity_addrvec_t`: the addresses of one process. Only those that msgr2 can use are kept.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AddrList(pub Vec<EntityAddr>);
 

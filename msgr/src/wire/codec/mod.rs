@@ -9,7 +9,7 @@ use bytes::Bytes;
 pub use self::entity::AddrList;
 use crate::Error;
 
-/// Why some bytes are not what they should encode.
+/// The reason why some bytes cannot be decoded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum DecodeError {
@@ -47,7 +47,7 @@ pub trait Decode: Sized {
 pub struct Encoder(Vec<u8>);
 
 impl Encoder {
-    /// An encoder with room for `bytes`.
+    /// Creates an encoder with capacity for `bytes`.
     pub fn with_capacity(bytes: usize) -> Self {
         Self(Vec::with_capacity(bytes))
     }
@@ -72,7 +72,8 @@ impl Encoder {
         self.put(bytes.len() as u32).raw(bytes)
     }
 
-    /// Appends a structure that readers from version `compat` on can decode.
+    /// Appends a structure that readers from version `compat` on can decode, as Ceph's
+    /// `ENCODE_START` and `ENCODE_FINISH` do.
     #[inline]
     pub fn versioned(
         &mut self,
@@ -88,20 +89,20 @@ impl Encoder {
         self
     }
 
-    /// Takes the bytes so far.
+    /// Returns the encoding, and leaves the encoder empty.
     pub fn finish(&mut self) -> Bytes {
         std::mem::take(&mut self.0).into()
     }
 }
 
-/// Reads an encoding. No length in it is trusted further than the bytes that are there.
+/// Reads an encoding. Each length is checked against the bytes that are left before it is used.
 pub struct Decoder<'a> {
     whole: &'a Bytes,
     rest: &'a [u8],
 }
 
 impl<'a> Decoder<'a> {
-    /// A decoder at the start of `bytes`.
+    /// Creates a decoder at the start of `bytes`.
     pub fn new(bytes: &'a Bytes) -> Self {
         Self { whole: bytes, rest: bytes }
     }
@@ -127,8 +128,10 @@ impl<'a> Decoder<'a> {
         self.raw(len as usize)
     }
 
-    /// Enters a structure of which this reader knows version `known`. Gives its version and its
-    /// body, whose unread end, the fields of later versions, is skipped.
+    /// Enters a structure, as Ceph's `DECODE_START` does. Returns its version and a decoder for its
+    /// body. Fields of later versions may be left unread.
+    ///
+    /// It fails if the structure cannot be read by a decoder that knows only version `known`.
     #[inline]
     pub fn versioned(&mut self, what: &'static str, known: u8) -> Result<(u8, Self), DecodeError> {
         let (version, compat): (u8, u8) = self.get()?;
@@ -138,12 +141,12 @@ impl<'a> Decoder<'a> {
         Ok((version, Self { whole: self.whole, rest: self.blob()? }))
     }
 
-    /// The bytes that are left.
+    /// Returns the bytes that are left.
     pub(crate) fn rest(&self) -> &'a [u8] {
         self.rest
     }
 
-    /// How many bytes are left.
+    /// Returns how many bytes are left.
     pub fn remaining(&self) -> usize {
         self.rest.len()
     }
@@ -169,7 +172,7 @@ macro_rules! integers {
 
 integers!(u8, i8, u16, u32, i32, u64, i64);
 
-/// Implements both traits for a struct that is encoded as its fields in the given order.
+/// Implements [`Encode`] and [`Decode`] for a struct, as its fields in the given order.
 #[macro_export]
 macro_rules! encoded_as_fields {
     ($name:ident { $($field:ident),+ $(,)? }) => {

@@ -6,7 +6,7 @@ use crate::wire::frame::Preamble;
 use crate::wire::{Body, FrameReader, FrameWriter};
 use crate::{Error, Payload};
 
-/// Reads a frame with any preamble and any content, whose blocks are soundly sealed.
+/// Encrypts a frame that has any preamble and any content, and then reads it.
 pub fn read_sealed(preamble: Preamble, mut content: &[u8]) -> Result<Option<Body>, Error> {
     let ((mut writer, mut reader), mut sealed) = (sealed_ends(), Payload::new());
     if let (Some(cipher), sink) =
@@ -28,7 +28,7 @@ pub fn read_sealed(preamble: Preamble, mut content: &[u8]) -> Result<Option<Body
     reader.body()
 }
 
-/// A writer and a reader in secure mode, under a key that protects nothing.
+/// Returns a writer and a reader in secure mode, with a key of zeros.
 pub fn sealed_ends() -> (FrameWriter, FrameReader) {
     let [incoming, outgoing] = Cipher::pair(&[0; 40], true).expect("a secret that is long enough");
     let mut reader = FrameReader::default();

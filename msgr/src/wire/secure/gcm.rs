@@ -1,8 +1,8 @@
-//! AES-128-GCM over pieces, from one buffer into another.
+//! Streaming AES-128-GCM, from one buffer into another.
 //!
-//! `aws-lc-rs` seals only a whole buffer, so each side would first copy a payload together. This
-//! calls the same library's streaming functions instead: at 4 MiB, secure mode then reaches about
-//! 0.74 of crc mode's rate, against 0.47.
+//! `aws-lc-rs` encrypts only a whole buffer, so each side would first have to copy a payload into
+//! one. This module calls the same library's streaming functions instead. At 4 MiB, secure mode
+//! then reaches about 0.74 of crc mode's rate, against 0.47.
 
 use std::ptr::{NonNull, null, null_mut};
 
@@ -11,7 +11,11 @@ use bytes::BytesMut;
 
 pub const TAG_LEN: usize = 16;
 
-/// One direction of a link. If any call fails, no block after it gets or passes a tag.
+/// The cipher context for one direction of a link.
+///
+/// For each block, call [`begin`](Self::begin), then [`update`](Self::update) for each piece, and
+/// then [`tag`](Self::tag) or [`verify`](Self::verify). Once any call has failed, no later block
+/// gets a tag or passes verification.
 pub struct Gcm {
     context: NonNull<ffi::EVP_CIPHER_CTX>,
     is_sound: bool,
@@ -55,7 +59,7 @@ impl Gcm {
         self.is_sound &= done == 1;
     }
 
-    /// Appends the other form of `input`, which must be under 2 GiB.
+    /// Encrypts or decrypts `input`, and appends the result to `out`. `input` must be under 2 GiB.
     pub fn update(&mut self, input: &[u8], out: &mut BytesMut) {
         if input.is_empty() {
             return;
@@ -79,19 +83,19 @@ impl Gcm {
         }
     }
 
-    /// Ends a block that was encrypted.
+    /// Ends a block that was encrypted, and returns its authentication tag.
     pub fn tag(&mut self) -> Option<[u8; TAG_LEN]> {
         let mut tag = [0; TAG_LEN];
         (self.finish() && self.pass_tag(ffi::EVP_CTRL_GCM_GET_TAG, &mut tag)).then_some(tag)
     }
 
-    /// Ends a block that was decrypted, and says whether it is what its sender made.
+    /// Ends a block that was decrypted, and returns whether its authentication tag is right.
     pub fn verify(&mut self, mut tag: [u8; TAG_LEN]) -> bool {
         self.pass_tag(ffi::EVP_CTRL_GCM_SET_TAG, &mut tag) && self.finish()
     }
 
     fn finish(&mut self) -> bool {
-        // SAFETY: GCM holds no bytes back, and has a block's room even so.
+        // SAFETY: GCM buffers no bytes, so this writes none. The output has a block's room anyway.
         let done =
             unsafe { ffi::EVP_CipherFinal_ex(self.context.as_ptr(), [0; 16].as_mut_ptr(), &mut 0) };
         self.is_sound &= done == 1;
@@ -99,7 +103,7 @@ impl Gcm {
     }
 
     fn pass_tag(&mut self, command: i32, tag: &mut [u8; TAG_LEN]) -> bool {
-        // SAFETY: either command touches just the bytes that it is told of.
+        // SAFETY: both commands access only the `TAG_LEN` bytes of `tag`.
         let done = unsafe {
             ffi::EVP_CIPHER_CTX_ctrl(
                 self.context.as_ptr(),
@@ -115,7 +119,7 @@ impl Gcm {
 
 impl Drop for Gcm {
     fn drop(&mut self) {
-        // SAFETY: this is the one owner. Freeing it wipes the key.
+        // SAFETY: `self` is the context's only owner. Freeing the context also wipes the key.
         unsafe { ffi::EVP_CIPHER_CTX_free(self.context.as_ptr()) };
     }
 }

@@ -1,4 +1,4 @@
-//! The layout of a frame in secure mode: up to three blocks, each sealed with AES-128-GCM.
+//! Secure mode. A frame is up to three blocks, and each is encrypted with AES-128-GCM.
 //!
 //! ```text
 //! [preamble | segment 0's first 48 bytes] [the rest of segment 0] [segments 1-3 | epilogue]
@@ -21,25 +21,28 @@ use super::frame::{Preamble, STATUS_COMPLETE};
 use crate::perf::{self, Stat};
 use crate::{Error, Payload};
 
+/// The first block holds this much of segment 0, after the preamble.
 const INLINE_LEN: usize = 48;
 const PADDING: usize = 16;
 const EPILOGUE_LEN: usize = 16;
 
-/// Shorter parts are put together first, since each call of the cipher has a fixed cost.
+/// Parts that are shorter than this are copied together first, because each call of the cipher has
+/// a fixed cost.
 const GATHER_BELOW: usize = 512;
 
-/// One direction of a link.
+/// The key and nonce for one direction of a link.
 pub struct Cipher {
     gcm: Gcm,
-    /// Four fixed bytes, and a counter of the blocks so far.
+    /// The nonce is four fixed bytes, and then a counter that grows with each block.
     nonce: [u8; 12],
     gathered: Vec<u8>,
-    /// The rest of a long frame's last block.
+    /// The part of a long frame's last block that has not been encrypted yet.
     unsealed: Payload,
 }
 
 impl Cipher {
-    /// The ciphers for what one side reads and for what it writes.
+    /// Derives the ciphers for receiving and for sending from the connection secret. That holds the
+    /// key, the accepting side's sending nonce, and then the connecting side's.
     pub fn pair(secret: &[u8], dialled: bool) -> Result<[Self; 2], Error> {
         let cipher = |encrypts: bool| {
             let nonce = *secret.get(if encrypts == dialled { 28 } else { 16 }..)?.first_chunk()?;
@@ -91,10 +94,12 @@ impl Cipher {
     }
 
     fn end(&mut self, sink: &mut Sink<impl FnMut(Bytes)>) {
-        // If the cipher has failed, the peer finds no tag, and ends the link.
+        // If the cipher has failed, the tag is zeros. The peer then rejects it and ends the link.
         sink.room(TAG_LEN).extend_from_slice(&self.gcm.tag().unwrap_or_default());
     }
 
+    /// Encrypts a frame into `out`. Data that is longer than a chunk is left for
+    /// [`continue_frame`](Self::continue_frame).
     pub(super) fn write(
         &mut self,
         preamble: &Preamble,
@@ -126,7 +131,7 @@ impl Cipher {
         !self.unsealed.is_empty()
     }
 
-    /// Seals one more chunk of a long frame, which the transport then finds in the cache.
+    /// Encrypts one more chunk of a long frame, which is then still in the cache when it is sent.
     pub(super) fn go_on(&mut self, out: &mut Outgoing) {
         let (part, sink) =
             (self.unsealed.take_front(chunks::CHUNK), &mut Sink::new(0, |it| out.share(&it)));
@@ -137,7 +142,7 @@ impl Cipher {
     }
 }
 
-/// Collects a cipher's output in the thread's chunks, and gives each part to `take`.
+/// Collects a cipher's output in the thread's chunks, and passes each filled part to `take`.
 struct Sink<F: FnMut(Bytes)> {
     chunk: BytesMut,
     take: F,
@@ -181,7 +186,7 @@ fn padded(len: u32) -> usize {
     (len as usize).next_multiple_of(PADDING)
 }
 
-/// Without its tag.
+/// Returns the length of a frame's third block, without its tag.
 fn last_block_len(preamble: &Preamble) -> usize {
     preamble.lengths[1..].iter().copied().map(padded).sum::<usize>() + EPILOGUE_LEN
 }

@@ -1,3 +1,5 @@
+//! Decrypts and verifies frames in secure mode.
+
 use bytes::{Buf, Bytes};
 
 use super::{Cipher, INLINE_LEN, Sink, last_block_len, padded};
@@ -8,13 +10,13 @@ use crate::wire::input::Input;
 use crate::wire::reader::{Body, unshare_once};
 use crate::{Error, Payload};
 
-/// Reads sealed frames. Nothing of a block is looked at before its tag has been checked.
+/// Reads encrypted frames. No byte of a block is parsed before its GCM tag has been verified.
 pub(in crate::wire) struct SecureReader {
     cipher: Cipher,
-    /// The current frame's preamble, and as much of its first segment as has been opened.
+    /// The current frame's preamble, and as much of its first segment as has been decrypted.
     current: Option<(Preamble, Bytes)>,
     first_is_copied: bool,
-    /// The length of the block that is being opened, and its plain text so far.
+    /// The length of the block that is being decrypted, and its plaintext so far.
     block: Option<(usize, Payload)>,
 }
 
@@ -27,7 +29,7 @@ impl SecureReader {
         self.current.is_some() || self.block.is_some()
     }
 
-    /// How many bytes the current block still needs.
+    /// Returns how many bytes the current block still needs.
     pub fn missing(&self) -> usize {
         self.block.as_ref().map_or(0, |(len, plain)| len - plain.len())
     }
@@ -37,12 +39,13 @@ impl SecureReader {
         first + self.block.as_ref().map_or(0, |(_, plain)| plain.footprint())
     }
 
-    /// The current block's plain text so far.
+    /// Returns the current block's plaintext so far.
     pub fn opened(&mut self) -> Option<&mut Payload> {
         self.block.as_mut().map(|(_, plain)| plain)
     }
 
-    /// Decrypts each piece as it comes, while that is in the cache.
+    /// Returns the plaintext of a block of `len` bytes, once its tag has been verified. Each piece
+    /// is decrypted as it arrives, while it is in the cache.
     fn open(&mut self, input: &mut Input, len: usize) -> Result<Option<Payload>, Error> {
         let (_, plain) = self.block.get_or_insert_with(|| {
             self.cipher.begin();
@@ -52,7 +55,8 @@ impl SecureReader {
             let (before, Some(piece)) = (plain.len(), input.take_piece(len - plain.len())) else {
                 return Ok(None);
             };
-            // A short piece in the middle could keep a whole chunk alive, and is not charged for that.
+            // A short piece in the middle is copied. It could keep a whole chunk alive, which
+            // `Payload::footprint` allows for only at the ends.
             let keep = |opened: Bytes| {
                 let is_at_an_end = plain.is_empty() || plain.len() + opened.len() + MIN_ROOM > len;
                 if is_at_an_end || opened.len() >= CHUNK - MIN_ROOM {
