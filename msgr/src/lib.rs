@@ -1,26 +1,33 @@
-//! The messenger behind `osd-net`: Ceph's msgr2 protocol, sessions, workers and the TCP stack.
+//! The messenger behind `osd-net`: Ceph's msgr2 protocol, the worker threads and the TCP stack.
 //!
 //! Embed `osd-net`, which re-exports the stable part of this crate. The rest serves its sibling
-//! crates and may change in any release.
+//! crates, and may change in any release.
 //!
-//! Each layer uses only those listed before it:
-//! - [`perf`]: each thread's own counts.
-//! - [`wire`]: bytes to frames and back.
-//! - [`auth`]: keys, tickets and the exchanges of cephx.
-//! - [`engine`]: handshake and session state machines, with no socket, clock or lock.
-//! - [`driver`]: runs the engine on `msgr-worker-N` threads, over sockets and fabrics.
+//! Each layer uses only those above it, and `make lint` checks that:
+//!
+//! | Layer | Holds |
+//! | --- | --- |
+//! | `types` | Addresses, names, messages, payloads, policies and errors |
+//! | [`perf`] | Each thread's counters, and its current state |
+//! | [`wire`] | Ceph's encodings, and msgr2's frames |
+//! | [`auth`] | cephx |
+//! | [`proto`] | The protocol's state machines, with no tokio, socket, clock or lock |
+//! | [`transport`] | The trait for a byte stream, and TCP |
+//! | [`runtime`] | The workers, the task that runs each session, and the limits on memory |
+//! | [`messenger`] | The embedder's side: [`Messenger`], [`Connection`], [`Handler`] and [`Inbox`] |
 
-mod api;
 pub mod auth;
-mod batch;
-pub mod driver;
-pub mod engine;
-mod fair_queue;
+pub mod messenger;
 pub mod perf;
-pub mod thread;
-mod throttle;
-mod wait_queue;
+pub mod proto;
+pub mod runtime;
+pub mod transport;
+mod types;
 pub mod wire;
 
-pub use api::*;
-pub use driver::{PosixStack, Workers};
+pub use messenger::{Buffer, Connection, Handler, Inbox, Messenger, PosixStack, Received};
+pub use runtime::{LogLimit, Workers, thread};
+pub use types::{
+    AddrParseError, Counter, EntityAddr, EntityName, EntityType, Error, Event, Message, Mode,
+    Payload, Permit, Policies, Policy, Priority, SendError, Transport,
+};

@@ -38,7 +38,6 @@ mod transport;
 #[allow(unsafe_code)]
 pub mod verbs;
 
-pub use device::PortGid as Site; // MERGE-ALIAS Site -> PortGid
 pub use device::{DeviceStatus, PortGid, Settings, Stat};
 pub use dispatcher::Dispatcher;
 pub use stack::RdmaStack;

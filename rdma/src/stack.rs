@@ -11,8 +11,9 @@ use std::net::IpAddr;
 
 use async_trait::async_trait;
 use osd_net_msgr::Error;
-use osd_net_msgr::driver::{
-    Channel, DatagramEndpoint, DatagramFabric, Dialect, Endpoint, Fabric, Stack,
+use osd_net_msgr::messenger::Stack;
+use osd_net_msgr::transport::{
+    CephDialect, RcEndpoint, RdmaProvider, Transport, UdEndpoint, UdProvider,
 };
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
@@ -27,25 +28,29 @@ use crate::transport::ud::UnresolvedPeer;
 pub type RdmaStack = Stack<Dispatcher>;
 
 #[async_trait]
-impl Fabric for Dispatcher {
-    async fn prepare(&self, local: IpAddr) -> Result<(), Error> {
+impl RdmaProvider for Dispatcher {
+    async fn prepare(&self, local_ip: IpAddr) -> Result<(), Error> {
         // Finding the port opens its device, which is all that there is to prepare.
-        self.with_port(local, |_port| Ok(())).await
+        self.with_port(local_ip, |_port| Ok(())).await
     }
 
-    async fn open(&self, local: IpAddr) -> Result<Box<dyn Endpoint>, Error> {
-        Ok(Box::new(self.with_port(local, UnconnectedQp::create).await?))
+    async fn create_qp(&self, local_ip: IpAddr) -> Result<Box<dyn RcEndpoint>, Error> {
+        Ok(Box::new(self.with_port(local_ip, UnconnectedQp::create).await?))
     }
 
-    fn dialect(&self) -> Option<&dyn Dialect> {
+    fn dialect(&self) -> Option<&dyn CephDialect> {
         self.settings.ceph_peers.then_some(self)
     }
 }
 
 #[async_trait]
-impl Dialect for Dispatcher {
-    async fn dial(&self, socket: &mut TcpStream, local: IpAddr) -> Result<Box<dyn Channel>, Error> {
-        let handle = self.with_port(local, ceph_compat::create_qp).await.map_err(|error| {
+impl CephDialect for Dispatcher {
+    async fn connect(
+        &self,
+        socket: &mut TcpStream,
+        local_ip: IpAddr,
+    ) -> Result<Box<dyn Transport>, Error> {
+        let handle = self.with_port(local_ip, ceph_compat::create_qp).await.map_err(|error| {
             Error::Rdma(format!(
                 "the peer does not answer msgr2, so it may be Ceph on async+rdma, but {error}"
             ))
@@ -61,17 +66,17 @@ impl Dialect for Dispatcher {
         &self,
         prefix: &[u8],
         socket: &mut TcpStream,
-        local: IpAddr,
-    ) -> Result<Box<dyn Channel>, Error> {
-        ceph_compat::accept(prefix, socket, self.with_port(local, ceph_compat::create_qp)).await
+        local_ip: IpAddr,
+    ) -> Result<Box<dyn Transport>, Error> {
+        ceph_compat::accept(prefix, socket, self.with_port(local_ip, ceph_compat::create_qp)).await
     }
 }
 
 #[async_trait]
-impl DatagramFabric for Dispatcher {
-    async fn endpoint(&self, local: IpAddr) -> Result<Box<dyn DatagramEndpoint>, Error> {
+impl UdProvider for Dispatcher {
+    async fn endpoint(&self, local_ip: IpAddr) -> Result<Box<dyn UdEndpoint>, Error> {
         let (qps, worker) = (self.ud_qps.clone(), Handle::current());
         let register = move |port| UnresolvedPeer::register(port, &qps, &worker);
-        Ok(Box::new(self.with_port(local, register).await?))
+        Ok(Box::new(self.with_port(local_ip, register).await?))
     }
 }

@@ -14,8 +14,6 @@ use tempfile::TempDir;
 
 use crate::lab::{Process, finish, program, succeed};
 
-pub use expect_doctor_failure as doctor_names; // MERGE-ALIAS doctor_names -> expect_doctor_failure
-
 /// A running `osd-netd`, with an admin socket and a log file. Dropping it kills the process.
 pub struct Daemon {
     pub addr: EntityAddr,

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use osd_net::{EntityName, Mode};
-use osd_net_msgr::auth::{Auth, Credentials, Key, Keyring, Methods};
+use osd_net_msgr::auth::{AuthConfig, AuthMethods, Credentials, Key, Keyring};
 use tempfile::NamedTempFile;
 
 pub const AES_KEY: &str = "AQAAAAAAAAAAABAAAQEBAQEBAQEBAQEBAQEBAQ==";
@@ -31,14 +31,14 @@ pub fn credentials(name: &str, key: &str) -> Arc<Credentials> {
 }
 
 /// Returns the settings of an entity that requires cephx, and allows only secure mode.
-pub fn secure(name: EntityName) -> Auth {
+pub fn secure(name: EntityName) -> AuthConfig {
     let credentials = Some(credentials(&name.to_string(), AES256K_KEY));
     let only = || vec![Mode::Secure];
-    Auth {
-        dial_with: credentials.clone(),
+    AuthConfig {
+        connect_with: credentials.clone(),
         accept_with: credentials,
-        cluster_methods: Methods::CEPHX,
-        service_methods: Methods::CEPHX,
+        cluster_methods: AuthMethods::CEPHX,
+        service_methods: AuthMethods::CEPHX,
         monitor_modes: only(),
         cluster_modes: only(),
         client_modes: only(),

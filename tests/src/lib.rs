@@ -14,7 +14,6 @@ pub mod namespaces;
 pub mod numbered;
 pub mod proxy;
 pub mod raw_peer;
-pub use raw_peer as raw; // MERGE-ALIAS osd_net_tests::raw -> osd_net_tests::raw_peer
 pub mod replicas;
 pub mod rig;
 pub mod sim;

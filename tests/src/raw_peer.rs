@@ -8,8 +8,8 @@ use std::net::TcpStream;
 use bytes::Bytes;
 use osd_net::{EntityAddr, EntityType, Message};
 use osd_net_msgr::wire::banner::{self, Banner};
-use osd_net_msgr::wire::codec::AddrList;
-use osd_net_msgr::wire::control::{Control, FLAG_LOSSY, Ident};
+use osd_net_msgr::wire::codec::AddrVec;
+use osd_net_msgr::wire::control::{ControlFrame, FLAG_LOSSY, Ident};
 use osd_net_msgr::wire::frame::{Frame, Revision};
 use osd_net_msgr::wire::{Body, FrameReader, FrameWriter};
 
@@ -19,7 +19,7 @@ use crate::wait::WAIT_TIMEOUT;
 pub const MESSAGE_TAG: u8 = 17;
 
 const IDENT: Ident =
-    Ident { id: 9, global_seq: 1, supported: u64::MAX, required: 0, flags: FLAG_LOSSY, cookie: 0 };
+    Ident { gid: 9, global_seq: 1, supported: u64::MAX, required: 0, flags: FLAG_LOSSY, cookie: 0 };
 
 /// One side of a msgr2 connection.
 pub struct RawPeer {
@@ -41,8 +41,8 @@ impl RawPeer {
         }
         peer.write(&Banner { supported, required: 0 }.to_bytes());
         peer.stream.read_exact(&mut [0; 26]).unwrap();
-        peer.send(Control::Hello { entity_type: kind.code(), peer_addr: None });
-        assert!(matches!(peer.control(), Control::Hello { .. }));
+        peer.send(ControlFrame::Hello { entity_type: kind.code(), peer_addr: None });
+        assert!(matches!(peer.control(), ControlFrame::Hello { .. }));
         peer
     }
 
@@ -62,30 +62,30 @@ impl RawPeer {
 
     /// Runs the client's side of the handshake, from AUTH_REQUEST to SERVER_IDENT.
     pub fn open_session(mut self, addr: EntityAddr) -> Self {
-        self.send(Control::AuthRequest { method: 1, modes: vec![1], payload: Bytes::new() });
-        assert!(matches!(self.control(), Control::AuthDone { .. }));
+        self.send(ControlFrame::AuthRequest { method: 1, modes: vec![1], payload: Bytes::new() });
+        assert!(matches!(self.control(), ControlFrame::AuthDone { .. }));
         self.exchange_signatures();
-        let addrs = AddrList(vec!["127.0.0.1:0/9".parse().unwrap()]);
-        self.send(Control::ClientIdent { addrs, target: Some(addr), ident: IDENT });
-        assert!(matches!(self.control(), Control::ServerIdent { .. }));
+        let addrs = AddrVec(vec!["127.0.0.1:0/9".parse().unwrap()]);
+        self.send(ControlFrame::ClientIdent { addrs, target: Some(addr), ident: IDENT });
+        assert!(matches!(self.control(), ControlFrame::ServerIdent { .. }));
         self
     }
 
     /// Runs the server's side of the whole handshake, as an OSD that grants a lossy session.
     pub fn server(stream: TcpStream, supported: u64) -> Self {
-        let addrs = AddrList(vec![stream.local_addr().unwrap().into()]);
+        let addrs = AddrVec(vec![stream.local_addr().unwrap().into()]);
         let mut peer = Self::exchange_hellos(stream, EntityType::OSD, supported);
-        assert!(matches!(peer.control(), Control::AuthRequest { .. }));
-        peer.send(Control::AuthDone { global_id: 0, mode: 1, payload: Bytes::new() });
+        assert!(matches!(peer.control(), ControlFrame::AuthRequest { .. }));
+        peer.send(ControlFrame::AuthDone { global_id: 0, mode: 1, payload: Bytes::new() });
         peer.exchange_signatures();
-        assert!(matches!(peer.control(), Control::ClientIdent { .. }));
-        peer.send(Control::ServerIdent { addrs, ident: IDENT });
+        assert!(matches!(peer.control(), ControlFrame::ClientIdent { .. }));
+        peer.send(ControlFrame::ServerIdent { addrs, ident: IDENT });
         peer
     }
 
     fn exchange_signatures(&mut self) {
-        self.send(Control::AuthSignature { signature: [0; 32] });
-        assert!(matches!(self.control(), Control::AuthSignature { .. }));
+        self.send(ControlFrame::AuthSignature { signature: [0; 32] });
+        assert!(matches!(self.control(), ControlFrame::AuthSignature { .. }));
     }
 
     /// Writes raw bytes. A failure is ignored, since the other side may rightly have disconnected.
@@ -93,7 +93,7 @@ impl RawPeer {
         let _ = self.stream.write_all(bytes);
     }
 
-    pub fn send(&mut self, control: Control) {
+    pub fn send(&mut self, control: ControlFrame) {
         self.writer.control(&control);
         let bytes = self.take_output();
         self.write(&bytes);
@@ -146,20 +146,9 @@ impl RawPeer {
     }
 
     /// Reads the next frame, which must be a control frame.
-    pub fn control(&mut self) -> Control {
+    pub fn control(&mut self) -> ControlFrame {
         let frame = self.frame();
-        Control::decode(frame.tag, &frame.head[0]).unwrap()
-    }
-}
-
-// MERGE-ALIAS RawPeer::greet -> exchange_hellos, RawPeer::begin -> open_session
-impl RawPeer {
-    pub fn greet(stream: TcpStream, kind: EntityType, supported: u64) -> Self {
-        Self::exchange_hellos(stream, kind, supported)
-    }
-
-    pub fn begin(self, addr: EntityAddr) -> Self {
-        self.open_session(addr)
+        ControlFrame::decode(frame.tag, &frame.head[0]).unwrap()
     }
 }
 

@@ -14,8 +14,6 @@ use crate::daemon::Daemon;
 use crate::numbered;
 use crate::wait::{until, with_timeout};
 
-pub use add_as_peers as introduce; // MERGE-ALIAS introduce -> add_as_peers
-
 /// Makes each daemon a peer of all the others, and waits until all see each other as up.
 pub fn add_as_peers(daemons: &[Daemon]) {
     for (daemon, other) in pairs(daemons) {

@@ -12,23 +12,21 @@ use osd_net::{
     Connection, EntityAddr, EntityName, Event, Handler, Inbox, Message, Messenger, Policy,
     Received, Transport,
 };
-use osd_net_msgr::auth::Auth;
-use osd_net_msgr::driver::Parts;
-use osd_net_msgr::engine::Settings;
+use osd_net_msgr::auth::AuthConfig;
+use osd_net_msgr::messenger::MessengerConfig;
+use osd_net_msgr::proto::Settings;
 use osd_net_msgr::{Policies, PosixStack, Workers};
 use osd_net_rdma::verbs::Verbs;
 use osd_net_rdma::{DeviceStatus, Dispatcher, RdmaStack};
 
 use crate::wait::{until, with_timeout};
 
-pub use NodeBuilder as Plan; // MERGE-ALIAS Plan -> NodeBuilder
-
 /// What the messengers of one process share: the workers and, for RDMA, the dispatcher.
 #[derive(Clone)]
 pub struct Rig {
     workers: Workers,
     dispatcher: Option<Arc<Dispatcher>>,
-    auth: fn(EntityName) -> Auth,
+    auth: fn(EntityName) -> AuthConfig,
     pub ip: IpAddr,
 }
 
@@ -38,7 +36,7 @@ impl Rig {
         Self {
             workers: Workers::start(2, &[]).unwrap(),
             dispatcher: None,
-            auth: |_| Auth::default(),
+            auth: |_| AuthConfig::default(),
             ip: ip.parse().unwrap(),
         }
     }
@@ -52,7 +50,7 @@ impl Rig {
         Self { workers, ..self }
     }
 
-    pub fn with_auth(self, auth: fn(EntityName) -> Auth) -> Self {
+    pub fn with_auth(self, auth: fn(EntityName) -> AuthConfig) -> Self {
         Self { auth, ..self }
     }
 
@@ -170,11 +168,6 @@ impl NodeBuilder<'_> {
         Self { my_addr: Some(addr), ..self }
     }
 
-    // MERGE-ALIAS posing_as -> with_my_addr
-    pub fn posing_as(self, addr: EntityAddr) -> Self {
-        self.with_my_addr(addr)
-    }
-
     /// Makes the messenger send each message back.
     pub fn echo(self) -> Self {
         self.inline(|connection: &Connection, message| _ = connection.reply(message))
@@ -185,12 +178,13 @@ impl NodeBuilder<'_> {
         let Self { rig, name, policies, settings, handler, my_addr } = self;
         let (queued, inbox) = Inbox::new();
         let handler = handler.unwrap_or(Arc::new(queued));
-        let parts = Parts { name, settings, policies, handler, workers: rig.workers.clone() };
+        let parts =
+            MessengerConfig { name, settings, policies, handler, workers: rig.workers.clone() };
         let messenger: Arc<dyn Messenger> = match &rig.dispatcher {
             Some(dispatcher) => {
-                Arc::new(RdmaStack::with_fabric(parts, dispatcher.clone()).posing_as(my_addr))
+                Arc::new(RdmaStack::with_provider(parts, dispatcher.clone()).with_my_addr(my_addr))
             }
-            None => Arc::new(PosixStack::new(parts).posing_as(my_addr)),
+            None => Arc::new(PosixStack::new(parts).with_my_addr(my_addr)),
         };
         Node { messenger, inbox }
     }

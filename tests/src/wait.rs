@@ -2,9 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-pub use WAIT_TIMEOUT as PATIENCE; // MERGE-ALIAS PATIENCE -> WAIT_TIMEOUT
-pub use with_timeout as soon; // MERGE-ALIAS soon -> with_timeout
-
 /// The deadline of every wait. It is long enough for the emulated guest on a busy machine.
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(360);
 

@@ -4,14 +4,14 @@
 use libtest_mimic::Arguments;
 use osd_net_rdma::Settings;
 use osd_net_tests::conformance::trials;
-use osd_net_tests::fake::{Card, Fabric};
+use osd_net_tests::fake::{Card, FakeFabric};
 use osd_net_tests::keys;
 use osd_net_tests::rig::Rig;
 
 fn main() {
     let on_fake = |card: Card, settings: Settings| {
         move || {
-            let fabric = Fabric::new(1);
+            let fabric = FakeFabric::new(1);
             let rig = Rig::rdma("127.0.0.1", fabric.host([card]), settings.clone());
             (rig, move || fabric.expect_no_violation())
         }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use osd_net::{Connection, Counter, EntityType, Error, Event, Policy, Transport};
 use osd_net_msgr::wire::banner::{REVISION_1, UPGRADE};
-use osd_net_msgr::wire::control::Control;
-use osd_net_msgr::wire::upgrade::{Upgrade, Verb};
+use osd_net_msgr::wire::control::ControlFrame;
+use osd_net_msgr::wire::upgrade::{UpgradeFrame, UpgradeStep};
 use osd_net_rdma::{CmMeta, Settings, Stat};
 use osd_net_tests::fake::{Card, FakeFabric};
 use osd_net_tests::numbered::{expect, message, send, stream};
-use osd_net_tests::raw::RawPeer;
-use osd_net_tests::rig::{Node, Plan, Rig};
-use osd_net_tests::wait::{soon, until};
+use osd_net_tests::raw_peer::RawPeer;
+use osd_net_tests::rig::{Node, NodeBuilder, Rig};
+use osd_net_tests::wait::{until, with_timeout};
 
 const LOOPBACK: &str = "127.0.0.1";
 const MIB: usize = 1 << 20;
@@ -35,7 +35,7 @@ fn mixed_len(n: u64) -> usize {
     [10, 4096, 40_000, 300_000][n as usize % 4]
 }
 
-fn with_short_upgrade_timeout(plan: Plan<'_>) -> Plan<'_> {
+fn with_short_upgrade_timeout(plan: NodeBuilder<'_>) -> NodeBuilder<'_> {
     plan.set(|settings| settings.upgrade_timeout = Duration::from_millis(300))
 }
 
@@ -59,8 +59,9 @@ async fn polling_threads_started_by_a_worker_have_their_own_name_and_are_joined(
             .map(|stat| (stat.pid, stat.comm))
             .collect::<Vec<_>>()
     };
-    let is_poller =
-        |tid: i32| osd_net_msgr::thread::look_at(tid).map(|(role, _)| role) == Some("rdma-poller");
+    let is_poller = |tid: i32| {
+        osd_net_msgr::thread::snapshot_of(tid).map(|(role, _)| role) == Some("rdma-poller")
+    };
     let fabric = FakeFabric::new(1);
     let server = default_host(&fabric).osd(0).listen().await;
     // This messenger never binds, so a worker starts its RDMA threads during the handshake.
@@ -109,7 +110,7 @@ async fn a_tcp_only_peer_and_a_fabric_that_drops_rdma_both_fall_back() {
 async fn when_rdma_is_required_no_message_crosses_over_tcp() {
     let fabric = FakeFabric::new(4);
     let rig = default_host(&fabric);
-    let server = rig.osd(0).set(|settings| settings.require_fabric = true).listen().await;
+    let server = rig.osd(0).set(|settings| settings.requires_rdma = true).listen().await;
     fabric.set_faults(|faults| faults.stall_packets = true);
     for (client, why) in [
         (Rig::posix(LOOPBACK).client().start(), "offers only TCP"),
@@ -117,7 +118,7 @@ async fn when_rdma_is_required_no_message_crosses_over_tcp() {
     ] {
         let connection = client.connection(EntityType::OSD, server.addr());
         let _ = connection.try_send(message(99, 10));
-        let reason = soon("the connection closes", connection.closed()).await.to_string();
+        let reason = with_timeout("the connection closes", connection.closed()).await.to_string();
         assert!(reason.contains(why), "{reason}");
     }
     server.event(Event::is_final).await;
@@ -188,7 +189,7 @@ async fn a_handler_that_keeps_every_payload_does_not_stall_the_transfer() {
     let (_client, connection, server) = rig.pair(sender.client(), rig.osd(0)).await;
     // The inbox is not read yet, so it holds ten times as many bytes as the MR has.
     send(&connection, 0..80, |n| [MIB, 10_000][n as usize % 2]).await;
-    soon("the server has received everything", connection.close()).await.unwrap();
+    with_timeout("the server has received everything", connection.close()).await.unwrap();
     assert!(rig.device().stat(Stat::BulkBytesCopied) > 30 << 20);
     expect(&server, 0..80, |n| [MIB, 10_000][n as usize % 2]).await;
     fabric.expect_no_violation();
@@ -287,29 +288,29 @@ async fn a_stale_answer_does_not_configure_a_newer_queue_pair() {
     let connection = client.connection(EntityType::OSD, listener.local_addr().unwrap().into());
     let mut peer = RawPeer::server(listener.accept().unwrap().0, REVISION_1 | UPGRADE);
     let recv_offer = |peer: &mut RawPeer| match peer.control() {
-        Control::Upgrade { step: Upgrade { attempt, verb: Verb::Offer(endpoint) } } => {
-            (attempt, endpoint)
-        }
+        ControlFrame::Upgrade {
+            frame: UpgradeFrame { attempt, step: UpgradeStep::Offer(endpoint) },
+        } => (attempt, endpoint),
         other => panic!("expected an offer, got {other:?}"),
     };
-    let send_step = |peer: &mut RawPeer, attempt, verb| {
-        peer.send(Control::Upgrade { step: Upgrade { attempt, verb } })
+    let send_step = |peer: &mut RawPeer, attempt, step| {
+        peer.send(ControlFrame::Upgrade { frame: UpgradeFrame { attempt, step } })
     };
 
     let (first, endpoint): (_, Bytes) = recv_offer(&mut peer);
-    send_step(&mut peer, first, Verb::Decline("not now".into()));
+    send_step(&mut peer, first, UpgradeStep::Decline("not now".into()));
     let (second, _) = recv_offer(&mut peer);
-    send_step(&mut peer, first, Verb::Answer(endpoint));
+    send_step(&mut peer, first, UpgradeStep::Answer(endpoint));
     // This answer is invalid, and must be declined. If the stale answer had been accepted, this one
     // would be ignored.
-    send_step(&mut peer, second, Verb::Answer(Bytes::new()));
+    send_step(&mut peer, second, UpgradeStep::Answer(Bytes::new()));
     assert!(
-        matches!(peer.control(), Control::Upgrade { step: Upgrade { verb: Verb::Decline(why), .. } } if why.contains("too soon"))
+        matches!(peer.control(), ControlFrame::Upgrade { frame: UpgradeFrame { step: UpgradeStep::Decline(why), .. } } if why.contains("too soon"))
     );
     assert!(fabric.path_mtus().is_empty());
 
     let (third, _) = recv_offer(&mut peer);
-    send_step(&mut peer, third, Verb::Decline("\x1b[2J\n".into()));
+    send_step(&mut peer, third, UpgradeStep::Decline("\x1b[2J\n".into()));
     until("the reason is shown without its control characters", || {
         connection.fallback_reason().is_some_and(|reason| reason == "the peer declined: ?[2J?")
     });
@@ -321,27 +322,30 @@ async fn a_peer_that_floods_upgrade_frames_or_never_upgrades_is_dropped() {
     let rig = default_host(&fabric);
     let connect = |server: &Node| {
         let stream = TcpStream::connect(server.addr().socket()).unwrap();
-        RawPeer::greet(stream, EntityType::CLIENT, REVISION_1 | UPGRADE).begin(server.addr())
+        RawPeer::exchange_hellos(stream, EntityType::CLIENT, REVISION_1 | UPGRADE)
+            .open_session(server.addr())
     };
     let server = rig.osd(0).listen().await;
     let mut flooder = connect(&server);
     (0..100).for_each(|attempt| {
-        flooder.send(Control::Upgrade { step: Upgrade { attempt, verb: Verb::Unknown } })
+        flooder.send(ControlFrame::Upgrade {
+            frame: UpgradeFrame { attempt, step: UpgradeStep::Unknown },
+        })
     });
     assert!(matches!(server.event(Event::is_final).await.1, Event::Closed(Error::Protocol(_))));
 
     let strict = rig.osd(0).set(|settings| {
-        settings.require_fabric = true;
+        settings.requires_rdma = true;
         settings.idle_timeout = Duration::from_secs(1);
     });
     let strict = strict.listen().await;
     let mut never_upgrades = connect(&strict);
     let (connection, _) = strict.event(|_| true).await;
     until("the server drops the peer", || {
-        never_upgrades.send(Control::Keepalive { stamp: 0 });
+        never_upgrades.send(ControlFrame::Keepalive2 { stamp: 0 });
         connection.is_closed()
     });
-    assert!(connection.closed().await.to_string().contains("move to RDMA"));
+    assert!(connection.closed().await.to_string().contains("upgrade to RDMA"));
 }
 
 #[tokio::test]
@@ -352,10 +356,11 @@ async fn connect_reports_that_required_rdma_failed_while_the_session_retries() {
     let server = rig.osd(0).policy(Policy::stateful_server()).listen().await;
     let client = with_short_upgrade_timeout(rig.client())
         .policy(Policy::lossless_client())
-        .set(|settings| settings.require_fabric = true)
+        .set(|settings| settings.requires_rdma = true)
         .start();
-    let error =
-        soon("connect fails", client.connect(EntityType::OSD, server.addr())).await.unwrap_err();
+    let error = with_timeout("connect fails", client.connect(EntityType::OSD, server.addr()))
+        .await
+        .unwrap_err();
     assert!(error.to_string().contains("RDMA is required"), "{error}");
 }
 
@@ -425,7 +430,7 @@ async fn a_lossy_session_ends_with_the_cause_when_its_port_goes_down() {
         (default_host(&fabric), host(&fabric, Card { name: "other", ..Card::default() }, |_| ()));
     let (_client, connection, _server) = rig.pair(rig.client(), other.osd(0)).await;
     fabric.set_port_active("fake0", false);
-    let reason = soon("the connection closes", connection.closed()).await;
+    let reason = with_timeout("the connection closes", connection.closed()).await;
     assert!(matches!(&reason, Error::Rdma(why) if why.contains("port 1 went down")), "{reason}");
 }
 

@@ -4,11 +4,11 @@ use std::net::{TcpListener, TcpStream};
 
 use bytes::Bytes;
 use osd_net::{Counter, EntityAddr, EntityType, Error, Event, Message, Mode, Policy};
-use osd_net_msgr::engine::Settings;
+use osd_net_msgr::proto::Settings;
 use osd_net_msgr::wire::banner::REVISION_1;
 use osd_net_msgr::wire::codec::{Decoder, Encoder};
 use osd_net_msgr::wire::compression::Algorithm;
-use osd_net_msgr::wire::control::Control;
+use osd_net_msgr::wire::control::ControlFrame;
 use osd_net_tests::daemon::{Daemon, command, fails};
 use osd_net_tests::keys::{self, AES_KEY, AES256K_KEY, OTHER_KEY, keyring};
 use osd_net_tests::lab::finish;
@@ -109,16 +109,16 @@ fn answer_to_auth_request(
     kind: EntityType,
     method: u32,
     payload: Bytes,
-) -> Control {
+) -> ControlFrame {
     let mut peer =
         RawPeer::exchange_hellos(TcpStream::connect(addr.socket()).unwrap(), kind, REVISION_1);
-    peer.send(Control::AuthRequest { method, modes: vec![1], payload });
+    peer.send(ControlFrame::AuthRequest { method, modes: vec![1], payload });
     peer.control()
 }
 
 /// Makes the messenger connect with the credentials of `name`, whatever its own name is.
 fn with_key_of<'a>(builder: NodeBuilder<'a>, name: &str, key: &str) -> NodeBuilder<'a> {
-    builder.set(|it| it.auth.dial_with = Some(keys::credentials(name, key)))
+    builder.set(|it| it.auth.connect_with = Some(keys::credentials(name, key)))
 }
 
 /// An answer that depended on the padding would be a CBC padding oracle.
@@ -129,7 +129,9 @@ fn the_answer_to_a_recorded_authorizer_does_not_depend_on_its_padding() {
     let _connecting = client.connection(EntityType::OSD, listener.local_addr().unwrap().into());
     let mut recorder =
         RawPeer::exchange_hellos(listener.accept().unwrap().0, EntityType::OSD, REVISION_1);
-    let Control::AuthRequest { payload, .. } = recorder.control() else { panic!("no request") };
+    let ControlFrame::AuthRequest { payload, .. } = recorder.control() else {
+        panic!("no request")
+    };
     let (start, (ticket, proof)): ([u8; 22], (Bytes, Bytes)) =
         Decoder::new(&payload).get().unwrap();
 
@@ -142,14 +144,14 @@ fn the_answer_to_a_recorded_authorizer_does_not_depend_on_its_padding() {
         let payload = Encoder::default().put(start).put(&parts[0]).put(&parts[1]).finish();
         let answer = answer_to_auth_request(daemon.addr, EntityType::CLIENT, 2, payload);
         assert!(
-            matches!(&answer, Control::AuthReplyMore { payload } if payload.len() == 32),
+            matches!(&answer, ControlFrame::AuthReplyMore { payload } if payload.len() == 32),
             "byte {last} after part {part}: {answer:?}"
         );
     }
 
     let cut = Encoder::default().put(start).put(ticket.slice(..32)).put(&proof).finish();
     let answer = answer_to_auth_request(daemon.addr, EntityType::CLIENT, 2, cut);
-    assert!(matches!(answer, Control::AuthReplyMore { .. }), "{answer:?}");
+    assert!(matches!(answer, ControlFrame::AuthReplyMore { .. }), "{answer:?}");
     until("only the log says why", || daemon.log().contains("its ticket has been changed"));
 
     // A valid ticket whose challenge goes unanswered is counted as a failure, like a damaged one.
@@ -172,7 +174,7 @@ fn every_messenger_chooses_the_methods_by_the_type_of_the_peer() {
             for kind in [0, 1, 2, 4, 8, 16, 32].map(EntityType::from_code) {
                 let allowed = if kind == EntityType::CLIENT { service } else { cluster };
                 let answer = answer_to_auth_request(addr, kind, 1, Bytes::new());
-                let is_admitted = matches!(answer, Control::AuthDone { .. });
+                let is_admitted = matches!(answer, ControlFrame::AuthDone { .. });
                 assert_eq!(is_admitted, allowed.contains("none"), "{kind} at {messenger}");
             }
         }

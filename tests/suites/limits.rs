@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use osd_net::{Counter, EntityType, Error, Event, SendError};
-use osd_net_msgr::engine::Settings;
+use osd_net_msgr::proto::Settings;
 use osd_net_msgr::wire::banner::{Banner, REVISION_1};
-use osd_net_msgr::wire::control::Control;
+use osd_net_msgr::wire::control::ControlFrame;
 use osd_net_msgr::wire::frame::Preamble;
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::numbered::message;
@@ -61,7 +61,7 @@ async fn the_bytes_of_a_handshake_are_limited() {
     let server = Rig::posix(LOOPBACK).osd(0).listen().await;
     let mut peer = RawPeer::in_handshake(server.addr());
     for _ in 0..5 {
-        peer.send(Control::AuthRequest {
+        peer.send(ControlFrame::AuthRequest {
             method: 99,
             modes: vec![1],
             payload: Bytes::from(vec![0; 60_000]),
@@ -183,8 +183,8 @@ async fn an_older_peer_is_served_with_msgr2_0_frames() {
     assert_eq!(bytes.len(), 32 + 41 + 4 + 17);
     peer.write(&bytes);
     assert_eq!(peer.frame().data.to_vec(), b"data");
-    peer.send(Control::Keepalive { stamp: 77 });
-    assert_eq!(peer.control(), Control::KeepaliveAck { stamp: 77 });
+    peer.send(ControlFrame::Keepalive2 { stamp: 77 });
+    assert_eq!(peer.control(), ControlFrame::Keepalive2Ack { stamp: 77 });
 }
 
 #[test]
@@ -224,8 +224,8 @@ fn running_out_of_descriptors_affects_only_new_connections() {
     let excess: Vec<_> =
         (0..100).map(|_| TcpStream::connect(daemon.addr.socket()).unwrap()).collect();
     until("file descriptors run out", || daemon.log().contains("ulimit -n"));
-    early.send(Control::Keepalive { stamp: 1 });
-    assert_eq!(early.control(), Control::KeepaliveAck { stamp: 1 });
+    early.send(ControlFrame::Keepalive2 { stamp: 1 });
+    assert_eq!(early.control(), ControlFrame::Keepalive2Ack { stamp: 1 });
     assert!(daemon.cpu_share(Duration::from_millis(500)) < 0.2, "the daemon spins on accept");
     drop(excess);
     daemon.bench("--ops 100");

@@ -14,9 +14,9 @@ use osd_net_tests::keys::{AES_KEY, OTHER_KEY, keyring};
 use osd_net_tests::lab::{Process, free_addr};
 use osd_net_tests::namespaces::{HOSTS, Hosts};
 use osd_net_tests::numbered::message;
-use osd_net_tests::replicas::{Writer, introduce, pairs, until_all};
+use osd_net_tests::replicas::{Writer, add_as_peers, pairs, until_all};
 use osd_net_tests::rig::Rig;
-use osd_net_tests::wait::{PATIENCE, block_on, until};
+use osd_net_tests::wait::{WAIT_TIMEOUT, block_on, until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -27,7 +27,7 @@ const FAST_HEARTBEATS: &str = "--osd-heartbeat-interval 0.1 --osd-heartbeat-grac
 fn start_on_loopback(count: usize, flags: &str) -> Vec<Daemon> {
     let daemons: Vec<_> =
         (0..count).map(|id| Daemon::start(&format!("-i {id} {FAST_HEARTBEATS} {flags}"))).collect();
-    introduce(&daemons);
+    add_as_peers(&daemons);
     daemons
 }
 
@@ -165,7 +165,7 @@ async fn a_dead_peer_is_down_without_the_grace_and_is_followed_through_its_resta
         .osd(0)
         .on_peer_event(move |_, event| _ = event_sender.send(event));
     let osd = osd.start(ignore, ignore).await.unwrap();
-    let next = || events.recv_timeout(PATIENCE).unwrap();
+    let next = || events.recv_timeout(WAIT_TIMEOUT).unwrap();
 
     let addr = free_addr("127.0.0.1");
     let peer = osd.add_peer(1, addr.into()).unwrap();
@@ -195,7 +195,7 @@ async fn an_osd_that_claims_the_address_of_another_gets_no_session_there() {
     until("the peer's addresses are known", || peer.addrs().is_some());
 
     let rig = Rig::posix("127.0.0.1");
-    let impostor = rig.osd(7).posing_as(peer.addrs().unwrap().cluster).start();
+    let impostor = rig.osd(7).with_my_addr(peer.addrs().unwrap().cluster).start();
     let _claim = impostor.connection(EntityType::OSD, osd.addrs().cluster);
     impostor.event(Event::is_final).await;
     let connection = peer.connection().unwrap();
@@ -297,7 +297,7 @@ async fn a_write_whose_copy_is_too_large_fails_and_leaves_the_session_up() {
     let result_of = async |request: Message| {
         connection.send(request).await.unwrap();
         loop {
-            let received = tokio::time::timeout(PATIENCE, inbox.recv()).await.unwrap();
+            let received = tokio::time::timeout(WAIT_TIMEOUT, inbox.recv()).await.unwrap();
             if let Received::Message(_, reply) = received.unwrap() {
                 return OsdOpReply::decode(reply).unwrap().result();
             }

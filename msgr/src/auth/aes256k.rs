@@ -55,9 +55,10 @@ pub fn encrypt(
     Ok(text)
 }
 
-pub fn decrypt(base: &[u8], usage: u32, sealed: &[u8]) -> Result<Vec<u8>, Unspecified> {
-    let len = sealed.len().checked_sub(TAG_LEN).filter(|len| *len >= BLOCK).ok_or(Unspecified)?;
-    let (ciphertext, claimed) = sealed.split_at(len);
+pub fn decrypt(base: &[u8], usage: u32, ciphertext: &[u8]) -> Result<Vec<u8>, Unspecified> {
+    let len =
+        ciphertext.len().checked_sub(TAG_LEN).filter(|len| *len >= BLOCK).ok_or(Unspecified)?;
+    let (ciphertext, claimed) = ciphertext.split_at(len);
     constant_time::verify_slices_are_equal(&tag(base, usage, ciphertext), claimed)?;
 
     let cbc = DecryptingKey::cbc(cipher_key(base, usage)?)?;
@@ -92,7 +93,7 @@ mod tests {
     #[test]
     fn matches_the_rfc() {
         let base = hex("6d404d37faf79f9df0d33568d320669800eb4836472ea8a026d16b7182460c52");
-        for (len, confounder, sealed) in [
+        for (len, confounder, ciphertext) in [
             (
                 0,
                 "f764e9fa15c276478b2c7d0c4e5f58e4",
@@ -114,15 +115,15 @@ mod tests {
                 "40013e2df58e8751957d2878bcd2d6fe101ccfd556cb1eae79db3c3ee86429f2b2a602ac86fef6ecb647d6295fae077a1feb517508d2c16b4192e01f62",
             ),
         ] {
-            let (plain, mut sealed) = ((0..len).collect::<Vec<u8>>(), hex(sealed));
+            let (plain, mut ciphertext) = ((0..len).collect::<Vec<u8>>(), hex(ciphertext));
             assert_eq!(
                 encrypt(&base, 2, hex(confounder).try_into().unwrap(), &plain).unwrap(),
-                sealed
+                ciphertext
             );
-            assert_eq!(decrypt(&base, 2, &sealed).unwrap(), plain);
-            assert!(decrypt(&base, 3, &sealed).is_err());
-            sealed[0] ^= 1;
-            assert!(decrypt(&base, 2, &sealed).is_err());
+            assert_eq!(decrypt(&base, 2, &ciphertext).unwrap(), plain);
+            assert!(decrypt(&base, 3, &ciphertext).is_err());
+            ciphertext[0] ^= 1;
+            assert!(decrypt(&base, 2, &ciphertext).is_err());
         }
     }
 }

@@ -3,9 +3,9 @@
 use bytes::Bytes;
 use zeroize::Zeroizing;
 
-use super::key::Usage;
+use super::key::{Usage, random};
 use super::ticket::Ticket;
-use super::{Proof, Prover, random, refused};
+use super::{AuthClient, AuthConnectionMeta};
 use crate::wire::codec::{Decoder, Encoder};
 use crate::{EntityType, Error};
 
@@ -25,45 +25,53 @@ impl Authorizer {
         ticket: Ticket,
         global_id: u64,
         service: EntityType,
-    ) -> Result<(Box<dyn Prover>, Bytes), Error> {
+    ) -> Result<(Box<dyn AuthClient>, Bytes), Error> {
         let authorizer = Self { ticket, global_id, service, nonce: u64::from_le_bytes(random()?) };
         let first = authorizer.encode(None)?;
         Ok((Box::new(authorizer), first))
     }
 
     fn encode(&self, answer: Option<u64>) -> Result<Bytes, Error> {
-        let sealed = self.ticket.session_key.seal(Usage::Authorize, |out| {
+        let ciphertext = self.ticket.session_key.encrypt(Usage::Authorize, |out| {
             out.put(2u8).put(self.nonce).put(answer.is_some()).put(answer.unwrap_or(0));
         })?;
         let mut out = Encoder::default();
         out.put(VERSION).put(self.global_id).put(u32::from(self.service.code()));
-        Ok(out.put(&self.ticket.blob).put(sealed).finish())
+        Ok(out.put(&self.ticket.blob).put(ciphertext).finish())
     }
 
-    fn open(&self, usage: Usage, sealed: &[u8]) -> Result<Bytes, Error> {
-        self.ticket.session_key.open(usage, sealed).ok_or_else(impostor)
+    fn decrypt(&self, usage: Usage, ciphertext: &[u8]) -> Result<Bytes, Error> {
+        self.ticket.session_key.decrypt(usage, ciphertext).ok_or_else(impostor)
     }
 }
 
 fn impostor() -> Error {
-    refused("the peer cannot show that it has opened our ticket")
+    Error::auth("the peer cannot show that it has decrypted our ticket")
 }
 
-impl Prover for Authorizer {
-    fn answer(&mut self, challenge: &Bytes) -> Result<Bytes, Error> {
+impl AuthClient for Authorizer {
+    fn handle_challenge(&mut self, challenge: &Bytes) -> Result<Bytes, Error> {
         let (_version, challenge): (u8, u64) =
-            Decoder::new(&self.open(Usage::Challenge, challenge)?).get()?;
+            Decoder::new(&self.decrypt(Usage::Challenge, challenge)?).get()?;
         self.encode(Some(challenge.wrapping_add(1)))
     }
 
-    fn finish(&mut self, _: u64, last_word: &Bytes) -> Result<Proof, Error> {
-        let plain = self.open(Usage::AuthorizeReply, Decoder::new(last_word).blob()?)?;
+    fn handle_auth_done(
+        &mut self,
+        _: u64,
+        auth_done_payload: &Bytes,
+    ) -> Result<AuthConnectionMeta, Error> {
+        let plain = self.decrypt(Usage::AuthorizeReply, Decoder::new(auth_done_payload).blob()?)?;
         let mut input = Decoder::new(&plain);
         let (version, nonce): (u8, u64) = input.get()?;
         if nonce != self.nonce.wrapping_add(1) {
             return Err(impostor());
         }
         let secret = Zeroizing::new(if version >= 2 { input.blob()?.to_vec() } else { Vec::new() });
-        Ok(Proof { session_key: self.ticket.session_key.clone(), secret, commit: None })
+        Ok(AuthConnectionMeta {
+            session_key: self.ticket.session_key.clone(),
+            connection_secret: secret,
+            store_tickets: None,
+        })
     }
 }

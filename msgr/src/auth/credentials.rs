@@ -10,11 +10,9 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use zeroize::Zeroizing;
 
-use super::authorizer::Authorizer;
 use super::key::Usage;
-use super::monitor::Login;
-use super::ticket::{Blob, Grant, Ticket};
-use super::{AuthName, Key, Keyring, Principal, Prover, refused};
+use super::ticket::{ServiceTicketInfo, Ticket, TicketBlob};
+use super::{AuthName, Key, Keyring, Principal};
 use crate::wire::codec::{Decoder, Encoder};
 use crate::{EntityType, Error};
 
@@ -68,40 +66,39 @@ impl Credentials {
         self.issued.lock().tickets.values().map(|it| it.received + it.validity / 3).min()
     }
 
-    /// Begins an exchange with a peer, and gives its first word.
-    pub(crate) fn prove_to(
-        self: &Arc<Self>,
-        peer: EntityType,
-    ) -> Result<(Box<dyn Prover>, Bytes), Error> {
-        if peer == EntityType::MON {
-            return Ok(Login::begin(self.clone()));
-        }
+    /// Returns the ticket to present to a service, and our global id.
+    pub(super) fn ticket_for(&self, service: EntityType) -> Result<(Ticket, u64), Error> {
         let issued = self.issued.lock();
-        let ticket = match issued.tickets.get(&peer.code().into()) {
+        let ticket = match issued.tickets.get(&service.code().into()) {
             Some(ticket) => ticket.clone(),
             None if !issued.from_monitors_only => {
                 self.own_ticket(SystemTime::now() + OWN_TICKET_LIFETIME)?
             }
             None => {
-                return Err(refused(format!(
-                    "the monitors gave {} no ticket for {peer}: check its caps",
+                return Err(Error::auth(format!(
+                    "the monitors gave {} no ticket for {service}: check its caps",
                     self.name
                 )));
             }
         };
-        Authorizer::begin(ticket, issued.global_id, peer)
+        Ok((ticket, issued.global_id))
     }
 
     /// Issues a ticket to ourselves, encrypted with our own key.
     pub(super) fn own_ticket(&self, expires: SystemTime) -> Result<Ticket, Error> {
         let principal = Principal { name: self.name.clone(), global_id: 0, caps: String::new() };
         let created = SystemTime::now();
-        let grant = Grant { principal, created, expires, session_key: self.key.fresh()? };
-        let sealed = self.key.seal(Usage::TicketInfo, |out| _ = out.put(&grant))?;
-        let blob = Blob { secret_id: own_secret_id(&self.name), sealed };
+        let info = ServiceTicketInfo {
+            principal,
+            created,
+            expires,
+            session_key: self.key.generate_like()?,
+        };
+        let ciphertext = self.key.encrypt(Usage::TicketInfo, |out| _ = out.put(&info))?;
+        let blob = TicketBlob { secret_id: own_secret_id(&self.name), ciphertext };
         Ok(Ticket {
             blob,
-            session_key: grant.session_key,
+            session_key: info.session_key,
             received: Instant::now(),
             validity: OWN_TICKET_LIFETIME,
         })
@@ -109,45 +106,52 @@ impl Credentials {
 
     /// Decrypts a ticket that a peer presents to this `service`. An error depends only on the
     /// ticket's first block, which holds no secret, so the peer may learn of it.
-    pub(super) fn open_ticket(&self, blob: &Blob, service: EntityType) -> Result<Opened, Error> {
-        let open = |key: &Key, why: String| -> Result<(Opened, Bytes), Error> {
-            let plain = key.open(Usage::TicketInfo, &blob.sealed).ok_or_else(|| refused(why))?;
+    pub(super) fn decrypt_ticket(
+        &self,
+        blob: &TicketBlob,
+        service: EntityType,
+    ) -> Result<DecryptedTicket, Error> {
+        let decrypt = |key: &Key, why: String| -> Result<(DecryptedTicket, Bytes), Error> {
+            let plain =
+                key.decrypt(Usage::TicketInfo, &blob.ciphertext).ok_or_else(|| Error::auth(why))?;
             let mut input = Decoder::new(&plain);
-            let grant = input.get().ok().filter(|_| key.is_padding(input.rest()));
-            Ok((Opened { grant, stand_in: key.fresh()? }, plain))
+            let info = input.get().ok().filter(|_| key.is_padding(input.rest()));
+            Ok((DecryptedTicket { info, decoy_key: key.generate_like()? }, plain))
         };
         let issued = self.issued.lock();
         if issued.from_monitors_only {
             let stale = || {
-                refused("its ticket is under a service key that we do not have: check the clocks")
+                Error::auth(
+                    "its ticket is under a service key that we do not have: check the clocks",
+                )
             };
             let key = issued.service_keys.get(&blob.secret_id).ok_or_else(stale)?;
-            return Ok(open(key, "its ticket is from another cluster".into())?.0);
+            return Ok(decrypt(key, "its ticket is from another cluster".into())?.0);
         }
         let found = self.keyring.find(|name| own_secret_id(name) == blob.secret_id);
-        let (entry, key) = found.ok_or_else(|| refused("its name is not in our keyring"))?;
-        let (mut opened, plain) =
-            open(key, format!("its key for {} is not the one in our keyring", entry.name))?;
+        let (entry, key) = found.ok_or_else(|| Error::auth("its name is not in our keyring"))?;
+        let (mut decrypted, plain) =
+            decrypt(key, format!("its key for {} is not the one in our keyring", entry.name))?;
         // The peer issued the ticket itself, so only our keyring says who it is and what it may do.
         // All fields but the times and the key are fixed, so no blocks can be spliced in.
-        opened.grant = opened.grant.and_then(|mut grant| {
-            grant.principal =
+        decrypted.info = decrypted.info.and_then(|mut info| {
+            info.principal =
                 Principal { name: entry.name.clone(), global_id: 0, caps: String::new() };
-            let expected = Zeroizing::new(Vec::from(Encoder::default().put(&grant).finish()));
+            let expected = Zeroizing::new(Vec::from(Encoder::default().put(&info).finish()));
             verify_slices_are_equal(plain.get(..expected.len())?, &expected).ok()?;
-            grant.principal.caps = entry.caps_with(service).into();
-            Some(grant)
+            info.principal.caps = entry.caps_with(service).into();
+            Some(info)
         });
-        Ok(opened)
+        Ok(decrypted)
     }
 }
 
 /// A ticket whose first block decrypts under one of our keys.
-pub(super) struct Opened {
+pub(super) struct DecryptedTicket {
     /// This is `None` if the rest of the ticket has been changed.
-    pub grant: Option<Grant>,
+    pub info: Option<ServiceTicketInfo>,
     /// This random key replaces the session key of a changed ticket, so that the peer cannot tell.
-    pub stand_in: Key,
+    pub decoy_key: Key,
 }
 
 /// Returns the secret id of an entity's self-issued tickets. The top bit keeps it apart from the

@@ -10,8 +10,9 @@ use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::hmac;
 use zeroize::Zeroizing;
 
-use super::{Proof, random};
-use crate::{Connection, Error};
+use super::AuthConnectionMeta;
+use super::key::random;
+use crate::Error;
 
 /// No handshake begins with these bytes, so the secret is never also a handshake's signature.
 const LABEL: &[u8] = b"osd-net datagram keys";
@@ -28,26 +29,26 @@ pub type Nonce = [u8; 16];
 pub struct LinkSecret(Zeroizing<[u8; 32]>);
 
 impl LinkSecret {
-    pub(crate) fn new(proof: Option<&Proof>) -> Self {
-        proof.map(|it| Self(it.session_key.sign(LABEL).into())).unwrap_or_default()
-    }
-
-    /// That of a connection's latest link.
-    pub fn of(connection: &Connection) -> Option<Self> {
-        connection.0.status(|status| Some(status.peer.as_ref()?.secret.clone()))
+    pub(crate) fn new(meta: Option<&AuthConnectionMeta>) -> Self {
+        meta.map(|it| Self(it.session_key.sign(LABEL).into())).unwrap_or_default()
     }
 
     /// Derives the keys for sending and for receiving. `is_connecting` says whether we opened the
     /// link.
-    pub fn keys(&self, dialled: bool, ours: Nonce, theirs: Nonce) -> (Sealer, Opener) {
-        let key = |from_dialer: bool, sender: Nonce, receiver: Nonce| {
-            let context = [&[u8::from(from_dialer)][..], &sender, &receiver].concat();
+    pub fn keys(
+        &self,
+        is_connecting: bool,
+        ours: Nonce,
+        theirs: Nonce,
+    ) -> (DatagramSigner, DatagramVerifier) {
+        let key = |from_connecting_side: bool, sender: Nonce, receiver: Nonce| {
+            let context = [&[u8::from(from_connecting_side)][..], &sender, &receiver].concat();
             let secret = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &*self.0), &context);
             Box::new(hmac::Key::new(hmac::HMAC_SHA256, secret.as_ref()))
         };
         (
-            Sealer { key: key(dialled, ours, theirs), sent: 0 },
-            Opener { key: key(!dialled, theirs, ours), latest: 0 },
+            DatagramSigner { key: key(is_connecting, ours, theirs), sent: 0 },
+            DatagramVerifier { key: key(!is_connecting, theirs, ours), latest: 0 },
         )
     }
 }
@@ -64,14 +65,14 @@ pub fn nonce() -> Result<Nonce, Error> {
 }
 
 /// Signs the datagrams that one side sends.
-pub struct Sealer {
+pub struct DatagramSigner {
     key: Box<hmac::Key>,
     sent: u64,
 }
 
-impl Sealer {
+impl DatagramSigner {
     /// Returns the datagram that carries `content`.
-    pub fn seal(&mut self, content: &[u8]) -> Vec<u8> {
+    pub fn sign(&mut self, content: &[u8]) -> Vec<u8> {
         self.sent += 1;
         let mut datagram = [&self.sent.to_le_bytes(), content].concat();
         let tag = hmac::sign(&self.key, &datagram);
@@ -81,15 +82,15 @@ impl Sealer {
 }
 
 /// Verifies the datagrams that one side receives.
-pub struct Opener {
+pub struct DatagramVerifier {
     key: Box<hmac::Key>,
     latest: u64,
 }
 
-impl Opener {
+impl DatagramVerifier {
     /// Returns the content, or `None` if the datagram is forged or replayed. A datagram that a
     /// later one has overtaken is rejected too.
-    pub fn open<'a>(&mut self, datagram: &'a [u8]) -> Option<&'a [u8]> {
+    pub fn verify<'a>(&mut self, datagram: &'a [u8]) -> Option<&'a [u8]> {
         let (signed, tag) = datagram.split_last_chunk::<TAG_LEN>()?;
         verify_slices_are_equal(&hmac::sign(&self.key, signed).as_ref()[..TAG_LEN], tag).ok()?;
         let (serial, content) = signed.split_first_chunk()?;
@@ -102,30 +103,36 @@ impl Opener {
 mod tests {
     use super::*;
 
-    fn keys(secret: u8, dialled: bool, ours: u8, theirs: u8) -> (Sealer, Opener) {
-        LinkSecret([secret; 32].into()).keys(dialled, [ours; 16], [theirs; 16])
+    fn keys(
+        secret: u8,
+        is_connecting: bool,
+        ours: u8,
+        theirs: u8,
+    ) -> (DatagramSigner, DatagramVerifier) {
+        LinkSecret([secret; 32].into()).keys(is_connecting, [ours; 16], [theirs; 16])
     }
 
     #[test]
     fn loss_is_tolerated_and_a_replay_is_dropped() {
-        let (mut sealer, mut opener) = (keys(1, true, 2, 3).0, keys(1, false, 3, 2).1);
-        let [first, _lost, third] = [b"1", b"2", b"3"].map(|content| sealer.seal(content));
-        assert_eq!([&first, &third].map(|it| opener.open(it)), [Some(&b"1"[..]), Some(b"3")]);
-        assert_eq!([&first, &third].map(|it| opener.open(it)), [None; 2]);
+        let (mut signer, mut verifier) = (keys(1, true, 2, 3).0, keys(1, false, 3, 2).1);
+        let [first, _lost, third] = [b"1", b"2", b"3"].map(|content| signer.sign(content));
+        assert_eq!([&first, &third].map(|it| verifier.verify(it)), [Some(&b"1"[..]), Some(b"3")]);
+        assert_eq!([&first, &third].map(|it| verifier.verify(it)), [None; 2]);
     }
 
     #[test]
-    fn no_changed_cut_or_foreign_datagram_opens_or_spoils_a_later_one() {
-        let (datagram, mut opener) = (keys(1, true, 2, 2).0.seal(b"ping"), keys(1, false, 2, 2).1);
+    fn no_changed_cut_or_foreign_datagram_is_accepted_or_spoils_a_later_one() {
+        let (datagram, mut verifier) =
+            (keys(1, true, 2, 2).0.sign(b"ping"), keys(1, false, 2, 2).1);
         for at in 0..datagram.len() {
             let mut changed = datagram.clone();
             changed[at] ^= 0x80;
-            assert_eq!((opener.open(&changed), opener.open(&datagram[..at])), (None, None));
+            assert_eq!((verifier.verify(&changed), verifier.verify(&datagram[..at])), (None, None));
         }
         // These are another session's keys, an earlier offer's keys, and our own sending key.
-        for (mut sealer, _) in [keys(9, true, 2, 2), keys(1, true, 9, 2), keys(1, false, 2, 2)] {
-            assert_eq!(opener.open(&sealer.seal(b"ping")), None);
+        for (mut signer, _) in [keys(9, true, 2, 2), keys(1, true, 9, 2), keys(1, false, 2, 2)] {
+            assert_eq!(verifier.verify(&signer.sign(b"ping")), None);
         }
-        assert_eq!(opener.open(&datagram), Some(&b"ping"[..]));
+        assert_eq!(verifier.verify(&datagram), Some(&b"ping"[..]));
     }
 }

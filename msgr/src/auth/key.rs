@@ -12,7 +12,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use zeroize::Zeroizing;
 
-use super::{aes256k, random, refused};
+use super::aes256k;
 use crate::Error;
 use crate::wire::codec::{Decode, DecodeError, Decoder, Encode, Encoder};
 
@@ -54,7 +54,7 @@ impl Key {
     }
 
     /// Generates a random key of the same type as this one.
-    pub(super) fn fresh(&self) -> Result<Self, Error> {
+    pub(super) fn generate_like(&self) -> Result<Self, Error> {
         let len = if self.kind == AES { 16 } else { 32 };
         Ok(Self {
             kind: self.kind,
@@ -63,7 +63,7 @@ impl Key {
     }
 
     /// Encrypts the encoding that `body` writes, as Ceph's `encode_encrypt` does.
-    pub(super) fn seal(
+    pub(super) fn encrypt(
         &self,
         usage: Usage,
         body: impl FnOnce(&mut Encoder),
@@ -72,28 +72,28 @@ impl Key {
         let mut plain = Encoder::with_capacity(1024);
         body(plain.put(1u8).put(MAGIC));
         let mut plain = Zeroizing::new(Vec::from(plain.finish()));
-        let sealed = match self.kind {
+        let ciphertext = match self.kind {
             AES => self.aes().and_then(PaddedBlockEncryptingKey::cbc_pkcs7).and_then(|key| {
                 key.less_safe_encrypt(&mut *plain, EncryptionContext::Iv128(AES_IV.into()))?;
                 Ok(plain.to_vec())
             }),
             _ => aes256k::encrypt(&self.secret, usage as u32, random()?, &plain),
         };
-        sealed.map(Bytes::from).map_err(|_| refused("a key cannot be used to encrypt"))
+        ciphertext.map(Bytes::from).map_err(|_| Error::auth("a key cannot be used to encrypt"))
     }
 
     /// Decrypts `ciphertext`. Returns `None` if it was not encrypted with this key.
     ///
     /// AES padding is not checked, and stays at the end of the result. A peer that could tell good
     /// padding from bad could decrypt any block.
-    pub(super) fn open(&self, usage: Usage, sealed: &[u8]) -> Option<Bytes> {
+    pub(super) fn decrypt(&self, usage: Usage, ciphertext: &[u8]) -> Option<Bytes> {
         let plain = match self.kind {
             AES => {
                 let key = self.aes().and_then(DecryptingKey::cbc).ok()?;
-                let mut text = Zeroizing::new(sealed.to_vec());
+                let mut text = Zeroizing::new(ciphertext.to_vec());
                 key.decrypt(&mut text, DecryptionContext::Iv128(AES_IV.into())).ok()?.to_vec()
             }
-            _ => aes256k::decrypt(&self.secret, usage as u32, sealed).ok()?,
+            _ => aes256k::decrypt(&self.secret, usage as u32, ciphertext).ok()?,
         };
         let plain = wiped(plain);
         matches!(Decoder::new(&plain).get(), Ok((1u8, MAGIC))).then(|| plain.slice(9..))
@@ -122,7 +122,7 @@ impl Key {
     pub(super) fn answer_challenge(&self, theirs: u64, ours: u64) -> Result<u64, Error> {
         let digest = match self.kind {
             AES => Encoder::default()
-                .put(self.seal(Usage::SessionKey, |out| _ = out.put((theirs, ours)))?)
+                .put(self.encrypt(Usage::SessionKey, |out| _ = out.put((theirs, ours)))?)
                 .finish(),
             _ => self.sign(&Encoder::default().put((theirs, ours)).finish()).to_vec().into(),
         };
@@ -132,6 +132,14 @@ impl Key {
     fn aes(&self) -> Result<UnboundCipherKey, Unspecified> {
         UnboundCipherKey::new(&AES_128, &self.secret[..16])
     }
+}
+
+/// Returns random bytes from the system.
+pub(super) fn random<const N: usize>() -> Result<[u8; N], Error> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes)
+        .map_err(|_| Error::auth("the system gives no random numbers"))?;
+    Ok(bytes)
 }
 
 /// Returns a buffer that is zeroed when its last clone is dropped.
@@ -168,14 +176,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn whether_aes_text_opens_does_not_depend_on_its_padding() {
+    fn whether_aes_text_decrypts_does_not_depend_on_its_padding() {
         let key = Key { kind: AES, secret: vec![1; 16].into() };
-        let sealed = key.seal(Usage::TicketInfo, |out| _ = out.blob(b"the content")).unwrap();
+        let ciphertext =
+            key.encrypt(Usage::TicketInfo, |out| _ = out.blob(b"the content")).unwrap();
         for last in 0..=u8::MAX {
-            let longer = [&sealed[..], &[0; 15], &[last], &sealed[16..32]].concat();
-            let plain = key.open(Usage::TicketInfo, &longer).unwrap();
+            let longer = [&ciphertext[..], &[0; 15], &[last], &ciphertext[16..32]].concat();
+            let plain = key.decrypt(Usage::TicketInfo, &longer).unwrap();
             assert_eq!(Decoder::new(&plain).blob().unwrap(), b"the content");
         }
-        assert!(key.open(Usage::TicketInfo, &sealed[..31]).is_none());
+        assert!(key.decrypt(Usage::TicketInfo, &ciphertext[..31]).is_none());
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use bytes::Bytes;
 
 use super::Key;
-use crate::wire::codec::{Decode, DecodeError, Decoder, Encode, Encoder, Timestamp};
+use crate::wire::codec::{Decode, DecodeError, Decoder, Encode, Encoder, UTime};
 use crate::{EntityName, EntityType};
 
 /// Every ticket has this in place of the `auid` that Ceph no longer uses.
@@ -82,7 +82,7 @@ impl Principal {
     /// Returns the peer's true name, or `None` if its key may not use the name that it `claims`.
     ///
     /// Any key may act as a client, as a manager's does through librados.
-    pub(crate) fn vouch_for(&self, claims: EntityName) -> Option<EntityName> {
+    pub(crate) fn verify_name(&self, claims: EntityName) -> Option<EntityName> {
         match claims.kind() {
             EntityType::CLIENT if self.global_id != 0 => {
                 Some(EntityName::client(self.global_id as i64))
@@ -101,7 +101,7 @@ impl Principal {
 /// A ticket as its holder has it, which is Ceph's `CephXTicketHandler`.
 #[derive(Clone)]
 pub(super) struct Ticket {
-    pub blob: Blob,
+    pub blob: TicketBlob,
     pub session_key: Key,
     pub received: Instant,
     pub validity: Duration,
@@ -109,37 +109,37 @@ pub(super) struct Ticket {
 
 /// The part of a ticket that only the service can decrypt, which is Ceph's `CephXTicketBlob`.
 #[derive(Clone, Default)]
-pub(super) struct Blob {
+pub(super) struct TicketBlob {
     pub secret_id: u64,
-    pub sealed: Bytes,
+    pub ciphertext: Bytes,
 }
 
-impl Encode for Blob {
+impl Encode for TicketBlob {
     fn encode(&self, out: &mut Encoder) {
-        out.put(1u8).put(self.secret_id).put(&self.sealed);
+        out.put(1u8).put(self.secret_id).put(&self.ciphertext);
     }
 }
 
-impl Decode for Blob {
+impl Decode for TicketBlob {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         let (_version, secret_id): (u8, _) = input.get()?;
-        Ok(Self { secret_id, sealed: Bytes::copy_from_slice(input.blob()?) })
+        Ok(Self { secret_id, ciphertext: Bytes::copy_from_slice(input.blob()?) })
     }
 }
 
 /// The plaintext of a [`TicketBlob`], which is Ceph's `CephXServiceTicketInfo`.
-pub(super) struct Grant {
+pub(super) struct ServiceTicketInfo {
     pub principal: Principal,
     pub created: SystemTime,
     pub expires: SystemTime,
     pub session_key: Key,
 }
 
-impl Encode for Grant {
+impl Encode for ServiceTicketInfo {
     fn encode(&self, out: &mut Encoder) {
         let Principal { name, global_id, caps } = &self.principal;
         out.put((1u8, 2u8)).put(name).put(global_id).put(NO_USER);
-        out.put(Timestamp(self.created)).put(Timestamp(self.expires));
+        out.put(UTime(self.created)).put(UTime(self.expires));
         out.put((1u8, false)).put(Encoder::default().blob(caps.as_bytes()).finish()).put(0u32);
         out.put(&self.session_key);
     }
@@ -147,7 +147,7 @@ impl Encode for Grant {
 
 /// An aes key adds no MAC, but any change to the ciphertext garbles a whole block. So every field
 /// must have a value that a monitor would write, and a garbled block is most unlikely to pass.
-impl Decode for Grant {
+impl Decode for ServiceTicketInfo {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         const CHANGED: DecodeError = DecodeError::Invalid("a ticket has been changed");
         let ((_, version), (name, global_id)): ((u8, u8), _) = input.get()?;

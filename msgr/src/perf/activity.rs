@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use super::Count;
 
 thread_local! {
-    static OWN: OnceCell<Arc<Activity>> = const { OnceCell::new() };
+    static CURRENT: OnceCell<Arc<Activity>> = const { OnceCell::new() };
 }
 
 crate::counted! {
     /// The state of a thread.
-    Doing {
+    ThreadState {
         /// The thread has never reported a state.
         Unknown = "unknown",
         /// The thread sleeps until there is work.
@@ -34,10 +34,11 @@ crate::counted! {
 }
 
 /// One thread's current state. Only that thread writes it. Times are nanoseconds from `started_at`.
+#[derive(Debug)]
 #[repr(align(128))]
 pub struct Activity {
-    born: Instant,
-    doing: Count,
+    started_at: Instant,
+    state: Count,
     since: Count,
     /// The time that the thread was busy before `since`.
     busy: Count,
@@ -46,9 +47,9 @@ pub struct Activity {
 
 /// An [`Activity`] at one moment.
 #[derive(Clone, Copy, Debug)]
-pub struct Glimpse {
+pub struct Snapshot {
     /// The thread's state.
-    pub doing: Doing,
+    pub state: ThreadState,
     /// How long the state has lasted. In a handler, this counts from the read that brought the
     /// message.
     pub lasted: Duration,
@@ -62,22 +63,31 @@ pub struct Glimpse {
 
 impl Activity {
     pub(crate) fn new() -> Arc<Self> {
-        let (doing, since, busy, connection) = Default::default();
-        Arc::new(Self { born: Instant::now(), doing, since, busy, connection })
+        let (state, since, busy, connection) = Default::default();
+        Arc::new(Self { started_at: Instant::now(), state, since, busy, connection })
     }
 
     /// Makes this the activity that the calling thread reports to.
-    pub(crate) fn adopt(self: Arc<Self>) {
-        OWN.with(|own| _ = own.set(self));
+    pub(crate) fn set_current(self: Arc<Self>) {
+        CURRENT.with(|current| _ = current.set(self));
     }
 
-    /// The calling thread's, if it was started by this crate.
-    pub(crate) fn own() -> Option<Arc<Self>> {
-        OWN.with(|own| own.get().cloned())
+    fn state(&self) -> ThreadState {
+        ThreadState::ALL[self.state.get() as usize]
     }
 
-    fn doing(&self) -> Doing {
-        Doing::ALL[self.doing.get() as usize]
+    #[inline]
+    fn enter(&self, state: ThreadState, now: Instant) {
+        let now = now.saturating_duration_since(self.started_at).as_nanos() as u64;
+        let (before, lasted) = (self.state(), now.saturating_sub(self.since.get()));
+        self.since.set(now);
+        self.state.set(state as u64);
+        if before.is_busy() {
+            self.busy.add(lasted);
+        }
+        if before == ThreadState::Connection {
+            super::record(super::Histogram::TurnTime, lasted);
+        }
     }
 
     /// Returns the total time that the thread was not idle, up to its latest change of state. The
@@ -87,16 +97,16 @@ impl Activity {
     }
 
     /// Returns what the thread is doing now.
-    pub fn glimpse(&self) -> Glimpse {
-        let (doing, age) = (self.doing(), self.born.elapsed());
+    pub fn snapshot(&self) -> Snapshot {
+        let (state, age) = (self.state(), self.started_at.elapsed());
         let lasted = age.saturating_sub(Duration::from_nanos(self.since.get()));
-        let serves = matches!(doing, Doing::Connection | Doing::Handler);
-        let busy = self.busy() + if doing.is_busy() { lasted } else { Duration::ZERO };
-        Glimpse { doing, lasted, connection: serves.then(|| self.connection.get()), busy, age }
+        let serves = matches!(state, ThreadState::Connection | ThreadState::Handler);
+        let busy = self.busy() + if state.is_busy() { lasted } else { Duration::ZERO };
+        Snapshot { state, lasted, connection: serves.then(|| self.connection.get()), busy, age }
     }
 }
 
-impl Doing {
+impl ThreadState {
     /// Returns whether the state is known to be work.
     pub fn is_busy(self) -> bool {
         !matches!(self, Self::Unknown | Self::Idle)
@@ -104,42 +114,40 @@ impl Doing {
 }
 
 #[inline]
-fn with_own(write: impl FnOnce(&Activity)) {
-    let _ = OWN.try_with(|own| own.get().map(|activity| write(activity)));
+fn with_current(write: impl FnOnce(&Activity)) {
+    let _ = CURRENT.try_with(|current| current.get().map(|activity| write(activity)));
 }
 
 /// Records that the calling thread enters a state.
 #[inline]
-pub fn begin(doing: Doing, now: Instant) {
-    with_own(|own| {
-        let now = now.saturating_duration_since(own.born).as_nanos() as u64;
-        let (before, lasted) = (own.doing(), now.saturating_sub(own.since.get()));
-        own.since.set(now);
-        own.doing.set(doing as u64);
-        if before.is_busy() {
-            own.busy.add(lasted);
-        }
-        if before == Doing::Connection {
-            super::record(super::Spread::TurnTime, lasted);
-        }
+pub fn begin(state: ThreadState, now: Instant) {
+    with_current(|current| current.enter(state, now));
+}
+
+/// Records that the calling worker begins a turn of this connection.
+#[inline]
+pub(crate) fn begin_turn(connection: u64, now: Instant) {
+    with_current(|current| {
+        current.connection.set(connection);
+        current.enter(ThreadState::Connection, now);
     });
 }
 
-/// Switches between [`ThreadState::Connection`] and [`ThreadState::Handler`] within a turn. This
-/// runs for every message, so it reads no clock.
+/// Runs `call` in the state [`ThreadState::Handler`], and then returns to the connection's turn.
+/// This happens for every message, so it reads no clock.
 #[inline]
-pub(crate) fn serve(doing: Doing, connection: u64) {
-    with_own(|own| {
-        own.connection.set(connection);
-        own.doing.set(doing as u64);
-    });
+pub(crate) fn in_handler<T>(call: impl FnOnce() -> T) -> T {
+    with_current(|current| current.state.set(ThreadState::Handler as u64));
+    let result = call();
+    with_current(|current| current.state.set(ThreadState::Connection as u64));
+    result
 }
 
 /// Builds a single-threaded tokio runtime whose thread reports when it sleeps and wakes.
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
-    builder.on_thread_park(|| begin(Doing::Idle, Instant::now())).on_thread_unpark(|| {
-        begin(Doing::Tasks, Instant::now());
+    builder.on_thread_park(|| begin(ThreadState::Idle, Instant::now())).on_thread_unpark(|| {
+        begin(ThreadState::Tasks, Instant::now());
         super::add(super::Stat::Wakeups, 1);
     });
     builder.enable_all().build()

@@ -1,33 +1,6 @@
 //! The totals and histograms that a worker keeps. Where Ceph has the same one, the name is Ceph's.
 
-/// Declares an enum of counters. Each variant's doc comment is also its help text.
-#[macro_export]
-macro_rules! counted {
-    ($(#[$meta:meta])* $enum:ident { $($(#[doc = $help:literal])+ $variant:ident = $name:literal,)+ }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub enum $enum {
-            $($(#[doc = $help])+ $variant,)+
-        }
-
-        impl $enum {
-            /// Every variant, in order.
-            pub const ALL: &[Self] = &[$(Self::$variant),+];
-
-            /// Returns the name under which the variant is exported.
-            pub const fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)+ }
-            }
-
-            /// Returns the help text.
-            pub const fn help(self) -> &'static str {
-                match self { $(Self::$variant => concat!($($help),+).trim_ascii(),)+ }
-            }
-        }
-    };
-}
-
-counted! {
+crate::counted! {
     /// A running total.
     Stat {
         /// Bytes read from transports, framing included.
@@ -55,9 +28,9 @@ counted! {
     }
 }
 
-counted! {
+crate::counted! {
     /// A histogram.
-    Spread {
+    Histogram {
         /// The time that the handler took, for one message in 61.
         HandlerTime = "msgr_handler_lat",
         /// The time that a connection held its worker for one read and one write.
@@ -73,7 +46,7 @@ counted! {
     }
 }
 
-impl Spread {
+impl Histogram {
     /// Returns whether the values are nanoseconds, as opposed to numbers of messages.
     pub fn is_time(self) -> bool {
         !matches!(self, Self::RecvBatch | Self::SendBatch)

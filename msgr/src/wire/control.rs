@@ -3,8 +3,8 @@
 
 use bytes::Bytes;
 
-use super::codec::{AddrList, Decoder, Encoder};
-use super::upgrade::Upgrade;
+use super::codec::{AddrVec, Decoder, Encoder};
+use super::upgrade::UpgradeFrame;
 use crate::{EntityAddr, Error, encoded_as_fields};
 
 /// Declares each frame once: its tag, and its fields in wire order.
@@ -13,11 +13,11 @@ macro_rules! control_frames {
         /// A control frame.
         #[derive(Clone, Debug, PartialEq, Eq)]
         #[allow(missing_docs, reason = "the fields have the names of Ceph's msgr2 document")]
-        pub enum Control {
+        pub enum ControlFrame {
             $($(#[$doc])+ $name { $($field: $type),* },)+
         }
 
-        impl Control {
+        impl ControlFrame {
             /// Returns the frame's tag and its one segment.
             pub fn encode(&self) -> (u8, Bytes) {
                 match self {
@@ -37,12 +37,16 @@ macro_rules! control_frames {
                 }
             }
 
+            /// Returns the frame's name, for logs and errors.
+            pub(crate) fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$name { .. } => stringify!($name),)+
+                }
+            }
+
             /// Returns the error for a frame that the peer may not send in the current state.
             pub(crate) fn unexpected(&self) -> Error {
-                let name = match self {
-                    $(Self::$name { .. } => stringify!($name),)+
-                };
-                Error::protocol(format!("unexpected {name} frame"))
+                Error::protocol(format!("unexpected {} frame", self.name()))
             }
         }
     };
@@ -64,35 +68,35 @@ control_frames! {
     /// Signs all bytes that the sender has received. It is zeros if the method gives no key.
     7 => AuthSignature { signature: [u8; 32] }
     /// The connecting side asks for a new session.
-    8 => ClientIdent { addrs: AddrList, target: Option<EntityAddr>, ident: Ident }
+    8 => ClientIdent { addrs: AddrVec, target: Option<EntityAddr>, ident: Ident }
     /// The accepting side begins the session.
-    9 => ServerIdent { addrs: AddrList, ident: Ident }
+    9 => ServerIdent { addrs: AddrVec, ident: Ident }
     /// The accepting side requires features that the connecting side lacks.
-    10 => MissingFeatures { features: u64 }
+    10 => IdentMissingFeatures { features: u64 }
     /// The connecting side asks to resume a session.
-    11 => Reconnect { addrs: AddrList, resume: Resume }
+    11 => SessionReconnect { addrs: AddrVec, reconnect: Reconnect }
     /// The accepting side has no such session. Without `full`, it never learnt that one began.
     12 => SessionReset { full: bool }
     /// The connecting side must ask again with a higher `connect_seq`.
-    13 => Retry { connect_seq: u64 }
+    13 => SessionRetry { connect_seq: u64 }
     /// The connecting side must ask again with a higher `global_seq`.
-    14 => RetryGlobal { global_seq: u64 }
+    14 => SessionRetryGlobal { global_seq: u64 }
     /// The session is resumed. The accepting side has every message up to `msg_seq`.
-    15 => ReconnectOk { received: u64 }
+    15 => SessionReconnectOk { msg_seq: u64 }
     /// Both sides connected at once, and the accepting side's own link wins the race.
     16 => Wait {}
     /// Asks the peer for a `KEEPALIVE2_ACK`.
-    18 => Keepalive { stamp: u64 }
+    18 => Keepalive2 { stamp: u64 }
     /// Answers a `KEEPALIVE2`, with its stamp.
-    19 => KeepaliveAck { stamp: u64 }
+    19 => Keepalive2Ack { stamp: u64 }
     /// The sender has every message up to `seq`.
-    20 => Ack { received: u64 }
+    20 => Ack { seq: u64 }
     /// The connecting side lists the compression algorithms that it would use.
-    21 => CompressionRequest { wanted: bool, methods: Vec<u32> }
+    21 => CompressionRequest { is_compress: bool, methods: Vec<u32> }
     /// The accepting side chooses one of them, or none.
-    22 => CompressionDone { agreed: bool, method: u32 }
+    22 => CompressionDone { is_compress: bool, method: u32 }
     /// This is osd-net's extension. It is sent only if both banners offer it.
-    0xe0 => Upgrade { step: Upgrade }
+    0xe0 => Upgrade { frame: UpgradeFrame }
 }
 
 /// This flag of an [`Ident`] says that the session ends at its first fault.
@@ -102,7 +106,7 @@ pub const FLAG_LOSSY: u64 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ident {
     /// The number in the sender's entity name.
-    pub id: i64,
+    pub gid: i64,
     /// A number that grows with each of the sender's attempts, so that Ceph can tell a stale one.
     pub global_seq: u64,
     /// The Ceph feature bits that the sender has.
@@ -115,11 +119,11 @@ pub struct Ident {
     pub cookie: u64,
 }
 
-encoded_as_fields!(Ident { id, global_seq, supported, required, flags, cookie });
+encoded_as_fields!(Ident { gid, global_seq, supported, required, flags, cookie });
 
 /// The fields of `SESSION_RECONNECT`, which say which session is to be resumed, and from where.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Resume {
+pub struct Reconnect {
     /// The cookie of the side that sent `CLIENT_IDENT`.
     pub client_cookie: u64,
     /// The cookie of the side that sent `SERVER_IDENT`.
@@ -129,7 +133,7 @@ pub struct Resume {
     /// A number that grows with each attempt within the session.
     pub connect_seq: u64,
     /// The number of the last message that the sender has received.
-    pub received: u64,
+    pub msg_seq: u64,
 }
 
-encoded_as_fields!(Resume { client_cookie, server_cookie, global_seq, connect_seq, received });
+encoded_as_fields!(Reconnect { client_cookie, server_cookie, global_seq, connect_seq, msg_seq });

@@ -14,6 +14,9 @@ use crate::{Error, Payload};
 /// The length of a preamble.
 pub const PREAMBLE_LEN: usize = 32;
 
+/// The tag of a `MESSAGE` frame. All other frames are control frames.
+pub const MESSAGE_TAG: u8 = 17;
+
 /// Each segment asks its receiver for this alignment. The data segment asks for a page.
 const ALIGNMENTS: [u16; 4] = [8, 8, 8, 4096];
 
@@ -93,6 +96,23 @@ pub struct Frame {
     pub head: [Bytes; 3],
     /// Segment 3, which is a message's data.
     pub data: Payload,
+}
+
+/// The outcome of reading a frame's body.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Body {
+    /// The frame is complete, and has been verified.
+    Complete(Frame),
+    /// The sender aborted the frame, as Linux's client does when it revokes a message.
+    Aborted,
+}
+
+/// A frame's first segment is normally decoded and dropped at once. This copies it out of its
+/// chunk, once, when the rest of the frame has to be waited for.
+pub(super) fn unshare_once(first: &mut Bytes, is_copied: &mut bool) {
+    if !first.is_empty() && !std::mem::replace(is_copied, true) {
+        *first = Bytes::copy_from_slice(first);
+    }
 }
 
 pub(super) fn le32(bytes: &[u8], at: usize) -> u32 {

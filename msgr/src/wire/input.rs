@@ -2,8 +2,8 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::chunks::{CHUNK, SHARE_FROM, is_permanent};
 use crate::perf::{self, Stat};
+use crate::types::chunks::{CHUNK, SHARE_FROM, is_permanent};
 
 /// A peer may claim any length, so memory is reserved in advance only up to this.
 const RESERVE_UP_TO: usize = 8 << 10;

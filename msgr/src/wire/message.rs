@@ -4,11 +4,8 @@ use bytes::BufMut;
 
 use super::FrameWriter;
 use super::codec::Decoder;
-use super::frame::Frame;
+use super::frame::{Frame, MESSAGE_TAG};
 use crate::{Error, Message, Priority};
-
-/// The tag of a message frame.
-pub const TAG: u8 = 17;
 
 pub const HEADER_LEN: usize = 41;
 
@@ -17,15 +14,15 @@ const FLAG_COMPLETE: u8 = 1;
 
 /// The sequence numbers in a message's header.
 #[derive(Clone, Copy)]
-pub struct Numbers {
+pub struct SeqAck {
     /// The message's own number in its session.
     pub seq: u64,
     /// The number of the last message that the sender had received.
-    pub ack: u64,
+    pub ack_seq: u64,
 }
 
 /// Appends `message` to the writer as a frame.
-pub fn write(writer: &mut FrameWriter, message: &Message, numbers: Numbers) {
+pub fn write(writer: &mut FrameWriter, message: &Message, numbers: SeqAck) {
     let mut header = [0; HEADER_LEN];
     let mut out = &mut header[..];
     out.put_u64_le(numbers.seq);
@@ -35,21 +32,21 @@ pub fn write(writer: &mut FrameWriter, message: &Message, numbers: Numbers) {
     out.put_u16_le(message.version);
     out.put_u32_le(0); // Padding before the data, which no sender uses.
     out.put_u16_le(message.data_offset);
-    out.put_u64_le(numbers.ack);
+    out.put_u64_le(numbers.ack_seq);
     out.put_u8(FLAG_COMPLETE);
     out.put_u16_le(message.compat_version);
-    writer.frame(TAG, &header, [&message.front, &message.middle], &message.data);
+    writer.frame(MESSAGE_TAG, &header, [&message.front, &message.middle], &message.data);
 }
 
-/// Decodes a frame that has the tag [`TAG`].
-pub fn read(frame: Frame) -> Result<(Message, Numbers), Error> {
+/// Decodes a frame that has the tag [`MESSAGE_TAG`].
+pub fn read(frame: Frame) -> Result<(Message, SeqAck), Error> {
     let Frame { head: [header, front, middle], mut data, .. } = frame;
     data.unshare_if_small();
     let mut input = Decoder::new(&header);
     let (seq, tid) = input.get()?;
     let (kind, priority) = input.get()?;
     let (version, _padding): (_, u32) = input.get()?;
-    let (data_offset, ack) = input.get()?;
+    let (data_offset, ack_seq) = input.get()?;
     let (_flags, compat_version): (u8, _) = input.get()?;
     let message = Message {
         version,
@@ -62,5 +59,5 @@ pub fn read(frame: Frame) -> Result<(Message, Numbers), Error> {
         data,
         ..Message::new(kind)
     };
-    Ok((message, Numbers { seq, ack }))
+    Ok((message, SeqAck { seq, ack_seq }))
 }

@@ -2,7 +2,6 @@
 //! [`FrameReader`] turns them back, in crc mode or secure mode.
 
 pub mod banner;
-pub(crate) mod chunks;
 pub mod codec;
 pub mod compression;
 pub mod control;
@@ -10,15 +9,16 @@ mod crc;
 pub mod frame;
 mod input;
 pub(crate) mod message;
-mod outgoing;
+mod out_buffer;
 mod reader;
 pub(crate) mod secure;
 pub mod upgrade;
 mod writer;
 
 pub use crc::crc32c;
-pub use outgoing::Outgoing;
-pub use reader::{Body, FrameReader};
+pub use frame::Body;
+pub use out_buffer::OutBuffer;
+pub use reader::FrameReader;
 #[cfg(feature = "fuzzing")]
-pub use secure::fuzzing::{read_sealed, sealed_ends};
+pub use secure::fuzzing::{read_encrypted, secure_pair};
 pub use writer::FrameWriter;

@@ -5,7 +5,8 @@ use bytes::Bytes;
 use super::compression::Algorithm;
 use super::crc::{SEGMENT_SEED, crc32c};
 use super::frame::{
-    Frame, PREAMBLE_LEN, Preamble, Revision, STATUS_ABORTED, STATUS_COMPLETE, le32,
+    Body, Frame, MESSAGE_TAG, PREAMBLE_LEN, Preamble, Revision, STATUS_ABORTED, STATUS_COMPLETE,
+    le32, unshare_once,
 };
 use super::input::Input;
 use super::secure::{Cipher, SecureReader};
@@ -22,23 +23,14 @@ pub struct FrameReader {
     /// The frame layout, which the banners negotiate.
     pub revision: Revision,
     input: Input,
-    current: Option<Unfinished>,
+    current: Option<PartialFrame>,
     secure: Option<Box<SecureReader>>,
     /// The negotiated algorithm, and the limits on a decompressed control frame and message.
     pub(crate) compression: Option<(Algorithm, [u64; 2])>,
 }
 
-/// The outcome of reading a frame's body.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Body {
-    /// The frame is complete, and has been verified.
-    Complete(Frame),
-    /// The sender aborted the frame, as Linux's client does when it revokes a message.
-    Aborted,
-}
-
 /// A frame in crc mode whose preamble has been read.
-struct Unfinished {
+struct PartialFrame {
     preamble: Preamble,
     step: Step,
     frame: Frame,
@@ -64,7 +56,7 @@ impl FrameReader {
     }
 
     /// Decrypts every frame from here on.
-    pub(crate) fn secure(&mut self, cipher: Cipher) {
+    pub(crate) fn enter_secure_mode(&mut self, cipher: Cipher) {
         self.secure = Some(Box::new(SecureReader::new(cipher)));
     }
 
@@ -97,7 +89,7 @@ impl FrameReader {
 
     /// Returns the memory that is kept alive by bytes which are in no complete frame yet.
     pub(crate) fn footprint(&self) -> usize {
-        let plain = self.current.as_ref().map_or(0, |Unfinished { frame, .. }| {
+        let plain = self.current.as_ref().map_or(0, |PartialFrame { frame, .. }| {
             frame.head.iter().map(Bytes::len).sum::<usize>() + frame.data.footprint()
         });
         self.input.footprint() + plain + self.secure.as_ref().map_or(0, |it| it.footprint())
@@ -105,7 +97,7 @@ impl FrameReader {
 
     /// Returns about how many bytes the current frame still needs.
     pub(crate) fn missing(&self) -> usize {
-        let Some(Unfinished { preamble, frame, .. }) = &self.current else {
+        let Some(PartialFrame { preamble, frame, .. }) = &self.current else {
             return self.data_wanted();
         };
         let taken = frame.head.iter().map(Bytes::len).sum::<usize>() + frame.data.len();
@@ -116,8 +108,8 @@ impl FrameReader {
     pub(crate) fn unshare(&mut self) {
         self.input.unshare();
         let plain = self.current.as_mut().map(|it| &mut it.frame.data);
-        let opened = self.secure.as_mut().and_then(|it| it.opened());
-        plain.into_iter().chain(opened).for_each(Payload::unshare_if_wasteful);
+        let decrypted = self.secure.as_mut().and_then(|it| it.plaintext());
+        plain.into_iter().chain(decrypted).for_each(Payload::unshare_if_wasteful);
     }
 
     /// Returns the preamble of the current frame, once that has arrived and been verified.
@@ -129,7 +121,7 @@ impl FrameReader {
             && let Some(bytes) = self.input.take_array::<PREAMBLE_LEN>()
         {
             let preamble = Preamble::parse(&bytes)?;
-            self.current = Some(Unfinished {
+            self.current = Some(PartialFrame {
                 preamble,
                 step: Step::First,
                 frame: Frame { tag: preamble.tag, ..Frame::default() },
@@ -150,20 +142,20 @@ impl FrameReader {
         };
         match body {
             Ok(Some(Body::Complete(frame))) if preamble.compressed => {
-                self.expand(frame).map(|it| Some(Body::Complete(it)))
+                self.decompress(frame).map(|it| Some(Body::Complete(it)))
             }
             body => body,
         }
     }
 
-    fn expand(&self, mut frame: Frame) -> Result<Frame, Error> {
-        let unagreed = || Error::protocol("a frame is compressed, which was not agreed");
-        let (algorithm, limits) = self.compression.ok_or_else(unagreed)?;
-        let mut room = limits[usize::from(frame.tag == super::message::TAG)];
+    fn decompress(&self, mut frame: Frame) -> Result<Frame, Error> {
+        let not_negotiated = || Error::protocol("a frame is compressed, which was not agreed");
+        let (algorithm, limits) = self.compression.ok_or_else(not_negotiated)?;
+        let mut room = limits[usize::from(frame.tag == MESSAGE_TAG)];
         for segment in &mut frame.head {
-            *segment = algorithm.expand(segment, &mut room)?;
+            *segment = algorithm.decompress(segment, &mut room)?;
         }
-        frame.data = algorithm.expand(&frame.data.into_bytes(), &mut room)?.into();
+        frame.data = algorithm.decompress(&frame.data.into_bytes(), &mut room)?.into();
         Ok(frame)
     }
 
@@ -181,21 +173,13 @@ impl FrameReader {
     }
 }
 
-/// A frame's first segment is normally decoded and dropped at once. This copies it out of its
-/// chunk, once, when the rest of the frame has to be waited for.
-pub(super) fn unshare_once(first: &mut Bytes, is_copied: &mut bool) {
-    if !first.is_empty() && !std::mem::replace(is_copied, true) {
-        *first = Bytes::copy_from_slice(first);
-    }
-}
-
 /// The end of a frame, in the terms of either revision.
 struct Epilogue {
     status: u8,
     crcs: [u32; 4],
 }
 
-impl Unfinished {
+impl PartialFrame {
     fn read(&mut self, input: &mut Input, revision: Revision) -> Option<Epilogue> {
         let lengths = self.preamble.lengths.map(|len| len as usize);
         loop {

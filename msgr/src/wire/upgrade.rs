@@ -7,20 +7,20 @@ use super::codec::{Decode, DecodeError, Decoder, Encode, Encoder};
 const VERSION: u8 = 1;
 
 /// A peer's reason for declining is cut to this many bytes.
-const REASON_LIMIT: usize = 400;
+const MAX_REASON_LEN: usize = 400;
 
 /// One step of one attempt at the upgrade.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Upgrade {
+pub struct UpgradeFrame {
     /// The connecting side numbers the attempts, so that a late answer cannot affect a later one.
     pub attempt: u32,
     /// The step that the sender takes.
-    pub verb: Verb,
+    pub step: UpgradeStep,
 }
 
 /// The steps of an attempt.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verb {
+pub enum UpgradeStep {
     /// The connecting side describes its queue pair.
     Offer(Bytes),
     /// The accepting side describes its own queue pair, which it has connected.
@@ -33,31 +33,44 @@ pub enum Verb {
     Unknown,
 }
 
-impl Encode for Upgrade {
+impl UpgradeStep {
+    /// Returns the step's name, for the log.
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Offer(_) => "offer",
+            Self::Answer(_) => "answer",
+            Self::Switch => "switch",
+            Self::Decline(_) => "decline",
+            Self::Unknown => "unknown step",
+        }
+    }
+}
+
+impl Encode for UpgradeFrame {
     fn encode(&self, out: &mut Encoder) {
-        let (code, body): (u8, &[u8]) = match &self.verb {
-            Verb::Unknown => (0, &[]),
-            Verb::Offer(endpoint) => (1, endpoint),
-            Verb::Answer(endpoint) => (2, endpoint),
-            Verb::Switch => (3, &[]),
-            Verb::Decline(reason) => (4, reason.as_bytes()),
+        let (code, body): (u8, &[u8]) = match &self.step {
+            UpgradeStep::Unknown => (0, &[]),
+            UpgradeStep::Offer(endpoint) => (1, endpoint),
+            UpgradeStep::Answer(endpoint) => (2, endpoint),
+            UpgradeStep::Switch => (3, &[]),
+            UpgradeStep::Decline(reason) => (4, reason.as_bytes()),
         };
         out.put(VERSION).put(self.attempt).put(code).blob(body);
     }
 }
 
-impl Decode for Upgrade {
+impl Decode for UpgradeFrame {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         let (version, attempt): (u8, u32) = input.get()?;
         let (code, body) = (input.get::<u8>()?, input.blob()?);
-        let verb = match (version, code) {
-            (VERSION, 1) => Verb::Offer(Bytes::copy_from_slice(body)),
-            (VERSION, 2) => Verb::Answer(Bytes::copy_from_slice(body)),
-            (VERSION, 3) => Verb::Switch,
-            (_, 4) => Verb::Decline(printable(&body[..body.len().min(REASON_LIMIT)])),
-            _ => Verb::Unknown,
+        let step = match (version, code) {
+            (VERSION, 1) => UpgradeStep::Offer(Bytes::copy_from_slice(body)),
+            (VERSION, 2) => UpgradeStep::Answer(Bytes::copy_from_slice(body)),
+            (VERSION, 3) => UpgradeStep::Switch,
+            (_, 4) => UpgradeStep::Decline(printable(&body[..body.len().min(MAX_REASON_LEN)])),
+            _ => UpgradeStep::Unknown,
         };
-        Ok(Self { attempt, verb })
+        Ok(Self { attempt, step })
     }
 }
 

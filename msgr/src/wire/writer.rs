@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 
-use super::Outgoing;
+use super::OutBuffer;
 use super::compression::Algorithm;
-use super::control::Control;
+use super::control::ControlFrame;
 use super::crc::{SEGMENT_SEED, crc32c};
 use super::frame::{Preamble, Revision, STATUS_COMPLETE};
 use super::secure::Cipher;
@@ -16,7 +16,7 @@ pub struct FrameWriter {
     /// The frame layout, which the banners negotiate.
     pub revision: Revision,
     /// The bytes that have been framed and not yet written.
-    pub out: Outgoing,
+    pub out: OutBuffer,
     /// In secure mode, this encrypts every frame.
     pub(crate) cipher: Option<Box<Cipher>>,
     /// The negotiated algorithm, and the length from which a frame is compressed.
@@ -36,14 +36,14 @@ impl FrameWriter {
     }
 
     /// Appends more of the latest frame, if there is any.
-    pub fn go_on(&mut self) {
+    pub fn continue_frame(&mut self) {
         if let Some(cipher) = self.cipher.as_mut().filter(|it| it.is_mid_frame()) {
-            cipher.go_on(&mut self.out);
+            cipher.continue_frame(&mut self.out);
         }
     }
 
     /// Appends a control frame.
-    pub fn control(&mut self, control: &Control) {
+    pub fn control(&mut self, control: &ControlFrame) {
         let (tag, body) = control.encode();
         self.frame(tag, &body, [&Bytes::new(); 2], &Payload::new());
     }
@@ -51,7 +51,7 @@ impl FrameWriter {
     /// Appends a frame. Each segment must be under 4 GiB.
     pub fn frame(&mut self, tag: u8, first: &[u8], middle: [&Bytes; 2], data: &Payload) {
         let len = first.len() + middle[0].len() + middle[1].len() + data.len();
-        let packed = self.compression.filter(|(_, least)| len as u64 >= *least).and_then(
+        let compressed = self.compression.filter(|(_, min_len)| len as u64 >= *min_len).and_then(
             |(algorithm, _)| {
                 let [first, front, middle, data] =
                     [first, middle[0], middle[1], &data.clone().into_bytes()]
@@ -60,7 +60,7 @@ impl FrameWriter {
                     .filter(|all| all.iter().map(Bytes::len).sum::<usize>() < len)
             },
         );
-        match packed {
+        match compressed {
             Some([first, front, middle, data]) => {
                 self.write(tag, true, &first, [&front, &middle], &data.into())
             }
@@ -79,7 +79,7 @@ impl FrameWriter {
         let lengths = [first.len(), middle[0].len(), middle[1].len(), data.len()];
         let preamble = Preamble { tag, lengths: lengths.map(|len| len as u32), compressed };
         while self.is_mid_frame() {
-            self.go_on();
+            self.continue_frame();
         }
         if let Some(cipher) = &mut self.cipher {
             return cipher.write(&preamble, first, middle, data, &mut self.out);

@@ -1,7 +1,7 @@
 //! Answers `messenger dump`. It reads only what the connections publish, and never waits for a
 //! worker.
 
-use osd_net_msgr::driver::Inspection;
+use osd_net_msgr::messenger::Inspection;
 use serde_json::{Value, json};
 
 use super::tcp_info::{self, TcpSockets};
@@ -36,7 +36,7 @@ pub(super) fn dump(registry: &MessengerRegistry, only: Option<&str>) -> Result<V
 }
 
 fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
-    let Inspection { state, ends, latest_fault, progress, backlog } = Inspection::of(connection);
+    let Inspection { state, addrs, latest_fault, queues, backlog } = Inspection::of(connection);
     json!({
         "id": connection.id(),
         "peer": connection.peer_name().map(|name| name.to_string()),
@@ -49,13 +49,13 @@ fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
         "mode": connection.mode().to_string(),
         "compression": connection.compression(),
         "latest_fault": latest_fault,
-        "sent_messages": progress.sent,
-        "received_messages": progress.received,
-        "queued_messages": progress.queued,
-        "unacked_messages": progress.unacked,
+        "sent_messages": queues.out_seq,
+        "received_messages": queues.in_seq,
+        "queued_messages": queues.queued,
+        "unacked_messages": queues.unacked,
         "send_queue_bytes": backlog[0],
         "reply_queue_bytes": backlog[1],
-        "socket": ends.map(|ends| json!({ "local": ends.local, "remote": ends.remote })),
-        "tcp_info": ends.and_then(|ends| Some(sockets.get(&(ends.local, ends.remote))?.to_json())),
+        "socket": addrs.map(|addrs| json!({ "local": addrs.local, "remote": addrs.remote })),
+        "tcp_info": addrs.and_then(|addrs| Some(sockets.get(&(addrs.local, addrs.remote))?.to_json())),
     })
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use osd_net_msgr::perf::activity::{self, Doing};
+use osd_net_msgr::perf::activity::{self, ThreadState};
 use osd_net_msgr::thread::{self, Name, Thread};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -62,7 +62,7 @@ impl AdminSocket {
         let thread_commands = commands.clone();
         let (stop, stopped) = oneshot::channel();
         let (report_start, started) = std::sync::mpsc::channel();
-        let thread = thread::spawn(Name::Sole("admin-socket"), "admin", move || {
+        let thread = thread::spawn(Name::Single("admin-socket"), "admin", move || {
             let outcome = activity::runtime().and_then(|runtime| {
                 runtime.block_on(async {
                     tokio::spawn(accept_clients(
@@ -139,7 +139,7 @@ async fn accept_clients(listener: UnixListener, commands: Arc<CommandTable>) {
 /// Reads one request, runs its command, and writes the reply.
 async fn serve(mut client: UnixStream, commands: &CommandTable) -> io::Result<()> {
     let request = timeout(CLIENT_TIMEOUT, read_request(&mut client)).await??;
-    activity::begin(Doing::Command, Instant::now());
+    activity::begin(ThreadState::Command, Instant::now());
     let reply = format!("{:#}\n", commands.run(&request));
     let reply = [&(reply.len() as u32).to_be_bytes(), reply.as_bytes()].concat();
     timeout(CLIENT_TIMEOUT, client.write_all(&reply)).await?

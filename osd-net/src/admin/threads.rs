@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use osd_net_msgr::perf::activity::Doing;
+use osd_net_msgr::perf::activity::ThreadState;
 use osd_net_msgr::thread;
 use procfs::process::{Process, Task};
 use serde_json::{Value, json};
@@ -38,8 +38,8 @@ fn describe(task: &Task) -> Option<Value> {
     let (stat, status) = (task.stat().ok()?, task.status().ok());
     let seconds = |ticks: u64| ticks as f64 / procfs::ticks_per_second() as f64;
     let is_main = u32::try_from(stat.pid) == Ok(std::process::id());
-    let (role, snapshot) = thread::look_at(stat.pid).unzip();
-    let snapshot = snapshot.filter(|snapshot| snapshot.doing != Doing::Unknown);
+    let (role, snapshot) = thread::snapshot_of(stat.pid).unzip();
+    let snapshot = snapshot.filter(|snapshot| snapshot.state != ThreadState::Unknown);
     let range = |&(first, last): &(u32, u32)| {
         if first == last { first.to_string() } else { format!("{first}-{last}") }
     };
@@ -61,11 +61,11 @@ fn describe(task: &Task) -> Option<Value> {
         "affinity": cpus.map(|cpus| cpus.iter().map(range).collect::<Vec<_>>().join(",")),
         "voluntary_switches": status.as_ref().and_then(|it| it.voluntary_ctxt_switches),
         "involuntary_switches": status.as_ref().and_then(|it| it.nonvoluntary_ctxt_switches),
-        "activity": snapshot.map(|it| it.doing.name()),
+        "activity": snapshot.map(|it| it.state.name()),
         "activity_seconds": snapshot.map(|it| it.lasted.as_secs_f64()),
         "connection": snapshot.and_then(|it| it.connection),
         "busy_seconds": snapshot.map(|it| it.busy.as_secs_f64()),
         "busy_share": snapshot.map(|it| it.busy.div_duration_f64(it.age).min(1.0)),
-        "stuck": snapshot.is_some_and(|it| it.doing.is_busy() && it.lasted >= STUCK_AFTER),
+        "stuck": snapshot.is_some_and(|it| it.state.is_busy() && it.lasted >= STUCK_AFTER),
     }))
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use osd_net_msgr::auth::{Auth, AuthName, Credentials, Key, Keyring, Methods};
+use osd_net_msgr::auth::{AuthConfig, AuthMethods, AuthName, Credentials, Key, Keyring};
 
 use super::configuration::Config;
 use super::error::ConfigError;
@@ -13,15 +13,15 @@ use crate::EntityAddr;
 impl Config {
     /// Works out how this process authenticates, and reads the keyring if cephx needs it.
     /// Without a keyring, the only method is "none".
-    pub(crate) fn auth(&self) -> Result<Auth, ConfigError> {
+    pub(crate) fn auth(&self) -> Result<AuthConfig, ConfigError> {
         let options = &self.options;
         let is_client = options.name.to_string().starts_with("client.");
         let own_methods =
             if is_client { options.auth_client_required } else { options.auth_cluster_required };
         // A client has no service key with which to verify a ticket.
-        let accepted = |required: Methods| match options.keyring.is_empty() {
-            true => Methods::NONE,
-            false => Methods { cephx: required.cephx && !is_client, ..required },
+        let accepted = |required: AuthMethods| match options.keyring.is_empty() {
+            true => AuthMethods::NONE,
+            false => AuthMethods { cephx: required.cephx && !is_client, ..required },
         };
         let cluster_methods = accepted(options.auth_cluster_required);
         let service_methods = accepted(options.auth_service_required);
@@ -29,8 +29,8 @@ impl Config {
         let accepts_cephx = cluster_methods.cephx || service_methods.cephx;
         let credentials =
             if connects_with_cephx || accepts_cephx { self.read_credentials()? } else { None };
-        Ok(Auth {
-            dial_with: credentials.clone().filter(|_| connects_with_cephx),
+        Ok(AuthConfig {
+            connect_with: credentials.clone().filter(|_| connects_with_cephx),
             accept_with: credentials.filter(|_| accepts_cephx),
             cluster_methods,
             service_methods,

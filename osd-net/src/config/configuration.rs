@@ -163,7 +163,7 @@ fn listening_addr(
 
 #[cfg(test)]
 mod tests {
-    use osd_net_msgr::engine::Settings;
+    use osd_net_msgr::proto::Settings;
 
     use super::*;
 

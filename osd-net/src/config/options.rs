@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use osd_net_msgr::auth::{AuthName, Methods};
+use osd_net_msgr::auth::{AuthMethods, AuthName};
 use osd_net_msgr::wire::compression::Algorithm;
 
 use super::value::{
@@ -96,12 +96,12 @@ options! {
     keyring: Vec<String> = "";
     /// The authentication that a daemon accepts from clients: cephx, none or both. Without a
     /// keyring, the tools serve an address other than loopback only if this lists none.
-    auth_service_required: Methods = "cephx";
+    auth_service_required: AuthMethods = "cephx";
     /// If this lists cephx, a client with a keyring uses cephx and nothing else.
-    auth_client_required: Methods = "cephx";
+    auth_client_required: AuthMethods = "cephx";
     /// The authentication that a daemon with a keyring accepts from other daemons. If this lists
     /// cephx, the daemon also connects with cephx.
-    auth_cluster_required: Methods = "cephx";
+    auth_cluster_required: AuthMethods = "cephx";
     /// The connection modes that a client asks a daemon for, in order of preference.
     ms_client_mode: Vec<Mode> = "crc secure";
     /// The connection modes that a daemon allows its clients.

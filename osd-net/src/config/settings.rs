@@ -1,8 +1,8 @@
 //! Converts the options into the settings of the messenger and RDMA crates.
 
 use osd_net_msgr::Workers;
-use osd_net_msgr::auth::Auth;
-use osd_net_msgr::engine::Settings;
+use osd_net_msgr::auth::AuthConfig;
+use osd_net_msgr::proto::Settings;
 
 use super::configuration::Config;
 use super::error::ConfigError;
@@ -24,7 +24,7 @@ impl Config {
         }
     }
 
-    pub(crate) fn messenger_settings(&self, auth: Auth) -> Settings {
+    pub(crate) fn messenger_settings(&self, auth: AuthConfig) -> Settings {
         let options = &self.options;
         Settings {
             handshake_timeout: options.ms_connection_ready_timeout,
@@ -33,8 +33,8 @@ impl Config {
             keepalive_interval: options.ms_keepalive_interval,
             close_timeout: options.ms_close_timeout,
             upgrade_timeout: options.ms_async_rdma_connect_timeout,
-            redial_timeout: options.ms_tcp_reconnect_timeout,
-            redials_lossy: false,
+            tcp_reconnect_timeout: options.ms_tcp_reconnect_timeout,
+            reconnects_lossy: false,
             initial_backoff: options.ms_initial_backoff,
             max_backoff: options.ms_max_backoff,
             max_message_bytes: options.ms_max_message_size.0,
@@ -53,8 +53,8 @@ impl Config {
             compress_from_bytes: options.ms_osd_compress_min_size.0,
             compress_secure: options.ms_compress_secure,
             spins: options.ms_async_spin,
-            moves_to_fabric: true,
-            require_fabric: options.ms_async_rdma_required,
+            offers_upgrade: true,
+            requires_rdma: options.ms_async_rdma_required,
             max_dialect_handshakes: options.ms_async_rdma_ceph_handshakes.0,
             inject_socket_failures: options.ms_inject_socket_failures.0,
             inject_delay_types: options.ms_inject_delay_type.clone(),

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use osd_net_msgr::auth::{AuthName, Methods};
+use osd_net_msgr::auth::{AuthMethods, AuthName};
 use osd_net_msgr::wire::compression::Algorithm;
 
 use crate::{EntityAddr, EntityType, Mode};
@@ -215,7 +215,7 @@ impl Value for Algorithm {
     }
 }
 
-impl Value for Methods {
+impl Value for AuthMethods {
     const PLACEHOLDER: &'static str = "cephx|none";
 
     /// Refuses an empty list and unknown words, so that a typo cannot turn authentication off.

@@ -5,7 +5,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use osd_net_rdma::Site;
+use osd_net_rdma::PortGid;
 use osd_net_rdma::verbs::{Libibverbs, Port, PortKind, Verbs};
 use rustix::fs::Access;
 use rustix::process::{Resource, getrlimit};
@@ -136,9 +136,9 @@ fn check_gid(
     severity: Verdict,
 ) -> Finding {
     let choose =
-        |addr: EntityAddr| Site::choose(ports, addr.socket().ip(), &config.rdma_settings());
+        |addr: EntityAddr| PortGid::choose(ports, addr.socket().ip(), &config.rdma_settings());
     match addr.map_err(|error| error.to_string()).and_then(choose) {
-        Ok(Site { device, port, gid, .. }) => {
+        Ok(PortGid { device, port, gid, .. }) => {
             let gid = format!("GID {} ({})", gid.index, gid.value.to_canonical());
             Finding::ok("gid", format!("the {network} network uses {device} port {port}, {gid}"))
         }

@@ -124,7 +124,7 @@ fn authentication_failure(config: &Config, error: impl Display) -> Finding {
 
 fn describe_authentication(network: &Network, connection: &Connection) -> Finding {
     let peer = connection.peer_name().map(|name| name.to_string()).unwrap_or_default();
-    let identity = match network.auth.dial_with {
+    let identity = match network.auth.connect_with {
         Some(_) => format!("as {}", network.config().options.name),
         None => "without a key".into(),
     };

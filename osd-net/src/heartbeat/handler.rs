@@ -9,11 +9,12 @@ use bytes::Bytes;
 use dashmap::DashMap;
 use osd_net_msgr::auth::datagram::Nonce;
 use osd_net_msgr::log_limited;
+use osd_net_msgr::proto::Side;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
 use super::osd_map::SharedOsdMap;
-use super::ud::{self, SessionSide, UdChannel, UdSetup, UdSource};
+use super::ud::{self, UdChannel, UdSetup, UdSource};
 use crate::messages::{ExtensionMessage, OsdPing, Ping, UdParams};
 use crate::{Connection, Error, Event, Handler, Message};
 
@@ -153,7 +154,7 @@ async fn answer_offer(
     let set_up = async {
         let setup = UdSetup::new(source).await?;
         let params = setup.params();
-        Ok::<_, Error>((params, setup.finish(offer, session, SessionSide::Accepting).await?))
+        Ok::<_, Error>((params, setup.finish(offer, session, Side::Accepting).await?))
     };
     let (params, channel) = match set_up.await {
         Ok((params, channel)) => (params, Some(channel)),

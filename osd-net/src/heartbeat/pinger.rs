@@ -13,6 +13,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use osd_net_msgr::auth::datagram::Nonce;
+use osd_net_msgr::proto::Side;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -20,7 +21,7 @@ use super::config::HeartbeatConfig;
 use super::detector::PingTransport;
 use super::handler::Response;
 use super::messenger::HeartbeatMessenger;
-use super::ud::{self, SessionSide, UdChannel, UdSetup, UdSource};
+use super::ud::{self, UdChannel, UdSetup, UdSource};
 use crate::messages::{ExtensionMessage, OsdPing, Ping, UdParams};
 use crate::{Connection, EntityAddr, EntityType, Error};
 
@@ -190,7 +191,7 @@ async fn offer_datagrams(
     let peer = answered.await.ok().map(|answer| answer.1.clone());
     let peer = peer.filter(|peer| !peer.endpoint.is_empty());
     let peer = peer.ok_or("the peer cannot use RDMA: run `osd-netctl doctor` there")?;
-    setup.finish(peer, session, SessionSide::Connecting).await.map_err(|error| error.to_string())
+    setup.finish(peer, session, Side::Connecting).await.map_err(|error| error.to_string())
 }
 
 /// A connection that is registered with the handler, so that its responses reach the pinger.

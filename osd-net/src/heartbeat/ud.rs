@@ -13,8 +13,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use osd_net_msgr::auth::datagram::{self, LinkSecret, Nonce, Opener, Sealer};
-use osd_net_msgr::driver::{DatagramEndpoint, DatagramFabric, Outlet};
+use osd_net_msgr::auth::datagram::{self, DatagramSigner, DatagramVerifier, Nonce};
+use osd_net_msgr::messenger::link_secret;
+use osd_net_msgr::proto::Side;
+use osd_net_msgr::transport::{UdEndpoint, UdProvider, UdSender};
 use tokio::sync::mpsc;
 
 use crate::messages::UdParams;
@@ -23,22 +25,15 @@ use crate::{Connection, Error};
 /// Gives one heartbeat messenger its UD endpoints.
 #[derive(Clone)]
 pub(super) struct UdSource {
-    pub(super) provider: Arc<dyn DatagramFabric>,
+    pub(super) provider: Arc<dyn UdProvider>,
     /// The messenger's address, which selects the device, the port and the GID.
     pub(super) local_ip: IpAddr,
-}
-
-/// Which side of the heartbeat session we are. Each direction has its own key.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum SessionSide {
-    Connecting,
-    Accepting,
 }
 
 /// Our end of a channel, before the peer's parameters are known.
 pub(super) struct UdSetup {
     nonce: Nonce,
-    endpoint: Box<dyn DatagramEndpoint>,
+    endpoint: Box<dyn UdEndpoint>,
 }
 
 impl UdSetup {
@@ -57,33 +52,32 @@ impl UdSetup {
         self,
         peer: UdParams,
         session: &Connection,
-        side: SessionSide,
+        side: Side,
     ) -> Result<UdChannel, Error> {
-        let secret = LinkSecret::of(session).ok_or(Error::HandshakeCut)?;
-        let (signer, verifier) =
-            secret.keys(side == SessionSide::Connecting, self.nonce, peer.nonce);
-        let (sender, receiver) = self.endpoint.aim(peer.endpoint).await?;
+        let secret = link_secret(session).ok_or(Error::HandshakeCut)?;
+        let (signer, verifier) = secret.keys(side == Side::Connecting, self.nonce, peer.nonce);
+        let (sender, receiver) = self.endpoint.create_ah(peer.endpoint).await?;
         Ok(UdChannel { sender, receiver, signer, verifier })
     }
 }
 
 /// Sends signed datagrams to one peer, and receives that peer's.
 pub(super) struct UdChannel {
-    sender: Arc<dyn Outlet>,
+    sender: Arc<dyn UdSender>,
     receiver: mpsc::Receiver<Bytes>,
-    signer: Sealer,
-    verifier: Opener,
+    signer: DatagramSigner,
+    verifier: DatagramVerifier,
 }
 
 impl UdChannel {
     /// Returns the length of the longest content that fits in a datagram.
     pub(super) fn max_content_len(&self) -> usize {
-        self.sender.longest() - datagram::OVERHEAD
+        self.sender.max_len() - datagram::OVERHEAD
     }
 
     /// Sends a datagram without waiting. It may be lost.
     pub(super) fn send(&mut self, content: &[u8]) {
-        self.sender.send(&self.signer.seal(content));
+        self.sender.send(&self.signer.sign(content));
     }
 
     /// Returns the content of the next datagram that is neither forged nor replayed, or `None` once
@@ -91,7 +85,7 @@ impl UdChannel {
     async fn recv(&mut self) -> Option<Bytes> {
         loop {
             let datagram = self.receiver.recv().await?;
-            if let Some(content) = self.verifier.open(&datagram) {
+            if let Some(content) = self.verifier.verify(&datagram) {
                 return Some(datagram.slice_ref(content));
             }
         }

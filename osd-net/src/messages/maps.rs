@@ -1,7 +1,7 @@
 //! Decodes the parts of Ceph's `MonMap` and `OSDMap` that give addresses, up or down, and pools.
 
 use bytes::Bytes;
-use osd_net_msgr::wire::codec::{AddrList, Decode, Decoder};
+use osd_net_msgr::wire::codec::{AddrVec, Decode, Decoder};
 
 use super::uuid::Uuid;
 use crate::{DecodeError, EntityAddr};
@@ -30,7 +30,7 @@ pub(crate) struct MonMap {
 }
 
 /// The addresses out of a `mon_info_t`.
-struct MonInfo(AddrList);
+struct MonInfo(AddrVec);
 
 impl Decode for MonInfo {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
@@ -135,17 +135,17 @@ impl OsdMap {
         let pool_names: Vec<(i64, Bytes)> = part.get()?;
         let _pool_max_flags_and_max_osd: [u8; 12] = part.get()?;
         let (states, _weights): (Vec<u32>, Vec<u32>) = part.get()?;
-        let public: Vec<AddrList> = part.get()?;
+        let public: Vec<AddrVec> = part.get()?;
 
         // The second part is what only OSDs need.
         let (_, mut part) = map.versioned("the OSD map", ANY_VERSION)?;
-        let (back, _osd_info): (Vec<AddrList>, Vec<[u8; 25]>) = part.get()?;
-        let (_blocklist, cluster): (Vec<(Option<EntityAddr>, u64)>, Vec<AddrList>) = part.get()?;
+        let (back, _osd_info): (Vec<AddrVec>, Vec<[u8; 25]>) = part.get()?;
+        let (_blocklist, cluster): (Vec<(Option<EntityAddr>, u64)>, Vec<AddrVec>) = part.get()?;
         let (_cluster_snapshot, uuids): ((u32, Bytes), Vec<Uuid>) = part.get()?;
-        let (_osd_xinfo, front): (Vec<Skipped>, Vec<AddrList>) = part.get()?;
+        let (_osd_xinfo, front): (Vec<Skipped>, Vec<AddrVec>) = part.get()?;
 
         let addrs_of = |id: usize| {
-            let first = |by_osd: &[AddrList]| by_osd.get(id)?.0.first().copied();
+            let first = |by_osd: &[AddrVec]| by_osd.get(id)?.0.first().copied();
             Some(OsdAddrs {
                 public: first(&public)?,
                 cluster: first(&cluster)?,

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use osd_net_msgr::auth::Credentials;
-use osd_net_msgr::engine::FEATURES;
-use osd_net_msgr::wire::codec::{AddrList, Decoder, Encoder};
+use osd_net_msgr::proto::FEATURES;
+use osd_net_msgr::wire::codec::{AddrVec, Decoder, Encoder};
 
 use super::maps::{MonMap, OsdAddrs, OsdMap};
 use super::uuid::Uuid;
@@ -44,8 +44,8 @@ fn paxos_header(epoch: u32) -> Encoder {
     out
 }
 
-fn addr_vec(addr: EntityAddr) -> AddrList {
-    AddrList(vec![addr])
+fn addr_vec(addr: EntityAddr) -> AddrVec {
+    AddrVec(vec![addr])
 }
 
 /// Encodes an `MMonSubscribe`, which asks for each of these maps in full, and for every later

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
-use osd_net_msgr::wire::codec::{Decoder, Encoder, Timestamp};
+use osd_net_msgr::wire::codec::{Decoder, Encoder, UTime};
 
 use super::maps::OsdMap;
 use super::uuid::Uuid;
@@ -72,7 +72,7 @@ impl OsdPing {
 impl Ping {
     /// Encodes a `PING` that is stamped with the present time and padded to `len` bytes.
     pub(crate) fn encode_request(map: &OsdMap, len: usize) -> Bytes {
-        let now = Encoder::default().put(Timestamp(SystemTime::now())).finish();
+        let now = Encoder::default().put(UTime(SystemTime::now())).finish();
         let ping = Self {
             fsid: map.fsid(),
             map_epoch: map.epoch(),

@@ -64,12 +64,12 @@ impl Monitor {
         my_addr: Option<EntityAddr>,
     ) -> Result<Self, ClusterError> {
         let auth = &network.auth;
-        for credentials in auth.dial_with.iter().chain(&auth.accept_with) {
+        for credentials in auth.connect_with.iter().chain(&auth.accept_with) {
             credentials.defer_to_monitors();
         }
         let mon_host = network.config().mon_addrs().map_err(ClusterError)?;
         let is_daemon = name.kind() != EntityType::CLIENT;
-        let client = Arc::new(MonClient::new(auth.dial_with.clone(), is_daemon));
+        let client = Arc::new(MonClient::new(auth.connect_with.clone(), is_daemon));
         let messenger = network.messenger(name).for_monitors(my_addr).build(client.clone());
         let needs_keys = client.needs_rotating_keys;
         let monitor = Self {

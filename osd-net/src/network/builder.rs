@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use osd_net_msgr::driver::{DatagramFabric, Parts};
-use osd_net_msgr::engine::Settings;
+use osd_net_msgr::messenger::MessengerConfig;
+use osd_net_msgr::proto::Settings;
+use osd_net_msgr::transport::UdProvider;
 use osd_net_msgr::{Policies, PosixStack};
 #[cfg(feature = "rdma")]
 use osd_net_rdma::RdmaStack;
@@ -64,22 +65,22 @@ impl MessengerBuilder<'_> {
     }
 
     /// Returns the source of RDMA datagram endpoints, if the messenger's stack is RDMA.
-    pub(crate) fn ud_provider(&self) -> Option<Arc<dyn DatagramFabric>> {
+    pub(crate) fn ud_provider(&self) -> Option<Arc<dyn UdProvider>> {
         self.network.ud_provider().filter(|_| self.stack == StackType::Rdma)
     }
 
     /// Configures a heartbeat messenger. Its sessions are lossy, and are never upgraded to RDMA, so
     /// an osd-net peer's heartbeats cost no RC queue pair.
     pub(crate) fn for_heartbeats(mut self) -> Self {
-        self.settings.moves_to_fabric = false;
-        self.settings.require_fabric = false;
+        self.settings.offers_upgrade = false;
+        self.settings.requires_rdma = false;
         self.settings.max_message_bytes = HEARTBEAT_MAX_MESSAGE_BYTES;
         self.settings.send_queue_bytes = HEARTBEAT_SEND_QUEUE_BYTES;
         self.settings.spins = false;
         // A stuck link must be replaced well within the grace.
         let max_timeout = self.network.config().options.osd_heartbeat_grace / 10;
-        self.settings.redial_timeout = self.settings.redial_timeout.min(max_timeout);
-        self.settings.redials_lossy = true;
+        self.settings.tcp_reconnect_timeout = self.settings.tcp_reconnect_timeout.min(max_timeout);
+        self.settings.reconnects_lossy = true;
         self.default_policy(Policy::stateless_server())
     }
 
@@ -108,13 +109,14 @@ impl MessengerBuilder<'_> {
     pub fn build(self, handler: impl Handler) -> Arc<dyn Messenger> {
         let Self { network, name, label, policies, stack, settings, my_addr } = self;
         let workers = network.workers.clone();
-        let parts = Parts { name, settings, policies, handler: Arc::new(handler), workers };
+        let parts =
+            MessengerConfig { name, settings, policies, handler: Arc::new(handler), workers };
         let messenger: Arc<dyn Messenger> = match stack {
             #[cfg(feature = "rdma")]
             StackType::Rdma => Arc::new(
-                RdmaStack::with_fabric(parts, network.dispatcher.clone()).posing_as(my_addr),
+                RdmaStack::with_provider(parts, network.dispatcher.clone()).with_my_addr(my_addr),
             ),
-            _ => Arc::new(PosixStack::new(parts).posing_as(my_addr)),
+            _ => Arc::new(PosixStack::new(parts).with_my_addr(my_addr)),
         };
         network.messengers.add(label, &messenger);
         messenger

@@ -5,8 +5,8 @@ use std::io;
 use std::sync::Arc;
 
 use osd_net_msgr::Workers;
-use osd_net_msgr::auth::Auth;
-use osd_net_msgr::driver::DatagramFabric;
+use osd_net_msgr::auth::AuthConfig;
+use osd_net_msgr::transport::UdProvider;
 #[cfg(feature = "rdma")]
 use osd_net_rdma::{Dispatcher, verbs};
 use tokio::task::AbortHandle;
@@ -24,7 +24,7 @@ use crate::perf::PerfCollection;
 #[derive(Clone)]
 pub struct Network {
     config: Arc<Config>,
-    pub(crate) auth: Auth,
+    pub(crate) auth: AuthConfig,
     pub(crate) perf: Arc<PerfCollection>,
     pub(crate) messengers: Arc<MessengerRegistry>,
     // Fields are dropped in order, and the workers' connections must release their queue pairs
@@ -97,7 +97,7 @@ impl Network {
     }
 
     /// Returns the source of RDMA datagram endpoints, or `None` in a build without RDMA.
-    pub(super) fn ud_provider(&self) -> Option<Arc<dyn DatagramFabric>> {
+    pub(super) fn ud_provider(&self) -> Option<Arc<dyn UdProvider>> {
         #[cfg(feature = "rdma")]
         return Some(self.dispatcher.clone());
         #[cfg(not(feature = "rdma"))]

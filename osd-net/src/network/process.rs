@@ -14,7 +14,7 @@ use crate::Thread;
 /// # Errors
 /// Fails if the system cannot start the thread.
 pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
-    thread::spawn(Name::Sole(name), "embedder", work)
+    thread::spawn(Name::Single(name), "embedder", work)
 }
 
 /// Makes it safe to fork or to run a child process while RDMA is in use, with `ibv_fork_init`.

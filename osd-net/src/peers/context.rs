@@ -1,6 +1,6 @@
 //! The resources that the heartbeat tasks of all peers share.
 
-use osd_net_msgr::driver::WorkerView;
+use osd_net_msgr::runtime::WorkerView;
 use tokio::sync::Notify;
 
 use super::peer::Peer;

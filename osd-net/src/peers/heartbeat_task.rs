@@ -13,7 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use osd_net_msgr::perf::{self, Spread};
+use osd_net_msgr::perf::{self, Histogram};
 use tokio::sync::mpsc;
 
 use super::addr_lookup;
@@ -79,8 +79,8 @@ async fn run_detector(
 /// unread on that worker, so its silence would prove nothing.
 fn has_stalled_worker(context: &PeerContext) -> bool {
     let limit = check_interval(context.config.grace);
-    let mut snapshots = context.workers.iter().map(|worker| worker.activity.glimpse());
-    snapshots.any(|snapshot| snapshot.doing.is_busy() && snapshot.lasted > limit)
+    let mut snapshots = context.workers.iter().map(|worker| worker.activity.snapshot());
+    snapshots.any(|snapshot| snapshot.state.is_busy() && snapshot.lasted > limit)
 }
 
 fn publish_event(context: &PeerContext, peer: &Peer, event: PeerEvent) {
@@ -147,7 +147,7 @@ fn handle_pinger_event(
             stats.session_error = None;
             if let Some(time) = round_trip {
                 stats.round_trips.record(time, Instant::now());
-                perf::record_time(Spread::HeartbeatTime, time);
+                perf::record_time(Histogram::HeartbeatTime, time);
             }
         }
         PingerEvent::DatagramsReady => {

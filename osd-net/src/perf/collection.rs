@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Weak;
 
 use osd_net_msgr::Workers;
-use osd_net_msgr::driver::{BudgetView, WorkerView};
+use osd_net_msgr::runtime::{BudgetView, WorkerView};
 use parking_lot::Mutex;
 
 use super::section::{Section, SectionSource, Value};

@@ -1,15 +1,15 @@
 //! The sections that come from the workers: one for each worker, with Ceph's counter names, one for
 //! each message type, and one for the memory budget.
 
-use osd_net_msgr::driver::{BudgetView, WorkerView};
-use osd_net_msgr::perf::{KINDS, Spread, Stat, Tally, Way};
+use osd_net_msgr::perf::{AvgCount, Direction, Histogram, MESSAGE_TYPES, Stat};
+use osd_net_msgr::runtime::{BudgetView, WorkerView};
 
 use super::section::{Bucket, Reading, Section, Value};
 use crate::Counter;
 
 /// The message types that get a section of their own. The set is fixed, so that a peer cannot
 /// create a new metric series by sending a new type.
-const MESSAGE_TYPES: &[(usize, &str)] = &[
+const NAMED_TYPES: &[(usize, &str)] = &[
     (2, "ping"),
     (4, "mon_map"),
     (15, "mon_subscribe"),
@@ -40,10 +40,11 @@ const RECEIVED_HELP: &str = "Messages handed to the handler.";
 const SENT_HELP: &str = "Messages taken for sending, without replays.";
 
 pub(super) fn sections(workers: &[WorkerView]) -> Vec<Section> {
-    let unnamed =
-        (0..KINDS).filter(|kind| MESSAGE_TYPES.iter().all(|(named, _)| named != kind)).collect();
+    let unnamed = (0..MESSAGE_TYPES)
+        .filter(|kind| NAMED_TYPES.iter().all(|(named, _)| named != kind))
+        .collect();
     let types =
-        MESSAGE_TYPES.iter().map(|(kind, name)| (vec![*kind], *name)).chain([(unnamed, "other")]);
+        NAMED_TYPES.iter().map(|(kind, name)| (vec![*kind], *name)).chain([(unnamed, "other")]);
     let by_type = types.map(|(kinds, name)| type_section(workers, &kinds, name));
     workers.iter().enumerate().map(worker_section).chain(by_type).collect()
 }
@@ -51,11 +52,11 @@ pub(super) fn sections(workers: &[WorkerView]) -> Vec<Section> {
 fn worker_section((number, worker): (usize, &WorkerView)) -> Section {
     let shard = &worker.shard;
     let messages = |direction| {
-        Value::Total(shard.kinds.iter().map(|kind| kind[direction as usize].count.get()).sum())
+        Value::Total(shard.by_type.iter().map(|kind| kind[direction as usize].count.get()).sum())
     };
     let mut readings = vec![
-        Reading::new("msgr_recv_messages", RECEIVED_HELP, messages(Way::In)),
-        Reading::new("msgr_send_messages", SENT_HELP, messages(Way::Out)),
+        Reading::new("msgr_recv_messages", RECEIVED_HELP, messages(Direction::In)),
+        Reading::new("msgr_send_messages", SENT_HELP, messages(Direction::Out)),
         Reading::new(
             "msgr_active_connections",
             "Connections that the worker has.",
@@ -72,7 +73,7 @@ fn worker_section((number, worker): (usize, &WorkerView)) -> Section {
     for ((name, help), count) in names.zip(shard.stats.iter().chain(&shard.events)) {
         readings.push(Reading::new(name, help, Value::Total(count.get())));
     }
-    for (histogram, buckets) in Spread::ALL.iter().zip(&shard.histograms) {
+    for (histogram, buckets) in Histogram::ALL.iter().zip(&shard.histograms) {
         let buckets = buckets
             .iter()
             .map(|bucket| Bucket { count: bucket.count.get(), sum: bucket.sum.get() })
@@ -90,21 +91,21 @@ fn worker_section((number, worker): (usize, &WorkerView)) -> Section {
 }
 
 fn type_section(workers: &[WorkerView], kinds: &[usize], name: &str) -> Section {
-    let total = |direction: Way, read: fn(&Tally) -> u64| {
+    let total = |direction: Direction, read: fn(&AvgCount) -> u64| {
         let of_one = |worker: &WorkerView| {
             kinds
                 .iter()
-                .map(|kind| read(&worker.shard.kinds[*kind][direction as usize]))
+                .map(|kind| read(&worker.shard.by_type[*kind][direction as usize]))
                 .sum::<u64>()
         };
         Value::Total(workers.iter().map(of_one).sum())
     };
     let bytes = "The bytes in their three segments.";
     let readings = vec![
-        Reading::new("recv_messages", RECEIVED_HELP, total(Way::In, |it| it.count.get())),
-        Reading::new("recv_bytes", bytes, total(Way::In, |it| it.sum.get())),
-        Reading::new("send_messages", SENT_HELP, total(Way::Out, |it| it.count.get())),
-        Reading::new("send_bytes", bytes, total(Way::Out, |it| it.sum.get())),
+        Reading::new("recv_messages", RECEIVED_HELP, total(Direction::In, |it| it.count.get())),
+        Reading::new("recv_bytes", bytes, total(Direction::In, |it| it.sum.get())),
+        Reading::new("send_messages", SENT_HELP, total(Direction::Out, |it| it.count.get())),
+        Reading::new("send_bytes", bytes, total(Direction::Out, |it| it.sum.get())),
     ];
     let labels = vec![("type", name.to_owned())];
     Section {

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 
-use osd_net_msgr::driver::Watchpost;
+use osd_net_msgr::transport::BusyPoll;
 
 use super::open_device::Device;
 use super::qp_events::QpEventQueue;
@@ -104,12 +104,12 @@ impl Device {
     }
 }
 
-impl Watchpost for Device {
-    fn arrive(&self) {
+impl BusyPoll for Device {
+    fn begin(&self) {
         self.polling.busy_pollers.fetch_add(1, SeqCst);
     }
 
-    fn look(&self) -> bool {
+    fn poll(&self) -> bool {
         // If another thread holds the lock, that thread dispatches the completions.
         !self.is_lost()
             && self.polling.cq.try_lock().is_some_and(|mut guard| {
@@ -118,7 +118,7 @@ impl Watchpost for Device {
             })
     }
 
-    fn leave(&self) {
+    fn end(&self) {
         self.polling.busy_pollers.fetch_sub(1, SeqCst);
         // A completion that arrived before the CQ was armed raises no event, so the CQ is polled
         // once more. There may be more than one batch, and the polling thread takes the rest.

@@ -10,7 +10,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use osd_net_msgr::perf::activity::{self, Doing};
+use osd_net_msgr::perf::activity::{self, ThreadState};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use smallvec::SmallVec;
 
@@ -52,7 +52,7 @@ impl Poller {
                 self.devices = self.poll_set.devices();
             }
             if round == 0 {
-                activity::begin(Doing::Polling, Instant::now());
+                activity::begin(ThreadState::Polling, Instant::now());
                 self.devices.iter().for_each(|device| self.handle_async_events(device));
             }
             if self.poll_cqs() {
@@ -89,10 +89,10 @@ impl Poller {
             .chain(device_fds)
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
-        activity::begin(Doing::Idle, Instant::now());
+        activity::begin(ThreadState::Idle, Instant::now());
         // A signal or any other failure only causes one more round of polling.
         let _ = rustix::event::poll(&mut fds, timeout);
-        activity::begin(Doing::Polling, Instant::now());
+        activity::begin(ThreadState::Polling, Instant::now());
         if !fds[0].revents().is_empty() {
             let _ = rustix::io::read(self.poll_set.eventfd(), &mut [0; 8]);
         }

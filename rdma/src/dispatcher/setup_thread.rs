@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use osd_net_msgr::perf::activity::{self, Doing};
+use osd_net_msgr::perf::activity::{self, ThreadState};
 use osd_net_msgr::thread::{self, Name, Thread};
 
 use super::registry::DeviceRegistry;
@@ -34,10 +34,10 @@ pub(super) fn run(jobs: &Receiver<SetupJob>, registry: &DeviceRegistry) {
         if is_stopping && !is_busy {
             return;
         }
-        activity::begin(Doing::Idle, Instant::now());
+        activity::begin(ThreadState::Idle, Instant::now());
         let job =
             jobs.recv_timeout(if is_busy { PROGRESS_INTERVAL } else { DEVICE_CHECK_INTERVAL });
-        activity::begin(Doing::SetUp, Instant::now());
+        activity::begin(ThreadState::SetUp, Instant::now());
         match job {
             Ok(SetupJob::Run(call)) => call(),
             Ok(SetupJob::RunOnRouteThread(call)) => queued_route_calls.push_back(call),

@@ -32,13 +32,13 @@ impl Threads {
     pub(super) fn start(registry: &Arc<DeviceRegistry>, settings: &Settings) -> io::Result<Self> {
         let ((setup, jobs), setup_registry) = (SetupQueue::new(), registry.clone());
         let run_setup = move || setup_thread::run(&jobs, &setup_registry);
-        let _setup_thread = thread::spawn(Name::Sole("rdma-setup"), "rdma-setup", run_setup)?;
+        let _setup_thread = thread::spawn(Name::Single("rdma-setup"), "rdma-setup", run_setup)?;
         let mut threads = Self { setup, _setup_thread, pollers: Vec::new() };
         let mut cpus = settings.poller_cpus.iter().copied().cycle();
         for poll_set in &registry.poll_sets {
             let poller = Poller::new(poll_set.clone(), threads.setup.clone(), settings.spin);
             let (cpu, (pin_result_sender, pin_result)) = (cpus.next(), mpsc::channel());
-            let _thread = thread::spawn(Name::Sole("rdma-polling"), "rdma-poller", move || {
+            let _thread = thread::spawn(Name::Single("rdma-polling"), "rdma-poller", move || {
                 let _ = pin_result_sender.send(cpu.map_or(Ok(()), thread::pin_to));
                 poller.run();
             })?;

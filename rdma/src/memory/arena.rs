@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Waker;
 
-use osd_net_msgr::driver::{Block, Pool};
+use osd_net_msgr::transport::{BufferPool, PooledBuffer};
 use parking_lot::Mutex;
 
 use super::region::Extent;
@@ -114,8 +114,8 @@ impl Arena {
     }
 }
 
-impl Pool for Arena {
-    fn allocate(self: Arc<Self>, len: usize) -> Option<Box<dyn Block>> {
+impl BufferPool for Arena {
+    fn allocate(self: Arc<Self>, len: usize) -> Option<Box<dyn PooledBuffer>> {
         Some(Box::new(self.alloc(len, None)?))
     }
 }

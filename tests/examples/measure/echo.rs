@@ -10,8 +10,6 @@ use osd_net::{Connection, Message};
 use osd_net_tests::rig::{Node, Rig};
 use tokio::sync::Notify;
 
-pub use EchoLoop as Loop; // MERGE-ALIAS echo::Loop -> EchoLoop
-
 pub struct EchoLoop {
     state: Arc<State>,
     connection: Connection,

@@ -54,7 +54,7 @@ fn mean(len: usize, mut step: impl FnMut() -> Duration) -> f64 {
 fn framing(len: usize, secure: bool) -> [f64; 2] {
     let message = message(len);
     let ends = || {
-        if secure { wire::sealed_ends() } else { (FrameWriter::default(), FrameReader::default()) }
+        if secure { wire::secure_pair() } else { (FrameWriter::default(), FrameReader::default()) }
     };
     let write = |writer: &mut FrameWriter| {
         writer.frame(17, &HEADER, [&message.front, &message.middle], &message.data)
@@ -66,7 +66,7 @@ fn framing(len: usize, secure: bool) -> [f64; 2] {
             write(&mut writer);
             while !writer.out.is_empty() {
                 writer.out.advance(writer.out.len());
-                writer.go_on();
+                writer.continue_frame();
             }
         })
     });
@@ -74,7 +74,7 @@ fn framing(len: usize, secure: bool) -> [f64; 2] {
     let reading = mean(len, || {
         write(&mut writer);
         while writer.is_mid_frame() {
-            writer.go_on();
+            writer.continue_frame();
         }
         let mut bytes = vec![0; writer.out.len()];
         writer.out.move_to(&mut bytes);

@@ -10,7 +10,7 @@ use osd_net_tests::daemon::admin_request;
 use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::until;
 
-use crate::echo::Loop;
+use crate::echo::EchoLoop;
 use crate::{allocations, at_most, quantile, rounds};
 
 const RXE0: &str = "192.0.2.1";
@@ -28,7 +28,7 @@ fn context_switches() -> u64 {
 pub async fn per_message() {
     println!("For each message of 4 KiB over RDMA, at depth 32, requests and replies together");
     let (rigs, count) = (rigs(), 5000 * rounds(3) as i64);
-    let echo = Loop::new(&rigs[0], &rigs[1], 4096).await;
+    let echo = EchoLoop::new(&rigs[0], &rigs[1], 4096).await;
     echo.run(5000, 32).await;
     let counts = || {
         let [doorbells, completions] = [Stat::Doorbells, Stat::SendCompletions]

@@ -7,7 +7,7 @@ use osd_net::{
     Connection, Counter, EntityAddr, EntityType, Error, Handler, Inbox, Message, Policy, SendError,
 };
 use osd_net_msgr::Workers;
-use osd_net_msgr::driver::BudgetView;
+use osd_net_msgr::runtime::BudgetView;
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 

@@ -30,5 +30,4 @@ mod verbs;
 
 pub use self::config::{Card, Faults};
 pub use self::fabric::FakeFabric;
-pub use self::fabric::FakeFabric as Fabric; // MERGE-ALIAS fake::Fabric -> fake::FakeFabric
 pub use self::verbs::FakeHost;

@@ -17,7 +17,7 @@ use osd_net_msgr::auth::Credentials;
 use osd_net_msgr::wire::FrameReader;
 use osd_net_msgr::wire::banner::Banner;
 use osd_net_msgr::wire::compression::Algorithm;
-use osd_net_msgr::wire::control::Control;
+use osd_net_msgr::wire::control::ControlFrame;
 use osd_net_msgr::wire::frame::{Preamble, Revision};
 
 pub use self::rdma::rdma_peer;
@@ -55,12 +55,12 @@ pub fn frames(bytes: &[u8]) {
     let (tag, step) = (input.byte(), usize::from(input.byte()) + 1);
     let rest = Bytes::copy_from_slice(input.0);
     let _ = (rest.first_chunk().map(Banner::body_len), Banner::from_body(&rest));
-    if let Ok(control) = Control::decode(tag, &rest) {
+    if let Ok(control) = ControlFrame::decode(tag, &rest) {
         let (tag, body) = control.encode();
-        assert_eq!(Control::decode(tag, &body).unwrap(), control);
+        assert_eq!(ControlFrame::decode(tag, &body).unwrap(), control);
     }
 
-    let _ = Algorithm::ALL[usize::from(tag % 4)].0.expand(&rest, &mut (1 << 20));
+    let _ = Algorithm::ALL[usize::from(tag % 4)].0.decompress(&rest, &mut (1 << 20));
 
     let mut reader = FrameReader::default();
     reader.revision = if step % 2 == 0 { Revision::V20 } else { Revision::V21 };
@@ -127,7 +127,7 @@ pub fn sealed(bytes: &[u8]) {
         .unwrap();
     let lengths =
         [(); 4].map(|()| if choice & 2 == 0 { input.byte().into() } else { input.word() });
-    let _ = osd_net_msgr::wire::read_sealed(
+    let _ = osd_net_msgr::wire::read_encrypted(
         Preamble { tag: 17, lengths, compressed: choice & 4 != 0 },
         input.0,
     );

@@ -11,8 +11,8 @@ use std::task::{Poll, ready};
 
 use bytes::Bytes;
 use osd_net::Error;
-use osd_net_msgr::driver::Fabric as _;
-use osd_net_msgr::wire::Outgoing;
+use osd_net_msgr::transport::RdmaProvider as _;
+use osd_net_msgr::wire::OutBuffer;
 use osd_net_msgr::wire::codec::Encoder;
 use osd_net_rdma::memory::{Arena, MemoryRegion, Sge};
 use osd_net_rdma::verbs::{
@@ -69,7 +69,7 @@ pub fn rdma_peer(bytes: &[u8]) {
 }
 
 async fn run_peer(fixture: &Fixture, mut input: Input<'_>) -> Result<(), Error> {
-    let endpoint = fixture.dispatcher.open(Ipv4Addr::LOCALHOST.into()).await?;
+    let endpoint = fixture.dispatcher.create_qp(Ipv4Addr::LOCALHOST.into()).await?;
     if input.byte() == 0 {
         return endpoint.connect(Bytes::copy_from_slice(input.0)).await.map(drop);
     }
@@ -125,7 +125,7 @@ async fn run_peer(fixture: &Fixture, mut input: Input<'_>) -> Result<(), Error> 
         unsafe { peer_qp.post_send(&[SendWr { wr_id: 0, signaled: false, op }]) }?;
     }
     // The stack sends a large payload, so that the peer's credits and READ reports take effect.
-    let mut out = Outgoing::default();
+    let mut out = OutBuffer::default();
     out.share(&Bytes::from_static(&[0; 5 * RECV_BUF_LEN]));
     poll_fn(|cx| -> Poll<Result<(), Error>> {
         loop {

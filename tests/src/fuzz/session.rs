@@ -1,30 +1,33 @@
-//! The engine against a peer that sends any frames at all, with sound checksums.
+//! The protocol core against a peer that sends any frames at all, with sound checksums.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use osd_net::{EntityAddr, EntityName, EntityType, Error, Message, Policy};
-use osd_net_msgr::engine::{
-    Account, Action, Ends, Incoming, Link, Local, Need, Permit, Session, Settings, Verdict,
+use osd_net_msgr::proto::{
+    AcceptedLink, Action, Link, LinkDecision, LocalEntity, QpEvent, QueueKind, Registry, Route,
+    ServerHandshake, Session, Settings, SocketAddrs, UpgradeAction, WantedLink,
 };
 use osd_net_msgr::wire::FrameWriter;
 use osd_net_msgr::wire::banner::{Banner, REVISION_1, UPGRADE};
-use osd_net_msgr::wire::codec::AddrList;
-use osd_net_msgr::wire::control::{Control, Ident, Resume};
+use osd_net_msgr::wire::codec::AddrVec;
+use osd_net_msgr::wire::control::{ControlFrame, Ident, Reconnect};
+use osd_net_msgr::wire::upgrade::{UpgradeFrame, UpgradeStep};
+use osd_net_msgr::{Permit, Policies};
 
 use super::Input;
 
 const BANNER: Banner = Banner { supported: REVISION_1 | UPGRADE, required: 0 };
 
 struct Target {
-    local: Arc<Local>,
-    policy: Policy,
+    local: Arc<LocalEntity>,
+    registry: Registry,
     peer: EntityAddr,
     now: Instant,
     session: Option<Session>,
     /// While there is one, the peer's frames go to it and not to the session.
-    incoming: Option<Box<Incoming>>,
+    handshake: Option<Box<ServerHandshake>>,
 }
 
 pub fn session(bytes: &[u8]) {
@@ -35,7 +38,7 @@ pub fn session(bytes: &[u8]) {
         Policy::lossless_client(),
         Policy::lossy_client(),
     ];
-    let mut local = Local::new(
+    let mut local = LocalEntity::new(
         EntityName::osd(0),
         Settings { send_queue_bytes: 600, ..Settings::default() },
         0,
@@ -44,34 +47,35 @@ pub fn session(bytes: &[u8]) {
     local.banner = BANNER;
     let (policy, peer) =
         (policies[usize::from(input.byte() % 4)], "192.0.2.2:6800".parse().unwrap());
+    let local = Arc::new(local);
     let mut target = Target {
-        local: Arc::new(local),
-        policy,
+        local: local.clone(),
+        registry: Registry::new(local, Policies::new(policy)),
         peer,
         now: Instant::now(),
         session: None,
-        incoming: None,
+        handshake: None,
     };
     while !input.0.is_empty() {
         let step = input.byte();
         target.play(step % 16, &mut input);
-        target.advance_incoming();
+        target.advance_handshake();
         target.advance_session(step & 16 == 0);
     }
 }
 
 impl Target {
     fn play(&mut self, step: u8, input: &mut Input<'_>) {
-        let ends = Ends {
+        let socket = SocketAddrs {
             local: ([192, 0, 2, 1], 6800).into(),
             remote: self.peer.socket(),
-            on_fabric: false,
+            starts_on_rdma: false,
         };
-        let addrs = AddrList(vec![self.peer]);
+        let addrs = AddrVec(vec![self.peer]);
         // Small numbers, which can match, and the largest, which can overflow.
         let mut number = || i64::from(input.byte() as i8) as u64;
         let mut ident = || Ident {
-            id: 1,
+            gid: 1,
             global_seq: number(),
             supported: !0,
             required: 0,
@@ -80,50 +84,55 @@ impl Target {
         };
         match step {
             0 => {
-                self.incoming = Some(Incoming::new(&self.local, ends, self.now));
-                self.greet(Control::AuthRequest {
+                self.handshake = Some(ServerHandshake::new(&self.local, socket, self.now));
+                self.send_handshake(ControlFrame::AuthRequest {
                     method: 1,
                     modes: vec![1],
                     payload: Bytes::new(),
                 });
             }
             1 => {
-                let (local, peer, now) =
-                    (self.local.clone(), (EntityType::OSD, self.peer), self.now);
-                let session = self
-                    .session
-                    .get_or_insert_with(|| Session::dial(local, self.policy, peer, 1, now));
+                let (peer, now) = ((EntityType::OSD, self.peer), self.now);
+                let session =
+                    self.session.get_or_insert_with(|| self.registry.connect(peer, 1, now));
                 session.flush(now);
-                if let Need::Dial(_) = session.need() {
-                    session.dialled(ends);
-                    self.incoming = None;
-                    self.greet(Control::AuthDone { global_id: 0, mode: 1, payload: Bytes::new() });
+                if let WantedLink::Connect(_) = session.wanted_link() {
+                    session.handle_connected(socket);
+                    self.handshake = None;
+                    self.send_handshake(ControlFrame::AuthDone {
+                        global_id: 0,
+                        mode: 1,
+                        payload: Bytes::new(),
+                    });
                 }
             }
-            2 => self.control(Control::ClientIdent {
+            2 => self.control(ControlFrame::ClientIdent {
                 addrs,
-                target: Some(ends.local.into()),
+                target: Some(socket.local.into()),
                 ident: ident(),
             }),
-            3 => self.control(Control::ServerIdent { addrs, ident: ident() }),
+            3 => self.control(ControlFrame::ServerIdent { addrs, ident: ident() }),
             4 => {
-                // The second cookie is the one that a session seeded with 1 grants.
+                // The second cookie is the one that a session with the seed 1 grants.
                 let mut rng = fastrand::Rng::with_seed(1);
                 let cookies = [rng.u64(1..), rng.u64(1..)];
                 let [client_cookie, server_cookie] =
                     cookies.map(|ours| Some(number()).filter(|it| *it != 0).unwrap_or(ours));
-                let resume = Resume {
+                let reconnect = Reconnect {
                     client_cookie,
                     server_cookie,
                     global_seq: number(),
                     connect_seq: number(),
-                    received: number(),
+                    msg_seq: number(),
                 };
-                self.control(Control::Reconnect { addrs, resume });
+                self.control(ControlFrame::SessionReconnect { addrs, reconnect });
             }
             5 => self.now += Duration::from_millis(u64::from(input.byte()).pow(3)),
-            6 => self.session.iter_mut().for_each(|it| it.send(Message::new(1), Account::Sent)),
-            7 => self.session.iter_mut().for_each(|it| it.link_failed(Error::PeerClosed, self.now)),
+            6 => self.session.iter_mut().for_each(|it| it.send(Message::new(1), QueueKind::Send)),
+            7 => self
+                .session
+                .iter_mut()
+                .for_each(|it| it.handle_link_error(Error::PeerClosed, self.now)),
             8 => self.session.iter_mut().for_each(|it| it.close(self.now)),
             9 => self.feed(input.piece()),
             10 | 11 => {
@@ -132,19 +141,31 @@ impl Target {
                         .concat();
                 self.frame(17, &header, &input.piece());
             }
+            12 => {
+                let steps = [
+                    UpgradeStep::Offer(Bytes::new()),
+                    UpgradeStep::Answer(Bytes::new()),
+                    UpgradeStep::Switch,
+                    UpgradeStep::Decline(String::new()),
+                ];
+                let choice = input.byte();
+                let (attempt, step) =
+                    ((choice / 4 % 3).into(), steps[usize::from(choice % 4)].clone());
+                self.control(ControlFrame::Upgrade { frame: UpgradeFrame { attempt, step } });
+            }
             _ => self.frame(input.byte(), &input.piece(), &Bytes::new()),
         }
     }
 
-    fn greet(&mut self, auth: Control) {
+    fn send_handshake(&mut self, auth: ControlFrame) {
         self.feed(BANNER.to_bytes());
-        let hello = Control::Hello { entity_type: EntityType::OSD.code(), peer_addr: None };
-        [hello, auth, Control::AuthSignature { signature: [0; 32] }]
+        let hello = ControlFrame::Hello { entity_type: EntityType::OSD.code(), peer_addr: None };
+        [hello, auth, ControlFrame::AuthSignature { signature: [0; 32] }]
             .into_iter()
             .for_each(|it| self.control(it));
     }
 
-    fn control(&mut self, control: Control) {
+    fn control(&mut self, control: ControlFrame) {
         let (tag, body) = control.encode();
         self.frame(tag, &body, &Bytes::new());
     }
@@ -156,43 +177,56 @@ impl Target {
     }
 
     fn feed(&mut self, bytes: Bytes) {
-        let link: Option<&mut Link> = match (&mut self.incoming, &mut self.session) {
-            (Some(incoming), _) => Some(&mut incoming.link),
+        let link: Option<&mut Link> = match (&mut self.handshake, &mut self.session) {
+            (Some(handshake), _) => Some(&mut handshake.link),
             (_, session) => session.as_mut().and_then(Session::link),
         };
         link.into_iter().for_each(|link| link.feed(bytes.clone()));
     }
 
-    fn advance_incoming(&mut self) {
-        let Some(mut incoming) = self.incoming.take() else { return };
-        let Ok(()) = incoming.advance(&self.local, self.now) else { return };
-        let applicant = match incoming.apply() {
-            Ok(applicant) => applicant,
-            Err(incoming) => return self.incoming = Some(incoming),
-        };
-        let verdict = match &mut self.session {
-            Some(session) => session.offer(applicant, self.now),
-            None => Verdict::Superseded(applicant),
-        };
-        match verdict {
-            Verdict::Answered(incoming) => self.incoming = Some(incoming),
-            Verdict::Superseded(applicant) => {
-                match Session::accept(self.local.clone(), self.policy, applicant, 1, self.now) {
-                    Ok(session) => self.session = Some(session),
-                    Err(incoming) => self.incoming = Some(incoming),
-                }
-            }
-            Verdict::Taken | Verdict::Stale => {}
+    fn advance_handshake(&mut self) {
+        let Some(mut handshake) = self.handshake.take() else { return };
+        let Ok(()) = handshake.advance(&self.local, self.now) else { return };
+        match handshake.finish() {
+            Ok(link) => self.route(link),
+            Err(handshake) => self.handshake = Some(handshake),
         }
     }
 
-    fn advance_session(&mut self, admits: bool) {
+    /// The registry stays empty, so that the one session gets every link, whatever its address.
+    fn route(&mut self, link: AcceptedLink) {
+        let decision = match &mut self.session {
+            Some(session) => session.handle_accepted_link(link, self.now),
+            None => LinkDecision::SessionEnded(link),
+        };
+        match decision {
+            LinkDecision::Rejected(handshake) => self.handshake = Some(handshake),
+            LinkDecision::SessionEnded(link) => match self.registry.route(link, 1, self.now) {
+                Route::New(session) => self.session = Some(*session),
+                Route::Reset(handshake) => self.handshake = Some(handshake),
+                Route::Existing(..) | Route::Refused(..) => panic!("the registry is empty"),
+            },
+            LinkDecision::Taken | LinkDecision::Dropped => {}
+        }
+    }
+
+    /// Runs the session. The throttle and the steps of an upgrade wait unless `is_prompt`.
+    fn advance_session(&mut self, is_prompt: bool) {
         while let Some(session) = &mut self.session {
-            if admits {
+            if is_prompt {
                 session.admit(Permit::default());
             }
-            match session.poll(self.now) {
+            match session.poll_action(self.now) {
                 Some(Action::Event(event)) if event.is_final() => self.session = None,
+                Some(Action::Upgrade(action)) if is_prompt => {
+                    let event = match action {
+                        UpgradeAction::CreateQp => QpEvent::Created(Bytes::new()),
+                        UpgradeAction::ConnectQp(_) => QpEvent::Connected,
+                        UpgradeAction::Probe(_) => QpEvent::Probed,
+                        _ => continue,
+                    };
+                    session.handle_qp_event(event, self.now);
+                }
                 None if !session.flush(self.now) => {
                     assert!(
                         session.deadline().is_some_and(|at| at > self.now),

@@ -1,45 +1,34 @@
-//! Runs the real state machines on virtual time, between two simulated processes.
+//! Runs the real protocol core on virtual time, between two simulated processes.
 //!
-//! [`World`] is the network and a driver, [`Judge`] holds the guarantees, and [`run`] lets a seed
-//! play havoc and then checks that all ends well. [`fleet`] does the same for a whole cluster.
+//! | File | Job |
+//! | --- | --- |
+//! | `setup` | The policies, authentication and RDMA that a seed chooses |
+//! | `network`, `qp` | The model of TCP connections, and of RC queue pairs beside them |
+//! | `world`, `accept` | The runtime's part: it runs sessions and handshakes, a step at a time |
+//! | `checker` | The guarantees, as an embedder would see them |
+//! | `intruder` | A third process, which claims a name that it has no key for |
+//! | `chaos` | One seed's run: random steps and faults, and then a recovery |
+//!
+//! [`fleet`] does the same for a whole cluster. `tests/mutations` shows what the simulator notices.
 
+mod accept;
 mod chaos;
+mod checker;
 pub mod fleet;
-mod judge;
+mod intruder;
+mod network;
+mod qp;
+mod setup;
 mod world;
 
 use std::ops::Range;
 use std::panic::catch_unwind;
 
 pub use self::chaos::run;
-pub use self::judge::Judge;
-pub use self::world::{Scenario, World};
-
-/// What has happened over some runs. A test uses it to show that its faults really struck.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Totals {
-    pub delivered: u64,
-    pub resumed: u64,
-    pub resets: u64,
-    pub races: u64,
-    pub corrupt: u64,
-    pub timeouts: u64,
-}
-
-impl std::ops::Add for Totals {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            delivered: self.delivered + other.delivered,
-            resumed: self.resumed + other.resumed,
-            resets: self.resets + other.resets,
-            races: self.races + other.races,
-            corrupt: self.corrupt + other.corrupt,
-            timeouts: self.timeouts + other.timeouts,
-        }
-    }
-}
+pub use self::checker::Totals;
+pub use self::network::EndId;
+pub use self::setup::{Auth, Rdma, Scenario, Setup};
+pub use self::world::World;
 
 /// Runs each seed. A failure says how to replay it.
 pub fn run_all(seeds: Range<u64>) -> Totals {

@@ -1,360 +1,274 @@
-//! Two processes, the wires between them, and a driver that moves only when it is told to.
+//! Two processes and the wires between them. This does the job of the runtime, but takes each step
+//! only when it is told to.
 
-use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use osd_net::{EntityAddr, EntityName, EntityType, Error, Policy};
-use osd_net_msgr::engine::{
-    Account, Action, Applicant, Ends, Incoming, Link, Local, Need, Permit, Session, Settings,
-    Verdict,
+use osd_net::{EntityAddr, EntityType, Error, Event};
+use osd_net_msgr::proto::{
+    Action, LocalEntity, QueueKind, Registry, ServerHandshake, Session, SocketAddrs, WantedLink,
 };
+use osd_net_msgr::{Permit, Policies};
 
-use super::Judge;
-
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// Node 0 is the client, where there is one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scenario {
-    Peers,
-    LosslessClient,
-    LossyClient,
-}
+use super::checker::Checker;
+use super::network::{End, EndId, Owner, Wire, take_output};
+use super::setup::{IDLE_TIMEOUT, Setup};
 
 pub struct World {
     pub now: Instant,
-    pub scenario: Scenario,
-    pub judge: Judge,
+    pub checker: Checker,
     pub wires: Vec<Wire>,
-    pub slots: Vec<Slot>,
-    pub rng: fastrand::Rng,
-    /// While it is set, throttles and full sockets hold things up at random.
-    pub congested: bool,
-    nodes: [Node; 2],
-    trace: Option<Instant>,
+    pub(super) setup: Setup,
+    pub(super) nodes: [Node; 2],
+    /// A session's index here is its id. It keeps its entry after it has ended.
+    pub(super) sessions: Vec<SessionEntry>,
+    pub(super) rng: fastrand::Rng,
+    /// While this is set, throttles and full sockets delay things at random, and frames repeat.
+    pub(super) is_congested: bool,
+    /// While this is set, every RDMA probe is lost.
+    pub(super) rdma_path_is_down: bool,
+    pub(super) latest_qpn: u32,
+    /// This is the start of the run, if its steps are printed.
+    trace_since: Option<Instant>,
 }
 
-struct Node {
-    addr: EntityAddr,
-    policy: Policy,
-    local: Arc<Local>,
-    latest: Option<usize>,
+/// One process.
+pub(super) struct Node {
+    pub addr: EntityAddr,
+    pub local: Arc<LocalEntity>,
+    pub registry: Registry,
 }
 
-/// A session, with what its driver would know.
-pub struct Slot {
+pub(super) struct SessionEntry {
     pub node: usize,
-    pub session: Option<Session>,
-    /// A wire, and a side of it.
-    plug: Option<(usize, usize)>,
-    /// Whether all that it has put on its link ends with a whole frame, and is past the handshake.
+    session: Option<Session>,
+    /// The transport of the session's link.
+    pub end: Option<EndId>,
+    /// Whether the link is past its handshake, and its bytes so far end with a whole frame.
     at_frame_end: bool,
 }
 
-/// Side 0 dialled.
-pub struct Wire {
-    pub sides: [Side; 2],
-    /// Nothing passes, and neither side is told.
-    pub silent: bool,
-}
-
-pub struct Side {
-    node: usize,
-    holder: Holder,
-    /// The session that has or had it.
-    session: Option<usize>,
-    pub arriving: VecDeque<u8>,
-    /// After what is arriving, it will find the wire broken.
-    pub broken: bool,
-}
-
-enum Holder {
-    Incoming(Box<Incoming>),
-    Applicant(Applicant),
-    Session,
-    Nobody,
+impl Node {
+    fn boot(setup: Setup, node: usize, addr: EntityAddr, rng: &mut fastrand::Rng) -> Self {
+        let local = Arc::new(setup.boot(node, addr, rng));
+        let registry = Registry::new(local.clone(), Policies::new(setup.policy(node)));
+        Self { addr, local, registry }
+    }
 }
 
 impl World {
-    pub fn new(seed: u64, scenario: Scenario, trace: bool) -> Self {
+    pub fn new(seed: u64, setup: Setup, trace: bool) -> Self {
         let (mut rng, now) = (fastrand::Rng::with_seed(seed), Instant::now());
-        let policies = match scenario {
-            Scenario::Peers => [Policy::lossless_peer(); 2],
-            Scenario::LosslessClient => [Policy::lossless_client(), Policy::stateful_server()],
-            Scenario::LossyClient => [Policy::lossy_client(), Policy::stateless_server()],
-        };
         let nodes = [0, 1].map(|node| {
             let addr = EntityAddr::new(([192, 0, 2, node as u8 + 1], 6800).into(), rng.u32(..3));
-            Node {
-                addr,
-                policy: policies[node],
-                local: boot(node, addr, scenario, &mut rng),
-                latest: None,
-            }
+            Node::boot(setup, node, addr, &mut rng)
         });
-        let (judge, wires, slots) = Default::default();
         Self {
             now,
-            scenario,
-            judge,
-            wires,
-            slots,
-            rng,
-            congested: false,
+            checker: Checker::new(setup),
+            wires: Vec::new(),
+            setup,
             nodes,
-            trace: trace.then_some(now),
+            sessions: Vec::new(),
+            rng,
+            is_congested: false,
+            rdma_path_is_down: false,
+            latest_qpn: 0,
+            trace_since: trace.then_some(now),
         }
     }
 
-    pub fn say(&self, what: std::fmt::Arguments<'_>) {
-        if let Some(start) = self.trace {
+    pub(super) fn trace(&self, what: std::fmt::Arguments<'_>) {
+        if let Some(start) = self.trace_since {
             println!("{:>10.3}  {what}", (self.now - start).as_secs_f64());
         }
     }
 
-    pub fn live(&self) -> Vec<usize> {
-        (0..self.slots.len()).filter(|slot| self.slots[*slot].session.is_some()).collect()
+    pub(super) fn end(&self, id: EndId) -> &End {
+        &self.wires[id.wire].ends[id.end]
     }
 
-    pub fn can_dial(&self, node: usize) -> bool {
-        node == 0 || self.scenario == Scenario::Peers
+    pub(super) fn end_mut(&mut self, id: EndId) -> &mut End {
+        &mut self.wires[id.wire].ends[id.end]
     }
 
-    /// The node's session, which it begins if it has none and may dial.
+    /// Returns a session that has not ended.
+    pub fn session(&mut self, id: usize) -> &mut Session {
+        self.sessions[id].session.as_mut().expect("the session has not ended")
+    }
+
+    /// Returns the ids of the sessions that have not ended.
+    pub fn live_sessions(&self) -> Vec<usize> {
+        (0..self.sessions.len()).filter(|id| self.sessions[*id].session.is_some()).collect()
+    }
+
+    /// Returns the node's session, which it begins if it has none and may connect.
     pub fn session_of(&mut self, node: usize) -> Option<usize> {
-        let Node { policy, local, latest, .. } = &self.nodes[node];
-        let live = latest.filter(|slot| self.slots[*slot].session.is_some());
-        if live.is_some() || !self.can_dial(node) {
-            return live;
+        if !self.setup.can_connect(node) {
+            // A lossy server may have several, and answers on the latest.
+            return self.live_sessions().into_iter().rfind(|id| self.sessions[*id].node == node);
         }
-        let peer = (EntityType::OSD, self.nodes[1 - node].addr);
-        let session = Session::dial(local.clone(), *policy, peer, self.rng.u64(..), self.now);
-        Some(self.add(node, session))
+        let (registry, peer) = (&self.nodes[node].registry, self.nodes[1 - node].addr);
+        if let Some(id) = registry.find((EntityType::OSD, peer)) {
+            return Some(id as usize);
+        }
+        let session = registry.connect((EntityType::OSD, peer), self.rng.u64(..), self.now);
+        Some(self.add_session(node, session))
     }
 
-    fn add(&mut self, node: usize, session: Session) -> usize {
-        self.slots.push(Slot { node, session: Some(session), plug: None, at_frame_end: false });
-        self.say(format_args!("session {} begins on node {node}", self.slots.len() - 1));
-        *self.nodes[node].latest.insert(self.slots.len() - 1)
+    pub(super) fn add_session(&mut self, node: usize, session: Session) -> usize {
+        let id = self.sessions.len();
+        self.trace(format_args!("session {id} begins on node {node}"));
+        self.nodes[node].registry.insert(id as u64, &session);
+        let session = Some(session);
+        self.sessions.push(SessionEntry { node, session, end: None, at_frame_end: false });
+        id
     }
 
-    pub fn send(&mut self, node: usize, lane: usize, len: usize) {
-        if let Some(slot) = self.session_of(node) {
-            let message = self.judge.compose(slot, lane, len);
-            self.slots[slot].session.as_mut().unwrap().send(message, Account::Sent);
-            self.turn(slot);
+    /// Sends a message at one of three priorities, if the node has or can begin a session.
+    pub fn send(&mut self, node: usize, priority: usize, len: usize) {
+        if let Some(id) = self.session_of(node) {
+            let message = self.checker.compose(id, priority, len);
+            self.session(id).send(message, QueueKind::Send);
+            self.turn(id);
         }
     }
 
-    pub fn end(&mut self, slot: usize) {
-        self.say(format_args!("session {slot} is gone"));
-        self.unplug(slot);
-        self.slots[slot].session = None;
-        self.judge.ended(slot);
-        // A lossy server may have several.
-        let node = self.slots[slot].node;
-        self.nodes[node].latest = self.live().into_iter().rfind(|it| self.slots[*it].node == node);
+    pub(super) fn remove_session(&mut self, id: usize) {
+        self.trace(format_args!("session {id} is gone"));
+        self.detach(id);
+        let SessionEntry { node, session, .. } = &mut self.sessions[id];
+        self.nodes[*node].registry.remove(id as u64, session.take().unwrap().peer_key());
+        self.checker.ended(id);
     }
 
-    /// The process loses everything, and comes back at the same address.
-    pub fn restart(&mut self, node: usize) {
-        self.live().into_iter().for_each(|slot| {
-            if self.slots[slot].node == node {
-                self.end(slot)
+    /// Makes the process lose everything, and come back at the same address.
+    pub(super) fn restart(&mut self, node: usize) {
+        for id in self.live_sessions() {
+            if self.sessions[id].node == node {
+                self.remove_session(id);
             }
-        });
-        for wire in 0..self.wires.len() {
-            if self.wires[wire].sides[1].node == node {
-                self.close(wire, 1);
-            }
         }
-        self.nodes[node].local = boot(node, self.nodes[node].addr, self.scenario, &mut self.rng);
+        self.wires.iter_mut().filter(|it| it.ends[1].node == node).for_each(|it| it.close(1));
+        self.nodes[node] = Node::boot(self.setup, node, self.nodes[node].addr, &mut self.rng);
     }
 
-    fn unplug(&mut self, slot: usize) {
-        if let Some((wire, side)) = self.slots[slot].plug.take() {
-            self.close(wire, side);
+    fn detach(&mut self, session: usize) {
+        if let Some(EndId { wire, end }) = self.sessions[session].end.take() {
+            self.wires[wire].close(end);
         }
     }
 
-    fn plug(&mut self, slot: usize, wire: usize, side: usize) {
-        self.unplug(slot);
-        self.say(format_args!("session {slot} takes side {side} of wire {wire}"));
-        (self.slots[slot].plug, self.slots[slot].at_frame_end) = (Some((wire, side)), false);
-        let side = &mut self.wires[wire].sides[side];
-        (side.holder, side.session) = (Holder::Session, Some(slot));
+    /// Gives a session a transport, in place of any that it had.
+    pub(super) fn attach(&mut self, session: usize, id: EndId) {
+        self.detach(session);
+        self.trace(format_args!("session {session} takes {id:?}"));
+        (self.sessions[session].end, self.sessions[session].at_frame_end) = (Some(id), false);
+        let end = self.end_mut(id);
+        (end.owner, end.session) = (Owner::Session, Some(session));
     }
 
-    fn close(&mut self, wire: usize, side: usize) {
-        let wire = &mut self.wires[wire];
-        wire.sides[side].holder = Holder::Nobody;
-        wire.sides[1 - side].broken |= !wire.silent;
+    pub fn is_connecting(&self, id: usize) -> bool {
+        let session = self.sessions[id].session.as_ref();
+        session.is_some_and(|it| matches!(it.wanted_link(), WantedLink::Connect(_)))
     }
 
-    pub fn is_dialling(&self, slot: usize) -> bool {
-        self.slots[slot].session.as_ref().is_some_and(|it| matches!(it.need(), Need::Dial(_)))
+    pub(super) fn refuse_connect(&mut self, id: usize) {
+        let now = self.now;
+        self.session(id).handle_link_error(Error::Refused, now);
+        self.turn(id);
     }
 
-    pub fn complete_dial(&mut self, slot: usize, refused: bool) {
-        let (node, now) = (self.slots[slot].node, self.now);
-        let session = self.slots[slot].session.as_mut().unwrap();
-        if refused {
-            session.link_failed(Error::Refused, now);
-            return self.turn(slot);
-        }
+    /// Gives a connecting session a new wire to the other node. The network changes the banner that
+    /// reaches the end `changed_banner`.
+    pub fn finish_connect(&mut self, id: usize, changed_banner: Option<usize>) {
+        let (node, wire) = (self.sessions[id].node, self.wires.len());
         let local = SocketAddr::new(self.nodes[node].addr.socket().ip(), 40_000);
         let remote = self.nodes[1 - node].addr.socket();
-        session.dialled(Ends { local, remote, on_fabric: false });
-        let ends = Ends { local: remote, remote: local, on_fabric: false };
-        let incoming = Holder::Incoming(Incoming::new(&self.nodes[1 - node].local, ends, now));
-        let side = |node, holder| Side {
-            node,
-            holder,
-            session: None,
-            arriving: VecDeque::new(),
-            broken: false,
-        };
-        self.wires.push(Wire {
-            sides: [side(node, Holder::Nobody), side(1 - node, incoming)],
-            silent: false,
-        });
-        self.plug(slot, self.wires.len() - 1, 0);
-        self.turn(slot);
-        self.advance_incoming(self.wires.len() - 1);
+        self.session(id).handle_connected(SocketAddrs { local, remote, starts_on_rdma: false });
+        let addrs = SocketAddrs { local: remote, remote: local, starts_on_rdma: false };
+        let handshake = ServerHandshake::new(&self.nodes[1 - node].local, addrs, self.now);
+        let ends = [
+            End { node, ..End::default() },
+            End { node: 1 - node, owner: Owner::Handshake(handshake), ..End::default() },
+        ];
+        self.wires.push(Wire { ends, is_silent: false, is_corrupted: false, changed_banner });
+        self.attach(id, EndId { wire, end: 0 });
+        self.turn(id);
+        self.advance_handshake(wire);
     }
 
-    pub fn is_in_use(&self, wire: usize) -> bool {
-        self.wires[wire].sides.iter().any(|side| !matches!(side.holder, Holder::Nobody))
-    }
-
-    /// Whether [`carry`](Self::carry) would do anything.
-    pub fn can_carry(&self, wire: usize, side: usize) -> bool {
-        let at = &self.wires[wire].sides[side];
-        let has_news = !at.arriving.is_empty() || at.broken;
-        match at.holder {
-            Holder::Applicant(_) => true,
-            Holder::Incoming(_) => has_news,
-            Holder::Session => {
-                has_news && self.slots[at.session.unwrap()].session.as_ref().unwrap().wants_input()
-            }
-            Holder::Nobody => false,
+    /// Returns whether [`deliver`](Self::deliver) would do anything.
+    pub fn can_deliver(&self, id: EndId) -> bool {
+        let end = self.end(id);
+        let wants_input = |id: usize| self.sessions[id].session.as_ref().unwrap().wants_input();
+        match end.owner {
+            Owner::Router(_) => true,
+            Owner::Handshake(_) => end.is_readable(),
+            Owner::Session => end.is_readable() && end.session.is_some_and(wants_input),
+            Owner::Closed => false,
         }
     }
 
-    /// Gives a side up to `most` of its bytes, or the news of a break, or its turn to be routed.
-    pub fn carry(&mut self, wire: usize, side: usize, most: usize) {
-        if !self.can_carry(wire, side) {
+    /// Gives an end's owner up to `max` bytes or an error. A link that waits for the router is
+    /// routed instead.
+    pub fn deliver(&mut self, id: EndId, max: usize) {
+        if !self.can_deliver(id) {
             return;
         }
-        let at = &mut self.wires[wire].sides[side];
-        if let Holder::Applicant(_) = at.holder {
-            return self.route(wire);
-        }
-        let bytes: Vec<u8> = at.arriving.drain(..most.min(at.arriving.len())).collect();
-        match (&mut at.holder, at.session) {
-            (Holder::Incoming(_), _) if bytes.is_empty() => self.close(wire, side),
-            (Holder::Incoming(incoming), _) => {
-                incoming.link.feed(bytes.into());
-                self.advance_incoming(wire);
+        let (now, end) = (self.now, self.end_mut(id));
+        match std::mem::take(&mut end.owner) {
+            Owner::Router(link) => self.route(id, link),
+            Owner::Handshake(mut handshake) => {
+                let Ok(bytes) = end.read(max) else { return self.wires[id.wire].close(id.end) };
+                handshake.link.feed(bytes.into());
+                end.owner = Owner::Handshake(handshake);
+                self.advance_handshake(id.wire);
             }
-            (_, slot) => {
-                let session = self.slots[slot.unwrap()].session.as_mut().unwrap();
-                if bytes.is_empty() {
-                    session.link_failed(Error::PeerClosed, self.now);
-                } else {
-                    session.link().unwrap().feed(bytes.into());
+            owner => {
+                end.owner = owner;
+                let session = end.session.unwrap();
+                match end.read(max) {
+                    Ok(bytes) => self.session(session).link().unwrap().feed(bytes.into()),
+                    Err(error) => self.session(session).handle_link_error(error, now),
                 }
-                self.turn(slot.unwrap());
+                self.turn(session);
             }
         }
     }
 
-    fn advance_incoming(&mut self, wire: usize) {
-        let side = &mut self.wires[wire].sides[1];
-        let mut incoming = match std::mem::replace(&mut side.holder, Holder::Nobody) {
-            Holder::Incoming(incoming) => incoming,
-            other => return side.holder = other,
-        };
-        let advanced = incoming.advance(&self.nodes[side.node].local, self.now);
-        self.wires[wire].put(1, &drain(&mut incoming.link, usize::MAX));
-        match advanced {
-            Ok(()) => {
-                self.wires[wire].sides[1].holder =
-                    incoming.apply().map_or_else(Holder::Incoming, Holder::Applicant)
-            }
-            Err(_) => self.close(wire, 1),
-        }
-    }
-
-    fn route(&mut self, wire: usize) {
-        let side = &mut self.wires[wire].sides[1];
-        let (node, now) = (side.node, self.now);
-        let Holder::Applicant(mut applicant) = std::mem::replace(&mut side.holder, Holder::Nobody)
-        else {
-            return;
-        };
-        let existing = self.nodes[node].latest.filter(|_| self.scenario != Scenario::LossyClient);
-        if let Some(slot) = existing
-            && let Some(session) = &mut self.slots[slot].session
-        {
-            self.judge.totals.races +=
-                u64::from(session.need() != Need::Nothing && !session.is_open());
-            let verdict = session.offer(applicant, now);
-            if let Verdict::Taken = verdict {
-                self.plug(slot, wire, 1);
-            }
-            self.turn(slot);
-            match verdict {
-                Verdict::Taken => return,
-                Verdict::Stale => return self.close(wire, 1),
-                Verdict::Answered(incoming) => return self.go_on(wire, incoming),
-                Verdict::Superseded(back) => applicant = back,
-            }
-        }
-        let Node { policy, local, .. } = &self.nodes[node];
-        match Session::accept(local.clone(), *policy, applicant, self.rng.u64(..), now) {
-            Ok(session) => {
-                let slot = self.add(node, session);
-                self.plug(slot, wire, 1);
-                self.turn(slot);
-            }
-            Err(incoming) => self.go_on(wire, incoming),
-        }
-    }
-
-    fn go_on(&mut self, wire: usize, incoming: Box<Incoming>) {
-        self.say(format_args!("the request on wire {wire} is turned down"));
-        self.wires[wire].sides[1].holder = Holder::Incoming(incoming);
-        self.advance_incoming(wire);
-    }
-
-    /// What a driver does for a session whenever anything has happened.
-    pub fn turn(&mut self, slot: usize) {
-        while let Some(session) = &mut self.slots[slot].session {
-            if session.awaits_admission() && (!self.congested || self.rng.u8(..4) > 0) {
+    /// Does all that a session asks for, as its task does whenever anything has happened.
+    pub(super) fn turn(&mut self, id: usize) {
+        while let SessionEntry { session: Some(session), end, .. } = &mut self.sessions[id] {
+            let end = *end;
+            if session.is_throttled() && (!self.is_congested || self.rng.u8(..4) > 0) {
                 session.admit(Permit::default());
             }
-            match session.poll(self.now) {
-                Some(Action::Deliver(message)) => self.judge.delivered(slot, &message),
-                Some(Action::Event(event)) => {
-                    self.say(format_args!("session {slot}: {event:?}"));
-                    let across = self.slots[slot]
-                        .plug
-                        .and_then(|(wire, side)| self.wires[wire].sides[1 - side].session);
-                    self.judge.event(slot, &event, across, self.scenario == Scenario::LossyClient);
-                    if event.is_final() {
-                        self.end(slot);
-                    }
+            match session.poll_action(self.now) {
+                Some(Action::Throttle(_)) => {}
+                Some(Action::Dispatch(message)) => {
+                    let is_on_rdma = self.end(end.unwrap()).reads_from_qp;
+                    self.checker.dispatched(id, &message, is_on_rdma);
                 }
-                Some(_) => {}
+                Some(Action::Event(event)) => self.handle_event(id, &event),
+                Some(Action::Upgrade(action)) => self.handle_upgrade(end.unwrap(), action),
+                Some(Action::FellBack(reason)) => {
+                    self.trace(format_args!("session {id} stays on TCP: {reason}"));
+                    self.end_mut(end.unwrap()).has_fallen_back = true;
+                    self.checker.totals.fallbacks += 1;
+                }
+                Some(Action::FailLink(error)) => {
+                    let last_bytes = take_output(session.link().unwrap(), usize::MAX);
+                    session.handle_link_error(error, self.now);
+                    self.write_to_wire(end.unwrap(), &last_bytes);
+                }
                 None => {
-                    let has_news = session.flush(self.now);
-                    if session.need() != Need::Keep {
-                        self.unplug(slot);
+                    let has_changed = session.flush(self.now);
+                    if session.wanted_link() != WantedLink::Current {
+                        self.detach(id);
                     }
-                    if !(self.write(slot) || has_news) {
+                    if !(self.write_output(id) || has_changed) {
                         return;
                     }
                 }
@@ -362,45 +276,75 @@ impl World {
         }
     }
 
-    /// Says whether the session may have more to write.
-    fn write(&mut self, slot: usize) -> bool {
-        let Slot { session: Some(session), plug: Some((wire, side)), at_frame_end, .. } =
-            &mut self.slots[slot]
+    fn handle_event(&mut self, id: usize, event: &Event) {
+        self.trace(format_args!("session {id}: {event:?}"));
+        let (peer, SessionEntry { node, end, .. }) = (self.session(id).peer(), &self.sessions[id]);
+        let (wire, peer_session) =
+            (end.map(|it| &self.wires[it.wire]), end.and_then(|it| self.end(it.peer()).session));
+        self.checker.event(id, event, peer_session);
+        match (event, wire) {
+            (Event::Interrupted(error) | Event::Closed(error), Some(wire)) => {
+                self.checker.link_failed(error, wire);
+            }
+            (Event::Connected | Event::Accepted | Event::Resumed, Some(wire)) => {
+                let has_accepted = end.is_some_and(|it| it.end == 1);
+                self.checker.link_ready(&peer.unwrap(), 1 - node, has_accepted, wire);
+            }
+            _ => {}
+        }
+        if event.is_final() {
+            self.remove_session(id);
+        }
+    }
+
+    /// Writes a session's output to its wire. Returns whether the session may have more.
+    fn write_output(&mut self, id: usize) -> bool {
+        let SessionEntry { session: Some(session), end: Some(end), at_frame_end, .. } =
+            &mut self.sessions[id]
         else {
             return false;
         };
-        let is_open = session.is_open();
-        let link = session.link().unwrap();
-        let most = if self.congested && self.rng.u8(..4) == 0 {
-            self.rng.usize(..300)
-        } else {
-            usize::MAX
-        };
-        let (bytes, all_went) = (drain(link, most), link.output().is_empty());
-        self.wires[*wire].put(*side, &bytes);
-        // No stream repeats frames, but a peer that replays too much looks just like this.
-        if *at_frame_end && all_went && self.congested && self.rng.u8(..20) == 0 {
-            self.wires[*wire].put(*side, &bytes);
+        let (end, is_ready, link) = (*end, session.is_ready(), session.link().unwrap());
+        let is_socket_full = self.is_congested && self.rng.u8(..4) == 0;
+        let bytes =
+            take_output(link, if is_socket_full { self.rng.usize(..300) } else { usize::MAX });
+        let wrote_all = link.output().is_empty();
+        let are_whole_frames = std::mem::replace(at_frame_end, is_ready && wrote_all) && wrote_all;
+        self.write_to_wire(end, &bytes);
+        // No stream repeats frames, but a peer that replays too much looks just like this. A repeated
+        // encrypted frame, or step of an upgrade, fails the link, and so is kept rare.
+        let is_harmless = !self.setup.is_secure() && !self.setup.can_upgrade();
+        let one_in = if is_harmless { 20 } else { 100 };
+        if are_whole_frames && !bytes.is_empty() && self.is_congested && self.rng.u8(..one_in) == 0
+        {
+            self.wires[end.wire].is_corrupted |= !is_harmless;
+            self.write_to_wire(end, &bytes);
         }
-        *at_frame_end = is_open && all_went;
-        all_went && !bytes.is_empty()
+        wrote_all && !bytes.is_empty()
     }
 
-    pub fn pass_time(&mut self, time: Duration) {
+    pub(super) fn write_to_wire(&mut self, from: EndId, bytes: &[u8]) {
+        self.checker.written(bytes);
+        self.wires[from.wire].write(from.end, bytes);
+    }
+
+    pub(super) fn pass_time(&mut self, time: Duration) {
         self.now += time;
-        self.live().into_iter().for_each(|slot| self.turn(slot));
-        (0..self.wires.len()).for_each(|wire| self.advance_incoming(wire));
+        self.live_sessions().into_iter().for_each(|id| self.turn(id));
+        (0..self.wires.len()).for_each(|wire| self.advance_handshake(wire));
     }
 
     /// Does all that can be done without time passing.
     pub fn settle(&mut self) {
         for _ in 0..10_000 {
-            let mut sides = (0..self.wires.len()).flat_map(|wire| [(wire, 0), (wire, 1)]);
-            if let Some((wire, side)) = sides.find(|(wire, side)| self.can_carry(*wire, *side)) {
-                self.carry(wire, side, usize::MAX);
-            } else if let Some(slot) = (0..self.slots.len()).find(|slot| self.is_dialling(*slot)) {
+            let ends = (0..self.wires.len()).flat_map(|wire| [0, 1].map(|end| EndId { wire, end }));
+            if let Some(id) = ends.clone().find(|id| self.can_deliver(*id)) {
+                self.deliver(id, usize::MAX);
+            } else if let Some(id) = ends.clone().find(|id| self.can_finish_qp_step(*id)) {
+                self.finish_qp_step(id, false);
+            } else if let Some(id) = (0..self.sessions.len()).find(|id| self.is_connecting(*id)) {
                 self.now += Duration::from_micros(1);
-                self.complete_dial(slot, false);
+                self.finish_connect(id, None);
             } else {
                 return;
             }
@@ -408,58 +352,19 @@ impl World {
         panic!("the two sides keep each other busy for ever");
     }
 
-    /// Lets time pass without faults until `is_well`. Says whether that came to be in time.
-    pub fn recover(&mut self, is_well: impl Fn(&Self) -> bool) -> bool {
+    /// Lets time pass without faults until `is_done`. Returns whether that happened in time.
+    pub(super) fn run_until(&mut self, is_done: impl Fn(&Self) -> bool) -> bool {
         let deadline = self.now + 4 * IDLE_TIMEOUT;
-        self.congested = false;
+        self.is_congested = false;
         self.pass_time(Duration::ZERO);
         loop {
             self.settle();
-            if is_well(self) || self.now >= deadline {
-                return is_well(self);
+            if is_done(self) || self.now >= deadline {
+                return is_done(self);
             }
-            let next = self.slots.iter().filter_map(|slot| slot.session.as_ref()?.deadline()).min();
-            self.pass_time(
-                next.unwrap_or(deadline)
-                    .saturating_duration_since(self.now)
-                    .max(Duration::from_millis(1)),
-            );
+            let timers = self.sessions.iter().filter_map(|it| it.session.as_ref()?.deadline());
+            let wait = timers.min().unwrap_or(deadline).saturating_duration_since(self.now);
+            self.pass_time(wait.max(Duration::from_millis(1)));
         }
     }
-}
-
-impl Wire {
-    fn put(&mut self, from: usize, bytes: &[u8]) {
-        let to = &mut self.sides[1 - from];
-        if !self.silent && !to.broken {
-            to.arriving.extend(bytes);
-        }
-    }
-}
-
-fn drain(link: &mut Link, most: usize) -> Vec<u8> {
-    let mut bytes = vec![0; most.min(link.output().len())];
-    link.output().move_to(&mut bytes);
-    bytes
-}
-
-/// A process that counts from the start again, as Ceph's do. One in five speaks msgr2.0.
-fn boot(node: usize, addr: EntityAddr, scenario: Scenario, rng: &mut fastrand::Rng) -> Arc<Local> {
-    // A stateful server may give a client up after this long, which is not what is tested.
-    let is_patient = node == 1 && scenario == Scenario::LosslessClient;
-    let settings = Settings {
-        idle_timeout: if is_patient { IDLE_TIMEOUT * 10_000 } else { IDLE_TIMEOUT },
-        keepalive_interval: IDLE_TIMEOUT / 3,
-        frame_timeout: IDLE_TIMEOUT / 2,
-        initial_backoff: Duration::from_millis(20),
-        max_backoff: Duration::from_secs(2),
-        send_queue_bytes: [1 << 10, 1 << 20][rng.usize(..2)],
-        ..Settings::default()
-    };
-    let mut local = Local::new(EntityName::osd(node as u32), settings, 0, 1);
-    local.bound.set(addr).unwrap();
-    if rng.u8(..5) == 0 {
-        local.banner.supported = 0;
-    }
-    Arc::new(local)
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use osd_net_tests::daemon::{Daemon, command, doctor_names};
+use osd_net_tests::daemon::{Daemon, command, expect_doctor_failure};
 use osd_net_tests::lab::{program, shell, succeed};
 use osd_net_tests::wait::until;
 
@@ -23,7 +23,7 @@ pub async fn a_healthy_host_and_path_pass() {
 pub async fn a_port_that_is_down_low_memlock_and_blocked_rdma_are_named() {
     let on_rxe1 = format!("{RDMA} --ms-async-rdma-device-name rxe1");
     shell("ip link set va down");
-    doctor_names(
+    expect_doctor_failure(
         &mut command("osd-netctl", &on_rxe1),
         "port",
         "rxe1 port 1 is down",
@@ -38,11 +38,16 @@ pub async fn a_port_that_is_down_low_memlock_and_blocked_rdma_are_named() {
     limited
         .args(["--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"])
         .arg(program("osd-netctl"));
-    doctor_names(limited.args(RDMA.split(' ')), "memlock", "memlock is 64 KiB", "ulimit -l");
+    expect_doctor_failure(
+        limited.args(RDMA.split(' ')),
+        "memlock",
+        "memlock is 64 KiB",
+        "ulimit -l",
+    );
 
     let (daemon, _blocked) = (Daemon::start(&daemon_flags(RXE2)), BlockedRdma::new());
     let path = format!("{on_rxe1} --public-addr {RXE1} --addr {}", daemon.addr);
-    doctor_names(
+    expect_doctor_failure(
         &mut command("osd-netctl", &path),
         "rdma",
         "RDMA is blocked, though TCP passes",

@@ -6,8 +6,8 @@ use osd_net::{Config, Connection, Network};
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::keys::{AES_KEY, keyring};
 use osd_net_tests::lab::shell;
-use osd_net_tests::replicas::{Writer, introduce, until_all};
-use osd_net_tests::wait::{PATIENCE, until};
+use osd_net_tests::replicas::{Writer, add_as_peers, until_all};
+use osd_net_tests::wait::{WAIT_TIMEOUT, until};
 use procfs::process::Task;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -26,7 +26,7 @@ fn start_across_the_link(count: usize, flags: &str) -> Vec<Daemon> {
         ))
     };
     let daemons: Vec<_> = (0..count).map(start).collect();
-    introduce(&daemons);
+    add_as_peers(&daemons);
     until_all(&daemons, "heartbeat", "rdma-ud");
     daemons
 }
@@ -40,7 +40,7 @@ pub async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
     let mut writer = Writer::new(&daemons);
     for _ in 0..2 {
         let before = device_counter(&daemons[0], "reads");
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         while device_counter(&daemons[0], "reads") == before {
             assert!(Instant::now() < deadline, "replication does not use RDMA");
             writer.start(60);

@@ -9,7 +9,7 @@ use osd_net_tests::daemon::Daemon;
 use osd_net_tests::numbered::{KIND, expect, message, random_bytes, send, stream};
 use osd_net_tests::rig::Rig;
 use osd_net_tests::spy::{Fault, SpyVerbs};
-use osd_net_tests::wait::{soon, until};
+use osd_net_tests::wait::{until, with_timeout};
 
 use crate::support::{RXE0, RXE1, daemon_flags, rig};
 
@@ -70,7 +70,7 @@ pub async fn a_read_with_an_invalidated_rkey_fails() {
 
     spy.inject(Fault::RepeatRead);
     accepted.send(message(0, 10)).await.unwrap();
-    let reason = soon("the connection fails", accepted.closed()).await.to_string();
+    let reason = with_timeout("the connection fails", accepted.closed()).await.to_string();
     assert!(reason.contains("refused access to its memory"), "{reason}");
 }
 

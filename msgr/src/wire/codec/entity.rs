@@ -20,7 +20,7 @@ impl Decode for EntityName {
 }
 
 const ADDR_MARKER: u8 = 1;
-const ADDR_LIST_MARKER: u8 = 2;
+const ADDRVEC_MARKER: u8 = 2;
 const ADDR_MSGR2: u32 = 2;
 /// Ceph gives this type to the address of a peer that does not listen.
 const ADDR_ANY: u32 = 3;
@@ -62,7 +62,7 @@ impl Decode for Option<EntityAddr> {
         }
         let (_, mut body) = input.versioned("an address", 1)?;
         let (kind, nonce): (u32, u32) = body.get()?;
-        let mut sockaddr = Decoder { whole: body.whole, rest: body.blob()? };
+        let mut sockaddr = body.nested()?;
         if sockaddr.remaining() == 0 || !matches!(kind, ADDR_MSGR2 | ADDR_ANY) {
             return Ok(None);
         }
@@ -78,19 +78,32 @@ impl Decode for Option<EntityAddr> {
 
 /// Ceph's `entity_addrvec_t`: the addresses of one process. Only those that msgr2 can use are kept.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct AddrList(pub Vec<EntityAddr>);
+pub struct AddrVec(pub Vec<EntityAddr>);
 
-impl Encode for AddrList {
+impl Encode for AddrVec {
     fn encode(&self, out: &mut Encoder) {
-        out.put(ADDR_LIST_MARKER).put(&self.0);
+        out.put(ADDRVEC_MARKER).put(&self.0);
     }
 }
 
-impl Decode for AddrList {
+impl Decode for AddrVec {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        if input.get::<u8>()? != ADDR_LIST_MARKER {
+        if input.get::<u8>()? != ADDRVEC_MARKER {
             return Err(DecodeError::Invalid("an address list is in the encoding of msgr1"));
         }
         Ok(Self(input.get::<Vec<Option<EntityAddr>>>()?.into_iter().flatten().collect()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_of_both_families_survive_encoding() {
+        let addrs = ["v2:192.0.2.1:6800/9", "v2:[2001:db8::1]:6800", "192.0.2.1:0/5"];
+        let list = AddrVec(addrs.iter().map(|text| text.parse().unwrap()).collect());
+        let bytes = Encoder::default().put(&list).finish();
+        assert_eq!(Decoder::new(&bytes).get(), Ok(list));
     }
 }

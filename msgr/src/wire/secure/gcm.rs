@@ -131,14 +131,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_cut_into_pieces_gives_what_sealing_the_whole_gives() {
+    fn any_cut_into_pieces_gives_what_encrypting_the_whole_gives() {
         let (key, mut rng) = ([7; 16], fastrand::Rng::with_seed(1));
         let whole = LessSafeKey::new(UnboundKey::new(&AES_128_GCM, &key).unwrap());
-        let [mut sealer, mut opener] =
+        let [mut encryptor, mut decryptor] =
             [true, false].map(|encrypts| Gcm::new(&key, encrypts).unwrap());
         for round in 0..=200 {
             let plain: Vec<u8> = (0..rng.usize(..5000)).map(|_| rng.u8(..)).collect();
-            let (mut expected, mut sealed, mut opened) =
+            let (mut expected, mut ciphertext, mut decrypted) =
                 (plain.clone(), BytesMut::new(), BytesMut::new());
             whole
                 .seal_in_place_append_tag(
@@ -148,13 +148,17 @@ mod tests {
                 )
                 .unwrap();
 
-            [&mut sealer, &mut opener].into_iter().for_each(|gcm| gcm.begin(&[round; 12]));
-            plain.chunks(rng.usize(1..900)).for_each(|piece| sealer.update(piece, &mut sealed));
-            sealed.chunks(rng.usize(1..900)).for_each(|piece| opener.update(piece, &mut opened));
-            let mut tag = sealer.tag().unwrap();
-            assert_eq!(([&sealed[..], &tag].concat(), &opened[..]), (expected, &plain[..]));
+            [&mut encryptor, &mut decryptor].into_iter().for_each(|gcm| gcm.begin(&[round; 12]));
+            plain
+                .chunks(rng.usize(1..900))
+                .for_each(|piece| encryptor.update(piece, &mut ciphertext));
+            ciphertext
+                .chunks(rng.usize(1..900))
+                .for_each(|piece| decryptor.update(piece, &mut decrypted));
+            let mut tag = encryptor.tag().unwrap();
+            assert_eq!(([&ciphertext[..], &tag].concat(), &decrypted[..]), (expected, &plain[..]));
             tag[15] ^= u8::from(round == 200);
-            assert_eq!(opener.verify(tag), round < 200);
+            assert_eq!(decryptor.verify(tag), round < 200);
         }
     }
 }

@@ -2,12 +2,14 @@
 
 use bytes::{Buf, Bytes};
 
-use super::{Cipher, INLINE_LEN, Sink, last_block_len, padded};
+use super::cipher::{Cipher, INLINE_LEN, last_block_len, padded};
+use super::sink::Sink;
 use crate::perf::{self, Stat};
-use crate::wire::chunks::{CHUNK, MIN_ROOM};
-use crate::wire::frame::{Frame, PREAMBLE_LEN, Preamble, STATUS_ABORTED, STATUS_COMPLETE};
+use crate::types::chunks::{CHUNK, MIN_ROOM};
+use crate::wire::frame::{
+    Body, Frame, PREAMBLE_LEN, Preamble, STATUS_ABORTED, STATUS_COMPLETE, unshare_once,
+};
 use crate::wire::input::Input;
-use crate::wire::reader::{Body, unshare_once};
 use crate::{Error, Payload};
 
 /// Reads encrypted frames. No byte of a block is parsed before its GCM tag has been verified.
@@ -40,13 +42,13 @@ impl SecureReader {
     }
 
     /// Returns the current block's plaintext so far.
-    pub fn opened(&mut self) -> Option<&mut Payload> {
+    pub fn plaintext(&mut self) -> Option<&mut Payload> {
         self.block.as_mut().map(|(_, plain)| plain)
     }
 
     /// Returns the plaintext of a block of `len` bytes, once its tag has been verified. Each piece
     /// is decrypted as it arrives, while it is in the cache.
-    fn open(&mut self, input: &mut Input, len: usize) -> Result<Option<Payload>, Error> {
+    fn decrypt_block(&mut self, input: &mut Input, len: usize) -> Result<Option<Payload>, Error> {
         let (_, plain) = self.block.get_or_insert_with(|| {
             self.cipher.begin();
             (len, Payload::new())
@@ -57,12 +59,13 @@ impl SecureReader {
             };
             // A short piece in the middle is copied. It could keep a whole chunk alive, which
             // `Payload::footprint` allows for only at the ends.
-            let keep = |opened: Bytes| {
-                let is_at_an_end = plain.is_empty() || plain.len() + opened.len() + MIN_ROOM > len;
-                if is_at_an_end || opened.len() >= CHUNK - MIN_ROOM {
-                    plain.push_shared(opened);
+            let keep = |decrypted: Bytes| {
+                let is_at_an_end =
+                    plain.is_empty() || plain.len() + decrypted.len() + MIN_ROOM > len;
+                if is_at_an_end || decrypted.len() >= CHUNK - MIN_ROOM {
+                    plain.push_shared(decrypted);
                 } else {
-                    plain.push(Bytes::copy_from_slice(&opened));
+                    plain.push(Bytes::copy_from_slice(&decrypted));
                 }
             };
             Sink::new(piece.len(), keep).pass(&mut self.cipher.gcm, &piece);
@@ -79,7 +82,7 @@ impl SecureReader {
     pub fn preamble(&mut self, input: &mut Input) -> Result<Option<Preamble>, Error> {
         if self.current.is_none()
             && (input.len() > 0 || self.block.is_some())
-            && let Some(block) = self.open(input, PREAMBLE_LEN + INLINE_LEN)?
+            && let Some(block) = self.decrypt_block(input, PREAMBLE_LEN + INLINE_LEN)?
         {
             let mut block = block.into_bytes();
             let preamble = Preamble::parse(&std::array::from_fn(|n| block[n]))?;
@@ -90,18 +93,18 @@ impl SecureReader {
     }
 
     pub fn body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
-        let body = self.open_body(input);
+        let body = self.decrypt_body(input);
         if let Some((_, first)) = &mut self.current {
             unshare_once(first, &mut self.first_is_copied);
         }
         body
     }
 
-    fn open_body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
+    fn decrypt_body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
         let Some((preamble, first)) = &self.current else { return Ok(None) };
         let (preamble, lengths) = (*preamble, preamble.lengths);
         if first.len() < padded(lengths[0]) {
-            let Some(rest) = self.open(input, padded(lengths[0]) - INLINE_LEN)? else {
+            let Some(rest) = self.decrypt_block(input, padded(lengths[0]) - INLINE_LEN)? else {
                 return Ok(None);
             };
             self.current
@@ -111,7 +114,7 @@ impl SecureReader {
         let (mut frame, mut status) =
             (Frame { tag: preamble.tag, ..Frame::default() }, STATUS_COMPLETE);
         if preamble.segment_count() > 1 {
-            let Some(mut block) = self.open(input, last_block_len(&preamble))? else {
+            let Some(mut block) = self.decrypt_block(input, last_block_len(&preamble))? else {
                 return Ok(None);
             };
             let mut segment = |len: u32| {

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use osd_net_msgr::encoded_as_fields;
-use osd_net_msgr::wire::codec::{Decoder, Encoder, Timestamp};
+use osd_net_msgr::wire::codec::{Decoder, Encoder, UTime};
 
 use crate::{DecodeError, Payload};
 
@@ -200,7 +200,7 @@ impl Stat {
 
     /// Encodes the size and the time as the output of an [`Op::Stat`].
     pub fn encode(&self) -> Payload {
-        Encoder::with_capacity(16).put(self.size).put(Timestamp(self.modified)).finish().into()
+        Encoder::with_capacity(16).put(self.size).put(UTime(self.modified)).finish().into()
     }
 
     /// Decodes the output of an [`Op::Stat`].
@@ -208,7 +208,7 @@ impl Stat {
     /// # Errors
     /// Fails if the output is too short.
     pub fn decode(output: Payload) -> Result<Self, DecodeError> {
-        let (size, Timestamp(modified)) = Decoder::new(&output.into_bytes()).get()?;
+        let (size, UTime(modified)) = Decoder::new(&output.into_bytes()).get()?;
         Ok(Self { size, modified })
     }
 }

@@ -3,8 +3,8 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use osd_net_msgr::engine::Permit;
-use osd_net_msgr::wire::codec::{Decoder, Encoder, Timestamp};
+use osd_net_msgr::Permit;
+use osd_net_msgr::wire::codec::{Decoder, Encoder, UTime};
 use smallvec::{SmallVec, smallvec};
 
 use super::common::{FLAG_ON_DISK, FLAG_READ, FLAG_WRITE, NO_TRACE, PgId, VERSION, check_header};
@@ -154,7 +154,7 @@ impl OsdOp {
         front.put(self.hash).put(self.epoch).put(self.flags);
         // A blank `osd_reqid_t` stands for the sender's name and the header's transaction id.
         front.versioned(2, 2, |out| _ = out.put([0; 21]));
-        front.put(NO_TRACE).put(0u32).put(Timestamp(self.modified));
+        front.put(NO_TRACE).put(0u32).put(UTime(self.modified));
         // The `object_locator_t` has a pool and a namespace, but no preferred OSD, key or hash.
         front.versioned(6, 3, |out| {
             out.put(self.pgid.pool).put(-1i32).blob(b"").put(&self.namespace).put(-1i64);
@@ -185,7 +185,7 @@ impl OsdOp {
         let (hash, (epoch, flags)) = front.get()?;
         front.versioned("a request id", 2)?;
         // Version 9 has a second tracing context here, but only for peers that say they know it.
-        let ((_trace, _incarnation), Timestamp(modified)): (([u8; 24], u32), _) = front.get()?;
+        let ((_trace, _incarnation), UTime(modified)): (([u8; 24], u32), _) = front.get()?;
         let (_, mut locator) = front.versioned("an object locator", 6)?;
         let _pool_and_preferred: (i64, i32) = locator.get()?;
         locator.blob()?;

@@ -11,7 +11,7 @@
 //! ```
 
 use osd_net_msgr::Error;
-use osd_net_msgr::driver::Channel;
+use osd_net_msgr::transport::Transport;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -60,7 +60,7 @@ pub(crate) fn create_qp(port: LocalPort) -> Result<QpHandle, Error> {
 pub(crate) async fn connect(
     socket: &mut TcpStream,
     handle: QpHandle,
-) -> Result<Box<dyn Channel>, Error> {
+) -> Result<Box<dyn Transport>, Error> {
     let local = handle.local_addr();
     send_cm_meta(socket, local, 0).await?;
     let peer = recv_cm_meta(socket, &[], local.qpn).await?;
@@ -76,7 +76,7 @@ pub(crate) async fn accept(
     prefix: &[u8],
     socket: &mut TcpStream,
     new_qp: impl Future<Output = Result<QpHandle, Error>>,
-) -> Result<Box<dyn Channel>, Error> {
+) -> Result<Box<dyn Transport>, Error> {
     let peer = recv_cm_meta(socket, prefix, 0).await?;
     let handle = connect_qp(new_qp.await?, peer).await?;
     let local = handle.local_addr();

@@ -9,8 +9,8 @@ use std::task::{Context, Poll};
 
 use bytes::{Bytes, BytesMut};
 use osd_net_msgr::Error;
-use osd_net_msgr::driver::{Channel, Pool, ReadBuffer, Watchpost};
-use osd_net_msgr::wire::Outgoing;
+use osd_net_msgr::transport::{BusyPoll, ReadBuffer, Transport, TransportKind};
+use osd_net_msgr::wire::OutBuffer;
 
 use crate::device::{QpEvents, SRQ_BUF_LEN, Stat};
 use crate::transport::qp_handle::QpHandle;
@@ -62,7 +62,15 @@ impl CephStream {
     }
 }
 
-impl Channel for CephStream {
+impl Transport for CephStream {
+    fn kind(&self) -> TransportKind {
+        TransportKind::RdmaCeph
+    }
+
+    fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.poll_write(cx, &mut OutBuffer::default())
+    }
+
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
@@ -85,7 +93,7 @@ impl Channel for CephStream {
         self.read_buffer.unshare();
     }
 
-    fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut Outgoing) -> Poll<Result<(), Error>> {
+    fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut OutBuffer) -> Poll<Result<(), Error>> {
         // If this call takes input, nothing else would wake the task to read it.
         if self.poll_events(cx)? {
             cx.waker().wake_by_ref();
@@ -122,12 +130,8 @@ impl Channel for CephStream {
         if self.end_of_stream_sent { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    fn watchpost(&self) -> Arc<dyn Watchpost> {
-        self.handle.device.clone()
-    }
-
-    fn pool(&self) -> Option<Arc<dyn Pool>> {
-        None
+    fn busy_poll(&self) -> Option<Arc<dyn BusyPoll>> {
+        Some(self.handle.device.clone())
     }
 }
 

@@ -5,7 +5,7 @@
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use osd_net_msgr::driver::{Channel, Endpoint};
+use osd_net_msgr::transport::{RcEndpoint, Transport};
 use osd_net_msgr::wire::codec::{Decoder, Encoder};
 use osd_net_msgr::{Error, encoded_as_fields};
 
@@ -80,12 +80,12 @@ impl UnconnectedQp {
 }
 
 #[async_trait]
-impl Endpoint for UnconnectedQp {
+impl RcEndpoint for UnconnectedQp {
     fn describe(&self) -> Bytes {
         Encoder::default().versioned(VERSION, 1, |out| _ = out.put(self.local_info())).finish()
     }
 
-    async fn connect(self: Box<Self>, peer: Bytes) -> Result<Box<dyn Channel>, Error> {
+    async fn connect(self: Box<Self>, peer: Bytes) -> Result<Box<dyn Transport>, Error> {
         let local = self.local_info();
         let peer: EndpointInfo =
             Decoder::new(&peer).versioned("an RDMA endpoint", VERSION)?.1.get()?;

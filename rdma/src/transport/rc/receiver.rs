@@ -17,7 +17,7 @@ use std::task::{Poll, Waker};
 
 use bytes::{Bytes, BytesMut};
 use osd_net_msgr::Error;
-use osd_net_msgr::driver::ReadBuffer;
+use osd_net_msgr::transport::ReadBuffer;
 
 use super::credits::Credits;
 use super::imm_data::ImmData;

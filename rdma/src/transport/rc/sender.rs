@@ -4,7 +4,7 @@
 use std::task::Waker;
 
 use bytes::Bytes;
-use osd_net_msgr::wire::Outgoing;
+use osd_net_msgr::wire::OutBuffer;
 
 use super::credits::Credits;
 use super::limits::{NegotiatedLimits, RESERVED_FOR_CONTROL};
@@ -64,7 +64,7 @@ impl Sender {
     /// three waits.
     pub(super) fn push_data(
         &self,
-        out: &mut Outgoing,
+        out: &mut OutBuffer,
         credits: &mut Credits,
         handle: &mut QpHandle,
         waker: &Waker,
@@ -114,7 +114,7 @@ impl Sender {
 
     /// Returns the first piece of the next large buffer in `out`, provided that the bytes before it
     /// fit in one SEND together with a `RemoteBuf`.
-    fn next_bulk_piece(&self, out: &Outgoing, handle: &QpHandle) -> Option<BulkPiece> {
+    fn next_bulk_piece(&self, out: &OutBuffer, handle: &QpHandle) -> Option<BulkPiece> {
         let NegotiatedLimits { max_send_len, max_read_len } = self.limits;
         if max_read_len < max_send_len || !handle.device.raw.caps().memory_windows {
             return None;

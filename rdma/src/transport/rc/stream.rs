@@ -11,8 +11,8 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use osd_net_msgr::Error;
-use osd_net_msgr::driver::{Channel, Pool, Watchpost};
-use osd_net_msgr::wire::Outgoing;
+use osd_net_msgr::transport::{BufferPool, BusyPoll, Transport, TransportKind};
+use osd_net_msgr::wire::OutBuffer;
 
 use super::credits::Credits;
 use super::imm_data::ImmData;
@@ -106,7 +106,7 @@ impl RcStream {
     }
 
     /// Posts every WR that can be posted now, with one doorbell.
-    fn post_wrs(&mut self, cx: &Context<'_>, out: &mut Outgoing) -> Result<(), Error> {
+    fn post_wrs(&mut self, cx: &Context<'_>, out: &mut OutBuffer) -> Result<(), Error> {
         let Self { handle, credits, sender, receiver, .. } = self;
         // The invalidations come first, because they free windows for the data that follows.
         sender.push_invalidations(handle);
@@ -123,7 +123,15 @@ impl RcStream {
     }
 }
 
-impl Channel for RcStream {
+impl Transport for RcStream {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Rdma
+    }
+
+    fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.poll_write(cx, &mut OutBuffer::default())
+    }
+
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
@@ -146,7 +154,7 @@ impl Channel for RcStream {
         self.receiver.unshare();
     }
 
-    fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut Outgoing) -> Poll<Result<(), Error>> {
+    fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut OutBuffer) -> Poll<Result<(), Error>> {
         self.poll_events(cx)?;
         self.post_wrs(cx, out)?;
         // `poll_events` may have taken input, and nothing else would wake the task to read it.
@@ -160,15 +168,15 @@ impl Channel for RcStream {
         if !std::mem::replace(&mut self.is_finishing, true) {
             self.credits.queue_end_of_stream();
         }
-        let _ = self.poll_write(cx, &mut Outgoing::default())?;
+        let _ = self.poll_progress(cx)?;
         if self.credits.is_end_of_stream_pending() { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
-    fn watchpost(&self) -> Arc<dyn Watchpost> {
-        self.handle.device.clone()
+    fn busy_poll(&self) -> Option<Arc<dyn BusyPoll>> {
+        Some(self.handle.device.clone())
     }
 
-    fn pool(&self) -> Option<Arc<dyn Pool>> {
+    fn buffer_pool(&self) -> Option<Arc<dyn BufferPool>> {
         Some(self.handle.device.pools.bulk.clone())
     }
 }

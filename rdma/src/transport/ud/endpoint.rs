@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use osd_net_msgr::driver::{DatagramEndpoint, Outlet};
+use osd_net_msgr::transport::{UdEndpoint, UdSender};
 use osd_net_msgr::wire::codec::{Decoder, Encoder};
 use osd_net_msgr::{Error, encoded_as_fields};
 use tokio::runtime::Handle;
@@ -53,7 +53,7 @@ impl UnresolvedPeer {
 }
 
 #[async_trait]
-impl DatagramEndpoint for UnresolvedPeer {
+impl UdEndpoint for UnresolvedPeer {
     fn describe(&self) -> Bytes {
         let Self { port_gid, registration, .. } = self;
         let local = EndpointInfo {
@@ -67,10 +67,10 @@ impl DatagramEndpoint for UnresolvedPeer {
         Encoder::default().versioned(VERSION, 1, |out| _ = out.put(local)).finish()
     }
 
-    async fn aim(
+    async fn create_ah(
         self: Box<Self>,
         peer: Bytes,
-    ) -> Result<(Arc<dyn Outlet>, mpsc::Receiver<Bytes>), Error> {
+    ) -> Result<(Arc<dyn UdSender>, mpsc::Receiver<Bytes>), Error> {
         let Self { registration, datagrams, port_gid, setup, settings } = *self;
         let peer: EndpointInfo =
             Decoder::new(&peer).versioned("a datagram endpoint", VERSION)?.1.get()?;
@@ -97,8 +97,8 @@ struct ResolvedPeer {
     max_datagram_len: usize,
 }
 
-impl Outlet for ResolvedPeer {
-    fn longest(&self) -> usize {
+impl UdSender for ResolvedPeer {
+    fn max_len(&self) -> usize {
         self.max_datagram_len
     }
 

@@ -6,14 +6,13 @@
 mod links;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use osd_net::testing::{Action, FailureDetector, select_heartbeat_peers};
-use osd_net::{Cause, EntityAddr, EntityName, PeerEvent};
-use osd_net_msgr::engine::{Local, Settings};
+use osd_net::{Cause, EntityAddr, PeerEvent};
 
-use self::links::{End, Wire};
+use self::links::{Messenger, SessionEntry, Wire};
+use super::EndId;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -36,10 +35,10 @@ pub struct Outcome {
     /// The number of `PeerEvent::Down` events.
     pub downs: u64,
     /// The highest number of connection attempts that one session made.
-    pub most_dials: u64,
+    pub max_connect_attempts: u64,
 }
 
-/// Something that is scheduled to handle. Two ids stand for an OSD and its peer.
+/// Something that is scheduled to happen. Two ids stand for an OSD and its peer.
 enum Event {
     Boot(usize),
     /// The OSD's process dies. If its host goes down too, its peers get no FIN or RST.
@@ -53,19 +52,19 @@ enum Event {
     PollDetector(usize, usize),
     /// A session's deadline has come.
     Turn(usize, usize),
-    /// Bytes arrive at this wire, on this side. No bytes stand for the end of the stream.
-    Arrive(usize, usize, Vec<u8>),
+    /// Bytes arrive at this end of a wire. No bytes stand for the end of the stream.
+    Arrive(EndId, Vec<u8>),
 }
 
 #[derive(Default)]
 struct Osd {
-    /// The messenger's identity and settings, which are `None` while the OSD is not running.
-    local: Option<Arc<Local>>,
+    /// This is `None` while the OSD is not running.
+    messenger: Option<Messenger>,
     /// Whether the host is down, so that connections time out instead of being refused.
-    is_dark: bool,
+    host_is_down: bool,
     booted_at: Option<Instant>,
     /// The OSD's sessions, by the peer's id.
-    ends: BTreeMap<usize, End>,
+    sessions: BTreeMap<usize, SessionEntry>,
     /// The failure detector of each heartbeat peer, with its next deadline.
     detectors: BTreeMap<usize, (FailureDetector, Instant)>,
 }
@@ -96,12 +95,12 @@ pub fn mass_restart(count: usize, seed: u64) -> Outcome {
     for id in 0..count {
         let [boot, kill, restart] = [(0, 1), (30, 5), (36, 60)]
             .map(|(from, within)| SECOND * from + (SECOND * within).mul_f64(fleet.rng.f64()));
-        fleet.plan(boot, Event::Boot(id));
+        fleet.schedule(boot, Event::Boot(id));
         if id % 10 > 0 {
-            fleet.plan(kill, Event::Kill { id, host_goes_down: id % 10 == 1 });
-            fleet.plan(restart, Event::Boot(id));
+            fleet.schedule(kill, Event::Kill { id, host_goes_down: id % 10 == 1 });
+            fleet.schedule(restart, Event::Boot(id));
         }
-        (1..12).for_each(|n| fleet.plan(boot + SECOND * 10 * n, Event::SendToPartners(id)));
+        (1..12).for_each(|n| fleet.schedule(boot + SECOND * 10 * n, Event::SendToPartners(id)));
     }
     while let Some(((at, _), event)) = fleet.events.pop_first()
         && at < start + SECOND * 180
@@ -125,7 +124,7 @@ fn addr(id: usize) -> EntityAddr {
 
 impl Fleet {
     /// Schedules an event.
-    fn plan(&mut self, after: Duration, event: Event) {
+    fn schedule(&mut self, after: Duration, event: Event) {
         self.serial += 1;
         self.events.insert((self.now + after, self.serial), event);
     }
@@ -143,27 +142,28 @@ impl Fleet {
         match event {
             Event::Boot(id) => self.boot(id),
             Event::Kill { id, host_goes_down } => {
-                let dead = Osd { is_dark: host_goes_down, ..Osd::default() };
+                let dead = Osd { host_is_down: host_goes_down, ..Osd::default() };
                 let killed = std::mem::replace(&mut self.osds[id], dead);
-                for socket in killed.ends.into_values().filter_map(|end| end.plug) {
-                    self.close(socket, !host_goes_down);
+                for end in killed.sessions.into_values().filter_map(|entry| entry.end) {
+                    self.close(end, !host_goes_down);
                 }
             }
-            Event::SendToPartners(id) if self.osds[id].local.is_some() => {
+            Event::SendToPartners(id) if self.osds[id].messenger.is_some() => {
                 self.partners(id).for_each(|peer| self.send(id, peer));
             }
             Event::SendToPartners(_) => {}
             Event::PollDetector(id, peer) => self.poll_detector(id, peer),
             Event::Turn(id, peer) => self.turn(id, peer),
-            Event::Arrive(wire, side, bytes) => self.arrive(wire, side, bytes),
+            Event::Arrive(end, bytes) => self.arrive(end, bytes),
         }
     }
 
     fn boot(&mut self, id: usize) {
-        let local = Local::new(EntityName::osd(id as u32), Settings::default(), 0, 1);
-        local.bound.set(addr(id)).unwrap();
-        self.osds[id] =
-            Osd { local: Some(Arc::new(local)), booted_at: Some(self.now), ..Osd::default() };
+        self.osds[id] = Osd {
+            messenger: Some(Messenger::new(id)),
+            booted_at: Some(self.now),
+            ..Osd::default()
+        };
         let all: Vec<_> = (0..self.osds.len() as u32).collect();
         for peer in select_heartbeat_peers(&all, id as u32, HEARTBEAT_PEERS)
             .into_iter()
@@ -178,8 +178,8 @@ impl Fleet {
 
     /// Polls a failure detector, and answers its pings. An event from before a restart is ignored.
     fn poll_detector(&mut self, id: usize, peer: usize) {
-        let (now, Osd { is_dark, booted_at, .. }) = (self.now, &self.osds[peer]);
-        let (is_dark, booted_at) = (*is_dark, *booted_at);
+        let (now, Osd { host_is_down, booted_at, .. }) = (self.now, &self.osds[peer]);
+        let (host_is_down, booted_at) = (*host_is_down, *booted_at);
         let Some((detector, due)) =
             self.osds[id].detectors.get_mut(&peer).filter(|(_, due)| *due == now)
         else {
@@ -190,7 +190,7 @@ impl Fleet {
                 Action::Ping(interface, transport) if booted_at.is_some() => {
                     detector.handle_reply(interface, transport)
                 }
-                Action::Ping(interface, _) if !is_dark => {
+                Action::Ping(interface, _) if !host_is_down => {
                     detector.handle_failure(interface, Cause::Refused)
                 }
                 Action::Notify(PeerEvent::Down { .. }) => {
@@ -206,6 +206,6 @@ impl Fleet {
         }
         *due = detector.deadline();
         let after = *due - now;
-        self.plan(after, Event::PollDetector(id, peer));
+        self.schedule(after, Event::PollDetector(id, peer));
     }
 }

@@ -1,0 +1,196 @@
+//! The embedder's handle to a session.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use super::Buffer;
+use crate::auth::Principal;
+use crate::proto::QueueKind;
+use crate::runtime::{Mailbox, Phase};
+use crate::{EntityAddr, EntityName, EntityType, Error, Message, Mode, SendError, Transport};
+
+/// A handle to one session with a peer. It is cheap to clone and works from any thread.
+///
+/// Dropping the handles does not end the session: the messenger owns it.
+#[derive(Clone)]
+pub struct Connection(pub(crate) Arc<Mailbox>);
+
+impl Connection {
+    /// Queues a message, and first waits while `ms_send_queue_bytes` are queued already.
+    ///
+    /// If the future is dropped before it finishes, the message is not sent. `Ok` does not mean
+    /// that the peer has it: a lossy connection discards its queue at the first fault.
+    ///
+    /// # Errors
+    ///
+    /// [`SendError::TooLarge`] or [`SendError::Closed`], with the message inside.
+    pub async fn send(&self, mut message: Message) -> Result<(), SendError> {
+        // The future is made before the attempt, so that a wake-up right after it is not missed.
+        let mut room = self.0.room();
+        loop {
+            match self.try_send(message) {
+                Err(SendError::Full(back)) => message = *back,
+                done => return done,
+            }
+            room.await;
+            room = self.0.room();
+        }
+    }
+
+    /// Queues a message without waiting.
+    ///
+    /// # Errors
+    ///
+    /// [`SendError::Full`] if [`send`](Self::send) would wait, and otherwise the errors of that.
+    pub fn try_send(&self, message: Message) -> Result<(), SendError> {
+        self.0.post(message, QueueKind::Send)
+    }
+
+    /// Queues the answer to a message from this peer. It never waits, so a
+    /// [`Handler`](crate::Handler) can call it.
+    ///
+    /// The peer is pushed back instead: while `ms_send_queue_bytes` of replies are queued, the
+    /// connection dispatches nothing more. A peer that leaves 32 times as much unread is dropped.
+    ///
+    /// # Errors
+    ///
+    /// [`SendError::TooLarge`] or [`SendError::Closed`], and never [`SendError::Full`].
+    pub fn reply(&self, message: Message) -> Result<(), SendError> {
+        self.0.post(message, QueueKind::Reply)
+    }
+
+    /// Returns a buffer of `len` bytes for a payload. On RDMA it comes from registered memory while
+    /// the pool has room, and a large payload is then sent without a copy.
+    ///
+    /// Fill all of the buffer, because it may hold the bytes of earlier messages.
+    pub fn buffer(&self, len: usize) -> Buffer {
+        let pool = self.0.status(|status| status.buffer_pool.as_ref()?.upgrade());
+        Buffer::new(pool.and_then(|pool| pool.allocate(len)), len)
+    }
+
+    /// Waits until the session has a link, and any first attempt to upgrade that to RDMA is over.
+    ///
+    /// # Errors
+    ///
+    /// Returns the cause if the connection ends first, or if an attempt to connect fails. A
+    /// lossless session goes on trying after such an error.
+    pub async fn ready(&self) -> Result<(), Error> {
+        let earlier = self.0.status(|status| status.failed_connects);
+        self.0
+            .wait_for(|status| match &status.phase {
+                Phase::Ready => Some(Ok(())),
+                Phase::Ended(error) => Some(Err(error.clone())),
+                Phase::Connecting if status.failed_connects > earlier => {
+                    status.latest_fault.clone().map(Err)
+                }
+                Phase::Connecting => None,
+            })
+            .await
+    }
+
+    /// Waits until the connection has ended, and returns the reason.
+    pub async fn closed(&self) -> Error {
+        self.0.ended().await
+    }
+
+    /// Refuses new messages, sends those that are queued, and ends the connection. It waits at most
+    /// twice `ms_close_timeout`. On a lossless session, `Ok` means that the peer has every message.
+    ///
+    /// # Errors
+    ///
+    /// An error means that some messages may not have arrived.
+    pub async fn close(&self) -> Result<(), Error> {
+        self.0.close();
+        match self.closed().await {
+            Error::Shutdown => Ok(()),
+            reason => Err(reason),
+        }
+    }
+
+    /// Ends the connection at once, and discards what it had queued.
+    pub fn mark_down(&self) {
+        self.0.abort(Error::MarkedDown);
+    }
+
+    /// Returns whether the connection has ended or is closing, and so refuses messages.
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    /// Returns a number that no other connection of this process has. Logs and dumps show it.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// Returns the address that we connected to, or that an accepted peer gave as its own.
+    pub fn peer_addr(&self) -> EntityAddr {
+        self.0.peer_addr
+    }
+
+    /// Returns the peer's type.
+    pub fn peer_type(&self) -> EntityType {
+        self.0.peer_type
+    }
+
+    /// Returns the peer's name, once the session has begun.
+    pub fn peer_name(&self) -> Option<EntityName> {
+        self.0.status(|status| status.peer.as_ref().map(|peer| peer.name))
+    }
+
+    /// Returns the Ceph feature bits that both sides have, once the session has begun.
+    pub fn features(&self) -> Option<u64> {
+        self.0.status(|status| status.peer.as_ref().map(|peer| peer.features))
+    }
+
+    /// Returns whether the session has begun and survives faults.
+    pub fn is_lossless(&self) -> bool {
+        self.0.status(|status| status.peer.as_ref().is_some_and(|peer| !peer.lossy))
+    }
+
+    /// Returns who the peer has proved to be. Only a peer that connected to us with cephx has a
+    /// principal.
+    pub fn principal(&self) -> Option<Arc<Principal>> {
+        self.0.status(|status| status.peer.as_ref()?.principal.clone())
+    }
+
+    /// Returns the connection mode of the latest link.
+    pub fn mode(&self) -> Mode {
+        self.0.status(|status| status.peer.as_ref().map(|peer| peer.mode).unwrap_or_default())
+    }
+
+    /// Returns the name of the algorithm that compresses the frames, if there is one.
+    pub fn compression(&self) -> Option<&'static str> {
+        self.0.status(|status| Some(status.peer.as_ref()?.compression?.name()))
+    }
+
+    /// Returns the transport of the current link, or of the last one.
+    pub fn transport(&self) -> Transport {
+        self.0.status(|status| status.transport)
+    }
+
+    /// Returns the reason why a connection of the RDMA stack is on TCP.
+    pub fn fallback_reason(&self) -> Option<String> {
+        self.0.status(|status| status.fallback_reason.clone())
+    }
+}
+
+impl PartialEq for Connection {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Connection {}
+
+impl Hash for Connection {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connection({}, {} at {})", self.id(), self.peer_type(), self.peer_addr())
+    }
+}

@@ -1,0 +1,49 @@
+//! The facts of a connection that the sibling crates need, and that are no part of the API.
+
+use super::Connection;
+use crate::auth::datagram::LinkSecret;
+use crate::proto::{QueueStatus, SocketAddrs};
+use crate::runtime::Phase;
+
+/// A connection's state, for `messenger dump`.
+#[derive(Debug)]
+pub struct Inspection {
+    /// This is `connecting`, `reconnecting`, `open`, `throttled`, `closing` or `closed`.
+    pub state: &'static str,
+    /// The socket's addresses, while the session has a link.
+    pub addrs: Option<SocketAddrs>,
+    /// The reason why the latest link, or attempt at one, failed.
+    pub latest_fault: Option<String>,
+    /// The sequence numbers and queue lengths.
+    pub queues: QueueStatus,
+    /// The bytes that count against the limits of `send` and of `reply`.
+    pub backlog: [usize; 2],
+}
+
+impl Inspection {
+    /// Reads the connection's state. This needs nothing of its worker, so it also works while that
+    /// is stuck.
+    pub fn of(connection: &Connection) -> Self {
+        let mailbox = &connection.0;
+        let (queues, backlog, is_closing) =
+            (mailbox.gauges.get(), mailbox.backlog(), mailbox.is_closed());
+        let (state, addrs, fault) = mailbox.status(|status| {
+            let has_lost_link = status.peer.is_some() && status.addrs.is_none();
+            let state = match status.phase {
+                Phase::Ended(_) => "closed",
+                _ if is_closing => "closing",
+                Phase::Ready if queues.is_throttled => "throttled",
+                Phase::Ready => "open",
+                Phase::Connecting if has_lost_link => "reconnecting",
+                Phase::Connecting => "connecting",
+            };
+            (state, status.addrs, status.latest_fault.clone())
+        });
+        Self { state, addrs, latest_fault: fault.map(|it| it.to_string()), queues, backlog }
+    }
+}
+
+/// Returns the secret of the connection's latest link, once its session has begun.
+pub fn link_secret(connection: &Connection) -> Option<LinkSecret> {
+    connection.0.status(|status| Some(status.peer.as_ref()?.secret.clone()))
+}

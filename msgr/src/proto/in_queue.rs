@@ -1,0 +1,98 @@
+//! The messages that have arrived whole, and wait for the throttle.
+//!
+//! The first message goes through three states, and then the next one begins:
+//! ```text
+//! Arrived --Action::Throttle--> Throttled --admit()--> Admitted --Action::Dispatch-->
+//! ```
+//! Ceph takes the throttle before it reads a message. Here that happens afterwards, so that a peer
+//! which stalls in the middle of a message holds none of it.
+
+use std::collections::VecDeque;
+
+use super::Action;
+use super::out_queue::OutQueue;
+use crate::{Message, Permit};
+
+#[derive(Default)]
+pub(super) struct InQueue {
+    /// The messages and their sequence numbers, which have not been acknowledged. There is more
+    /// than one only if the session has read ahead, to reach the acks behind them.
+    messages: VecDeque<(u64, Message)>,
+    cost: usize,
+    first: State,
+    /// This many messages at the front have been through [`unshare`](Self::unshare).
+    unshared: usize,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Arrived,
+    Throttled,
+    Admitted(Permit),
+}
+
+impl InQueue {
+    pub fn push(&mut self, seq: u64, message: Message) {
+        self.cost += message.cost();
+        self.messages.push_back((seq, message));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
+    pub fn is_throttled(&self) -> bool {
+        matches!(self.first, State::Throttled)
+    }
+
+    pub fn admit(&mut self, permit: Permit) {
+        if self.is_throttled() {
+            self.first = State::Admitted(permit);
+        }
+    }
+
+    /// Returns the next action for the first message. A duplicate is dropped once it is admitted.
+    pub fn poll_action(&mut self, out_queue: &mut OutQueue) -> Option<Action> {
+        loop {
+            let size = self.messages.front()?.1.size();
+            let permit = match std::mem::replace(&mut self.first, State::Throttled) {
+                State::Arrived => return Some(Action::Throttle(size)),
+                State::Throttled => return None,
+                State::Admitted(permit) => permit,
+            };
+            let (seq, mut message) = self.messages.pop_front()?;
+            (self.first, self.unshared) = (State::Arrived, self.unshared.saturating_sub(1));
+            self.cost -= message.cost();
+            if out_queue.advance_in_seq(seq) {
+                message.permit = permit;
+                return Some(Action::Dispatch(message));
+            }
+        }
+    }
+
+    /// Returns the memory that the messages keep alive.
+    pub fn cost(&self) -> usize {
+        self.cost
+    }
+
+    /// Returns the memory that all messages but the first keep alive.
+    pub fn read_ahead_cost(&self) -> usize {
+        self.cost - self.messages.front().map_or(0, |(_, first)| first.cost())
+    }
+
+    /// Copies the messages out of the chunks that they use little of.
+    pub fn unshare(&mut self) {
+        for (_, message) in self.messages.range_mut(self.unshared..) {
+            self.cost -= message.cost();
+            message.data.unshare_if_wasteful();
+            self.cost += message.cost();
+        }
+        self.unshared = self.messages.len();
+    }
+
+    /// Frees the spare capacity that a burst has left.
+    pub fn shrink(&mut self) {
+        self.messages.shrink_to(2 * self.messages.len());
+    }
+}

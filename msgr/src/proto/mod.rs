@@ -1,0 +1,46 @@
+//! The whole of msgr2 as state machines. They take bytes, events and the time, and give bytes and
+//! actions. They use no tokio, socket, clock or lock, so the simulator runs the code that ships.
+//!
+//! Two words are used throughout:
+//! - A *link* is one byte stream, which begins as a TCP connection. [`Link`] holds its framing.
+//! - A *session* is the exchange of messages with one peer. A lossless [`Session`] goes on over one
+//!   link after another. The embedder's handle to it is called a connection, as in Ceph.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `handshake`, `auth_exchange` | Banner, `HELLO`, authentication and compression, on either side |
+//! | `server_handshake` | An accepted link, until its peer has named a session |
+//! | `registry` | Finds the session that an accepted link is for |
+//! | `session` | A session's states, reconnects, connection races and resets |
+//! | `ready` | The state `READY`: messages, acks, keepalives and their deadlines |
+//! | `out_queue`, `in_queue` | Sequence numbers and replay, and the wait for the throttle |
+//! | `upgrade` | The upgrade of a link to RDMA, and the fallback to TCP |
+//!
+//! Only cephx reaches further, through [`auth`](crate::auth): it draws nonces from the system, and
+//! checks tickets against the wall clock.
+
+mod action;
+mod auth_exchange;
+mod backoff;
+mod handshake;
+mod in_queue;
+mod link;
+mod local_entity;
+mod out_queue;
+mod ready;
+mod registry;
+mod server_handshake;
+mod session;
+mod settings;
+mod upgrade;
+
+pub use action::{Action, QpEvent, UpgradeAction};
+pub(crate) use handshake::HANDSHAKE_TIMEOUT;
+pub use link::{Link, Side, SocketAddrs};
+pub use local_entity::{FEATURES, LocalEntity};
+pub use out_queue::{QueueKind, QueueStatus};
+pub(crate) use ready::{Backpressure, RecvUsage};
+pub use registry::{PeerKey, Registry, Route, SessionId};
+pub use server_handshake::{AcceptedLink, ServerHandshake};
+pub use session::{LinkDecision, PeerInfo, Session, WantedLink};
+pub use settings::Settings;

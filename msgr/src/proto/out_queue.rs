@@ -1,0 +1,182 @@
+//! A session's sequence numbers, and the messages that it has yet to get to its peer. These outlive
+//! any one link.
+//!
+//! ```text
+//!                       lossless: unacked --the peer's ack--> released
+//! push --> pending --<
+//!                       lossy: unwritten --the transport takes it--> released
+//! ```
+//! A message gets its number when it leaves `pending`. A new link replays all of `unacked` first.
+
+use std::collections::VecDeque;
+
+use crate::Message;
+use crate::perf::{self, Stat};
+use crate::types::FairQueue;
+use crate::wire::FrameWriter;
+use crate::wire::control::ControlFrame;
+use crate::wire::message::{self, SeqAck};
+
+/// The limit that a queued message counts against. Replies have their own limit, or two peers that
+/// flood each other could not answer.
+#[derive(Clone, Copy, Debug)]
+pub enum QueueKind {
+    /// The message came from `send`, which waits while this queue is full.
+    Send,
+    /// The message came from `reply`. The session dispatches nothing while this queue is full.
+    Reply,
+}
+
+/// A session's sequence numbers and queue lengths, for `dump_connections`.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueStatus {
+    /// The number of the latest message that was framed.
+    pub out_seq: u64,
+    /// The number of the latest message that was dispatched.
+    pub in_seq: u64,
+    /// The number of messages that wait to be framed.
+    pub queued: u64,
+    /// The number of messages that are kept for replay.
+    pub unacked: u64,
+    /// Whether a received message waits for the throttle.
+    pub is_throttled: bool,
+}
+
+#[derive(Default)]
+pub(super) struct OutQueue {
+    /// These messages have no numbers yet, so their priorities still decide their order.
+    pending: FairQueue<(Message, QueueKind)>,
+    /// These are kept until the peer acknowledges them. The last has the number `out_seq`.
+    unacked: VecDeque<(Message, QueueKind)>,
+    unacked_bytes: usize,
+    /// This many messages at the front of `unacked` have been framed on the current link.
+    framed_on_link: usize,
+    out_seq: u64,
+    in_seq: u64,
+    /// The latest `in_seq` that was sent to the peer.
+    last_ack_sent: u64,
+    /// A lossy session's messages, from their framing until the transport has taken them.
+    unwritten: VecDeque<Unwritten>,
+    unwritten_len: usize,
+    /// The cost of the messages that were released since the caller last asked, by [`QueueKind`].
+    pub released: [usize; 2],
+}
+
+/// A lossy message that has been framed. Its bytes in the link's output still keep memory alive.
+struct Unwritten {
+    len: usize,
+    cost: usize,
+    kind: QueueKind,
+}
+
+impl OutQueue {
+    pub fn push(&mut self, message: Message, kind: QueueKind) {
+        self.pending.push(message.priority, message.weight(), (message, kind));
+    }
+
+    /// Returns whether no message waits to be framed or acknowledged.
+    pub fn is_empty(&self) -> bool {
+        self.unacked.is_empty() && self.pending.is_empty()
+    }
+
+    pub fn unacked_bytes(&self) -> usize {
+        self.unacked_bytes
+    }
+
+    /// Returns a number that changes whenever a message is received or acknowledged.
+    pub fn progress(&self) -> u64 {
+        self.in_seq.wrapping_add(self.out_seq - self.unacked.len() as u64)
+    }
+
+    pub fn status(&self, is_throttled: bool) -> QueueStatus {
+        let (queued, unacked) = (self.pending.len() as u64, self.unacked.len() as u64);
+        QueueStatus { out_seq: self.out_seq, in_seq: self.in_seq, queued, unacked, is_throttled }
+    }
+
+    pub fn in_seq(&self) -> u64 {
+        self.in_seq
+    }
+
+    /// Records that message `seq` was received. Returns `false` if it is a duplicate.
+    ///
+    /// A gap is not a fault. Ceph keeps its numbering across its peer's restart, and Linux's client
+    /// revokes messages that have a number already.
+    pub fn advance_in_seq(&mut self, seq: u64) -> bool {
+        let is_new = seq > self.in_seq;
+        self.in_seq = self.in_seq.max(seq);
+        is_new
+    }
+
+    /// Releases the messages up to `seq`, which the peer has received.
+    pub fn handle_ack(&mut self, seq: u64) {
+        let outstanding = self.out_seq.saturating_sub(seq).min(self.unacked.len() as u64) as usize;
+        let count = self.unacked.len() - outstanding;
+        for (message, kind) in self.unacked.drain(..count) {
+            self.unacked_bytes -= message.cost();
+            self.released[kind as usize] += message.cost();
+        }
+        self.framed_on_link = self.framed_on_link.saturating_sub(count);
+    }
+
+    /// Prepares the replay on a new link. Its handshake has told each side the other's `in_seq`.
+    pub fn requeue_sent(&mut self, peer_in_seq: u64) {
+        self.handle_ack(peer_in_seq);
+        self.framed_on_link = 0;
+        self.last_ack_sent = self.in_seq;
+    }
+
+    /// Frames the next message, with replays first. Returns `false` if there is none.
+    pub fn write_message(&mut self, writer: &mut FrameWriter, lossy: bool) -> bool {
+        let ack_seq = self.in_seq;
+        if let Some((message, _)) = self.unacked.get(self.framed_on_link) {
+            self.framed_on_link += 1;
+            perf::add(Stat::Replays, 1);
+            let seq = self.out_seq - (self.unacked.len() - self.framed_on_link) as u64;
+            message::write(writer, message, SeqAck { seq, ack_seq });
+        } else if let Some((message, kind)) = self.pending.pop() {
+            self.out_seq += 1;
+            let before = writer.out.len();
+            message::write(writer, &message, SeqAck { seq: self.out_seq, ack_seq });
+            if lossy {
+                let len = writer.out.len() - before;
+                self.unwritten.push_back(Unwritten { len, cost: message.cost(), kind });
+                self.unwritten_len += len;
+            } else {
+                self.unacked_bytes += message.cost();
+                self.unacked.push_back((message, kind));
+                self.framed_on_link += 1;
+            }
+        } else {
+            return false;
+        }
+        self.last_ack_sent = ack_seq;
+        true
+    }
+
+    /// Frames an `ACK`, unless a message's header has carried the same number.
+    pub fn write_ack(&mut self, writer: &mut FrameWriter) {
+        if self.last_ack_sent != self.in_seq {
+            self.last_ack_sent = self.in_seq;
+            writer.control(&ControlFrame::Ack { seq: self.in_seq });
+        }
+    }
+
+    /// Releases the lossy messages that the transport has taken. It has yet to take the last
+    /// `output_len` bytes that were framed.
+    pub fn release_written(&mut self, output_len: usize) {
+        while let Some(first) = self.unwritten.front()
+            && self.unwritten_len - first.len >= output_len
+        {
+            self.unwritten_len -= first.len;
+            self.released[first.kind as usize] += first.cost;
+            self.unwritten.pop_front();
+        }
+    }
+
+    /// Frees the spare capacity that a burst has left.
+    pub fn shrink(&mut self) {
+        self.pending.shrink();
+        self.unacked.shrink_to(2 * self.unacked.len());
+        self.unwritten.shrink_to(2 * self.unwritten.len());
+    }
+}

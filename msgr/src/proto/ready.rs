@@ -1,0 +1,297 @@
+//! The state `READY`, in which a link carries messages, acks and keepalives.
+//!
+//! [`Ready::read`] turns the link's input into actions, and [`Ready::write`] frames queued messages
+//! into its output. [`Ready::timeout`] says when the link has been silent or stuck for too long.
+
+use std::time::{Duration, Instant};
+
+use super::in_queue::InQueue;
+use super::link::check_control_size;
+use super::out_queue::OutQueue;
+use super::upgrade::Upgrade;
+use super::{Action, Link, Settings};
+use crate::Error;
+use crate::wire::control::ControlFrame;
+use crate::wire::frame::{Frame, MESSAGE_TAG, Preamble};
+use crate::wire::{Body, message};
+
+/// Messages are framed no further ahead of the transport than this, so that an urgent one can still
+/// overtake the rest. With a quarter of this, the rate at 64 KiB falls by a fifth.
+const WRITE_AHEAD: usize = 1 << 20;
+
+/// A frame gets one second beyond `ms_frame_timeout` for each time that this many bytes arrive.
+const MIN_BYTES_PER_SECOND: u64 = 64 << 10;
+
+/// The longest time that the peer's acks may be stuck behind messages which wait for the throttle.
+const MAX_ACK_DELAY: Duration = Duration::from_secs(1);
+
+const FRAME_TIMEOUT: Error =
+    Error::TimedOut { during: "in the middle of a frame", option: "ms_frame_timeout" };
+const IDLE_TIMEOUT: Error =
+    Error::TimedOut { during: "waiting for a sign of life", option: "ms_connection_idle_timeout" };
+const ACK_TIMEOUT: Error = Error::TimedOut {
+    during: "with acks stuck behind throttled messages",
+    option: "ms_send_queue_bytes",
+};
+
+/// The bytes that a session has read and not yet dispatched.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct RecvUsage {
+    /// The memory that those bytes keep alive.
+    pub held: usize,
+    /// About how many more bytes the unfinished frame needs.
+    pub missing: usize,
+    /// The number of frames that the link has brought, which identifies the unfinished one.
+    pub frames: u64,
+}
+
+/// The ways in which the memory budget holds a session back.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Backpressure {
+    /// This is set while the caller does not read for lack of memory. It is the time since which no
+    /// waiting connection has been given any.
+    pub paused_since: Option<Instant>,
+    /// Whether the send queue is full, which it can be with less than `ms_send_queue_bytes`.
+    pub queue_is_full: bool,
+}
+
+/// A time, and the number of bytes that the link had been fed by then.
+#[derive(Clone, Copy)]
+struct Mark {
+    at: Instant,
+    bytes_fed: u64,
+}
+
+pub(super) struct Ready {
+    lossy: bool,
+    pub in_queue: InQueue,
+    /// This is present if both banners offer the upgrade to RDMA.
+    pub upgrade: Option<Box<Upgrade>>,
+    backpressure: Backpressure,
+    pub frames_read: u64,
+    /// The time since which reading has waited for the throttle.
+    throttled_since: Option<Instant>,
+    /// The start of the unfinished frame, as long as the peer is to blame for any delay.
+    frame_began: Option<Mark>,
+    /// The latest sign that the peer is alive.
+    last_active: Mark,
+    keepalive_due: Instant,
+    /// Only the latest keepalive is answered, so a peer that never reads cannot pile answers up.
+    keepalive_to_ack: Option<u64>,
+}
+
+impl Ready {
+    pub fn new(lossy: bool, link: &Link, settings: &Settings, now: Instant) -> Self {
+        Self {
+            lossy,
+            in_queue: InQueue::default(),
+            upgrade: link.can_upgrade().then(|| Box::new(Upgrade::new(link, settings, now))),
+            backpressure: Backpressure::default(),
+            frames_read: 0,
+            throttled_since: None,
+            frame_began: None,
+            last_active: Mark { at: now, bytes_fed: link.bytes_fed() },
+            keepalive_due: now + keepalive_interval(settings),
+            keepalive_to_ack: None,
+        }
+    }
+
+    pub fn wants_input(&self) -> bool {
+        self.throttled_since.is_none()
+    }
+
+    pub fn set_backpressure(&mut self, backpressure: Backpressure) {
+        self.backpressure = backpressure;
+        self.frame_began = self.frame_began.filter(|_| backpressure.paused_since.is_none());
+    }
+
+    /// Parses the link's input until there is an action, or no more can be parsed.
+    pub fn read(
+        &mut self,
+        link: &mut Link,
+        out_queue: &mut OutQueue,
+        settings: &Settings,
+        now: Instant,
+    ) -> Result<Option<Action>, Error> {
+        if link.bytes_fed() != self.last_active.bytes_fed {
+            self.last_active = Mark { at: now, bytes_fed: link.bytes_fed() };
+        }
+        loop {
+            if let Some(action) = self.upgrade.as_mut().and_then(|it| it.poll_action()) {
+                return Ok(Some(action));
+            }
+            if let Some(action) = self.in_queue.poll_action(out_queue) {
+                return Ok(Some(action));
+            }
+            let is_throttled = !self.in_queue.is_empty();
+            if is_throttled && !self.needs_acks(out_queue, settings) {
+                self.pause_reading(now);
+                return Ok(None);
+            }
+            let Some(preamble) = link.reader.preamble()? else { break };
+            if preamble.tag == MESSAGE_TAG {
+                let size = check_message(&preamble, link, settings)?;
+                let read_ahead = self.in_queue.read_ahead_cost() as u64 + size;
+                if is_throttled && read_ahead > settings.send_queue_bytes {
+                    self.pause_reading(now);
+                    return Ok(None);
+                }
+            } else {
+                check_control_size(&preamble, settings)?;
+            }
+            let Some(body) = link.reader.body()? else { break };
+            (self.frame_began, self.throttled_since) = (None, None);
+            self.frames_read += 1;
+            if let Body::Complete(frame) = body {
+                self.handle_frame(frame, link, out_queue, now)?;
+            }
+        }
+        self.throttled_since = None;
+        if link.reader.is_mid_frame() && self.backpressure.paused_since.is_none() {
+            self.frame_began.get_or_insert(Mark { at: now, bytes_fed: link.bytes_fed() });
+        }
+        Ok(None)
+    }
+
+    /// Stops reading until the throttle admits a message. The peer's frame is not timed meanwhile.
+    fn pause_reading(&mut self, now: Instant) {
+        self.throttled_since.get_or_insert(now);
+        self.frame_began = None;
+    }
+
+    /// Returns the time since which this side has not been reading, for the throttle or for memory.
+    fn paused_since(&self) -> Option<Instant> {
+        self.throttled_since.or(self.backpressure.paused_since)
+    }
+
+    /// Returns whether the send queue is full of messages that only the peer's acks can release.
+    ///
+    /// The embedder may hold the throttle while it waits for room in that queue, and the acks come
+    /// behind the throttled messages. To avoid that deadlock, the session then reads ahead.
+    fn needs_acks(&self, out_queue: &OutQueue, settings: &Settings) -> bool {
+        let full_at = if self.backpressure.queue_is_full { 1 } else { settings.send_queue_bytes };
+        out_queue.unacked_bytes() as u64 >= full_at
+    }
+
+    fn handle_frame(
+        &mut self,
+        frame: Frame,
+        link: &mut Link,
+        out_queue: &mut OutQueue,
+        now: Instant,
+    ) -> Result<(), Error> {
+        if frame.tag == MESSAGE_TAG {
+            let (message, numbers) = message::read(frame)?;
+            out_queue.handle_ack(numbers.ack_seq);
+            self.in_queue.push(numbers.seq, message);
+            return Ok(());
+        }
+        match (ControlFrame::decode(frame.tag, &frame.head[0])?, &mut self.upgrade) {
+            (ControlFrame::Ack { seq }, _) => out_queue.handle_ack(seq),
+            (ControlFrame::Keepalive2 { stamp }, _) => self.keepalive_to_ack = Some(stamp),
+            (ControlFrame::Keepalive2Ack { .. }, _) => {}
+            (ControlFrame::Upgrade { frame }, Some(upgrade)) => {
+                upgrade.handle_frame(frame, link, now)?;
+            }
+            (other, _) => return Err(other.unexpected()),
+        }
+        Ok(())
+    }
+
+    /// Frames keepalives, messages and an ack into the link's output, up to [`WRITE_AHEAD`].
+    pub fn write(
+        &mut self,
+        link: &mut Link,
+        out_queue: &mut OutQueue,
+        settings: &Settings,
+        now: Instant,
+    ) {
+        let writer = &mut link.writer;
+        if !writer.is_mid_frame() {
+            out_queue.release_written(writer.out.len());
+        }
+        if writer.out.is_empty() && self.paused_since().is_some() {
+            // We are not reading, so the only sign of life is that the peer takes our bytes.
+            self.last_active.at = now;
+        }
+        let is_keepalive_due = now >= self.keepalive_due;
+        if is_keepalive_due {
+            self.keepalive_due = now + keepalive_interval(settings);
+        }
+        // Encrypted frames lie in the worker's chunks. If they were added one by one to an output
+        // that drains slowly, each could keep a whole chunk alive.
+        let refill_below = if writer.cipher.is_some() { 1 } else { WRITE_AHEAD };
+        if writer.out.len() >= refill_below {
+            return;
+        }
+        writer.continue_frame();
+        if writer.is_mid_frame() {
+            return;
+        }
+        if is_keepalive_due {
+            writer.control(&ControlFrame::Keepalive2 { stamp: 0 });
+        }
+        if let Some(stamp) = self.keepalive_to_ack.take() {
+            writer.control(&ControlFrame::Keepalive2Ack { stamp });
+        }
+        while !link.must_upgrade
+            && !writer.is_mid_frame()
+            && writer.out.len() < WRITE_AHEAD
+            && out_queue.write_message(writer, self.lossy)
+        {}
+        if !self.lossy && !writer.is_mid_frame() {
+            out_queue.write_ack(writer);
+        }
+    }
+
+    /// Returns when a keepalive, or a timer of the upgrade, is due.
+    pub fn next_timer(&self) -> Instant {
+        let upgrade = self.upgrade.as_ref().and_then(|it| it.deadline());
+        upgrade.map_or(self.keepalive_due, |at| at.min(self.keepalive_due))
+    }
+
+    /// Returns when the link fails if nothing changes, and with which error.
+    pub fn timeout(
+        &self,
+        link: &Link,
+        out_queue: &OutQueue,
+        settings: &Settings,
+    ) -> (Instant, &'static Error) {
+        let idle = (self.last_active.at + settings.idle_timeout, const { &IDLE_TIMEOUT });
+        let stuck = match (self.frame_began, self.paused_since()) {
+            (Some(began), _) => {
+                let arrived = link.bytes_fed() - began.bytes_fed;
+                let extra = Duration::from_secs(arrived / MIN_BYTES_PER_SECOND);
+                (began.at + settings.frame_timeout + extra, const { &FRAME_TIMEOUT })
+            }
+            // Reading ahead has not reached an ack. The handshake of a new link carries one.
+            (_, Some(since))
+                if self.needs_acks(out_queue, settings) && link.writer.out.is_empty() =>
+            {
+                (since + MAX_ACK_DELAY, const { &ACK_TIMEOUT })
+            }
+            _ => idle,
+        };
+        if stuck.0 < idle.0 { stuck } else { idle }
+    }
+}
+
+/// At least three keepalives fit into the idle timeout, so that a healthy link never reaches it.
+fn keepalive_interval(settings: &Settings) -> Duration {
+    settings.keepalive_interval.min(settings.idle_timeout / 3)
+}
+
+/// Checks a `MESSAGE` frame's preamble before any of its body is read. Returns the message's size.
+fn check_message(preamble: &Preamble, link: &Link, settings: &Settings) -> Result<u64, Error> {
+    if link.must_upgrade {
+        return Err(Error::protocol("a message came over TCP, though RDMA is required"));
+    }
+    let header_len = u64::from(preamble.lengths[0]);
+    let min_header_len = if preamble.compressed { 1 } else { message::HEADER_LEN as u64 };
+    if !(min_header_len..=settings.max_control_bytes).contains(&header_len) {
+        return Err(Error::protocol(format!("a message's header has {header_len} bytes")));
+    }
+    let (size, limit) = (preamble.total_len() - header_len, settings.max_message_bytes);
+    Error::check_limit("a message's size", size, limit, "ms_max_message_size")?;
+    Ok(size)
+}

@@ -1,0 +1,52 @@
+//! The calls that measure and reduce the memory which a session keeps alive.
+
+use super::state::{Session, State};
+use crate::proto::{Backpressure, RecvUsage};
+
+impl Session {
+    /// Returns the cost of the sent messages that the session has released since the last call, by
+    /// [`QueueKind`](crate::proto::QueueKind).
+    pub(crate) fn take_released(&mut self) -> [usize; 2] {
+        std::mem::take(&mut self.out_queue.released)
+    }
+
+    /// Measures what the session has read and not yet dispatched.
+    pub(crate) fn recv_usage(&self) -> RecvUsage {
+        let (State::Ready(ready), Some(link)) = (&self.state, &self.link) else {
+            return RecvUsage::default();
+        };
+        let held = link.reader.footprint() + ready.in_queue.cost();
+        RecvUsage { held, missing: link.reader.missing(), frames: ready.frames_read }
+    }
+
+    /// Tells the session how the budget holds it back, so that it does not blame its peer for that.
+    pub(crate) fn set_backpressure(&mut self, backpressure: Backpressure) {
+        if let State::Ready(ready) = &mut self.state {
+            ready.set_backpressure(backpressure);
+        }
+    }
+
+    /// Copies the received bytes out of the worker's chunks, where they use little of them.
+    pub(crate) fn unshare_input(&mut self) {
+        if let (State::Ready(ready), Some(link)) = (&mut self.state, &mut self.link) {
+            link.reader.unshare();
+            ready.in_queue.unshare();
+        }
+    }
+
+    /// Does the same for the link's output, which lies in chunks only if it is encrypted.
+    pub(crate) fn unshare_output(&mut self) {
+        if let Some(link) = self.link.as_mut().filter(|link| link.writer.cipher.is_some()) {
+            link.writer.out.unshare();
+        }
+    }
+
+    /// Frees the spare capacity that a burst has left in the queues.
+    pub(crate) fn shrink(&mut self) {
+        self.out_queue.shrink();
+        if let (State::Ready(ready), Some(link)) = (&mut self.state, &mut self.link) {
+            ready.in_queue.shrink();
+            link.writer.out.shrink();
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Takes an accepted socket through its handshake, until its peer asks for a session.
+
+use std::future::poll_fn;
+use std::task::{Poll, ready};
+use std::time::Instant;
+
+use bytes::Bytes;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+
+use super::budget::{CHARGE_UNIT, Charge};
+use super::handshake_slots::Slot;
+use super::messenger_state::MessengerState;
+use super::pending_link::{PendingLink, PendingSocket};
+use crate::proto::{HANDSHAKE_TIMEOUT, ServerHandshake, SocketAddrs};
+use crate::transport::{CephDialect, LinkTransport, TcpTransport, Transport};
+use crate::{Error, log_limited};
+
+/// A handshake, with the transport that it runs on and its place among the handshakes in progress.
+pub(super) struct Accepting {
+    handshake: Box<ServerHandshake>,
+    transport: LinkTransport,
+    slot: Slot,
+}
+
+impl Accepting {
+    /// Begins with a new socket. On the RDMA stack this waits for the peer's first bytes, which
+    /// show whether it speaks Ceph's RDMA dialect.
+    pub async fn new(state: &MessengerState, stream: TcpStream, slot: Slot) -> Result<Self, Error> {
+        let (tcp, addrs) = TcpTransport::new(stream)?;
+        let handshake = ServerHandshake::new(&state.local, addrs, Instant::now());
+        let Some(dialect) = state.dialect() else {
+            return Ok(Self { handshake, transport: LinkTransport::on_tcp(tcp), slot });
+        };
+        let deadline = handshake.deadline().into();
+        // The future is boxed, so that a handshake of the posix stack has no room for it.
+        let detect = Box::pin(detect_dialect(state, dialect, handshake, tcp, slot));
+        tokio::time::timeout_at(deadline, detect).await.unwrap_or(Err(HANDSHAKE_TIMEOUT))
+    }
+
+    /// Continues a handshake on the current worker.
+    pub fn resume(handshake: Box<ServerHandshake>, socket: PendingSocket) -> Result<Self, Error> {
+        Ok(Self { handshake, transport: socket.transport.attach()?, slot: socket.slot })
+    }
+
+    /// Exchanges frames until the peer has asked for a session.
+    pub async fn run(self, state: &MessengerState) -> Result<PendingLink, Error> {
+        let Self { mut handshake, mut transport, slot } = self;
+        let mut charge = Charge::new(&state.budget, Some(&state.handshake_quota));
+        loop {
+            // Each byte is kept twice: in its frame, and in the transcript that is signed.
+            charge.set(2 * (handshake.link.bytes_fed() as usize + handshake.link.output().len()));
+            charge.check("the memory held for handshakes")?;
+            state.budget.enforce();
+            if let Err(error) = advance(&mut handshake, state) {
+                transport.try_write(handshake.link.output());
+                return Err(handshake.cause(error));
+            }
+            handshake = match handshake.finish() {
+                Ok(link) => {
+                    let socket = PendingSocket { transport: transport.detach()?, slot };
+                    return Ok(PendingLink { link, socket });
+                }
+                Err(handshake) => handshake,
+            };
+            let deadline = handshake.deadline().into();
+            let write_and_read = poll_fn(|cx| {
+                ready!(transport.poll_write(cx, handshake.link.output()))?;
+                let bytes = ready!(transport.poll_read(cx, 0, CHARGE_UNIT))?;
+                // The bytes are copied, or each unauthenticated peer could keep a chunk alive.
+                handshake.link.feed(Bytes::copy_from_slice(&bytes));
+                Poll::Ready(Ok::<_, Error>(()))
+            });
+            // A missed deadline is not an error here, because `advance` reports it.
+            let outcome = tokio::time::timeout_at(deadline, slot.guard(write_and_read)).await;
+            outcome.unwrap_or(Ok(())).map_err(|error| handshake.cause(error))?;
+        }
+    }
+}
+
+/// Advances the handshake, and logs any change of its state. Anyone can cause those lines, so they
+/// have a rate limit.
+fn advance(handshake: &mut ServerHandshake, state: &MessengerState) -> Result<(), Error> {
+    let from = handshake.state_name();
+    let outcome = handshake.advance(&state.local, Instant::now());
+    let to = handshake.state_name();
+    if from != to {
+        log_limited!(DEBUG, "state {from} -> {to}");
+    }
+    outcome
+}
+
+/// Our banner is held back meanwhile, because a peer of the dialect would fail on it.
+async fn detect_dialect(
+    state: &MessengerState,
+    dialect: &dyn CephDialect,
+    mut handshake: Box<ServerHandshake>,
+    mut tcp: TcpTransport,
+    slot: Slot,
+) -> Result<Accepting, Error> {
+    let mut prefix = [0; 3];
+    slot.guard(async { Ok(tcp.stream.read_exact(&mut prefix).await?) }).await?;
+    if !dialect.recognises(&prefix) {
+        handshake.link.feed(Bytes::copy_from_slice(&prefix));
+        return Ok(Accepting { handshake, transport: LinkTransport::on_tcp(tcp), slot });
+    }
+    // The dialect pins memory for an unauthenticated peer, so far fewer may run it at once.
+    let slot = state.dialect_slots.take()?;
+    let addrs = SocketAddrs { starts_on_rdma: true, ..handshake.link.addrs() };
+    let qp = slot.guard(dialect.accept(&prefix, &mut tcp.stream, addrs.local.ip())).await?;
+    let handshake = ServerHandshake::new(&state.local, addrs, handshake.accepted_at());
+    Ok(Accepting { handshake, transport: LinkTransport::on_rdma(tcp, qp), slot })
+}

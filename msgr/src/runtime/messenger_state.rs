@@ -1,0 +1,203 @@
+//! The state that all tasks of one messenger share: its identity, limits, counters and sessions.
+
+use std::fmt::Display;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use dashmap::DashMap;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+
+use super::budget::{Budget, BudgetUser, PolicyLimits, Quota};
+use super::dispatch::{Dispatch, DispatchFactory};
+use super::handshake_slots::HandshakeSlots;
+use super::mailbox::Mailbox;
+use super::workers::{Spawner, Workers};
+use crate::perf::Counters;
+use crate::proto::{LocalEntity, Registry, Session, SessionId, Settings};
+use crate::transport::{CephDialect, RdmaProvider};
+use crate::{Counter, EntityAddr, EntityName, Error, Policies, log_limited};
+
+pub(crate) struct MessengerState {
+    pub local: Arc<LocalEntity>,
+    /// The posix stack has none.
+    pub rdma: Option<Arc<dyn RdmaProvider>>,
+    pub counters: Counters,
+    pub(super) spawner: Spawner,
+    pub(super) budget: Arc<Budget>,
+    pub(super) handshake_slots: Arc<HandshakeSlots>,
+    pub(super) dialect_slots: Arc<HandshakeSlots>,
+    pub(super) handshake_quota: Arc<Quota>,
+    limits: Policies<Arc<PolicyLimits>>,
+    /// This turns true at shutdown. Every task holds a receiver, so it also shows when all have
+    /// ended.
+    pub stopping: watch::Sender<bool>,
+    /// This is taken at shutdown, so that the embedder's handler is dropped.
+    new_dispatch: Mutex<Option<DispatchFactory>>,
+    pub(super) registry: RwLock<Registry>,
+    /// The mailbox of each session in the registry. Both change under the registry's write lock,
+    /// but this map can be read without it.
+    mailboxes: DashMap<SessionId, Arc<Mailbox>>,
+}
+
+impl MessengerState {
+    pub fn new(
+        name: EntityName,
+        settings: Settings,
+        policies: Policies,
+        workers: &Workers,
+        rdma: Option<Arc<dyn RdmaProvider>>,
+        new_dispatch: impl Fn(Arc<Mailbox>) -> Box<dyn Dispatch> + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let budget = &workers.budget;
+        let slots = |limit, option| HandshakeSlots::new(limit, option, settings.handshake_timeout);
+        let handshake_slots = slots(settings.max_handshakes, "ms_max_handshakes");
+        let dialect_slots = slots(settings.max_dialect_handshakes, "ms_async_rdma_ceph_handshakes");
+        let nonce = RandomState::new().hash_one(()) as u32;
+        let global_seq = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        let mut local = LocalEntity::new(name, settings, nonce, global_seq);
+        if rdma.is_some() {
+            local.enable_rdma();
+        }
+        let local = Arc::new(local);
+        let state = Arc::new(Self {
+            local: local.clone(),
+            rdma,
+            counters: Counters::default(),
+            spawner: workers.spawner.clone(),
+            budget: budget.clone(),
+            handshake_slots,
+            dialect_slots,
+            handshake_quota: budget.handshake_quota(),
+            limits: policies.map(|policy| PolicyLimits::new(budget, policy)),
+            stopping: watch::Sender::new(false),
+            new_dispatch: Mutex::new(Some(Arc::new(new_dispatch))),
+            registry: RwLock::new(Registry::new(local, policies)),
+            mailboxes: DashMap::new(),
+        });
+        budget.register(Arc::<Self>::downgrade(&state));
+        state
+    }
+
+    pub(super) fn dialect(&self) -> Option<&dyn CephDialect> {
+        self.rdma.as_ref()?.dialect()
+    }
+
+    pub(super) fn mailbox(&self, id: SessionId) -> Option<Arc<Mailbox>> {
+        self.mailboxes.get(&id).map(|entry| entry.clone())
+    }
+
+    /// Returns the mailbox of every session, oldest first.
+    pub fn mailboxes(&self) -> Vec<Arc<Mailbox>> {
+        let mut all: Vec<_> = self.mailboxes.iter().map(|entry| entry.clone()).collect();
+        all.sort_unstable_by_key(|mailbox| mailbox.id);
+        all
+    }
+
+    /// Returns the mailbox of every session with this address.
+    pub fn mailboxes_at(&self, addr: EntityAddr) -> Vec<Arc<Mailbox>> {
+        self.registry.read().sessions_at(addr).filter_map(|id| self.mailbox(id)).collect()
+    }
+
+    /// Adds a new session to the locked registry, and creates its mailbox.
+    pub(super) fn insert(&self, registry: &mut Registry, session: &Session) -> Arc<Mailbox> {
+        let peer = session.peer_key();
+        let limits = self.limits.get(peer.0).clone();
+        let mailbox = Arc::new(Mailbox::new(peer, &self.local.settings, limits));
+        registry.insert(mailbox.id, session);
+        self.mailboxes.insert(mailbox.id, mailbox.clone());
+        mailbox
+    }
+
+    /// Removes a session that has ended. No accepted link reaches its mailbox afterwards.
+    pub(super) fn remove(&self, mailbox: &Mailbox) {
+        let mut registry = self.registry.write();
+        registry.remove(mailbox.id, (mailbox.peer_type, mailbox.peer_addr));
+        self.mailboxes.remove(&mailbox.id);
+    }
+
+    /// Returns the way to the embedder for a new session, or `None` once the messenger has stopped.
+    ///
+    /// Call this after [`insert`](Self::insert). Then either [`stop`](Self::stop) finds the session,
+    /// or the session learns of the stop here.
+    pub(super) fn new_dispatch(&self, mailbox: &Arc<Mailbox>) -> Option<Box<dyn Dispatch>> {
+        let new_dispatch = self.new_dispatch.lock().clone()?;
+        Some(new_dispatch(mailbox.clone()))
+    }
+
+    /// Stops the listener and the handshakes, and refuses new sessions. Returns the mailboxes of
+    /// the sessions that the caller must still end.
+    pub fn stop(&self) -> Vec<Arc<Mailbox>> {
+        self.stopping.send_replace(true);
+        // The handler's `Drop` is the embedder's code, so it runs with no lock held.
+        let new_dispatch = self.new_dispatch.lock().take();
+        drop(new_dispatch);
+        self.mailboxes()
+    }
+
+    /// Wraps a task so that it is cancelled when the messenger stops.
+    pub(super) fn until_stopped<F: Future>(&self, task: F) -> impl Future<Output = ()> + use<F> {
+        let mut stopping = self.stopping.subscribe();
+        async move {
+            tokio::select! {
+                _ = stopping.wait_for(|stopping| *stopping) => {}
+                _ = task => {}
+            }
+        }
+    }
+
+    /// Counts and logs the error that ended a session's link.
+    pub(super) fn report_link_error(&self, peer: impl Display, error: &Error) {
+        if self.count_error(error) {
+            log_limited!(WARN, "{peer}: {error}")
+        } else {
+            tracing::debug!("{peer}: {error}")
+        }
+    }
+
+    /// Counts and logs the error that ended an accepted handshake. These lines have their own rate
+    /// limit, so that unauthenticated peers cannot hide the faults of sessions.
+    pub(super) fn report_handshake_error(&self, peer: impl Display, error: &Error) {
+        if self.count_error(error) {
+            log_limited!(WARN, "{peer}: {error}")
+        } else {
+            log_limited!(DEBUG, "{peer}: {error}")
+        }
+    }
+
+    /// Counts an error. Returns `false` if it is an ordinary way for a link to end.
+    pub(super) fn count_error(&self, error: &Error) -> bool {
+        let counter = match error {
+            Error::OverLimit { .. } => Counter::OverLimit,
+            Error::TimedOut { .. } => Counter::Timeouts,
+            Error::Corrupt(_) | Error::Tampered => Counter::CorruptFrames,
+            Error::Auth(_) => Counter::AuthFailures,
+            Error::Protocol(_) | Error::Incompatible(_) | Error::WrongPeer(_) => {
+                Counter::ProtocolErrors
+            }
+            Error::HandlerPanicked => Counter::HandlerPanics,
+            Error::Io(_) | Error::Rdma(_) => return true,
+            _ => return false,
+        };
+        self.counters.add(counter);
+        true
+    }
+}
+
+impl BudgetUser for MessengerState {
+    fn handshake_bytes(&self) -> usize {
+        self.handshake_quota.held()
+    }
+
+    fn droppable_links(&self) -> Vec<(SessionId, usize)> {
+        self.mailboxes().iter().map(|mailbox| (mailbox.id, mailbox.droppable_bytes())).collect()
+    }
+
+    fn drop_link(&self, id: SessionId, reason: Error) {
+        if let Some(mailbox) = self.mailbox(id) {
+            self.counters.add(Counter::MemoryDrops);
+            mailbox.drop_link(reason);
+        }
+    }
+}

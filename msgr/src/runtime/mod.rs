@@ -1,0 +1,43 @@
+//! Runs the protocol on the `msgr-worker-N` threads. Each listener, accepted handshake and session
+//! is one tokio task, and a session's task stays on one worker.
+//!
+//! | Files | Job |
+//! | --- | --- |
+//! | `thread`, `workers`, `spin`, `batch` | The threads, and when they sleep and wake |
+//! | `listener`, `accept`, `connect` | New sockets, and the accepting side's handshake |
+//! | `router`, `messenger_state` | Finds or starts the session for a peer or an accepted link |
+//! | `task` | Runs one session: it moves bytes between the transport and the protocol |
+//! | `mailbox`, `status` | What a connection's handles share with that task |
+//! | `dispatch` | The task's calls to the embedder |
+//! | `throttle`, `budget`, `backlog`, `handshake_slots` | The limits on what peers make us hold |
+
+mod accept;
+mod backlog;
+pub(crate) mod batch;
+mod budget;
+mod connect;
+mod dispatch;
+mod handshake_slots;
+mod listener;
+mod log_limit;
+mod mailbox;
+mod messenger_state;
+mod pending_link;
+mod router;
+mod spin;
+mod status;
+mod task;
+pub mod thread;
+mod throttle;
+mod wait_queue;
+mod workers;
+
+pub use budget::BudgetView;
+pub(crate) use dispatch::Dispatch;
+pub(crate) use listener::listen;
+pub use log_limit::LogLimit;
+pub(crate) use mailbox::Mailbox;
+pub(crate) use messenger_state::MessengerState;
+pub(crate) use router::Router;
+pub(crate) use status::Phase;
+pub use workers::{WorkerView, Workers};

@@ -1,0 +1,29 @@
+//! An accepted link on its way from its handshake to its session.
+
+use std::sync::Arc;
+
+use super::handshake_slots::Slot;
+use crate::proto::{AcceptedLink, ServerHandshake};
+use crate::transport::DetachedTransport;
+
+/// A link whose peer has asked for a session, and waits for the answer.
+pub(super) struct PendingLink {
+    pub link: AcceptedLink,
+    pub socket: PendingSocket,
+}
+
+/// The resources of an accepted link that no session has taken yet. They belong to no worker.
+pub(super) struct PendingSocket {
+    pub transport: DetachedTransport,
+    /// The link counts as a handshake in progress until a session takes it.
+    pub slot: Slot,
+}
+
+/// The place to which a session's task returns the links that it does not take.
+pub(super) trait LinkRouter: Send + Sync {
+    /// Passes the link to its peer's session, which is started if there is none.
+    fn route(self: Arc<Self>, pending: PendingLink);
+
+    /// Goes on with a handshake whose request was answered with `WAIT` or `SESSION_RESET`.
+    fn resume_handshake(self: Arc<Self>, handshake: Box<ServerHandshake>, socket: PendingSocket);
+}

@@ -1,0 +1,121 @@
+//! Starts the tasks of handshakes and sessions, and brings each accepted link to its session.
+//!
+//! The [`Registry`] makes the decisions. This file holds its lock around them, and carries them out.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::net::TcpStream;
+use tracing::Instrument;
+
+use super::accept::Accepting;
+use super::mailbox::Mailbox;
+use super::messenger_state::MessengerState;
+use super::pending_link::{LinkRouter, PendingLink, PendingSocket};
+use super::task::{Origin, SessionTask};
+use crate::Error;
+use crate::proto::{PeerKey, Registry, Route, ServerHandshake, Session};
+
+pub(crate) struct Router {
+    pub state: Arc<MessengerState>,
+}
+
+impl Router {
+    /// Returns the mailbox of the session with this peer, which is started if there is none.
+    pub fn connect(self: &Arc<Self>, peer: PeerKey) -> Arc<Mailbox> {
+        let state = &self.state;
+        let find = |registry: &Registry| state.mailbox(registry.find(peer)?);
+        let open = |mailbox: &Option<Arc<Mailbox>>| mailbox.clone().filter(|it| !it.is_closed());
+        if let Some(mailbox) = open(&find(&state.registry.read())) {
+            return mailbox;
+        }
+        let mut registry = state.registry.write();
+        // Another thread may have started the session while no lock was held.
+        let previous = find(&registry);
+        if let Some(mailbox) = open(&previous) {
+            return mailbox;
+        }
+        let session = registry.connect(peer, random_seed(), Instant::now());
+        let mailbox = state.insert(&mut registry, &session);
+        drop(registry);
+        self.spawn_session(mailbox.clone(), session, Origin::Connect { previous });
+        mailbox
+    }
+
+    /// Starts the handshake of a socket that has just been accepted. It runs on the same worker.
+    pub(super) fn begin_handshake(self: &Arc<Self>, stream: TcpStream, remote: SocketAddr) {
+        let state = self.state.clone();
+        match state.handshake_slots.take() {
+            Ok(slot) => {
+                let accepting = async move { Accepting::new(&state, stream, slot).await };
+                tokio::spawn(self.clone().handshake_task(remote, accepting));
+            }
+            Err(error) => state.report_handshake_error(remote, &error),
+        }
+    }
+
+    /// Returns the task that runs a handshake, and then routes its link.
+    fn handshake_task(
+        self: Arc<Self>,
+        remote: SocketAddr,
+        accepting: impl Future<Output = Result<Accepting, Error>>,
+    ) -> impl Future<Output = ()> {
+        let state = self.state.clone();
+        let task = async move {
+            match async { accepting.await?.run(&self.state).await }.await {
+                Ok(pending) => self.route(pending),
+                Err(error) => self.state.report_handshake_error(remote, &error),
+            }
+        };
+        state.until_stopped(task.instrument(tracing::debug_span!(parent: None, "accept", %remote)))
+    }
+
+    /// The registry must not be locked: a worker that has stopped drops the task at once, and the
+    /// task then removes its session.
+    fn spawn_session(self: &Arc<Self>, mailbox: Arc<Mailbox>, session: Session, origin: Origin) {
+        let task = SessionTask::new(self.state.clone(), self.clone(), mailbox, session);
+        self.state.spawner.spawn_session(task.run(origin));
+    }
+}
+
+impl LinkRouter for Router {
+    fn route(self: Arc<Self>, PendingLink { link, socket }: PendingLink) {
+        let state = &self.state;
+        let mut registry = state.registry.write();
+        match registry.route(link, random_seed(), Instant::now()) {
+            // The lock is held for this, so the link arrives before the task's last look at its mail.
+            Route::Existing(id, link) => {
+                if let Some(mailbox) = state.mailbox(id) {
+                    mailbox.post_link(PendingLink { link, socket });
+                }
+            }
+            Route::New(session) => {
+                let mailbox = state.insert(&mut registry, &session);
+                drop(registry);
+                self.spawn_session(mailbox, *session, Origin::Accepted(socket.transport));
+            }
+            Route::Reset(handshake) => {
+                drop(registry);
+                self.resume_handshake(handshake, socket);
+            }
+            Route::Refused(peer_addr, error) => {
+                drop(registry);
+                state.report_handshake_error(peer_addr, &error);
+            }
+        }
+    }
+
+    fn resume_handshake(self: Arc<Self>, handshake: Box<ServerHandshake>, socket: PendingSocket) {
+        let remote = handshake.link.addrs().remote;
+        let task =
+            self.clone().handshake_task(remote, async { Accepting::resume(handshake, socket) });
+        self.state.spawner.runtime().spawn(task);
+    }
+}
+
+/// The kernel seeds `RandomState`, so two processes that start at once still differ.
+fn random_seed() -> u64 {
+    RandomState::new().hash_one(())
+}

@@ -1,0 +1,55 @@
+//! What a session's task publishes about its connection, for any thread to read.
+
+use std::sync::Weak;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::Error;
+use crate::proto::{PeerInfo, QueueStatus, SocketAddrs};
+use crate::transport::{BufferPool, TransportKind};
+
+/// The facts that change only when a link begins, upgrades or ends.
+#[derive(Default)]
+pub(crate) struct Status {
+    pub phase: Phase,
+    /// The number of attempts to connect that have failed.
+    pub failed_connects: u64,
+    /// The cause of the latest failure, of an attempt or of a link.
+    pub latest_fault: Option<Error>,
+    /// This is `None` until the session has begun.
+    pub peer: Option<PeerInfo>,
+    /// This is `None` while the session has no link.
+    pub addrs: Option<SocketAddrs>,
+    pub transport: TransportKind,
+    /// The reason why the latest attempt at the upgrade to RDMA failed.
+    pub fallback_reason: Option<String>,
+    /// The reference is weak, so that a handle which outlives its link pins no memory.
+    pub buffer_pool: Option<Weak<dyn BufferPool>>,
+}
+
+/// The state of a connection, as its handles see it.
+#[derive(Default)]
+pub(crate) enum Phase {
+    /// The session has no link, or its link is in the first attempt at the upgrade to RDMA.
+    #[default]
+    Connecting,
+    Ready,
+    Ended(Error),
+}
+
+/// A session's [`QueueStatus`] at the end of its latest turn. That changes with every message, so
+/// it is published without a lock.
+#[derive(Default)]
+pub(crate) struct Gauges([AtomicU64; 5]);
+
+impl Gauges {
+    pub fn set(&self, QueueStatus { out_seq, in_seq, queued, unacked, is_throttled }: QueueStatus) {
+        let values = [out_seq, in_seq, queued, unacked, is_throttled.into()];
+        self.0.iter().zip(values).for_each(|(gauge, value)| gauge.store(value, Ordering::Relaxed));
+    }
+
+    pub fn get(&self) -> QueueStatus {
+        let [out_seq, in_seq, queued, unacked, throttled] =
+            self.0.each_ref().map(|it| it.load(Ordering::Relaxed));
+        QueueStatus { out_seq, in_seq, queued, unacked, is_throttled: throttled != 0 }
+    }
+}

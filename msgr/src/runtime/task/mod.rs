@@ -1,0 +1,23 @@
+//! The task that runs one session. Its unit of work is a *turn*: at most one read and one write of
+//! the link, and all that the [`Session`](crate::proto::Session) does between them.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `session_task` | The loop of turns, and the order of the steps in one |
+//! | `link_io` | Opens and drops the link's transport, and moves its bytes |
+//! | `reporter` | Calls the embedder, and keeps the status, the counters and the log |
+//! | `admission` | Decides when the next message may be dispatched |
+//! | `recv_charge` | Charges the memory budget for what has been read |
+//! | `stall_check`, `tcp_check` | Periodic checks for a peer that holds memory, and for a stuck socket |
+//! | `span` | The connection's `tracing` span |
+
+mod admission;
+mod link_io;
+mod recv_charge;
+mod reporter;
+mod session_task;
+mod span;
+mod stall_check;
+mod tcp_check;
+
+pub(super) use session_task::{Origin, SessionTask};

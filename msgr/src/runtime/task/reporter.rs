@@ -1,0 +1,154 @@
+//! All that a session's task reports: messages and events to the embedder, the connection's status,
+//! counters and log lines.
+
+use std::mem::{Discriminant, discriminant};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::perf::{self, Direction, Histogram, activity};
+use crate::proto::{Session, Side};
+use crate::runtime::dispatch::Dispatch;
+use crate::runtime::mailbox::Mailbox;
+use crate::runtime::messenger_state::MessengerState;
+use crate::runtime::status::Phase;
+use crate::transport::{Transport, TransportKind};
+use crate::{Counter, Error, Event, Message, log_limited};
+
+/// The handler is timed for one message in this many, because two reads of the clock cost more than
+/// all the counters. The number is prime, so that it matches no workload's period.
+const TIME_ONE_IN: u64 = 61;
+
+pub(super) struct Reporter {
+    pub messenger: Arc<MessengerState>,
+    pub mailbox: Arc<Mailbox>,
+    /// This is `None` for a session that was started after the messenger had stopped.
+    dispatch: Option<Box<dyn Dispatch>>,
+    /// The kind of the latest fault since the session last had a link.
+    latest_fault: Option<Discriminant<Error>>,
+}
+
+impl Reporter {
+    pub fn new(messenger: Arc<MessengerState>, mailbox: Arc<Mailbox>) -> Self {
+        let dispatch = messenger.new_dispatch(&mailbox);
+        if dispatch.is_none() {
+            mailbox.abort(Error::Shutdown);
+        }
+        Self { messenger, mailbox, dispatch, latest_fault: None }
+    }
+
+    /// Passes a message to the embedder, unless the connection has been marked down.
+    pub fn dispatch_message(&self, mut message: Message) {
+        if self.mailbox.is_aborted() {
+            return;
+        }
+        if self.mailbox.limits.throttle.is_filling() {
+            message.data.unshare_if_wasteful();
+        }
+        let count = perf::add_message(Direction::In, &message);
+        let began = count.filter(|count| count % TIME_ONE_IN == 1).map(|_| Instant::now());
+        self.call_embedder(|dispatch| dispatch.message(message));
+        if let Some(began) = began {
+            perf::record_time(Histogram::HandlerTime, began.elapsed());
+        }
+    }
+
+    /// Counts and logs an event, and passes it to the embedder.
+    pub fn dispatch_event(&mut self, event: Event) {
+        let counters = &self.messenger.counters;
+        match &event {
+            Event::Connected | Event::Accepted => counters.add(Counter::Sessions),
+            Event::Resumed => counters.add(Counter::Reconnects),
+            Event::Reset => {
+                counters.add(Counter::Resets);
+                log_limited!(INFO, "{}: {}", self.peer(), Error::PeerReset);
+            }
+            Event::Interrupted(error) => {
+                self.report_interruption(error);
+                // The same fault over and over would fill an inbox.
+                if self.latest_fault.replace(discriminant(error)) == Some(discriminant(error)) {
+                    return;
+                }
+            }
+            // A session that never began was asked for by the embedder, which gets the reason.
+            Event::Closed(reason) if self.mailbox.status(|status| status.peer.is_none()) => {
+                self.messenger.count_error(reason);
+                tracing::debug!("{}: {reason}", self.peer());
+            }
+            Event::Closed(reason) => self.messenger.report_link_error(self.peer(), reason),
+        }
+        self.call_embedder(|dispatch| dispatch.event(event));
+    }
+
+    fn report_interruption(&self, error: &Error) {
+        self.messenger.report_link_error(self.peer(), error);
+        self.mailbox.update_status(|status| {
+            let was_ready = matches!(std::mem::take(&mut status.phase), Phase::Ready);
+            status.failed_connects += u64::from(!was_ready);
+            (status.latest_fault, status.addrs) = (Some(error.clone()), None);
+        });
+    }
+
+    /// Publishes that the session has become ready on a link. `transport` is `None` if that link has
+    /// failed again already.
+    pub fn report_ready(&mut self, session: &mut Session, transport: Option<TransportKind>) {
+        self.latest_fault = None;
+        let (peer, is_lossy) = (session.peer(), session.is_lossy());
+        let addrs = session.link().map(|link| link.addrs());
+        let link = session.link().filter(|_| transport.is_some());
+        if let Some(link) = &link {
+            self.mailbox.handle_link_ready(link.side(), is_lossy);
+        }
+        let peer_lacks_upgrade = link.as_ref().is_some_and(|it| it.peer_lacks_upgrade());
+        // `Connection::ready` waits for the outcome of the connecting side's first upgrade.
+        let is_settled = !peer_lacks_upgrade
+            && link.is_some_and(|it| !(it.can_upgrade() && it.side() == Side::Connecting));
+        self.mailbox.update_status(|status| {
+            (status.peer, status.addrs) = (peer, addrs);
+            (status.transport, status.buffer_pool) = (transport.unwrap_or_default(), None);
+            status.phase = if is_settled { Phase::Ready } else { Phase::Connecting };
+        });
+        if peer_lacks_upgrade {
+            self.report_fallback("the peer offers only TCP".into());
+        }
+    }
+
+    /// Publishes that the link has upgraded to `transport`.
+    pub fn report_upgrade(&self, transport: &impl Transport) {
+        self.messenger.counters.add(Counter::RdmaUpgrades);
+        tracing::debug!("upgraded to {}", transport.kind());
+        self.mailbox.update_status(|status| {
+            (status.transport, status.fallback_reason) = (transport.kind(), None);
+            status.buffer_pool = transport.buffer_pool().as_ref().map(Arc::downgrade);
+            status.phase = Phase::Ready;
+        });
+    }
+
+    /// Publishes that the link stays on TCP. A retry that fails in the same way is not counted.
+    pub fn report_fallback(&self, reason: String) {
+        if self.mailbox.status(|status| status.fallback_reason.as_ref() != Some(&reason)) {
+            self.messenger.counters.add(Counter::RdmaFallbacks);
+            log_limited!(WARN, "{} stays on TCP: {reason}", self.peer());
+        }
+        self.mailbox.update_status(|status| {
+            (status.fallback_reason, status.phase) = (Some(reason), Phase::Ready);
+        });
+    }
+
+    /// A panic in the embedder's code ends only this connection.
+    fn call_embedder(&self, call: impl FnOnce(&dyn Dispatch)) {
+        let Some(dispatch) = self.dispatch.as_deref() else { return };
+        if activity::in_handler(|| catch_unwind(AssertUnwindSafe(|| call(dispatch)))).is_err() {
+            self.mailbox.abort(Error::HandlerPanicked);
+        }
+    }
+
+    /// Names the peer for a log line.
+    fn peer(&self) -> String {
+        let addr = self.mailbox.peer_addr;
+        match self.mailbox.status(|status| status.peer.as_ref().map(|peer| peer.name)) {
+            Some(name) => format!("{name} at {addr}"),
+            None => addr.to_string(),
+        }
+    }
+}

@@ -1,0 +1,349 @@
+//! The loop that runs a session. [`SessionTask::turn`] is the path of every message.
+
+use std::future::poll_fn;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use tokio::sync::watch;
+use tokio::time::Sleep;
+
+use super::admission::Admission;
+use super::link_io::LinkIo;
+use super::recv_charge::RecvCharge;
+use super::reporter::Reporter;
+use super::span::ConnectionSpan;
+use super::stall_check::StallCheck;
+use super::tcp_check::TcpCheck;
+use crate::perf::{self, Direction, Histogram, activity};
+use crate::proto::{Action, LinkDecision, Session, UpgradeAction};
+use crate::runtime::batch::Batch;
+use crate::runtime::mailbox::{Mail, Mailbox};
+use crate::runtime::messenger_state::MessengerState;
+use crate::runtime::pending_link::{LinkRouter, PendingLink};
+use crate::runtime::spin;
+use crate::runtime::status::Phase;
+use crate::transport::{DetachedTransport, Transport};
+use crate::{Error, Event};
+
+/// A task yields to the worker's other tasks after this many turns.
+const MAX_TURNS_PER_POLL: usize = 8;
+/// It yields sooner once it has moved this many bytes, because tokio polls the sockets only then.
+const MAX_BYTES_PER_POLL: u64 = 1 << 20;
+
+const LINGER_TIMEOUT: Error =
+    Error::TimedOut { during: "waiting for the peer to close", option: "ms_close_timeout" };
+
+pub(in crate::runtime) struct SessionTask {
+    session: Session,
+    io: LinkIo,
+    admission: Admission,
+    recv_charge: RecvCharge,
+    stall_check: StallCheck,
+    tcp_check: TcpCheck,
+    /// This is kept between turns, so that its buffers are used again.
+    mail: Mail,
+    /// The value of [`LinkIo::bytes_moved`] when the task last went to sleep.
+    bytes_at_sleep: u64,
+    /// These links belong to the peer's next session, which starts once this one has ended.
+    next_session_links: Vec<PendingLink>,
+    final_event: Option<Event>,
+    span: ConnectionSpan,
+    router: Arc<dyn LinkRouter>,
+    reporter: Reporter,
+    /// A shutdown waits until every task has dropped its receiver.
+    _running: watch::Receiver<bool>,
+}
+
+/// The way in which a session was started.
+pub(in crate::runtime) enum Origin {
+    /// The peer asked for it, on this transport.
+    Accepted(DetachedTransport),
+    /// The embedder asked for it. The `previous` session with that peer may still be closing.
+    Connect { previous: Option<Arc<Mailbox>> },
+}
+
+/// This breaks with the session's final event.
+type Flow<T = ()> = ControlFlow<Event, T>;
+
+impl SessionTask {
+    pub fn new(
+        messenger: Arc<MessengerState>,
+        router: Arc<dyn LinkRouter>,
+        mailbox: Arc<Mailbox>,
+        session: Session,
+    ) -> Box<Self> {
+        Box::new(Self {
+            session,
+            io: LinkIo::default(),
+            admission: Admission::default(),
+            recv_charge: RecvCharge::new(&mailbox.limits),
+            stall_check: StallCheck::default(),
+            tcp_check: TcpCheck::default(),
+            mail: Mail::default(),
+            bytes_at_sleep: 0,
+            next_session_links: Vec::new(),
+            final_event: None,
+            span: ConnectionSpan::default(),
+            router,
+            _running: messenger.stopping.subscribe(),
+            reporter: Reporter::new(messenger, mailbox),
+        })
+    }
+
+    /// Runs the session until it ends. The final event is reported when the task is dropped.
+    pub async fn run(mut self: Box<Self>, origin: Origin) {
+        match origin {
+            Origin::Accepted(transport) => {
+                let _span = self.span.enter(&self.reporter.mailbox);
+                self.session.log_state();
+                self.io.attach(transport, &mut self.session, Instant::now());
+            }
+            // The peer would take a new session for a restart, and cut the old one's close short.
+            Origin::Connect { previous: Some(closing) } => _ = closing.ended().await,
+            Origin::Connect { previous: None } => {}
+        }
+        let mut timer = pin!(tokio::time::sleep_until(tokio::time::Instant::now()));
+        let event = loop {
+            match poll_fn(|cx| self.poll_turns(cx, timer.as_mut())).await {
+                Continue(()) => tokio::task::yield_now().await,
+                Break(event) => break event,
+            }
+        };
+        // An ended session dispatches nothing more, so it holds no memory while it lingers.
+        self.admission.cancel();
+        self.recv_charge.release(&self.reporter.mailbox);
+        self.final_event = Some(match (event, self.io.ready_transport()) {
+            (Event::Closed(Error::Shutdown), Some(transport)) if self.session.link().is_some() => {
+                let limit = self.reporter.messenger.local.settings.close_timeout;
+                let outcome = tokio::time::timeout(limit, Box::pin(transport.shutdown())).await;
+                Event::Closed(
+                    outcome.unwrap_or(Err(LINGER_TIMEOUT)).err().unwrap_or(Error::Shutdown),
+                )
+            }
+            (event, _) => event,
+        });
+    }
+
+    /// Takes turns until there is nothing to do. It returns `Continue` if the task should yield.
+    fn poll_turns(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Flow> {
+        let (began, bytes_before) = (Instant::now(), self.io.bytes_moved());
+        for turn in 0..MAX_TURNS_PER_POLL {
+            match self.turn(cx, if turn == 0 { began } else { Instant::now() }) {
+                Break(event) => return Poll::Ready(Break(event)),
+                Continue(true) if self.io.bytes_moved() - bytes_before > MAX_BYTES_PER_POLL => {
+                    break;
+                }
+                Continue(true) => {}
+                Continue(false) if self.poll_deadline(cx, timer.as_mut()).is_ready() => {}
+                Continue(false) if self.reporter.mailbox.sleep(cx.waker()) => {
+                    self.offer_spin(began);
+                    return Poll::Pending;
+                }
+                Continue(false) => {}
+            }
+        }
+        Poll::Ready(Continue(()))
+    }
+
+    /// Takes one turn. Returns whether another may find more to do.
+    fn turn(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
+        let _span = self.span.enter(&self.reporter.mailbox);
+        activity::begin_turn(self.reporter.mailbox.id, now);
+        self.handle_mail(now)?;
+        self.handle_actions(cx, now)?;
+        self.io.poll_connect(cx, &mut self.session, &self.reporter.messenger, now);
+        let mut busy = self.receive(cx, now)?;
+        // The mail is collected again, so that the handler's replies to this read go in one write.
+        self.handle_mail(now)?;
+        busy |= self.poll_upgrade(cx, now)?;
+        busy |= self.send(cx, now);
+        self.recv_charge.update(&mut self.session, &mut self.io, &self.reporter.mailbox);
+        busy |= self.run_checks(now);
+        self.reporter.mailbox.gauges.set(self.session.queue_status());
+        Continue(busy || !self.io.is_as_wanted(&self.session))
+    }
+
+    /// Reads once, and dispatches the messages that are complete. Returns whether to read again.
+    fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
+        let (session, Reporter { messenger, mailbox, .. }) = (&mut self.session, &self.reporter);
+        let wanted_input = session.wants_input();
+        let room = self.recv_charge.poll_room(cx, session, messenger, mailbox, now);
+        let has_read = room.is_some_and(|max| self.io.read(cx, max, session, messenger, now));
+        self.handle_actions(cx, now)?;
+        Continue(has_read || !wanted_input && self.session.wants_input())
+    }
+
+    /// Frames the queued messages, writes once, and lets waiting senders go on. Returns whether
+    /// anything has changed.
+    fn send(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {
+        let mut busy = self.session.flush(now);
+        busy |= self.io.write(cx, &mut self.session, &self.reporter.messenger, now);
+        let released = self.session.take_released();
+        busy | (released != [0, 0] && self.reporter.mailbox.release(released))
+    }
+
+    /// Tells the session if a slow step of the upgrade to RDMA has ended. Returns whether one has.
+    fn poll_upgrade(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
+        let Some(Poll::Ready(event)) = self.io.transport().map(|it| it.poll_upgrade(cx)) else {
+            return Continue(false);
+        };
+        self.session.handle_qp_event(event, now);
+        // This may switch the writes, so it must come before the next one.
+        self.handle_actions(cx, now)?;
+        Continue(true)
+    }
+
+    /// Runs the periodic checks that are due. Returns whether another turn must follow.
+    fn run_checks(&mut self, now: Instant) -> bool {
+        let Self { session, io, admission, recv_charge, reporter, .. } = self;
+        let has_checked = self.stall_check.run(session, io, admission, recv_charge, reporter, now);
+        if has_checked {
+            self.mail.messages.shrink_to_fit();
+        }
+        has_checked | self.tcp_check.run(session, io, &reporter.messenger.local.settings, now)
+    }
+
+    /// Passes on to the session all that the connection's handles and the router have left for it.
+    fn handle_mail(&mut self, now: Instant) -> Flow {
+        let mailbox = &self.reporter.mailbox;
+        mailbox.collect(&mut self.mail);
+        if let Some(reason) = self.mail.abort.take() {
+            self.io.close();
+            return Break(Event::Closed(reason));
+        }
+        if let Some(fault) = self.mail.link_fault.take() {
+            self.io.fail(fault, &mut self.session, now);
+            self.recv_charge.update(&mut self.session, &mut self.io, mailbox);
+            mailbox.link_dropped();
+        }
+        if let Some(woken_at) = self.mail.woken_at.take() {
+            perf::record_time(Histogram::WakeTime, now.saturating_duration_since(woken_at));
+        }
+        if !self.mail.messages.is_empty() {
+            perf::record(Histogram::SendBatch, self.mail.messages.len() as u64);
+        }
+        for (message, kind) in self.mail.messages.drain(..) {
+            perf::add_message(Direction::Out, &message);
+            self.session.send(message, kind);
+        }
+        if std::mem::take(&mut self.mail.close) {
+            self.session.close(now);
+        }
+        for link in std::mem::take(&mut self.mail.links) {
+            self.handle_accepted_link(link, now);
+        }
+        Continue(())
+    }
+
+    /// Carries out the session's decision on a link from its peer, as in a connection race.
+    fn handle_accepted_link(&mut self, PendingLink { link, socket }: PendingLink, now: Instant) {
+        match self.session.handle_accepted_link(link, now) {
+            LinkDecision::Taken => self.io.attach(socket.transport, &mut self.session, now),
+            LinkDecision::Rejected(it) => self.router.clone().resume_handshake(it, socket),
+            LinkDecision::Dropped => {}
+            LinkDecision::SessionEnded(link) => {
+                self.next_session_links.push(PendingLink { link, socket });
+            }
+        }
+    }
+
+    /// Carries out the session's actions until it has no more.
+    fn handle_actions(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
+        let (mut dispatched, _batch) = (0, Batch::open());
+        loop {
+            let Reporter { messenger, mailbox, .. } = &self.reporter;
+            if !self.session.is_throttled() {
+                self.admission.cancel();
+            } else if let Poll::Ready(permit) = self.admission.poll(cx, messenger, mailbox) {
+                self.session.admit(permit);
+            }
+            match self.session.poll_action(now) {
+                Some(Action::Throttle(size)) => self.admission.begin(size),
+                Some(Action::Dispatch(message)) => {
+                    dispatched += 1;
+                    self.reporter.dispatch_message(message);
+                }
+                Some(Action::Event(event)) if event.is_final() => return Break(event),
+                Some(Action::Event(event)) => self.handle_event(event),
+                Some(Action::Upgrade(action)) => self.handle_upgrade(action),
+                Some(Action::FellBack(reason)) => self.reporter.report_fallback(reason),
+                Some(Action::FailLink(error)) => self.fail_link(error, now),
+                None => break,
+            }
+        }
+        if dispatched > 0 {
+            perf::record(Histogram::RecvBatch, dispatched);
+        }
+        Continue(())
+    }
+
+    fn handle_event(&mut self, event: Event) {
+        if matches!(event, Event::Connected | Event::Accepted | Event::Resumed) {
+            self.io.handle_ready(&mut self.session, &self.reporter.messenger);
+            self.reporter.report_ready(&mut self.session, self.io.transport().map(|it| it.kind()));
+        }
+        self.reporter.dispatch_event(event);
+    }
+
+    fn handle_upgrade(&mut self, action: UpgradeAction) {
+        let Some(transport) = self.io.transport() else { return };
+        let is_last_step = matches!(action, UpgradeAction::SwitchReads);
+        transport.handle_upgrade(action);
+        if is_last_step {
+            self.reporter.report_upgrade(transport);
+        }
+    }
+
+    fn fail_link(&mut self, error: Error, now: Instant) {
+        if let (Some(transport), Some(link)) = (self.io.transport(), self.session.link()) {
+            transport.try_write(link.output());
+        }
+        self.io.fail(error, &mut self.session, now);
+    }
+
+    /// Waits for the earliest deadline. Most deadlines recede with every message, and resetting a
+    /// timer takes a lock. So the timer is set to a later time only once it has fired.
+    fn poll_deadline(&self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<()> {
+        let deadlines = [self.session.deadline(), self.stall_check.due, self.tcp_check.due];
+        let Some(deadline) = deadlines.into_iter().flatten().min().map(Into::into) else {
+            return Poll::Pending;
+        };
+        if timer.is_elapsed() || deadline < timer.deadline() {
+            timer.as_mut().reset(deadline);
+        }
+        timer.poll(cx)
+    }
+
+    /// Lets the worker spin before it sleeps, if the task has moved bytes since it last slept.
+    fn offer_spin(&mut self, began: Instant) {
+        let total = self.io.bytes_moved();
+        let bytes = total - std::mem::replace(&mut self.bytes_at_sleep, total);
+        if bytes > 0 && self.reporter.messenger.local.settings.spins {
+            let cq = self.io.ready_transport().and_then(|transport| transport.busy_poll());
+            spin::after_work(began, bytes as usize, cq);
+        }
+    }
+}
+
+impl Drop for SessionTask {
+    /// The session ends here, so that the embedder also hears of it if its worker is stopped.
+    fn drop(&mut self) {
+        let mailbox = self.reporter.mailbox.clone();
+        let _span = self.span.enter(&mailbox);
+        self.io.close();
+        let event = self.final_event.take().unwrap_or(Event::Closed(Error::MarkedDown));
+        let reason = if let Event::Closed(it) = &event { it.clone() } else { Error::PeerReset };
+        mailbox.abort(reason.clone());
+        self.session.abort();
+        self.reporter.dispatch_event(event);
+        self.reporter.messenger.remove(&mailbox);
+        let last_links = mailbox.collect_last().links;
+        mailbox.update_status(|status| status.phase = Phase::Ended(reason));
+        // The links are routed last, so that their session's events follow our final one.
+        let links = self.next_session_links.drain(..).chain(self.mail.links.drain(..));
+        links.chain(last_links).for_each(|link| self.router.clone().route(link));
+    }
+}

@@ -1,0 +1,137 @@
+//! A check that runs four times a second while a connection is busy or holds memory. It drops a
+//! peer that has stalled while others wait for its memory, and frees what a burst has left.
+
+use std::time::{Duration, Instant};
+
+use super::admission::Admission;
+use super::link_io::LinkIo;
+use super::recv_charge::RecvCharge;
+use super::reporter::Reporter;
+use crate::Counter;
+use crate::proto::{QueueKind, Session};
+use crate::runtime::budget::{CHARGE_UNIT, STALLED};
+use crate::runtime::mailbox::Mailbox;
+
+const INTERVAL: Duration = Duration::from_millis(250);
+
+/// A peer has stalled if it has missed its target in this many checks in a row. Checks are counted
+/// instead of seconds, so that no peer is blamed for a pause of our own.
+const STALL_CHECKS: u32 = 4;
+/// The target is this fraction of the memory that is held for the peer.
+const STALL_FRACTION: usize = 16;
+
+/// A peer that once needed over a second for its replies counts as a slow reader for this long.
+const SLOW_READER_TIME: Duration = Duration::from_secs(10);
+
+/// Fewer bytes than this cannot have grown a queue much, and so need no check.
+const BURST_BYTES: u64 = 8 << 10;
+
+#[derive(Default)]
+pub(super) struct StallCheck {
+    pub due: Option<Instant>,
+    /// The value of [`LinkIo::bytes_moved`] at the latest check.
+    bytes_at_check: u64,
+    /// This watches the peer send the rest of the frame that we hold a part of.
+    peer_sends: Progress,
+    /// This watches the peer read its replies.
+    peer_reads: Progress,
+    /// This does the same, but its target is all of the replies.
+    peer_reads_all: Progress,
+    slow_reader_until: Option<Instant>,
+}
+
+/// A peer's progress in one direction.
+#[derive(Default)]
+struct Progress {
+    /// The bytes that the peer had moved when it last reached its target.
+    bytes_at_target: u64,
+    missed_checks: u32,
+}
+
+impl Progress {
+    /// Records one check, at which the peer has moved `bytes` in all, and `held` are held for it.
+    fn has_stalled(&mut self, bytes: u64, held: usize) -> bool {
+        let target = (held / STALL_FRACTION) as u64;
+        if held < CHARGE_UNIT || bytes.saturating_sub(self.bytes_at_target) >= target {
+            *self = Self { bytes_at_target: bytes, missed_checks: 0 };
+        } else {
+            self.missed_checks = self.missed_checks.saturating_add(1);
+        }
+        self.missed_checks >= STALL_CHECKS
+    }
+}
+
+impl StallCheck {
+    /// Runs the check if it is due, and schedules the next. Returns whether it ran.
+    pub fn run(
+        &mut self,
+        session: &mut Session,
+        io: &mut LinkIo,
+        admission: &mut Admission,
+        recv_charge: &RecvCharge,
+        Reporter { messenger, mailbox, .. }: &Reporter,
+        now: Instant,
+    ) -> bool {
+        let is_due = self.due.take_if(|due| now >= *due).is_some();
+        if is_due {
+            admission.is_slow_reader = self.is_slow_reader(io, mailbox, now);
+            if self.holds_up_others(session, io, admission, recv_charge, mailbox) {
+                messenger.counters.add(Counter::MemoryDrops);
+                io.fail(STALLED, session, now);
+            }
+            self.free_spare_memory(session, io, mailbox);
+            self.bytes_at_check = io.bytes_moved();
+        }
+        if self.due.is_none()
+            && (io.bytes_moved() - self.bytes_at_check >= BURST_BYTES
+                || recv_charge.bytes() > 0
+                || mailbox.is_full()
+                || session.link().is_some_and(|link| !link.output().is_empty()))
+        {
+            self.due = Some(now + INTERVAL);
+        }
+        is_due
+    }
+
+    fn is_slow_reader(&mut self, io: &LinkIo, mailbox: &Mailbox, now: Instant) -> bool {
+        let replies = mailbox.backlog()[QueueKind::Reply as usize] / CHARGE_UNIT * CHARGE_UNIT;
+        if self.peer_reads_all.has_stalled(io.bytes_written, replies * STALL_FRACTION) {
+            self.slow_reader_until = Some(now + SLOW_READER_TIME);
+        }
+        self.slow_reader_until.is_some_and(|until| now < until)
+    }
+
+    /// Returns whether the peer has stalled, and other connections wait for the memory it holds.
+    fn holds_up_others(
+        &mut self,
+        session: &Session,
+        io: &mut LinkIo,
+        admission: &Admission,
+        recv_charge: &RecvCharge,
+        mailbox: &Mailbox,
+    ) -> bool {
+        let replies = mailbox.backlog()[QueueKind::Reply as usize];
+        let stalls_reading = self.peer_reads.has_stalled(io.bytes_written, replies);
+        // The peer is not to blame while we leave its bytes unread for a reason of our own.
+        let waits_for_us = recv_charge.is_waiting() && io.has_input()
+            || admission.is_waiting()
+            || session.is_throttled() && !stalls_reading;
+        let held = if waits_for_us { 0 } else { recv_charge.bytes_at_stake() };
+        let arrived = io.bytes_read + io.footprint() as u64;
+        let stalls_sending = self.peer_sends.has_stalled(arrived, held);
+        stalls_reading && session.is_lossy() && mailbox.limits.replies.has_waiters()
+            || stalls_sending && mailbox.limits.recv.has_waiters()
+    }
+
+    fn free_spare_memory(&self, session: &mut Session, io: &mut LinkIo, mailbox: &Mailbox) {
+        mailbox.shrink();
+        session.shrink();
+        session.unshare_input();
+        io.unshare();
+        if io.bytes_moved() != self.bytes_at_check {
+            session.unshare_output();
+        }
+        // The budget may have room again, though this connection has released nothing.
+        mailbox.release([0; 2]);
+    }
+}

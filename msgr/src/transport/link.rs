@@ -1,0 +1,208 @@
+//! The transport of one link: its socket, and the queue pair that it may upgrade to.
+//!
+//! | Stage | Writes | Reads |
+//! | --- | --- | --- |
+//! | At first, and after a fallback | TCP | TCP |
+//! | After [`UpgradeAction::SwitchWrites`] | RDMA | TCP |
+//! | After [`UpgradeAction::SwitchReads`], or from the start in Ceph's dialect | RDMA | RDMA |
+
+use std::future::poll_fn;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::net::TcpStream;
+
+use super::qp_setup::QpSetup;
+use super::{
+    BufferPool, BusyPoll, RdmaProvider, SendProgress, TcpTransport, Transport, TransportKind,
+    tcp_info,
+};
+use crate::Error;
+use crate::proto::{QpEvent, UpgradeAction};
+use crate::wire::OutBuffer;
+
+pub(crate) struct LinkTransport {
+    /// The socket stays open beside a queue pair, because only a socket reports the peer's death.
+    tcp: TcpTransport,
+    rdma: Option<Box<Rdma>>,
+    /// This is present while the link may still upgrade.
+    qp_setup: Option<Box<QpSetup>>,
+}
+
+/// The queue pair of a link whose writes have switched to it.
+struct Rdma {
+    qp: Box<dyn Transport>,
+    /// The socket must take these bytes before anything is written to the queue pair.
+    last_on_tcp: OutBuffer,
+    has_switched_reads: bool,
+}
+
+/// The transport of an accepted link, on its way from the handshake's worker to the session's.
+pub(crate) struct DetachedTransport {
+    socket: std::net::TcpStream,
+    rdma: Option<Box<Rdma>>,
+}
+
+impl DetachedTransport {
+    /// Registers the socket with the current worker's runtime.
+    pub fn attach(self) -> io::Result<LinkTransport> {
+        let tcp = TcpStream::from_std(self.socket)?.into();
+        Ok(LinkTransport { tcp, rdma: self.rdma, qp_setup: None })
+    }
+}
+
+impl LinkTransport {
+    pub fn on_tcp(tcp: TcpTransport) -> Self {
+        Self { tcp, rdma: None, qp_setup: None }
+    }
+
+    /// Creates the transport of a link that is on RDMA from its first byte.
+    pub fn on_rdma(tcp: TcpTransport, qp: Box<dyn Transport>) -> Self {
+        let rdma = Rdma { qp, last_on_tcp: OutBuffer::default(), has_switched_reads: true };
+        Self { tcp, rdma: Some(Box::new(rdma)), qp_setup: None }
+    }
+
+    /// Deregisters the socket from the current worker's runtime.
+    pub fn detach(self) -> io::Result<DetachedTransport> {
+        Ok(DetachedTransport { socket: self.tcp.stream.into_std()?, rdma: self.rdma })
+    }
+
+    /// Gives the link the means to [upgrade](Self::handle_upgrade).
+    pub fn enable_upgrade(&mut self, provider: Arc<dyn RdmaProvider>, local_ip: IpAddr) {
+        self.qp_setup = Some(Box::new(QpSetup::new(provider, local_ip)));
+    }
+
+    /// Begins a step of the upgrade. [`poll_upgrade`](Self::poll_upgrade) completes the slow ones.
+    pub fn handle_upgrade(&mut self, action: UpgradeAction) {
+        let Some(setup) = &mut self.qp_setup else { return };
+        match action {
+            UpgradeAction::CreateQp => setup.create(),
+            UpgradeAction::ConnectQp(peer_endpoint) => setup.connect(peer_endpoint),
+            UpgradeAction::Probe(side) => setup.probe(side),
+            UpgradeAction::DestroyQp => setup.destroy(),
+            UpgradeAction::SwitchWrites(last_on_tcp) => {
+                let rdma = |qp| Box::new(Rdma { qp, last_on_tcp, has_switched_reads: false });
+                self.rdma = setup.take_connected().map(rdma);
+            }
+            UpgradeAction::SwitchReads => {
+                self.rdma.iter_mut().for_each(|rdma| rdma.has_switched_reads = true);
+                self.qp_setup = None;
+            }
+        }
+    }
+
+    /// Returns the outcome of the upgrade's latest step.
+    pub fn poll_upgrade(&mut self, cx: &mut Context<'_>) -> Poll<QpEvent> {
+        self.qp_setup.as_mut().map_or(Poll::Pending, |setup| setup.poll(cx))
+    }
+
+    /// Returns how far the bytes that were written to the socket have come. A queue pair needs no
+    /// such check, because it fails by itself once its retries run out.
+    pub fn tcp_send_progress(&self, timeout: Duration) -> SendProgress {
+        tcp_info::send_progress(&self.tcp.stream, timeout)
+    }
+
+    /// Writes as much as goes without waiting. Call this before the link is dropped for an error
+    /// that `out` explains to the peer.
+    pub fn try_write(&mut self, out: &mut OutBuffer) {
+        let _ = self.poll_write(&mut Context::from_waker(Waker::noop()), out);
+    }
+
+    /// Ends our direction, and waits for the peer to close. If we closed first, the stream could be
+    /// reset before the peer has read all of it.
+    pub async fn shutdown(&mut self) -> Result<(), Error> {
+        poll_fn(|cx| self.poll_progress(cx)).await?;
+        poll_fn(|cx| self.poll_finish(cx)).await?;
+        poll_fn(|cx| self.poll_peer_closed(cx)).await
+    }
+
+    /// Discards what still arrives, so that the peer is not held up.
+    fn poll_peer_closed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if let Some(rdma) = &mut self.rdma {
+            let mut read = rdma.qp.poll_read(cx, 0, usize::MAX);
+            while let Poll::Ready(Ok(_)) = read {
+                read = rdma.qp.poll_read(cx, 0, usize::MAX);
+            }
+            // The peer is shutting down too, and waits for our socket as we wait for its.
+            if let Poll::Ready(Err(Error::PeerClosed)) = read {
+                let _ = self.tcp.poll_finish(cx);
+            }
+            let _ = rdma.qp.poll_progress(cx);
+        }
+        self.tcp.poll_discard(cx)
+    }
+
+    fn qp(&self) -> Option<&dyn Transport> {
+        self.rdma.as_ref().map(|rdma| &*rdma.qp)
+    }
+}
+
+impl Transport for LinkTransport {
+    fn kind(&self) -> TransportKind {
+        match &self.rdma {
+            Some(rdma) if rdma.has_switched_reads => rdma.qp.kind(),
+            _ => self.tcp.kind(),
+        }
+    }
+
+    fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let Some(rdma) = &mut self.rdma else { return self.tcp.poll_progress(cx) };
+        ready!(self.tcp.poll_write(cx, &mut rdma.last_on_tcp))?;
+        rdma.qp.poll_progress(cx)
+    }
+
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        max: usize,
+    ) -> Poll<Result<Bytes, Error>> {
+        let Some(rdma) = self.rdma.as_mut().filter(|rdma| rdma.has_switched_reads) else {
+            return self.tcp.poll_read(cx, wanted, max);
+        };
+        if let Poll::Ready(read) = rdma.qp.poll_read(cx, wanted, max) {
+            return Poll::Ready(read);
+        }
+        // The socket is read only to learn of its end.
+        ready!(self.tcp.poll_read(cx, 0, max))?;
+        Poll::Ready(Err(Error::protocol("bytes came over TCP after the switch to RDMA")))
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut OutBuffer) -> Poll<Result<(), Error>> {
+        let Some(rdma) = &mut self.rdma else { return self.tcp.poll_write(cx, out) };
+        ready!(self.tcp.poll_write(cx, &mut rdma.last_on_tcp))?;
+        rdma.qp.poll_write(cx, out)
+    }
+
+    fn poll_finish(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        match &mut self.rdma {
+            Some(rdma) => rdma.qp.poll_finish(cx),
+            None => self.tcp.poll_finish(cx),
+        }
+    }
+
+    fn has_input(&self) -> bool {
+        self.qp().is_some_and(Transport::has_input) || self.tcp.has_input()
+    }
+
+    fn footprint(&self) -> usize {
+        self.tcp.footprint() + self.qp().map_or(0, Transport::footprint)
+    }
+
+    fn unshare(&mut self) {
+        self.tcp.unshare();
+        self.rdma.iter_mut().for_each(|rdma| rdma.qp.unshare());
+    }
+
+    fn buffer_pool(&self) -> Option<Arc<dyn BufferPool>> {
+        self.qp()?.buffer_pool()
+    }
+
+    fn busy_poll(&self) -> Option<Arc<dyn BusyPoll>> {
+        self.qp()?.busy_poll()
+    }
+}

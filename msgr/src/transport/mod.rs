@@ -1,0 +1,35 @@
+//! The byte streams that carry a link.
+//!
+//! | [`Transport`] | Where |
+//! | --- | --- |
+//! | TCP | `tcp`, in this folder |
+//! | Our own protocol on an RC queue pair | The RDMA crate, through [`RdmaProvider`] |
+//! | Stock Ceph's dialect on an RC queue pair | The RDMA crate, through [`CephDialect`] |
+//!
+//! A session's task has one `LinkTransport`, which holds the socket and any queue pair of its link,
+//! and sends each read and write to the right one. So the task does not know which it has.
+
+mod busy_poll;
+mod link;
+mod memory;
+mod provider;
+mod qp_setup;
+mod read_buffer;
+mod tcp;
+#[allow(unsafe_code)]
+mod tcp_info;
+mod traits;
+mod ud;
+
+pub use busy_poll::BusyPoll;
+pub(crate) use link::{DetachedTransport, LinkTransport};
+pub use memory::{BufferPool, PooledBuffer};
+pub use provider::{CephDialect, RcEndpoint, RdmaProvider};
+pub use read_buffer::ReadBuffer;
+pub(crate) use tcp::TcpTransport;
+pub(crate) use tcp_info::SendProgress;
+pub use traits::Transport;
+pub use ud::{UdEndpoint, UdProvider, UdSender};
+
+/// The enum that the API exports as `Transport`. The trait has that name in this folder.
+pub use crate::types::Transport as TransportKind;

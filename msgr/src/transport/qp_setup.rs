@@ -1,0 +1,124 @@
+//! Carries out the slow steps of the upgrade to RDMA: it creates a queue pair, connects it and
+//! probes it. The protocol in [`proto`](crate::proto) orders the steps and times them.
+//!
+//! ```text
+//! None --create--> Creating -> Created --connect--> Connecting -> Connected --probe--> Probing
+//!                                                                     ^------------------'
+//! ```
+//! After each step, call [`QpSetup::poll`] until it gives the outcome. A failure, or
+//! [`QpSetup::destroy`], returns to `None`.
+
+use std::future::poll_fn;
+use std::net::IpAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+
+use super::{RcEndpoint, RdmaProvider, Transport};
+use crate::Error;
+use crate::proto::{QpEvent, Side};
+use crate::wire::OutBuffer;
+
+/// A probe is two packets of the largest MTU, so that a path which drops such packets fails it.
+const PROBE_LEN: usize = 8 << 10;
+
+type Step<T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send>>;
+
+pub(super) struct QpSetup {
+    provider: Arc<dyn RdmaProvider>,
+    local_ip: IpAddr,
+    state: State,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    None,
+    Creating(Step<Box<dyn RcEndpoint>>),
+    Created(Box<dyn RcEndpoint>),
+    Connecting(Step<Box<dyn Transport>>),
+    Connected(Box<dyn Transport>),
+    Probing(Step<Box<dyn Transport>>),
+}
+
+impl QpSetup {
+    pub fn new(provider: Arc<dyn RdmaProvider>, local_ip: IpAddr) -> Self {
+        Self { provider, local_ip, state: State::None }
+    }
+
+    pub fn create(&mut self) {
+        let (provider, local_ip) = (self.provider.clone(), self.local_ip);
+        self.state = State::Creating(Box::pin(async move { provider.create_qp(local_ip).await }));
+    }
+
+    pub fn connect(&mut self, peer_endpoint: Bytes) {
+        if let State::Created(endpoint) = std::mem::take(&mut self.state) {
+            self.state = State::Connecting(endpoint.connect(peer_endpoint));
+        }
+    }
+
+    pub fn probe(&mut self, side: Side) {
+        if let Some(qp) = self.take_connected() {
+            self.state = State::Probing(Box::pin(exchange_probes(qp, side)));
+        }
+    }
+
+    pub fn destroy(&mut self) {
+        self.state = State::None;
+    }
+
+    /// Takes the queue pair, if it is connected.
+    pub fn take_connected(&mut self) -> Option<Box<dyn Transport>> {
+        if let State::Connected(qp) = std::mem::take(&mut self.state) { Some(qp) } else { None }
+    }
+
+    /// Returns the outcome of the step that is in progress. It stays pending if there is none.
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<QpEvent> {
+        let outcome = match &mut self.state {
+            State::Creating(step) => ready!(step.as_mut().poll(cx))
+                .map(|endpoint| (QpEvent::Created(endpoint.describe()), State::Created(endpoint))),
+            State::Connecting(step) => {
+                ready!(step.as_mut().poll(cx)).map(|qp| (QpEvent::Connected, State::Connected(qp)))
+            }
+            State::Probing(step) => {
+                ready!(step.as_mut().poll(cx)).map(|qp| (QpEvent::Probed, State::Connected(qp)))
+            }
+            State::None | State::Created(_) | State::Connected(_) => return Poll::Pending,
+        };
+        let (event, state) = outcome.unwrap_or_else(|error| (QpEvent::Failed(error), State::None));
+        self.state = state;
+        Poll::Ready(event)
+    }
+}
+
+async fn exchange_probes(
+    mut qp: Box<dyn Transport>,
+    side: Side,
+) -> Result<Box<dyn Transport>, Error> {
+    if side == Side::Connecting {
+        write_probe(&mut *qp).await?;
+        read_probe(&mut *qp).await?;
+    } else {
+        read_probe(&mut *qp).await?;
+        write_probe(&mut *qp).await?;
+    }
+    Ok(qp)
+}
+
+async fn write_probe(qp: &mut dyn Transport) -> Result<(), Error> {
+    let mut probe = OutBuffer::default();
+    probe.share(&Bytes::from_static(&[0; PROBE_LEN]));
+    poll_fn(|cx| qp.poll_write(cx, &mut probe)).await
+}
+
+async fn read_probe(qp: &mut dyn Transport) -> Result<(), Error> {
+    let mut missing = PROBE_LEN;
+    while missing > 0 {
+        let bytes = poll_fn(|cx| qp.poll_read(cx, 0, usize::MAX)).await?;
+        let too_long = || Error::protocol("the RDMA probe is too long");
+        missing = missing.checked_sub(bytes.len()).ok_or_else(too_long)?;
+    }
+    Ok(())
+}

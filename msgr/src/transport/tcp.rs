@@ -1,0 +1,151 @@
+//! The TCP transport.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown};
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::TcpStream;
+
+use super::{ReadBuffer, Transport, TransportKind};
+use crate::Error;
+use crate::perf::{self, Stat};
+use crate::proto::SocketAddrs;
+use crate::wire::OutBuffer;
+
+/// This is enough for 64 messages, each with its payload in one piece.
+const SLICES_PER_WRITE: usize = 128;
+
+pub(crate) struct TcpTransport {
+    pub stream: TcpStream,
+    read_buffer: ReadBuffer,
+}
+
+impl TcpTransport {
+    /// Connects to `addr`. The kernel backs off between SYNs, so a fresh attempt begins in each
+    /// `interval`. The first attempt stays, for a path whose round trip is longer than that.
+    pub async fn connect(
+        addr: SocketAddr,
+        interval: Duration,
+    ) -> Result<(Self, SocketAddrs), Error> {
+        let later_attempts = async {
+            tokio::time::sleep(interval).await;
+            loop {
+                if let Ok(outcome) = tokio::time::timeout(interval, TcpStream::connect(addr)).await
+                {
+                    break outcome;
+                }
+            }
+        };
+        let (tcp, addrs) = Self::new(tokio::select! {
+            biased;
+            outcome = TcpStream::connect(addr) => outcome?,
+            outcome = later_attempts => outcome?,
+        })?;
+        // A socket connects to itself if it is given the port of a local daemon that is down.
+        if addrs.local == addrs.remote { Err(Error::Refused) } else { Ok((tcp, addrs)) }
+    }
+
+    /// Takes a socket that has just been connected or accepted.
+    pub fn new(stream: TcpStream) -> io::Result<(Self, SocketAddrs)> {
+        stream.set_nodelay(true)?;
+        let canonical = |addr: SocketAddr| SocketAddr::new(addr.ip().to_canonical(), addr.port());
+        let addrs = SocketAddrs {
+            local: canonical(stream.local_addr()?),
+            remote: canonical(stream.peer_addr()?),
+            starts_on_rdma: false,
+        };
+        Ok((stream.into(), addrs))
+    }
+
+    /// Discards all input up to the end of the stream. A reset is an error here, because it means
+    /// that the peer has left bytes unread.
+    pub fn poll_discard(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        while ready!(pin!(self.stream.read(&mut [0; 4096])).poll(cx))? > 0 {}
+        Poll::Ready(Ok(()))
+    }
+
+    fn sendmsg(&self, out: &OutBuffer) -> io::Result<usize> {
+        let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
+        let mut count = 0;
+        for (slot, slice) in slices.iter_mut().zip(out.slices()) {
+            *slot = IoSlice::new(slice);
+            count += 1;
+        }
+        perf::add(Stat::SendSyscalls, 1);
+        // `writev` would raise SIGPIPE, which the embedder may not ignore.
+        let (control, flags) = (&mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL);
+        Ok(rustix::net::sendmsg(&self.stream, &slices[..count], control, flags)?)
+    }
+}
+
+impl Transport for TcpTransport {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Tcp
+    }
+
+    /// The kernel does all of this work for a socket.
+    fn poll_progress(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        max: usize,
+    ) -> Poll<Result<Bytes, Error>> {
+        // Readiness is checked first, so that a turn with nothing to read takes no chunk.
+        ready!(self.stream.poll_read_ready(cx))?;
+        self.read_buffer.poll_fill(wanted, |chunk| {
+            let limit = max.max(wanted).saturating_sub(chunk.len()).max(1);
+            // Unlike `try_read_buf`, this takes a short read as proof that no more is there.
+            match ready!(pin!(self.stream.read_buf(&mut chunk.limit(limit))).poll(cx))? {
+                0 => Poll::Ready(Err(Error::PeerClosed)),
+                _ => {
+                    perf::add(Stat::RecvSyscalls, 1);
+                    Poll::Ready(Ok(()))
+                }
+            }
+        })
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut OutBuffer) -> Poll<Result<(), Error>> {
+        while !out.is_empty() {
+            ready!(self.stream.poll_write_ready(cx))?;
+            match self.stream.try_io(Interest::WRITABLE, || self.sendmsg(out)) {
+                Ok(sent) => out.advance(sent),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Poll::Ready(Err(error.into())),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_finish(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let shut_down = rustix::net::shutdown(&self.stream, Shutdown::Write);
+        Poll::Ready(shut_down.map_err(|_| Error::PeerClosed))
+    }
+
+    fn has_input(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.stream).is_ok_and(|bytes| bytes > 0)
+    }
+
+    fn footprint(&self) -> usize {
+        self.read_buffer.footprint()
+    }
+
+    fn unshare(&mut self) {
+        self.read_buffer.unshare();
+    }
+}
+
+impl From<TcpStream> for TcpTransport {
+    fn from(stream: TcpStream) -> Self {
+        Self { stream, read_buffer: ReadBuffer::default() }
+    }
+}

@@ -1,0 +1,134 @@
+//! The *chunks* of 256 KiB that a worker reads, encrypts and decrypts into. Received payloads are
+//! slices of them.
+//!
+//! A slice of one byte keeps its whole chunk alive. So short data is shared only if it lies in one
+//! of the thread's few *permanent* chunks, which are never freed anyway, and is copied otherwise.
+//! Copying all short data would cost a tenth of the rate at 4 KiB.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytes::BytesMut;
+
+/// A chunk is small enough to be checksummed from the cache that the read has just filled.
+pub const CHUNK: usize = 256 << 10;
+
+/// [`ChunkPool::take`] returns at least this much spare capacity.
+pub const MIN_ROOM: usize = 32 << 10;
+
+/// Data that is shorter than this is copied out of any chunk but a permanent one.
+pub const SHARE_FROM: usize = 32 << 10;
+
+/// A pool tracks at most this many chunks. An older one is freed when its last slice is dropped.
+const POOLED_CHUNKS: usize = 128;
+
+/// A pool keeps this many chunks after a [`trim`].
+const SPARE_CHUNKS: usize = 4;
+
+/// A pool has at most this many permanent chunks.
+const PERMANENT_CHUNKS: usize = 8;
+
+struct Permanent {
+    addresses: Range<usize>,
+    /// The chunk's unused end. It is `None` while a caller has taken it.
+    end: Option<BytesMut>,
+}
+
+thread_local! {
+    static PERMANENT: [RefCell<Vec<Permanent>>; 2] = Default::default();
+
+    /// These are the unused ends of chunks, latest last. A chunk can be used from its start again
+    /// once all its slices are dropped.
+    static POOLS: [RefCell<VecDeque<BytesMut>>; 2] = Default::default();
+}
+
+/// A thread has one pool for each use. With a single pool, plaintext that the embedder keeps would
+/// also keep its ciphertext alive.
+#[derive(Clone, Copy)]
+pub enum ChunkPool {
+    Reads,
+    Ciphers,
+}
+
+pub fn has_room(chunk: &BytesMut) -> bool {
+    chunk.capacity() - chunk.len() >= MIN_ROOM
+}
+
+/// Returns whether `bytes` lie in one of this thread's permanent chunks.
+pub fn is_permanent(bytes: &[u8]) -> bool {
+    let address = bytes.as_ptr().addr();
+    let contains = |chunk: &Permanent| chunk.addresses.contains(&address);
+    PERMANENT.with(|pools| pools.iter().any(|pool| pool.borrow().iter().any(contains)))
+}
+
+/// Frees the chunks that a burst has left with this thread.
+pub fn trim() {
+    for pool in [ChunkPool::Reads, ChunkPool::Ciphers] {
+        pool.with(|pool| drop(pool.drain(..pool.len().saturating_sub(SPARE_CHUNKS))));
+    }
+}
+
+impl ChunkPool {
+    /// Returns an empty buffer with capacity for `wanted` bytes, or else a whole chunk, so that a
+    /// long payload has its chunks to itself. The latest buffer that will do is chosen, because it
+    /// is the likeliest to be in the cache.
+    ///
+    /// If less than [`MIN_ROOM`] is wanted, the buffer may be a permanent chunk, and must be given
+    /// back before the pool is used again.
+    pub fn take(self, wanted: usize) -> BytesMut {
+        if wanted < MIN_ROOM
+            && let Some(chunk) = self.take_permanent()
+        {
+            return chunk;
+        }
+        let room = wanted.clamp(MIN_ROOM, CHUNK);
+        self.with(|pool| {
+            let has_end =
+                pool.back_mut().is_some_and(|it| it.try_reclaim(CHUNK) || it.capacity() >= room);
+            let usable = if has_end {
+                Some(pool.len() - 1)
+            } else {
+                pool.iter_mut().rposition(|it| it.try_reclaim(CHUNK))
+            };
+            usable.and_then(|at| pool.remove(at)).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
+        })
+    }
+
+    fn take_permanent(self) -> Option<BytesMut> {
+        self.with_permanent(|pool| {
+            let is_usable = |end: &mut BytesMut| end.try_reclaim(CHUNK) || has_room(end);
+            let end = pool.iter_mut().find_map(|chunk| chunk.end.take_if(is_usable));
+            if end.is_some() || pool.len() == PERMANENT_CHUNKS {
+                return end;
+            }
+            let chunk = BytesMut::with_capacity(CHUNK);
+            let start = chunk.as_ptr().addr();
+            pool.push(Permanent { addresses: start..start + CHUNK, end: None });
+            Some(chunk)
+        })
+    }
+
+    /// Takes back the unused end of a buffer that came from [`take`](Self::take).
+    pub fn give_back(self, mut chunk: BytesMut) {
+        chunk.clear();
+        let taken = self.with_permanent(|pool| pool.iter().position(|it| it.end.is_none()));
+        if let Some(index) = taken {
+            return self.with_permanent(|pool| pool[index].end = Some(chunk));
+        }
+        self.with(|pool| {
+            if pool.len() == POOLED_CHUNKS {
+                pool.pop_front();
+            }
+            pool.push_back(chunk);
+        });
+    }
+
+    fn with_permanent<T>(self, work: impl FnOnce(&mut Vec<Permanent>) -> T) -> T {
+        PERMANENT.with(|pools| work(&mut pools[self as usize].borrow_mut()))
+    }
+
+    fn with<T>(self, work: impl FnOnce(&mut VecDeque<BytesMut>) -> T) -> T {
+        POOLS.with(|pools| work(&mut pools[self as usize].borrow_mut()))
+    }
+}

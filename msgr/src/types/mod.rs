@@ -1,0 +1,30 @@
+//! The plain values that every layer uses. Nothing here does I/O.
+
+mod addr;
+pub(crate) mod chunks;
+mod counted;
+mod counter;
+mod entity;
+mod error;
+mod event;
+mod fair_queue;
+mod message;
+mod mode;
+mod payload;
+mod permit;
+mod policy;
+mod transport;
+
+pub use addr::{AddrParseError, EntityAddr};
+pub use counter::Counter;
+pub use entity::{EntityName, EntityType};
+pub use error::{Error, SendError};
+pub use event::Event;
+pub(crate) use fair_queue::FairQueue;
+pub use message::{Message, Priority};
+pub use mode::Mode;
+pub use payload::Payload;
+pub use permit::Permit;
+pub(crate) use permit::Release;
+pub use policy::{Policies, Policy};
+pub use transport::Transport;
