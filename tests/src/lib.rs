@@ -7,6 +7,8 @@ pub mod conformance;
 pub mod daemon;
 #[allow(unsafe_code)]
 pub mod fake;
+#[allow(unsafe_code)]
+pub mod faulty_verbs;
 pub mod fuzz;
 pub mod keys;
 pub mod lab;
@@ -17,6 +19,4 @@ pub mod raw_peer;
 pub mod replicas;
 pub mod rig;
 pub mod sim;
-#[allow(unsafe_code)]
-pub mod spy;
 pub mod wait;

@@ -35,8 +35,8 @@ fn mixed_len(n: u64) -> usize {
     [10, 4096, 40_000, 300_000][n as usize % 4]
 }
 
-fn with_short_upgrade_timeout(plan: NodeBuilder<'_>) -> NodeBuilder<'_> {
-    plan.set(|settings| settings.upgrade_timeout = Duration::from_millis(300))
+fn with_short_upgrade_timeout(builder: NodeBuilder<'_>) -> NodeBuilder<'_> {
+    builder.set(|settings| settings.upgrade_timeout = Duration::from_millis(300))
 }
 
 /// Connects, and checks that the connection falls back to TCP, works there, and gives a reason that
@@ -265,6 +265,18 @@ async fn a_drain_times_out_when_no_flush_or_last_wqe_event_comes() {
     connection.mark_down();
     rig.expect_all_returned();
     assert_eq!(rig.device().stat(Stat::DrainTimeouts), 2);
+}
+
+#[tokio::test]
+async fn an_offer_without_an_answer_is_not_blamed_on_the_rdma_path() {
+    let fabric = FakeFabric::new(12);
+    let (rig, listener) = (default_host(&fabric), TcpListener::bind((LOOPBACK, 0)).unwrap());
+    let client = with_short_upgrade_timeout(rig.client()).start();
+    let connection = client.connection(EntityType::OSD, listener.local_addr().unwrap().into());
+    let _silent_peer = RawPeer::server(listener.accept().unwrap().0, REVISION_1 | UPGRADE);
+    with_timeout("the connection falls back", connection.ready()).await.unwrap();
+    let reason = connection.fallback_reason().unwrap();
+    assert!(reason.contains("waiting for the peer's queue pair"), "{reason}");
 }
 
 #[tokio::test]

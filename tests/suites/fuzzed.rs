@@ -62,8 +62,8 @@ fn rdma_peer() {
 }
 
 #[test]
-fn sealed() {
-    run_mutated(fuzz::sealed, &[&[0, 0, 60, 0, 0, 3][..], &[14; 80]].concat(), 2000);
+fn encrypted() {
+    run_mutated(fuzz::encrypted, &[&[0, 0, 60, 0, 0, 3][..], &[14; 80]].concat(), 2000);
 }
 
 #[test]

@@ -171,11 +171,11 @@ impl Decode for ServiceTicketInfo {
             _ => return Err(CHANGED),
         };
         let session_key: Key = input.get()?;
-        let is_sound = (user, caps_version, flags) == (NO_USER, 1, 0)
+        let is_valid = (user, caps_version, flags) == (NO_USER, 1, 0)
             && expires <= created.min(SystemTime::now()) + MAX_LIFETIME
             && created <= expires + MAX_LIFETIME
             && session_key.has_exact_length();
         let principal = Principal { name, global_id, caps };
-        is_sound.then_some(Self { principal, created, expires, session_key }).ok_or(CHANGED)
+        is_valid.then_some(Self { principal, created, expires, session_key }).ok_or(CHANGED)
     }
 }

@@ -74,7 +74,7 @@ impl AuthorizerVerifier {
         Ok((Self { info, challenge }, ciphertext))
     }
 
-    /// Returns the error to report if no answer comes. A sound ticket counts as an authentication
+    /// Returns the error to report if no answer comes. A valid ticket counts as an authentication
     /// failure too, because a peer may be able to read our counters.
     pub fn error_if_unanswered(&self) -> Error {
         if self.info.is_none() { damaged() } else { Error::auth("it did not answer our challenge") }
@@ -190,9 +190,9 @@ mod tests {
     #[test]
     fn a_change_past_the_first_block_of_a_ticket_gets_a_challenge_like_any_other() {
         let ours = credentials(&[1; 16]);
-        let sound = ours.own_ticket(SystemTime::now() + Duration::from_secs(60)).unwrap();
-        for bit in 16 * 8..sound.blob.ciphertext.len() * 8 {
-            let (mut ticket, mut ciphertext) = (sound.clone(), sound.blob.ciphertext.to_vec());
+        let valid = ours.own_ticket(SystemTime::now() + Duration::from_secs(60)).unwrap();
+        for bit in 16 * 8..valid.blob.ciphertext.len() * 8 {
+            let (mut ticket, mut ciphertext) = (valid.clone(), valid.blob.ciphertext.to_vec());
             ciphertext[bit / 8] ^= 1 << (bit % 8);
             ticket.blob.ciphertext = ciphertext.into();
             let (_, first) = Authorizer::begin(ticket, 0, OSD).unwrap();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Buffer;
 use crate::auth::Principal;
-use crate::proto::QueueKind;
+use crate::proto::QueueLimit;
 use crate::runtime::{Mailbox, Phase};
 use crate::{EntityAddr, EntityName, EntityType, Error, Message, Mode, SendError, Transport};
 
@@ -17,7 +17,8 @@ use crate::{EntityAddr, EntityName, EntityType, Error, Message, Mode, SendError,
 pub struct Connection(pub(crate) Arc<Mailbox>);
 
 impl Connection {
-    /// Queues a message, and first waits while `ms_send_queue_bytes` are queued already.
+    /// Queues a message, and first waits while `ms_send_queue_bytes` are queued already. It waits
+    /// sooner if `ms_memory_budget` is running out.
     ///
     /// If the future is dropped before it finishes, the message is not sent. `Ok` does not mean
     /// that the peer has it: a lossy connection discards its queue at the first fault.
@@ -27,14 +28,14 @@ impl Connection {
     /// [`SendError::TooLarge`] or [`SendError::Closed`], with the message inside.
     pub async fn send(&self, mut message: Message) -> Result<(), SendError> {
         // The future is made before the attempt, so that a wake-up right after it is not missed.
-        let mut room = self.0.room();
+        let mut room = self.0.send_room_notified();
         loop {
             match self.try_send(message) {
                 Err(SendError::Full(back)) => message = *back,
                 done => return done,
             }
             room.await;
-            room = self.0.room();
+            room = self.0.send_room_notified();
         }
     }
 
@@ -44,20 +45,22 @@ impl Connection {
     ///
     /// [`SendError::Full`] if [`send`](Self::send) would wait, and otherwise the errors of that.
     pub fn try_send(&self, message: Message) -> Result<(), SendError> {
-        self.0.post(message, QueueKind::Send)
+        self.0.post(message, QueueLimit::Send)
     }
 
     /// Queues the answer to a message from this peer. It never waits, so a
     /// [`Handler`](crate::Handler) can call it.
     ///
     /// The peer is pushed back instead: while `ms_send_queue_bytes` of replies are queued, the
-    /// connection dispatches nothing more. A peer that leaves 32 times as much unread is dropped.
+    /// connection dispatches nothing more. That limit is lower if `ms_memory_budget` is running out.
+    /// On the connecting side it is 16 times as high, so that the two sides never both stop. A peer
+    /// that leaves 32 times as much unread is dropped.
     ///
     /// # Errors
     ///
     /// [`SendError::TooLarge`] or [`SendError::Closed`], and never [`SendError::Full`].
     pub fn reply(&self, message: Message) -> Result<(), SendError> {
-        self.0.post(message, QueueKind::Reply)
+        self.0.post(message, QueueLimit::Reply)
     }
 
     /// Returns a buffer of `len` bytes for a payload. On RDMA it comes from registered memory while
@@ -80,7 +83,7 @@ impl Connection {
         self.0
             .wait_for(|status| match &status.phase {
                 Phase::Ready => Some(Ok(())),
-                Phase::Ended(error) => Some(Err(error.clone())),
+                Phase::Closed(error) => Some(Err(error.clone())),
                 Phase::Connecting if status.failed_connects > earlier => {
                     status.latest_fault.clone().map(Err)
                 }

@@ -2,7 +2,7 @@
 
 use super::Connection;
 use crate::auth::datagram::LinkSecret;
-use crate::proto::{QueueStatus, SocketAddrs};
+use crate::proto::{QueueStatus, QueuedBytes, SocketAddrs};
 use crate::runtime::Phase;
 
 /// A connection's state, for `messenger dump`.
@@ -17,7 +17,7 @@ pub struct Inspection {
     /// The sequence numbers and queue lengths.
     pub queues: QueueStatus,
     /// The bytes that count against the limits of `send` and of `reply`.
-    pub backlog: [usize; 2],
+    pub queued_bytes: QueuedBytes,
 }
 
 impl Inspection {
@@ -25,12 +25,12 @@ impl Inspection {
     /// is stuck.
     pub fn of(connection: &Connection) -> Self {
         let mailbox = &connection.0;
-        let (queues, backlog, is_closing) =
-            (mailbox.gauges.get(), mailbox.backlog(), mailbox.is_closed());
+        let (queues, queued_bytes, is_closing) =
+            (mailbox.gauges.get(), mailbox.queued_bytes(), mailbox.is_closed());
         let (state, addrs, fault) = mailbox.status(|status| {
             let has_lost_link = status.peer.is_some() && status.addrs.is_none();
             let state = match status.phase {
-                Phase::Ended(_) => "closed",
+                Phase::Closed(_) => "closed",
                 _ if is_closing => "closing",
                 Phase::Ready if queues.is_throttled => "throttled",
                 Phase::Ready => "open",
@@ -39,7 +39,7 @@ impl Inspection {
             };
             (state, status.addrs, status.latest_fault.clone())
         });
-        Self { state, addrs, latest_fault: fault.map(|it| it.to_string()), queues, backlog }
+        Self { state, addrs, latest_fault: fault.map(|it| it.to_string()), queues, queued_bytes }
     }
 }
 

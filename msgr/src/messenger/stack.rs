@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use super::traits::Sealed;
 use super::{Connection, Handler, Messenger};
 use crate::proto::Settings;
-use crate::runtime::{self, Dispatch, MessengerState, Router, Workers};
+use crate::runtime::{self, DispatchTarget, MessengerState, Router, Workers};
 use crate::transport::RdmaProvider;
 use crate::{Counter, EntityAddr, EntityName, EntityType, Error, Event, Message, Policies};
 
@@ -28,8 +28,8 @@ pub struct MessengerConfig {
     pub workers: Workers,
 }
 
-/// A [`Messenger`] whose links begin on TCP. They upgrade to RDMA through the provider `F`, if that
-/// is one.
+/// The one implementation of [`Messenger`], like Ceph's `AsyncMessenger`. `F` is `()` for TCP only.
+/// Otherwise it is the source of the queue pairs that links upgrade to.
 pub struct Stack<F> {
     router: Arc<Router>,
     _workers: Workers,
@@ -65,7 +65,7 @@ impl<F> Stack<F> {
     fn build(config: MessengerConfig, rdma: Option<Arc<dyn RdmaProvider>>) -> Self {
         let MessengerConfig { name, settings, policies, handler, workers } = config;
         let state = MessengerState::new(name, settings, policies, &workers, rdma, move |mailbox| {
-            Box::new(HandlerDispatch { handler: handler.clone(), connection: Connection(mailbox) })
+            Box::new(BoundHandler { handler: handler.clone(), connection: Connection(mailbox) })
         });
         Self { router: Arc::new(Router { state }), _workers: workers, _provider: PhantomData }
     }
@@ -76,12 +76,12 @@ impl<F> Stack<F> {
 }
 
 /// Calls the embedder's handler for one connection.
-struct HandlerDispatch {
+struct BoundHandler {
     handler: Arc<dyn Handler>,
     connection: Connection,
 }
 
-impl Dispatch for HandlerDispatch {
+impl DispatchTarget for BoundHandler {
     fn message(&self, message: Message) {
         (*self.handler).message(&self.connection, message);
     }

@@ -11,7 +11,7 @@ thread_local! {
     static CURRENT: OnceCell<Arc<Activity>> = const { OnceCell::new() };
 }
 
-crate::counted! {
+crate::named_enum! {
     /// The state of a thread.
     ThreadState {
         /// The thread has never reported a state.
@@ -141,14 +141,4 @@ pub(crate) fn in_handler<T>(call: impl FnOnce() -> T) -> T {
     let result = call();
     with_current(|current| current.state.set(ThreadState::Connection as u64));
     result
-}
-
-/// Builds a single-threaded tokio runtime whose thread reports when it sleeps and wakes.
-pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    builder.on_thread_park(|| begin(ThreadState::Idle, Instant::now())).on_thread_unpark(|| {
-        begin(ThreadState::Tasks, Instant::now());
-        super::add(super::Stat::Wakeups, 1);
-    });
-    builder.enable_all().build()
 }

@@ -63,7 +63,7 @@ pub enum Direction {
     Out,
 }
 
-/// One worker's counters, on cache lines of their current.
+/// One worker's counters, on cache lines of their own.
 #[repr(align(128))]
 pub struct Shard {
     /// The totals, indexed by [`Stat`].

@@ -1,6 +1,6 @@
 //! The totals and histograms that a worker keeps. Where Ceph has the same one, the name is Ceph's.
 
-crate::counted! {
+crate::named_enum! {
     /// A running total.
     Stat {
         /// Bytes read from transports, framing included.
@@ -28,7 +28,7 @@ crate::counted! {
     }
 }
 
-crate::counted! {
+crate::named_enum! {
     /// A histogram.
     Histogram {
         /// The time that the handler took, for one message in 61.

@@ -21,18 +21,18 @@ pub enum Action {
     /// Report that an attempt at the upgrade has failed for this reason. The link stays on TCP.
     FellBack(String),
     /// Write as much of the link's output as goes at once, so that the peer learns the cause. Then
-    /// pass this error to [`handle_link_error`](super::Session::handle_link_error).
-    FailLink(Error),
+    /// pass this error to [`handle_fault`](super::Session::handle_fault).
+    Fault(Error),
 }
 
 /// A step of the upgrade that the link's transport must take. A link has at most one queue pair.
 #[derive(Debug)]
 pub enum UpgradeAction {
-    /// Create a queue pair in place of any earlier one, and report [`QpEvent::Created`].
+    /// Create a queue pair in place of any earlier one, and report [`UpgradeOutcome::Created`].
     CreateQp,
-    /// Connect the queue pair to this endpoint of the peer's, and report [`QpEvent::Connected`].
+    /// Connect the queue pair to this endpoint of the peer's, and report [`UpgradeOutcome::Connected`].
     ConnectQp(Bytes),
-    /// Exchange probes over the queue pair, and report [`QpEvent::Probed`]. The connecting side
+    /// Exchange probes over the queue pair, and report [`UpgradeOutcome::Probed`]. The connecting side
     /// sends first, and the accepting side answers.
     Probe(Side),
     /// Destroy the queue pair, and report nothing more of it.
@@ -45,7 +45,7 @@ pub enum UpgradeAction {
 
 /// The outcome of an [`UpgradeAction`].
 #[derive(Debug)]
-pub enum QpEvent {
+pub enum UpgradeOutcome {
     /// The queue pair exists. These bytes describe its endpoint to the peer.
     Created(Bytes),
     /// The queue pair is ready to send.

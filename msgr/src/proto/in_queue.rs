@@ -85,7 +85,7 @@ impl InQueue {
     pub fn unshare(&mut self) {
         for (_, message) in self.messages.range_mut(self.unshared..) {
             self.cost -= message.cost();
-            message.data.unshare_if_wasteful();
+            message.data.copy_if_chunks_are_sparse();
             self.cost += message.cost();
         }
         self.unshared = self.messages.len();

@@ -14,6 +14,9 @@
 //! | `session` | A session's states, reconnects, connection races and resets |
 //! | `ready` | The state `READY`: messages, acks, keepalives and their deadlines |
 //! | `out_queue`, `in_queue` | Sequence numbers and replay, and the wait for the throttle |
+//! | `link` | One byte stream: its frame reader and writer, and what its handshake has settled |
+//! | `action` | What a session asks of its caller |
+//! | `local_entity`, `settings`, `backoff` | Our own name and address, the options, and the delay before a reconnect |
 //! | `upgrade` | The upgrade of a link to RDMA, and the fallback to TCP |
 //!
 //! Only cephx reaches further, through [`auth`](crate::auth): it draws nonces from the system, and
@@ -34,11 +37,11 @@ mod session;
 mod settings;
 mod upgrade;
 
-pub use action::{Action, QpEvent, UpgradeAction};
+pub use action::{Action, UpgradeAction, UpgradeOutcome};
 pub(crate) use handshake::HANDSHAKE_TIMEOUT;
 pub use link::{Link, Side, SocketAddrs};
 pub use local_entity::{FEATURES, LocalEntity};
-pub use out_queue::{QueueKind, QueueStatus};
+pub use out_queue::{QueueLimit, QueueStatus, QueuedBytes};
 pub(crate) use ready::{Backpressure, RecvUsage};
 pub use registry::{PeerKey, Registry, Route, SessionId};
 pub use server_handshake::{AcceptedLink, ServerHandshake};

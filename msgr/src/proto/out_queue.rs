@@ -17,17 +17,35 @@ use crate::wire::FrameWriter;
 use crate::wire::control::ControlFrame;
 use crate::wire::message::{self, SeqAck};
 
-/// The limit that a queued message counts against. Replies have their own limit, or two peers that
+/// The limit that a message in the one queue counts against. Replies have their own limit, or two peers that
 /// flood each other could not answer.
 #[derive(Clone, Copy, Debug)]
-pub enum QueueKind {
-    /// The message came from `send`, which waits while this queue is full.
+pub enum QueueLimit {
+    /// The message came from `send`, which waits while this limit is reached.
     Send,
-    /// The message came from `reply`. The session dispatches nothing while this queue is full.
+    /// The message came from `reply`. The session dispatches nothing while this limit is reached.
     Reply,
 }
 
-/// A session's sequence numbers and queue lengths, for `dump_connections`.
+/// The memory that queued messages keep alive, by [`QueueLimit`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueuedBytes {
+    /// The bytes of messages from `send`.
+    pub send: usize,
+    /// The bytes of messages from `reply`.
+    pub reply: usize,
+}
+
+impl QueuedBytes {
+    fn add(&mut self, limit: QueueLimit, bytes: usize) {
+        match limit {
+            QueueLimit::Send => self.send += bytes,
+            QueueLimit::Reply => self.reply += bytes,
+        }
+    }
+}
+
+/// A session's sequence numbers and queue lengths, for `messenger dump`.
 #[derive(Clone, Copy, Debug)]
 pub struct QueueStatus {
     /// The number of the latest message that was framed.
@@ -45,33 +63,35 @@ pub struct QueueStatus {
 #[derive(Default)]
 pub(super) struct OutQueue {
     /// These messages have no numbers yet, so their priorities still decide their order.
-    pending: FairQueue<(Message, QueueKind)>,
+    pending: FairQueue<(Message, QueueLimit)>,
     /// These are kept until the peer acknowledges them. The last has the number `out_seq`.
-    unacked: VecDeque<(Message, QueueKind)>,
+    unacked: VecDeque<(Message, QueueLimit)>,
     unacked_bytes: usize,
     /// This many messages at the front of `unacked` have been framed on the current link.
     framed_on_link: usize,
     out_seq: u64,
+    /// The number of the latest message that was dispatched. It is kept here because it outlives
+    /// the link, and every frame that we write carries it as the ack.
     in_seq: u64,
     /// The latest `in_seq` that was sent to the peer.
     last_ack_sent: u64,
     /// A lossy session's messages, from their framing until the transport has taken them.
     unwritten: VecDeque<Unwritten>,
     unwritten_len: usize,
-    /// The cost of the messages that were released since the caller last asked, by [`QueueKind`].
-    pub released: [usize; 2],
+    /// The messages that were released since the caller last asked.
+    pub released: QueuedBytes,
 }
 
 /// A lossy message that has been framed. Its bytes in the link's output still keep memory alive.
 struct Unwritten {
     len: usize,
     cost: usize,
-    kind: QueueKind,
+    limit: QueueLimit,
 }
 
 impl OutQueue {
-    pub fn push(&mut self, message: Message, kind: QueueKind) {
-        self.pending.push(message.priority, message.weight(), (message, kind));
+    pub fn push(&mut self, message: Message, limit: QueueLimit) {
+        self.pending.push(message.priority, message.weight(), (message, limit));
     }
 
     /// Returns whether no message waits to be framed or acknowledged.
@@ -111,9 +131,9 @@ impl OutQueue {
     pub fn handle_ack(&mut self, seq: u64) {
         let outstanding = self.out_seq.saturating_sub(seq).min(self.unacked.len() as u64) as usize;
         let count = self.unacked.len() - outstanding;
-        for (message, kind) in self.unacked.drain(..count) {
+        for (message, limit) in self.unacked.drain(..count) {
             self.unacked_bytes -= message.cost();
-            self.released[kind as usize] += message.cost();
+            self.released.add(limit, message.cost());
         }
         self.framed_on_link = self.framed_on_link.saturating_sub(count);
     }
@@ -133,17 +153,17 @@ impl OutQueue {
             perf::add(Stat::Replays, 1);
             let seq = self.out_seq - (self.unacked.len() - self.framed_on_link) as u64;
             message::write(writer, message, SeqAck { seq, ack_seq });
-        } else if let Some((message, kind)) = self.pending.pop() {
+        } else if let Some((message, limit)) = self.pending.pop() {
             self.out_seq += 1;
             let before = writer.out.len();
             message::write(writer, &message, SeqAck { seq: self.out_seq, ack_seq });
             if lossy {
                 let len = writer.out.len() - before;
-                self.unwritten.push_back(Unwritten { len, cost: message.cost(), kind });
+                self.unwritten.push_back(Unwritten { len, cost: message.cost(), limit });
                 self.unwritten_len += len;
             } else {
                 self.unacked_bytes += message.cost();
-                self.unacked.push_back((message, kind));
+                self.unacked.push_back((message, limit));
                 self.framed_on_link += 1;
             }
         } else {
@@ -168,7 +188,7 @@ impl OutQueue {
             && self.unwritten_len - first.len >= output_len
         {
             self.unwritten_len -= first.len;
-            self.released[first.kind as usize] += first.cost;
+            self.released.add(first.limit, first.cost);
             self.unwritten.pop_front();
         }
     }

@@ -1,6 +1,6 @@
 //! The state `READY`, in which a link carries messages, acks and keepalives.
 //!
-//! [`Ready::read`] turns the link's input into actions, and [`Ready::write`] frames queued messages
+//! [`Ready::parse_input`] turns the link's input into actions, and [`Ready::frame_output`] frames queued messages
 //! into its output. [`Ready::timeout`] says when the link has been silent or stuck for too long.
 
 use std::time::{Duration, Instant};
@@ -50,9 +50,10 @@ pub(crate) struct RecvUsage {
 pub(crate) struct Backpressure {
     /// This is set while the caller does not read for lack of memory. It is the time since which no
     /// waiting connection has been given any.
-    pub paused_since: Option<Instant>,
-    /// Whether the send queue is full, which it can be with less than `ms_send_queue_bytes`.
-    pub queue_is_full: bool,
+    pub no_progress_since: Option<Instant>,
+    /// Whether `send` or dispatch waits for the peer to read what is queued. The budget can cause
+    /// that with less than `ms_send_queue_bytes`.
+    pub is_blocked_on_peer: bool,
 }
 
 /// A time, and the number of bytes that the link had been fed by then.
@@ -102,11 +103,11 @@ impl Ready {
 
     pub fn set_backpressure(&mut self, backpressure: Backpressure) {
         self.backpressure = backpressure;
-        self.frame_began = self.frame_began.filter(|_| backpressure.paused_since.is_none());
+        self.frame_began = self.frame_began.filter(|_| backpressure.no_progress_since.is_none());
     }
 
     /// Parses the link's input until there is an action, or no more can be parsed.
-    pub fn read(
+    pub fn parse_input(
         &mut self,
         link: &mut Link,
         out_queue: &mut OutQueue,
@@ -147,7 +148,7 @@ impl Ready {
             }
         }
         self.throttled_since = None;
-        if link.reader.is_mid_frame() && self.backpressure.paused_since.is_none() {
+        if link.reader.is_mid_frame() && self.backpressure.no_progress_since.is_none() {
             self.frame_began.get_or_insert(Mark { at: now, bytes_fed: link.bytes_fed() });
         }
         Ok(None)
@@ -161,7 +162,7 @@ impl Ready {
 
     /// Returns the time since which this side has not been reading, for the throttle or for memory.
     fn paused_since(&self) -> Option<Instant> {
-        self.throttled_since.or(self.backpressure.paused_since)
+        self.throttled_since.or(self.backpressure.no_progress_since)
     }
 
     /// Returns whether the send queue is full of messages that only the peer's acks can release.
@@ -169,7 +170,8 @@ impl Ready {
     /// The embedder may hold the throttle while it waits for room in that queue, and the acks come
     /// behind the throttled messages. To avoid that deadlock, the session then reads ahead.
     fn needs_acks(&self, out_queue: &OutQueue, settings: &Settings) -> bool {
-        let full_at = if self.backpressure.queue_is_full { 1 } else { settings.send_queue_bytes };
+        let full_at =
+            if self.backpressure.is_blocked_on_peer { 1 } else { settings.send_queue_bytes };
         out_queue.unacked_bytes() as u64 >= full_at
     }
 
@@ -199,7 +201,7 @@ impl Ready {
     }
 
     /// Frames keepalives, messages and an ack into the link's output, up to [`WRITE_AHEAD`].
-    pub fn write(
+    pub fn frame_output(
         &mut self,
         link: &mut Link,
         out_queue: &mut OutQueue,
@@ -264,7 +266,8 @@ impl Ready {
                 let extra = Duration::from_secs(arrived / MIN_BYTES_PER_SECOND);
                 (began.at + settings.frame_timeout + extra, const { &FRAME_TIMEOUT })
             }
-            // Reading ahead has not reached an ack. The handshake of a new link carries one.
+            // The ack that we need is still behind throttled messages. A fault gets round them, because
+            // the reconnect's handshake carries the peer's `in_seq`.
             (_, Some(since))
                 if self.needs_acks(out_queue, settings) && link.writer.out.is_empty() =>
             {

@@ -62,7 +62,7 @@ impl Registry {
     /// Creates a session that will connect to `peer`. `seed` must be random, because the cookies
     /// come from it.
     pub fn connect(&self, peer: PeerKey, seed: u64, now: Instant) -> Session {
-        Session::connect(self.local.clone(), *self.policies.get(peer.0), peer, seed, now)
+        Session::new(self.local.clone(), *self.policies.get(peer.0), peer, seed, now)
     }
 
     /// Decides where an accepted link goes. `seed` is for a new session, and must be random.
@@ -87,7 +87,9 @@ impl Registry {
     /// unless it is a lossy one that the peer began.
     pub fn insert(&mut self, id: SessionId, session: &Session) {
         let peer = session.peer_key();
-        if !(session.is_lossy() && session.is_ready()) {
+        // Only an accepted session is ready as soon as it is created.
+        let is_accepted = session.is_ready();
+        if !(is_accepted && session.is_lossy()) {
             self.by_peer.insert(peer, id);
         }
         self.len += u64::from(self.by_addr.entry(peer.1).or_default().insert(id));

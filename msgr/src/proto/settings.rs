@@ -50,7 +50,7 @@ pub struct Settings {
     pub spins: bool,
     /// The authentication methods, keys and connection modes.
     pub auth: AuthConfig,
-    /// The compression algorithms that are offered, best first. None turns compression off.
+    /// The compression algorithms that are offered, best first. An empty list turns compression off.
     pub compression: Vec<Algorithm>,
     /// `ms_osd_compress_min_size`.
     pub compress_from_bytes: u64,

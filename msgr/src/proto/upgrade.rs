@@ -17,14 +17,14 @@
 //! enters `Backoff`, and then tries again.
 //!
 //! The slow verbs calls are the caller's. After each `handle_*` call, [`Upgrade::poll_action`] gives
-//! the next [`UpgradeAction`], and its outcome comes back as a [`QpEvent`].
+//! the next [`UpgradeAction`], and its outcome comes back as an [`UpgradeOutcome`].
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::{Action, Link, QpEvent, Settings, Side, UpgradeAction};
+use super::{Action, Link, Settings, Side, UpgradeAction, UpgradeOutcome};
 use crate::Error;
 use crate::wire::control::ControlFrame;
 use crate::wire::upgrade::{UpgradeFrame, UpgradeStep};
@@ -33,10 +33,16 @@ const INITIAL_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 /// Each frame from the peer may cost us a queue pair. So the peer may send this many, and one more
-/// in each [`FRAME_INTERVAL`], which is far more than the backoff lets a sound peer send.
+/// in each [`FRAME_INTERVAL`], which is far more than the backoff lets a well-behaved peer send.
 const FRAME_BURST: u64 = 32;
 const FRAME_INTERVAL: Duration = Duration::from_secs(10);
 
+const CREATE_TIMEOUT: Error =
+    Error::TimedOut { during: "creating a queue pair", option: "ms_async_rdma_connect_timeout" };
+const ANSWER_TIMEOUT: Error = Error::TimedOut {
+    during: "waiting for the peer's queue pair",
+    option: "ms_async_rdma_connect_timeout",
+};
 const PROBE_TIMEOUT: Error = Error::TimedOut {
     during: "probing the RDMA path, though TCP works",
     option: "ms_async_rdma_connect_timeout",
@@ -123,6 +129,9 @@ impl Upgrade {
             match self.state {
                 State::Backoff => self.begin_attempt(now),
                 State::Idle | State::AwaitingSwitch => return Err(PEER_TIMEOUT),
+                State::Creating { .. } => self.decline(&CREATE_TIMEOUT, link, now),
+                State::AwaitingAnswer => self.decline(&ANSWER_TIMEOUT, link, now),
+                // On RoCE, connecting a queue pair resolves the peer's MAC address over the path.
                 _ => self.decline(&PROBE_TIMEOUT, link, now),
             }
         }
@@ -130,9 +139,14 @@ impl Upgrade {
     }
 
     /// Takes the outcome of the latest [`UpgradeAction`].
-    pub fn handle_qp_event(&mut self, event: QpEvent, link: &mut Link, now: Instant) {
-        match (&mut self.state, event) {
-            (State::Creating { offer }, QpEvent::Created(endpoint)) => match offer.take() {
+    pub fn handle_upgrade_outcome(
+        &mut self,
+        outcome: UpgradeOutcome,
+        link: &mut Link,
+        now: Instant,
+    ) {
+        match (&mut self.state, outcome) {
+            (State::Creating { offer }, UpgradeOutcome::Created(endpoint)) => match offer.take() {
                 Some(offer) => self.connect_qp(offer, Some(endpoint)),
                 None => {
                     self.send(UpgradeStep::Offer(endpoint), link);
@@ -140,14 +154,14 @@ impl Upgrade {
                     self.deadline = Some(now + self.connect_timeout);
                 }
             },
-            (State::Connecting { answer }, QpEvent::Connected) => {
+            (State::Connecting { answer }, UpgradeOutcome::Connected) => {
                 if let Some(endpoint) = answer.take() {
                     self.send(UpgradeStep::Answer(endpoint), link);
                 }
                 self.state = State::Probing;
                 self.request(UpgradeAction::Probe(link.side()));
             }
-            (State::Probing, QpEvent::Probed) => {
+            (State::Probing, UpgradeOutcome::Probed) => {
                 if link.side() == Side::Connecting {
                     self.switch_writes(link);
                 }
@@ -156,7 +170,7 @@ impl Upgrade {
             }
             (
                 State::Creating { .. } | State::Connecting { .. } | State::Probing,
-                QpEvent::Failed(error),
+                UpgradeOutcome::Failed(error),
             ) => self.decline(&error, link, now),
             // The attempt has ended meanwhile.
             _ => {}
@@ -269,7 +283,7 @@ impl Upgrade {
         self.request(UpgradeAction::DestroyQp);
         if link.must_upgrade {
             let error = Error::Rdma(format!("RDMA is required, but {reason}"));
-            return self.actions.push_back(Action::FailLink(error));
+            return self.actions.push_back(Action::Fault(error));
         }
         self.actions.push_back(Action::FellBack(reason));
         // The path may come back, so the connecting side goes on trying, ever more slowly.

@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use super::budget::{CHARGE_UNIT, Charge};
 use super::handshake_slots::Slot;
 use super::messenger_state::MessengerState;
-use super::pending_link::{PendingLink, PendingSocket};
+use super::pending_link::{PendingLink, PendingTransport};
 use crate::proto::{HANDSHAKE_TIMEOUT, ServerHandshake, SocketAddrs};
 use crate::transport::{CephDialect, LinkTransport, TcpTransport, Transport};
 use crate::{Error, log_limited};
@@ -39,8 +39,11 @@ impl Accepting {
     }
 
     /// Continues a handshake on the current worker.
-    pub fn resume(handshake: Box<ServerHandshake>, socket: PendingSocket) -> Result<Self, Error> {
-        Ok(Self { handshake, transport: socket.transport.attach()?, slot: socket.slot })
+    pub fn resume(
+        handshake: Box<ServerHandshake>,
+        pending: PendingTransport,
+    ) -> Result<Self, Error> {
+        Ok(Self { handshake, transport: pending.detached.attach()?, slot: pending.slot })
     }
 
     /// Exchanges frames until the peer has asked for a session.
@@ -57,9 +60,9 @@ impl Accepting {
                 return Err(handshake.cause(error));
             }
             handshake = match handshake.finish() {
-                Ok(link) => {
-                    let socket = PendingSocket { transport: transport.detach()?, slot };
-                    return Ok(PendingLink { link, socket });
+                Ok(request) => {
+                    let transport = PendingTransport { detached: transport.detach()?, slot };
+                    return Ok(PendingLink { request, transport });
                 }
                 Err(handshake) => handshake,
             };
@@ -90,7 +93,8 @@ fn advance(handshake: &mut ServerHandshake, state: &MessengerState) -> Result<()
     outcome
 }
 
-/// Our banner is held back meanwhile, because a peer of the dialect would fail on it.
+/// Reads three bytes, to tell the handshake of Ceph's RDMA dialect from a banner. Our own banner is
+/// held back meanwhile, because a peer of the dialect would fail on it.
 async fn detect_dialect(
     state: &MessengerState,
     dialect: &dyn CephDialect,

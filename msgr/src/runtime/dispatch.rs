@@ -1,16 +1,56 @@
-//! The way from a session's task to the embedder. The `messenger` layer implements it with the
-//! embedder's handler, which this layer does not know.
+//! Calls the embedder's handler for one connection, on that connection's worker.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::mailbox::Mailbox;
-use crate::{Event, Message};
+use crate::perf::{self, Direction, Histogram, activity};
+use crate::{Error, Event, Message};
 
-/// Passes one connection's messages and events to the embedder, on the connection's worker.
-pub(crate) trait Dispatch: Send {
+/// The handler is timed for one message in this many, because two reads of the clock cost more than
+/// all the counters. The number is prime, so that it matches no workload's period.
+const TIME_ONE_IN: u64 = 61;
+
+/// The embedder's `Handler`, bound to one `Connection`. The `messenger` layer implements this,
+/// because those two types are its own.
+pub(crate) trait DispatchTarget: Send {
     fn message(&self, message: Message);
     fn event(&self, event: Event);
 }
 
-/// Creates the [`Dispatch`] of the connection that has this mailbox.
-pub(super) type DispatchFactory = Arc<dyn Fn(Arc<Mailbox>) -> Box<dyn Dispatch> + Send + Sync>;
+/// Creates the [`DispatchTarget`] of the connection that has this mailbox.
+pub(super) type NewTarget = Arc<dyn Fn(Arc<Mailbox>) -> Box<dyn DispatchTarget> + Send + Sync>;
+
+/// A session that was started after its messenger had stopped has no target.
+pub(super) struct Dispatch(pub Option<Box<dyn DispatchTarget>>);
+
+impl Dispatch {
+    /// Passes a message to the embedder, unless the connection has been marked down.
+    pub fn message(&self, mailbox: &Mailbox, mut message: Message) {
+        if mailbox.is_aborted() {
+            return;
+        }
+        if mailbox.limits.throttle.is_filling() {
+            message.data.copy_if_chunks_are_sparse();
+        }
+        let count = perf::add_message(Direction::In, &message);
+        let began = count.filter(|count| count % TIME_ONE_IN == 1).map(|_| Instant::now());
+        self.call(mailbox, |target| target.message(message));
+        if let Some(began) = began {
+            perf::record_time(Histogram::HandlerTime, began.elapsed());
+        }
+    }
+
+    pub fn event(&self, mailbox: &Mailbox, event: Event) {
+        self.call(mailbox, |target| target.event(event));
+    }
+
+    /// Runs the embedder's code. A panic in it ends only this connection.
+    fn call(&self, mailbox: &Mailbox, call: impl FnOnce(&dyn DispatchTarget)) {
+        let Some(target) = self.0.as_deref() else { return };
+        if activity::in_handler(|| catch_unwind(AssertUnwindSafe(|| call(target)))).is_err() {
+            mailbox.abort(Error::HandlerPanicked);
+        }
+    }
+}

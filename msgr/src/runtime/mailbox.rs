@@ -10,11 +10,11 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
-use super::backlog::{Backlog, ReplySize};
 use super::budget::PolicyLimits;
 use super::pending_link::PendingLink;
+use super::queue_charges::{QueueCharges, ReplySize};
 use super::status::{Gauges, Phase, Status};
-use crate::proto::{PeerKey, QueueKind, SessionId, Settings, Side};
+use crate::proto::{PeerKey, QueueLimit, QueuedBytes, SessionId, Settings, Side};
 use crate::{EntityAddr, EntityType, Error, Message, Permit, SendError};
 
 pub(crate) struct Mailbox {
@@ -31,14 +31,14 @@ pub(crate) struct Mailbox {
     dispatch_paused: AtomicBool,
     /// This is set while a `send` waits for room.
     senders_wait: AtomicBool,
-    room: Notify,
+    send_room: Notify,
     status: Mutex<Status>,
     status_changed: Notify,
 }
 
 struct Queue {
     mail: Mail,
-    backlog: Backlog,
+    charges: QueueCharges,
     /// The reason why no more messages are taken.
     refusal: Option<Error>,
     aborted: bool,
@@ -49,10 +49,10 @@ struct Queue {
     waker: Option<Waker>,
 }
 
-/// Everything that has been left for the task since it last collected its mail.
+/// Everything that has been left for the task since it last took its mail.
 #[derive(Default)]
 pub(super) struct Mail {
-    pub messages: Vec<(Message, QueueKind)>,
+    pub messages: Vec<(Message, QueueLimit)>,
     /// The time at which the first message woke the task.
     pub woken_at: Option<Instant>,
     /// The links that the peer has opened for this session.
@@ -73,31 +73,63 @@ impl Mail {
 
 /// Any thread may call these methods.
 impl Mailbox {
+    pub(super) fn new(
+        (peer_type, peer_addr): PeerKey,
+        settings: &Settings,
+        limits: Arc<PolicyLimits>,
+    ) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let queue = Queue {
+            mail: Mail::default(),
+            charges: QueueCharges::new(settings, &limits),
+            refusal: None,
+            aborted: false,
+            lossy: false,
+            is_dropping_link: false,
+            waker: None,
+        };
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            peer_type,
+            peer_addr,
+            gauges: Gauges::default(),
+            limits,
+            recv_bytes: AtomicUsize::new(0),
+            max_message: settings.max_message_bytes as usize,
+            queue: Mutex::new(queue),
+            dispatch_paused: AtomicBool::new(false),
+            senders_wait: AtomicBool::new(false),
+            send_room: Notify::new(),
+            status: Mutex::default(),
+            status_changed: Notify::new(),
+        }
+    }
+
     /// Queues a message for the task.
-    pub fn post(&self, mut message: Message, kind: QueueKind) -> Result<(), SendError> {
+    pub fn post(&self, mut message: Message, limit: QueueLimit) -> Result<(), SendError> {
         if message.size() > self.max_message {
             return Err(SendError::TooLarge(Box::new(message)));
         }
         // A received message that is sent on is bounded by this queue instead of its throttle.
         message.permit = Permit::default();
-        message.data.unshare_if_tiny();
+        message.data.copy_if_tiny();
         let mut queue = self.queue.lock();
         if let Some(reason) = &queue.refusal {
             return Err(SendError::Closed(Box::new(message), reason.clone()));
         }
-        if matches!(kind, QueueKind::Send) && queue.backlog.is_full(kind) {
+        if matches!(limit, QueueLimit::Send) && queue.charges.is_send_full() {
             if !self.senders_wait.swap(true, Ordering::Relaxed) {
                 self.wake_task(queue);
             }
             return Err(SendError::Full(Box::new(message)));
         }
-        if let Err(reason) = queue.backlog.check_replies() {
+        if let Err(reason) = queue.charges.check_replies() {
             drop(queue);
             self.abort(reason.clone());
             return Err(SendError::Closed(Box::new(message), reason));
         }
-        let has_grown = queue.backlog.add(kind, message.cost());
-        queue.mail.messages.push((message, kind));
+        let has_grown = queue.charges.add(limit, message.cost());
+        queue.mail.messages.push((message, limit));
         if queue.waker.is_some() {
             queue.mail.woken_at = Some(Instant::now());
         }
@@ -109,8 +141,8 @@ impl Mailbox {
     }
 
     /// Returns a future that completes when a `send` should try again.
-    pub fn room(&self) -> Notified<'_> {
-        self.room.notified()
+    pub fn send_room_notified(&self) -> Notified<'_> {
+        self.send_room.notified()
     }
 
     /// Refuses new messages, and asks the task to end the session once its queue is empty.
@@ -119,7 +151,7 @@ impl Mailbox {
         queue.refusal.get_or_insert(Error::Shutdown);
         queue.mail.close = true;
         self.wake_task(queue);
-        self.room.notify_waiters();
+        self.send_room.notify_waiters();
     }
 
     /// Asks the task to end the session at once. The first reason is the one that is reported.
@@ -130,15 +162,15 @@ impl Mailbox {
             queue.mail.abort = Some(reason);
         }
         self.wake_task(queue);
-        self.room.notify_waiters();
+        self.send_room.notify_waiters();
     }
 
     pub fn is_closed(&self) -> bool {
         self.queue.lock().refusal.is_some()
     }
 
-    pub fn backlog(&self) -> [usize; 2] {
-        self.queue.lock().backlog.bytes()
+    pub fn queued_bytes(&self) -> QueuedBytes {
+        self.queue.lock().charges.bytes()
     }
 
     /// Returns the bytes that dropping the link would free. That is 0 if it is being dropped already.
@@ -147,7 +179,7 @@ impl Mailbox {
         if queue.aborted || queue.is_dropping_link {
             return 0;
         }
-        queue.backlog.droppable() + self.recv_bytes.load(Ordering::Relaxed)
+        queue.charges.droppable() + self.recv_bytes.load(Ordering::Relaxed)
     }
 
     /// Drops the link to free its memory. That ends a lossy session, and only delays a lossless
@@ -180,7 +212,7 @@ impl Mailbox {
     /// Waits until the session has ended, and returns the reason.
     pub async fn ended(&self) -> Error {
         self.wait_for(|status| match &status.phase {
-            Phase::Ended(reason) => Some(reason.clone()),
+            Phase::Closed(reason) => Some(reason.clone()),
             _ => None,
         })
         .await
@@ -201,70 +233,43 @@ impl Mailbox {
     }
 
     fn update_dispatch_paused(&self, queue: &Queue) {
-        let is_paused = queue.aborted || queue.backlog.is_full(QueueKind::Reply);
+        let is_paused = queue.aborted || queue.charges.is_reply_full();
         self.dispatch_paused.store(is_paused, Ordering::Relaxed);
     }
 }
 
 /// Only the session's task calls these methods.
 impl Mailbox {
-    pub(super) fn new(
-        (peer_type, peer_addr): PeerKey,
-        settings: &Settings,
-        limits: Arc<PolicyLimits>,
-    ) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let queue = Queue {
-            mail: Mail::default(),
-            backlog: Backlog::new(settings, &limits),
-            refusal: None,
-            aborted: false,
-            lossy: false,
-            is_dropping_link: false,
-            waker: None,
-        };
-        Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            peer_type,
-            peer_addr,
-            gauges: Gauges::default(),
-            limits,
-            recv_bytes: AtomicUsize::new(0),
-            max_message: settings.max_message_bytes as usize,
-            queue: Mutex::new(queue),
-            dispatch_paused: AtomicBool::new(false),
-            senders_wait: AtomicBool::new(false),
-            room: Notify::new(),
-            status: Mutex::default(),
-            status_changed: Notify::new(),
-        }
-    }
-
     /// Swaps the mail for `empty`, whose buffers are used again.
-    pub(super) fn collect(&self, empty: &mut Mail) {
+    pub(super) fn take_mail(&self, empty: &mut Mail) {
         let mut queue = self.queue.lock();
         queue.waker = None;
         std::mem::swap(&mut queue.mail, empty);
     }
 
-    /// Takes messages off the backlog. Returns whether that has let dispatch resume.
-    pub(super) fn release(&self, costs: [usize; 2]) -> bool {
+    /// Releases messages that were written or acknowledged. Returns whether that has let dispatch resume.
+    pub(super) fn release(&self, released: QueuedBytes) -> bool {
         let mut queue = self.queue.lock();
         let was_paused = self.is_dispatch_paused();
-        queue.backlog.release(costs);
+        queue.charges.release(released);
         self.update_dispatch_paused(&queue);
-        if self.senders_wait.load(Ordering::Relaxed) && !queue.backlog.is_full(QueueKind::Send) {
+        if self.senders_wait.load(Ordering::Relaxed) && !queue.charges.is_send_full() {
             self.senders_wait.store(false, Ordering::Relaxed);
-            self.room.notify_waiters();
+            self.send_room.notify_waiters();
         }
         was_paused && !self.is_dispatch_paused()
+    }
+
+    /// Lets senders and dispatch go on if the budget has room again.
+    pub(super) fn recheck_limits(&self) {
+        self.release(QueuedBytes::default());
     }
 
     /// Takes note of a link that has become ready.
     pub(super) fn handle_link_ready(&self, side: Side, lossy: bool) {
         let mut queue = self.queue.lock();
         queue.lossy = lossy;
-        queue.backlog.handle_link_ready(side, lossy, &self.limits);
+        queue.charges.handle_link_ready(side, lossy, &self.limits);
         self.update_dispatch_paused(&queue);
         drop(queue);
         self.limits.budget.enforce();
@@ -281,16 +286,16 @@ impl Mailbox {
     }
 
     pub(super) fn reply_size(&self) -> ReplySize {
-        self.queue.lock().backlog.reply_size()
+        self.queue.lock().charges.reply_size()
     }
 
     /// Returns whether senders or dispatches wait for the peer to read what is queued.
-    pub(super) fn is_full(&self) -> bool {
+    pub(super) fn is_blocked_on_peer(&self) -> bool {
         self.is_dispatch_paused() || self.senders_wait.load(Ordering::Relaxed)
     }
 
     /// Registers the task to be woken by the next mail. Returns `false` if there is mail already.
-    pub(super) fn sleep(&self, waker: &Waker) -> bool {
+    pub(super) fn register_waker(&self, waker: &Waker) -> bool {
         let mut queue = self.queue.lock();
         let idle = queue.mail.is_empty();
         queue.waker = idle.then(|| waker.clone());
@@ -310,12 +315,12 @@ impl Mailbox {
         self.status_changed.notify_waiters();
     }
 
-    /// Releases the backlog, and returns the last mail. The session must have been aborted and
+    /// Releases all queued messages, and returns the last mail. The session must have been aborted and
     /// taken out of the registry, so that no more can come.
-    pub(super) fn collect_last(&self) -> Mail {
+    pub(super) fn take_last_mail(&self) -> Mail {
         let mut queue = self.queue.lock();
-        let all = queue.backlog.bytes();
-        queue.backlog.release(all);
+        let all = queue.charges.bytes();
+        queue.charges.release(all);
         std::mem::take(&mut queue.mail)
     }
 }

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use super::budget::{Budget, BudgetUser, PolicyLimits, Quota};
-use super::dispatch::{Dispatch, DispatchFactory};
+use super::dispatch::{Dispatch, DispatchTarget, NewTarget};
 use super::handshake_slots::HandshakeSlots;
 use super::mailbox::Mailbox;
 use super::workers::{Spawner, Workers};
@@ -34,7 +34,7 @@ pub(crate) struct MessengerState {
     /// ended.
     pub stopping: watch::Sender<bool>,
     /// This is taken at shutdown, so that the embedder's handler is dropped.
-    new_dispatch: Mutex<Option<DispatchFactory>>,
+    new_target: Mutex<Option<NewTarget>>,
     pub(super) registry: RwLock<Registry>,
     /// The mailbox of each session in the registry. Both change under the registry's write lock,
     /// but this map can be read without it.
@@ -48,7 +48,7 @@ impl MessengerState {
         policies: Policies,
         workers: &Workers,
         rdma: Option<Arc<dyn RdmaProvider>>,
-        new_dispatch: impl Fn(Arc<Mailbox>) -> Box<dyn Dispatch> + Send + Sync + 'static,
+        new_target: impl Fn(Arc<Mailbox>) -> Box<dyn DispatchTarget> + Send + Sync + 'static,
     ) -> Arc<Self> {
         let budget = &workers.budget;
         let slots = |limit, option| HandshakeSlots::new(limit, option, settings.handshake_timeout);
@@ -72,7 +72,7 @@ impl MessengerState {
             handshake_quota: budget.handshake_quota(),
             limits: policies.map(|policy| PolicyLimits::new(budget, policy)),
             stopping: watch::Sender::new(false),
-            new_dispatch: Mutex::new(Some(Arc::new(new_dispatch))),
+            new_target: Mutex::new(Some(Arc::new(new_target))),
             registry: RwLock::new(Registry::new(local, policies)),
             mailboxes: DashMap::new(),
         });
@@ -117,13 +117,16 @@ impl MessengerState {
         self.mailboxes.remove(&mailbox.id);
     }
 
-    /// Returns the way to the embedder for a new session, or `None` once the messenger has stopped.
+    /// Returns the dispatch for a new session. If the messenger has stopped, the session is aborted.
     ///
     /// Call this after [`insert`](Self::insert). Then either [`stop`](Self::stop) finds the session,
     /// or the session learns of the stop here.
-    pub(super) fn new_dispatch(&self, mailbox: &Arc<Mailbox>) -> Option<Box<dyn Dispatch>> {
-        let new_dispatch = self.new_dispatch.lock().clone()?;
-        Some(new_dispatch(mailbox.clone()))
+    pub(super) fn dispatch_for(&self, mailbox: &Arc<Mailbox>) -> Dispatch {
+        let Some(new_target) = self.new_target.lock().clone() else {
+            mailbox.abort(Error::Shutdown);
+            return Dispatch(None);
+        };
+        Dispatch(Some(new_target(mailbox.clone())))
     }
 
     /// Stops the listener and the handshakes, and refuses new sessions. Returns the mailboxes of
@@ -131,8 +134,8 @@ impl MessengerState {
     pub fn stop(&self) -> Vec<Arc<Mailbox>> {
         self.stopping.send_replace(true);
         // The handler's `Drop` is the embedder's code, so it runs with no lock held.
-        let new_dispatch = self.new_dispatch.lock().take();
-        drop(new_dispatch);
+        let new_target = self.new_target.lock().take();
+        drop(new_target);
         self.mailboxes()
     }
 

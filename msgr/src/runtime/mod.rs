@@ -9,10 +9,19 @@
 //! | `task` | Runs one session: it moves bytes between the transport and the protocol |
 //! | `mailbox`, `status` | What a connection's handles share with that task |
 //! | `dispatch` | The task's calls to the embedder |
-//! | `throttle`, `budget`, `backlog`, `handshake_slots` | The limits on what peers make us hold |
+//! | `throttle`, `budget`, `queue_charges`, `handshake_slots`, `wait_queue` | The limits on what peers make us hold. `budget` has a table of them. |
+//! | `log_limit` | Rate limits for log lines |
+//!
+//! An accepted socket reaches its session in three steps:
+//!
+//! 1. The `listener` starts a task, in which `accept` runs the protocol's `ServerHandshake` until
+//!    the peer has asked for a session.
+//! 2. The request and its transport become a `PendingLink`, which belongs to no worker. The `router`
+//!    starts a session for it, or posts it to the `mailbox` of the one that the peer has.
+//! 3. The session's `task` attaches the transport to its own worker. If the session rejects the
+//!    request, the link goes back to step 1.
 
 mod accept;
-mod backlog;
 pub(crate) mod batch;
 mod budget;
 mod connect;
@@ -23,6 +32,7 @@ mod log_limit;
 mod mailbox;
 mod messenger_state;
 mod pending_link;
+mod queue_charges;
 mod router;
 mod spin;
 mod status;
@@ -33,7 +43,7 @@ mod wait_queue;
 mod workers;
 
 pub use budget::BudgetView;
-pub(crate) use dispatch::Dispatch;
+pub(crate) use dispatch::DispatchTarget;
 pub(crate) use listener::listen;
 pub use log_limit::LogLimit;
 pub(crate) use mailbox::Mailbox;

@@ -8,13 +8,13 @@ use crate::transport::DetachedTransport;
 
 /// A link whose peer has asked for a session, and waits for the answer.
 pub(super) struct PendingLink {
-    pub link: AcceptedLink,
-    pub socket: PendingSocket,
+    pub request: AcceptedLink,
+    pub transport: PendingTransport,
 }
 
 /// The resources of an accepted link that no session has taken yet. They belong to no worker.
-pub(super) struct PendingSocket {
-    pub transport: DetachedTransport,
+pub(super) struct PendingTransport {
+    pub detached: DetachedTransport,
     /// The link counts as a handshake in progress until a session takes it.
     pub slot: Slot,
 }
@@ -25,5 +25,9 @@ pub(super) trait LinkRouter: Send + Sync {
     fn route(self: Arc<Self>, pending: PendingLink);
 
     /// Goes on with a handshake whose request was answered with `WAIT` or `SESSION_RESET`.
-    fn resume_handshake(self: Arc<Self>, handshake: Box<ServerHandshake>, socket: PendingSocket);
+    fn resume_handshake(
+        self: Arc<Self>,
+        handshake: Box<ServerHandshake>,
+        transport: PendingTransport,
+    );
 }

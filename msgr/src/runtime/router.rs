@@ -13,7 +13,7 @@ use tracing::Instrument;
 use super::accept::Accepting;
 use super::mailbox::Mailbox;
 use super::messenger_state::MessengerState;
-use super::pending_link::{LinkRouter, PendingLink, PendingSocket};
+use super::pending_link::{LinkRouter, PendingLink, PendingTransport};
 use super::task::{Origin, SessionTask};
 use crate::Error;
 use crate::proto::{PeerKey, Registry, Route, ServerHandshake, Session};
@@ -72,8 +72,8 @@ impl Router {
         state.until_stopped(task.instrument(tracing::debug_span!(parent: None, "accept", %remote)))
     }
 
-    /// The registry must not be locked: a worker that has stopped drops the task at once, and the
-    /// task then removes its session.
+    /// Spawns a session's task. Call this with the registry unlocked, because a worker that has
+    /// stopped drops the task at once, and the task then removes its session.
     fn spawn_session(self: &Arc<Self>, mailbox: Arc<Mailbox>, session: Session, origin: Origin) {
         let task = SessionTask::new(self.state.clone(), self.clone(), mailbox, session);
         self.state.spawner.spawn_session(task.run(origin));
@@ -81,24 +81,24 @@ impl Router {
 }
 
 impl LinkRouter for Router {
-    fn route(self: Arc<Self>, PendingLink { link, socket }: PendingLink) {
+    fn route(self: Arc<Self>, PendingLink { request, transport }: PendingLink) {
         let state = &self.state;
         let mut registry = state.registry.write();
-        match registry.route(link, random_seed(), Instant::now()) {
+        match registry.route(request, random_seed(), Instant::now()) {
             // The lock is held for this, so the link arrives before the task's last look at its mail.
-            Route::Existing(id, link) => {
+            Route::Existing(id, request) => {
                 if let Some(mailbox) = state.mailbox(id) {
-                    mailbox.post_link(PendingLink { link, socket });
+                    mailbox.post_link(PendingLink { request, transport });
                 }
             }
             Route::New(session) => {
                 let mailbox = state.insert(&mut registry, &session);
                 drop(registry);
-                self.spawn_session(mailbox, *session, Origin::Accepted(socket.transport));
+                self.spawn_session(mailbox, *session, Origin::Accepted(transport.detached));
             }
             Route::Reset(handshake) => {
                 drop(registry);
-                self.resume_handshake(handshake, socket);
+                self.resume_handshake(handshake, transport);
             }
             Route::Refused(peer_addr, error) => {
                 drop(registry);
@@ -107,10 +107,14 @@ impl LinkRouter for Router {
         }
     }
 
-    fn resume_handshake(self: Arc<Self>, handshake: Box<ServerHandshake>, socket: PendingSocket) {
+    fn resume_handshake(
+        self: Arc<Self>,
+        handshake: Box<ServerHandshake>,
+        transport: PendingTransport,
+    ) {
         let remote = handshake.link.addrs().remote;
         let task =
-            self.clone().handshake_task(remote, async { Accepting::resume(handshake, socket) });
+            self.clone().handshake_task(remote, async { Accepting::resume(handshake, transport) });
         self.state.spawner.runtime().spawn(task);
     }
 }

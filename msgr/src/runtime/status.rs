@@ -33,7 +33,7 @@ pub(crate) enum Phase {
     #[default]
     Connecting,
     Ready,
-    Ended(Error),
+    Closed(Error),
 }
 
 /// A session's [`QueueStatus`] at the end of its latest turn. That changes with every message, so

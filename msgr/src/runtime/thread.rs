@@ -3,11 +3,12 @@
 use std::io;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::perf::activity::{Activity, Snapshot};
+use crate::perf::activity::{self, Activity, Snapshot, ThreadState};
+use crate::perf::{self, Stat};
 
 /// Linux keeps this many bytes of a thread's name.
 const MAX_NAME_LEN: usize = 15;
@@ -66,6 +67,17 @@ pub fn spawn(
     })?;
     let _ = finished.recv();
     Ok(Thread { handle: Some(handle), finished: Mutex::new(finished), activity })
+}
+
+/// Builds a single-threaded tokio runtime whose thread reports when it sleeps and wakes.
+pub fn build_runtime() -> io::Result<tokio::runtime::Runtime> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    builder.on_thread_park(|| activity::begin(ThreadState::Idle, Instant::now()));
+    builder.on_thread_unpark(|| {
+        activity::begin(ThreadState::Tasks, Instant::now());
+        perf::add(Stat::Wakeups, 1);
+    });
+    builder.enable_all().build()
 }
 
 /// Pins the calling thread to one CPU. It fails if the process may not use that CPU.

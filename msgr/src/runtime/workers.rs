@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use super::budget::{Budget, BudgetView};
 use super::spin;
 use super::thread::{self, Name, Thread};
-use crate::perf::activity::{self, Activity};
+use crate::perf::activity::Activity;
 use crate::perf::{self, Shard, Stat};
 use crate::types::chunks;
 
@@ -92,7 +92,7 @@ fn start_one(cpu: Option<usize>, counts: bool) -> io::Result<(Worker, Running)> 
         current_shard.into_iter().for_each(Shard::set_current);
         // The runtime is built on this thread. If the caller built it and the spawn failed, it
         // would be dropped inside the embedder's runtime, which panics.
-        match cpu.map_or(Ok(()), thread::pin_to).and_then(|()| activity::runtime()) {
+        match cpu.map_or(Ok(()), thread::pin_to).and_then(|()| thread::build_runtime()) {
             Ok(runtime) => {
                 let _ = report.send(Ok(runtime.handle().clone()));
                 runtime.spawn(spin::run());

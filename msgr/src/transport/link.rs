@@ -22,7 +22,7 @@ use super::{
     tcp_info,
 };
 use crate::Error;
-use crate::proto::{QpEvent, UpgradeAction};
+use crate::proto::{UpgradeAction, UpgradeOutcome};
 use crate::wire::OutBuffer;
 
 pub(crate) struct LinkTransport {
@@ -96,7 +96,7 @@ impl LinkTransport {
     }
 
     /// Returns the outcome of the upgrade's latest step.
-    pub fn poll_upgrade(&mut self, cx: &mut Context<'_>) -> Poll<QpEvent> {
+    pub fn poll_upgrade(&mut self, cx: &mut Context<'_>) -> Poll<UpgradeOutcome> {
         self.qp_setup.as_mut().map_or(Poll::Pending, |setup| setup.poll(cx))
     }
 

@@ -10,7 +10,8 @@ use tokio::net::TcpStream;
 use super::Transport;
 use crate::Error;
 
-/// Creates the queue pairs that links upgrade to once their peers have authenticated.
+/// Creates the queue pairs that links upgrade to once their peers have authenticated. This is the
+/// RDMA crate's `Dispatcher`, and not a provider library of rdma-core.
 ///
 /// In each method, `local_ip` selects the device, the port and the GID.
 #[async_trait]

@@ -18,7 +18,7 @@ use bytes::Bytes;
 
 use super::{RcEndpoint, RdmaProvider, Transport};
 use crate::Error;
-use crate::proto::{QpEvent, Side};
+use crate::proto::{Side, UpgradeOutcome};
 use crate::wire::OutBuffer;
 
 /// A probe is two packets of the largest MTU, so that a path which drops such packets fails it.
@@ -75,21 +75,21 @@ impl QpSetup {
     }
 
     /// Returns the outcome of the step that is in progress. It stays pending if there is none.
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<QpEvent> {
-        let outcome = match &mut self.state {
-            State::Creating(step) => ready!(step.as_mut().poll(cx))
-                .map(|endpoint| (QpEvent::Created(endpoint.describe()), State::Created(endpoint))),
-            State::Connecting(step) => {
-                ready!(step.as_mut().poll(cx)).map(|qp| (QpEvent::Connected, State::Connected(qp)))
-            }
-            State::Probing(step) => {
-                ready!(step.as_mut().poll(cx)).map(|qp| (QpEvent::Probed, State::Connected(qp)))
-            }
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<UpgradeOutcome> {
+        let result = match &mut self.state {
+            State::Creating(step) => ready!(step.as_mut().poll(cx)).map(|endpoint| {
+                (UpgradeOutcome::Created(endpoint.describe()), State::Created(endpoint))
+            }),
+            State::Connecting(step) => ready!(step.as_mut().poll(cx))
+                .map(|qp| (UpgradeOutcome::Connected, State::Connected(qp))),
+            State::Probing(step) => ready!(step.as_mut().poll(cx))
+                .map(|qp| (UpgradeOutcome::Probed, State::Connected(qp))),
             State::None | State::Created(_) | State::Connected(_) => return Poll::Pending,
         };
-        let (event, state) = outcome.unwrap_or_else(|error| (QpEvent::Failed(error), State::None));
+        let (outcome, state) =
+            result.unwrap_or_else(|error| (UpgradeOutcome::Failed(error), State::None));
         self.state = state;
-        Poll::Ready(event)
+        Poll::Ready(outcome)
     }
 }
 

@@ -19,7 +19,8 @@ pub trait Transport: Send {
     fn kind(&self) -> TransportKind;
 
     /// Does the work that needs no new output, such as handling completions and returning credits.
-    /// It wakes the task when there is more. It is ready once new output could be taken.
+    /// It wakes the task when there is more. It is pending only while bytes that were taken earlier
+    /// still wait for the socket.
     fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
 
     /// Returns the next bytes, or [`Error::PeerClosed`] after the last.

@@ -1,6 +1,6 @@
 //! The events that a messenger counts.
 
-crate::counted! {
+crate::named_enum! {
     /// An event that a messenger counts. `perf dump` and `metrics` show each one by worker.
     #[non_exhaustive]
     Counter {

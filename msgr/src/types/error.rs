@@ -22,7 +22,7 @@ pub enum Error {
     /// Nothing listens at the peer's address.
     #[error("connection refused: check that the daemon runs and listens on that address")]
     Refused,
-    /// The socket or the queue pair failed.
+    /// The socket failed.
     #[error("{0}")]
     Io(Arc<io::Error>),
     /// The peer closed the connection.
@@ -59,7 +59,9 @@ pub enum Error {
     #[error("{0}")]
     Incompatible(String),
     /// The peer went past a limit.
-    #[error("{what} of {found} is over the limit of {limit}: raise {option} if the peer is sound")]
+    #[error(
+        "{what} of {found} is over the limit of {limit}: raise {option} if the peer is legitimate"
+    )]
     #[non_exhaustive]
     OverLimit {
         /// The quantity that is limited.
@@ -74,7 +76,7 @@ pub enum Error {
     /// The process that answered is not the one that the address names.
     #[error("wrong peer: {0}")]
     WrongPeer(String),
-    /// RDMA cannot be used.
+    /// RDMA could not be set up, or a queue pair or device failed.
     #[error("{0}")]
     Rdma(String),
     /// The peer restarted or dropped the session. Messages in flight may be lost.

@@ -28,7 +28,7 @@ impl<T> Default for FairQueue<T> {
 }
 
 impl<T> FairQueue<T> {
-    pub fn push(&mut self, priority: Priority, cost: usize, item: T) {
+    pub fn push(&mut self, priority: Priority, weight: usize, item: T) {
         // A peer chooses the priorities, so the number of FIFOs must be bounded.
         let level = u8::try_from(priority.0).unwrap_or(u8::MAX);
         let place = self.fifos.partition_point(|fifo| fifo.level > level);
@@ -37,7 +37,7 @@ impl<T> FairQueue<T> {
         }
         let items = &mut self.fifos[place].items;
         let start = items.back().map_or(self.clock, |(due, _)| *due);
-        items.push_back((start + (cost as u64 >> (level / 32)).max(1), item));
+        items.push_back((start + (weight as u64 >> (level / 32)).max(1), item));
     }
 
     pub fn pop(&mut self) -> Option<T> {

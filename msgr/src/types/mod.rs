@@ -1,8 +1,9 @@
-//! The plain values that every layer uses. Nothing here does I/O.
+//! The plain values that every layer uses, with one type or family in each file. Two containers are
+//! here too: `chunks` has each worker's read buffers, and `fair_queue` orders messages by priority.
+//! Nothing here does I/O.
 
 mod addr;
 pub(crate) mod chunks;
-mod counted;
 mod counter;
 mod entity;
 mod error;
@@ -10,6 +11,7 @@ mod event;
 mod fair_queue;
 mod message;
 mod mode;
+mod named_enum;
 mod payload;
 mod permit;
 mod policy;

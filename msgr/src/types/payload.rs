@@ -60,16 +60,17 @@ impl Payload {
         self.extend(other.rest);
     }
 
-    /// Returns the buffers in order. None of them is empty.
+    /// Returns the buffers of the chain in order. They may have any length, but none is empty.
     pub fn chunks(&self) -> impl Iterator<Item = &Bytes> {
         std::iter::once(&self.first).filter(|first| !first.is_empty()).chain(&self.rest)
     }
 
-    /// Removes and returns the first `count` bytes, or all of them if there are fewer.
+    /// Removes and returns the first `count` bytes, or all of them if there are fewer. This has
+    /// nothing to do with a message's front segment.
     pub fn take_front(&mut self, count: usize) -> Payload {
         let mut front = self.split_front(count);
-        front.unshare_if_small();
-        self.unshare_if_small();
+        front.copy_if_short_in_chunks();
+        self.copy_if_short_in_chunks();
         front
     }
 
@@ -126,14 +127,14 @@ impl Payload {
     }
 
     /// Copies the bytes if their chunks are more than one and a half times as large as they are.
-    pub(crate) fn unshare_if_wasteful(&mut self) {
+    pub(crate) fn copy_if_chunks_are_sparse(&mut self) {
         if self.footprint() > self.len + self.len / 2 {
             self.unshare();
         }
     }
 
     /// Copies a short payload, unless it lies in permanent chunks.
-    pub(crate) fn unshare_if_small(&mut self) {
+    pub(crate) fn copy_if_short_in_chunks(&mut self) {
         if self.shares_chunks && self.len < SHARE_FROM {
             let must_copy = !self.chunks().all(|chunk| is_permanent(chunk));
             self.shares_chunks = must_copy;
@@ -142,7 +143,7 @@ impl Payload {
     }
 
     /// Copies a tiny payload, because it may be a slice of a large buffer of the embedder's.
-    pub(crate) fn unshare_if_tiny(&mut self) {
+    pub(crate) fn copy_if_tiny(&mut self) {
         if (1..COPY_BELOW).contains(&self.len) {
             *self = self.to_vec().into();
         }

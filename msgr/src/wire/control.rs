@@ -75,7 +75,8 @@ control_frames! {
     10 => IdentMissingFeatures { features: u64 }
     /// The connecting side asks to resume a session.
     11 => SessionReconnect { addrs: AddrVec, reconnect: Reconnect }
-    /// The accepting side has no such session. Without `full`, it never learnt that one began.
+    /// The accepting side has no such session. osd-net clears `full` only if it never got the
+    /// session's `SERVER_IDENT`. Ceph clears it unless its policy has `resetcheck`.
     12 => SessionReset { full: bool }
     /// The connecting side must ask again with a higher `connect_seq`.
     13 => SessionRetry { connect_seq: u64 }

@@ -92,7 +92,8 @@ impl Preamble {
 pub struct Frame {
     /// The frame's type.
     pub tag: u8,
-    /// Segments 0 to 2. A control frame has only the first.
+    /// Segments 0 to 2, which are a message's header, front and middle. A control frame has only the
+    /// first.
     pub head: [Bytes; 3],
     /// Segment 3, which is a message's data.
     pub data: Payload,

@@ -41,7 +41,7 @@ pub fn write(writer: &mut FrameWriter, message: &Message, numbers: SeqAck) {
 /// Decodes a frame that has the tag [`MESSAGE_TAG`].
 pub fn read(frame: Frame) -> Result<(Message, SeqAck), Error> {
     let Frame { head: [header, front, middle], mut data, .. } = frame;
-    data.unshare_if_small();
+    data.copy_if_short_in_chunks();
     let mut input = Decoder::new(&header);
     let (seq, tid) = input.get()?;
     let (kind, priority) = input.get()?;

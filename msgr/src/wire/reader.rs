@@ -42,9 +42,11 @@ struct PartialFrame {
 /// The part of the frame that is read next.
 #[derive(Clone, Copy, PartialEq)]
 enum Step {
+    /// Segment 0 is a message's header, or the whole of a control frame.
     First,
     FirstCrc,
-    Middle(usize),
+    Front,
+    Middle,
     Data,
     Epilogue,
 }
@@ -109,7 +111,7 @@ impl FrameReader {
         self.input.unshare();
         let plain = self.current.as_mut().map(|it| &mut it.frame.data);
         let decrypted = self.secure.as_mut().and_then(|it| it.plaintext());
-        plain.into_iter().chain(decrypted).for_each(Payload::unshare_if_wasteful);
+        plain.into_iter().chain(decrypted).for_each(Payload::copy_if_chunks_are_sparse);
     }
 
     /// Returns the preamble of the current frame, once that has arrived and been verified.
@@ -187,15 +189,19 @@ impl PartialFrame {
                 Step::First => {
                     self.frame.head[0] = input.take(lengths[0])?;
                     let has_crc = revision == Revision::V21 && lengths[0] > 0;
-                    if has_crc { Step::FirstCrc } else { Step::Middle(1) }
+                    if has_crc { Step::FirstCrc } else { Step::Front }
                 }
                 Step::FirstCrc => {
                     self.first_crc = u32::from_le_bytes(input.take_array()?);
-                    Step::Middle(1)
+                    Step::Front
                 }
-                Step::Middle(n) => {
-                    self.frame.head[n] = input.take_unshared(lengths[n])?;
-                    if n == 1 { Step::Middle(2) } else { Step::Data }
+                Step::Front => {
+                    self.frame.head[1] = input.take_unshared(lengths[1])?;
+                    Step::Middle
+                }
+                Step::Middle => {
+                    self.frame.head[2] = input.take_unshared(lengths[2])?;
+                    Step::Data
                 }
                 Step::Data if self.frame.data.len() < lengths[3] => {
                     // The piece is checksummed now, while it is still in the cache.

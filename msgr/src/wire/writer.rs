@@ -49,12 +49,12 @@ impl FrameWriter {
     }
 
     /// Appends a frame. Each segment must be under 4 GiB.
-    pub fn frame(&mut self, tag: u8, first: &[u8], middle: [&Bytes; 2], data: &Payload) {
-        let len = first.len() + middle[0].len() + middle[1].len() + data.len();
+    pub fn frame(&mut self, tag: u8, first: &[u8], [front, middle]: [&Bytes; 2], data: &Payload) {
+        let len = first.len() + front.len() + middle.len() + data.len();
         let compressed = self.compression.filter(|(_, min_len)| len as u64 >= *min_len).and_then(
             |(algorithm, _)| {
                 let [first, front, middle, data] =
-                    [first, middle[0], middle[1], &data.clone().into_bytes()]
+                    [first, front, middle, &data.clone().into_bytes()]
                         .map(|it| algorithm.compress(it));
                 Some([first?, front?, middle?, data?])
                     .filter(|all| all.iter().map(Bytes::len).sum::<usize>() < len)
@@ -64,7 +64,7 @@ impl FrameWriter {
             Some([first, front, middle, data]) => {
                 self.write(tag, true, &first, [&front, &middle], &data.into())
             }
-            None => self.write(tag, false, first, middle, data),
+            None => self.write(tag, false, first, [front, middle], data),
         }
     }
 
@@ -73,22 +73,22 @@ impl FrameWriter {
         tag: u8,
         compressed: bool,
         first: &[u8],
-        middle: [&Bytes; 2],
+        [front, middle]: [&Bytes; 2],
         data: &Payload,
     ) {
-        let lengths = [first.len(), middle[0].len(), middle[1].len(), data.len()];
+        let lengths = [first.len(), front.len(), middle.len(), data.len()];
         let preamble = Preamble { tag, lengths: lengths.map(|len| len as u32), compressed };
         while self.is_mid_frame() {
             self.continue_frame();
         }
         if let Some(cipher) = &mut self.cipher {
-            return cipher.write(&preamble, first, middle, data, &mut self.out);
+            return cipher.write(&preamble, first, [front, middle], data, &mut self.out);
         }
         let count = preamble.segment_count();
         let mut crcs = [
             crc32c(SEGMENT_SEED, first),
-            crc32c(SEGMENT_SEED, middle[0]),
-            crc32c(SEGMENT_SEED, middle[1]),
+            crc32c(SEGMENT_SEED, front),
+            crc32c(SEGMENT_SEED, middle),
             data.chunks().fold(SEGMENT_SEED, |crc, chunk| crc32c(crc, chunk)),
         ];
         crcs[count..].fill(0);
@@ -99,7 +99,7 @@ impl FrameWriter {
         if self.revision == Revision::V21 && !first.is_empty() {
             self.out.copy(&crcs[0]);
         }
-        middle.into_iter().chain(data.chunks()).for_each(|bytes| self.out.share(bytes));
+        [front, middle].into_iter().chain(data.chunks()).for_each(|bytes| self.out.share(bytes));
         let (status, crcs) = match self.revision {
             Revision::V21 if count == 1 => return,
             Revision::V21 => (STATUS_COMPLETE, &crcs[1..]),

@@ -36,7 +36,8 @@ pub(super) fn dump(registry: &MessengerRegistry, only: Option<&str>) -> Result<V
 }
 
 fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
-    let Inspection { state, addrs, latest_fault, queues, backlog } = Inspection::of(connection);
+    let Inspection { state, addrs, latest_fault, queues, queued_bytes } =
+        Inspection::of(connection);
     json!({
         "id": connection.id(),
         "peer": connection.peer_name().map(|name| name.to_string()),
@@ -53,8 +54,8 @@ fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
         "received_messages": queues.in_seq,
         "queued_messages": queues.queued,
         "unacked_messages": queues.unacked,
-        "send_queue_bytes": backlog[0],
-        "reply_queue_bytes": backlog[1],
+        "send_queue_bytes": queued_bytes.send,
+        "reply_queue_bytes": queued_bytes.reply,
         "socket": addrs.map(|addrs| json!({ "local": addrs.local, "remote": addrs.remote })),
         "tcp_info": addrs.and_then(|addrs| Some(sockets.get(&(addrs.local, addrs.remote))?.to_json())),
     })

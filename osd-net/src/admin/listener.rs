@@ -12,7 +12,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 const BACKLOG: i32 = 128;
 
-/// Removes the socket's file when it is dropped, unless another file has in_use its place.
+/// Removes the socket's file when it is dropped, unless another file has taken its place.
 pub(super) struct SocketFile {
     path: PathBuf,
     inode: u64,

@@ -63,7 +63,7 @@ impl AdminSocket {
         let (stop, stopped) = oneshot::channel();
         let (report_start, started) = std::sync::mpsc::channel();
         let thread = thread::spawn(Name::Single("admin-socket"), "admin", move || {
-            let outcome = activity::runtime().and_then(|runtime| {
+            let outcome = thread::build_runtime().and_then(|runtime| {
                 runtime.block_on(async {
                     tokio::spawn(accept_clients(
                         UnixListener::from_std(listener)?,

@@ -166,7 +166,7 @@ options! {
     /// How many peers may wait for a messenger to accept them.
     ms_tcp_listen_backlog: Number<1, 1_000_000> = "4096";
     /// How much a connection queues or keeps for replay before it applies backpressure. Replies
-    /// have a second queue of this size.
+    /// count against a second limit of this size.
     ms_send_queue_bytes: Size<KIB, { 1024 * GIB }> = "64M";
     /// The memory that all peers together may make the process hold, in queues and unfinished
     /// frames. Unset, it is the largest of 1G, 4 x ms_max_message_size and
@@ -206,7 +206,8 @@ options! {
     ms_async_rdma_bulk_threshold: Size<{ 16 * KIB }, { 4 * GIB }> = "64K";
     /// How many work requests may be outstanding on a queue pair's send queue.
     ms_async_rdma_send_queue_depth: Number<4, 4095> = "63";
-    /// How long the upgrade to RDMA may take before a connection stays on TCP.
+    /// How long the upgrade to RDMA may take from its offer, before a connection stays on TCP.
+    /// Opening the device and creating the queue pair beforehand may take ten times as long.
     ms_async_rdma_connect_timeout: Duration = "3";
     /// How many microseconds the polling thread busy-polls before it sleeps.
     ms_async_rdma_polling_us: Number<0, 1_000_000> = "20";

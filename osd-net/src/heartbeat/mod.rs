@@ -9,6 +9,8 @@
 //! | `pinger` | Runs the connecting side of a heartbeat session: it sends pings and reports replies. |
 //! | `handler` | Receives for a heartbeat messenger: it answers pings, and routes replies to pingers. |
 //! | `ud` | Carries pings as RDMA unreliable datagrams (UD), beside the session. |
+//! | `messenger`, `config`, `osd_map` | Hold one heartbeat messenger, its options, and the OSD map that it shares. |
+//! | `event`, `round_trips` | Define what is reported: a peer's events, and its ping times. |
 //!
 //! The `peers` layer joins a detector and two pingers for each peer.
 

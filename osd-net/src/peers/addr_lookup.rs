@@ -55,6 +55,7 @@ pub(super) async fn run(context: &PeerContext, peer: &Peer) {
 /// Sends an `AddrRequest` from a messenger that lives only for this lookup.
 async fn request_addrs(context: &PeerContext, lookup_addr: EntityAddr) -> LookupResult {
     let (handler, inbox) = Inbox::new();
+    // `messenger dump` has shown this label since the first release.
     let messenger = context.network.messenger(context.name).label("inquiry").build(handler);
     let connection = messenger.connect(EntityType::OSD, lookup_addr).await?;
     let _ = connection.try_send(ExtensionMessage::AddrRequest.encode());

@@ -6,15 +6,15 @@
 //! | --- | --- |
 //! | [`settings`] | The options |
 //! | [`port_gid`] | Chooses the device, port and GID for a local IP address |
-//! | [`budget`] | Divides the pinned memory among the SRQ and the buffer pools, and sizes the CQ |
+//! | [`mr_layout`] | Divides the pinned memory among the SRQ and the buffer pools, and sizes the CQ |
 //! | [`credit_pool`] | Shares the SRQ's buffers among peers |
 //! | [`qp_events`] | Carries completions and errors to the task that owns a QP |
 //! | [`stats`] | The counters |
 //! | [`open_device`] | [`Device`] itself: opening it, its asynchronous events, and its loss |
 //! | [`polling`] | Polls and arms the CQ, and dispatches its completions |
 
-mod budget;
 mod credit_pool;
+mod mr_layout;
 mod open_device;
 mod polling;
 mod port_gid;
@@ -22,10 +22,10 @@ mod qp_events;
 mod settings;
 mod stats;
 
-pub(crate) use budget::{SRQ_BUF_LEN, UD_MAX_RECV_WR, UD_MAX_SEND_WR};
 #[cfg(test)]
 pub(crate) use credit_pool::CreditPool;
 pub(crate) use credit_pool::{BASE_CREDITS, CreditLease};
+pub(crate) use mr_layout::{SRQ_BUF_LEN, UD_MAX_RECV_WR, UD_MAX_SEND_WR};
 pub(crate) use open_device::Device;
 pub(crate) use polling::signal_eventfd;
 pub use port_gid::PortGid;

@@ -14,8 +14,8 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
-use super::budget::{Budget, Pools, SRQ_BUF_LEN};
 use super::credit_pool::CreditPool;
+use super::mr_layout::{MrLayout, Pools, SRQ_BUF_LEN};
 use super::port_gid::PortGid;
 use super::qp_events::{QpEventQueue, QpType};
 use super::settings::Settings;
@@ -68,7 +68,7 @@ impl Device {
             getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| limit as usize);
         let (mut bytes, mut advice) = (settings.pinned_bytes, "");
         let device = loop {
-            let error = match Self::open_with_budget(verbs, name, Budget(bytes), settings) {
+            let error = match Self::open_with_layout(verbs, name, MrLayout(bytes), settings) {
                 Ok(device) => break device,
                 Err(error) => error,
             };
@@ -91,7 +91,7 @@ impl Device {
         if bytes < settings.pinned_bytes {
             let [(mib, peers), (full_mib, full_peers)] =
                 [bytes, settings.pinned_bytes].map(|bytes| {
-                    (bytes >> 20, CreditPool::guaranteed_peers(Budget(bytes).srq_buffers()))
+                    (bytes >> 20, CreditPool::guaranteed_peers(MrLayout(bytes).srq_buffers()))
                 });
             tracing::warn!(
                 "{name} pins {mib} MiB, enough for {peers} RDMA connections; the full {full_mib} \
@@ -101,15 +101,15 @@ impl Device {
         Ok(Arc::new(device))
     }
 
-    fn open_with_budget(
+    fn open_with_layout(
         verbs: &dyn Verbs,
         name: &str,
-        budget: Budget,
+        layout: MrLayout,
         settings: &Settings,
     ) -> io::Result<Self> {
-        let (region, memory) = MemoryRegion::map(budget.region_len())?;
-        let raw = verbs.open_device(name, region.clone(), budget.queue_sizes(settings))?;
-        let (srq_memory, pools) = budget.divide(memory, settings);
+        let (region, memory) = MemoryRegion::map(layout.region_len())?;
+        let raw = verbs.open_device(name, region.clone(), layout.queue_sizes(settings))?;
+        let (srq_memory, pools) = layout.divide(memory, settings);
         let srq = Srq::new(raw.clone(), srq_memory, SRQ_BUF_LEN)?;
         let polling = PollState {
             cq: Mutex::new((Cq::new(srq.clone()), Vec::new())),
@@ -121,9 +121,9 @@ impl Device {
             name: name.to_owned(),
             raw,
             region,
-            credit_pool: CreditPool::new(budget.srq_buffers()),
+            credit_pool: CreditPool::new(layout.srq_buffers()),
             pools,
-            max_read_len: budget.max_read_len(),
+            max_read_len: layout.max_read_len(),
             stats: Stats::default(),
             qps: DashMap::new(),
             srq,

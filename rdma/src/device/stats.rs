@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-osd_net_msgr::counted! {
+osd_net_msgr::named_enum! {
     /// A counter that is kept for each device. A variant's doc comment is its exported help text.
     Stat {
         /// Chains of requests posted.
@@ -31,7 +31,7 @@ osd_net_msgr::counted! {
         ReceiveCompletions = "receive_completions",
         /// Unsignalled requests that completed because their queue pair failed.
         FlushedUnsignalled = "flushed_unsignalled",
-        /// Times that the polling thread woke a connection's task.
+        /// Times that polling the CQ woke a connection's task.
         TaskWakeups = "task_wakeups",
         /// Times that a completion woke the polling thread.
         PollerWakeups = "poller_wakeups",

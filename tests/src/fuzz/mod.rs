@@ -118,7 +118,7 @@ pub fn config_file(bytes: &[u8]) {
 
 /// Feeds the input to the cephx parsers, under either type of key, and reads it as a frame in
 /// secure mode.
-pub fn sealed(bytes: &[u8]) {
+pub fn encrypted(bytes: &[u8]) {
     static CREDENTIALS: LazyLock<[Arc<Credentials>; 2]> =
         LazyLock::new(|| [AES_KEY, AES256K_KEY].map(|key| keys::credentials("osd.0", key)));
     let mut input = Input(bytes);

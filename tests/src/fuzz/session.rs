@@ -1,4 +1,4 @@
-//! The protocol core against a peer that sends any frames at all, with sound checksums.
+//! The protocol core against a peer that sends any frames at all, with valid checksums.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use osd_net::{EntityAddr, EntityName, EntityType, Error, Message, Policy};
 use osd_net_msgr::proto::{
-    AcceptedLink, Action, Link, LinkDecision, LocalEntity, QpEvent, QueueKind, Registry, Route,
-    ServerHandshake, Session, Settings, SocketAddrs, UpgradeAction, WantedLink,
+    AcceptedLink, Action, Link, LinkDecision, LocalEntity, QueueLimit, Registry, Route,
+    ServerHandshake, Session, Settings, SocketAddrs, UpgradeAction, UpgradeOutcome, WantedLink,
 };
 use osd_net_msgr::wire::FrameWriter;
 use osd_net_msgr::wire::banner::{Banner, REVISION_1, UPGRADE};
@@ -95,7 +95,7 @@ impl Target {
                 let (peer, now) = ((EntityType::OSD, self.peer), self.now);
                 let session =
                     self.session.get_or_insert_with(|| self.registry.connect(peer, 1, now));
-                session.flush(now);
+                session.handle_timeout(now);
                 if let WantedLink::Connect(_) = session.wanted_link() {
                     session.handle_connected(socket);
                     self.handshake = None;
@@ -128,11 +128,10 @@ impl Target {
                 self.control(ControlFrame::SessionReconnect { addrs, reconnect });
             }
             5 => self.now += Duration::from_millis(u64::from(input.byte()).pow(3)),
-            6 => self.session.iter_mut().for_each(|it| it.send(Message::new(1), QueueKind::Send)),
-            7 => self
-                .session
-                .iter_mut()
-                .for_each(|it| it.handle_link_error(Error::PeerClosed, self.now)),
+            6 => self.session.iter_mut().for_each(|it| it.send(Message::new(1), QueueLimit::Send)),
+            7 => {
+                self.session.iter_mut().for_each(|it| it.handle_fault(Error::PeerClosed, self.now))
+            }
             8 => self.session.iter_mut().for_each(|it| it.close(self.now)),
             9 => self.feed(input.piece()),
             10 | 11 => {
@@ -219,15 +218,19 @@ impl Target {
             match session.poll_action(self.now) {
                 Some(Action::Event(event)) if event.is_final() => self.session = None,
                 Some(Action::Upgrade(action)) if is_prompt => {
-                    let event = match action {
-                        UpgradeAction::CreateQp => QpEvent::Created(Bytes::new()),
-                        UpgradeAction::ConnectQp(_) => QpEvent::Connected,
-                        UpgradeAction::Probe(_) => QpEvent::Probed,
+                    let outcome = match action {
+                        UpgradeAction::CreateQp => UpgradeOutcome::Created(Bytes::new()),
+                        UpgradeAction::ConnectQp(_) => UpgradeOutcome::Connected,
+                        UpgradeAction::Probe(_) => UpgradeOutcome::Probed,
                         _ => continue,
                     };
-                    session.handle_qp_event(event, self.now);
+                    session.handle_upgrade_outcome(outcome, self.now);
                 }
-                None if !session.flush(self.now) => {
+                None => {
+                    session.frame_output(self.now);
+                    if session.handle_timeout(self.now) {
+                        continue;
+                    }
                     assert!(
                         session.deadline().is_some_and(|at| at > self.now),
                         "it would spin, or wait for ever"

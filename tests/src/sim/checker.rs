@@ -166,7 +166,7 @@ impl Checker {
             Error::Tampered => wire.changed_banner.is_some(),
             _ => false,
         };
-        assert!(is_expected || wire.is_corrupted, "a sound link failed: {error}");
+        assert!(is_expected || wire.is_corrupted, "an undamaged link failed: {error}");
     }
 
     pub(super) fn ended(&mut self, session: usize) {

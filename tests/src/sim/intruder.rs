@@ -33,7 +33,7 @@ pub(super) fn intrude(world: &mut World, node: usize, mode: Mode) {
     let mut intruder = registry.connect((EntityType::OSD, target.addr), 1, now);
 
     let (local, remote) = (claimed_addr.socket(), target.addr.socket());
-    intruder.flush(now);
+    intruder.handle_timeout(now);
     intruder.handle_connected(SocketAddrs { local, remote, starts_on_rdma: false });
     let addrs = SocketAddrs { local: remote, remote: local, starts_on_rdma: false };
     let mut handshake = ServerHandshake::new(&target.local, addrs, now);

@@ -16,7 +16,7 @@ pub struct Wire {
     pub ends: [End; 2],
     /// Nothing passes, and neither end is told.
     pub is_silent: bool,
-    /// The network has changed or repeated bytes, so a sound peer may seem to break the protocol.
+    /// The network has changed or repeated bytes, so a correct peer may seem to break the protocol.
     pub is_corrupted: bool,
     /// The banner that reaches this end has one more feature bit. No checksum covers a banner.
     pub changed_banner: Option<usize>,

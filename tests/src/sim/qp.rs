@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use osd_net::Error;
-use osd_net_msgr::proto::{QpEvent, Side, UpgradeAction};
+use osd_net_msgr::proto::{Side, UpgradeAction, UpgradeOutcome};
 
 use super::network::EndId;
 use super::world::World;
@@ -103,26 +103,26 @@ impl World {
         let end = self.end_mut(id);
         let Some(qp) = &mut end.qp else { return };
         let Some(step) = qp.step.take() else { return };
-        let event = match step {
+        let outcome = match step {
             _ if fails => {
                 end.qp = None;
-                QpEvent::Failed(Error::Rdma("a verbs call failed".into()))
+                UpgradeOutcome::Failed(Error::Rdma("a verbs call failed".into()))
             }
-            Step::Create => QpEvent::Created(qp.qpn.to_le_bytes().to_vec().into()),
+            Step::Create => UpgradeOutcome::Created(qp.qpn.to_le_bytes().to_vec().into()),
             Step::Connect { dest_qpn } => {
                 qp.dest_qpn = Some(dest_qpn);
-                QpEvent::Connected
+                UpgradeOutcome::Connected
             }
             Step::Probe(side) => {
                 if side == Side::Accepting {
                     self.send_probe(id);
                 }
-                QpEvent::Probed
+                UpgradeOutcome::Probed
             }
         };
         let (session, now) = (self.end(id).session.unwrap(), self.now);
-        self.trace(format_args!("session {session}: {event:?}"));
-        self.session(session).handle_qp_event(event, now);
+        self.trace(format_args!("session {session}: {outcome:?}"));
+        self.session(session).handle_upgrade_outcome(outcome, now);
         self.turn(session);
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use osd_net::{EntityAddr, EntityType, Error, Event};
 use osd_net_msgr::proto::{
-    Action, LocalEntity, QueueKind, Registry, ServerHandshake, Session, SocketAddrs, WantedLink,
+    Action, LocalEntity, QueueLimit, Registry, ServerHandshake, Session, SocketAddrs, WantedLink,
 };
 use osd_net_msgr::{Permit, Policies};
 
@@ -130,7 +130,7 @@ impl World {
     pub fn send(&mut self, node: usize, priority: usize, len: usize) {
         if let Some(id) = self.session_of(node) {
             let message = self.checker.compose(id, priority, len);
-            self.session(id).send(message, QueueKind::Send);
+            self.session(id).send(message, QueueLimit::Send);
             self.turn(id);
         }
     }
@@ -176,7 +176,7 @@ impl World {
 
     pub(super) fn refuse_connect(&mut self, id: usize) {
         let now = self.now;
-        self.session(id).handle_link_error(Error::Refused, now);
+        self.session(id).handle_fault(Error::Refused, now);
         self.turn(id);
     }
 
@@ -231,7 +231,7 @@ impl World {
                 let session = end.session.unwrap();
                 match end.read(max) {
                     Ok(bytes) => self.session(session).link().unwrap().feed(bytes.into()),
-                    Err(error) => self.session(session).handle_link_error(error, now),
+                    Err(error) => self.session(session).handle_fault(error, now),
                 }
                 self.turn(session);
             }
@@ -258,13 +258,14 @@ impl World {
                     self.end_mut(end.unwrap()).has_fallen_back = true;
                     self.checker.totals.fallbacks += 1;
                 }
-                Some(Action::FailLink(error)) => {
+                Some(Action::Fault(error)) => {
                     let last_bytes = take_output(session.link().unwrap(), usize::MAX);
-                    session.handle_link_error(error, self.now);
+                    session.handle_fault(error, self.now);
                     self.write_to_wire(end.unwrap(), &last_bytes);
                 }
                 None => {
-                    let has_changed = session.flush(self.now);
+                    session.frame_output(self.now);
+                    let has_changed = session.handle_timeout(self.now);
                     if session.wanted_link() != WantedLink::Current {
                         self.detach(id);
                     }

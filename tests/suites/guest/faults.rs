@@ -4,10 +4,10 @@ use osd_net::{Connection, Counter, Policy, Transport};
 use osd_net_rdma::verbs::{Libibverbs, Port, Verbs};
 use osd_net_rdma::{Settings, Stat};
 use osd_net_tests::daemon::{Daemon, command};
+use osd_net_tests::faulty_verbs::{Fault, FaultyVerbs};
 use osd_net_tests::lab::{Process, shell};
 use osd_net_tests::numbered::{expect, send, stream};
 use osd_net_tests::rig::{Node, Rig};
-use osd_net_tests::spy::{Fault, SpyVerbs};
 use osd_net_tests::wait::until;
 
 use crate::support::{RDMA, RXE0, RXE1, RXE2, daemon_flags};
@@ -26,8 +26,8 @@ fn message_len(n: u64) -> usize {
 }
 
 pub async fn twenty_thousand_messages_survive_fifty_queue_pair_errors() {
-    let spy = SpyVerbs::default();
-    let rig = Rig::rdma(RXE0, spy.clone(), Settings::default());
+    let verbs = FaultyVerbs::default();
+    let rig = Rig::rdma(RXE0, verbs.clone(), Settings::default());
     let (client, connection, server) = lossless_pair(&rig, &rig).await;
     for round in 0..50 {
         let first = round * 400;
@@ -39,12 +39,12 @@ pub async fn twenty_thousand_messages_survive_fifty_queue_pair_errors() {
         send(&connection, first..first + 300, message_len).await;
         expect(&server, first..first + 20, message_len).await;
         // The QP of whichever side posts next fails, while messages are in flight and more follow.
-        spy.inject(Fault::QpError);
+        verbs.inject(Fault::QpError);
         tokio::join!(
             send(&connection, first + 300..first + 400, message_len),
             expect(&server, first + 20..first + 400, message_len)
         );
-        assert!(!spy.has_pending_fault());
+        assert!(!verbs.has_pending_fault());
     }
     until("the session has resumed after the last error", || {
         client.count(Counter::Reconnects) >= 50

@@ -6,9 +6,9 @@ use std::process::Command;
 use osd_net::{Connection, EntityType, Message, Payload, Transport};
 use osd_net_rdma::{Settings, Stat};
 use osd_net_tests::daemon::Daemon;
+use osd_net_tests::faulty_verbs::{Fault, FaultyVerbs};
 use osd_net_tests::numbered::{KIND, expect, message, random_bytes, send, stream};
 use osd_net_tests::rig::Rig;
-use osd_net_tests::spy::{Fault, SpyVerbs};
 use osd_net_tests::wait::{until, with_timeout};
 
 use crate::support::{RXE0, RXE1, daemon_flags, rig};
@@ -61,14 +61,14 @@ pub async fn small_messages_share_doorbells_and_completions() {
 }
 
 pub async fn a_read_with_an_invalidated_rkey_fails() {
-    let spy = SpyVerbs::default();
-    let (sender, reader) = (rig(RXE0), Rig::rdma(RXE0, spy.clone(), Settings::default()));
+    let verbs = FaultyVerbs::default();
+    let (sender, reader) = (rig(RXE0), Rig::rdma(RXE0, verbs.clone(), Settings::default()));
     let (_client, connection, server) = sender.pair(sender.client(), reader.osd(0)).await;
     send(&connection, 0..1, |_| MIB).await;
     let (accepted, _) = server.message().await;
     until("the memory window is invalidated", || sender.device().bulk_bytes_in_use == 0);
 
-    spy.inject(Fault::RepeatRead);
+    verbs.inject(Fault::RepeatRead);
     accepted.send(message(0, 10)).await.unwrap();
     let reason = with_timeout("the connection fails", accepted.closed()).await.to_string();
     assert!(reason.contains("refused access to its memory"), "{reason}");

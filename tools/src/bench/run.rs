@@ -145,7 +145,7 @@ async fn connect(
     Ok(clients)
 }
 
-/// Returns one generator's share of the operations. At a fixed rate, the per_connection' start times
+/// Returns one generator's share of the operations. At a fixed rate, the generators' start times
 /// are staggered so that they take turns.
 fn schedule(workload: &Workload, (index, total): (u64, u64), start: Instant) -> Schedule {
     Schedule {

@@ -44,7 +44,7 @@ impl SavedResults {
     ///
     /// # Errors
     ///
-    /// Fails if the file context be read, holds something else, or has a newer schema.
+    /// Fails if the file cannot be read, holds something else, or has a newer schema.
     pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
         let name = path.display();
         let bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;

@@ -2,8 +2,13 @@
 //! `handle_existing_connection` and `handle_reconnect`.
 //!
 //! In a *connection race*, both sides connect at once, so each has a link of its own and accepts
-//! another. Both apply one rule: the link that the lower address opened wins. The side with the
-//! lower address answers `WAIT`. The other side accepts the winning link, and drops its own.
+//! another. Both apply one rule: the link that the lower address opened wins, in the order of
+//! [`race_order`]. The side with the lower address answers `WAIT`, if it has sent its own request.
+//! The other side accepts the winning link, and drops its own.
+//!
+//! Ceph compares `connect_seq` and `global_seq` to find a stale request, and answers it with
+//! `SESSION_RETRY`. Here a request is stale if its socket was accepted before the session's latest
+//! link became ready, and its link is simply dropped.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -42,14 +47,11 @@ impl Session {
         let SessionRequest::New { ident, target } = link.request else {
             return Err(link.answer(ControlFrame::SessionReset { full: true }));
         };
-        let mut session =
-            Self::connect(local, policy, (link.peer_type(), link.peer_addr), seed, now);
+        let mut session = Self::new(local, policy, (link.peer_type(), link.peer_addr), seed, now);
         session.can_connect = !policy.server && link.peer_addr.listens();
         session.first_event = Some(Event::Accepted);
-        // The connection has no span yet, so its first change of state is left for its task to log.
-        session.logged_state = "READY";
+        session.logged_state = None;
         session.send_server_ident(link, ident, target, now);
-        session.logged_state = "SESSION_ACCEPTING";
         Ok(session)
     }
 
@@ -106,8 +108,9 @@ impl Session {
             return reject(link, ControlFrame::SessionReset { full: true });
         }
         if self.cookies.server.is_none() {
-            // The peer accepted our session, and its `SERVER_IDENT` has not reached us. Our answer
-            // says so, and that frame must not arrive after all. So our own link is dropped.
+            // The peer accepted our session, and its `SERVER_IDENT` has not reached us. We answer
+            // `SESSION_RESET`, so the peer starts again with `CLIENT_IDENT`. We drop our own link, so
+            // that the late `SERVER_IDENT` cannot begin the session under the old cookies.
             self.enter_standby(now);
             return reject(link, ControlFrame::SessionReset { full: false });
         }
@@ -148,8 +151,9 @@ impl Session {
         LinkDecision::Taken
     }
 
-    /// Anyone with a key can claim any address. So a session stays with the key that began it, or,
-    /// if we connected and saw no key, with the name that the peer gave.
+    /// Returns whether the link comes from someone else than the session's peer. Anyone with a key
+    /// can claim any address. So a session stays with the key that began it, or, if we connected and
+    /// saw no key, with the name that the peer gave.
     fn is_impostor(&self, link: &AcceptedLink) -> bool {
         let proved = link.handshake.link.principal.as_ref();
         link.peer_type() != self.peer_type

@@ -5,8 +5,9 @@
 //! | `CLIENT_IDENT` | `SERVER_IDENT` | The session begins. |
 //! | `SESSION_RECONNECT` | `SESSION_RECONNECT_OK` | The session resumes, and both sides replay. |
 //! | `SESSION_RECONNECT` | `SESSION_RETRY` | We ask again, with a higher `connect_seq`. |
-//! | `SESSION_RECONNECT` | `SESSION_RESET` | The peer has lost the session, which ends. |
-//! | Either | `WAIT` | We have lost a connection race, and wait for the peer's own link. |
+//! | `SESSION_RECONNECT` | `SESSION_RETRY_GLOBAL` | We go to `STANDBY`, and connect again later. |
+//! | `SESSION_RECONNECT` | `SESSION_RESET` | The peer has lost the session, which ends. If the peer has only missed our `SERVER_IDENT`, we send `CLIENT_IDENT`. |
+//! | Either | `WAIT` | We have lost a connection race, and go to `STANDBY`. We connect again after the backoff, unless the peer's own link comes first. |
 
 use std::time::Instant;
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::state::{Session, State};
-use crate::proto::{Action, HANDSHAKE_TIMEOUT, QpEvent, QueueKind, QueueStatus};
+use crate::proto::{Action, HANDSHAKE_TIMEOUT, QueueLimit, QueueStatus, UpgradeOutcome};
 use crate::{Error, Event, Message, Permit};
 
 const CLOSE_TIMEOUT: Error =
@@ -27,14 +27,14 @@ pub enum WantedLink {
 /// What happens when the current state has lasted too long.
 enum OnTimeout {
     Connect,
-    FailLink(&'static Error),
+    Fault(&'static Error),
     Close(&'static Error),
 }
 
 impl Session {
     /// Queues a message. The queue has no limit of its own: the caller must bound it.
-    pub fn send(&mut self, message: Message, kind: QueueKind) {
-        self.out_queue.push(message, kind);
+    pub fn send(&mut self, message: Message, limit: QueueLimit) {
+        self.out_queue.push(message, limit);
     }
 
     /// Ends the session once all that is queued has been written or, if the session is lossless,
@@ -89,11 +89,11 @@ impl Session {
 
     /// Reports the outcome of an [`UpgradeAction`](crate::proto::UpgradeAction). Call
     /// [`poll_action`](Self::poll_action) before the link's output is written again.
-    pub fn handle_qp_event(&mut self, event: QpEvent, now: Instant) {
+    pub fn handle_upgrade_outcome(&mut self, outcome: UpgradeOutcome, now: Instant) {
         if let (State::Ready(ready), Some(link)) = (&mut self.state, &mut self.link)
             && let Some(upgrade) = &mut ready.upgrade
         {
-            upgrade.handle_qp_event(event, link, now);
+            upgrade.handle_upgrade_outcome(outcome, link, now);
         }
     }
 
@@ -102,32 +102,38 @@ impl Session {
         if self.events.is_empty() {
             let read = match (&mut self.state, &mut self.link) {
                 (State::Ready(ready), Some(link)) => {
-                    ready.read(link, &mut self.out_queue, &self.local.settings, now)
+                    ready.parse_input(link, &mut self.out_queue, &self.local.settings, now)
                 }
                 _ => self.advance_handshake(now).map(|()| None),
             };
             match read {
                 Ok(None) => {}
                 Ok(action) => return action,
-                Err(error) => self.handle_link_error(error, now),
+                Err(error) => self.handle_fault(error, now),
             }
         }
         self.events.pop_front().map(Action::Event)
     }
 
-    /// Frames queued messages into the link's output, and acts on the deadlines that have passed.
-    /// Returns whether that has changed [`wanted_link`](Self::wanted_link) or given
-    /// [`poll_action`](Self::poll_action) something to return.
-    pub fn flush(&mut self, now: Instant) -> bool {
+    /// Frames queued messages, acks and keepalives into the link's output.
+    pub fn frame_output(&mut self, now: Instant) {
+        if let (State::Ready(ready), Some(link)) = (&mut self.state, &mut self.link) {
+            ready.frame_output(link, &mut self.out_queue, &self.local.settings, now);
+        }
+    }
+
+    /// Acts on the deadlines that have passed, and completes a close. Returns whether that has
+    /// changed [`wanted_link`](Self::wanted_link) or given [`poll_action`](Self::poll_action)
+    /// something to return.
+    pub fn handle_timeout(&mut self, now: Instant) -> bool {
         let wanted_before = self.wanted_link();
         let mut has_upgrade_actions = false;
-        if let (State::Ready(ready), Some(link)) = (&mut self.state, &mut self.link) {
-            ready.write(link, &mut self.out_queue, &self.local.settings, now);
-            if let Some(upgrade) = &mut ready.upgrade {
-                match upgrade.handle_timeout(link, now) {
-                    Ok(()) => has_upgrade_actions = upgrade.has_actions(),
-                    Err(error) => self.handle_link_error(error, now),
-                }
+        if let (State::Ready(ready), Some(link)) = (&mut self.state, &mut self.link)
+            && let Some(upgrade) = &mut ready.upgrade
+        {
+            match upgrade.handle_timeout(link, now) {
+                Ok(()) => has_upgrade_actions = upgrade.has_actions(),
+                Err(error) => self.handle_fault(error, now),
             }
         }
         if let Some(deadline) = self.close_deadline {
@@ -135,7 +141,7 @@ impl Session {
         }
         match self.timeout().filter(|(at, _)| now >= *at) {
             Some((_, OnTimeout::Connect)) => self.enter_start_connect(now),
-            Some((_, OnTimeout::FailLink(error))) => self.handle_link_error(error.clone(), now),
+            Some((_, OnTimeout::Fault(error))) => self.handle_fault(error.clone(), now),
             Some((_, OnTimeout::Close(error))) => self.enter_closed(Event::Closed(error.clone())),
             None => {}
         }
@@ -151,7 +157,7 @@ impl Session {
         }
     }
 
-    /// Returns when [`flush`](Self::flush) must be called even if nothing happens.
+    /// Returns when the caller must take a turn even if nothing happens.
     pub fn deadline(&self) -> Option<Instant> {
         let timer = match &self.state {
             State::Closed => return None,
@@ -169,18 +175,18 @@ impl Session {
                 (*since + settings.idle_timeout, OnTimeout::Close(const { &STANDBY_TIMEOUT }))
             }
             // Ceph would stay on standby for good, and so would not notice the peer's restart.
-            State::Standby { probe_at, .. } if self.may_stay_on_standby() => {
-                (*probe_at, OnTimeout::Connect)
+            State::Standby { idle_retry_at, .. } if self.may_stay_on_standby() => {
+                (*idle_retry_at, OnTimeout::Connect)
             }
             State::Standby { retry_at, .. } => (*retry_at, OnTimeout::Connect),
             State::StartConnect { deadline }
             | State::Handshake { deadline, .. }
             | State::SessionConnecting { deadline } => {
-                (*deadline, OnTimeout::FailLink(const { &HANDSHAKE_TIMEOUT }))
+                (*deadline, OnTimeout::Fault(const { &HANDSHAKE_TIMEOUT }))
             }
             State::Ready(ready) => {
                 let (at, error) = ready.timeout(self.link.as_ref()?, &self.out_queue, settings);
-                (at, OnTimeout::FailLink(error))
+                (at, OnTimeout::Fault(error))
             }
             State::Closed => return None,
         })

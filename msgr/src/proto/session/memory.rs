@@ -1,12 +1,11 @@
 //! The calls that measure and reduce the memory which a session keeps alive.
 
 use super::state::{Session, State};
-use crate::proto::{Backpressure, RecvUsage};
+use crate::proto::{Backpressure, QueuedBytes, RecvUsage};
 
 impl Session {
-    /// Returns the cost of the sent messages that the session has released since the last call, by
-    /// [`QueueKind`](crate::proto::QueueKind).
-    pub(crate) fn take_released(&mut self) -> [usize; 2] {
+    /// Returns the memory of the sent messages that the session has released since the last call.
+    pub(crate) fn take_released(&mut self) -> QueuedBytes {
         std::mem::take(&mut self.out_queue.released)
     }
 

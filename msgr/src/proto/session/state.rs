@@ -19,13 +19,17 @@ use crate::{EntityAddr, EntityName, EntityType, Error, Event, Mode, Policy};
 ///
 /// Whenever anything has happened, and at the [`deadline`](Self::deadline), the caller does this:
 ///
-/// 1. It opens or drops a transport to match [`wanted_link`](Self::wanted_link), and reports with
-///    [`handle_connected`](Self::handle_connected) or [`handle_link_error`](Self::handle_link_error).
-/// 2. It feeds the [`link`](Self::link) what it has read, if the session
+/// 1. It passes on what it has for the session: [`send`](Self::send), [`close`](Self::close) and
+///    [`handle_accepted_link`](Self::handle_accepted_link).
+/// 2. It opens or drops a transport to match [`wanted_link`](Self::wanted_link), and reports with
+///    [`handle_connected`](Self::handle_connected) or [`handle_fault`](Self::handle_fault).
+/// 3. It feeds the [`link`](Self::link) what it has read, if the session
 ///    [`wants_input`](Self::wants_input).
-/// 3. It carries out each action from [`poll_action`](Self::poll_action), until there is none.
-/// 4. It calls [`flush`](Self::flush), and returns to step 3 if that says so.
-/// 5. It writes the link's output to the transport.
+/// 4. It carries out each action from [`poll_action`](Self::poll_action), until there is none.
+/// 5. It calls [`frame_output`](Self::frame_output) and [`handle_timeout`](Self::handle_timeout).
+/// 6. It writes the link's output to the transport, and frees what `take_released` reports.
+///
+/// It starts again at once if bytes have moved, or if `handle_timeout` has returned `true`.
 pub struct Session {
     pub(super) local: Arc<LocalEntity>,
     pub(super) policy: Policy,
@@ -39,8 +43,9 @@ pub struct Session {
     pub(super) cookies: Cookies,
     pub(super) connect_seq: u64,
     pub(super) state: State,
-    /// The name of the state that the log has last shown.
-    pub(super) logged_state: &'static str,
+    /// The name of the state that the log has last shown. It is `None` while an accepted session has
+    /// no span to log in.
+    pub(super) logged_state: Option<&'static str>,
     pub(super) link: Option<Link>,
     pub(super) out_queue: OutQueue,
     backoff: Backoff,
@@ -75,11 +80,11 @@ pub(super) struct Cookies {
 
 pub(super) enum State {
     /// The session has no link. It connects at `retry_at` if it has something to send, and
-    /// otherwise at `probe_at`.
+    /// otherwise at `idle_retry_at`.
     Standby {
         since: Instant,
         retry_at: Instant,
-        probe_at: Instant,
+        idle_retry_at: Instant,
     },
     /// The caller is connecting a socket.
     StartConnect {
@@ -118,8 +123,9 @@ pub struct PeerInfo {
 }
 
 impl Session {
-    /// Creates a session that connects to its peer at the first [`flush`](Self::flush).
-    pub(in crate::proto) fn connect(
+    /// Creates a session without a link. Unless it is given an accepted one, it connects at the
+    /// first [`handle_timeout`](Self::handle_timeout).
+    pub(in crate::proto) fn new(
         local: Arc<LocalEntity>,
         policy: Policy,
         (peer_type, peer_addr): (EntityType, EntityAddr),
@@ -142,8 +148,8 @@ impl Session {
                 is_confirmed: false,
             },
             connect_seq: 0,
-            state: State::Standby { since: now, retry_at: now, probe_at: now },
-            logged_state: "NONE",
+            state: State::Standby { since: now, retry_at: now, idle_retry_at: now },
+            logged_state: Some("NONE"),
             link: None,
             out_queue: OutQueue::default(),
             backoff: Backoff::new(rng.u64(..)),
@@ -205,17 +211,23 @@ impl Session {
     }
 
     /// Logs any change of state, in the span that the caller has entered.
-    pub(crate) fn log_state(&mut self) {
+    pub(super) fn log_state(&mut self) {
         let to = self.state_name();
-        let from = std::mem::replace(&mut self.logged_state, to);
-        if from != to {
+        if let Some(from) = self.logged_state.as_mut().filter(|from| **from != to) {
             tracing::debug!("state {from} -> {to}");
+            *from = to;
         }
+    }
+
+    /// Begins the log of an accepted session, once the caller has entered its span.
+    pub(crate) fn log_accepted(&mut self) {
+        self.logged_state = Some("SESSION_ACCEPTING");
+        self.log_state();
     }
 
     /// Reports that the transport has failed, or could not be connected. This is Ceph's `_fault`.
     /// It ends a lossy session, and sends a lossless one to `STANDBY`.
-    pub fn handle_link_error(&mut self, error: Error, now: Instant) {
+    pub fn handle_fault(&mut self, error: Error, now: Instant) {
         let error = match (&self.state, error) {
             (State::Standby { .. } | State::Closed, _) => return,
             (State::Handshake { .. } | State::SessionConnecting { .. }, Error::PeerClosed) => {
@@ -247,8 +259,8 @@ impl Session {
         }
         self.link = None;
         let retry_at = now + self.backoff.next_delay(settings);
-        let probe_at = now + self.backoff.jitter(settings.max_backoff);
-        self.set_state(State::Standby { since: now, retry_at, probe_at });
+        let idle_retry_at = now + self.backoff.jitter(settings.max_backoff);
+        self.set_state(State::Standby { since: now, retry_at, idle_retry_at });
     }
 
     pub(super) fn enter_start_connect(&mut self, now: Instant) {
@@ -280,7 +292,8 @@ impl Session {
         }
     }
 
-    /// The peer sends frames in `READY` only after it has read our `SERVER_IDENT`.
+    /// Marks the cookies as confirmed once the peer has sent a frame in `READY`. It does that only
+    /// after it has read our `SERVER_IDENT`.
     pub(super) fn update_confirmed(&mut self) {
         self.cookies.is_confirmed |=
             matches!(&self.state, State::Ready(ready) if ready.frames_read > 0);

@@ -1,5 +1,6 @@
 //! A quota is one part of the memory budget, with a queue of the connections that wait for room in
-//! it.
+//! it. Most waiters stop at the quota's limit. Fast readers and ordinary frames may go on to the
+//! *hard limit*, which is one and a half times that.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -22,16 +23,16 @@ pub(crate) struct Quota {
     /// that.
     over_quota: AtomicUsize,
     waiters: WaitQueue,
-    /// Connections whose peers read promptly wait here, and so never behind those of slow peers.
-    prompt_waiters: WaitQueue,
+    /// Connections whose peers read fast wait here, and so never behind those of slow peers.
+    fast_reader_waiters: WaitQueue,
     served_at: Mutex<Instant>,
 }
 
 impl Quota {
     pub fn new(limit: usize) -> Arc<Self> {
-        let (held, over_quota, waiters, prompt_waiters) = Default::default();
+        let (held, over_quota, waiters, fast_reader_waiters) = Default::default();
         let served_at = Mutex::new(Instant::now());
-        Arc::new(Self { limit, held, over_quota, waiters, prompt_waiters, served_at })
+        Arc::new(Self { limit, held, over_quota, waiters, fast_reader_waiters, served_at })
     }
 
     pub fn held(&self) -> usize {
@@ -45,7 +46,7 @@ impl Quota {
     pub(super) fn change(&self, from: usize, to: usize) {
         self.held.fetch_add(to.wrapping_sub(from), SeqCst);
         if to < from {
-            self.prompt_waiters.wake();
+            self.fast_reader_waiters.wake();
             self.waiters.wake();
         }
     }
@@ -56,7 +57,7 @@ impl Quota {
     }
 
     pub fn has_waiters(&self) -> bool {
-        !self.waiters.is_empty() || !self.prompt_waiters.is_empty()
+        !self.waiters.is_empty() || !self.fast_reader_waiters.is_empty()
     }
 
     /// Returns when a waiter was last served.
@@ -64,18 +65,20 @@ impl Quota {
         *self.served_at.lock()
     }
 
-    pub async fn wait_for_room(&self) {
+    pub async fn wait_below_limit(&self) {
         self.waiters.wait(|| (self.free() > 0).then_some(())).await;
     }
 
-    /// Returns whether less than one and a half times the quota is held.
-    pub fn has_headroom(&self) -> bool {
+    /// Returns whether less than the hard limit is held.
+    pub fn is_below_hard_limit(&self) -> bool {
         self.held() < self.limit + self.limit / 2
     }
 
-    /// Waits in order for headroom. The wait ends early if no waiter is served for `stall_timeout`.
-    pub async fn wait_for_headroom(&self, stall_timeout: Duration) {
-        let mut turn = pin!(self.prompt_waiters.wait(|| self.has_headroom().then_some(())));
+    /// Waits in order until less than the hard limit is held. The wait
+    /// ends early if no waiter is served for `stall_timeout`.
+    pub async fn wait_below_hard_limit(&self, stall_timeout: Duration) {
+        let mut turn =
+            pin!(self.fast_reader_waiters.wait(|| self.is_below_hard_limit().then_some(())));
         let mut since = Instant::now();
         while tokio::time::timeout_at((since + stall_timeout).into(), &mut turn).await.is_err() {
             if self.served_at() <= since {
@@ -87,11 +90,11 @@ impl Quota {
     }
 
     /// Returns whether the rest of a frame would fit. Nothing is reserved, because claiming a
-    /// length costs a peer nothing. Ordinary messages may use the headroom, so that the largest
+    /// length costs a peer nothing. Ordinary messages may go on to the hard limit, so that the largest
     /// cannot keep them out.
     pub fn fits(&self, RecvUsage { held, missing, .. }: RecvUsage) -> bool {
-        let headroom = if held + missing <= self.limit / 32 { self.limit / 2 } else { 0 };
-        held + missing <= SMALL_FRAME || self.held() + missing <= self.limit + headroom
+        let extra = if held + missing <= self.limit / 32 { self.limit / 2 } else { 0 };
+        held + missing <= SMALL_FRAME || self.held() + missing <= self.limit + extra
     }
 
     /// Waits until the frame fits, or else until the caller gets the permit to exceed the quota.

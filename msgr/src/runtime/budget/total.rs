@@ -183,7 +183,7 @@ impl Charge {
 
     /// Returns whether the holder has as much as half of what is free, and so must take no more.
     /// Those that hold the most are thus stopped first, and some room is left for a newcomer.
-    pub fn has_fair_share(&self) -> bool {
+    pub fn is_at_share_limit(&self) -> bool {
         let free = || match &self.quota {
             Some(quota) => quota.free(),
             None => self.budget.queue_limit().saturating_sub(self.budget.queued.load(SeqCst)),

@@ -9,10 +9,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::proto::Settings;
-use crate::runtime::backlog::ReplySize;
 use crate::runtime::budget::PolicyLimits;
 use crate::runtime::mailbox::Mailbox;
 use crate::runtime::messenger_state::MessengerState;
+use crate::runtime::queue_charges::ReplySize;
 use crate::{Counter, Permit};
 
 /// A message waits at most this long for room that other, slow peers hold.
@@ -23,10 +23,10 @@ const MAX_REPLY_WAIT: Duration = Duration::from_secs(1);
 enum ReplyWait {
     /// The first reply may well be small, so the wait is at most [`MAX_REPLY_WAIT`].
     First,
-    /// The peer reads its large replies promptly, so it may use the quota's headroom.
-    Headroom,
+    /// The peer reads its large replies fast, so it may go on to the quota's hard limit.
+    BelowHardLimit,
     /// The peer has lately been slow to read its large replies, so it waits for room in the quota.
-    Room,
+    BelowLimit,
 }
 
 #[derive(Default)]
@@ -90,15 +90,16 @@ impl Admission {
     }
 }
 
-/// Connections with small replies never wait for those with large ones.
+/// Chooses how a message waits for the memory of its reply. Connections with small replies never
+/// wait for those with large ones.
 fn reply_wait(mailbox: &Mailbox, is_first: bool, is_slow_reader: bool) -> Option<ReplyWait> {
     let quota = &mailbox.limits.replies;
     if quota.free() > 0 && !quota.has_waiters() {
         return None;
     }
     match mailbox.reply_size() {
-        ReplySize::Large if is_slow_reader => Some(ReplyWait::Room),
-        ReplySize::Large => Some(ReplyWait::Headroom),
+        ReplySize::Large if is_slow_reader => Some(ReplyWait::BelowLimit),
+        ReplySize::Large => Some(ReplyWait::BelowHardLimit),
         ReplySize::Unknown if is_first => Some(ReplyWait::First),
         ReplySize::Unknown | ReplySize::Small => None,
     }
@@ -119,10 +120,10 @@ async fn wait(
         let quota = &limits.replies;
         match reply_wait {
             ReplyWait::First => {
-                _ = tokio::time::timeout(MAX_REPLY_WAIT, quota.wait_for_room()).await
+                _ = tokio::time::timeout(MAX_REPLY_WAIT, quota.wait_below_limit()).await
             }
-            ReplyWait::Headroom => quota.wait_for_headroom(MAX_REPLY_WAIT).await,
-            ReplyWait::Room => quota.wait_for_room().await,
+            ReplyWait::BelowHardLimit => quota.wait_below_hard_limit(MAX_REPLY_WAIT).await,
+            ReplyWait::BelowLimit => quota.wait_below_limit().await,
         }
     }
     if limits.budget.is_exceeded() {

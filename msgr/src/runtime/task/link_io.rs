@@ -62,7 +62,7 @@ impl LinkIo {
     pub fn attach(&mut self, detached: DetachedTransport, session: &mut Session, now: Instant) {
         match detached.attach() {
             Ok(transport) => self.state = State::Open { transport, was_ready: false },
-            Err(error) => self.fail(error.into(), session, now),
+            Err(error) => self.fault(error.into(), session, now),
         }
     }
 
@@ -72,9 +72,9 @@ impl LinkIo {
     }
 
     /// Drops the transport, and reports the fault to the session.
-    pub fn fail(&mut self, error: Error, session: &mut Session, now: Instant) {
+    pub fn fault(&mut self, error: Error, session: &mut Session, now: Instant) {
         self.close();
-        session.handle_link_error(error, now);
+        session.handle_fault(error, now);
     }
 
     /// Returns whether the session has the transport that it wants.
@@ -111,7 +111,7 @@ impl LinkIo {
                     session.handle_connected(addrs);
                     session.link().into_iter().for_each(|it| it.output().advance(bytes_written));
                 }
-                Err(error) => self.fail(error, session, now),
+                Err(error) => self.fault(error, session, now),
             }
         }
     }
@@ -154,7 +154,7 @@ impl LinkIo {
                 self.bytes_read += bytes.len() as u64;
                 link.feed(bytes);
             }
-            Err(error) => self.fail(error, session, now),
+            Err(error) => self.fault(error, session, now),
         }
         true
     }
@@ -185,7 +185,7 @@ impl LinkIo {
             _ if written > 0 => inject_failure(messenger),
             _ => return false,
         };
-        outcome.unwrap_or_else(|error| self.fail(error, session, now));
+        outcome.unwrap_or_else(|error| self.fault(error, session, now));
         true
     }
 

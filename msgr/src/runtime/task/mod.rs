@@ -5,7 +5,7 @@
 //! | --- | --- |
 //! | `session_task` | The loop of turns, and the order of the steps in one |
 //! | `link_io` | Opens and drops the link's transport, and moves its bytes |
-//! | `reporter` | Calls the embedder, and keeps the status, the counters and the log |
+//! | `reporter` | Keeps the connection's status, the counters and the log |
 //! | `admission` | Decides when the next message may be dispatched |
 //! | `recv_charge` | Charges the memory budget for what has been read |
 //! | `stall_check`, `tcp_check` | Periodic checks for a peer that holds memory, and for a stuck socket |

@@ -35,9 +35,9 @@ impl RecvCharge {
         self.charge.bytes()
     }
 
-    /// Returns the bytes that the peer's rate of sending is measured against. Only one connection
-    /// can be over the quota, so that one answers for its whole frame.
-    pub fn bytes_at_stake(&self) -> usize {
+    /// Returns the charged bytes, and the rest of the frame if this connection has the permit to
+    /// exceed the quota. Only one connection has that, so it must finish its frame quickly.
+    pub fn stall_check_bytes(&self) -> usize {
         self.bytes() + self.over_quota.as_ref().map_or(0, |_| self.usage.missing)
     }
 
@@ -68,8 +68,12 @@ impl RecvCharge {
                 self.waiting = None;
             }
         }
-        let paused_since = self.waiting.as_ref().map(|(since, _)| quota.served_at().max(*since));
-        session.set_backpressure(Backpressure { paused_since, queue_is_full: mailbox.is_full() });
+        let no_progress_since =
+            self.waiting.as_ref().map(|(since, _)| quota.served_at().max(*since));
+        session.set_backpressure(Backpressure {
+            no_progress_since,
+            is_blocked_on_peer: mailbox.is_blocked_on_peer(),
+        });
         // Only the current frame has been checked against the quota, so little more is read.
         let max = if quota.is_half_full() { usage.missing + CHARGE_UNIT } else { usize::MAX };
         self.waiting.is_none().then_some(max)

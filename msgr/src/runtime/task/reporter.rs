@@ -1,62 +1,32 @@
-//! All that a session's task reports: messages and events to the embedder, the connection's status,
-//! counters and log lines.
+//! Publishes what happens to a session: in the connection's status, the counters and the log.
 
 use std::mem::{Discriminant, discriminant};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Instant;
 
-use crate::perf::{self, Direction, Histogram, activity};
 use crate::proto::{Session, Side};
-use crate::runtime::dispatch::Dispatch;
 use crate::runtime::mailbox::Mailbox;
 use crate::runtime::messenger_state::MessengerState;
 use crate::runtime::status::Phase;
 use crate::transport::{Transport, TransportKind};
-use crate::{Counter, Error, Event, Message, log_limited};
-
-/// The handler is timed for one message in this many, because two reads of the clock cost more than
-/// all the counters. The number is prime, so that it matches no workload's period.
-const TIME_ONE_IN: u64 = 61;
+use crate::{Counter, Error, Event, log_limited};
 
 pub(super) struct Reporter {
-    pub messenger: Arc<MessengerState>,
-    pub mailbox: Arc<Mailbox>,
-    /// This is `None` for a session that was started after the messenger had stopped.
-    dispatch: Option<Box<dyn Dispatch>>,
+    messenger: Arc<MessengerState>,
+    mailbox: Arc<Mailbox>,
     /// The kind of the latest fault since the session last had a link.
     latest_fault: Option<Discriminant<Error>>,
 }
 
 impl Reporter {
     pub fn new(messenger: Arc<MessengerState>, mailbox: Arc<Mailbox>) -> Self {
-        let dispatch = messenger.new_dispatch(&mailbox);
-        if dispatch.is_none() {
-            mailbox.abort(Error::Shutdown);
-        }
-        Self { messenger, mailbox, dispatch, latest_fault: None }
+        Self { messenger, mailbox, latest_fault: None }
     }
 
-    /// Passes a message to the embedder, unless the connection has been marked down.
-    pub fn dispatch_message(&self, mut message: Message) {
-        if self.mailbox.is_aborted() {
-            return;
-        }
-        if self.mailbox.limits.throttle.is_filling() {
-            message.data.unshare_if_wasteful();
-        }
-        let count = perf::add_message(Direction::In, &message);
-        let began = count.filter(|count| count % TIME_ONE_IN == 1).map(|_| Instant::now());
-        self.call_embedder(|dispatch| dispatch.message(message));
-        if let Some(began) = began {
-            perf::record_time(Histogram::HandlerTime, began.elapsed());
-        }
-    }
-
-    /// Counts and logs an event, and passes it to the embedder.
-    pub fn dispatch_event(&mut self, event: Event) {
+    /// Counts and logs an event. Returns whether the embedder should get it. A fault of the same
+    /// kind as the one before is left out, or a peer that stays down would fill an inbox.
+    pub fn report_event(&mut self, event: &Event) -> bool {
         let counters = &self.messenger.counters;
-        match &event {
+        match event {
             Event::Connected | Event::Accepted => counters.add(Counter::Sessions),
             Event::Resumed => counters.add(Counter::Reconnects),
             Event::Reset => {
@@ -65,10 +35,7 @@ impl Reporter {
             }
             Event::Interrupted(error) => {
                 self.report_interruption(error);
-                // The same fault over and over would fill an inbox.
-                if self.latest_fault.replace(discriminant(error)) == Some(discriminant(error)) {
-                    return;
-                }
+                return self.latest_fault.replace(discriminant(error)) != Some(discriminant(error));
             }
             // A session that never began was asked for by the embedder, which gets the reason.
             Event::Closed(reason) if self.mailbox.status(|status| status.peer.is_none()) => {
@@ -77,7 +44,7 @@ impl Reporter {
             }
             Event::Closed(reason) => self.messenger.report_link_error(self.peer(), reason),
         }
-        self.call_embedder(|dispatch| dispatch.event(event));
+        true
     }
 
     fn report_interruption(&self, error: &Error) {
@@ -133,14 +100,6 @@ impl Reporter {
         self.mailbox.update_status(|status| {
             (status.fallback_reason, status.phase) = (Some(reason), Phase::Ready);
         });
-    }
-
-    /// A panic in the embedder's code ends only this connection.
-    fn call_embedder(&self, call: impl FnOnce(&dyn Dispatch)) {
-        let Some(dispatch) = self.dispatch.as_deref() else { return };
-        if activity::in_handler(|| catch_unwind(AssertUnwindSafe(|| call(dispatch)))).is_err() {
-            self.mailbox.abort(Error::HandlerPanicked);
-        }
     }
 
     /// Names the peer for a log line.

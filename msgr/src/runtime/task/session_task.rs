@@ -18,8 +18,9 @@ use super::span::ConnectionSpan;
 use super::stall_check::StallCheck;
 use super::tcp_check::TcpCheck;
 use crate::perf::{self, Direction, Histogram, activity};
-use crate::proto::{Action, LinkDecision, Session, UpgradeAction};
+use crate::proto::{Action, LinkDecision, QueuedBytes, Session, UpgradeAction};
 use crate::runtime::batch::Batch;
+use crate::runtime::dispatch::Dispatch;
 use crate::runtime::mailbox::{Mail, Mailbox};
 use crate::runtime::messenger_state::MessengerState;
 use crate::runtime::pending_link::{LinkRouter, PendingLink};
@@ -37,6 +38,8 @@ const LINGER_TIMEOUT: Error =
     Error::TimedOut { during: "waiting for the peer to close", option: "ms_close_timeout" };
 
 pub(in crate::runtime) struct SessionTask {
+    messenger: Arc<MessengerState>,
+    mailbox: Arc<Mailbox>,
     session: Session,
     io: LinkIo,
     admission: Admission,
@@ -53,6 +56,7 @@ pub(in crate::runtime) struct SessionTask {
     span: ConnectionSpan,
     router: Arc<dyn LinkRouter>,
     reporter: Reporter,
+    dispatch: Dispatch,
     /// A shutdown waits until every task has dropped its receiver.
     _running: watch::Receiver<bool>,
 }
@@ -65,8 +69,15 @@ pub(in crate::runtime) enum Origin {
     Connect { previous: Option<Arc<Mailbox>> },
 }
 
-/// This breaks with the session's final event.
+/// The result of a step. `Break` carries the session's final event.
 type Flow<T = ()> = ControlFlow<Event, T>;
+
+/// Whether another turn may find more to do.
+#[derive(Clone, Copy)]
+enum Turn {
+    Busy,
+    Idle,
+}
 
 impl SessionTask {
     pub fn new(
@@ -89,7 +100,10 @@ impl SessionTask {
             span: ConnectionSpan::default(),
             router,
             _running: messenger.stopping.subscribe(),
-            reporter: Reporter::new(messenger, mailbox),
+            reporter: Reporter::new(messenger.clone(), mailbox.clone()),
+            dispatch: messenger.dispatch_for(&mailbox),
+            messenger,
+            mailbox,
         })
     }
 
@@ -97,8 +111,8 @@ impl SessionTask {
     pub async fn run(mut self: Box<Self>, origin: Origin) {
         match origin {
             Origin::Accepted(transport) => {
-                let _span = self.span.enter(&self.reporter.mailbox);
-                self.session.log_state();
+                let _span = self.span.enter(&self.mailbox);
+                self.session.log_accepted();
                 self.io.attach(transport, &mut self.session, Instant::now());
             }
             // The peer would take a new session for a restart, and cut the old one's close short.
@@ -114,10 +128,10 @@ impl SessionTask {
         };
         // An ended session dispatches nothing more, so it holds no memory while it lingers.
         self.admission.cancel();
-        self.recv_charge.release(&self.reporter.mailbox);
+        self.recv_charge.release(&self.mailbox);
         self.final_event = Some(match (event, self.io.ready_transport()) {
             (Event::Closed(Error::Shutdown), Some(transport)) if self.session.link().is_some() => {
-                let limit = self.reporter.messenger.local.settings.close_timeout;
+                let limit = self.messenger.local.settings.close_timeout;
                 let outcome = tokio::time::timeout(limit, Box::pin(transport.shutdown())).await;
                 Event::Closed(
                     outcome.unwrap_or(Err(LINGER_TIMEOUT)).err().unwrap_or(Error::Shutdown),
@@ -127,48 +141,52 @@ impl SessionTask {
         });
     }
 
-    /// Takes turns until there is nothing to do. It returns `Continue` if the task should yield.
+    /// Takes turns until there is nothing to do. It is ready with `Continue` if work is left, but
+    /// the worker's other tasks should run first.
     fn poll_turns(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Flow> {
         let (began, bytes_before) = (Instant::now(), self.io.bytes_moved());
         for turn in 0..MAX_TURNS_PER_POLL {
             match self.turn(cx, if turn == 0 { began } else { Instant::now() }) {
                 Break(event) => return Poll::Ready(Break(event)),
-                Continue(true) if self.io.bytes_moved() - bytes_before > MAX_BYTES_PER_POLL => {
+                Continue(Turn::Busy)
+                    if self.io.bytes_moved() - bytes_before > MAX_BYTES_PER_POLL =>
+                {
                     break;
                 }
-                Continue(true) => {}
-                Continue(false) if self.poll_deadline(cx, timer.as_mut()).is_ready() => {}
-                Continue(false) if self.reporter.mailbox.sleep(cx.waker()) => {
+                Continue(Turn::Busy) => {}
+                Continue(Turn::Idle) if self.poll_deadline(cx, timer.as_mut()).is_ready() => {}
+                Continue(Turn::Idle) if self.mailbox.register_waker(cx.waker()) => {
                     self.offer_spin(began);
                     return Poll::Pending;
                 }
-                Continue(false) => {}
+                Continue(Turn::Idle) => {}
             }
         }
         Poll::Ready(Continue(()))
     }
 
-    /// Takes one turn. Returns whether another may find more to do.
-    fn turn(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
-        let _span = self.span.enter(&self.reporter.mailbox);
-        activity::begin_turn(self.reporter.mailbox.id, now);
+    /// Takes one turn: it reads and dispatches first, and then frames and writes.
+    fn turn(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<Turn> {
+        let _span = self.span.enter(&self.mailbox);
+        activity::begin_turn(self.mailbox.id, now);
         self.handle_mail(now)?;
         self.handle_actions(cx, now)?;
-        self.io.poll_connect(cx, &mut self.session, &self.reporter.messenger, now);
+        self.io.poll_connect(cx, &mut self.session, &self.messenger, now);
         let mut busy = self.receive(cx, now)?;
-        // The mail is collected again, so that the handler's replies to this read go in one write.
+        // The mail is taken again, so that the handler's replies to this read go in one write.
         self.handle_mail(now)?;
         busy |= self.poll_upgrade(cx, now)?;
         busy |= self.send(cx, now);
-        self.recv_charge.update(&mut self.session, &mut self.io, &self.reporter.mailbox);
+        self.recv_charge.update(&mut self.session, &mut self.io, &self.mailbox);
         busy |= self.run_checks(now);
-        self.reporter.mailbox.gauges.set(self.session.queue_status());
-        Continue(busy || !self.io.is_as_wanted(&self.session))
+        self.mailbox.gauges.set(self.session.queue_status());
+        busy |= !self.io.is_as_wanted(&self.session);
+        Continue(if busy { Turn::Busy } else { Turn::Idle })
     }
 
     /// Reads once, and dispatches the messages that are complete. Returns whether to read again.
     fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
-        let (session, Reporter { messenger, mailbox, .. }) = (&mut self.session, &self.reporter);
+        let Self { session, messenger, mailbox, .. } = self;
         let wanted_input = session.wants_input();
         let room = self.recv_charge.poll_room(cx, session, messenger, mailbox, now);
         let has_read = room.is_some_and(|max| self.io.read(cx, max, session, messenger, now));
@@ -179,18 +197,19 @@ impl SessionTask {
     /// Frames the queued messages, writes once, and lets waiting senders go on. Returns whether
     /// anything has changed.
     fn send(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {
-        let mut busy = self.session.flush(now);
-        busy |= self.io.write(cx, &mut self.session, &self.reporter.messenger, now);
+        self.session.frame_output(now);
+        let mut busy = self.session.handle_timeout(now);
+        busy |= self.io.write(cx, &mut self.session, &self.messenger, now);
         let released = self.session.take_released();
-        busy | (released != [0, 0] && self.reporter.mailbox.release(released))
+        busy | (released != QueuedBytes::default() && self.mailbox.release(released))
     }
 
     /// Tells the session if a slow step of the upgrade to RDMA has ended. Returns whether one has.
     fn poll_upgrade(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
-        let Some(Poll::Ready(event)) = self.io.transport().map(|it| it.poll_upgrade(cx)) else {
+        let Some(Poll::Ready(outcome)) = self.io.transport().map(|it| it.poll_upgrade(cx)) else {
             return Continue(false);
         };
-        self.session.handle_qp_event(event, now);
+        self.session.handle_upgrade_outcome(outcome, now);
         // This may switch the writes, so it must come before the next one.
         self.handle_actions(cx, now)?;
         Continue(true)
@@ -198,24 +217,25 @@ impl SessionTask {
 
     /// Runs the periodic checks that are due. Returns whether another turn must follow.
     fn run_checks(&mut self, now: Instant) -> bool {
-        let Self { session, io, admission, recv_charge, reporter, .. } = self;
-        let has_checked = self.stall_check.run(session, io, admission, recv_charge, reporter, now);
+        let Self { session, io, admission, recv_charge, messenger, mailbox, .. } = self;
+        let has_checked =
+            self.stall_check.run(session, io, admission, recv_charge, (messenger, mailbox), now);
         if has_checked {
             self.mail.messages.shrink_to_fit();
         }
-        has_checked | self.tcp_check.run(session, io, &reporter.messenger.local.settings, now)
+        has_checked | self.tcp_check.run(session, io, &messenger.local.settings, now)
     }
 
     /// Passes on to the session all that the connection's handles and the router have left for it.
     fn handle_mail(&mut self, now: Instant) -> Flow {
-        let mailbox = &self.reporter.mailbox;
-        mailbox.collect(&mut self.mail);
+        let mailbox = &self.mailbox;
+        mailbox.take_mail(&mut self.mail);
         if let Some(reason) = self.mail.abort.take() {
             self.io.close();
             return Break(Event::Closed(reason));
         }
         if let Some(fault) = self.mail.link_fault.take() {
-            self.io.fail(fault, &mut self.session, now);
+            self.io.fault(fault, &mut self.session, now);
             self.recv_charge.update(&mut self.session, &mut self.io, mailbox);
             mailbox.link_dropped();
         }
@@ -225,9 +245,9 @@ impl SessionTask {
         if !self.mail.messages.is_empty() {
             perf::record(Histogram::SendBatch, self.mail.messages.len() as u64);
         }
-        for (message, kind) in self.mail.messages.drain(..) {
+        for (message, limit) in self.mail.messages.drain(..) {
             perf::add_message(Direction::Out, &message);
-            self.session.send(message, kind);
+            self.session.send(message, limit);
         }
         if std::mem::take(&mut self.mail.close) {
             self.session.close(now);
@@ -239,13 +259,17 @@ impl SessionTask {
     }
 
     /// Carries out the session's decision on a link from its peer, as in a connection race.
-    fn handle_accepted_link(&mut self, PendingLink { link, socket }: PendingLink, now: Instant) {
-        match self.session.handle_accepted_link(link, now) {
-            LinkDecision::Taken => self.io.attach(socket.transport, &mut self.session, now),
-            LinkDecision::Rejected(it) => self.router.clone().resume_handshake(it, socket),
+    fn handle_accepted_link(
+        &mut self,
+        PendingLink { request, transport }: PendingLink,
+        now: Instant,
+    ) {
+        match self.session.handle_accepted_link(request, now) {
+            LinkDecision::Taken => self.io.attach(transport.detached, &mut self.session, now),
+            LinkDecision::Rejected(it) => self.router.clone().resume_handshake(it, transport),
             LinkDecision::Dropped => {}
-            LinkDecision::SessionEnded(link) => {
-                self.next_session_links.push(PendingLink { link, socket });
+            LinkDecision::SessionEnded(request) => {
+                self.next_session_links.push(PendingLink { request, transport });
             }
         }
     }
@@ -254,23 +278,24 @@ impl SessionTask {
     fn handle_actions(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
         let (mut dispatched, _batch) = (0, Batch::open());
         loop {
-            let Reporter { messenger, mailbox, .. } = &self.reporter;
             if !self.session.is_throttled() {
                 self.admission.cancel();
-            } else if let Poll::Ready(permit) = self.admission.poll(cx, messenger, mailbox) {
+            } else if let Poll::Ready(permit) =
+                self.admission.poll(cx, &self.messenger, &self.mailbox)
+            {
                 self.session.admit(permit);
             }
             match self.session.poll_action(now) {
                 Some(Action::Throttle(size)) => self.admission.begin(size),
                 Some(Action::Dispatch(message)) => {
                     dispatched += 1;
-                    self.reporter.dispatch_message(message);
+                    self.dispatch.message(&self.mailbox, message);
                 }
                 Some(Action::Event(event)) if event.is_final() => return Break(event),
                 Some(Action::Event(event)) => self.handle_event(event),
                 Some(Action::Upgrade(action)) => self.handle_upgrade(action),
                 Some(Action::FellBack(reason)) => self.reporter.report_fallback(reason),
-                Some(Action::FailLink(error)) => self.fail_link(error, now),
+                Some(Action::Fault(error)) => self.fault_after_writing(error, now),
                 None => break,
             }
         }
@@ -282,10 +307,12 @@ impl SessionTask {
 
     fn handle_event(&mut self, event: Event) {
         if matches!(event, Event::Connected | Event::Accepted | Event::Resumed) {
-            self.io.handle_ready(&mut self.session, &self.reporter.messenger);
+            self.io.handle_ready(&mut self.session, &self.messenger);
             self.reporter.report_ready(&mut self.session, self.io.transport().map(|it| it.kind()));
         }
-        self.reporter.dispatch_event(event);
+        if self.reporter.report_event(&event) {
+            self.dispatch.event(&self.mailbox, event);
+        }
     }
 
     fn handle_upgrade(&mut self, action: UpgradeAction) {
@@ -297,11 +324,11 @@ impl SessionTask {
         }
     }
 
-    fn fail_link(&mut self, error: Error, now: Instant) {
+    fn fault_after_writing(&mut self, error: Error, now: Instant) {
         if let (Some(transport), Some(link)) = (self.io.transport(), self.session.link()) {
             transport.try_write(link.output());
         }
-        self.io.fail(error, &mut self.session, now);
+        self.io.fault(error, &mut self.session, now);
     }
 
     /// Waits for the earliest deadline. Most deadlines recede with every message, and resetting a
@@ -321,7 +348,7 @@ impl SessionTask {
     fn offer_spin(&mut self, began: Instant) {
         let total = self.io.bytes_moved();
         let bytes = total - std::mem::replace(&mut self.bytes_at_sleep, total);
-        if bytes > 0 && self.reporter.messenger.local.settings.spins {
+        if bytes > 0 && self.messenger.local.settings.spins {
             let cq = self.io.ready_transport().and_then(|transport| transport.busy_poll());
             spin::after_work(began, bytes as usize, cq);
         }
@@ -331,17 +358,17 @@ impl SessionTask {
 impl Drop for SessionTask {
     /// The session ends here, so that the embedder also hears of it if its worker is stopped.
     fn drop(&mut self) {
-        let mailbox = self.reporter.mailbox.clone();
+        let mailbox = self.mailbox.clone();
         let _span = self.span.enter(&mailbox);
         self.io.close();
         let event = self.final_event.take().unwrap_or(Event::Closed(Error::MarkedDown));
         let reason = if let Event::Closed(it) = &event { it.clone() } else { Error::PeerReset };
         mailbox.abort(reason.clone());
         self.session.abort();
-        self.reporter.dispatch_event(event);
-        self.reporter.messenger.remove(&mailbox);
-        let last_links = mailbox.collect_last().links;
-        mailbox.update_status(|status| status.phase = Phase::Ended(reason));
+        self.handle_event(event);
+        self.messenger.remove(&mailbox);
+        let last_links = mailbox.take_last_mail().links;
+        mailbox.update_status(|status| status.phase = Phase::Closed(reason));
         // The links are routed last, so that their session's events follow our final one.
         let links = self.next_session_links.drain(..).chain(self.mail.links.drain(..));
         links.chain(last_links).for_each(|link| self.router.clone().route(link));

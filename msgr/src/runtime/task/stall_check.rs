@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use super::admission::Admission;
 use super::link_io::LinkIo;
 use super::recv_charge::RecvCharge;
-use super::reporter::Reporter;
 use crate::Counter;
-use crate::proto::{QueueKind, Session};
+use crate::proto::Session;
 use crate::runtime::budget::{CHARGE_UNIT, STALLED};
 use crate::runtime::mailbox::Mailbox;
+use crate::runtime::messenger_state::MessengerState;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
@@ -49,16 +49,21 @@ struct Progress {
 }
 
 impl Progress {
-    /// Records one check, at which the peer has moved `bytes` in all, and `held` are held for it.
-    fn has_stalled(&mut self, bytes: u64, held: usize) -> bool {
-        let target = (held / STALL_FRACTION) as u64;
-        if held < CHARGE_UNIT || bytes.saturating_sub(self.bytes_at_target) >= target {
+    /// Records one check. The peer has moved `bytes` in all, and should have moved `target` more
+    /// since it last reached its target.
+    fn has_stalled(&mut self, bytes: u64, target: usize) -> bool {
+        if bytes.saturating_sub(self.bytes_at_target) >= target as u64 {
             *self = Self { bytes_at_target: bytes, missed_checks: 0 };
         } else {
             self.missed_checks = self.missed_checks.saturating_add(1);
         }
         self.missed_checks >= STALL_CHECKS
     }
+}
+
+/// Returns the bytes that a peer must move while `held` are held for it.
+fn target(held: usize) -> usize {
+    if held < CHARGE_UNIT { 0 } else { held / STALL_FRACTION }
 }
 
 impl StallCheck {
@@ -69,7 +74,7 @@ impl StallCheck {
         io: &mut LinkIo,
         admission: &mut Admission,
         recv_charge: &RecvCharge,
-        Reporter { messenger, mailbox, .. }: &Reporter,
+        (messenger, mailbox): (&MessengerState, &Mailbox),
         now: Instant,
     ) -> bool {
         let is_due = self.due.take_if(|due| now >= *due).is_some();
@@ -77,7 +82,7 @@ impl StallCheck {
             admission.is_slow_reader = self.is_slow_reader(io, mailbox, now);
             if self.holds_up_others(session, io, admission, recv_charge, mailbox) {
                 messenger.counters.add(Counter::MemoryDrops);
-                io.fail(STALLED, session, now);
+                io.fault(STALLED, session, now);
             }
             self.free_spare_memory(session, io, mailbox);
             self.bytes_at_check = io.bytes_moved();
@@ -85,7 +90,7 @@ impl StallCheck {
         if self.due.is_none()
             && (io.bytes_moved() - self.bytes_at_check >= BURST_BYTES
                 || recv_charge.bytes() > 0
-                || mailbox.is_full()
+                || mailbox.is_blocked_on_peer()
                 || session.link().is_some_and(|link| !link.output().is_empty()))
         {
             self.due = Some(now + INTERVAL);
@@ -94,8 +99,8 @@ impl StallCheck {
     }
 
     fn is_slow_reader(&mut self, io: &LinkIo, mailbox: &Mailbox, now: Instant) -> bool {
-        let replies = mailbox.backlog()[QueueKind::Reply as usize] / CHARGE_UNIT * CHARGE_UNIT;
-        if self.peer_reads_all.has_stalled(io.bytes_written, replies * STALL_FRACTION) {
+        let replies = mailbox.queued_bytes().reply / CHARGE_UNIT * CHARGE_UNIT;
+        if self.peer_reads_all.has_stalled(io.bytes_written, replies) {
             self.slow_reader_until = Some(now + SLOW_READER_TIME);
         }
         self.slow_reader_until.is_some_and(|until| now < until)
@@ -110,15 +115,15 @@ impl StallCheck {
         recv_charge: &RecvCharge,
         mailbox: &Mailbox,
     ) -> bool {
-        let replies = mailbox.backlog()[QueueKind::Reply as usize];
-        let stalls_reading = self.peer_reads.has_stalled(io.bytes_written, replies);
+        let replies = mailbox.queued_bytes().reply;
+        let stalls_reading = self.peer_reads.has_stalled(io.bytes_written, target(replies));
         // The peer is not to blame while we leave its bytes unread for a reason of our own.
         let waits_for_us = recv_charge.is_waiting() && io.has_input()
             || admission.is_waiting()
             || session.is_throttled() && !stalls_reading;
-        let held = if waits_for_us { 0 } else { recv_charge.bytes_at_stake() };
+        let held = if waits_for_us { 0 } else { recv_charge.stall_check_bytes() };
         let arrived = io.bytes_read + io.footprint() as u64;
-        let stalls_sending = self.peer_sends.has_stalled(arrived, held);
+        let stalls_sending = self.peer_sends.has_stalled(arrived, target(held));
         stalls_reading && session.is_lossy() && mailbox.limits.replies.has_waiters()
             || stalls_sending && mailbox.limits.recv.has_waiters()
     }
@@ -131,7 +136,6 @@ impl StallCheck {
         if io.bytes_moved() != self.bytes_at_check {
             session.unshare_output();
         }
-        // The budget may have room again, though this connection has released nothing.
-        mailbox.release([0; 2]);
+        mailbox.recheck_limits();
     }
 }

@@ -38,7 +38,7 @@ impl TcpCheck {
                 SendProgress::Done => self.acked_bytes = io.bytes_written,
                 SendProgress::InFlight => {}
                 SendProgress::Stuck => {
-                    io.fail(UNREACHABLE, session, now);
+                    io.fault(UNREACHABLE, session, now);
                     return true;
                 }
             }

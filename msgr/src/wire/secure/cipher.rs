@@ -96,7 +96,7 @@ impl Cipher {
         &mut self,
         preamble: &Preamble,
         first: &[u8],
-        middle: [&Bytes; 2],
+        front_and_middle: [&Bytes; 2],
         data: &Payload,
         out: &mut OutBuffer,
     ) {
@@ -108,14 +108,17 @@ impl Cipher {
         if !rest.is_empty() {
             self.encrypt_block([rest, pad(rest.len())], sink);
         }
-        let middle = middle.into_iter().flat_map(|it| [&it[..], pad(it.len())]);
+        let front_and_middle = front_and_middle.into_iter().flat_map(|it| [&it[..], pad(it.len())]);
         let end = [pad(data.len()), &EPILOGUE];
         if data.len() > chunks::CHUNK {
             self.begin();
-            self.update(middle, sink);
+            self.update(front_and_middle, sink);
             self.remainder = data.chunks().cloned().chain(end.map(Bytes::from_static)).collect();
         } else if preamble.segment_count() > 1 {
-            self.encrypt_block(middle.chain(data.chunks().map(|it| &it[..])).chain(end), sink);
+            self.encrypt_block(
+                front_and_middle.chain(data.chunks().map(|it| &it[..])).chain(end),
+                sink,
+            );
         }
     }
 

@@ -32,12 +32,17 @@
 //! - Returns alone cause a control SEND only when two are owed. So the two sides cannot answer each
 //!   other for ever.
 //!
+//! The same immediate data also reports completed READs and the end of the stream. So those are
+//! queued here too, and leave with the next SEND.
+//!
 //! # The order of calls
 //!
 //! | When | Call |
 //! | --- | --- |
 //! | Any SEND arrives | [`Credits::on_recv`] |
 //! | The buffer of a data SEND has been reposted | [`Credits::on_data_consumed`] |
+//! | An RDMA READ has completed | [`Credits::on_read_completed`] |
+//! | The stream has ended | [`Credits::queue_end_of_stream`] |
 //! | There is data to send, and [`Credits::has_data_credit`] | [`Credits::next_data_imm`] |
 //! | All possible data SENDs have been pushed | [`Credits::next_control_imm`] |
 

@@ -1,8 +1,8 @@
 //! The RC transport as the session's task sees it: the messenger's `Transport` trait.
 //!
-//! Every poll begins by handling the QP's completions. Only `poll_write` posts to the send queue,
-//! so the task calls it after reading even when it has no output: that call posts the READs and
-//! sends the credits that the reads have freed.
+//! Every poll begins by handling the QP's completions. Only `poll_write` and `poll_progress` post to
+//! the send queue. The task calls one of them after reading, and that call posts the READs and sends
+//! the credits that the reads have freed.
 //!
 //! A failed completion or a protocol violation is final: every later poll returns the same error.
 

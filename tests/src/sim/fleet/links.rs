@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use osd_net::{EntityName, EntityType, Error, Event as SessionEvent, Message, Policy};
 use osd_net_msgr::proto::{
-    AcceptedLink, Action, LinkDecision, LocalEntity, QueueKind, Registry, Route, ServerHandshake,
+    AcceptedLink, Action, LinkDecision, LocalEntity, QueueLimit, Registry, Route, ServerHandshake,
     Session, Settings, SocketAddrs, WantedLink,
 };
 use osd_net_msgr::{Permit, Policies};
@@ -85,7 +85,7 @@ impl Fleet {
             self.add_session(id, peer, session);
         }
         let entry = self.entry(id, peer);
-        entry.session.send(Message::new(0).with_tid(entry.next_out), QueueKind::Send);
+        entry.session.send(Message::new(0).with_tid(entry.next_out), QueueLimit::Send);
         entry.next_out += 1;
         self.turn(id, peer);
     }
@@ -143,8 +143,12 @@ impl Fleet {
                     self.registry(id).remove(peer as u64, (EntityType::OSD, addr(peer)));
                 }
                 Some(_) => {}
-                None if entry.session.flush(now) || self.supply_link(id, peer) => {}
-                None => return self.end_turn(id, peer),
+                None => {
+                    entry.session.frame_output(now);
+                    if !entry.session.handle_timeout(now) && !self.supply_link(id, peer) {
+                        return self.end_turn(id, peer);
+                    }
+                }
             }
         }
     }
@@ -164,7 +168,7 @@ impl Fleet {
         }
         self.outcome.max_connect_attempts = self.outcome.max_connect_attempts.max(attempt);
         let Some(listener) = &self.osds[peer].messenger else {
-            self.entry(id, peer).session.handle_link_error(Error::Refused, now);
+            self.entry(id, peer).session.handle_fault(Error::Refused, now);
             return true;
         };
         let addrs = |[local, remote]: [usize; 2]| SocketAddrs {
@@ -212,7 +216,7 @@ impl Fleet {
                 let session = &mut self.entry(id, peer).session;
                 match session.link().filter(|_| !bytes.is_empty()) {
                     Some(link) => link.feed(bytes.into()),
-                    None => session.handle_link_error(Error::PeerClosed, now),
+                    None => session.handle_fault(Error::PeerClosed, now),
                 }
                 self.turn(id, peer);
             }

@@ -23,15 +23,15 @@ pub(crate) const UD_MAX_RECV_WR: usize = 64;
 /// The CQ is sized for this many UD QPs. An OSD has two on each network.
 const MAX_UD_QPS: usize = 16;
 
-/// The upper bound of [`Budget::max_read_len`].
+/// The upper bound of [`MrLayout::max_read_len`].
 const MAX_READ_LEN: usize = 1 << 20;
 
 const PAGE_SIZE: usize = 4096;
 const UD_GRANULARITY: usize = 64;
 
-/// The number of bytes that one device pins.
+/// The parts of one device's MR, which follow from the number of bytes that it pins.
 #[derive(Clone, Copy)]
-pub(super) struct Budget(pub(super) usize);
+pub(super) struct MrLayout(pub(super) usize);
 
 /// The buffer pools of one device, all of which lie in its MR.
 pub(crate) struct Pools {
@@ -47,7 +47,7 @@ pub(crate) struct Pools {
     pub(crate) ud: Arc<Arena>,
 }
 
-impl Budget {
+impl MrLayout {
     pub(super) fn region_len(self) -> usize {
         self.0 / PAGE_SIZE * PAGE_SIZE
     }

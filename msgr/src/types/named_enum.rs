@@ -1,8 +1,8 @@
-//! The macro that declares a table of counters.
+//! The macro that declares counters and thread states.
 
-/// Declares an enum of counters. Each variant's doc comment is also its help text.
+/// Declares an enum whose variants are exported by name. Each variant's doc comment is also its help text.
 #[macro_export]
-macro_rules! counted {
+macro_rules! named_enum {
     ($(#[$meta:meta])* $enum:ident { $($(#[doc = $help:literal])+ $variant:ident = $name:literal,)+ }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

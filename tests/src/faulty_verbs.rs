@@ -22,7 +22,7 @@ pub enum Fault {
 
 /// The host's real devices, with RC QPs only. Clones share their pending fault.
 #[derive(Clone, Default)]
-pub struct SpyVerbs(Arc<Mutex<State>>);
+pub struct FaultyVerbs(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -30,7 +30,7 @@ struct State {
     latest_read: Option<SendWr>,
 }
 
-impl SpyVerbs {
+impl FaultyVerbs {
     /// Has the next post suffer `fault`.
     pub fn inject(&self, fault: Fault) {
         self.0.lock().pending_fault = Some(fault);
@@ -42,7 +42,7 @@ impl SpyVerbs {
     }
 }
 
-impl Verbs for SpyVerbs {
+impl Verbs for FaultyVerbs {
     fn ports(&self) -> io::Result<Vec<Port>> {
         Libibverbs.ports()
     }
@@ -54,24 +54,24 @@ impl Verbs for SpyVerbs {
         sizes: QueueSizes,
     ) -> io::Result<Arc<dyn RawDevice>> {
         let real = Libibverbs.open_device(name, region, sizes)?;
-        Ok(Arc::new(SpyDevice { real, state: self.0.clone() }))
+        Ok(Arc::new(FaultyDevice { real, state: self.0.clone() }))
     }
 }
 
-struct SpyDevice {
+struct FaultyDevice {
     real: Arc<dyn RawDevice>,
     state: Arc<Mutex<State>>,
 }
 
 // SAFETY: every call is forwarded to a real device.
-unsafe impl RawDevice for SpyDevice {
+unsafe impl RawDevice for FaultyDevice {
     fn caps(&self) -> DeviceCaps {
         self.real.caps()
     }
 
     fn create_rc_qp(self: Arc<Self>, attr: QpInitAttr) -> io::Result<Box<dyn RawQp>> {
         let real = self.real.clone().create_rc_qp(attr)?;
-        Ok(Box::new(SpyQp { real, state: self.state.clone() }))
+        Ok(Box::new(FaultyQp { real, state: self.state.clone() }))
     }
 
     unsafe fn post_srq_recv(&self, wr_id: u64, sge: Sge) -> io::Result<()> {
@@ -108,7 +108,7 @@ unsafe impl RawDevice for SpyDevice {
     }
 }
 
-struct SpyQp {
+struct FaultyQp {
     real: Box<dyn RawQp>,
     state: Arc<Mutex<State>>,
 }
@@ -120,7 +120,7 @@ fn is_drain_wr(wr: &SendWr) -> bool {
 
 // SAFETY: every call is forwarded to a real QP. The repeated READ is the only WR that is added. Its
 // test waits until the rkey has been invalidated, so the READ fails before it writes any memory.
-unsafe impl RawQp for SpyQp {
+unsafe impl RawQp for FaultyQp {
     fn qpn(&self) -> u32 {
         self.real.qpn()
     }
