@@ -336,6 +336,10 @@ async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str)
         assert!(answered < 1_000_000, "no failures were injected");
     }
     assert!(connection.is_lossless() && connection.mode() == Mode::Secure);
+
+    // The map that marks us down must not bring a peer back.
+    osd.shutdown().await.unwrap();
+    assert!(osd.peer(0).is_none() && osd.peers().is_empty());
 }
 
 async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'static str) {

@@ -287,19 +287,19 @@ async fn the_peers_after_an_id_wrap_around_and_leave_that_id_out() {
 
 /// A replica's copy is encoded anew, so it can be longer than the request that the client sent.
 #[tokio::test]
-async fn a_write_whose_copy_is_too_large_fails_and_leaves_the_session_up() {
+async fn a_write_whose_copy_is_too_large_is_not_applied_and_leaves_the_session_up() {
     const MAX_MESSAGE_SIZE: usize = 64 << 10;
     let flags = format!("--replicas 1 --ms-max-message-size {MAX_MESSAGE_SIZE}");
     let daemons = start_on_loopback(2, &flags);
     let (network, (handler, inbox)) = (Network::new(&Config::new()).unwrap(), Inbox::new());
     let client = network.messenger(EntityName::client(1)).build(handler);
     let connection = client.connect(EntityType::OSD, daemons[0].addr).await.unwrap();
-    let result_of = async |request: Message| {
+    let reply_to = async |request: Message| {
         connection.send(request).await.unwrap();
         loop {
             let received = tokio::time::timeout(WAIT_TIMEOUT, inbox.recv()).await.unwrap();
             if let Received::Message(_, reply) = received.unwrap() {
-                return OsdOpReply::decode(reply).unwrap().result();
+                return OsdOpReply::decode(reply).unwrap();
             }
         }
     };
@@ -310,15 +310,18 @@ async fn a_write_whose_copy_is_too_large_fails_and_leaves_the_session_up() {
     };
 
     let max_len = MAX_MESSAGE_SIZE - write(0).front.len();
-    assert_eq!(result_of(write(max_len)).await, Ok(()));
+    assert_eq!(reply_to(write(max_len)).await.result(), Ok(()));
     let session_before = session_id();
 
     // The request id is cut out of the front, and the data grows by as much.
     const REQID: std::ops::Range<usize> = 42..63;
     let request = write(max_len + REQID.len());
     let front = [&request.front[..REQID.start - 4], &[0; 4], &request.front[REQID.end..]].concat();
-    assert_eq!(result_of(request.with_front(front)).await, Err(Errno::TOO_LARGE));
-    assert_eq!(result_of(write(1)).await, Ok(()));
+    assert_eq!(reply_to(request.with_front(front)).await.result(), Err(Errno::TOO_LARGE));
+    let read = OsdOp::new(1, "object", Op::read(max_len as u64, 100)).encode();
+    let beyond_first_write = reply_to(read).await;
+    assert_eq!(beyond_first_write.encode().data.len(), 0);
+    assert_eq!(reply_to(write(1)).await.result(), Ok(()));
     assert_eq!(session_id(), session_before);
 }
 

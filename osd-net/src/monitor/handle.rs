@@ -123,8 +123,9 @@ impl Monitor {
         let (ack_sender, mut ack) = oneshot::channel();
         self.client.pending_commands.lock().insert(tid, ack_sender);
 
-        let client = self.client.clone();
+        let pending = PendingCommand { client: self.client.clone(), tid };
         let send_until_acked = async move {
+            let client = &pending.client;
             let open_session = |state: &MonState| {
                 state.connection.clone().filter(|connection| !connection.is_closed())
             };
@@ -138,9 +139,7 @@ impl Monitor {
                 }
             }
         };
-        let outcome = self.with_timeout("the answer to a command", send_until_acked).await;
-        self.client.pending_commands.lock().remove(&tid);
-        outcome?
+        self.with_timeout("the answer to a command", send_until_acked).await?
     }
 
     /// Asks the monitors where an object of this pool belongs, with the command `osd map`.
@@ -183,6 +182,18 @@ impl Monitor {
             let why = last_error.unwrap_or("see the monitors' log".into());
             ClusterError(format!("waited {timeout:?} (client_mount_timeout) for {what}: {why}"))
         })
+    }
+}
+
+/// Removes a command's waiter when it is dropped, even if the caller has stopped waiting.
+struct PendingCommand {
+    client: Arc<MonClient>,
+    tid: u64,
+}
+
+impl Drop for PendingCommand {
+    fn drop(&mut self) {
+        self.client.pending_commands.lock().remove(&self.tid);
     }
 }
 

@@ -120,7 +120,7 @@ impl OsdNetwork {
             Some(Joined { membership, .. }) => membership.leave().await,
             None => Ok(()),
         };
-        self.table.clear();
+        self.table.close();
         let [front, back] = &self.table.context.heartbeat_messengers;
         tokio::join!(
             self.public.shutdown(),

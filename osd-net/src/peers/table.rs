@@ -27,8 +27,14 @@ pub(crate) struct PeerTable {
     osd_map: SharedOsdMap,
     /// This is held while peers get addresses from the map, so that an older map's addresses can
     /// never overwrite a newer one's.
-    map_update: Mutex<()>,
+    map_update: Mutex<MapUpdate>,
     entries: Mutex<BTreeMap<u32, Entry>>,
+}
+
+#[derive(Default)]
+struct MapUpdate {
+    /// This is set at shutdown. A map that arrives later must add no peer.
+    is_closed: bool,
 }
 
 struct Entry {
@@ -63,7 +69,7 @@ impl PeerTable {
             cluster_messenger,
             my_addrs,
             osd_map,
-            map_update: Mutex::new(()),
+            map_update: Mutex::default(),
             entries: Mutex::default(),
         }
     }
@@ -118,11 +124,11 @@ impl PeerTable {
     }
 
     /// Adds an OSD of the map at the embedder's request, so that later maps keep it as a peer.
-    /// Returns `None` for our own id, and for one that the map lacks.
+    /// Returns `None` for our own id, for one that the map lacks, and after a shutdown.
     pub(crate) fn request_from_map(&self, id: u32) -> Option<Peer> {
-        let _updating = self.map_update.lock();
+        let update = self.map_update.lock();
         let map = self.osd_map.get();
-        let info = map.osd(id).filter(|_| id != self.whoami())?;
+        let info = map.osd(id).filter(|_| id != self.whoami() && !update.is_closed)?;
         let peer = self.get_or_add(id, None);
         let was_requested = std::mem::replace(&mut peer.state().is_requested, true);
         if !was_requested {
@@ -134,8 +140,8 @@ impl PeerTable {
     /// Chooses the heartbeat peers for a new OSD map, and gives each peer its addresses from it.
     /// A map whose epoch has already been applied is skipped.
     pub(crate) fn apply_osd_map(&self, map: &Arc<OsdMap>) {
-        let _updating = self.map_update.lock();
-        if self.osd_map.get().epoch() == map.epoch() {
+        let update = self.map_update.lock();
+        if update.is_closed || self.osd_map.get().epoch() == map.epoch() {
             return;
         }
         self.osd_map.set(map.clone());
@@ -183,8 +189,10 @@ impl PeerTable {
         }
     }
 
-    /// Removes all peers. Their cluster sessions stay, so that the messenger can flush them.
-    pub(crate) fn clear(&self) {
+    /// Removes all peers, and stops following the map. The peers' cluster sessions stay, so that the
+    /// messenger can flush them.
+    pub(crate) fn close(&self) {
+        self.map_update.lock().is_closed = true;
         let entries = std::mem::take(&mut *self.entries.lock());
         for entry in entries.into_values() {
             entry.stop();
@@ -194,7 +202,7 @@ impl PeerTable {
 
 impl Drop for PeerTable {
     fn drop(&mut self) {
-        self.clear();
+        self.close();
     }
 }
 

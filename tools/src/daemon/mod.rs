@@ -44,6 +44,7 @@ pub fn main() -> ExitCode {
 async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let config = options.config(&format!("osd.{}", args.id))?;
     let peers = args.peers()?;
+    let max_message_size = config.get("ms_max_message_size").unwrap_or_default().parse()?;
     let log = Log::start(&config, tracing::Level::WARN)?;
     cli::raise_file_limit();
     let mut stop = std::pin::pin!(cli::stop_signal()?);
@@ -113,8 +114,14 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
 
     // The parent may have closed our standard output, which is no reason to stop serving.
     let _ = writeln!(std::io::stdout(), "ready {}", osd.addrs().public);
-    let replicator =
-        Replicator { osd: &osd, whoami: args.id, replica_count: args.replicas, service, acks };
+    let replicator = Replicator {
+        osd: &osd,
+        whoami: args.id,
+        replica_count: args.replicas,
+        max_message_size,
+        service,
+        acks,
+    };
     tokio::select! {
         () = stop => {}
         () = replicator.run(replicator_inbox), if args.replicas > 0 => {}

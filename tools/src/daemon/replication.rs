@@ -16,9 +16,7 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use osd_net::osd::{Errno, OsdOp, OsdOpReply, decode_request, send_reply};
-use osd_net::{
-    Connection, Event, Handler, Inbox, Message, OsdNetwork, Peer, Priority, Received, SendError,
-};
+use osd_net::{Connection, Event, Handler, Inbox, Message, OsdNetwork, Peer, Priority, Received};
 use tokio::sync::oneshot;
 
 use super::service::{Service, is_write};
@@ -33,6 +31,7 @@ pub(super) struct Replicator<'a> {
     pub(super) whoami: u32,
     /// How many peers get a copy of each write.
     pub(super) replica_count: usize,
+    pub(super) max_message_size: usize,
     pub(super) service: Arc<Service>,
     pub(super) acks: Arc<PendingAcks>,
 }
@@ -65,25 +64,24 @@ impl Replicator<'_> {
         let Some(replicas) = self.replica_sessions() else {
             return send_error(&client, &request, Errno::HOST_DOWN);
         };
+        // All copies have the same priority, or a later one could overtake an earlier one.
+        let copy = request.clone().with_tid(tid).with_priority(Priority::DEFAULT).encode();
+        // Our encoding can be a few bytes longer than the client's. A write that no replica could
+        // get must not be applied here either.
+        if copy.size() > self.max_message_size {
+            return send_error(&client, &request, Errno::TOO_LARGE);
+        }
         let reply = self.service.execute(&client, &request);
         if reply.result().is_err() {
             return send_reply(&client, &request, reply);
         }
 
-        // All copies have the same priority, or a later one could overtake an earlier one.
-        let copy = request.clone().with_tid(tid).with_priority(Priority::DEFAULT).encode();
         let mut acks = Vec::new();
         for replica in replicas {
             // The timeout starts before `send`, which waits while the replica's queue is full.
             acks.push(tokio::spawn(self.acks.clone().expect(&replica, tid)));
-            match replica.send(copy.clone()).await {
-                Ok(()) => {}
-                // Our encoding can be a few bytes longer than the client's. That fails this write,
-                // and must not end a session that other writes share.
-                Err(SendError::TooLarge(_)) => {
-                    self.acks.complete(&replica, tid, Err(Errno::TOO_LARGE))
-                }
-                Err(_) => replica.mark_down(),
+            if replica.send(copy.clone()).await.is_err() {
+                replica.mark_down();
             }
         }
         // The request keeps its share of the client throttle, which limits the writes in flight.
@@ -155,13 +153,6 @@ impl PendingAcks {
             Err(Errno::HOST_DOWN)
         }
     }
-
-    /// Hands a result to its waiter, if there still is one.
-    fn complete(&self, replica: &Connection, tid: u64, result: Result<(), Errno>) {
-        if let Some((_, waiter)) = self.waiters.remove(&(replica.id(), tid)) {
-            let _ = waiter.send(result);
-        }
-    }
 }
 
 impl Handler for PendingAcks {
@@ -172,7 +163,9 @@ impl Handler for PendingAcks {
         let tid = message.tid;
         let result =
             OsdOpReply::decode(message).map_or(Err(Errno::INVALID), |reply| reply.result());
-        self.complete(connection, tid, result);
+        if let Some((_, waiter)) = self.waiters.remove(&(connection.id(), tid)) {
+            let _ = waiter.send(result);
+        }
     }
 
     fn event(&self, connection: &Connection, event: Event) {

@@ -174,7 +174,12 @@ impl SessionTask {
         self.io.poll_connect(cx, &mut self.session, &self.messenger, now);
         let mut busy = self.receive(cx, now)?;
         // The mail is taken again, so that the handler's replies to this read go in one write.
-        self.handle_mail(now)?;
+        let has_new_link = self.handle_mail(now)?;
+        if has_new_link {
+            // The embedder must hear of a link before any message is written to it, because it may
+            // refuse that peer.
+            return Continue(Turn::Busy);
+        }
         busy |= self.poll_upgrade(cx, now)?;
         busy |= self.send(cx, now);
         self.recv_charge.update(&mut self.session, &mut self.io, &self.mailbox);
@@ -227,7 +232,8 @@ impl SessionTask {
     }
 
     /// Passes on to the session all that the connection's handles and the router have left for it.
-    fn handle_mail(&mut self, now: Instant) -> Flow {
+    /// Returns whether there was an accepted link.
+    fn handle_mail(&mut self, now: Instant) -> Flow<bool> {
         let mailbox = &self.mailbox;
         mailbox.take_mail(&mut self.mail);
         if let Some(reason) = self.mail.abort.take() {
@@ -252,10 +258,11 @@ impl SessionTask {
         if std::mem::take(&mut self.mail.close) {
             self.session.close(now);
         }
+        let has_links = !self.mail.links.is_empty();
         for link in std::mem::take(&mut self.mail.links) {
             self.handle_accepted_link(link, now);
         }
-        Continue(())
+        Continue(has_links)
     }
 
     /// Carries out the session's decision on a link from its peer, as in a connection race.
