@@ -17,6 +17,9 @@
 #![doc = include_str!("../examples/embed.rs")]
 //! ```
 
+// Some items are `pub` only for the module `testing`.
+#![cfg_attr(not(feature = "testing"), allow(unreachable_pub))]
+
 // These are the layers. Each one uses only those above it. The blank lines keep rustfmt from
 // sorting them.
 mod config;

@@ -39,7 +39,7 @@ fn swap_last_blocks(blocks: &mut [u8]) {
     }
 }
 
-pub fn encrypt(
+pub(super) fn encrypt(
     base: &[u8],
     usage: u32,
     confounder: [u8; BLOCK],
@@ -55,7 +55,7 @@ pub fn encrypt(
     Ok(text)
 }
 
-pub fn decrypt(base: &[u8], usage: u32, ciphertext: &[u8]) -> Result<Vec<u8>, Unspecified> {
+pub(super) fn decrypt(base: &[u8], usage: u32, ciphertext: &[u8]) -> Result<Vec<u8>, Unspecified> {
     let len =
         ciphertext.len().checked_sub(TAG_LEN).filter(|len| *len >= BLOCK).ok_or(Unspecified)?;
     let (ciphertext, claimed) = ciphertext.split_at(len);

@@ -21,7 +21,7 @@ pub(super) struct Authorizer {
 
 impl Authorizer {
     /// Returns the client, and the payload of its `AUTH_REQUEST`.
-    pub fn begin(
+    pub(super) fn begin(
         ticket: Ticket,
         global_id: u64,
         service: EntityType,

@@ -44,7 +44,7 @@ impl Keyring {
 }
 
 impl Entry {
-    pub fn caps_with(&self, service: EntityType) -> &str {
+    pub(super) fn caps_with(&self, service: EntityType) -> &str {
         self.caps.iter().find(|(it, _)| *it == service.to_string()).map_or("", |(_, caps)| caps)
     }
 }

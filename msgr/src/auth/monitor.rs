@@ -24,7 +24,7 @@ pub(super) struct MonitorAuth(Arc<Credentials>);
 
 impl MonitorAuth {
     /// Returns the client, and the payload of its `AUTH_REQUEST`.
-    pub fn begin(credentials: Arc<Credentials>) -> (Box<dyn AuthClient>, Bytes) {
+    pub(super) fn begin(credentials: Arc<Credentials>) -> (Box<dyn AuthClient>, Bytes) {
         let mut issued = credentials.issued.lock();
         // The global id expires with its ticket, so after a long outage we must ask for a new one.
         let is_valid = |ticket: &Ticket| ticket.received.elapsed() < ticket.validity;

@@ -52,7 +52,7 @@ impl ReceivedAuthorizer {
 
 impl AuthorizerVerifier {
     /// Takes the authorizer in `AUTH_REQUEST`. Returns the challenge for `AUTH_REPLY_MORE`.
-    pub fn challenge(
+    pub(crate) fn challenge(
         credentials: &Credentials,
         service: EntityType,
         authorizer: &Bytes,
@@ -76,13 +76,13 @@ impl AuthorizerVerifier {
 
     /// Returns the error to report if no answer comes. A valid ticket counts as an authentication
     /// failure too, because a peer may be able to read our counters.
-    pub fn error_if_unanswered(&self) -> Error {
+    pub(crate) fn error_if_unanswered(&self) -> Error {
         if self.info.is_none() { damaged() } else { Error::auth("it did not answer our challenge") }
     }
 
     /// Takes the authorizer in `AUTH_REQUEST_MORE`. Returns the payload of `AUTH_DONE`, the peer's
     /// identity, and the keys.
-    pub fn verify(
+    pub(crate) fn verify(
         &self,
         mode: Mode,
         authorizer: &Bytes,

@@ -10,12 +10,12 @@ use crate::Counter;
 pub(crate) struct Counters([AtomicU64; Counter::ALL.len()]);
 
 impl Counters {
-    pub fn add(&self, counter: Counter) {
+    pub(crate) fn add(&self, counter: Counter) {
         self.0[counter as usize].fetch_add(1, Ordering::Relaxed);
         shard::add_event(counter);
     }
 
-    pub fn get(&self, counter: Counter) -> u64 {
+    pub(crate) fn get(&self, counter: Counter) -> u64 {
         self.0[counter as usize].load(Ordering::Relaxed)
     }
 }

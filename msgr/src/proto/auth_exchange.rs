@@ -45,7 +45,7 @@ pub(super) struct Authenticated {
 
 impl AuthExchange {
     /// Begins the connecting side's exchange, by sending `AUTH_REQUEST`.
-    pub fn connect(link: &mut Link, local: &LocalEntity) -> Result<Self, Error> {
+    pub(super) fn connect(link: &mut Link, local: &LocalEntity) -> Result<Self, Error> {
         let (client, method, payload) = match &local.settings.auth.connect_with {
             Some(credentials) => {
                 let (client, payload) = auth_client(credentials, link.peer_type)?;
@@ -62,7 +62,7 @@ impl AuthExchange {
     }
 
     /// Answers a frame of the peer's. Returns the result once the exchange is over.
-    pub fn handle_frame(
+    pub(super) fn handle_frame(
         &mut self,
         frame: ControlFrame,
         link: &mut Link,

@@ -12,27 +12,27 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
-    pub fn new(seed: u64) -> Self {
+    pub(super) fn new(seed: u64) -> Self {
         Self { next: Duration::ZERO, rng: fastrand::Rng::with_seed(seed) }
     }
 
-    pub fn reset(&mut self) {
+    pub(super) fn reset(&mut self) {
         self.next = Duration::ZERO;
     }
 
     /// Makes the next delay at least `ms_initial_backoff`.
-    pub fn skip_immediate_retry(&mut self, settings: &Settings) {
+    pub(super) fn skip_immediate_retry(&mut self, settings: &Settings) {
         self.next = self.next.max(settings.initial_backoff);
     }
 
-    pub fn next_delay(&mut self, settings: &Settings) -> Duration {
+    pub(super) fn next_delay(&mut self, settings: &Settings) -> Duration {
         let delay = self.next.min(settings.max_backoff);
         self.next = (delay * 2).max(settings.initial_backoff);
         self.jitter(delay)
     }
 
     /// Returns between half of `delay` and all of it, so that many peers do not connect together.
-    pub fn jitter(&mut self, delay: Duration) -> Duration {
+    pub(super) fn jitter(&mut self, delay: Duration) -> Duration {
         delay.mul_f64(0.5 + self.rng.f64() / 2.0)
     }
 }

@@ -44,16 +44,16 @@ pub(super) enum Step {
 }
 
 impl Handshake {
-    pub fn connect(peer_type: EntityType) -> Self {
+    pub(super) fn connect(peer_type: EntityType) -> Self {
         Self { expected_type: Some(peer_type), state: State::BannerPrefix }
     }
 
-    pub fn accept() -> Self {
+    pub(super) fn accept() -> Self {
         Self { expected_type: None, state: State::BannerPrefix }
     }
 
     /// Returns the name that Ceph's `ProtocolV2` has for the current state.
-    pub fn state_name(&self) -> &'static str {
+    pub(super) fn state_name(&self) -> &'static str {
         let [connecting, accepting] = match self.state {
             State::BannerPrefix | State::BannerBody { .. } => {
                 ["BANNER_CONNECTING", "BANNER_ACCEPTING"]
@@ -69,7 +69,7 @@ impl Handshake {
     }
 
     /// Reads the next banner part or frame, and answers it.
-    pub fn step(&mut self, link: &mut Link, local: &LocalEntity) -> Result<Step, Error> {
+    pub(super) fn step(&mut self, link: &mut Link, local: &LocalEntity) -> Result<Step, Error> {
         match self.state {
             State::Done => {}
             State::BannerPrefix => {

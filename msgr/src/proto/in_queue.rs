@@ -33,27 +33,27 @@ enum State {
 }
 
 impl InQueue {
-    pub fn push(&mut self, seq: u64, message: Message) {
+    pub(super) fn push(&mut self, seq: u64, message: Message) {
         self.cost += message.cost();
         self.messages.push_back((seq, message));
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.messages.is_empty()
     }
 
-    pub fn is_throttled(&self) -> bool {
+    pub(super) fn is_throttled(&self) -> bool {
         matches!(self.first, State::Throttled)
     }
 
-    pub fn admit(&mut self, permit: Permit) {
+    pub(super) fn admit(&mut self, permit: Permit) {
         if self.is_throttled() {
             self.first = State::Admitted(permit);
         }
     }
 
     /// Returns the next action for the first message. A duplicate is dropped once it is admitted.
-    pub fn poll_action(&mut self, out_queue: &mut OutQueue) -> Option<Action> {
+    pub(super) fn poll_action(&mut self, out_queue: &mut OutQueue) -> Option<Action> {
         loop {
             let size = self.messages.front()?.1.size();
             let permit = match std::mem::replace(&mut self.first, State::Throttled) {
@@ -72,17 +72,17 @@ impl InQueue {
     }
 
     /// Returns the memory that the messages keep alive.
-    pub fn cost(&self) -> usize {
+    pub(super) fn cost(&self) -> usize {
         self.cost
     }
 
     /// Returns the memory that all messages but the first keep alive.
-    pub fn read_ahead_cost(&self) -> usize {
+    pub(super) fn read_ahead_cost(&self) -> usize {
         self.cost - self.messages.front().map_or(0, |(_, first)| first.cost())
     }
 
     /// Copies the messages out of the chunks that they use little of.
-    pub fn unshare(&mut self) {
+    pub(super) fn unshare(&mut self) {
         for (_, message) in self.messages.range_mut(self.unshared..) {
             self.cost -= message.cost();
             message.data.copy_if_chunks_are_sparse();
@@ -92,7 +92,7 @@ impl InQueue {
     }
 
     /// Frees the spare capacity that a burst has left.
-    pub fn shrink(&mut self) {
+    pub(super) fn shrink(&mut self) {
         self.messages.shrink_to(2 * self.messages.len());
     }
 }

@@ -90,30 +90,30 @@ struct Unwritten {
 }
 
 impl OutQueue {
-    pub fn push(&mut self, message: Message, limit: QueueLimit) {
+    pub(super) fn push(&mut self, message: Message, limit: QueueLimit) {
         self.pending.push(message.priority, message.weight(), (message, limit));
     }
 
     /// Returns whether no message waits to be framed or acknowledged.
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.unacked.is_empty() && self.pending.is_empty()
     }
 
-    pub fn unacked_bytes(&self) -> usize {
+    pub(super) fn unacked_bytes(&self) -> usize {
         self.unacked_bytes
     }
 
     /// Returns a number that changes whenever a message is received or acknowledged.
-    pub fn progress(&self) -> u64 {
+    pub(super) fn progress(&self) -> u64 {
         self.in_seq.wrapping_add(self.out_seq - self.unacked.len() as u64)
     }
 
-    pub fn status(&self, is_throttled: bool) -> QueueStatus {
+    pub(super) fn status(&self, is_throttled: bool) -> QueueStatus {
         let (queued, unacked) = (self.pending.len() as u64, self.unacked.len() as u64);
         QueueStatus { out_seq: self.out_seq, in_seq: self.in_seq, queued, unacked, is_throttled }
     }
 
-    pub fn in_seq(&self) -> u64 {
+    pub(super) fn in_seq(&self) -> u64 {
         self.in_seq
     }
 
@@ -121,14 +121,14 @@ impl OutQueue {
     ///
     /// A gap is not a fault. Ceph keeps its numbering across its peer's restart, and Linux's client
     /// revokes messages that have a number already.
-    pub fn advance_in_seq(&mut self, seq: u64) -> bool {
+    pub(super) fn advance_in_seq(&mut self, seq: u64) -> bool {
         let is_new = seq > self.in_seq;
         self.in_seq = self.in_seq.max(seq);
         is_new
     }
 
     /// Releases the messages up to `seq`, which the peer has received.
-    pub fn handle_ack(&mut self, seq: u64) {
+    pub(super) fn handle_ack(&mut self, seq: u64) {
         let outstanding = self.out_seq.saturating_sub(seq).min(self.unacked.len() as u64) as usize;
         let count = self.unacked.len() - outstanding;
         for (message, limit) in self.unacked.drain(..count) {
@@ -139,14 +139,14 @@ impl OutQueue {
     }
 
     /// Prepares the replay on a new link. Its handshake has told each side the other's `in_seq`.
-    pub fn requeue_sent(&mut self, peer_in_seq: u64) {
+    pub(super) fn requeue_sent(&mut self, peer_in_seq: u64) {
         self.handle_ack(peer_in_seq);
         self.framed_on_link = 0;
         self.last_ack_sent = self.in_seq;
     }
 
     /// Frames the next message, with replays first. Returns `false` if there is none.
-    pub fn write_message(&mut self, writer: &mut FrameWriter, lossy: bool) -> bool {
+    pub(super) fn write_message(&mut self, writer: &mut FrameWriter, lossy: bool) -> bool {
         let ack_seq = self.in_seq;
         if let Some((message, _)) = self.unacked.get(self.framed_on_link) {
             self.framed_on_link += 1;
@@ -174,7 +174,7 @@ impl OutQueue {
     }
 
     /// Frames an `ACK`, unless a message's header has carried the same number.
-    pub fn write_ack(&mut self, writer: &mut FrameWriter) {
+    pub(super) fn write_ack(&mut self, writer: &mut FrameWriter) {
         if self.last_ack_sent != self.in_seq {
             self.last_ack_sent = self.in_seq;
             writer.control(&ControlFrame::Ack { seq: self.in_seq });
@@ -183,7 +183,7 @@ impl OutQueue {
 
     /// Releases the lossy messages that the transport has taken. It has yet to take the last
     /// `output_len` bytes that were framed.
-    pub fn release_written(&mut self, output_len: usize) {
+    pub(super) fn release_written(&mut self, output_len: usize) {
         while let Some(first) = self.unwritten.front()
             && self.unwritten_len - first.len >= output_len
         {
@@ -194,7 +194,7 @@ impl OutQueue {
     }
 
     /// Frees the spare capacity that a burst has left.
-    pub fn shrink(&mut self) {
+    pub(super) fn shrink(&mut self) {
         self.pending.shrink();
         self.unacked.shrink_to(2 * self.unacked.len());
         self.unwritten.shrink_to(2 * self.unwritten.len());

@@ -82,7 +82,7 @@ pub(super) struct Ready {
 }
 
 impl Ready {
-    pub fn new(lossy: bool, link: &Link, settings: &Settings, now: Instant) -> Self {
+    pub(super) fn new(lossy: bool, link: &Link, settings: &Settings, now: Instant) -> Self {
         Self {
             lossy,
             in_queue: InQueue::default(),
@@ -97,17 +97,17 @@ impl Ready {
         }
     }
 
-    pub fn wants_input(&self) -> bool {
+    pub(super) fn wants_input(&self) -> bool {
         self.throttled_since.is_none()
     }
 
-    pub fn set_backpressure(&mut self, backpressure: Backpressure) {
+    pub(super) fn set_backpressure(&mut self, backpressure: Backpressure) {
         self.backpressure = backpressure;
         self.frame_began = self.frame_began.filter(|_| backpressure.no_progress_since.is_none());
     }
 
     /// Parses the link's input until there is an action, or no more can be parsed.
-    pub fn parse_input(
+    pub(super) fn parse_input(
         &mut self,
         link: &mut Link,
         out_queue: &mut OutQueue,
@@ -201,7 +201,7 @@ impl Ready {
     }
 
     /// Frames keepalives, messages and an ack into the link's output, up to [`WRITE_AHEAD`].
-    pub fn frame_output(
+    pub(super) fn frame_output(
         &mut self,
         link: &mut Link,
         out_queue: &mut OutQueue,
@@ -247,13 +247,13 @@ impl Ready {
     }
 
     /// Returns when a keepalive, or a timer of the upgrade, is due.
-    pub fn next_timer(&self) -> Instant {
+    pub(super) fn next_timer(&self) -> Instant {
         let upgrade = self.upgrade.as_ref().and_then(|it| it.deadline());
         upgrade.map_or(self.keepalive_due, |at| at.min(self.keepalive_due))
     }
 
     /// Returns when the link fails if nothing changes, and with which error.
-    pub fn timeout(
+    pub(super) fn timeout(
         &self,
         link: &Link,
         out_queue: &OutQueue,

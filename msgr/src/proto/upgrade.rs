@@ -91,7 +91,7 @@ enum State {
 
 impl Upgrade {
     /// Creates the state for a link that has become ready. The connecting side begins at once.
-    pub fn new(link: &Link, settings: &Settings, now: Instant) -> Self {
+    pub(super) fn new(link: &Link, settings: &Settings, now: Instant) -> Self {
         let mut upgrade = Self {
             state: State::Idle,
             deadline: None,
@@ -110,21 +110,21 @@ impl Upgrade {
         upgrade
     }
 
-    pub fn poll_action(&mut self) -> Option<Action> {
+    pub(super) fn poll_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
 
-    pub fn has_actions(&self) -> bool {
+    pub(super) fn has_actions(&self) -> bool {
         !self.actions.is_empty()
     }
 
     /// Returns when [`handle_timeout`](Self::handle_timeout) must be called.
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(super) fn deadline(&self) -> Option<Instant> {
         self.deadline
     }
 
     /// Acts on the deadline, if that has passed. An error fails the link.
-    pub fn handle_timeout(&mut self, link: &mut Link, now: Instant) -> Result<(), Error> {
+    pub(super) fn handle_timeout(&mut self, link: &mut Link, now: Instant) -> Result<(), Error> {
         if self.deadline.take_if(|deadline| now >= *deadline).is_some() {
             match self.state {
                 State::Backoff => self.begin_attempt(now),
@@ -139,7 +139,7 @@ impl Upgrade {
     }
 
     /// Takes the outcome of the latest [`UpgradeAction`].
-    pub fn handle_upgrade_outcome(
+    pub(super) fn handle_upgrade_outcome(
         &mut self,
         outcome: UpgradeOutcome,
         link: &mut Link,
@@ -178,7 +178,7 @@ impl Upgrade {
     }
 
     /// Takes a frame from the peer. An error fails the link.
-    pub fn handle_frame(
+    pub(super) fn handle_frame(
         &mut self,
         UpgradeFrame { attempt, step }: UpgradeFrame,
         link: &mut Link,

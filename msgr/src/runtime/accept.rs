@@ -26,7 +26,11 @@ pub(super) struct Accepting {
 impl Accepting {
     /// Begins with a new socket. On the RDMA stack this waits for the peer's first bytes, which
     /// show whether it speaks Ceph's RDMA dialect.
-    pub async fn new(state: &MessengerState, stream: TcpStream, slot: Slot) -> Result<Self, Error> {
+    pub(super) async fn new(
+        state: &MessengerState,
+        stream: TcpStream,
+        slot: Slot,
+    ) -> Result<Self, Error> {
         let (tcp, addrs) = TcpTransport::new(stream)?;
         let handshake = ServerHandshake::new(&state.local, addrs, Instant::now());
         let Some(dialect) = state.dialect() else {
@@ -39,7 +43,7 @@ impl Accepting {
     }
 
     /// Continues a handshake on the current worker.
-    pub fn resume(
+    pub(super) fn resume(
         handshake: Box<ServerHandshake>,
         pending: PendingTransport,
     ) -> Result<Self, Error> {
@@ -47,7 +51,7 @@ impl Accepting {
     }
 
     /// Exchanges frames until the peer has asked for a session.
-    pub async fn run(self, state: &MessengerState) -> Result<PendingLink, Error> {
+    pub(super) async fn run(self, state: &MessengerState) -> Result<PendingLink, Error> {
         let Self { mut handshake, mut transport, slot } = self;
         let mut charge = Charge::new(&state.budget, Some(&state.handshake_quota));
         loop {

@@ -9,10 +9,10 @@ thread_local! {
 }
 
 /// While this guard lives, [`wake`] only records its waker.
-pub struct Batch(());
+pub(crate) struct Batch(());
 
 impl Batch {
-    pub fn open() -> Self {
+    pub(crate) fn open() -> Self {
         DUE.with_borrow_mut(|(is_open, _)| *is_open = true);
         Self(())
     }
@@ -28,7 +28,7 @@ impl Drop for Batch {
 }
 
 /// Wakes `waker` when this thread's batch ends, or at once if none is open.
-pub fn wake(waker: Waker) {
+pub(crate) fn wake(waker: Waker) {
     let mut waker = Some(waker);
     let _ = DUE.try_with(|due| {
         if let (true, due) = &mut *due.borrow_mut() {

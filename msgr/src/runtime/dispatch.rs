@@ -27,7 +27,7 @@ pub(super) struct Dispatch(pub Option<Box<dyn DispatchTarget>>);
 
 impl Dispatch {
     /// Passes a message to the embedder, unless the connection has been marked down.
-    pub fn message(&self, mailbox: &Mailbox, mut message: Message) {
+    pub(super) fn message(&self, mailbox: &Mailbox, mut message: Message) {
         if mailbox.is_aborted() {
             return;
         }
@@ -42,7 +42,7 @@ impl Dispatch {
         }
     }
 
-    pub fn event(&self, mailbox: &Mailbox, event: Event) {
+    pub(super) fn event(&self, mailbox: &Mailbox, event: Event) {
         self.call(mailbox, |target| target.event(event));
     }
 

@@ -25,12 +25,12 @@ struct Slots {
 }
 
 impl HandshakeSlots {
-    pub fn new(limit: u64, option: &'static str, timeout: Duration) -> Arc<Self> {
+    pub(super) fn new(limit: u64, option: &'static str, timeout: Duration) -> Arc<Self> {
         Arc::new(Self { limit, option, evict_after: timeout / 10, slots: Mutex::default() })
     }
 
     /// Takes a slot, if need be from the oldest handshake. It fails if all handshakes are recent.
-    pub fn take(self: &Arc<Self>) -> Result<Slot, Error> {
+    pub(super) fn take(self: &Arc<Self>) -> Result<Slot, Error> {
         let (mut slots, now) = (self.slots.lock(), Instant::now());
         if slots.taken.len() as u64 >= self.limit {
             let oldest =
@@ -58,7 +58,10 @@ pub(super) struct Slot {
 
 impl Slot {
     /// Runs a step of the handshake. It fails if the handshake is evicted first.
-    pub async fn guard<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    pub(super) async fn guard<T>(
+        &self,
+        step: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
         tokio::select! {
             biased;
             () = self.evicted.notified() => Err(self.owner.over_limit()),

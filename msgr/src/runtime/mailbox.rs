@@ -106,7 +106,7 @@ impl Mailbox {
     }
 
     /// Queues a message for the task.
-    pub fn post(&self, mut message: Message, limit: QueueLimit) -> Result<(), SendError> {
+    pub(crate) fn post(&self, mut message: Message, limit: QueueLimit) -> Result<(), SendError> {
         if message.size() > self.max_message {
             return Err(SendError::TooLarge(Box::new(message)));
         }
@@ -141,12 +141,12 @@ impl Mailbox {
     }
 
     /// Returns a future that completes when a `send` should try again.
-    pub fn send_room_notified(&self) -> Notified<'_> {
+    pub(crate) fn send_room_notified(&self) -> Notified<'_> {
         self.send_room.notified()
     }
 
     /// Refuses new messages, and asks the task to end the session once its queue is empty.
-    pub fn close(&self) {
+    pub(crate) fn close(&self) {
         let mut queue = self.queue.lock();
         queue.refusal.get_or_insert(Error::Shutdown);
         queue.mail.close = true;
@@ -155,7 +155,7 @@ impl Mailbox {
     }
 
     /// Asks the task to end the session at once. The first reason is the one that is reported.
-    pub fn abort(&self, reason: Error) {
+    pub(crate) fn abort(&self, reason: Error) {
         let mut queue = self.queue.lock();
         if !std::mem::replace(&mut queue.aborted, true) {
             queue.refusal = Some(reason.clone());
@@ -165,11 +165,11 @@ impl Mailbox {
         self.send_room.notify_waiters();
     }
 
-    pub fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         self.queue.lock().refusal.is_some()
     }
 
-    pub fn queued_bytes(&self) -> QueuedBytes {
+    pub(crate) fn queued_bytes(&self) -> QueuedBytes {
         self.queue.lock().charges.bytes()
     }
 
@@ -194,12 +194,12 @@ impl Mailbox {
         self.wake_task(queue);
     }
 
-    pub fn status<T>(&self, read: impl FnOnce(&Status) -> T) -> T {
+    pub(crate) fn status<T>(&self, read: impl FnOnce(&Status) -> T) -> T {
         read(&self.status.lock())
     }
 
     /// Waits until `read` finds what it wants in the status.
-    pub async fn wait_for<T>(&self, read: impl Fn(&Status) -> Option<T>) -> T {
+    pub(crate) async fn wait_for<T>(&self, read: impl Fn(&Status) -> Option<T>) -> T {
         loop {
             let changed = self.status_changed.notified();
             if let Some(found) = self.status(&read) {
@@ -210,7 +210,7 @@ impl Mailbox {
     }
 
     /// Waits until the session has ended, and returns the reason.
-    pub async fn ended(&self) -> Error {
+    pub(crate) async fn ended(&self) -> Error {
         self.wait_for(|status| match &status.phase {
             Phase::Closed(reason) => Some(reason.clone()),
             _ => None,

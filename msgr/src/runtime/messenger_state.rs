@@ -42,7 +42,7 @@ pub(crate) struct MessengerState {
 }
 
 impl MessengerState {
-    pub fn new(
+    pub(crate) fn new(
         name: EntityName,
         settings: Settings,
         policies: Policies,
@@ -89,14 +89,14 @@ impl MessengerState {
     }
 
     /// Returns the mailbox of every session, oldest first.
-    pub fn mailboxes(&self) -> Vec<Arc<Mailbox>> {
+    pub(crate) fn mailboxes(&self) -> Vec<Arc<Mailbox>> {
         let mut all: Vec<_> = self.mailboxes.iter().map(|entry| entry.clone()).collect();
         all.sort_unstable_by_key(|mailbox| mailbox.id);
         all
     }
 
     /// Returns the mailbox of every session with this address.
-    pub fn mailboxes_at(&self, addr: EntityAddr) -> Vec<Arc<Mailbox>> {
+    pub(crate) fn mailboxes_at(&self, addr: EntityAddr) -> Vec<Arc<Mailbox>> {
         self.registry.read().sessions_at(addr).filter_map(|id| self.mailbox(id)).collect()
     }
 
@@ -131,7 +131,7 @@ impl MessengerState {
 
     /// Stops the listener and the handshakes, and refuses new sessions. Returns the mailboxes of
     /// the sessions that the caller must still end.
-    pub fn stop(&self) -> Vec<Arc<Mailbox>> {
+    pub(crate) fn stop(&self) -> Vec<Arc<Mailbox>> {
         self.stopping.send_replace(true);
         // The handler's `Drop` is the embedder's code, so it runs with no lock held.
         let new_target = self.new_target.lock().take();

@@ -38,7 +38,7 @@ pub(super) struct QueueCharges {
 }
 
 impl QueueCharges {
-    pub fn new(settings: &Settings, limits: &PolicyLimits) -> Self {
+    pub(super) fn new(settings: &Settings, limits: &PolicyLimits) -> Self {
         Self {
             bytes: QueuedBytes::default(),
             send_charge: Charge::new(&limits.budget, None),
@@ -51,7 +51,7 @@ impl QueueCharges {
     }
 
     /// Takes note of a link that has become ready. Replies to a lossy peer become droppable.
-    pub fn handle_link_ready(&mut self, side: Side, lossy: bool, limits: &PolicyLimits) {
+    pub(super) fn handle_link_ready(&mut self, side: Side, lossy: bool, limits: &PolicyLimits) {
         self.is_connecting_side = side == Side::Connecting;
         if lossy {
             self.reply_charge = Charge::new(&limits.budget, Some(&limits.replies));
@@ -59,21 +59,21 @@ impl QueueCharges {
         }
     }
 
-    pub fn bytes(&self) -> QueuedBytes {
+    pub(super) fn bytes(&self) -> QueuedBytes {
         self.bytes
     }
 
-    pub fn droppable(&self) -> usize {
+    pub(super) fn droppable(&self) -> usize {
         self.reply_charge.droppable()
     }
 
     /// Returns whether `send` must wait.
-    pub fn is_send_full(&self) -> bool {
+    pub(super) fn is_send_full(&self) -> bool {
         self.bytes.send >= self.send_queue_bytes || self.send_charge.is_at_share_limit()
     }
 
     /// Returns whether dispatch must pause, so that no more replies are made.
-    pub fn is_reply_full(&self) -> bool {
+    pub(super) fn is_reply_full(&self) -> bool {
         if self.is_connecting_side {
             return self.bytes.reply >= CONNECTING_SIDE_REPLY_FACTOR * self.send_queue_bytes;
         }
@@ -81,7 +81,7 @@ impl QueueCharges {
     }
 
     /// Fails if the peer has left so many replies unread that it must be dropped.
-    pub fn check_replies(&self) -> Result<(), Error> {
+    pub(super) fn check_replies(&self) -> Result<(), Error> {
         let (found, limit) =
             (self.bytes.reply, MAX_REPLY_FACTOR * self.send_queue_bytes + self.max_message);
         Error::check_limit(
@@ -93,7 +93,7 @@ impl QueueCharges {
     }
 
     /// Adds a message. Returns whether the charge on the memory budget has grown.
-    pub fn add(&mut self, limit: QueueLimit, cost: usize) -> bool {
+    pub(super) fn add(&mut self, limit: QueueLimit, cost: usize) -> bool {
         match limit {
             QueueLimit::Send => {
                 self.bytes.send += cost;
@@ -107,14 +107,14 @@ impl QueueCharges {
         }
     }
 
-    pub fn release(&mut self, released: QueuedBytes) {
+    pub(super) fn release(&mut self, released: QueuedBytes) {
         self.bytes.send -= released.send;
         self.bytes.reply -= released.reply;
         self.send_charge.set(self.bytes.send);
         self.reply_charge.set(self.bytes.reply);
     }
 
-    pub fn reply_size(&self) -> ReplySize {
+    pub(super) fn reply_size(&self) -> ReplySize {
         match self.recent_reply {
             // Only large replies wait for memory. The connecting side must not, for the same reason
             // as it has a higher limit.

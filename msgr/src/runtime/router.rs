@@ -24,7 +24,7 @@ pub(crate) struct Router {
 
 impl Router {
     /// Returns the mailbox of the session with this peer, which is started if there is none.
-    pub fn connect(self: &Arc<Self>, peer: PeerKey) -> Arc<Mailbox> {
+    pub(crate) fn connect(self: &Arc<Self>, peer: PeerKey) -> Arc<Mailbox> {
         let state = &self.state;
         let find = |registry: &Registry| state.mailbox(registry.find(peer)?);
         let open = |mailbox: &Option<Arc<Mailbox>>| mailbox.clone().filter(|it| !it.is_closed());

@@ -42,12 +42,15 @@ pub(crate) enum Phase {
 pub(crate) struct Gauges([AtomicU64; 5]);
 
 impl Gauges {
-    pub fn set(&self, QueueStatus { out_seq, in_seq, queued, unacked, is_throttled }: QueueStatus) {
+    pub(crate) fn set(
+        &self,
+        QueueStatus { out_seq, in_seq, queued, unacked, is_throttled }: QueueStatus,
+    ) {
         let values = [out_seq, in_seq, queued, unacked, is_throttled.into()];
         self.0.iter().zip(values).for_each(|(gauge, value)| gauge.store(value, Ordering::Relaxed));
     }
 
-    pub fn get(&self) -> QueueStatus {
+    pub(crate) fn get(&self) -> QueueStatus {
         let [out_seq, in_seq, queued, unacked, throttled] =
             self.0.each_ref().map(|it| it.load(Ordering::Relaxed));
         QueueStatus { out_seq, in_seq, queued, unacked, is_throttled: throttled != 0 }

@@ -24,7 +24,7 @@ pub(crate) struct Throttle {
 }
 
 impl Throttle {
-    pub fn new(bytes: usize, messages: usize) -> Arc<Self> {
+    pub(super) fn new(bytes: usize, messages: usize) -> Arc<Self> {
         let (held, waiters) = Default::default();
         let (byte_limit, message_limit) =
             ((bytes as u64).clamp(1, MAX_BYTES), (messages as u64).clamp(1, MAX_MESSAGES));
@@ -32,16 +32,16 @@ impl Throttle {
     }
 
     /// Returns a permit if there is room and nobody waits for it.
-    pub fn try_admit(self: &Arc<Self>, size: usize) -> Option<Permit> {
+    pub(super) fn try_admit(self: &Arc<Self>, size: usize) -> Option<Permit> {
         if self.waiters.is_empty() { self.take(size) } else { None }
     }
 
-    pub async fn admit(self: &Arc<Self>, size: usize) -> Permit {
+    pub(super) async fn admit(self: &Arc<Self>, size: usize) -> Permit {
         self.waiters.wait(|| self.take(size)).await
     }
 
     /// Returns whether the embedder holds so much that sparsely used chunks are worth a copy.
-    pub fn is_filling(&self) -> bool {
+    pub(super) fn is_filling(&self) -> bool {
         self.held.load(SeqCst) & MAX_BYTES > (self.byte_limit / 64).min(SHARED_BYTES)
     }
 

@@ -16,12 +16,12 @@ pub(crate) struct WaitQueue {
 
 impl WaitQueue {
     #[inline]
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.waiters.load(SeqCst) == 0
     }
 
     /// Waits until the caller is first in the queue, and then until `attempt` succeeds.
-    pub async fn wait<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
+    pub(super) async fn wait<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
         let (_counted, _first) = (Waiter::new(self), self.first.lock().await);
         loop {
             match attempt() {
@@ -33,7 +33,7 @@ impl WaitQueue {
 
     /// Wakes the first waiter. Call this after any change that may let its attempt succeed.
     #[inline]
-    pub fn wake(&self) {
+    pub(super) fn wake(&self) {
         if !self.is_empty() {
             self.changed.notify_one();
         }

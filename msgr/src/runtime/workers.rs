@@ -145,12 +145,12 @@ struct Worker {
 
 impl Spawner {
     /// Returns the runtime of the worker with the fewest sessions.
-    pub fn runtime(&self) -> &Handle {
+    pub(super) fn runtime(&self) -> &Handle {
         &self.least_busy().runtime
     }
 
     /// Runs a session's task on the worker with the fewest sessions. The task stays there.
-    pub fn spawn_session(&self, task: impl Future<Output = ()> + Send + 'static) {
+    pub(super) fn spawn_session(&self, task: impl Future<Output = ()> + Send + 'static) {
         let worker = self.least_busy();
         let counted = worker.sessions.clone();
         // The task is boxed, or the async block would have room for it twice.

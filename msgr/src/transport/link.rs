@@ -49,35 +49,35 @@ pub(crate) struct DetachedTransport {
 
 impl DetachedTransport {
     /// Registers the socket with the current worker's runtime.
-    pub fn attach(self) -> io::Result<LinkTransport> {
+    pub(crate) fn attach(self) -> io::Result<LinkTransport> {
         let tcp = TcpStream::from_std(self.socket)?.into();
         Ok(LinkTransport { tcp, rdma: self.rdma, qp_setup: None })
     }
 }
 
 impl LinkTransport {
-    pub fn on_tcp(tcp: TcpTransport) -> Self {
+    pub(crate) fn on_tcp(tcp: TcpTransport) -> Self {
         Self { tcp, rdma: None, qp_setup: None }
     }
 
     /// Creates the transport of a link that is on RDMA from its first byte.
-    pub fn on_rdma(tcp: TcpTransport, qp: Box<dyn Transport>) -> Self {
+    pub(crate) fn on_rdma(tcp: TcpTransport, qp: Box<dyn Transport>) -> Self {
         let rdma = Rdma { qp, last_on_tcp: OutBuffer::default(), has_switched_reads: true };
         Self { tcp, rdma: Some(Box::new(rdma)), qp_setup: None }
     }
 
     /// Deregisters the socket from the current worker's runtime.
-    pub fn detach(self) -> io::Result<DetachedTransport> {
+    pub(crate) fn detach(self) -> io::Result<DetachedTransport> {
         Ok(DetachedTransport { socket: self.tcp.stream.into_std()?, rdma: self.rdma })
     }
 
     /// Gives the link the means to [upgrade](Self::handle_upgrade).
-    pub fn enable_upgrade(&mut self, provider: Arc<dyn RdmaProvider>, local_ip: IpAddr) {
+    pub(crate) fn enable_upgrade(&mut self, provider: Arc<dyn RdmaProvider>, local_ip: IpAddr) {
         self.qp_setup = Some(Box::new(QpSetup::new(provider, local_ip)));
     }
 
     /// Begins a step of the upgrade. [`poll_upgrade`](Self::poll_upgrade) completes the slow ones.
-    pub fn handle_upgrade(&mut self, action: UpgradeAction) {
+    pub(crate) fn handle_upgrade(&mut self, action: UpgradeAction) {
         let Some(setup) = &mut self.qp_setup else { return };
         match action {
             UpgradeAction::CreateQp => setup.create(),
@@ -96,25 +96,25 @@ impl LinkTransport {
     }
 
     /// Returns the outcome of the upgrade's latest step.
-    pub fn poll_upgrade(&mut self, cx: &mut Context<'_>) -> Poll<UpgradeOutcome> {
+    pub(crate) fn poll_upgrade(&mut self, cx: &mut Context<'_>) -> Poll<UpgradeOutcome> {
         self.qp_setup.as_mut().map_or(Poll::Pending, |setup| setup.poll(cx))
     }
 
     /// Returns how far the bytes that were written to the socket have come. A queue pair needs no
     /// such check, because it fails by itself once its retries run out.
-    pub fn tcp_send_progress(&self, timeout: Duration) -> SendProgress {
+    pub(crate) fn tcp_send_progress(&self, timeout: Duration) -> SendProgress {
         tcp_info::send_progress(&self.tcp.stream, timeout)
     }
 
     /// Writes as much as goes without waiting. Call this before the link is dropped for an error
     /// that `out` explains to the peer.
-    pub fn try_write(&mut self, out: &mut OutBuffer) {
+    pub(crate) fn try_write(&mut self, out: &mut OutBuffer) {
         let _ = self.poll_write(&mut Context::from_waker(Waker::noop()), out);
     }
 
     /// Ends our direction, and waits for the peer to close. If we closed first, the stream could be
     /// reset before the peer has read all of it.
-    pub async fn shutdown(&mut self) -> Result<(), Error> {
+    pub(crate) async fn shutdown(&mut self) -> Result<(), Error> {
         poll_fn(|cx| self.poll_progress(cx)).await?;
         poll_fn(|cx| self.poll_finish(cx)).await?;
         poll_fn(|cx| self.poll_peer_closed(cx)).await

@@ -44,38 +44,38 @@ enum State {
 }
 
 impl QpSetup {
-    pub fn new(provider: Arc<dyn RdmaProvider>, local_ip: IpAddr) -> Self {
+    pub(super) fn new(provider: Arc<dyn RdmaProvider>, local_ip: IpAddr) -> Self {
         Self { provider, local_ip, state: State::None }
     }
 
-    pub fn create(&mut self) {
+    pub(super) fn create(&mut self) {
         let (provider, local_ip) = (self.provider.clone(), self.local_ip);
         self.state = State::Creating(Box::pin(async move { provider.create_qp(local_ip).await }));
     }
 
-    pub fn connect(&mut self, peer_endpoint: Bytes) {
+    pub(super) fn connect(&mut self, peer_endpoint: Bytes) {
         if let State::Created(endpoint) = std::mem::take(&mut self.state) {
             self.state = State::Connecting(endpoint.connect(peer_endpoint));
         }
     }
 
-    pub fn probe(&mut self, side: Side) {
+    pub(super) fn probe(&mut self, side: Side) {
         if let Some(qp) = self.take_connected() {
             self.state = State::Probing(Box::pin(exchange_probes(qp, side)));
         }
     }
 
-    pub fn destroy(&mut self) {
+    pub(super) fn destroy(&mut self) {
         self.state = State::None;
     }
 
     /// Takes the queue pair, if it is connected.
-    pub fn take_connected(&mut self) -> Option<Box<dyn Transport>> {
+    pub(super) fn take_connected(&mut self) -> Option<Box<dyn Transport>> {
         if let State::Connected(qp) = std::mem::take(&mut self.state) { Some(qp) } else { None }
     }
 
     /// Returns the outcome of the step that is in progress. It stays pending if there is none.
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<UpgradeOutcome> {
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<UpgradeOutcome> {
         let result = match &mut self.state {
             State::Creating(step) => ready!(step.as_mut().poll(cx)).map(|endpoint| {
                 (UpgradeOutcome::Created(endpoint.describe()), State::Created(endpoint))

@@ -18,7 +18,7 @@ pub struct ReadBuffer {
 
 impl ReadBuffer {
     /// The closure of [`poll_fill`](Self::poll_fill) gets at least this much spare capacity.
-    pub const MIN_ROOM: usize = chunks::MIN_ROOM;
+    pub(crate) const MIN_ROOM: usize = chunks::MIN_ROOM;
 
     /// Returns whether the buffer holds bytes that it has not returned yet.
     pub fn is_filling(&self) -> bool {

@@ -28,7 +28,7 @@ pub(crate) struct TcpTransport {
 impl TcpTransport {
     /// Connects to `addr`. The kernel backs off between SYNs, so a fresh attempt begins in each
     /// `interval`. The first attempt stays, for a path whose round trip is longer than that.
-    pub async fn connect(
+    pub(crate) async fn connect(
         addr: SocketAddr,
         interval: Duration,
     ) -> Result<(Self, SocketAddrs), Error> {
@@ -51,7 +51,7 @@ impl TcpTransport {
     }
 
     /// Takes a socket that has just been connected or accepted.
-    pub fn new(stream: TcpStream) -> io::Result<(Self, SocketAddrs)> {
+    pub(crate) fn new(stream: TcpStream) -> io::Result<(Self, SocketAddrs)> {
         stream.set_nodelay(true)?;
         let canonical = |addr: SocketAddr| SocketAddr::new(addr.ip().to_canonical(), addr.port());
         let addrs = SocketAddrs {
@@ -64,7 +64,7 @@ impl TcpTransport {
 
     /// Discards all input up to the end of the stream. A reset is an error here, because it means
     /// that the peer has left bytes unread.
-    pub fn poll_discard(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    pub(crate) fn poll_discard(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         while ready!(pin!(self.stream.read(&mut [0; 4096])).poll(cx))? > 0 {}
         Poll::Ready(Ok(()))
     }

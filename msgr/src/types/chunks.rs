@@ -12,13 +12,13 @@ use std::ops::Range;
 use bytes::BytesMut;
 
 /// A chunk is small enough to be checksummed from the cache that the read has just filled.
-pub const CHUNK: usize = 256 << 10;
+pub(crate) const CHUNK: usize = 256 << 10;
 
 /// [`ChunkPool::take`] returns at least this much spare capacity.
-pub const MIN_ROOM: usize = 32 << 10;
+pub(crate) const MIN_ROOM: usize = 32 << 10;
 
 /// Data that is shorter than this is copied out of any chunk but a permanent one.
-pub const SHARE_FROM: usize = 32 << 10;
+pub(crate) const SHARE_FROM: usize = 32 << 10;
 
 /// A pool tracks at most this many chunks. An older one is freed when its last slice is dropped.
 const POOLED_CHUNKS: usize = 128;
@@ -46,24 +46,24 @@ thread_local! {
 /// A thread has one pool for each use. With a single pool, plaintext that the embedder keeps would
 /// also keep its ciphertext alive.
 #[derive(Clone, Copy)]
-pub enum ChunkPool {
+pub(crate) enum ChunkPool {
     Reads,
     Ciphers,
 }
 
-pub fn has_room(chunk: &BytesMut) -> bool {
+pub(crate) fn has_room(chunk: &BytesMut) -> bool {
     chunk.capacity() - chunk.len() >= MIN_ROOM
 }
 
 /// Returns whether `bytes` lie in one of this thread's permanent chunks.
-pub fn is_permanent(bytes: &[u8]) -> bool {
+pub(crate) fn is_permanent(bytes: &[u8]) -> bool {
     let address = bytes.as_ptr().addr();
     let contains = |chunk: &Permanent| chunk.addresses.contains(&address);
     PERMANENT.with(|pools| pools.iter().any(|pool| pool.borrow().iter().any(contains)))
 }
 
 /// Frees the chunks that a burst has left with this thread.
-pub fn trim() {
+pub(crate) fn trim() {
     for pool in [ChunkPool::Reads, ChunkPool::Ciphers] {
         pool.with(|pool| drop(pool.drain(..pool.len().saturating_sub(SPARE_CHUNKS))));
     }
@@ -76,7 +76,7 @@ impl ChunkPool {
     ///
     /// If less than [`MIN_ROOM`] is wanted, the buffer may be a permanent chunk, and must be given
     /// back before the pool is used again.
-    pub fn take(self, wanted: usize) -> BytesMut {
+    pub(crate) fn take(self, wanted: usize) -> BytesMut {
         if wanted < MIN_ROOM
             && let Some(chunk) = self.take_permanent()
         {
@@ -110,7 +110,7 @@ impl ChunkPool {
     }
 
     /// Takes back the unused end of a buffer that came from [`take`](Self::take).
-    pub fn give_back(self, mut chunk: BytesMut) {
+    pub(crate) fn give_back(self, mut chunk: BytesMut) {
         chunk.clear();
         let taken = self.with_permanent(|pool| pool.iter().position(|it| it.end.is_none()));
         if let Some(index) = taken {

@@ -28,7 +28,7 @@ impl<T> Default for FairQueue<T> {
 }
 
 impl<T> FairQueue<T> {
-    pub fn push(&mut self, priority: Priority, weight: usize, item: T) {
+    pub(crate) fn push(&mut self, priority: Priority, weight: usize, item: T) {
         // A peer chooses the priorities, so the number of FIFOs must be bounded.
         let level = u8::try_from(priority.0).unwrap_or(u8::MAX);
         let place = self.fifos.partition_point(|fifo| fifo.level > level);
@@ -40,12 +40,12 @@ impl<T> FairQueue<T> {
         items.push_back((start + (weight as u64 >> (level / 32)).max(1), item));
     }
 
-    pub fn pop(&mut self) -> Option<T> {
+    pub(crate) fn pop(&mut self) -> Option<T> {
         self.pop_where(|_| true)
     }
 
     /// Pops the item that is due first, among the FIFOs whose first item is `eligible`.
-    pub fn pop_where(&mut self, eligible: impl Fn(&T) -> bool) -> Option<T> {
+    pub(crate) fn pop_where(&mut self, eligible: impl Fn(&T) -> bool) -> Option<T> {
         let (_, fifo) = self
             .fifos
             .iter_mut()
@@ -63,22 +63,22 @@ impl<T> FairQueue<T> {
     }
 
     /// Frees the spare capacity that a burst has left.
-    pub fn shrink(&mut self) {
+    pub(crate) fn shrink(&mut self) {
         self.fifos.retain(|fifo| !fifo.items.is_empty());
         self.fifos.shrink_to_fit();
         self.fifos.iter_mut().for_each(|fifo| fifo.items.shrink_to(2 * fifo.items.len()));
     }
 
     /// Returns the first item of each FIFO.
-    pub fn heads(&self) -> impl Iterator<Item = &T> {
+    pub(crate) fn heads(&self) -> impl Iterator<Item = &T> {
         self.fifos.iter().filter_map(|fifo| fifo.items.front()).map(|(_, item)| item)
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.fifos.iter().map(|fifo| fifo.items.len()).sum()
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.heads().next().is_none()
     }
 }

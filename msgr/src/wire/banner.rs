@@ -9,12 +9,12 @@ const MAGIC: &[u8; 8] = b"ceph v2\n";
 const MSGR1_MAGIC: &[u8; 8] = b"ceph v02";
 
 /// The prefix is the magic string, and the length of the body that follows.
-pub const PREFIX_LEN: usize = 10;
+pub(crate) const PREFIX_LEN: usize = 10;
 
 /// Frames are laid out as in msgr2.1.
 pub const REVISION_1: u64 = 1;
 /// The handshake has a step that may turn compression on.
-pub const COMPRESSION: u64 = 2;
+pub(crate) const COMPRESSION: u64 = 2;
 /// This is osd-net's extension: the link can be upgraded to RDMA.
 pub const UPGRADE: u64 = 1 << 56;
 

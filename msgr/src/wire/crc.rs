@@ -3,7 +3,7 @@
 use crc_fast::{CrcAlgorithm, Digest};
 
 /// The seed of a segment's checksum. A preamble's is 0.
-pub const SEGMENT_SEED: u32 = !0;
+pub(super) const SEGMENT_SEED: u32 = !0;
 
 /// Computes CRC-32C as Ceph does: the result is the raw register, with no final inversion.
 #[inline]

@@ -12,7 +12,7 @@ use super::crc::crc32c;
 use crate::{Error, Payload};
 
 /// The length of a preamble.
-pub const PREAMBLE_LEN: usize = 32;
+pub(crate) const PREAMBLE_LEN: usize = 32;
 
 /// The tag of a `MESSAGE` frame. All other frames are control frames.
 pub const MESSAGE_TAG: u8 = 17;
@@ -48,7 +48,7 @@ pub struct Preamble {
 
 impl Preamble {
     /// Returns the total length of the segments.
-    pub fn total_len(&self) -> u64 {
+    pub(crate) fn total_len(&self) -> u64 {
         self.lengths.iter().copied().map(u64::from).sum()
     }
 

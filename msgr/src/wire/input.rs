@@ -20,20 +20,20 @@ pub(super) struct Input {
 }
 
 impl Input {
-    pub fn feed(&mut self, bytes: Bytes) {
+    pub(super) fn feed(&mut self, bytes: Bytes) {
         self.fresh =
             if self.fresh.is_empty() { bytes } else { [&self.fresh[..], &bytes].concat().into() };
         self.fresh_copy = None;
     }
 
     /// Returns the memory that the unparsed bytes keep alive.
-    pub fn footprint(&self) -> usize {
+    pub(super) fn footprint(&self) -> usize {
         let fresh = self.fresh_copy.unwrap_or(self.fresh.len().max(CHUNK));
         self.gathered.len() + if self.fresh.is_empty() { 0 } else { fresh }
     }
 
     /// Copies the unparsed bytes out of their chunk, and frees spare capacity.
-    pub fn unshare(&mut self) {
+    pub(super) fn unshare(&mut self) {
         if self.fresh_copy.is_none() {
             self.fresh = Bytes::copy_from_slice(&self.fresh);
             self.fresh_copy = Some(self.fresh.len());
@@ -44,13 +44,13 @@ impl Input {
     }
 
     /// Returns how many bytes have not been taken.
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.gathered.len() + self.fresh.len()
     }
 
     /// Takes `len` bytes as one buffer, or returns `None` until they have all arrived. Only bytes
     /// that span reads are copied.
-    pub fn take(&mut self, len: usize) -> Option<Bytes> {
+    pub(super) fn take(&mut self, len: usize) -> Option<Bytes> {
         if len == 0 {
             return Some(Bytes::new());
         }
@@ -68,7 +68,7 @@ impl Input {
 
     /// Takes `len` bytes, and copies them if they would keep a chunk alive that is not permanent.
     /// Bytes that are longer than a chunk have been copied already.
-    pub fn take_unshared(&mut self, len: usize) -> Option<Bytes> {
+    pub(super) fn take_unshared(&mut self, len: usize) -> Option<Bytes> {
         let bytes = self.take(len)?;
         let must_copy = (1..=CHUNK).contains(&len) && !is_permanent(&bytes);
         Some(if must_copy { Bytes::copy_from_slice(&bytes) } else { bytes })
@@ -80,7 +80,7 @@ impl Input {
         if is_small { self.gathered.split() } else { std::mem::take(&mut self.gathered) }.freeze()
     }
 
-    pub fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {
+    pub(super) fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {
         if self.gathered.is_empty() && self.fresh.len() > N {
             let array = self.fresh.first_chunk().copied();
             self.fresh.advance(N);
@@ -91,7 +91,7 @@ impl Input {
 
     /// Takes the next piece of a segment that still needs `missing` bytes. Short pieces are copied
     /// together, or a peer that trickles bytes would keep a whole chunk alive with each.
-    pub fn take_piece(&mut self, missing: usize) -> Option<Bytes> {
+    pub(super) fn take_piece(&mut self, missing: usize) -> Option<Bytes> {
         if self.fresh.len() < SHARE_FROM || missing <= SHARE_FROM {
             self.take(missing.min(2 * SHARE_FROM))
         } else if self.gathered.is_empty() {

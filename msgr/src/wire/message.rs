@@ -7,14 +7,14 @@ use super::codec::Decoder;
 use super::frame::{Frame, MESSAGE_TAG};
 use crate::{Error, Message, Priority};
 
-pub const HEADER_LEN: usize = 41;
+pub(crate) const HEADER_LEN: usize = 41;
 
 /// Ceph's senders set this flag, though no receiver reads it.
 const FLAG_COMPLETE: u8 = 1;
 
 /// The sequence numbers in a message's header.
 #[derive(Clone, Copy)]
-pub struct SeqAck {
+pub(crate) struct SeqAck {
     /// The message's own number in its session.
     pub seq: u64,
     /// The number of the last message that the sender had received.
@@ -22,7 +22,7 @@ pub struct SeqAck {
 }
 
 /// Appends `message` to the writer as a frame.
-pub fn write(writer: &mut FrameWriter, message: &Message, numbers: SeqAck) {
+pub(crate) fn write(writer: &mut FrameWriter, message: &Message, numbers: SeqAck) {
     let mut header = [0; HEADER_LEN];
     let mut out = &mut header[..];
     out.put_u64_le(numbers.seq);
@@ -39,7 +39,7 @@ pub fn write(writer: &mut FrameWriter, message: &Message, numbers: SeqAck) {
 }
 
 /// Decodes a frame that has the tag [`MESSAGE_TAG`].
-pub fn read(frame: Frame) -> Result<(Message, SeqAck), Error> {
+pub(crate) fn read(frame: Frame) -> Result<(Message, SeqAck), Error> {
     let Frame { head: [header, front, middle], mut data, .. } = frame;
     data.copy_if_short_in_chunks();
     let mut input = Decoder::new(&header);

@@ -68,7 +68,7 @@ impl FrameReader {
     }
 
     /// Takes `len` bytes that belong to no frame, such as the banner.
-    pub fn unframed(&mut self, len: usize) -> Option<Bytes> {
+    pub(crate) fn unframed(&mut self, len: usize) -> Option<Bytes> {
         self.input.take(len)
     }
 

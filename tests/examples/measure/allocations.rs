@@ -25,6 +25,6 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 /// Returns how many allocations the process has made.
-pub fn so_far() -> u64 {
+pub(crate) fn so_far() -> u64 {
     COUNT.load(Ordering::Relaxed)
 }

@@ -10,7 +10,7 @@ use osd_net::{Connection, Message};
 use osd_net_tests::rig::{Node, Rig};
 use tokio::sync::Notify;
 
-pub struct EchoLoop {
+pub(crate) struct EchoLoop {
     state: Arc<State>,
     connection: Connection,
     _nodes: [Node; 2],
@@ -25,12 +25,12 @@ struct State {
 
 /// Returns a message of the size of an MOSDOp that writes `len` bytes. With no data, it has the
 /// size of the reply.
-pub fn message(len: usize) -> Message {
+pub(crate) fn message(len: usize) -> Message {
     Message::new(42).with_front(Bytes::from_static(&[1; 200])).with_data(vec![2; len])
 }
 
 impl EchoLoop {
-    pub async fn new(from: &Rig, to: &Rig, len: usize) -> Self {
+    pub(crate) async fn new(from: &Rig, to: &Rig, len: usize) -> Self {
         let (unsent, unanswered, done) = Default::default();
         let state = Arc::new(State { request: message(len), unsent, unanswered, done });
         let (ours, reply) = (state.clone(), message(0));
@@ -48,7 +48,7 @@ impl EchoLoop {
 
     /// Exchanges `count` requests and replies with `depth` in flight, and returns how long that
     /// took.
-    pub async fn run(&self, count: i64, depth: usize) -> Duration {
+    pub(crate) async fn run(&self, count: i64, depth: usize) -> Duration {
         let began = Instant::now();
         [&self.state.unsent, &self.state.unanswered]
             .iter()

@@ -11,7 +11,7 @@ use crate::{medians, rounds};
 
 const HEADER: [u8; 41] = [0; 41];
 
-pub fn run() {
+pub(crate) fn run() {
     println!(
         "One frame, in ns (GB/s)\n     size {}",
         ["crc32c", "write, crc", "read, crc", "write, secure", "read, secure"]

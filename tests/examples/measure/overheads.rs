@@ -18,7 +18,7 @@ use crate::{allocations, at_most, medians, quantile, rounds};
 
 const LOOPBACK: &str = "127.0.0.1";
 
-pub async fn run() {
+pub(crate) async fn run() {
     println!("Overheads, over TCP");
     counting().await;
     priority().await;
@@ -141,7 +141,7 @@ fn dumping() {
 }
 
 /// Measures what standalone peers cost one daemon. Heartbeats go both ways with each peer.
-pub async fn peers() {
+pub(crate) async fn peers() {
     println!(
         "A daemon with heartbeats to and from its peers, and a cluster session with each, over TCP"
     );

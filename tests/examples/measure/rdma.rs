@@ -25,7 +25,7 @@ fn context_switches() -> u64 {
 }
 
 /// Counts the doorbells, send completions, wake-ups and allocations that each message costs.
-pub async fn per_message() {
+pub(crate) async fn per_message() {
     println!("For each message of 4 KiB over RDMA, at depth 32, requests and replies together");
     let (rigs, count) = (rigs(), 5000 * rounds(3) as i64);
     let echo = EchoLoop::new(&rigs[0], &rigs[1], 4096).await;
@@ -50,7 +50,7 @@ pub async fn per_message() {
 
 /// Compares the median round trip over UD with that over RC. Each carries 2,000 bytes in each
 /// direction every 20 ms, so that the threads sleep in between.
-pub async fn heartbeats() {
+pub(crate) async fn heartbeats() {
     const INTERVAL: Duration = Duration::from_millis(20);
     let count = 100 * rounds(3);
     let options = [

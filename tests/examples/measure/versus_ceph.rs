@@ -32,7 +32,7 @@ struct Stack {
     ceiling: fn(&Row) -> f64,
 }
 
-pub fn tcp() {
+pub(crate) fn tcp() {
     println!("TCP on loopback: writes a second on one connection; the ceiling is bare sockets");
     let stack =
         Stack { name: "posix", ip: "127.0.0.1", flags: "", seconds: 1.5, ceiling: bare_sockets };
@@ -50,7 +50,7 @@ pub fn tcp() {
     at_most("CPU against Ceph's, queued", queued / ceph, 0.25);
 }
 
-pub fn rdma() {
+pub(crate) fn rdma() {
     println!(
         "RDMA on Soft-RoCE in an emulated guest: writes a second on one connection; the ceiling is perftest"
     );

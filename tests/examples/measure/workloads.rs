@@ -5,7 +5,7 @@ use osd_net_tests::keys::{AES_KEY, keyring};
 
 use crate::{at_least, medians, rounds};
 
-pub fn run() {
+pub(crate) fn run() {
     println!("One workload against another, over TCP with the null store");
     let file = keyring(&[["osd.0", AES_KEY, ""], ["client.admin", AES_KEY, "allow *"]]);
     let keys = format!("--keyring {}", file.path().display());

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::{item, list, text, variant};
 
 #[derive(Default)]
-pub struct Exports {
+pub(crate) struct Exports {
     /// Every `osd_net::` path.
     pub paths: BTreeSet<String>,
     by_definition: BTreeMap<String, String>,
@@ -15,7 +15,7 @@ pub struct Exports {
 }
 
 impl Exports {
-    pub fn new(crates: &[Value]) -> Self {
+    pub(crate) fn new(crates: &[Value]) -> Self {
         let name = |docs| text(&item(docs, &docs["root"])["name"]).to_owned();
         let mut exports = Self { our_crates: crates.iter().map(name).collect(), ..Self::default() };
         let docs = crates.iter().find(|it| name(it) == "osd_net").expect("osd_net.json");
@@ -44,12 +44,12 @@ impl Exports {
     }
 
     /// Returns the `osd_net::` path of an item, if it has one.
-    pub fn exported(&self, docs: &Value, id: &Value) -> Option<String> {
+    pub(crate) fn exported(&self, docs: &Value, id: &Value) -> Option<String> {
         self.by_definition.get(&definition(docs, id).join("::")).cloned()
     }
 
     /// Returns a public path for an item of any crate. An internal item of ours has none.
-    pub fn public(&self, docs: &Value, id: &Value) -> Option<String> {
+    pub(crate) fn public(&self, docs: &Value, id: &Value) -> Option<String> {
         // rustdoc gives the place of the definition, which is often a private module.
         self.exported(docs, id).or_else(|| match definition(docs, id)[..] {
             ["core" | "alloc" | "std", module, .., name] => Some(format!("std::{module}::{name}")),

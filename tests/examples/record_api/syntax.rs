@@ -8,7 +8,7 @@ use crate::exports::Exports;
 use crate::{list, text, variant};
 
 #[derive(Clone)]
-pub struct Syntax<'a> {
+pub(crate) struct Syntax<'a> {
     pub exports: &'a Exports,
     pub docs: &'a Value,
     /// What `Self` stands for.
@@ -21,7 +21,7 @@ pub struct Syntax<'a> {
 
 /// Generic parameters, and what they must satisfy.
 #[derive(Clone, Default)]
-pub struct Generics {
+pub(crate) struct Generics {
     pub lifetimes: Vec<String>,
     pub types: Vec<String>,
     pub constants: Vec<String>,
@@ -29,7 +29,7 @@ pub struct Generics {
 }
 
 impl Generics {
-    pub fn and(&self, other: &Self) -> Self {
+    pub(crate) fn and(&self, other: &Self) -> Self {
         Self {
             lifetimes: [&self.lifetimes[..], &other.lifetimes].concat(),
             types: [&self.types[..], &other.types].concat(),
@@ -38,17 +38,17 @@ impl Generics {
         }
     }
 
-    pub fn parameters(&self) -> String {
+    pub(crate) fn parameters(&self) -> String {
         enclose("<", &[&self.lifetimes[..], &self.types, &self.constants].concat(), ">")
     }
 
-    pub fn clause(&self) -> String {
+    pub(crate) fn clause(&self) -> String {
         enclose(" where ", &self.predicates, "")
     }
 }
 
 /// Joins `parts` with commas, between `start` and `end`. An empty list gives an empty string.
-pub fn enclose(start: &str, parts: &[String], end: &str) -> String {
+pub(crate) fn enclose(start: &str, parts: &[String], end: &str) -> String {
     if parts.is_empty() { String::new() } else { format!("{start}{}{end}", parts.join(", ")) }
 }
 
@@ -57,11 +57,11 @@ fn each(values: &Value, show: impl Fn(&Value) -> Option<String>) -> Option<Vec<S
 }
 
 impl<'a> Syntax<'a> {
-    pub fn new(exports: &'a Exports, docs: &'a Value) -> Self {
+    pub(crate) fn new(exports: &'a Exports, docs: &'a Value) -> Self {
         Self { exports, docs, this: "Self".into(), elided: "'_", more_bounds: &[] }
     }
 
-    pub fn of_type(&self, ty: &Value) -> Option<String> {
+    pub(crate) fn of_type(&self, ty: &Value) -> Option<String> {
         Some(match variant(ty) {
             ("generic", name) if name == "Self" => self.this.clone(),
             ("primitive", name) if name == "never" => "!".into(),
@@ -94,7 +94,7 @@ impl<'a> Syntax<'a> {
     }
 
     /// Prints a path with its generic arguments. `more` is appended to those arguments.
-    pub fn path(&self, path: &Value, more: Vec<String>) -> Option<String> {
+    pub(crate) fn path(&self, path: &Value, more: Vec<String>) -> Option<String> {
         let name = self.exports.public(self.docs, &path["id"])?;
         if let call @ Value::Object(_) = &path["args"]["parenthesized"] {
             let inner = Self { elided: "'_", ..self.clone() };
@@ -117,11 +117,11 @@ impl<'a> Syntax<'a> {
         Some(name + &enclose("<", &[arguments, constraints, more].concat(), ">"))
     }
 
-    pub fn output(&self, ty: &Value) -> Option<String> {
+    pub(crate) fn output(&self, ty: &Value) -> Option<String> {
         if ty.is_null() { Some("()".into()) } else { self.of_type(ty) }
     }
 
-    pub fn generics(&self, generics: &Value) -> Option<Generics> {
+    pub(crate) fn generics(&self, generics: &Value) -> Option<Generics> {
         let mut all = Generics::default();
         for parameter in list(&generics["params"]) {
             let name = text(&parameter["name"]).to_owned();
@@ -159,7 +159,7 @@ impl<'a> Syntax<'a> {
         Some(all)
     }
 
-    pub fn bound(&self, bound: &Value) -> Option<String> {
+    pub(crate) fn bound(&self, bound: &Value) -> Option<String> {
         match variant(bound) {
             ("trait_bound", it) => self.trait_bound(it),
             ("outlives", name) => Some(self.lifetime(name)),

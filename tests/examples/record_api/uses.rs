@@ -8,7 +8,7 @@ use crate::{item, list, text, variant};
 /// The compiler implements these traits, and stable Rust cannot name them.
 const UNSTABLE: [&str; 3] = ["Freeze", "UnsafeUnpin", "StructuralPartialEq"];
 
-pub fn of(syntax: &Syntax, it: &Value) -> Vec<String> {
+pub(crate) fn of(syntax: &Syntax, it: &Value) -> Vec<String> {
     let (kind, inner) = variant(&it["inner"]);
     if kind == "impl" {
         return of_impl(syntax, inner).unwrap_or_default();

@@ -42,7 +42,7 @@ fn slow_reader(rig: &Rig) -> NodeBuilder<'_> {
 
 /// The first 2 MiB of payloads may share the worker's permanent chunks, so only later ones are
 /// checked.
-pub async fn a_small_payload_keeps_no_read_buffer_alive(rig: &Rig) {
+pub(super) async fn a_small_payload_keeps_no_read_buffer_alive(rig: &Rig) {
     let own_worker = rig.clone().with_workers(Workers::start(1, &[]).unwrap());
     let (_client, connection, server) = rig.pair(rig.client(), own_worker.osd(0)).await;
     let mut kept = Vec::new();
@@ -56,7 +56,7 @@ pub async fn a_small_payload_keeps_no_read_buffer_alive(rig: &Rig) {
     }
 }
 
-pub async fn stalled_readers_are_dropped_and_the_others_are_served(rig: &Rig) {
+pub(super) async fn stalled_readers_are_dropped_and_the_others_are_served(rig: &Rig) {
     let (limited, budget) = with_budget(rig, BUDGET);
     let peak = Arc::new(Mutex::new(0));
     let seen = peak.clone();
@@ -80,7 +80,7 @@ pub async fn stalled_readers_are_dropped_and_the_others_are_served(rig: &Rig) {
 
 /// The replies come from outside a handler, as from an embedder's own threads. Back-pressure cannot
 /// slow those down.
-pub async fn past_the_budget_the_peer_that_holds_the_most_is_dropped(rig: &Rig) {
+pub(super) async fn past_the_budget_the_peer_that_holds_the_most_is_dropped(rig: &Rig) {
     let (limited, _) = with_budget(rig, 48 * MIB);
     let server = limited.osd(0).listen().await;
     let accept = async |client: &Node| {
@@ -206,14 +206,14 @@ async fn stall_until_one_is_dropped(rig: &Rig, server: &Node, policy: Policy) ->
     panic!("no stalled writer was dropped");
 }
 
-pub async fn stalled_writers_block_no_small_or_large_write(rig: &Rig) {
+pub(super) async fn stalled_writers_block_no_small_or_large_write(rig: &Rig) {
     let (limited, _) = with_budget(rig, BUDGET);
     let builder = limited.osd(0).policy(Policy::stateless_server().throttle(LARGE, 1));
     let server = server_for_writers(builder, Arc::new(vec![0; Writers::COUNT].into())).await;
     stall_until_one_is_dropped(rig, &server, Policy::lossy_client()).await.finish().await;
 }
 
-pub async fn stalled_lossless_writers_lose_their_links_but_no_message(rig: &Rig) {
+pub(super) async fn stalled_lossless_writers_lose_their_links_but_no_message(rig: &Rig) {
     let (limited, _) = with_budget(rig, BUDGET);
     let received = Arc::new(Mutex::new(vec![0; Writers::COUNT]));
     let builder = limited.osd(0).policy(Policy::stateful_server());
@@ -224,7 +224,7 @@ pub async fn stalled_lossless_writers_lose_their_links_but_no_message(rig: &Rig)
     assert_eq!(server.count(Counter::Resets), 0);
 }
 
-pub async fn large_writers_take_turns_and_none_is_dropped(rig: &Rig) {
+pub(super) async fn large_writers_take_turns_and_none_is_dropped(rig: &Rig) {
     let (limited, _) = with_budget(rig, BUDGET);
     let received = Arc::new(Mutex::new(vec![0; Writers::COUNT]));
     let server = server_for_writers(limited.osd(0), received.clone()).await;
@@ -238,7 +238,7 @@ pub async fn large_writers_take_turns_and_none_is_dropped(rig: &Rig) {
     until("all messages arrive", || *received.lock() == sent);
 }
 
-pub async fn queues_for_absent_peers_share_half_the_budget(rig: &Rig) {
+pub(super) async fn queues_for_absent_peers_share_half_the_budget(rig: &Rig) {
     const LEN: usize = 100_000;
     let (limited, budget) = with_budget(rig, BUDGET);
     let peer = |rig: &Rig, id| rig.osd(id).policy(Policy::lossless_peer()).start();

@@ -18,7 +18,7 @@ const MIB: usize = 1 << 20;
 const FLOOD: u64 = 2000;
 const FLOOD_LEN: usize = 48 * KIB;
 
-pub async fn payloads_from_nothing_to_64_mib_arrive_byte_for_byte(rig: &Rig) {
+pub(super) async fn payloads_from_nothing_to_64_mib_arrive_byte_for_byte(rig: &Rig) {
     let (client, connection, _server) = rig.pair(rig.client(), rig.osd(0).echo()).await;
     let content = random_bytes(1, 64 * MIB);
     // Test each side of every size at which a stack switches to another code path.
@@ -34,7 +34,7 @@ pub async fn payloads_from_nothing_to_64_mib_arrive_byte_for_byte(rig: &Rig) {
     }
 }
 
-pub async fn every_field_and_segment_of_an_unknown_type_passes_through(rig: &Rig) {
+pub(super) async fn every_field_and_segment_of_an_unknown_type_passes_through(rig: &Rig) {
     let (client, connection, _server) = rig.pair(rig.client(), rig.osd(0).echo()).await;
     let mut rng = fastrand::Rng::with_seed(2);
     for _ in 0..40 {
@@ -54,7 +54,7 @@ pub async fn every_field_and_segment_of_an_unknown_type_passes_through(rig: &Rig
     }
 }
 
-pub async fn each_of_many_senders_keeps_its_order(rig: &Rig) {
+pub(super) async fn each_of_many_senders_keeps_its_order(rig: &Rig) {
     const EACH: u64 = 1000;
     let client = rig.client().set(|it| it.send_queue_bytes = 8 << 10);
     let (_client, connection, server) = rig.pair(client, rig.osd(0)).await;
@@ -73,7 +73,7 @@ pub async fn each_of_many_senders_keeps_its_order(rig: &Rig) {
     }
 }
 
-pub async fn the_last_message_of_a_burst_always_arrives(rig: &Rig) {
+pub(super) async fn the_last_message_of_a_burst_always_arrives(rig: &Rig) {
     let (_client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
     let (mut rng, mut sent) = (fastrand::Rng::with_seed(3), 0);
     // Nothing follows a burst until all of it has arrived, so a lost wake-up shows as a hang.
@@ -84,7 +84,7 @@ pub async fn the_last_message_of_a_burst_always_arrives(rig: &Rig) {
     }
 }
 
-pub async fn an_inline_handler_runs_on_a_worker(rig: &Rig) {
+pub(super) async fn an_inline_handler_runs_on_a_worker(rig: &Rig) {
     let server = rig.osd(0).inline(|connection: &Connection, request: Message| {
         let name = std::fs::read("/proc/thread-self/comm").unwrap();
         connection.reply(request.with_data(name)).unwrap();
@@ -94,7 +94,7 @@ pub async fn an_inline_handler_runs_on_a_worker(rig: &Rig) {
     assert!(client.message().await.1.data.to_vec().starts_with(b"msgr-worker-"));
 }
 
-pub async fn a_plain_thread_can_drain_the_inbox(rig: &Rig) {
+pub(super) async fn a_plain_thread_can_drain_the_inbox(rig: &Rig) {
     let (client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
     let inbox = server.inbox.clone();
     let echo = std::thread::spawn(move || {
@@ -125,7 +125,7 @@ async fn flood_until_pushed_back(connection: &Connection) -> u64 {
     panic!("the sender was never pushed back");
 }
 
-pub async fn a_stalled_reader_pushes_back_and_loses_nothing(rig: &Rig) {
+pub(super) async fn a_stalled_reader_pushes_back_and_loses_nothing(rig: &Rig) {
     let server = rig.osd(0).policy(Policy::stateless_server().throttle(MIB, 4));
     let (_client, connection, server) = rig.pair(with_small_send_queue(rig.client()), server).await;
     let sent = flood_until_pushed_back(&connection).await;
@@ -138,7 +138,7 @@ pub async fn a_stalled_reader_pushes_back_and_loses_nothing(rig: &Rig) {
     tokio::join!(send(&connection, sent..sent + 20, len), expect(&server, 0..sent + 20, len));
 }
 
-pub async fn a_peer_that_does_not_read_its_replies_is_not_served_further(rig: &Rig) {
+pub(super) async fn a_peer_that_does_not_read_its_replies_is_not_served_further(rig: &Rig) {
     let served = Arc::new(AtomicU64::new(0));
     let count = served.clone();
     let server = with_small_send_queue(rig.osd(0)).inline(
@@ -155,7 +155,7 @@ pub async fn a_peer_that_does_not_read_its_replies_is_not_served_further(rig: &R
     expect(&client, 0..sent, |_| FLOOD_LEN).await;
 }
 
-pub async fn a_stalled_reader_does_not_hold_up_other_peers(rig: &Rig) {
+pub(super) async fn a_stalled_reader_does_not_hold_up_other_peers(rig: &Rig) {
     let mut server = rig.osd(0).policy(Policy::stateless_server().throttle(MIB, 1));
     server.policies.set(EntityType::OSD, Policy::stateless_server());
     let (_client, stalled, server) = rig.pair(with_small_send_queue(rig.client()), server).await;
@@ -166,7 +166,7 @@ pub async fn a_stalled_reader_does_not_hold_up_other_peers(rig: &Rig) {
     stream(&rig.connect(&other, &server).await, &server, 0..200, |_| FLOOD_LEN).await;
 }
 
-pub async fn an_urgent_message_overtakes_a_queue_of_large_ones(rig: &Rig) {
+pub(super) async fn an_urgent_message_overtakes_a_queue_of_large_ones(rig: &Rig) {
     let server = rig.osd(0).policy(Policy::stateless_server().throttle(MIB, 1));
     let (_client, connection, server) = rig.pair(rig.client(), server).await;
     send(&connection, 0..60, |_| MIB).await;
@@ -179,7 +179,7 @@ pub async fn an_urgent_message_overtakes_a_queue_of_large_ones(rig: &Rig) {
     assert!(overtaken > 30, "the urgent message overtook only {overtaken}");
 }
 
-pub async fn an_oversized_message_is_handed_back(rig: &Rig) {
+pub(super) async fn an_oversized_message_is_handed_back(rig: &Rig) {
     let client = rig.client().set(|it| it.max_message_bytes = 1008);
     let (_client, connection, server) = rig.pair(client, rig.osd(0)).await;
     let error = connection.send(message(0, 1001)).await.unwrap_err();

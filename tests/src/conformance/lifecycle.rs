@@ -9,7 +9,7 @@ use crate::numbered::{expect, message, send, stream};
 use crate::rig::Rig;
 use crate::wait::with_timeout;
 
-pub async fn both_sides_learn_of_the_session_and_of_each_other(rig: &Rig) {
+pub(super) async fn both_sides_learn_of_the_session_and_of_each_other(rig: &Rig) {
     let (client, connection, server) = rig.pair(rig.client(), rig.osd(3)).await;
     assert!(
         matches!(client.next().await, Received::Event(it, Event::Connected) if it == connection)
@@ -27,7 +27,7 @@ pub async fn both_sides_learn_of_the_session_and_of_each_other(rig: &Rig) {
     stream(&accepted, &client, 0..1, |_| 10).await;
 }
 
-pub async fn one_address_has_one_connection_until_that_ends(rig: &Rig) {
+pub(super) async fn one_address_has_one_connection_until_that_ends(rig: &Rig) {
     let (client, first, server) = rig.pair(rig.client(), rig.osd(0).echo()).await;
     assert_eq!(client.connection(EntityType::OSD, server.addr()), first);
     first.mark_down();
@@ -37,7 +37,7 @@ pub async fn one_address_has_one_connection_until_that_ends(rig: &Rig) {
     stream(&second, &client, 0..1, |_| 10).await;
 }
 
-pub async fn mark_down_ends_both_sides(rig: &Rig) {
+pub(super) async fn mark_down_ends_both_sides(rig: &Rig) {
     let (client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
     client.mark_down(server.addr());
     let refused = connection.send(message(0, 0)).await;
@@ -49,7 +49,7 @@ pub async fn mark_down_ends_both_sides(rig: &Rig) {
     assert!(client.connections().is_empty() && server.connections().is_empty());
 }
 
-pub async fn shutdown_delivers_what_was_queued_and_frees_the_port(rig: &Rig) {
+pub(super) async fn shutdown_delivers_what_was_queued_and_frees_the_port(rig: &Rig) {
     let (client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
     let len = |n| [100, 100_000][n as usize % 2];
     send(&connection, 0..100, len).await;
@@ -65,7 +65,7 @@ pub async fn shutdown_delivers_what_was_queued_and_frees_the_port(rig: &Rig) {
     rig.osd(1).listen_on(server.addr()).await;
 }
 
-pub async fn both_sides_can_close_at_once(rig: &Rig) {
+pub(super) async fn both_sides_can_close_at_once(rig: &Rig) {
     for _ in 0..10 {
         let (_client, connection, server) = rig.pair(rig.client(), rig.osd(0)).await;
         let (accepted, _) = server.event(|_| true).await;
@@ -75,7 +75,7 @@ pub async fn both_sides_can_close_at_once(rig: &Rig) {
     }
 }
 
-pub async fn a_refused_connection_and_a_busy_port_name_the_fix(rig: &Rig) {
+pub(super) async fn a_refused_connection_and_a_busy_port_name_the_fix(rig: &Rig) {
     let (server, other) = (rig.osd(0).listen().await, rig.osd(1).start());
     let busy = other.bind(server.addr()).await.unwrap_err();
     assert!(busy.to_string().contains("use port 0"), "{busy}");
@@ -84,7 +84,7 @@ pub async fn a_refused_connection_and_a_busy_port_name_the_fix(rig: &Rig) {
     assert!(matches!(refused, Error::Refused), "{refused}");
 }
 
-pub async fn a_peer_with_the_wrong_type_or_nonce_is_refused(rig: &Rig) {
+pub(super) async fn a_peer_with_the_wrong_type_or_nonce_is_refused(rig: &Rig) {
     let (server, client) = (rig.osd(0).listen().await, rig.client().start());
     let wrong_type = client.connect(EntityType::MON, server.addr()).await.unwrap_err();
     assert!(wrong_type.to_string().contains("its type is osd, not mon"), "{wrong_type}");
@@ -97,7 +97,7 @@ pub async fn a_peer_with_the_wrong_type_or_nonce_is_refused(rig: &Rig) {
     assert_eq!(server.count(Counter::Sessions), 0);
 }
 
-pub async fn a_panicking_handler_closes_only_its_connection(rig: &Rig) {
+pub(super) async fn a_panicking_handler_closes_only_its_connection(rig: &Rig) {
     let server = rig.osd(0).inline(|connection: &Connection, request: Message| {
         if request.tid == 13 {
             // Unlike `panic!`, this prints nothing into a passing run.

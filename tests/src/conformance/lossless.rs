@@ -18,7 +18,7 @@ fn server(rig: &Rig) -> NodeBuilder<'_> {
     rig.osd(0).policy(Policy::stateful_server())
 }
 
-pub async fn a_connection_race_ends_with_one_session(rig: &Rig) {
+pub(super) async fn a_connection_race_ends_with_one_session(rig: &Rig) {
     for _ in 0..10 {
         let (a, b) = (peer(rig, 0).listen().await, peer(rig, 1).listen().await);
         let (to_b, to_a) =
@@ -29,7 +29,7 @@ pub async fn a_connection_race_ends_with_one_session(rig: &Rig) {
     }
 }
 
-pub async fn injected_failures_lose_and_repeat_nothing(rig: &Rig) {
+pub(super) async fn injected_failures_lose_and_repeat_nothing(rig: &Rig) {
     let flaky = |id| {
         peer(rig, id).set(|it| {
             (it.inject_socket_failures, it.send_queue_bytes) = (100, 64 << 10);
@@ -52,7 +52,7 @@ pub async fn injected_failures_lose_and_repeat_nothing(rig: &Rig) {
     }
 }
 
-pub async fn a_restarted_server_is_a_reset_and_is_served_again(rig: &Rig) {
+pub(super) async fn a_restarted_server_is_a_reset_and_is_served_again(rig: &Rig) {
     let (client, old, first) = rig.pair(client(rig), server(rig)).await;
     stream(&old, &first, 0..5, |_| 10).await;
     let addr = first.addr();
@@ -65,7 +65,7 @@ pub async fn a_restarted_server_is_a_reset_and_is_served_again(rig: &Rig) {
     stream(&rig.connect(&client, &second).await, &second, 5..10, |_| 10).await;
 }
 
-pub async fn a_restarted_peer_is_a_reset_even_with_nothing_to_send(rig: &Rig) {
+pub(super) async fn a_restarted_peer_is_a_reset_even_with_nothing_to_send(rig: &Rig) {
     let (a, b) = (peer(rig, 0).listen().await, peer(rig, 1).listen().await);
     stream(&rig.connect(&b, &a).await, &a, 0..5, |_| 10).await;
     let addr = b.addr();
@@ -74,7 +74,7 @@ pub async fn a_restarted_peer_is_a_reset_even_with_nothing_to_send(rig: &Rig) {
     assert!(matches!(a.event(Event::is_final).await.1, Event::Reset));
 }
 
-pub async fn messages_wait_for_a_peer_that_starts_later(rig: &Rig) {
+pub(super) async fn messages_wait_for_a_peer_that_starts_later(rig: &Rig) {
     let absent = server(rig).listen().await;
     let addr = absent.addr();
     absent.crash().await;
@@ -84,7 +84,7 @@ pub async fn messages_wait_for_a_peer_that_starts_later(rig: &Rig) {
     expect(&server(rig).listen_on(addr).await, 0..5, |_| 10).await;
 }
 
-pub async fn peers_that_send_each_other_large_replies_do_not_deadlock(rig: &Rig) {
+pub(super) async fn peers_that_send_each_other_large_replies_do_not_deadlock(rig: &Rig) {
     const REQUEST: u16 = 1;
     let start = async |id| {
         let (queue, answers) = Inbox::new();
@@ -109,7 +109,7 @@ pub async fn peers_that_send_each_other_large_replies_do_not_deadlock(rig: &Rig)
     tokio::join!(expect(&a, 0..12, |_| 1 << 20), expect(&b, 0..12, |_| 1 << 20));
 }
 
-pub async fn a_new_connection_waits_for_the_one_that_is_closing(rig: &Rig) {
+pub(super) async fn a_new_connection_waits_for_the_one_that_is_closing(rig: &Rig) {
     let (client, old, server) = rig.pair(peer(rig, 1), server(rig)).await;
     send(&old, 0..20, |_| 300_000).await;
     let reconnect = async { client.connect(EntityType::OSD, server.addr()).await.unwrap() };
@@ -120,7 +120,7 @@ pub async fn a_new_connection_waits_for_the_one_that_is_closing(rig: &Rig) {
 
 /// The replies fill the server's replay buffer, so it stops reading. But the acks that would empty
 /// that buffer are behind the unread requests.
-pub async fn large_replies_do_not_deadlock_on_their_acks(rig: &Rig) {
+pub(super) async fn large_replies_do_not_deadlock_on_their_acks(rig: &Rig) {
     let server = server(rig).set(|it| it.send_queue_bytes = 100_000);
     let server = server.inline(|connection: &Connection, request: Message| {
         connection.reply(message(request.tid, 40_000)).unwrap();

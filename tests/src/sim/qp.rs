@@ -28,7 +28,7 @@ enum Step {
 }
 
 impl Qp {
-    pub fn is_connected_to(&self, other: &Option<Qp>) -> bool {
+    pub(super) fn is_connected_to(&self, other: &Option<Qp>) -> bool {
         other
             .as_ref()
             .is_some_and(|it| (it.dest_qpn, self.dest_qpn) == (Some(self.qpn), Some(it.qpn)))

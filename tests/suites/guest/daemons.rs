@@ -25,7 +25,7 @@ fn tcp_bytes() -> u64 {
         .unwrap()
 }
 
-pub async fn bench_osd_verifies_and_the_device_counts_the_packets() {
+pub(crate) async fn bench_osd_verifies_and_the_device_counts_the_packets() {
     let daemon = Daemon::start(&daemon_flags(RXE0));
     for (size, ops) in [(4096, 1000), (1 << 20, 16)] {
         let (packets, over_tcp) = (packets_received(), tcp_bytes());
@@ -38,7 +38,7 @@ pub async fn bench_osd_verifies_and_the_device_counts_the_packets() {
     daemon.stop();
 }
 
-pub async fn dump_threads_shows_one_polling_thread_beside_the_workers() {
+pub(crate) async fn dump_threads_shows_one_polling_thread_beside_the_workers() {
     let daemon = Daemon::start(&daemon_flags(RXE0));
     daemon.bench(&format!("{RDMA} --ops 100"));
     let names = daemon.check_threads(&daemon.ceph_admin("dump_threads"));
@@ -52,7 +52,7 @@ pub async fn dump_threads_shows_one_polling_thread_beside_the_workers() {
     assert!(idle < 0.01, "the idle daemon uses {idle} of a CPU");
 }
 
-pub async fn one_listening_port_serves_all_three_transports_at_once() {
+pub(crate) async fn one_listening_port_serves_all_three_transports_at_once() {
     let daemon = Daemon::start(&daemon_flags(RXE0));
     for workload in [[4096, 32, 2000], [1 << 20, 4, 20]] {
         std::thread::scope(|scope| {
@@ -73,14 +73,14 @@ pub async fn one_listening_port_serves_all_three_transports_at_once() {
     daemon.stop();
 }
 
-pub async fn bench_osd_detects_a_ceph_server_on_rdma() {
+pub(crate) async fn bench_osd_detects_a_ceph_server_on_rdma() {
     let (_server, addr) = ceph_server("rdma", RXE0);
     for workload in ["--ops 1000", "--ops 20 --size 1M --depth 4"] {
         assert_eq!(bench(&format!("{RDMA} --addr {addr} {workload}"))["transport"], "rdma-ceph");
     }
 }
 
-pub async fn secure_mode_verifies_over_rdma_with_bulk_transfers() {
+pub(crate) async fn secure_mode_verifies_over_rdma_with_bulk_transfers() {
     let file = keyring(&[["osd.0", AES_KEY, ""], ["client.admin", AES_KEY, "allow *"]]);
     let secure = format!("{RDMA} --keyring {} --ms-client-mode secure", file.path().display());
     let daemon = Daemon::start(&format!("{secure} --public-addr {RXE0}"));
@@ -89,7 +89,7 @@ pub async fn secure_mode_verifies_over_rdma_with_bulk_transfers() {
     assert!(device_status(&daemon)["counters"]["reads"].as_u64().unwrap() >= 6);
 }
 
-pub async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
+pub(crate) async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
     let lines = [
         "ms type = async+rdma",
         "ms async rdma device name = rxe0",
@@ -112,7 +112,7 @@ pub async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
     }
 }
 
-pub async fn three_hundred_connections_fit_the_default_budget() {
+pub(crate) async fn three_hundred_connections_fit_the_default_budget() {
     let daemon = Daemon::start(&daemon_flags(RXE0));
     let (pinned_when_idle, mut max_qps) = (pinned_kib(&daemon), 0);
     assert!((1..=64 << 10).contains(&pinned_when_idle), "{pinned_when_idle} KiB are pinned");
@@ -143,7 +143,7 @@ fn start_unprivileged(memlock_kib: u32) -> Daemon {
     Daemon::start_under(&prefix, &daemon_flags(RXE0))
 }
 
-pub async fn an_unprivileged_daemon_works_with_8_mib_of_memlock() {
+pub(crate) async fn an_unprivileged_daemon_works_with_8_mib_of_memlock() {
     let daemon = start_unprivileged(8192);
     for workload in ["--size 4K --ops 500", "--size 2M --depth 4 --ops 8"] {
         assert_eq!(
@@ -156,13 +156,13 @@ pub async fn an_unprivileged_daemon_works_with_8_mib_of_memlock() {
     assert!(daemon.log().contains(advice), "{}", daemon.log());
 }
 
-pub async fn too_little_memlock_names_the_fix() {
+pub(crate) async fn too_little_memlock_names_the_fix() {
     let report = start_unprivileged(64).bench(&format!("{RDMA} --verify --ops 10"));
     assert_eq!(report["transport"], "tcp");
     assert!(report["fallback_reason"].as_str().unwrap().contains("raise `ulimit -l`"), "{report}");
 }
 
-pub async fn a_sweep_uses_both_transports_and_perf_reset_covers_port_counters() {
+pub(crate) async fn a_sweep_uses_both_transports_and_perf_reset_covers_port_counters() {
     let daemon = Daemon::start(&daemon_flags(RXE0));
     let sweep = format!("sweep --addr {} --sizes 4K,128K --depths 2 --ops 50 --json", daemon.addr);
     let sweep: Value = serde_json::from_str(&succeed(&mut command("bench-osd", &sweep))).unwrap();

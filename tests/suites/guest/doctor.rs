@@ -8,7 +8,7 @@ use osd_net_tests::wait::until;
 
 use crate::support::{BlockedRdma, RDMA, RXE0, RXE1, RXE2, daemon_flags};
 
-pub async fn a_healthy_host_and_path_pass() {
+pub(crate) async fn a_healthy_host_and_path_pass() {
     let daemon = Daemon::start(&daemon_flags(RXE0));
     let output =
         succeed(&mut command("osd-netctl", &format!("doctor {RDMA} --addr {}", daemon.addr)));
@@ -20,7 +20,7 @@ pub async fn a_healthy_host_and_path_pass() {
     }
 }
 
-pub async fn a_port_that_is_down_low_memlock_and_blocked_rdma_are_named() {
+pub(crate) async fn a_port_that_is_down_low_memlock_and_blocked_rdma_are_named() {
     let on_rxe1 = format!("{RDMA} --ms-async-rdma-device-name rxe1");
     shell("ip link set va down");
     expect_doctor_failure(

@@ -25,7 +25,7 @@ fn message_len(n: u64) -> usize {
     if n.is_multiple_of(100) { 100_000 } else { n as usize % 2000 }
 }
 
-pub async fn twenty_thousand_messages_survive_fifty_queue_pair_errors() {
+pub(crate) async fn twenty_thousand_messages_survive_fifty_queue_pair_errors() {
     let verbs = FaultyVerbs::default();
     let rig = Rig::rdma(RXE0, verbs.clone(), Settings::default());
     let (client, connection, server) = lossless_pair(&rig, &rig).await;
@@ -55,7 +55,7 @@ pub async fn twenty_thousand_messages_survive_fifty_queue_pair_errors() {
 }
 
 /// TCP between two local addresses uses loopback, so taking the link down affects only RDMA.
-pub async fn a_lossless_session_falls_back_while_the_link_is_down_and_upgrades_again() {
+pub(crate) async fn a_lossless_session_falls_back_while_the_link_is_down_and_upgrades_again() {
     let rig_on = |ip, device: &str| {
         Rig::rdma(ip, Libibverbs, Settings { device: Some(device.into()), ..Settings::default() })
     };
@@ -78,7 +78,7 @@ pub async fn a_lossless_session_falls_back_while_the_link_is_down_and_upgrades_a
     assert_eq!(to.device().stat(Stat::Reads), before + 5);
 }
 
-pub async fn deleting_a_device_neither_crashes_nor_hangs_the_daemon() {
+pub(crate) async fn deleting_a_device_neither_crashes_nor_hangs_the_daemon() {
     let ip = "203.0.113.1";
     shell(&format!("ip link add d9 type dummy && ip addr add {ip}/24 dev d9 && ip link set d9 up"));
     shell("rdma link add rxe9 type rxe netdev d9");

@@ -35,7 +35,7 @@ fn device_counter(daemon: &Daemon, name: &str) -> u64 {
     device_status(daemon)["counters"][name].as_u64().unwrap()
 }
 
-pub async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
+pub(crate) async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
     let daemons = start_across_the_link(3, "--replicas 2 --osd-heartbeat-grace 60");
     let mut writer = Writer::new(&daemons);
     for _ in 0..2 {
@@ -56,7 +56,7 @@ pub async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
     writer.check_every_replica().await;
 }
 
-pub async fn lost_datagrams_degrade_the_network_and_a_frozen_peer_is_down() {
+pub(crate) async fn lost_datagrams_degrade_the_network_and_a_frozen_peer_is_down() {
     let file = keyring(&[["osd.0", AES_KEY, ""], ["osd.1", AES_KEY, ""]]);
     let daemons = start_across_the_link(
         2,
@@ -84,7 +84,7 @@ pub async fn lost_datagrams_degrade_the_network_and_a_frozen_peer_is_down() {
     until_view([json!("up"), json!("rdma-ud"), json!([])]);
 }
 
-pub async fn two_hundred_peers_take_no_more_queue_pairs_or_memory_than_two() {
+pub(crate) async fn two_hundred_peers_take_no_more_queue_pairs_or_memory_than_two() {
     let options = [
         ("ms_cluster_type", "async+rdma"),
         ("cluster_addr", RXE0),

@@ -8,42 +8,42 @@ use osd_net_tests::rig::Rig;
 use serde_json::Value;
 
 /// The address of `rxe0`, which is on a dummy interface and so reaches only itself.
-pub const RXE0: &str = "192.0.2.1";
+pub(crate) const RXE0: &str = "192.0.2.1";
 /// The address of `rxe1`, which is on the veth interface `va`.
-pub const RXE1: &str = "198.51.100.1";
+pub(crate) const RXE1: &str = "198.51.100.1";
 /// The address of `rxe2`, which is at the other end of that link.
-pub const RXE2: &str = "198.51.100.2";
+pub(crate) const RXE2: &str = "198.51.100.2";
 
 /// The flag that puts a program on the RDMA stack.
-pub const RDMA: &str = "--ms-type async+rdma";
+pub(crate) const RDMA: &str = "--ms-type async+rdma";
 
 /// Returns a test process that uses the real device with the address `ip`.
-pub fn rig(ip: &str) -> Rig {
+pub(crate) fn rig(ip: &str) -> Rig {
     Rig::rdma(ip, Libibverbs, Settings::default())
 }
 
 /// Returns the flags of a daemon that listens on `ip`, with RDMA and without cephx.
-pub fn daemon_flags(ip: &str) -> String {
+pub(crate) fn daemon_flags(ip: &str) -> String {
     format!("{RDMA} --public-addr {ip} --auth-service-required none")
 }
 
 /// Returns the first device of the daemon's `rdma status`.
-pub fn device_status(daemon: &Daemon) -> Value {
+pub(crate) fn device_status(daemon: &Daemon) -> Value {
     daemon.admin("rdma status")["devices"][0].clone()
 }
 
 /// Returns the daemon's pinned memory as the kernel counts it, in `VmPin`.
-pub fn pinned_kib(daemon: &Daemon) -> u64 {
+pub(crate) fn pinned_kib(daemon: &Daemon) -> u64 {
     daemon.proc().status().unwrap().vmpin.unwrap()
 }
 
 /// While this exists, RoCE packets from `rxe1` to `rxe2` go to a MAC address that nobody has.
 ///
 /// The ports stay up. TCP still works, because it uses loopback between two local addresses.
-pub struct BlockedRdma;
+pub(crate) struct BlockedRdma;
 
 impl BlockedRdma {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         shell(&format!("ip neigh replace {RXE2} lladdr 02:00:00:00:00:01 dev va"));
         Self
     }

@@ -28,7 +28,7 @@ fn count_threads(prefix: &str) -> usize {
     thread_names().iter().filter(|name| name.starts_with(prefix)).count()
 }
 
-pub async fn payloads_from_the_pool_are_never_copied() {
+pub(crate) async fn payloads_from_the_pool_are_never_copied() {
     let rig = rig(RXE0);
     let (client, connection, _server) = rig.pair(rig.client(), rig.osd(0).echo()).await;
     let before = rig.device();
@@ -51,7 +51,7 @@ pub async fn payloads_from_the_pool_are_never_copied() {
     assert_eq!(increase(Stat::BulkBytesCopied), MIB as u64, "unregistered memory costs one copy");
 }
 
-pub async fn small_messages_share_doorbells_and_completions() {
+pub(crate) async fn small_messages_share_doorbells_and_completions() {
     let (from, to) = (rig(RXE0), rig(RXE0));
     let (_client, connection, server) = from.pair(from.client(), to.osd(0)).await;
     stream(&connection, &server, 0..2000, |_| 1000).await;
@@ -60,7 +60,7 @@ pub async fn small_messages_share_doorbells_and_completions() {
     assert!(sends < 1000 && doorbells < sends && completions * 8 < sends, "{:?}", from.device());
 }
 
-pub async fn a_read_with_an_invalidated_rkey_fails() {
+pub(crate) async fn a_read_with_an_invalidated_rkey_fails() {
     let verbs = FaultyVerbs::default();
     let (sender, reader) = (rig(RXE0), Rig::rdma(RXE0, verbs.clone(), Settings::default()));
     let (_client, connection, server) = sender.pair(sender.client(), reader.osd(0)).await;
@@ -74,7 +74,7 @@ pub async fn a_read_with_an_invalidated_rkey_fails() {
     assert!(reason.contains("refused access to its memory"), "{reason}");
 }
 
-pub async fn a_flood_on_one_device_does_not_starve_another() {
+pub(crate) async fn a_flood_on_one_device_does_not_starve_another() {
     let public = rig(RXE0);
     let cluster = public.on(RXE1);
     let sink = public.osd(0).inline(|_: &Connection, _| ());
@@ -98,7 +98,7 @@ pub async fn a_flood_on_one_device_does_not_starve_another() {
     flooding.abort();
 }
 
-pub async fn the_polling_thread_does_not_inherit_a_workers_name() {
+pub(crate) async fn the_polling_thread_does_not_inherit_a_workers_name() {
     let (daemon, rig) = (Daemon::start(&daemon_flags(RXE0)), rig(RXE0));
     let client = rig.client().start();
     assert_eq!(count_threads("rdma-"), 0, "the dispatcher starts on first use");
@@ -115,7 +115,7 @@ pub async fn the_polling_thread_does_not_inherit_a_workers_name() {
     until("the threads have gone", || count_threads("rdma-") + count_threads("msgr-worker-") == 0);
 }
 
-pub async fn forking_does_not_disturb_transfers() {
+pub(crate) async fn forking_does_not_disturb_transfers() {
     osd_net::before_fork().unwrap();
     let rig = rig(RXE0);
     let (client, connection, _server) = rig.pair(rig.client(), rig.osd(0).echo()).await;

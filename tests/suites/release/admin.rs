@@ -23,7 +23,7 @@ struct Observer<'a> {
     surface: Surface,
 }
 
-pub fn observe(programs: &Programs) -> Surface {
+pub(crate) fn observe(programs: &Programs) -> Surface {
     let keys = keyring(&[
         ["osd.0", AES_KEY, "allow *"],
         ["osd.1", OTHER_KEY, "allow *"],
@@ -76,7 +76,7 @@ pub fn observe(programs: &Programs) -> Surface {
 }
 
 /// Observes what only a daemon with an RDMA device has. This runs in the guest.
-pub fn observe_rdma(programs: &Programs) -> Surface {
+pub(crate) fn observe_rdma(programs: &Programs) -> Surface {
     let prometheus = free_addr("127.0.0.1");
     let daemon = programs.daemon(&format!(
         "{COMMON} --ms-type async+rdma --public-addr {RXE0} --auth-service-required none \
@@ -95,7 +95,7 @@ pub fn observe_rdma(programs: &Programs) -> Surface {
 }
 
 /// Returns the commands for which no successful reply was recorded.
-pub fn never_answered(surface: &Surface) -> Vec<&str> {
+pub(crate) fn never_answered(surface: &Surface) -> Vec<&str> {
     let is_answered = |name: &&str| surface.subjects().any(|it| it == format!("reply {name}: "));
     let commands = surface.subjects().filter_map(|it| it.strip_prefix("command "));
     commands.filter(|name| !is_answered(name)).collect()

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::surface::Surface;
 
-pub fn observe(daemon: &Daemon, prometheus: SocketAddr, surface: &mut Surface) {
+pub(crate) fn observe(daemon: &Daemon, prometheus: SocketAddr, surface: &mut Surface) {
     for (section, counters) in daemon.admin("perf schema").as_object().unwrap() {
         // The kernel chooses the names of a port's counters, so we cannot promise to keep them.
         if section.contains("RDMAPort") {

@@ -17,7 +17,7 @@ const OPTION_WORDS: &str = "async+posix async+rdma cephx,none crc,secure none fo
 /// The heading in `--help` under which the flags are options.
 const OPTIONS: &str = "Ceph options";
 
-pub fn observe(programs: &Programs) -> Surface {
+pub(crate) fn observe(programs: &Programs) -> Surface {
     let mut surface = Surface::default();
     for program in ["osd-netd", "bench-osd", "osd-netctl"] {
         read_help(programs, program, &mut surface);

@@ -10,20 +10,20 @@ use serde_json::Value;
 /// The environment variable that names the folder of a release's programs.
 const FOLDER: &str = "RELEASED_PROGRAMS";
 
-pub struct Programs(PathBuf);
+pub(crate) struct Programs(PathBuf);
 
 impl Programs {
-    pub fn current() -> Self {
+    pub(crate) fn current() -> Self {
         Self(program("osd-netd").parent().unwrap().into())
     }
 
     /// Returns the release's programs, if the Makefile has built them from the git history.
-    pub fn released() -> Option<Self> {
+    pub(crate) fn released() -> Option<Self> {
         std::env::var_os(FOLDER).map(|folder| Self(folder.into()))
     }
 
     /// Returns a command for `line`, which is a program's name and its flags.
-    pub fn command(&self, line: &str) -> Command {
+    pub(crate) fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(self.0.join(words.next().unwrap()));
         command.args(words).env_remove("OSD_NET_SOCKET");
@@ -31,25 +31,25 @@ impl Programs {
     }
 
     /// Runs a program with `--json`. It must succeed, and its output is returned.
-    pub fn json(&self, line: &str) -> Value {
+    pub(crate) fn json(&self, line: &str) -> Value {
         serde_json::from_str(&succeed(self.command(line).arg("--json"))).unwrap()
     }
 
-    pub fn daemon(&self, flags: &str) -> Daemon {
+    pub(crate) fn daemon(&self, flags: &str) -> Daemon {
         let path = self.0.join("osd-netd").display().to_string().replace('\'', r"'\''");
         Daemon::start_under(&format!("shift; exec '{path}'"), flags)
     }
 }
 
 /// The address of the guest's first Soft-RoCE device.
-pub const RXE0: &str = "192.0.2.1";
+pub(crate) const RXE0: &str = "192.0.2.1";
 
-pub fn is_in_guest() -> bool {
+pub(crate) fn is_in_guest() -> bool {
     std::env::var_os("IN_LAB_GUEST").is_some()
 }
 
 /// Runs the calling test again inside the Soft-RoCE guest, and returns what it printed.
-pub fn rerun_in_guest() -> String {
+pub(crate) fn rerun_in_guest() -> String {
     let mut guest = lab::script("rxe-vm");
     guest.arg("env");
     guest.args(Programs::released().map(|it| format!("{FOLDER}={}", it.0.display())));

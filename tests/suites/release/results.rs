@@ -14,7 +14,7 @@ const NO_DEVICE: &str = "--ms-type async+rdma --ms-async-rdma-device-name absent
 
 /// Records the keys of each output. It also leaves in `folder` one file of each kind that
 /// `bench-osd compare` reads.
-pub fn observe(programs: &Programs, folder: &Path) -> Surface {
+pub(crate) fn observe(programs: &Programs, folder: &Path) -> Surface {
     let mut surface = Surface::default();
     // Some of these runs fail on purpose, and still print their results.
     let mut run = |subject: &str, line: &str| {
@@ -42,6 +42,6 @@ pub fn observe(programs: &Programs, folder: &Path) -> Surface {
     surface
 }
 
-pub fn read(path: &Path) -> Value {
+pub(crate) fn read(path: &Path) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }

@@ -9,11 +9,11 @@ use std::fmt;
 use serde_json::Value;
 
 #[derive(Default)]
-pub struct Surface(BTreeMap<String, BTreeSet<String>>);
+pub(crate) struct Surface(BTreeMap<String, BTreeSet<String>>);
 
 impl Surface {
     /// Reads the text that `Display` writes. Lines of any other form are ignored.
-    pub fn parse(text: &str) -> Self {
+    pub(crate) fn parse(text: &str) -> Self {
         let mut surface = Self::default();
         for (subject, words) in text.lines().filter_map(|line| line.split_once(" =>")) {
             surface.add(subject, words.split_whitespace());
@@ -21,13 +21,13 @@ impl Surface {
         surface
     }
 
-    pub fn add(&mut self, subject: &str, words: impl IntoIterator<Item: ToString>) {
+    pub(crate) fn add(&mut self, subject: &str, words: impl IntoIterator<Item: ToString>) {
         let words = words.into_iter().map(|it| it.to_string());
         self.0.entry(subject.into()).or_default().extend(words);
     }
 
     /// Adds each key in `value`, with its JSON type. A null adds the key with no type.
-    pub fn add_json(&mut self, subject: &str, value: &Value) {
+    pub(crate) fn add_json(&mut self, subject: &str, value: &Value) {
         let kind = match value {
             Value::Null => None,
             Value::Bool(_) => Some("boolean"),
@@ -45,16 +45,16 @@ impl Surface {
         self.add(subject, kind);
     }
 
-    pub fn subjects(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn subjects(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+    pub(crate) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         self.0.retain(|subject, _| keep(subject));
     }
 
     /// Returns a message for each subject that `later` has lost, or that has lost a word there.
-    pub fn lost_in(&self, later: &Self) -> Vec<String> {
+    pub(crate) fn lost_in(&self, later: &Self) -> Vec<String> {
         let lost = |(subject, words): (&String, &BTreeSet<String>)| match later.0.get(subject) {
             None => Some(format!("{subject} is gone")),
             Some(now) if words.is_subset(now) => None,

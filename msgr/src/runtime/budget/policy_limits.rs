@@ -18,7 +18,7 @@ pub(crate) struct PolicyLimits {
 }
 
 impl PolicyLimits {
-    pub fn new(budget: &Arc<Budget>, policy: &Policy) -> Arc<Self> {
+    pub(crate) fn new(budget: &Arc<Budget>, policy: &Policy) -> Arc<Self> {
         Arc::new(Self {
             budget: budget.clone(),
             throttle: Throttle::new(policy.throttle_bytes, policy.throttle_messages),

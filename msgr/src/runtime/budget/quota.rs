@@ -29,17 +29,17 @@ pub(crate) struct Quota {
 }
 
 impl Quota {
-    pub fn new(limit: usize) -> Arc<Self> {
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
         let (held, over_quota, waiters, fast_reader_waiters) = Default::default();
         let served_at = Mutex::new(Instant::now());
         Arc::new(Self { limit, held, over_quota, waiters, fast_reader_waiters, served_at })
     }
 
-    pub fn held(&self) -> usize {
+    pub(crate) fn held(&self) -> usize {
         self.held.load(SeqCst).saturating_sub(self.over_quota.load(SeqCst))
     }
 
-    pub fn free(&self) -> usize {
+    pub(crate) fn free(&self) -> usize {
         self.limit.saturating_sub(self.held())
     }
 
@@ -52,31 +52,31 @@ impl Quota {
     }
 
     /// Returns whether memory is so scarce that saving it is worth copies.
-    pub fn is_half_full(&self) -> bool {
+    pub(crate) fn is_half_full(&self) -> bool {
         self.held() > self.limit / 2
     }
 
-    pub fn has_waiters(&self) -> bool {
+    pub(crate) fn has_waiters(&self) -> bool {
         !self.waiters.is_empty() || !self.fast_reader_waiters.is_empty()
     }
 
     /// Returns when a waiter was last served.
-    pub fn served_at(&self) -> Instant {
+    pub(crate) fn served_at(&self) -> Instant {
         *self.served_at.lock()
     }
 
-    pub async fn wait_below_limit(&self) {
+    pub(crate) async fn wait_below_limit(&self) {
         self.waiters.wait(|| (self.free() > 0).then_some(())).await;
     }
 
     /// Returns whether less than the hard limit is held.
-    pub fn is_below_hard_limit(&self) -> bool {
+    pub(crate) fn is_below_hard_limit(&self) -> bool {
         self.held() < self.limit + self.limit / 2
     }
 
     /// Waits in order until less than the hard limit is held. The wait
     /// ends early if no waiter is served for `stall_timeout`.
-    pub async fn wait_below_hard_limit(&self, stall_timeout: Duration) {
+    pub(crate) async fn wait_below_hard_limit(&self, stall_timeout: Duration) {
         let mut turn =
             pin!(self.fast_reader_waiters.wait(|| self.is_below_hard_limit().then_some(())));
         let mut since = Instant::now();
@@ -92,13 +92,16 @@ impl Quota {
     /// Returns whether the rest of a frame would fit. Nothing is reserved, because claiming a
     /// length costs a peer nothing. Ordinary messages may go on to the hard limit, so that the largest
     /// cannot keep them out.
-    pub fn fits(&self, RecvUsage { held, missing, .. }: RecvUsage) -> bool {
+    pub(crate) fn fits(&self, RecvUsage { held, missing, .. }: RecvUsage) -> bool {
         let extra = if held + missing <= self.limit / 32 { self.limit / 2 } else { 0 };
         held + missing <= SMALL_FRAME || self.held() + missing <= self.limit + extra
     }
 
     /// Waits until the frame fits, or else until the caller gets the permit to exceed the quota.
-    pub async fn wait_for_frame(self: Arc<Self>, usage: RecvUsage) -> Option<OverQuotaPermit> {
+    pub(crate) async fn wait_for_frame(
+        self: Arc<Self>,
+        usage: RecvUsage,
+    ) -> Option<OverQuotaPermit> {
         let attempt = || {
             if self.fits(usage) {
                 return Some(None);
@@ -118,7 +121,7 @@ pub(crate) struct OverQuotaPermit(Arc<Quota>);
 
 impl OverQuotaPermit {
     /// Records how many bytes the permit's holder has, which then do not count against the others.
-    pub fn set(&self, bytes: usize) {
+    pub(crate) fn set(&self, bytes: usize) {
         self.0.over_quota.store(bytes.max(1), SeqCst);
     }
 }

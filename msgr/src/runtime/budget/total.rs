@@ -44,19 +44,19 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub fn new(limit: usize) -> Arc<Self> {
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
         let (queued, droppable, waiters, users) = Default::default();
         Arc::new(Self { limit, queued, droppable, waiters, users })
     }
 
-    pub fn register(&self, user: Weak<dyn BudgetUser>) {
+    pub(crate) fn register(&self, user: Weak<dyn BudgetUser>) {
         let mut users = self.users.lock();
         users.retain(|it| it.strong_count() > 0);
         users.push(user);
     }
 
     /// Creates one messenger's quota for peers that have no session yet.
-    pub fn handshake_quota(&self) -> Arc<Quota> {
+    pub(crate) fn handshake_quota(&self) -> Arc<Quota> {
         Quota::new(self.limit / 64)
     }
 
@@ -75,11 +75,11 @@ impl Budget {
         self.queued.load(SeqCst).min(self.queue_limit())
     }
 
-    pub fn is_exceeded(&self) -> bool {
+    pub(crate) fn is_exceeded(&self) -> bool {
         self.droppable.load(SeqCst) + self.counted_queued() > self.limit
     }
 
-    pub async fn wait_while_exceeded(&self) {
+    pub(crate) async fn wait_while_exceeded(&self) {
         self.waiters.wait(|| (!self.is_exceeded()).then_some(())).await;
     }
 
@@ -87,7 +87,7 @@ impl Budget {
     /// grown, with no mailbox locked.
     ///
     /// It frees an eighth of the budget more than it must, because it looks at every connection.
-    pub fn enforce(&self) {
+    pub(crate) fn enforce(&self) {
         if !self.is_exceeded() {
             return;
         }
@@ -152,21 +152,21 @@ pub(crate) struct Charge {
 }
 
 impl Charge {
-    pub fn new(budget: &Arc<Budget>, quota: Option<&Arc<Quota>>) -> Self {
+    pub(crate) fn new(budget: &Arc<Budget>, quota: Option<&Arc<Quota>>) -> Self {
         Self { budget: budget.clone(), quota: quota.cloned(), bytes: 0 }
     }
 
-    pub fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    pub fn droppable(&self) -> usize {
+    pub(crate) fn droppable(&self) -> usize {
         if self.quota.is_some() { self.bytes } else { 0 }
     }
 
     /// Sets the bytes that the holder has now. Returns whether the charge has grown.
     #[inline]
-    pub fn set(&mut self, bytes: usize) -> bool {
+    pub(crate) fn set(&mut self, bytes: usize) -> bool {
         let bytes = bytes - bytes % CHARGE_UNIT;
         let before = std::mem::replace(&mut self.bytes, bytes);
         if bytes != before {
@@ -183,7 +183,7 @@ impl Charge {
 
     /// Returns whether the holder has as much as half of what is free, and so must take no more.
     /// Those that hold the most are thus stopped first, and some room is left for a newcomer.
-    pub fn is_at_share_limit(&self) -> bool {
+    pub(crate) fn is_at_share_limit(&self) -> bool {
         let free = || match &self.quota {
             Some(quota) => quota.free(),
             None => self.budget.queue_limit().saturating_sub(self.budget.queued.load(SeqCst)),
@@ -192,7 +192,7 @@ impl Charge {
     }
 
     /// Fails if the quota is exceeded. This is for a holder that cannot be made to wait.
-    pub fn check(&self, what: &'static str) -> Result<(), Error> {
+    pub(crate) fn check(&self, what: &'static str) -> Result<(), Error> {
         match &self.quota {
             Some(quota) if self.bytes > 0 && quota.held() > quota.limit => {
                 Err(over_limit(what, quota.held(), quota.limit))

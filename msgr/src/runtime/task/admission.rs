@@ -41,23 +41,23 @@ pub(super) struct Admission {
 
 impl Admission {
     /// Begins the admission of a message of this size.
-    pub fn begin(&mut self, size: usize) {
+    pub(super) fn begin(&mut self, size: usize) {
         self.size = size;
         self.cancel();
     }
 
     /// Stops waiting, because the message will not be dispatched.
-    pub fn cancel(&mut self) {
+    pub(super) fn cancel(&mut self) {
         self.waiting = None;
     }
 
     /// Returns whether the message waits for something that its own peer has no part in.
-    pub fn is_waiting(&self) -> bool {
+    pub(super) fn is_waiting(&self) -> bool {
         self.waiting.is_some()
     }
 
     /// Returns the message's permit, once it may be dispatched.
-    pub fn poll(
+    pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
         messenger: &Arc<MessengerState>,

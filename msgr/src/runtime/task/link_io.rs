@@ -42,16 +42,16 @@ enum State {
 }
 
 impl LinkIo {
-    pub fn bytes_moved(&self) -> u64 {
+    pub(super) fn bytes_moved(&self) -> u64 {
         self.bytes_read + self.bytes_written
     }
 
-    pub fn transport(&mut self) -> Option<&mut LinkTransport> {
+    pub(super) fn transport(&mut self) -> Option<&mut LinkTransport> {
         if let State::Open { transport, .. } = &mut self.state { Some(transport) } else { None }
     }
 
     /// Returns the transport, if it may have carried messages.
-    pub fn ready_transport(&mut self) -> Option<&mut LinkTransport> {
+    pub(super) fn ready_transport(&mut self) -> Option<&mut LinkTransport> {
         match &mut self.state {
             State::Open { transport, was_ready: true } => Some(transport),
             _ => None,
@@ -59,7 +59,12 @@ impl LinkIo {
     }
 
     /// Takes the transport of a link that the session has just accepted.
-    pub fn attach(&mut self, detached: DetachedTransport, session: &mut Session, now: Instant) {
+    pub(super) fn attach(
+        &mut self,
+        detached: DetachedTransport,
+        session: &mut Session,
+        now: Instant,
+    ) {
         match detached.attach() {
             Ok(transport) => self.state = State::Open { transport, was_ready: false },
             Err(error) => self.fault(error.into(), session, now),
@@ -67,18 +72,18 @@ impl LinkIo {
     }
 
     /// Drops the transport without telling the session.
-    pub fn close(&mut self) {
+    pub(super) fn close(&mut self) {
         self.state = State::None;
     }
 
     /// Drops the transport, and reports the fault to the session.
-    pub fn fault(&mut self, error: Error, session: &mut Session, now: Instant) {
+    pub(super) fn fault(&mut self, error: Error, session: &mut Session, now: Instant) {
         self.close();
         session.handle_fault(error, now);
     }
 
     /// Returns whether the session has the transport that it wants.
-    pub fn is_as_wanted(&self, session: &Session) -> bool {
+    pub(super) fn is_as_wanted(&self, session: &Session) -> bool {
         let current = match self.state {
             State::None => WantedLink::None,
             State::Connecting { attempt, .. } => WantedLink::Connect(attempt),
@@ -88,7 +93,7 @@ impl LinkIo {
     }
 
     /// Drops or connects a transport, as the session wants.
-    pub fn poll_connect(
+    pub(super) fn poll_connect(
         &mut self,
         cx: &mut Context<'_>,
         session: &mut Session,
@@ -117,7 +122,7 @@ impl LinkIo {
     }
 
     /// Takes note that the session has become ready, and lets its link upgrade if it can.
-    pub fn handle_ready(&mut self, session: &mut Session, messenger: &MessengerState) {
+    pub(super) fn handle_ready(&mut self, session: &mut Session, messenger: &MessengerState) {
         let (State::Open { transport, was_ready }, Some(link)) = (&mut self.state, session.link())
         else {
             return;
@@ -131,7 +136,7 @@ impl LinkIo {
 
     /// Reads once, about `max` bytes at most, and feeds the session. Returns whether that brought
     /// bytes or a fault.
-    pub fn read(
+    pub(super) fn read(
         &mut self,
         cx: &mut Context<'_>,
         max: usize,
@@ -160,7 +165,7 @@ impl LinkIo {
     }
 
     /// Writes the link's output. Returns whether that moved bytes or brought a fault.
-    pub fn write(
+    pub(super) fn write(
         &mut self,
         cx: &mut Context<'_>,
         session: &mut Session,
@@ -190,16 +195,16 @@ impl LinkIo {
     }
 
     /// Returns the memory that is kept alive by bytes which the session has not been fed.
-    pub fn footprint(&mut self) -> usize {
+    pub(super) fn footprint(&mut self) -> usize {
         self.transport().map_or(0, |transport| transport.footprint())
     }
 
     /// Returns whether the peer has sent bytes that wait to be read.
-    pub fn has_input(&mut self) -> bool {
+    pub(super) fn has_input(&mut self) -> bool {
         self.transport().is_some_and(|transport| transport.has_input())
     }
 
-    pub fn unshare(&mut self) {
+    pub(super) fn unshare(&mut self) {
         self.transport().into_iter().for_each(Transport::unshare);
     }
 }

@@ -26,27 +26,27 @@ pub(super) struct RecvCharge {
 }
 
 impl RecvCharge {
-    pub fn new(limits: &PolicyLimits) -> Self {
+    pub(super) fn new(limits: &PolicyLimits) -> Self {
         let charge = Charge::new(&limits.budget, Some(&limits.recv));
         Self { charge, usage: RecvUsage::default(), over_quota: None, waiting: None }
     }
 
-    pub fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         self.charge.bytes()
     }
 
     /// Returns the charged bytes, and the rest of the frame if this connection has the permit to
     /// exceed the quota. Only one connection has that, so it must finish its frame quickly.
-    pub fn stall_check_bytes(&self) -> usize {
+    pub(super) fn stall_check_bytes(&self) -> usize {
         self.bytes() + self.over_quota.as_ref().map_or(0, |_| self.usage.missing)
     }
 
-    pub fn is_waiting(&self) -> bool {
+    pub(super) fn is_waiting(&self) -> bool {
         self.waiting.is_some()
     }
 
     /// Returns the most bytes that this turn may read, or `None` if it must wait for room.
-    pub fn poll_room(
+    pub(super) fn poll_room(
         &mut self,
         cx: &mut Context<'_>,
         session: &mut Session,
@@ -80,7 +80,7 @@ impl RecvCharge {
     }
 
     /// Measures and charges what is held now. Call this at the end of each turn.
-    pub fn update(&mut self, session: &mut Session, io: &mut LinkIo, mailbox: &Mailbox) {
+    pub(super) fn update(&mut self, session: &mut Session, io: &mut LinkIo, mailbox: &Mailbox) {
         let measure = |session: &Session, io: &mut LinkIo| {
             let usage = session.recv_usage();
             RecvUsage { held: usage.held + io.footprint(), ..usage }
@@ -105,7 +105,7 @@ impl RecvCharge {
     }
 
     /// Gives back the charge, the permit and the place in the quota's queue.
-    pub fn release(&mut self, mailbox: &Mailbox) {
+    pub(super) fn release(&mut self, mailbox: &Mailbox) {
         mailbox.recv_bytes.store(0, Relaxed);
         *self = Self::new(&mailbox.limits);
     }

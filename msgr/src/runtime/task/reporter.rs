@@ -18,13 +18,13 @@ pub(super) struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(messenger: Arc<MessengerState>, mailbox: Arc<Mailbox>) -> Self {
+    pub(super) fn new(messenger: Arc<MessengerState>, mailbox: Arc<Mailbox>) -> Self {
         Self { messenger, mailbox, latest_fault: None }
     }
 
     /// Counts and logs an event. Returns whether the embedder should get it. A fault of the same
     /// kind as the one before is left out, or a peer that stays down would fill an inbox.
-    pub fn report_event(&mut self, event: &Event) -> bool {
+    pub(super) fn report_event(&mut self, event: &Event) -> bool {
         let counters = &self.messenger.counters;
         match event {
             Event::Connected | Event::Accepted => counters.add(Counter::Sessions),
@@ -58,7 +58,7 @@ impl Reporter {
 
     /// Publishes that the session has become ready on a link. `transport` is `None` if that link has
     /// failed again already.
-    pub fn report_ready(&mut self, session: &mut Session, transport: Option<TransportKind>) {
+    pub(super) fn report_ready(&mut self, session: &mut Session, transport: Option<TransportKind>) {
         self.latest_fault = None;
         let (peer, is_lossy) = (session.peer(), session.is_lossy());
         let addrs = session.link().map(|link| link.addrs());
@@ -81,7 +81,7 @@ impl Reporter {
     }
 
     /// Publishes that the link has upgraded to `transport`.
-    pub fn report_upgrade(&self, transport: &impl Transport) {
+    pub(super) fn report_upgrade(&self, transport: &impl Transport) {
         self.messenger.counters.add(Counter::RdmaUpgrades);
         tracing::debug!("upgraded to {}", transport.kind());
         self.mailbox.update_status(|status| {
@@ -92,7 +92,7 @@ impl Reporter {
     }
 
     /// Publishes that the link stays on TCP. A retry that fails in the same way is not counted.
-    pub fn report_fallback(&self, reason: String) {
+    pub(super) fn report_fallback(&self, reason: String) {
         if self.mailbox.status(|status| status.fallback_reason.as_ref() != Some(&reason)) {
             self.messenger.counters.add(Counter::RdmaFallbacks);
             log_limited!(WARN, "{} stays on TCP: {reason}", self.peer());

@@ -80,7 +80,7 @@ enum Turn {
 }
 
 impl SessionTask {
-    pub fn new(
+    pub(crate) fn new(
         messenger: Arc<MessengerState>,
         router: Arc<dyn LinkRouter>,
         mailbox: Arc<Mailbox>,
@@ -108,7 +108,7 @@ impl SessionTask {
     }
 
     /// Runs the session until it ends. The final event is reported when the task is dropped.
-    pub async fn run(mut self: Box<Self>, origin: Origin) {
+    pub(crate) async fn run(mut self: Box<Self>, origin: Origin) {
         match origin {
             Origin::Accepted(transport) => {
                 let _span = self.span.enter(&self.mailbox);

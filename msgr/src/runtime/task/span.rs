@@ -15,7 +15,7 @@ pub(super) struct ConnectionSpan(Option<Box<(Span, TransportKind)>>);
 impl ConnectionSpan {
     /// Enters the span. While debug logging is off, this costs one atomic load.
     #[inline]
-    pub fn enter(&mut self, mailbox: &Mailbox) -> Option<EnteredSpan> {
+    pub(super) fn enter(&mut self, mailbox: &Mailbox) -> Option<EnteredSpan> {
         if LevelFilter::current() < LevelFilter::DEBUG {
             self.0 = None;
             return None;

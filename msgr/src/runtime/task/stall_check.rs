@@ -68,7 +68,7 @@ fn target(held: usize) -> usize {
 
 impl StallCheck {
     /// Runs the check if it is due, and schedules the next. Returns whether it ran.
-    pub fn run(
+    pub(super) fn run(
         &mut self,
         session: &mut Session,
         io: &mut LinkIo,

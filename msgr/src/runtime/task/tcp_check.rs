@@ -25,7 +25,7 @@ pub(super) struct TcpCheck {
 
 impl TcpCheck {
     /// Runs the check if it is due, and schedules the next. Returns whether it dropped the link.
-    pub fn run(
+    pub(super) fn run(
         &mut self,
         session: &mut Session,
         io: &mut LinkIo,

@@ -20,7 +20,7 @@ const EPILOGUE_LEN: usize = 16;
 const GATHER_BELOW: usize = 512;
 
 /// The key and nonce for one direction of a link.
-pub struct Cipher {
+pub(crate) struct Cipher {
     pub(super) gcm: Gcm,
     /// The nonce is four fixed bytes, and then a counter that grows with each block.
     nonce: [u8; 12],
@@ -32,7 +32,7 @@ pub struct Cipher {
 impl Cipher {
     /// Derives the ciphers for receiving and for sending from the connection secret. That holds the
     /// key, the accepting side's sending nonce, and then the connecting side's.
-    pub fn pair(secret: &[u8], is_connecting: bool) -> Result<[Self; 2], Error> {
+    pub(crate) fn pair(secret: &[u8], is_connecting: bool) -> Result<[Self; 2], Error> {
         let cipher = |encrypts: bool| {
             let nonce =
                 *secret.get(if encrypts == is_connecting { 28 } else { 16 }..)?.first_chunk()?;

@@ -9,14 +9,14 @@ use std::ptr::{NonNull, null, null_mut};
 use aws_lc_sys as ffi;
 use bytes::BytesMut;
 
-pub const TAG_LEN: usize = 16;
+pub(super) const TAG_LEN: usize = 16;
 
 /// The cipher context for one direction of a link.
 ///
 /// For each block, call [`begin`](Self::begin), then [`update`](Self::update) for each piece, and
 /// then [`tag`](Self::tag) or [`verify`](Self::verify). Once any call has failed, no later block
 /// gets a tag or passes verification.
-pub struct Gcm {
+pub(super) struct Gcm {
     context: NonNull<ffi::EVP_CIPHER_CTX>,
     is_sound: bool,
 }
@@ -25,7 +25,7 @@ pub struct Gcm {
 unsafe impl Send for Gcm {}
 
 impl Gcm {
-    pub fn new(key: &[u8; 16], encrypts: bool) -> Option<Self> {
+    pub(super) fn new(key: &[u8; 16], encrypts: bool) -> Option<Self> {
         aws_lc_rs::init();
         // SAFETY: the context is checked for null, and the key has the cipher's length.
         unsafe {
@@ -44,7 +44,7 @@ impl Gcm {
     }
 
     /// Begins a block.
-    pub fn begin(&mut self, nonce: &[u8; 12]) {
+    pub(super) fn begin(&mut self, nonce: &[u8; 12]) {
         // SAFETY: the nonce has GCM's default length. Nulls and -1 keep the cipher, key and direction.
         let done = unsafe {
             ffi::EVP_CipherInit_ex(
@@ -60,7 +60,7 @@ impl Gcm {
     }
 
     /// Encrypts or decrypts `input`, and appends the result to `out`. `input` must be under 2 GiB.
-    pub fn update(&mut self, input: &[u8], out: &mut BytesMut) {
+    pub(super) fn update(&mut self, input: &[u8], out: &mut BytesMut) {
         if input.is_empty() {
             return;
         }
@@ -84,13 +84,13 @@ impl Gcm {
     }
 
     /// Ends a block that was encrypted, and returns its authentication tag.
-    pub fn tag(&mut self) -> Option<[u8; TAG_LEN]> {
+    pub(super) fn tag(&mut self) -> Option<[u8; TAG_LEN]> {
         let mut tag = [0; TAG_LEN];
         (self.finish() && self.pass_tag(ffi::EVP_CTRL_GCM_GET_TAG, &mut tag)).then_some(tag)
     }
 
     /// Ends a block that was decrypted, and returns whether its authentication tag is right.
-    pub fn verify(&mut self, mut tag: [u8; TAG_LEN]) -> bool {
+    pub(super) fn verify(&mut self, mut tag: [u8; TAG_LEN]) -> bool {
         self.pass_tag(ffi::EVP_CTRL_GCM_SET_TAG, &mut tag) && self.finish()
     }
 

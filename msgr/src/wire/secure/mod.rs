@@ -7,11 +7,11 @@
 
 mod cipher;
 #[cfg(feature = "fuzzing")]
-pub mod fuzzing;
+pub(crate) mod fuzzing;
 #[allow(unsafe_code)]
 mod gcm;
 mod reader;
 mod sink;
 
-pub use cipher::Cipher;
+pub(crate) use cipher::Cipher;
 pub(super) use reader::SecureReader;

@@ -23,26 +23,26 @@ pub(in crate::wire) struct SecureReader {
 }
 
 impl SecureReader {
-    pub fn new(cipher: Cipher) -> Self {
+    pub(crate) fn new(cipher: Cipher) -> Self {
         Self { cipher, current: None, first_is_copied: false, block: None }
     }
 
-    pub fn is_mid_frame(&self) -> bool {
+    pub(crate) fn is_mid_frame(&self) -> bool {
         self.current.is_some() || self.block.is_some()
     }
 
     /// Returns how many bytes the current block still needs.
-    pub fn missing(&self) -> usize {
+    pub(crate) fn missing(&self) -> usize {
         self.block.as_ref().map_or(0, |(len, plain)| len - plain.len())
     }
 
-    pub fn footprint(&self) -> usize {
+    pub(crate) fn footprint(&self) -> usize {
         let first = self.current.as_ref().map_or(0, |(_, first)| first.len());
         first + self.block.as_ref().map_or(0, |(_, plain)| plain.footprint())
     }
 
     /// Returns the current block's plaintext so far.
-    pub fn plaintext(&mut self) -> Option<&mut Payload> {
+    pub(crate) fn plaintext(&mut self) -> Option<&mut Payload> {
         self.block.as_mut().map(|(_, plain)| plain)
     }
 
@@ -79,7 +79,7 @@ impl SecureReader {
         if self.cipher.gcm.verify(tag) { Ok(plain) } else { Err(Error::Tampered) }
     }
 
-    pub fn preamble(&mut self, input: &mut Input) -> Result<Option<Preamble>, Error> {
+    pub(crate) fn preamble(&mut self, input: &mut Input) -> Result<Option<Preamble>, Error> {
         if self.current.is_none()
             && (input.len() > 0 || self.block.is_some())
             && let Some(block) = self.decrypt_block(input, PREAMBLE_LEN + INLINE_LEN)?
@@ -92,7 +92,7 @@ impl SecureReader {
         Ok(self.current.as_ref().map(|(preamble, _)| *preamble))
     }
 
-    pub fn body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
+    pub(crate) fn body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
         let body = self.decrypt_body(input);
         if let Some((_, first)) = &mut self.current {
             unshare_once(first, &mut self.first_is_copied);

@@ -12,7 +12,7 @@ pub(super) struct Sink<F: FnMut(Bytes)> {
 }
 
 impl<F: FnMut(Bytes)> Sink<F> {
-    pub fn new(wanted: usize, take: F) -> Self {
+    pub(super) fn new(wanted: usize, take: F) -> Self {
         Self { chunk: ChunkPool::Ciphers.take(wanted), take }
     }
 
@@ -22,7 +22,7 @@ impl<F: FnMut(Bytes)> Sink<F> {
     }
 
     /// Returns a chunk with spare capacity for `len` bytes.
-    pub fn room(&mut self, len: usize) -> &mut BytesMut {
+    pub(super) fn room(&mut self, len: usize) -> &mut BytesMut {
         if self.chunk.capacity() - self.chunk.len() < len {
             self.flush();
             self.chunk = ChunkPool::Ciphers.take(len);
@@ -31,7 +31,7 @@ impl<F: FnMut(Bytes)> Sink<F> {
     }
 
     /// Encrypts or decrypts `input`, and collects the result.
-    pub fn pass(&mut self, gcm: &mut Gcm, mut input: &[u8]) {
+    pub(super) fn pass(&mut self, gcm: &mut Gcm, mut input: &[u8]) {
         while !input.is_empty() {
             let chunk = self.room(input.len().min(chunks::MIN_ROOM));
             let part;

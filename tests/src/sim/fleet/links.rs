@@ -45,7 +45,7 @@ pub(super) struct Wire {
 }
 
 impl Messenger {
-    pub fn new(id: usize) -> Self {
+    pub(super) fn new(id: usize) -> Self {
         let local =
             Arc::new(LocalEntity::new(EntityName::osd(id as u32), Settings::default(), 0, 1));
         local.my_addr.set(addr(id)).unwrap();
