@@ -3,7 +3,7 @@
 //!
 //! | Files | Job |
 //! | --- | --- |
-//! | `thread`, `workers`, `spin`, `batch` | The threads, and when they sleep and wake |
+//! | `thread`, `workers`, `spin`, `spin_policy`, `batch` | The threads, and when they sleep and wake |
 //! | `listener`, `accept`, `connect` | New sockets, and the accepting side's handshake |
 //! | `router`, `messenger_state` | Finds or starts the session for a peer or an accepted link |
 //! | `task` | Runs one session: it moves bytes between the transport and the protocol |
@@ -35,6 +35,7 @@ mod pending_link;
 mod queue_charges;
 mod router;
 mod spin;
+mod spin_policy;
 mod status;
 mod task;
 pub mod thread;

@@ -1,9 +1,7 @@
-//! A short spin before a worker sleeps, for traffic that is bound by latency.
+//! A worker's spin before it sleeps. [`SpinPolicy`] decides its length.
 //!
-//! Falling asleep and waking cost more than a small request does. So after a little work the worker
-//! polls for more, for a few times as long as that work took. Each spin that finds nothing doubles
-//! the number of spins that are skipped. An idle worker never spins, and neither does one that moves
-//! many bytes.
+//! A session's task calls [`end_wait`] when it finds work, and [`begin_wait`] when it has no more.
+//! The task [`run`] keeps the worker awake in between.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -11,22 +9,13 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use super::spin_policy::{SpinPolicy, WaitEnd};
 use crate::perf::activity::{self, ThreadState};
+use crate::proto::SessionId;
 use crate::transport::BusyPoll;
 
-/// A spin lasts this many times as long as the work before it, up to [`MAX_SPIN`].
-const SPIN_PER_WORK: u32 = 4;
-const MAX_SPIN: Duration = Duration::from_millis(2);
-const MAX_SKIPS: u32 = 1023;
-
-/// With more bytes than this at once, the traffic is bound by throughput, and no spin follows.
-const MAX_TCP_BYTES: usize = 16 << 10;
-/// On RDMA a spin spares two wake-ups instead of one, and so pays off for a larger batch.
-const MAX_RDMA_BYTES: usize = 256 << 10;
-
-/// This many spins are skipped after a large batch, so that one small batch between two large ones
-/// is not taken for a change in the traffic.
-const SKIPS_AFTER_LARGE_BATCH: u32 = 8;
+/// A `sched_yield` that takes this many times as long as the quickest has run another thread.
+const SLOW_YIELD_FACTOR: u32 = 8;
 
 thread_local! {
     static STATE: RefCell<State> = RefCell::default();
@@ -34,48 +23,68 @@ thread_local! {
 
 #[derive(Default)]
 struct State {
+    policy: SpinPolicy,
+    /// This is set while the worker has work.
+    working_since: Option<Instant>,
+    /// This is set while it has none: the start of the wait, and how the wait would end now.
+    wait: Option<(Instant, WaitEnd)>,
     /// This is set while the worker spins.
     until: Option<Instant>,
+    /// The session that began the latest wait, and whether it also began the one before.
+    latest_session: (SessionId, bool),
+    /// Whether another thread has run on this CPU during the latest spin.
+    shares_cpu: bool,
     /// The completion queue that the latest work came from.
     cq: Option<Arc<dyn BusyPoll>>,
-    /// The number of spins that are still to be skipped.
-    skips_left: u32,
-    /// The number that were skipped after the latest spin that found nothing.
-    backoff: u32,
     spin_task: Option<Waker>,
 }
 
 impl State {
     fn expire(&mut self, now: Instant) {
         if self.until.take_if(|until| now >= *until).is_some() {
-            self.backoff = (2 * self.backoff + 1).min(MAX_SKIPS);
-            self.skips_left = self.backoff;
+            self.wait = self.wait.map(|(since, _)| (since, WaitEnd::AfterSpin));
         }
     }
 }
 
-/// Decides whether to spin. A session has moved `bytes` since `began`, and is about to wait.
-pub(super) fn after_work(began: Instant, bytes: usize, cq: Option<Arc<dyn BusyPoll>>) {
+/// Records that the worker has work.
+#[inline]
+pub(super) fn end_wait(now: Instant) {
     STATE.with_borrow_mut(|state| {
-        if state.until.take().is_some() {
-            state.backoff /= 2;
+        state.working_since.get_or_insert(now);
+        if let Some((since, end)) = state.wait.take() {
+            state.until = None;
+            state.policy.end_wait(now.saturating_duration_since(since), end);
         }
-        if bytes > if cq.is_some() { MAX_RDMA_BYTES } else { MAX_TCP_BYTES } {
-            state.skips_left = state.skips_left.max(SKIPS_AFTER_LARGE_BATCH);
-        } else if state.skips_left > 0 {
-            state.skips_left -= 1;
-        } else {
-            let now = Instant::now();
-            state.until = Some(now + ((now - began) * SPIN_PER_WORK).min(MAX_SPIN));
-            state.cq = cq;
+    });
+}
+
+/// Records that a session has no more work, and begins a spin if the policy wants one.
+pub(super) fn begin_wait(session: SessionId, cq: impl FnOnce() -> Option<Arc<dyn BusyPoll>>) {
+    STATE.with_borrow_mut(|state| {
+        let Some(working_since) = state.working_since.take() else { return };
+        let now = Instant::now();
+        let limit = state.policy.begin_wait(now - working_since);
+        state.latest_session = (session, state.latest_session.0 == session);
+        state.wait = Some((now, limit.map_or(WaitEnd::WithoutSpin, |_| WaitEnd::Spinning)));
+        if let Some(limit) = limit {
+            (state.until, state.cq) = (Some(now + limit), cq());
             state.spin_task.take().into_iter().for_each(Waker::wake);
         }
     });
 }
 
+/// Returns whether the worker spins on a CPU of its own, and has lately served only this session.
+pub(super) fn spins_for(session: SessionId) -> bool {
+    STATE.with_borrow(|state| {
+        state.until.is_some() && !state.shares_cpu && state.latest_session == (session, true)
+    })
+}
+
 /// The task that does a worker's spinning. Each time that it yields, tokio polls the sockets.
 pub(super) async fn run() {
     let mut polled: Option<BusyPollGuard> = None;
+    let mut quickest_yield = Duration::MAX;
     loop {
         let now = Instant::now();
         activity::begin(ThreadState::Polling, now);
@@ -100,9 +109,14 @@ pub(super) async fn run() {
         if !polled.as_ref().is_some_and(|it| it.0.poll()) {
             // The thread that will give us work may need this very CPU.
             std::thread::yield_now();
-            // If another thread has kept the CPU for long, the spin counts as a miss even if work
-            // has arrived meanwhile, because sleeping would have been quicker.
-            STATE.with_borrow_mut(|state| state.expire(Instant::now()));
+            let after = Instant::now();
+            quickest_yield = quickest_yield.min(after - now);
+            STATE.with_borrow_mut(|state| {
+                state.shares_cpu = after - now > SLOW_YIELD_FACTOR * quickest_yield;
+                // If another thread has kept the CPU for long, the spin counts as a miss even if
+                // work has arrived meanwhile, because sleeping would have been quicker.
+                state.expire(after);
+            });
         }
         tokio::task::yield_now().await;
     }

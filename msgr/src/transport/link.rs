@@ -106,6 +106,17 @@ impl LinkTransport {
         tcp_info::send_progress(&self.tcp.stream, timeout)
     }
 
+    /// Returns whether a spinning worker should call [`read_now`](Self::read_now). A queue pair has
+    /// [`busy_poll`](Transport::busy_poll) instead.
+    pub(crate) fn can_read_now(&self) -> bool {
+        self.rdma.is_none()
+    }
+
+    /// Does the same as [`poll_read`](Transport::poll_read), but does not wait for tokio's reactor.
+    pub(crate) fn read_now(&mut self, wanted: usize, max: usize) -> Poll<Result<Bytes, Error>> {
+        if self.can_read_now() { self.tcp.read_now(wanted, max) } else { Poll::Pending }
+    }
+
     /// Writes as much as goes without waiting. Call this before the link is dropped for an error
     /// that `out` explains to the peer.
     pub(crate) fn try_write(&mut self, out: &mut OutBuffer) {

@@ -7,7 +7,8 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
-use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::TcpStream;
 
@@ -62,6 +63,32 @@ impl TcpTransport {
         Ok((stream.into(), addrs))
     }
 
+    /// Reads what the socket has, without asking tokio whether it is readable. If that is nothing,
+    /// no waker is registered.
+    pub(super) fn read_now(&mut self, wanted: usize, max: usize) -> Poll<Result<Bytes, Error>> {
+        self.read_buffer.poll_fill(wanted, |chunk| {
+            let limit = read_limit(chunk, wanted, max).min(chunk.capacity() - chunk.len());
+            let spare = &mut chunk.spare_capacity_mut()[..limit];
+            match rustix::net::recv(&self.stream, spare, RecvFlags::empty()) {
+                Err(Errno::AGAIN | Errno::INTR) => Poll::Pending,
+                Err(errno) => Poll::Ready(Err(io::Error::from(errno).into())),
+                Ok((([], _), _)) => Poll::Ready(Err(Error::PeerClosed)),
+                Ok(((filled, _), _)) => {
+                    let len = filled.len();
+                    perf::add(Stat::RecvSyscalls, 1);
+                    // Each of tokio's safe reads waits for its reactor, which costs a fifth of the
+                    // round trips at 4 KiB and depth 1.
+                    #[allow(unsafe_code)]
+                    // SAFETY: `recv` has initialised the first `len` bytes of the spare capacity.
+                    unsafe {
+                        chunk.advance_mut(len)
+                    };
+                    Poll::Ready(Ok(()))
+                }
+            }
+        })
+    }
+
     /// Discards all input up to the end of the stream. A reset is an error here, because it means
     /// that the peer has left bytes unread.
     pub(crate) fn poll_discard(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
@@ -102,7 +129,7 @@ impl Transport for TcpTransport {
         // Readiness is checked first, so that a turn with nothing to read takes no chunk.
         ready!(self.stream.poll_read_ready(cx))?;
         self.read_buffer.poll_fill(wanted, |chunk| {
-            let limit = max.max(wanted).saturating_sub(chunk.len()).max(1);
+            let limit = read_limit(chunk, wanted, max);
             // Unlike `try_read_buf`, this takes a short read as proof that no more is there.
             match ready!(pin!(self.stream.read_buf(&mut chunk.limit(limit))).poll(cx))? {
                 0 => Poll::Ready(Err(Error::PeerClosed)),
@@ -142,6 +169,11 @@ impl Transport for TcpTransport {
     fn unshare(&mut self) {
         self.read_buffer.unshare();
     }
+}
+
+/// Returns how many more bytes to read into `chunk`. A read of none would look like the end.
+fn read_limit(chunk: &[u8], wanted: usize, max: usize) -> usize {
+    max.max(wanted).saturating_sub(chunk.len()).max(1)
 }
 
 impl From<TcpStream> for TcpTransport {

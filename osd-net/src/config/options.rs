@@ -133,7 +133,7 @@ options! {
     /// The CPUs that the workers are pinned to, in turn.
     ms_async_affinity_cores: Vec<usize> = "";
 
-    /// After small messages, a worker busy-polls for four times as long as it took to handle them.
+    /// A worker busy-polls before it sleeps, for as long as that has lately saved more than it cost.
     ms_async_spin: bool = "true";
     /// The deadline for connecting and finishing the handshake.
     ms_connection_ready_timeout: Duration = "10";

@@ -134,12 +134,12 @@ impl LinkIo {
         }
     }
 
-    /// Reads once, about `max` bytes at most, and feeds the session. Returns whether that brought
-    /// bytes or a fault.
+    /// Reads once, about `max` bytes at most, and feeds the session. If tokio knows of no input,
+    /// the socket is tried up to `busy_reads` times. Returns whether that brought bytes or a fault.
     pub(super) fn read(
         &mut self,
         cx: &mut Context<'_>,
-        max: usize,
+        (max, busy_reads): (usize, usize),
         session: &mut Session,
         messenger: &MessengerState,
         now: Instant,
@@ -150,9 +150,14 @@ impl LinkIo {
         let (Some(transport), Some(link)) = (self.transport(), session.link()) else {
             return false;
         };
-        let Poll::Ready(read) = transport.poll_read(cx, link.data_wanted(), max) else {
-            return false;
-        };
+        let mut read = transport.poll_read(cx, link.data_wanted(), max);
+        for _ in 0..busy_reads {
+            if read.is_ready() {
+                break;
+            }
+            read = transport.read_now(link.data_wanted(), max);
+        }
+        let Poll::Ready(read) = read else { return false };
         match read.and_then(|bytes| inject_failure(messenger).map(|()| bytes)) {
             Ok(bytes) => {
                 perf::add(Stat::RecvBytes, bytes.len());

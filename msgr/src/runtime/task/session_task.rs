@@ -34,6 +34,10 @@ const MAX_TURNS_PER_POLL: usize = 8;
 /// It yields sooner once it has moved this many bytes, because tokio polls the sockets only then.
 const MAX_BYTES_PER_POLL: u64 = 1 << 20;
 
+/// A turn that busy-polls tries its socket this many times. The worker's other sockets and its mail
+/// wait meanwhile, for a few microseconds.
+const BUSY_READS: usize = 16;
+
 const LINGER_TIMEOUT: Error =
     Error::TimedOut { during: "waiting for the peer to close", option: "ms_close_timeout" };
 
@@ -48,8 +52,10 @@ pub(in crate::runtime) struct SessionTask {
     tcp_check: TcpCheck,
     /// This is kept between turns, so that its buffers are used again.
     mail: Mail,
-    /// The value of [`LinkIo::bytes_moved`] when the task last went to sleep.
-    bytes_at_sleep: u64,
+    /// Whether the latest bytes that moved were written, so that the peer is likely to be next.
+    awaits_peer: bool,
+    /// Whether the next turn may busy-poll the socket.
+    polls_socket: bool,
     /// These links belong to the peer's next session, which starts once this one has ended.
     next_session_links: Vec<PendingLink>,
     final_event: Option<Event>,
@@ -94,7 +100,8 @@ impl SessionTask {
             stall_check: StallCheck::default(),
             tcp_check: TcpCheck::default(),
             mail: Mail::default(),
-            bytes_at_sleep: 0,
+            awaits_peer: false,
+            polls_socket: false,
             next_session_links: Vec::new(),
             final_event: None,
             span: ConnectionSpan::default(),
@@ -144,9 +151,9 @@ impl SessionTask {
     /// Takes turns until there is nothing to do. It is ready with `Continue` if work is left, but
     /// the worker's other tasks should run first.
     fn poll_turns(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Flow> {
-        let (began, bytes_before) = (Instant::now(), self.io.bytes_moved());
-        for turn in 0..MAX_TURNS_PER_POLL {
-            match self.turn(cx, if turn == 0 { began } else { Instant::now() }) {
+        let bytes_before = self.io.bytes_moved();
+        for _ in 0..MAX_TURNS_PER_POLL {
+            match self.turn(cx, Instant::now()) {
                 Break(event) => return Poll::Ready(Break(event)),
                 Continue(Turn::Busy)
                     if self.io.bytes_moved() - bytes_before > MAX_BYTES_PER_POLL =>
@@ -156,8 +163,12 @@ impl SessionTask {
                 Continue(Turn::Busy) => {}
                 Continue(Turn::Idle) if self.poll_deadline(cx, timer.as_mut()).is_ready() => {}
                 Continue(Turn::Idle) if self.mailbox.register_waker(cx.waker()) => {
-                    self.offer_spin(began);
-                    return Poll::Pending;
+                    self.polls_socket = self.begin_wait();
+                    return if self.polls_socket {
+                        Poll::Ready(Continue(()))
+                    } else {
+                        Poll::Pending
+                    };
                 }
                 Continue(Turn::Idle) => {}
             }
@@ -194,7 +205,13 @@ impl SessionTask {
         let Self { session, messenger, mailbox, .. } = self;
         let wanted_input = session.wants_input();
         let room = self.recv_charge.poll_room(cx, session, messenger, mailbox, now);
-        let has_read = room.is_some_and(|max| self.io.read(cx, max, session, messenger, now));
+        let is_polling = std::mem::take(&mut self.polls_socket) && spin::spins_for(mailbox.id);
+        let busy_reads = if is_polling { BUSY_READS } else { 0 };
+        let has_read =
+            room.is_some_and(|max| self.io.read(cx, (max, busy_reads), session, messenger, now));
+        if has_read {
+            self.end_wait(false, if is_polling { Instant::now() } else { now });
+        }
         self.handle_actions(cx, now)?;
         Continue(has_read || !wanted_input && self.session.wants_input())
     }
@@ -204,7 +221,10 @@ impl SessionTask {
     fn send(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {
         self.session.frame_output(now);
         let mut busy = self.session.handle_timeout(now);
-        busy |= self.io.write(cx, &mut self.session, &self.messenger, now);
+        if self.io.write(cx, &mut self.session, &self.messenger, now) {
+            self.end_wait(true, now);
+            busy = true;
+        }
         let released = self.session.take_released();
         busy | (released != QueuedBytes::default() && self.mailbox.release(released))
     }
@@ -351,14 +371,26 @@ impl SessionTask {
         timer.poll(cx)
     }
 
-    /// Lets the worker spin before it sleeps, if the task has moved bytes since it last slept.
-    fn offer_spin(&mut self, began: Instant) {
-        let total = self.io.bytes_moved();
-        let bytes = total - std::mem::replace(&mut self.bytes_at_sleep, total);
-        if bytes > 0 && self.messenger.local.settings.spins {
-            let cq = self.io.ready_transport().and_then(|transport| transport.busy_poll());
-            spin::after_work(began, bytes as usize, cq);
+    /// Tells the worker that this task has found work.
+    fn end_wait(&mut self, awaits_peer: bool, now: Instant) {
+        self.awaits_peer = awaits_peer;
+        if self.messenger.local.settings.spins {
+            spin::end_wait(now);
         }
+    }
+
+    /// Lets the worker spin before it sleeps. Returns whether the task should busy-poll its socket
+    /// meanwhile, which it does only if nothing else is likely to come first.
+    fn begin_wait(&mut self) -> bool {
+        if !self.messenger.local.settings.spins {
+            return false;
+        }
+        let transport = self.io.ready_transport();
+        spin::begin_wait(self.mailbox.id, || transport.as_ref()?.busy_poll());
+        self.awaits_peer
+            && transport.is_some_and(|it| it.can_read_now())
+            && self.session.wants_input()
+            && spin::spins_for(self.mailbox.id)
     }
 }
 
