@@ -139,7 +139,10 @@ mod tests {
             }
             take_turns(&mut threads, work, wake_cost);
             let delay = take_turns(&mut threads, work, wake_cost);
-            assert!(delay < wake_cost / 100, "{delay:?} with a wake-up of {wake_cost:?}, work {work:?}");
+            assert!(
+                delay < wake_cost / 100,
+                "{delay:?} with a wake-up of {wake_cost:?}, work {work:?}"
+            );
         }
     }
 

@@ -1,6 +1,7 @@
 //! The data segment of a message, which does the job of Ceph's `bufferlist`.
 
 use std::fmt;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
@@ -9,11 +10,18 @@ use super::chunks::{CHUNK, SHARE_FROM, is_permanent};
 /// A payload under this length is copied when it is sent.
 const COPY_BELOW: usize = 512;
 
+/// A payload of at least this length keeps its checksum. For a shorter one, the allocation would
+/// cost as much as computing the checksum again.
+const KEEP_CRC_FROM: usize = 16 << 10;
+
 /// A message's data: a chain of shared buffers.
 ///
 /// A received payload under 32 KiB can be kept at the cost of its length, and so can a part under
 /// that size from [`take_front`](Self::take_front). A larger one shares the messenger's read
 /// buffers, and keeps up to a seventh more than its length and 768 KiB alive.
+///
+/// A payload of 16 KiB or more is checksummed only once, however often it or its clones are sent. So
+/// to send the same data again, clone the payload instead of building a new one from its buffers.
 #[derive(Clone, Default)]
 pub struct Payload {
     // Most payloads are one buffer, which then needs no `Vec`.
@@ -22,12 +30,14 @@ pub struct Payload {
     len: usize,
     /// Whether any buffer may be a slice of a chunk that is not permanent.
     shares_chunks: bool,
+    /// The checksum of exactly these bytes, which all clones share. Any change must renew it.
+    crc: Option<Arc<OnceLock<u32>>>,
 }
 
 impl Payload {
     /// Creates an empty payload.
     pub const fn new() -> Self {
-        Self { first: Bytes::new(), rest: Vec::new(), len: 0, shares_chunks: false }
+        Self { first: Bytes::new(), rest: Vec::new(), len: 0, shares_chunks: false, crc: None }
     }
 
     /// Returns the length in bytes.
@@ -51,10 +61,15 @@ impl Payload {
         } else {
             self.rest.push(chunk);
         }
+        self.renew_crc();
     }
 
     /// Adds another payload at the end.
     pub fn append(&mut self, other: Payload) {
+        if self.is_empty() {
+            *self = other;
+            return;
+        }
         self.shares_chunks |= other.shares_chunks;
         self.push(other.first);
         self.extend(other.rest);
@@ -102,6 +117,7 @@ impl Payload {
         if count < self.first.len() {
             self.len -= count;
             front.push(self.first.split_to(count));
+            self.renew_crc();
             return front;
         }
         let whole = std::mem::take(self);
@@ -156,9 +172,32 @@ impl Payload {
     }
 }
 
+/// These methods keep the checksum of a frame's data segment.
+impl Payload {
+    /// Returns the checksum, and calls `compute` only if that is not known yet.
+    #[inline]
+    pub(crate) fn crc_or_init(&self, compute: impl FnOnce() -> u32) -> u32 {
+        match &self.crc {
+            Some(kept) => *kept.get_or_init(compute),
+            None => compute(),
+        }
+    }
+
+    /// Forgets the checksum, and leaves it to any clones that still have the old bytes.
+    #[inline]
+    fn renew_crc(&mut self) {
+        match self.crc.as_mut().and_then(Arc::get_mut) {
+            Some(unshared) => _ = unshared.take(),
+            None => self.crc = (self.len >= KEEP_CRC_FROM).then(Arc::default),
+        }
+    }
+}
+
 impl From<Bytes> for Payload {
     fn from(first: Bytes) -> Self {
-        Self { len: first.len(), first, ..Self::new() }
+        let mut payload = Self::new();
+        payload.push(first);
+        payload
     }
 }
 
@@ -250,6 +289,46 @@ mod tests {
         assert_eq!([&small, &large, &payload].map(Payload::footprint), [1, CHUNK, 1]);
         drop(large);
         assert!(chunk.is_unique());
+    }
+
+    #[test]
+    fn clones_share_a_checksum_until_they_change() {
+        let original = Payload::from(vec![7; 2 * KEEP_CRC_FROM]);
+        assert_eq!(original.clone().crc_or_init(|| 1), 1);
+        let (mut appended_to_empty, mut whole) = (Payload::new(), original.clone());
+        appended_to_empty.append(original.clone());
+        for unchanged in [&original, &appended_to_empty, &whole.take_front(usize::MAX)] {
+            assert_eq!(unchanged.crc_or_init(|| 2), 1);
+        }
+        assert_eq!(original.crc_or_init(|| 2), 1);
+    }
+
+    #[test]
+    fn no_sequence_of_changes_leaves_a_stale_checksum() {
+        let sum = |payload: &Payload| {
+            payload
+                .chunks()
+                .flatten()
+                .fold(1u32, |sum, byte| sum.wrapping_mul(31) ^ u32::from(*byte))
+        };
+        let (mut rng, mut payloads) = (fastrand::Rng::with_seed(1), vec![Payload::new(); 4]);
+        for step in 0..600 {
+            let (one, other, len) =
+                (rng.usize(..4), rng.usize(..4), rng.usize(..3 * KEEP_CRC_FROM));
+            match rng.u8(..6) {
+                0 | 1 => payloads[one].push(vec![step as u8; len].into()),
+                2 => payloads[one] = payloads[other].clone(),
+                3 => payloads[other] = payloads[one].take_front(len),
+                4 => _ = payloads[one].take_front(4 * len),
+                _ => {
+                    let front = payloads[other].clone().take_front(len);
+                    payloads[one].append(front);
+                }
+            }
+            for payload in &payloads {
+                assert_eq!(payload.crc_or_init(|| sum(payload)), sum(payload), "step {step}");
+            }
+        }
     }
 
     #[test]

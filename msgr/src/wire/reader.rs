@@ -168,6 +168,8 @@ impl FrameReader {
             return Ok(None);
         };
         let complete = current.verify(&epilogue, self.revision)?;
+        // The data keeps its checksum, in case it is sent on.
+        current.frame.data.crc_or_init(|| current.data_crc);
         Ok(self
             .current
             .take()
@@ -326,6 +328,17 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn received_data_is_sent_on_without_a_second_checksum() {
+        let frame = Frame { tag: 17, data: vec![7; 100_000].into(), ..Frame::default() };
+        let stream = encode(&[frame], Revision::V21);
+        let mut reader = FrameReader::default();
+        reader.feed(stream.clone().into());
+        let Some(Body::Complete(frame)) = reader.body().unwrap() else { panic!("no frame") };
+        frame.data.crc_or_init(|| panic!("the checksum was not kept"));
+        assert_eq!(encode(&[frame], Revision::V21), stream);
     }
 
     #[test]

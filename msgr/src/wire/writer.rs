@@ -89,7 +89,7 @@ impl FrameWriter {
             crc32c(SEGMENT_SEED, first),
             crc32c(SEGMENT_SEED, front),
             crc32c(SEGMENT_SEED, middle),
-            data.chunks().fold(SEGMENT_SEED, |crc, chunk| crc32c(crc, chunk)),
+            data.crc_or_init(|| data.chunks().fold(SEGMENT_SEED, |crc, it| crc32c(crc, it))),
         ];
         crcs[count..].fill(0);
         let crcs = crcs.map(u32::to_le_bytes);

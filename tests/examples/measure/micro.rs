@@ -57,7 +57,9 @@ fn framing(len: usize, secure: bool) -> [f64; 2] {
         if secure { wire::secure_pair() } else { (FrameWriter::default(), FrameReader::default()) }
     };
     let write = |writer: &mut FrameWriter| {
-        writer.frame(17, &HEADER, [&message.front, &message.middle], &message.data)
+        // The payload is built anew, or only its first write would compute the checksum.
+        let data = message.data.chunks().cloned().collect();
+        writer.frame(17, &HEADER, [&message.front, &message.middle], &data)
     };
 
     let (mut writer, _) = ends();

@@ -20,7 +20,7 @@ use super::stats::Stats;
 use super::target::Object;
 use super::workload::{Operation, Workload};
 
-/// Each write is a slice of one random buffer, which starts at one of this many offsets.
+/// Each write of fresh data is a slice of one random buffer, which starts at one of this many offsets.
 pub(super) const CONTENT_OFFSETS: usize = 4096;
 
 /// A transaction id has the slot's index in this many low bits, and a serial number above them.
@@ -63,6 +63,8 @@ struct State {
     slots: Vec<Slot>,
     idle_slots: Vec<usize>,
     content: Bytes,
+    /// Without fresh data every write sends this, as Ceph's benchmark sends one buffer.
+    repeated_data: Payload,
     serial: u64,
     rng: fastrand::Rng,
     /// When the last reply came, or the generator left idleness. `--timeout` counts from here.
@@ -117,6 +119,7 @@ impl LoadGenerator {
             slots: objects.into_iter().map(slot).collect(),
             idle_slots: (0..workload.depth as usize).collect(),
             content: Bytes::new(),
+            repeated_data: Payload::new(),
             serial: u64::from(generator_index) << 32,
             rng: fastrand::Rng::new(),
             last_activity: Instant::now(),
@@ -132,6 +135,7 @@ impl LoadGenerator {
         let mut state = self.state.lock();
         (state.phase, state.issued, state.all_issued) = (phase, 0, state.failed);
         state.content = content.clone();
+        state.repeated_data = content.slice(..self.workload.size).into();
         self.issue_due_ops(&mut state, connection, Instant::now());
     }
 
@@ -241,6 +245,10 @@ impl LoadGenerator {
     ) {
         let (slot, size) = (&mut state.slots[index], self.workload.size);
         let op = match step {
+            Step::Write if !self.workload.has_fresh_data() => {
+                slot.content_offset = Some(0);
+                Op::write(0, state.repeated_data.clone())
+            }
             Step::Write => {
                 // The content differs from the object's last, so that a lost write is noticed.
                 let offset = (slot.content_offset.unwrap_or(0)

@@ -14,6 +14,10 @@ use crate::table::{self, Table};
 /// The version changes only if a key changes its meaning.
 pub(super) const SCHEMA: u32 = 1;
 
+fn always() -> bool {
+    true
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Report {
     schema: u32,
@@ -28,6 +32,9 @@ pub(super) struct Report {
     #[serde(default)]
     warmup_seconds: f64,
     verified: bool,
+    /// A file without this key is from a release that checksummed every write.
+    #[serde(default = "always")]
+    fresh_data: bool,
     /// The operations that succeeded. The rates and latencies below count only these.
     ops: u64,
     #[serde(default)]
@@ -96,6 +103,7 @@ impl Report {
             rate: workload.rate,
             warmup_seconds: workload.warmup.as_secs_f64(),
             verified: workload.verify,
+            fresh_data: workload.has_fresh_data(),
             ops,
             not_started: stats.not_started,
             errors: stats.errors,

@@ -38,9 +38,19 @@ pub(super) struct Workload {
     /// Read every write back, and compare every read. The reading back lowers the rate
     #[arg(long, global = true)]
     pub(super) verify: bool,
+    /// Checksum each write anew, as for data that was never sent before. --verify implies it
+    #[arg(long, global = true)]
+    pub(super) fresh_data: bool,
     /// Give up on a connection that gets no reply for this long
     #[arg(long, global = true, value_name = "S", default_value = "30", value_parser = seconds)]
     pub(super) timeout: Duration,
+}
+
+impl Workload {
+    /// Returns whether each write has other bytes than the last, and so a checksum of its own.
+    pub(super) fn has_fresh_data(&self) -> bool {
+        self.fresh_data || self.verify
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize, serde::Deserialize)]
