@@ -68,10 +68,11 @@ lint: packages
 	cargo check --locked -p osd-net -p osd-net-tools --no-default-features
 
 ## Measure osd-net and Ceph in turn, over TCP and in the guest, and every other figure of the manual.
-bench: packages lab
+bench: packages
+	tests/lab/install --bench
 	cargo build --locked --release --workspace --bins --example measure
-	$(RELEASE)/examples/measure tcp workloads overheads micro peers
-	LIMIT_S=1200 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs heartbeats
+	$(RELEASE)/examples/measure tcp depths workloads overheads micro peers
+	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs heartbeats
 
 ## Run many simulator seeds, check that it notices a broken protocol, and test heartbeats under load.
 soak: packages

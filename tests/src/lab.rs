@@ -122,33 +122,42 @@ pub fn free_addr(ip: &str) -> SocketAddr {
     TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
 }
 
-/// Returns a command for Ceph 18's messenger benchmark. `stack` is `posix` or `rdma`.
-pub fn ceph_benchmark(stack: &str) -> Command {
-    let mut command = script("ceph-msgr");
-    command.env("STACK", stack).env("LIMIT_S", WAIT_TIMEOUT.as_secs().to_string());
-    command
+/// Ceph's messenger benchmark.
+#[derive(Clone, Copy)]
+pub struct CephBenchmark {
+    /// This is `posix` or `rdma`.
+    pub stack: &'static str,
+    /// This is 18, or 20 if the lab was installed with `--bench`.
+    pub release: u32,
 }
 
-/// Starts `ceph_perf_msgr_server`, and waits until it listens.
-pub fn ceph_server(stack: &str, ip: &str) -> (Process, SocketAddr) {
-    let addr = free_addr(ip);
-    let server = Process::spawn(
-        ceph_benchmark(stack).args(["server", &addr.to_string()]).stderr(Stdio::null()),
-    );
-    until("Ceph's server listens", || TcpStream::connect(addr).is_ok());
-    (server, addr)
-}
+impl CephBenchmark {
+    pub const POSIX: Self = Self { stack: "posix", release: 18 };
+    pub const RDMA: Self = Self { stack: "rdma", release: 18 };
 
-/// Runs `ceph_perf_msgr_client` with these Ceph options, and returns its operations per second.
-pub fn ceph_client(
-    stack: &str,
-    addr: SocketAddr,
-    [size, depth, ops]: [usize; 3],
-    options: &[&str],
-) -> f64 {
-    let workload = [size, depth, ops].map(|number| number.to_string());
-    let rate = succeed(
-        ceph_benchmark(stack).args(["client", &addr.to_string()]).args(workload).args(options),
-    );
-    rate.trim().parse().ok().filter(|rate| *rate > 0.0).expect("a rate")
+    fn command(self) -> Command {
+        let mut command = script("ceph-msgr");
+        command.env("STACK", self.stack).env("CEPH_RELEASE", self.release.to_string());
+        command.env("LIMIT_S", WAIT_TIMEOUT.as_secs().to_string());
+        command
+    }
+
+    /// Starts `ceph_perf_msgr_server`, and waits until it listens.
+    pub fn server(self, ip: &str) -> (Process, SocketAddr) {
+        let addr = free_addr(ip);
+        let server = Process::spawn(
+            self.command().args(["server", &addr.to_string()]).stderr(Stdio::null()),
+        );
+        until("Ceph's server listens", || TcpStream::connect(addr).is_ok());
+        (server, addr)
+    }
+
+    /// Runs `ceph_perf_msgr_client` with these Ceph options, and returns its operations per second.
+    pub fn client(self, addr: SocketAddr, [size, depth, ops]: [usize; 3], options: &[&str]) -> f64 {
+        let workload = [size, depth, ops].map(|number| number.to_string());
+        let rate = succeed(
+            self.command().args(["client", &addr.to_string()]).args(workload).args(options),
+        );
+        rate.trim().parse().ok().filter(|rate| *rate > 0.0).expect("a rate")
+    }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use osd_net::osd::{OsdOp, OsdOpReply};
 use osd_net::{Config, Connection, Counter, Payload, Policy};
 use osd_net_tests::daemon::{Daemon, bench};
-use osd_net_tests::lab::{self, ceph_client, ceph_server, succeed};
+use osd_net_tests::lab::{self, CephBenchmark, succeed};
 use osd_net_tests::rig::Rig;
 use serde_json::Value;
 
@@ -17,8 +17,8 @@ fn the_ceph_benchmark_client_completes_against_osd_netd() {
     if lab::is_installed() {
         for flags in ["--dispatch inline", "--dispatch queued --public-addr [::1]:0"] {
             let daemon = Daemon::start(flags);
-            ceph_client("posix", daemon.addr.socket(), [4096, 32, 20_000], &[]);
-            ceph_client("posix", daemon.addr.socket(), [4 << 20, 4, 50], &[]);
+            CephBenchmark::POSIX.client(daemon.addr.socket(), [4096, 32, 20_000], &[]);
+            CephBenchmark::POSIX.client(daemon.addr.socket(), [4 << 20, 4, 50], &[]);
             assert_eq!(daemon.log(), "");
         }
     }
@@ -28,7 +28,7 @@ fn the_ceph_benchmark_client_completes_against_osd_netd() {
 fn bench_osd_completes_against_the_ceph_benchmark_server() {
     if lab::is_installed() {
         for ip in [LOOPBACK, "::1"] {
-            let (_server, addr) = ceph_server("posix", ip);
+            let (_server, addr) = CephBenchmark::POSIX.server(ip);
             assert_eq!(bench(&format!("--addr {addr} --ops 20000 --connections 2"))["ops"], 20_000);
             assert_eq!(bench(&format!("--addr {addr} --ops 50 --size 4M --depth 4"))["ops"], 50);
         }
@@ -84,7 +84,7 @@ async fn a_ceph_client_with_injected_failures_has_each_operation_delivered_once(
             "--ms-initial-backoff=0.001",
             "--ms-max-backoff=0.01",
         ];
-        ceph_client("posix", server.addr().socket(), [4096, depth, OPS], &faults);
+        CephBenchmark::POSIX.client(server.addr().socket(), [4096, depth, OPS], &faults);
         server.connections().iter().for_each(Connection::mark_down);
         server.shutdown().await;
 

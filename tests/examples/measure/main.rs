@@ -5,6 +5,7 @@
 
 #[allow(unsafe_code)]
 mod allocations;
+mod depths;
 mod echo;
 mod micro;
 mod overheads;
@@ -16,8 +17,9 @@ use std::process::ExitCode;
 
 use osd_net_tests::wait::block_on;
 
-const SECTIONS: [(&str, fn()); 8] = [
+const SECTIONS: [(&str, fn()); 9] = [
     ("tcp", versus_ceph::tcp),
+    ("depths", depths::run),
     ("workloads", workloads::run),
     ("overheads", || block_on(overheads::run())),
     ("micro", micro::run),
@@ -35,6 +37,8 @@ fn main() -> ExitCode {
         eprintln!("usage: measure {}...", SECTIONS.map(|(name, _)| name).join("|"));
         return ExitCode::from(2);
     };
+    let cpu = <procfs::CpuInfo as procfs::Current>::current().unwrap();
+    println!("{}, {} CPUs\n", cpu.model_name(0).unwrap_or("An unknown processor"), cpu.num_cores());
     for (_, run) in sections {
         run();
         println!();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use osd_net_tests::cluster::Cluster;
 use osd_net_tests::daemon::{Daemon, bench, command};
 use osd_net_tests::keys::{AES_KEY, keyring};
-use osd_net_tests::lab::{ceph_client, ceph_server, succeed};
+use osd_net_tests::lab::{CephBenchmark, succeed};
 use osd_net_tests::wait::until;
 use serde_json::Value;
 
@@ -56,7 +56,8 @@ pub(crate) async fn one_listening_port_serves_all_three_transports_at_once() {
     let daemon = Daemon::start(&daemon_flags(RXE0));
     for workload in [[4096, 32, 2000], [1 << 20, 4, 20]] {
         std::thread::scope(|scope| {
-            let ceph = scope.spawn(|| ceph_client("rdma", daemon.addr.socket(), workload, &[]));
+            let ceph =
+                scope.spawn(|| CephBenchmark::RDMA.client(daemon.addr.socket(), workload, &[]));
             while !ceph.is_finished() {
                 assert_eq!(daemon.bench("--verify --ops 200")["transport"], "tcp");
                 assert_eq!(
@@ -74,7 +75,7 @@ pub(crate) async fn one_listening_port_serves_all_three_transports_at_once() {
 }
 
 pub(crate) async fn bench_osd_detects_a_ceph_server_on_rdma() {
-    let (_server, addr) = ceph_server("rdma", RXE0);
+    let (_server, addr) = CephBenchmark::RDMA.server(RXE0);
     for workload in ["--ops 1000", "--ops 20 --size 1M --depth 4"] {
         assert_eq!(bench(&format!("{RDMA} --addr {addr} {workload}"))["transport"], "rdma-ceph");
     }

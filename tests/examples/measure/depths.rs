@@ -1,0 +1,41 @@
+//! Measures how the rate and the CPU time follow the load: a sweep over depths, and a light load.
+
+use osd_net_tests::daemon::Daemon;
+
+use crate::{at_least, at_most, medians, rounds};
+
+const SIZES: [&str; 6] = ["4K", "16K", "64K", "256K", "1M", "4M"];
+const DEPTHS: [u32; 8] = [1, 2, 4, 8, 16, 32, 64, 128];
+
+pub(crate) fn run() {
+    let start = |dispatch: &str| {
+        Daemon::start(&format!("--auth-service-required none --store null --dispatch {dispatch}"))
+    };
+    let daemon = start("inline");
+    println!(
+        "TCP on loopback: writes a second at each depth, and the worst ratio to half the depth"
+    );
+    println!("size{}  worst", DEPTHS.map(|depth| format!("{depth:9}")).concat());
+    let worst_of_size = |size: &str| {
+        let rate = |depth| {
+            let flags = format!("--size {size} --depth {depth} --warmup 0.1 --seconds 0.3");
+            daemon.bench(&flags)["ops_per_sec"].as_f64().unwrap()
+        };
+        let rates = medians(rounds(5), || DEPTHS.map(rate));
+        let worst = rates.windows(2).map(|pair| pair[1] / pair[0]).fold(f64::MAX, f64::min);
+        println!("{size:>4}{} {worst:6.2}", rates.map(|rate| format!("{rate:9.0}")).concat());
+        worst
+    };
+    let worst = SIZES.into_iter().map(worst_of_size).fold(f64::MAX, f64::min);
+    at_least("The share of the rate that doubling the depth keeps", worst, 0.85);
+
+    for dispatch in ["inline", "queued"] {
+        let daemon = start(dispatch);
+        let [share] = medians(rounds(3), || {
+            let before = daemon.process.cpu_time();
+            let seconds = daemon.bench("--rate 2000 --seconds 2")["seconds"].as_f64().unwrap();
+            [(daemon.process.cpu_time() - before).as_secs_f64() / seconds]
+        });
+        at_most(&format!("The daemon's share of a core at 2,000 a second, {dispatch}"), share, 0.1);
+    }
+}
