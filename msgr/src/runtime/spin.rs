@@ -30,9 +30,13 @@ struct State {
     wait: Option<(Instant, WaitEnd)>,
     /// This is set while the worker spins.
     until: Option<Instant>,
-    /// The session that began the latest wait, and whether it also began the one before.
-    latest_session: (SessionId, bool),
-    /// Whether another thread has run on this CPU during the latest spin.
+    /// The session that has found work last. Only that one can begin a wait.
+    latest_session: SessionId,
+    /// Whether any other session has found work since the latest wait began.
+    has_switched: bool,
+    /// Whether the work before the current wait was all for one session.
+    serves_one: bool,
+    /// Whether the latest `sched_yield` has run another thread on this CPU.
     shares_cpu: bool,
     /// The completion queue that the latest work came from.
     cq: Option<Arc<dyn BusyPoll>>,
@@ -47,10 +51,11 @@ impl State {
     }
 }
 
-/// Records that the worker has work.
+/// Records that a session has work. That session must call [`begin_wait`] in the end.
 #[inline]
-pub(super) fn end_wait(now: Instant) {
+pub(super) fn end_wait(session: SessionId, now: Instant) {
     STATE.with_borrow_mut(|state| {
+        state.has_switched |= std::mem::replace(&mut state.latest_session, session) != session;
         state.working_since.get_or_insert(now);
         if let Some((since, end)) = state.wait.take() {
             state.until = None;
@@ -62,10 +67,11 @@ pub(super) fn end_wait(now: Instant) {
 /// Records that a session has no more work, and begins a spin if the policy wants one.
 pub(super) fn begin_wait(session: SessionId, cq: impl FnOnce() -> Option<Arc<dyn BusyPoll>>) {
     STATE.with_borrow_mut(|state| {
-        let Some(working_since) = state.working_since.take() else { return };
+        let is_latest = state.latest_session == session;
+        let Some(working_since) = state.working_since.take_if(|_| is_latest) else { return };
         let now = Instant::now();
         let limit = state.policy.begin_wait(now - working_since);
-        state.latest_session = (session, state.latest_session.0 == session);
+        state.serves_one = !std::mem::take(&mut state.has_switched);
         state.wait = Some((now, limit.map_or(WaitEnd::WithoutSpin, |_| WaitEnd::Spinning)));
         if let Some(limit) = limit {
             (state.until, state.cq) = (Some(now + limit), cq());
@@ -77,7 +83,10 @@ pub(super) fn begin_wait(session: SessionId, cq: impl FnOnce() -> Option<Arc<dyn
 /// Returns whether the worker spins on a CPU of its own, and has lately served only this session.
 pub(super) fn spins_for(session: SessionId) -> bool {
     STATE.with_borrow(|state| {
-        state.until.is_some() && !state.shares_cpu && state.latest_session == (session, true)
+        state.until.is_some()
+            && !state.shares_cpu
+            && state.serves_one
+            && state.latest_session == session
     })
 }
 

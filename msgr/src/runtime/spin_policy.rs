@@ -5,10 +5,13 @@
 //! would have added to that wait. This differs tenfold between processors, so it is measured: the
 //! policy keeps the average length of the waits in which the thread slept.
 //!
-//! A spin is worth its cost if it ends within [`SPIN_PER_WORK`] times the thread's average work,
-//! plus the time that it saves. Requests that come at their own pace arrive no sooner for a spin, so
-//! it saves nothing, and their thread sleeps. Each spin that finds nothing multiplies the number of
-//! waits in which the thread does not spin at all.
+//! A *short* spin lasts up to [`SPIN_PER_WORK`] times the thread's average work. That is enough while
+//! the peer spins too. But if wake-ups are dear and the peer sleeps, each answer comes too late for
+//! it, and both sides go on sleeping. So a *long* spin lasts for as long as it could save more than
+//! it costs. An idle wait looks just like a slow wake-up, so long spins are paid from a credit that
+//! grows with time. Whatever a peer does, they cannot take more than a 400th of a core.
+//!
+//! Each spin that finds nothing multiplies the number of waits in which the thread does not spin.
 //!
 //! Call [`SpinPolicy::begin_wait`] and [`SpinPolicy::end_wait`] in turn.
 
@@ -16,14 +19,15 @@ use std::time::Duration;
 
 const SPIN_PER_WORK: u32 = 4;
 const MAX_SPIN: Duration = Duration::from_millis(2);
-const MAX_SKIPS: u32 = 1023;
+const MAX_SKIPS: u32 = 63;
+
+/// The credit for long spins grows by this fraction of the time that passes.
+const CREDIT_SHARE: u32 = 400;
+/// This is enough to wait for a slow peer's wake-ups until that has skipped [`MAX_SKIPS`] spins.
+const MAX_CREDIT: Duration = Duration::from_millis(12);
 
 /// Each average moves by this fraction of its distance to a new sample.
 const SMOOTHING: u32 = 4;
-
-/// Each successful spin takes this fraction off the average wait with a sleep. The traffic may have
-/// changed since the thread last slept, so it must sleep again in the end to prove the saving.
-const FORGETTING: u32 = 64;
 
 #[derive(Default)]
 pub(super) struct SpinPolicy {
@@ -35,6 +39,12 @@ pub(super) struct SpinPolicy {
     skips_left: u32,
     /// The number that the latest failed spin has cost.
     backoff: u32,
+    /// The part of [`MAX_CREDIT`] that long spins have used, and that has not grown back.
+    debt: Duration,
+    /// Whether the latest wait ended during its spin.
+    has_hit: bool,
+    /// The limits of the current wait: for a short spin, and for the spin that was granted.
+    limits: (Duration, Duration),
 }
 
 /// The way in which a wait has ended.
@@ -52,21 +62,31 @@ impl SpinPolicy {
     /// Returns how long to spin, now that the thread has worked for `work` and has no more.
     pub(super) fn begin_wait(&mut self, work: Duration) -> Option<Duration> {
         smooth(&mut self.work, work);
+        self.debt = self.debt.saturating_sub(work / CREDIT_SHARE);
         if self.skips_left > 0 {
             self.skips_left -= 1;
+            self.limits = Default::default();
             return None;
         }
+        let short = (SPIN_PER_WORK * self.work).min(MAX_SPIN);
         // A spin of length `s` saves `wait_with_sleep - s`, so it pays until `s` reaches this.
-        let for_work = SPIN_PER_WORK * self.work;
-        Some(for_work.max((for_work + self.wait_with_sleep) / 2).min(MAX_SPIN))
+        let long = ((short + self.wait_with_sleep) / 2).max(short);
+        // Most of the credit is kept for a run of successful spins, so that failed ones cannot use
+        // it up.
+        let may_be_long = self.debt < if self.has_hit { MAX_CREDIT } else { MAX_CREDIT / 8 };
+        self.limits = (short, if may_be_long { long } else { short });
+        Some(self.limits.1)
     }
 
     /// Records a wait that has lasted for `wait`, including any spin.
     pub(super) fn end_wait(&mut self, wait: Duration, end: WaitEnd) {
+        let (short, granted) = self.limits;
+        let spun_beyond_short = wait.min(granted).saturating_sub(short);
+        self.debt = (self.debt + spun_beyond_short).saturating_sub(wait / CREDIT_SHARE);
+        self.has_hit = end == WaitEnd::Spinning;
         match end {
             WaitEnd::Spinning => {
                 self.backoff /= 2;
-                self.wait_with_sleep -= self.wait_with_sleep / FORGETTING;
                 return;
             }
             // A single miss, as when the peer was preempted, skips no spin.
@@ -167,6 +187,19 @@ mod tests {
                 let share = (thread.spun - spun_before).div_duration_f64(interval * WAITS);
                 assert!(share < 0.02, "{share} with a wake-up of {wake_cost:?}, {is_poisson}");
             }
+        }
+    }
+
+    #[test]
+    fn no_pattern_of_arrivals_makes_a_thread_spin_far_longer_than_it_works() {
+        let work = 5 * MICROSECOND;
+        for pattern in [&[10, 10, 2000][..], &[800, 800, 2000], &[100, 100, 100, 100, 100, 5000]] {
+            let (mut thread, mut elapsed) = (Thread::default(), Duration::ZERO);
+            for gap in pattern.iter().cycle().take(WAITS as usize).map(|gap| *gap * MICROSECOND) {
+                elapsed += work + gap + thread.wait(work, gap, 30 * MICROSECOND);
+            }
+            let bound = SPIN_PER_WORK * work * WAITS + elapsed / 400 + MAX_CREDIT + MAX_SPIN;
+            assert!(thread.spun <= bound, "{:?} in {elapsed:?} with {pattern:?}", thread.spun);
         }
     }
 

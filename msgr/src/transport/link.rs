@@ -109,7 +109,8 @@ impl LinkTransport {
     /// Returns whether a spinning worker should call [`read_now`](Self::read_now). A queue pair has
     /// [`busy_poll`](Transport::busy_poll) instead.
     pub(crate) fn can_read_now(&self) -> bool {
-        self.rdma.is_none()
+        // Part of a long payload may have been copied out of its chunk, and each try would copy it back.
+        self.rdma.is_none() && self.tcp.footprint() == 0
     }
 
     /// Does the same as [`poll_read`](Transport::poll_read), but does not wait for tokio's reactor.

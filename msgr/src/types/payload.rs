@@ -20,8 +20,9 @@ const KEEP_CRC_FROM: usize = 16 << 10;
 /// that size from [`take_front`](Self::take_front). A larger one shares the messenger's read
 /// buffers, and keeps up to a seventh more than its length and 768 KiB alive.
 ///
-/// A payload of 16 KiB or more is checksummed only once, however often it or its clones are sent. So
-/// to send the same data again, clone the payload instead of building a new one from its buffers.
+/// A payload of 16 KiB or more is checksummed only once, however often it or its clones are sent,
+/// unless it is compressed. So to send the same data again, clone the payload instead of building a
+/// new one from its buffers.
 #[derive(Clone, Default)]
 pub struct Payload {
     // Most payloads are one buffer, which then needs no `Vec`.
@@ -167,7 +168,7 @@ impl Payload {
 
     fn unshare(&mut self) {
         if self.shares_chunks {
-            *self = self.to_vec().into();
+            *self = Self { crc: self.crc.take(), ..self.to_vec().into() };
         }
     }
 }

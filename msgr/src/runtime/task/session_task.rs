@@ -133,6 +133,8 @@ impl SessionTask {
                 Break(event) => break event,
             }
         };
+        // Otherwise the worker would count its next sleep as work.
+        self.begin_wait();
         // An ended session dispatches nothing more, so it holds no memory while it lingers.
         self.admission.cancel();
         self.recv_charge.release(&self.mailbox);
@@ -148,8 +150,8 @@ impl SessionTask {
         });
     }
 
-    /// Takes turns until there is nothing to do. It is ready with `Continue` if work is left, but
-    /// the worker's other tasks should run first.
+    /// Takes turns until there is nothing to do. It is ready with `Continue` if work is left or
+    /// the task busy-polls, but the worker's other tasks should run first.
     fn poll_turns(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Flow> {
         let bytes_before = self.io.bytes_moved();
         for _ in 0..MAX_TURNS_PER_POLL {
@@ -375,7 +377,7 @@ impl SessionTask {
     fn end_wait(&mut self, awaits_peer: bool, now: Instant) {
         self.awaits_peer = awaits_peer;
         if self.messenger.local.settings.spins {
-            spin::end_wait(now);
+            spin::end_wait(self.mailbox.id, now);
         }
     }
 
@@ -390,6 +392,7 @@ impl SessionTask {
         self.awaits_peer
             && transport.is_some_and(|it| it.can_read_now())
             && self.session.wants_input()
+            && !self.recv_charge.is_waiting()
             && spin::spins_for(self.mailbox.id)
     }
 }
