@@ -181,11 +181,13 @@ impl OutQueue {
         }
     }
 
-    /// Releases the lossy messages that the transport has taken. It has yet to take the last
-    /// `output_len` bytes that were framed.
-    pub(super) fn release_written(&mut self, output_len: usize) {
-        while let Some(first) = self.unwritten.front()
-            && self.unwritten_len - first.len >= output_len
+    /// Releases the lossy messages that the transport has taken from `writer`.
+    pub(super) fn release_written(&mut self, writer: &FrameWriter) {
+        // The last message may be only partly encrypted, and is then still needed.
+        let unfinished = usize::from(writer.is_mid_frame());
+        while self.unwritten.len() > unfinished
+            && let Some(first) = self.unwritten.front()
+            && self.unwritten_len - first.len >= writer.out.len()
         {
             self.unwritten_len -= first.len;
             self.released.add(first.limit, first.cost);
@@ -198,5 +200,33 @@ impl OutQueue {
         self.pending.shrink();
         self.unacked.shrink_to(2 * self.unacked.len());
         self.unwritten.shrink_to(2 * self.unwritten.len());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::secure::Cipher;
+
+    #[test]
+    fn a_written_message_is_released_while_the_next_is_being_encrypted() {
+        let (mut queue, mut writer) = (OutQueue::default(), FrameWriter::default());
+        let [_, cipher] = Cipher::pair(&[1; 64], true).unwrap();
+        writer.cipher = Some(Box::new(cipher));
+        let message = Message::new(1).with_data(vec![0; 1 << 20]);
+        (0..2).for_each(|_| queue.push(message.clone(), QueueLimit::Send));
+
+        queue.write_message(&mut writer, true);
+        while writer.is_mid_frame() {
+            writer.out.advance(usize::MAX);
+            queue.release_written(&writer);
+            assert_eq!(queue.released.send, 0);
+            writer.continue_frame();
+        }
+        queue.write_message(&mut writer, true);
+        writer.out.advance(usize::MAX);
+        queue.release_written(&writer);
+        assert!(writer.is_mid_frame());
+        assert_eq!(queue.released.send, message.cost());
     }
 }

@@ -209,9 +209,7 @@ impl Ready {
         now: Instant,
     ) {
         let writer = &mut link.writer;
-        if !writer.is_mid_frame() {
-            out_queue.release_written(writer.out.len());
-        }
+        out_queue.release_written(writer);
         if writer.out.is_empty() && self.paused_since().is_some() {
             // We are not reading, so the only sign of life is that the peer takes our bytes.
             self.last_active.at = now;
