@@ -16,10 +16,18 @@ use super::{ReadBuffer, Transport, TransportKind};
 use crate::Error;
 use crate::perf::{self, Stat};
 use crate::proto::SocketAddrs;
+use crate::types::chunks::CHUNK;
 use crate::wire::OutBuffer;
 
 /// This is enough for 64 messages, each with its payload in one piece.
 const SLICES_PER_WRITE: usize = 128;
+
+/// A chunk is filled only this far, which is no whole number of pages.
+///
+/// On AMD's Zen, the kernel's copy is 15 times slower if the target's offset in its page is up to 31
+/// bytes past the source's. A reader that has fallen behind fills every chunk. With whole pages it
+/// would keep those offsets, and so would never catch up.
+const MAX_FILL: usize = CHUNK - 1088;
 
 pub(crate) struct TcpTransport {
     pub stream: TcpStream,
@@ -173,11 +181,24 @@ impl Transport for TcpTransport {
 
 /// Returns how many more bytes to read into `chunk`. A read of none would look like the end.
 fn read_limit(chunk: &[u8], wanted: usize, max: usize) -> usize {
-    max.max(wanted).saturating_sub(chunk.len()).max(1)
+    max.max(wanted).min(MAX_FILL).saturating_sub(chunk.len()).max(1)
 }
 
 impl From<TcpStream> for TcpTransport {
     fn from(stream: TcpStream) -> Self {
         Self { stream, read_buffer: ReadBuffer::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn consecutive_full_reads_start_at_different_offsets_in_a_page() {
+        for wanted in [0, 4 << 20] {
+            let shift = read_limit(&[], wanted, usize::MAX).min(CHUNK) % 4096;
+            assert!((64..4096 - 64).contains(&shift), "{shift}");
+        }
     }
 }
