@@ -9,6 +9,7 @@ mod entity;
 mod error;
 mod event;
 mod fair_queue;
+mod kept_crc;
 mod message;
 mod mode;
 mod named_enum;

@@ -1,18 +1,18 @@
 //! The data segment of a message, which does the job of Ceph's `bufferlist`.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
 use super::chunks::{CHUNK, SHARE_FROM, is_permanent};
+use super::kept_crc::KeptCrc;
 
 /// A payload under this length is copied when it is sent.
 const COPY_BELOW: usize = 512;
 
-/// A payload of at least this length keeps its checksum. For a shorter one, the allocation would
-/// cost as much as computing the checksum again.
-const KEEP_CRC_FROM: usize = 16 << 10;
+/// A payload of at least this length shares its checksum with its clones. For a shorter one, that
+/// would cost more than computing the checksum again.
+const SHARE_CRC_FROM: usize = 2 << 10;
 
 /// A message's data: a chain of shared buffers.
 ///
@@ -20,10 +20,10 @@ const KEEP_CRC_FROM: usize = 16 << 10;
 /// that size from [`take_front`](Self::take_front). A larger one shares the messenger's read
 /// buffers, and keeps up to a seventh more than its length and 768 KiB alive.
 ///
-/// A payload of 16 KiB or more is checksummed only once, however often it or its clones are sent,
+/// A payload of 2 KiB or more is checksummed only once, however often it or its clones are sent,
 /// unless it is compressed. So to send the same data again, clone the payload instead of building a
 /// new one from its buffers.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Payload {
     // Most payloads are one buffer, which then needs no `Vec`.
     first: Bytes,
@@ -31,14 +31,20 @@ pub struct Payload {
     len: usize,
     /// Whether any buffer may be a slice of a chunk that is not permanent.
     shares_chunks: bool,
-    /// The checksum of exactly these bytes, which all clones share. Any change must renew it.
-    crc: Option<Arc<OnceLock<u32>>>,
+    /// The checksum of exactly these bytes. Any change must replace it.
+    crc: KeptCrc,
 }
 
 impl Payload {
     /// Creates an empty payload.
     pub const fn new() -> Self {
-        Self { first: Bytes::new(), rest: Vec::new(), len: 0, shares_chunks: false, crc: None }
+        Self {
+            first: Bytes::new(),
+            rest: Vec::new(),
+            len: 0,
+            shares_chunks: false,
+            crc: KeptCrc::new(),
+        }
     }
 
     /// Returns the length in bytes.
@@ -62,7 +68,7 @@ impl Payload {
         } else {
             self.rest.push(chunk);
         }
-        self.renew_crc();
+        self.crc = KeptCrc::new();
     }
 
     /// Adds another payload at the end.
@@ -101,6 +107,12 @@ impl Payload {
     pub fn into_bytes(self) -> Bytes {
         if self.rest.is_empty() { self.first } else { self.to_vec().into() }
     }
+
+    /// Returns the checksum of the data segment, and calls `compute` only if that is not known yet.
+    #[inline]
+    pub(crate) fn crc_or_init(&self, compute: impl FnOnce() -> u32) -> u32 {
+        self.crc.get_or_init(compute)
+    }
 }
 
 /// These methods measure and limit the memory that a payload keeps alive. To *unshare* a payload is
@@ -118,7 +130,7 @@ impl Payload {
         if count < self.first.len() {
             self.len -= count;
             front.push(self.first.split_to(count));
-            self.renew_crc();
+            self.crc = KeptCrc::new();
             return front;
         }
         let whole = std::mem::take(self);
@@ -168,29 +180,15 @@ impl Payload {
 
     fn unshare(&mut self) {
         if self.shares_chunks {
-            *self = Self { crc: self.crc.take(), ..self.to_vec().into() };
+            *self = Self { crc: std::mem::take(&mut self.crc), ..self.to_vec().into() };
         }
     }
 }
 
-/// These methods keep the checksum of a frame's data segment.
-impl Payload {
-    /// Returns the checksum, and calls `compute` only if that is not known yet.
-    #[inline]
-    pub(crate) fn crc_or_init(&self, compute: impl FnOnce() -> u32) -> u32 {
-        match &self.crc {
-            Some(kept) => *kept.get_or_init(compute),
-            None => compute(),
-        }
-    }
-
-    /// Forgets the checksum, and leaves it to any clones that still have the old bytes.
-    #[inline]
-    fn renew_crc(&mut self) {
-        match self.crc.as_mut().and_then(Arc::get_mut) {
-            Some(unshared) => _ = unshared.take(),
-            None => self.crc = (self.len >= KEEP_CRC_FROM).then(Arc::default),
-        }
+impl Clone for Payload {
+    fn clone(&self) -> Self {
+        let crc = if self.len < SHARE_CRC_FROM { KeptCrc::new() } else { self.crc.share() };
+        Self { first: self.first.clone(), rest: self.rest.clone(), crc, ..*self }
     }
 }
 
@@ -294,7 +292,7 @@ mod tests {
 
     #[test]
     fn clones_share_a_checksum_until_they_change() {
-        let original = Payload::from(vec![7; 2 * KEEP_CRC_FROM]);
+        let original = Payload::from(vec![7; 2 * SHARE_CRC_FROM]);
         assert_eq!(original.clone().crc_or_init(|| 1), 1);
         let (mut appended_to_empty, mut whole) = (Payload::new(), original.clone());
         appended_to_empty.append(original.clone());
@@ -315,7 +313,7 @@ mod tests {
         let (mut rng, mut payloads) = (fastrand::Rng::with_seed(1), vec![Payload::new(); 4]);
         for step in 0..600 {
             let (one, other, len) =
-                (rng.usize(..4), rng.usize(..4), rng.usize(..3 * KEEP_CRC_FROM));
+                (rng.usize(..4), rng.usize(..4), rng.usize(..3 * SHARE_CRC_FROM));
             match rng.u8(..6) {
                 0 | 1 => payloads[one].push(vec![step as u8; len].into()),
                 2 => payloads[one] = payloads[other].clone(),
