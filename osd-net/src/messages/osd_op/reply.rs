@@ -116,10 +116,12 @@ impl OsdOpReply {
         self.ops.iter().for_each(|op| _ = front.put(op.result));
         // The replay version and the user version are empty, and there is no redirect.
         front.put(NO_VERSION).put(0u64).put(false).put(NO_TRACE);
+        let front = front.finish();
+        debug_assert_eq!(front.len(), len, "any other length costs a second allocation");
 
         let mut message = Message::new(Self::KIND).with_tid(self.tid).with_priority(self.priority);
         (message.version, message.compat_version) = (VERSION, 2);
-        message.with_front(front.finish()).with_data(self.join_outputs())
+        message.with_front(front).with_data(self.join_outputs())
     }
 
     /// Decodes an `MOSDOpReply`.

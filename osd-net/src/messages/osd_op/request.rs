@@ -16,7 +16,7 @@ const CEPH_NOSNAP: u64 = u64::MAX - 1;
 const NO_SHARD: i8 = -1;
 
 /// The length of a front without the object's name, its namespace and the operations.
-const FIXED_LEN: usize = 166;
+const FIXED_LEN: usize = 171;
 /// The length that each operation adds to a front.
 const OP_LEN: usize = 38;
 
@@ -149,7 +149,8 @@ impl OsdOp {
     /// Encodes this request as an `MOSDOp`. The data is not copied.
     pub fn encode(self) -> Message {
         let names = self.object.len() + self.namespace.len();
-        let mut front = Encoder::with_capacity(FIXED_LEN + names + OP_LEN * self.ops.len());
+        let len = FIXED_LEN + names + OP_LEN * self.ops.len();
+        let mut front = Encoder::with_capacity(len);
         front.versioned(1, 1, |out| _ = out.put(self.pgid).put(NO_SHARD));
         front.put(self.hash).put(self.epoch).put(self.flags);
         // A blank `osd_reqid_t` stands for the sender's name and the header's transaction id.
@@ -167,10 +168,12 @@ impl OsdOp {
         }
         // The snapshot context is empty, and there are no features beyond the connection's.
         front.put(self.snapshot).put(0u64).put(0u32).put(self.retry_attempt).put(0u64);
+        let front = front.finish();
+        debug_assert_eq!(front.len(), len, "any other length costs a second allocation");
 
         let mut message = Message::new(Self::KIND).with_tid(self.tid).with_priority(self.priority);
         (message.version, message.compat_version) = (VERSION, 3);
-        message.with_front(front.finish()).with_data(data)
+        message.with_front(front).with_data(data)
     }
 
     /// Decodes an `MOSDOp`. The request keeps the message's share of the throttle until it is
