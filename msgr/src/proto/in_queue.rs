@@ -91,8 +91,8 @@ impl InQueue {
         self.unshared = self.messages.len();
     }
 
-    /// Frees the spare capacity that a burst has left.
-    pub(super) fn shrink(&mut self) {
-        self.messages.shrink_to(2 * self.messages.len());
+    /// Frees the spare capacity that a burst has left, beyond that for `kept` messages.
+    pub(super) fn shrink(&mut self, kept: usize) {
+        self.messages.shrink_to(kept.max(2 * self.messages.len()));
     }
 }

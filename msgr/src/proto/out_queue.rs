@@ -195,11 +195,11 @@ impl OutQueue {
         }
     }
 
-    /// Frees the spare capacity that a burst has left.
-    pub(super) fn shrink(&mut self) {
-        self.pending.shrink();
-        self.unacked.shrink_to(2 * self.unacked.len());
-        self.unwritten.shrink_to(2 * self.unwritten.len());
+    /// Frees the spare capacity that a burst has left, beyond that for `kept` messages.
+    pub(super) fn shrink(&mut self, kept: usize) {
+        self.pending.shrink(kept);
+        self.unacked.shrink_to(kept.max(2 * self.unacked.len()));
+        self.unwritten.shrink_to(kept.max(2 * self.unwritten.len()));
     }
 }
 

@@ -280,9 +280,9 @@ impl Mailbox {
         self.queue.lock().is_dropping_link = false;
     }
 
-    /// Frees the spare capacity that a burst has left.
-    pub(super) fn shrink(&self) {
-        self.queue.lock().mail.messages.shrink_to_fit();
+    /// Frees the spare capacity that a burst has left, beyond that for `kept` messages.
+    pub(super) fn shrink(&self, kept: usize) {
+        self.queue.lock().mail.messages.shrink_to(kept);
     }
 
     pub(super) fn reply_size(&self) -> ReplySize {

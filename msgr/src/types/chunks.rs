@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 
 /// A chunk is small enough to be checksummed from the cache that the read has just filled.
 pub(crate) const CHUNK: usize = 256 << 10;
@@ -36,7 +36,7 @@ struct Permanent {
 }
 
 thread_local! {
-    static PERMANENT: [RefCell<Vec<Permanent>>; 2] = Default::default();
+    static PERMANENT: [RefCell<Vec<Permanent>>; 2] = const { [const { RefCell::new(Vec::new()) }; 2] };
 
     /// These are the unused ends of chunks, latest last. A chunk can be used from its start again
     /// once all its slices are dropped.
@@ -60,6 +60,15 @@ pub(crate) fn is_permanent(bytes: &[u8]) -> bool {
     let address = bytes.as_ptr().addr();
     let contains = |chunk: &Permanent| chunk.addresses.contains(&address);
     PERMANENT.with(|pools| pools.iter().any(|pool| pool.borrow().iter().any(contains)))
+}
+
+/// Copies fewer than [`MIN_ROOM`] bytes into a permanent chunk, if one has room.
+pub(crate) fn copy_to_permanent(bytes: &[u8]) -> Option<Bytes> {
+    let mut chunk = ChunkPool::Reads.take_permanent()?;
+    chunk.extend_from_slice(bytes);
+    let copy = chunk.split().freeze();
+    ChunkPool::Reads.give_back(chunk);
+    Some(copy)
 }
 
 /// Frees the chunks that a burst has left with this thread.
@@ -112,10 +121,12 @@ impl ChunkPool {
     /// Takes back the unused end of a buffer that came from [`take`](Self::take).
     pub(crate) fn give_back(self, mut chunk: BytesMut) {
         chunk.clear();
-        let taken = self.with_permanent(|pool| pool.iter().position(|it| it.end.is_none()));
-        if let Some(index) = taken {
-            return self.with_permanent(|pool| pool[index].end = Some(chunk));
-        }
+        let not_permanent =
+            self.with_permanent(|pool| match pool.iter_mut().find(|it| it.end.is_none()) {
+                Some(taken) => taken.end.replace(chunk),
+                None => Some(chunk),
+            });
+        let Some(chunk) = not_permanent else { return };
         self.with(|pool| {
             if pool.len() == POOLED_CHUNKS {
                 pool.pop_front();

@@ -62,11 +62,13 @@ impl<T> FairQueue<T> {
         Some(item)
     }
 
-    /// Frees the spare capacity that a burst has left.
-    pub(crate) fn shrink(&mut self) {
-        self.fifos.retain(|fifo| !fifo.items.is_empty());
+    /// Frees the spare capacity that a burst has left, beyond that for `kept` items.
+    pub(crate) fn shrink(&mut self, kept: usize) {
+        // A peer chooses the priorities, so all FIFOs share what is kept.
+        let kept = kept / self.fifos.len().max(1);
+        self.fifos.iter_mut().for_each(|fifo| fifo.items.shrink_to(kept.max(2 * fifo.items.len())));
+        self.fifos.retain(|fifo| fifo.items.capacity() > 0);
         self.fifos.shrink_to_fit();
-        self.fifos.iter_mut().for_each(|fifo| fifo.items.shrink_to(2 * fifo.items.len()));
     }
 
     /// Returns the first item of each FIFO.

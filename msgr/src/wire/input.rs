@@ -3,7 +3,7 @@
 use bytes::{Buf, Bytes, BytesMut};
 
 use crate::perf::{self, Stat};
-use crate::types::chunks::{CHUNK, SHARE_FROM, is_permanent};
+use crate::types::chunks::{self, CHUNK, SHARE_FROM, is_permanent};
 
 /// A peer may claim any length, so memory is reserved in advance only up to this.
 const RESERVE_UP_TO: usize = 8 << 10;
@@ -74,10 +74,14 @@ impl Input {
         Some(if must_copy { Bytes::copy_from_slice(&bytes) } else { bytes })
     }
 
-    /// A small buffer is kept for reuse, so that a stream of small messages allocates nothing.
+    /// A small buffer is kept for reuse, so that a stream of small messages allocates nothing. Its
+    /// bytes move to a permanent chunk, because from anywhere else they would be copied to the heap.
     fn take_gathered(&mut self) -> Bytes {
-        let is_small = self.gathered.capacity() <= 2 * RESERVE_UP_TO;
-        if is_small { self.gathered.split() } else { std::mem::take(&mut self.gathered) }.freeze()
+        if self.gathered.capacity() > 2 * RESERVE_UP_TO {
+            return std::mem::take(&mut self.gathered).freeze();
+        }
+        let gathered = self.gathered.split().freeze();
+        chunks::copy_to_permanent(&gathered).unwrap_or(gathered)
     }
 
     pub(super) fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {

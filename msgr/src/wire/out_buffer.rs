@@ -37,6 +37,7 @@ impl OutBuffer {
     }
 
     /// Appends a copy of `bytes`.
+    #[inline]
     pub fn copy(&mut self, bytes: &[u8]) {
         if bytes.is_empty() {
             return;
@@ -114,10 +115,13 @@ impl OutBuffer {
         }
     }
 
-    /// Frees the spare capacity that a burst has left.
-    pub(crate) fn shrink(&mut self) {
-        self.pieces.shrink_to(2 * self.pieces.len());
-        self.gathered = BytesMut::from(&self.gathered[..]);
+    /// Frees the spare capacity that a burst has left, beyond that for `kept` messages.
+    pub(crate) fn shrink(&mut self, kept: usize) {
+        self.pieces.shrink_to(2 * kept.max(self.pieces.len()));
+        // `BytesMut` does not show the capacity before its start, but can be asked for it.
+        if kept == 0 || self.gathered.try_reclaim(kept * COPY_BELOW) {
+            self.gathered = BytesMut::from(&self.gathered[..]);
+        }
     }
 
     /// Copies the short buffers, because each may keep a whole chunk of ciphertext alive.

@@ -138,15 +138,19 @@ impl FrameReader {
     /// Returns the current frame, once all of it has arrived and been verified.
     pub fn body(&mut self) -> Result<Option<Body>, Error> {
         let Some(preamble) = self.preamble()? else { return Ok(None) };
-        let body = match &mut self.secure {
+        if !preamble.compressed {
+            return self.raw_body();
+        }
+        Ok(match self.raw_body()? {
+            Some(Body::Complete(frame)) => Some(Body::Complete(self.decompress(frame)?)),
+            body => body,
+        })
+    }
+
+    fn raw_body(&mut self) -> Result<Option<Body>, Error> {
+        match &mut self.secure {
             Some(secure) => secure.body(&mut self.input),
             None => self.plain_body(),
-        };
-        match body {
-            Ok(Some(Body::Complete(frame))) if preamble.compressed => {
-                self.decompress(frame).map(|it| Some(Body::Complete(it)))
-            }
-            body => body,
         }
     }
 
@@ -339,6 +343,22 @@ mod tests {
         let Some(Body::Complete(frame)) = reader.body().unwrap() else { panic!("no frame") };
         frame.data.crc_or_init(|| panic!("the checksum was not kept"));
         assert_eq!(encode(&[frame], Revision::V21), stream);
+    }
+
+    #[test]
+    fn short_data_that_spans_two_reads_needs_no_allocation_of_its_own() {
+        let frame = Frame { tag: 17, data: vec![7; 4096].into(), ..Frame::default() };
+        let mut reader = FrameReader::default();
+        let bodies = encode(&[frame], Revision::V21)
+            .chunks(3000)
+            .flat_map(|read| {
+                reader.feed(Bytes::copy_from_slice(read));
+                drain(&mut reader).unwrap()
+            })
+            .collect::<Vec<_>>();
+        let [Body::Complete(frame)] = &bodies[..] else { panic!("no frame") };
+        assert_eq!(frame.data.to_vec(), [7; 4096]);
+        assert!(frame.data.chunks().all(|chunk| crate::types::chunks::is_permanent(chunk)));
     }
 
     #[test]

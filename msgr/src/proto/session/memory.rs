@@ -40,12 +40,12 @@ impl Session {
         }
     }
 
-    /// Frees the spare capacity that a burst has left in the queues.
-    pub(crate) fn shrink(&mut self) {
-        self.out_queue.shrink();
+    /// Frees the spare capacity that a burst has left in the queues, beyond that for `kept` messages.
+    pub(crate) fn shrink(&mut self, kept: usize) {
+        self.out_queue.shrink(kept);
         if let (State::Ready(ready), Some(link)) = (&mut self.state, &mut self.link) {
-            ready.in_queue.shrink();
-            link.writer.out.shrink();
+            ready.in_queue.shrink(kept);
+            link.writer.out.shrink(kept);
         }
     }
 }

@@ -248,7 +248,7 @@ impl SessionTask {
         let has_checked =
             self.stall_check.run(session, io, admission, recv_charge, (messenger, mailbox), now);
         if has_checked {
-            self.mail.messages.shrink_to_fit();
+            self.mail.messages.shrink_to(self.stall_check.kept_capacity());
         }
         has_checked | self.tcp_check.run(session, io, &messenger.local.settings, now)
     }

@@ -26,11 +26,18 @@ const SLOW_READER_TIME: Duration = Duration::from_secs(10);
 /// Fewer bytes than this cannot have grown a queue much, and so need no check.
 const BURST_BYTES: u64 = 8 << 10;
 
+/// A connection that moves this many bytes between two checks is busy. It keeps capacity for
+/// [`BUSY_CAPACITY`] messages in each of its queues, because it would allocate that again at once.
+const BUSY_BYTES: u64 = 256 << 10;
+const BUSY_CAPACITY: usize = 128;
+
 #[derive(Default)]
 pub(super) struct StallCheck {
     pub due: Option<Instant>,
     /// The value of [`LinkIo::bytes_moved`] at the latest check.
     bytes_at_check: u64,
+    /// Whether the latest check found the connection busy.
+    is_busy: bool,
     /// This watches the peer send the rest of the frame that we hold a part of.
     peer_sends: Progress,
     /// This watches the peer read its replies.
@@ -84,11 +91,13 @@ impl StallCheck {
                 messenger.counters.add(Counter::MemoryDrops);
                 io.fault(STALLED, session, now);
             }
+            self.is_busy = io.bytes_moved() - self.bytes_at_check >= BUSY_BYTES;
             self.free_spare_memory(session, io, mailbox);
             self.bytes_at_check = io.bytes_moved();
         }
         if self.due.is_none()
-            && (io.bytes_moved() - self.bytes_at_check >= BURST_BYTES
+            && (self.is_busy
+                || io.bytes_moved() - self.bytes_at_check >= BURST_BYTES
                 || recv_charge.bytes() > 0
                 || mailbox.is_blocked_on_peer()
                 || session.link().is_some_and(|link| !link.output().is_empty()))
@@ -96,6 +105,11 @@ impl StallCheck {
             self.due = Some(now + INTERVAL);
         }
         is_due
+    }
+
+    /// Returns for how many messages each of the connection's queues may keep spare capacity.
+    pub(super) fn kept_capacity(&self) -> usize {
+        if self.is_busy { BUSY_CAPACITY } else { 0 }
     }
 
     fn is_slow_reader(&mut self, io: &LinkIo, mailbox: &Mailbox, now: Instant) -> bool {
@@ -129,10 +143,12 @@ impl StallCheck {
     }
 
     fn free_spare_memory(&self, session: &mut Session, io: &mut LinkIo, mailbox: &Mailbox) {
-        mailbox.shrink();
-        session.shrink();
-        session.unshare_input();
-        io.unshare();
+        mailbox.shrink(self.kept_capacity());
+        session.shrink(self.kept_capacity());
+        if !self.is_busy {
+            session.unshare_input();
+            io.unshare();
+        }
         if io.bytes_moved() != self.bytes_at_check {
             session.unshare_output();
         }
