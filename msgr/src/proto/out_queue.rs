@@ -37,7 +37,7 @@ pub struct QueuedBytes {
 }
 
 impl QueuedBytes {
-    fn add(&mut self, limit: QueueLimit, bytes: usize) {
+    pub(crate) fn add(&mut self, limit: QueueLimit, bytes: usize) {
         match limit {
             QueueLimit::Send => self.send += bytes,
             QueueLimit::Reply => self.reply += bytes,
@@ -71,7 +71,7 @@ pub(super) struct OutQueue {
     framed_on_link: usize,
     out_seq: u64,
     /// The number of the latest message that was dispatched. It is kept here because it outlives
-    /// the link, and every frame that we write carries it as the ack.
+    /// the link, and every message that we write carries it as the ack.
     in_seq: u64,
     /// The latest `in_seq` that was sent to the peer.
     last_ack_sent: u64,

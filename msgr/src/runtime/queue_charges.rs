@@ -94,14 +94,11 @@ impl QueueCharges {
 
     /// Adds a message. Returns whether the charge on the memory budget has grown.
     pub(super) fn add(&mut self, limit: QueueLimit, cost: usize) -> bool {
+        self.bytes.add(limit, cost);
         match limit {
-            QueueLimit::Send => {
-                self.bytes.send += cost;
-                self.send_charge.set(self.bytes.send)
-            }
+            QueueLimit::Send => self.send_charge.set(self.bytes.send),
             QueueLimit::Reply => {
                 self.recent_reply = Some(cost.max(self.recent_reply.unwrap_or(0) / 2));
-                self.bytes.reply += cost;
                 self.reply_charge.set(self.bytes.reply)
             }
         }

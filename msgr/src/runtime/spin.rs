@@ -24,12 +24,7 @@ thread_local! {
 #[derive(Default)]
 struct State {
     policy: SpinPolicy,
-    /// This is set while the worker has work.
-    working_since: Option<Instant>,
-    /// This is set while it has none: the start of the wait, and how the wait would end now.
-    wait: Option<(Instant, WaitEnd)>,
-    /// This is set while the worker spins.
-    until: Option<Instant>,
+    phase: Phase,
     /// The session that has found work last. Only that one can begin a wait.
     latest_session: SessionId,
     /// Whether any other session has found work since the latest wait began.
@@ -43,10 +38,35 @@ struct State {
     spin_task: Option<Waker>,
 }
 
+#[derive(Clone, Copy, Default)]
+enum Phase {
+    /// The worker has had no work yet.
+    #[default]
+    New,
+    Working {
+        since: Instant,
+    },
+    Spinning {
+        since: Instant,
+        until: Instant,
+    },
+    /// The wait began at `since`, which is before any spin.
+    Sleeping {
+        since: Instant,
+        has_spun: bool,
+    },
+}
+
 impl State {
+    fn is_spinning(&self) -> bool {
+        matches!(self.phase, Phase::Spinning { .. })
+    }
+
     fn expire(&mut self, now: Instant) {
-        if self.until.take_if(|until| now >= *until).is_some() {
-            self.wait = self.wait.map(|(since, _)| (since, WaitEnd::AfterSpin));
+        if let Phase::Spinning { since, until } = self.phase
+            && now >= until
+        {
+            self.phase = Phase::Sleeping { since, has_spun: true };
         }
     }
 }
@@ -56,9 +76,15 @@ impl State {
 pub(super) fn end_wait(session: SessionId, now: Instant) {
     STATE.with_borrow_mut(|state| {
         state.has_switched |= std::mem::replace(&mut state.latest_session, session) != session;
-        state.working_since.get_or_insert(now);
-        if let Some((since, end)) = state.wait.take() {
-            state.until = None;
+        let wait = match state.phase {
+            Phase::Working { .. } => return,
+            Phase::New => None,
+            Phase::Spinning { since, .. } => Some((since, WaitEnd::Spinning)),
+            Phase::Sleeping { since, has_spun: true } => Some((since, WaitEnd::AfterSpin)),
+            Phase::Sleeping { since, has_spun: false } => Some((since, WaitEnd::WithoutSpin)),
+        };
+        state.phase = Phase::Working { since: now };
+        if let Some((since, end)) = wait {
             state.policy.end_wait(now.saturating_duration_since(since), end);
         }
     });
@@ -67,14 +93,18 @@ pub(super) fn end_wait(session: SessionId, now: Instant) {
 /// Records that a session has no more work, and begins a spin if the policy wants one.
 pub(super) fn begin_wait(session: SessionId, cq: impl FnOnce() -> Option<Arc<dyn BusyPoll>>) {
     STATE.with_borrow_mut(|state| {
-        let is_latest = state.latest_session == session;
-        let Some(working_since) = state.working_since.take_if(|_| is_latest) else { return };
+        let Phase::Working { since } = state.phase else { return };
+        if state.latest_session != session {
+            return;
+        }
         let now = Instant::now();
-        let limit = state.policy.begin_wait(now - working_since);
         state.serves_one = !std::mem::take(&mut state.has_switched);
-        state.wait = Some((now, limit.map_or(WaitEnd::WithoutSpin, |_| WaitEnd::Spinning)));
-        if let Some(limit) = limit {
-            (state.until, state.cq) = (Some(now + limit), cq());
+        state.phase = match state.policy.begin_wait(now - since) {
+            Some(limit) => Phase::Spinning { since: now, until: now + limit },
+            None => Phase::Sleeping { since: now, has_spun: false },
+        };
+        if state.is_spinning() {
+            state.cq = cq();
             state.spin_task.take().into_iter().for_each(Waker::wake);
         }
     });
@@ -83,7 +113,7 @@ pub(super) fn begin_wait(session: SessionId, cq: impl FnOnce() -> Option<Arc<dyn
 /// Returns whether the worker spins on a CPU of its own, and has lately served only this session.
 pub(super) fn spins_for(session: SessionId) -> bool {
     STATE.with_borrow(|state| {
-        state.until.is_some()
+        state.is_spinning()
             && !state.shares_cpu
             && state.serves_one
             && state.latest_session == session
@@ -99,7 +129,7 @@ pub(super) async fn run() {
         activity::begin(ThreadState::Polling, now);
         let (is_spinning, cq) = STATE.with_borrow_mut(|state| {
             state.expire(now);
-            (state.until.is_some(), state.cq.take())
+            (state.is_spinning(), state.cq.take())
         });
         if let Some(cq) = cq.filter(|cq| polled.as_ref().is_none_or(|it| !Arc::ptr_eq(&it.0, cq))) {
             polled = Some(BusyPollGuard::begin(cq));
@@ -109,7 +139,7 @@ pub(super) async fn run() {
             poll_fn(|cx| {
                 STATE.with_borrow_mut(|state| {
                     state.spin_task = Some(cx.waker().clone());
-                    if state.until.is_some() { Poll::Ready(()) } else { Poll::Pending }
+                    if state.is_spinning() { Poll::Ready(()) } else { Poll::Pending }
                 })
             })
             .await;

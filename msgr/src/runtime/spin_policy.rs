@@ -9,7 +9,8 @@
 //! the peer spins too. But if wake-ups are dear and the peer sleeps, each answer comes too late for
 //! it, and both sides go on sleeping. So a *long* spin lasts for as long as it could save more than
 //! it costs. An idle wait looks just like a slow wake-up, so long spins are paid from a credit that
-//! grows with time. Whatever a peer does, they cannot take more than a 400th of a core.
+//! grows with time. Whatever a peer does, they take no more than a 400th of a core, and the
+//! [`MAX_CREDIT`] that a quiet time has saved.
 //!
 //! Each spin that finds nothing multiplies the number of waits in which the thread does not spin.
 //!
@@ -37,10 +38,10 @@ pub(super) struct SpinPolicy {
     wait_with_sleep: Duration,
     /// The number of waits that are still to begin without a spin.
     skips_left: u32,
-    /// The number that the latest failed spin has cost.
+    /// The number of waits that the next failed spin will skip.
     backoff: u32,
     /// The part of [`MAX_CREDIT`] that long spins have used, and that has not grown back.
-    debt: Duration,
+    credit_used: Duration,
     /// Whether the latest wait ended during its spin.
     has_hit: bool,
     /// The limits of the current wait: for a short spin, and for the spin that was granted.
@@ -62,7 +63,7 @@ impl SpinPolicy {
     /// Returns how long to spin, now that the thread has worked for `work` and has no more.
     pub(super) fn begin_wait(&mut self, work: Duration) -> Option<Duration> {
         smooth(&mut self.work, work);
-        self.debt = self.debt.saturating_sub(work / CREDIT_SHARE);
+        self.credit_used = self.credit_used.saturating_sub(work / CREDIT_SHARE);
         if self.skips_left > 0 {
             self.skips_left -= 1;
             self.limits = Default::default();
@@ -73,7 +74,7 @@ impl SpinPolicy {
         let long = ((short + self.wait_with_sleep) / 2).max(short);
         // Most of the credit is kept for a run of successful spins, so that failed ones cannot use
         // it up.
-        let may_be_long = self.debt < if self.has_hit { MAX_CREDIT } else { MAX_CREDIT / 8 };
+        let may_be_long = self.credit_used < if self.has_hit { MAX_CREDIT } else { MAX_CREDIT / 8 };
         self.limits = (short, if may_be_long { long } else { short });
         Some(self.limits.1)
     }
@@ -82,7 +83,8 @@ impl SpinPolicy {
     pub(super) fn end_wait(&mut self, wait: Duration, end: WaitEnd) {
         let (short, granted) = self.limits;
         let spun_beyond_short = wait.min(granted).saturating_sub(short);
-        self.debt = (self.debt + spun_beyond_short).saturating_sub(wait / CREDIT_SHARE);
+        self.credit_used =
+            (self.credit_used + spun_beyond_short).saturating_sub(wait / CREDIT_SHARE);
         self.has_hit = end == WaitEnd::Spinning;
         match end {
             WaitEnd::Spinning => {

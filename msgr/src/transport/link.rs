@@ -106,16 +106,11 @@ impl LinkTransport {
         tcp_info::send_progress(&self.tcp.stream, timeout)
     }
 
-    /// Returns whether a spinning worker should call [`read_now`](Self::read_now). A queue pair has
-    /// [`busy_poll`](Transport::busy_poll) instead.
-    pub(crate) fn can_read_now(&self) -> bool {
+    /// Returns the socket, if a spinning worker should [read it directly](TcpTransport::read_now). A
+    /// queue pair has [`busy_poll`](Transport::busy_poll) instead.
+    pub(crate) fn socket_to_busy_poll(&mut self) -> Option<&mut TcpTransport> {
         // Part of a long payload may have been copied out of its chunk, and each try would copy it back.
-        self.rdma.is_none() && self.tcp.footprint() == 0
-    }
-
-    /// Does the same as [`poll_read`](Transport::poll_read), but does not wait for tokio's reactor.
-    pub(crate) fn read_now(&mut self, wanted: usize, max: usize) -> Poll<Result<Bytes, Error>> {
-        if self.can_read_now() { self.tcp.read_now(wanted, max) } else { Poll::Pending }
+        (self.rdma.is_none() && self.tcp.footprint() == 0).then_some(&mut self.tcp)
     }
 
     /// Writes as much as goes without waiting. Call this before the link is dropped for an error

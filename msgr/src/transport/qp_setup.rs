@@ -10,7 +10,6 @@
 
 use std::future::poll_fn;
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -19,12 +18,13 @@ use bytes::Bytes;
 use super::{RcEndpoint, RdmaProvider, Transport};
 use crate::Error;
 use crate::proto::{Side, UpgradeOutcome};
+use crate::types::BoxFuture;
 use crate::wire::OutBuffer;
 
 /// A probe is two packets of the largest MTU, so that a path which drops such packets fails it.
 const PROBE_LEN: usize = 8 << 10;
 
-type Step<T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send>>;
+type Step<T> = BoxFuture<Result<T, Error>>;
 
 pub(super) struct QpSetup {
     provider: Arc<dyn RdmaProvider>,

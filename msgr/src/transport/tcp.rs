@@ -73,7 +73,7 @@ impl TcpTransport {
 
     /// Reads what the socket has, without asking tokio whether it is readable. If that is nothing,
     /// no waker is registered.
-    pub(super) fn read_now(&mut self, wanted: usize, max: usize) -> Poll<Result<Bytes, Error>> {
+    pub(crate) fn read_now(&mut self, wanted: usize, max: usize) -> Poll<Result<Bytes, Error>> {
         self.read_buffer.poll_fill(wanted, |chunk| {
             let limit = read_limit(chunk, wanted, max).min(chunk.capacity() - chunk.len());
             let spare = &mut chunk.spare_capacity_mut()[..limit];

@@ -56,7 +56,7 @@ pub trait Transport: Send {
     }
 
     /// Returns the completion queue that a spinning worker should poll for this transport. A socket
-    /// has none, because tokio polls it.
+    /// has none: the worker reads it directly, or tokio polls it.
     fn busy_poll(&self) -> Option<Arc<dyn BusyPoll>> {
         None
     }

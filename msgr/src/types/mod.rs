@@ -31,3 +31,5 @@ pub use permit::Permit;
 pub(crate) use permit::Release;
 pub use policy::{Policies, Policy};
 pub use transport::Transport;
+
+pub(crate) type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;

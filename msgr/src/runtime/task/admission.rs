@@ -3,7 +3,6 @@
 //! A message waits for these in order: its own connection's queued replies, an injected delay, room
 //! for its reply in the memory budget, the budget as a whole, and the policy's throttle.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -13,6 +12,7 @@ use crate::runtime::budget::PolicyLimits;
 use crate::runtime::mailbox::Mailbox;
 use crate::runtime::messenger_state::MessengerState;
 use crate::runtime::queue_charges::ReplySize;
+use crate::types::BoxFuture;
 use crate::{Counter, Permit};
 
 /// A message waits at most this long for room that other, slow peers hold.
@@ -36,7 +36,7 @@ pub(super) struct Admission {
     has_admitted: bool,
     /// Whether the peer has lately been slow to read its replies.
     pub is_slow_reader: bool,
-    waiting: Option<Pin<Box<dyn Future<Output = Permit> + Send>>>,
+    waiting: Option<BoxFuture<Permit>>,
 }
 
 impl Admission {

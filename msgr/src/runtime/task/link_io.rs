@@ -5,7 +5,6 @@
 //! ```
 //! An accepted link leads from any state to `Open`.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -15,6 +14,7 @@ use crate::proto::{Session, WantedLink};
 use crate::runtime::connect::{self, Connected};
 use crate::runtime::messenger_state::MessengerState;
 use crate::transport::{DetachedTransport, LinkTransport, Transport};
+use crate::types::BoxFuture;
 use crate::{Counter, Error};
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ enum State {
     None,
     Connecting {
         attempt: u64,
-        connect: Pin<Box<dyn Future<Output = Result<Connected, Error>> + Send>>,
+        connect: BoxFuture<Result<Connected, Error>>,
     },
     Open {
         transport: LinkTransport,
@@ -151,11 +151,11 @@ impl LinkIo {
             return false;
         };
         let mut read = transport.poll_read(cx, link.data_wanted(), max);
-        for _ in 0..busy_reads {
-            if read.is_ready() {
-                break;
-            }
-            read = transport.read_now(link.data_wanted(), max);
+        if read.is_pending()
+            && let Some(socket) = transport.socket_to_busy_poll()
+        {
+            let mut tries = (0..busy_reads).map(|_| socket.read_now(link.data_wanted(), max));
+            read = tries.find(Poll::is_ready).unwrap_or(Poll::Pending);
         }
         let Poll::Ready(read) = read else { return false };
         match read.and_then(|bytes| inject_failure(messenger).map(|()| bytes)) {

@@ -1,7 +1,6 @@
 //! Charges the memory budget for what a session has read, and pauses its reads while there is no
 //! room.
 
-use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -12,8 +11,7 @@ use crate::proto::{Backpressure, RecvUsage, Session};
 use crate::runtime::budget::{CHARGE_UNIT, Charge, OverQuotaPermit, PolicyLimits};
 use crate::runtime::mailbox::Mailbox;
 use crate::runtime::messenger_state::MessengerState;
-
-type WaitForRoom = Pin<Box<dyn Future<Output = Option<OverQuotaPermit>> + Send>>;
+use crate::types::BoxFuture;
 
 pub(super) struct RecvCharge {
     charge: Charge,
@@ -22,7 +20,7 @@ pub(super) struct RecvCharge {
     /// The permit to exceed the quota, and the number of the frame that it is for.
     over_quota: Option<(OverQuotaPermit, u64)>,
     /// The wait for room in the quota, and when it began.
-    waiting: Option<(Instant, WaitForRoom)>,
+    waiting: Option<(Instant, BoxFuture<Option<OverQuotaPermit>>)>,
 }
 
 impl RecvCharge {

@@ -390,7 +390,7 @@ impl SessionTask {
         let transport = self.io.ready_transport();
         spin::begin_wait(self.mailbox.id, || transport.as_ref()?.busy_poll());
         self.awaits_peer
-            && transport.is_some_and(|it| it.can_read_now())
+            && transport.is_some_and(|it| it.socket_to_busy_poll().is_some())
             && self.session.wants_input()
             && !self.recv_charge.is_waiting()
             && spin::spins_for(self.mailbox.id)
