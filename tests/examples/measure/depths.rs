@@ -2,7 +2,7 @@
 
 use osd_net_tests::daemon::Daemon;
 
-use crate::{at_least, at_most, medians, rounds};
+use crate::{at_least, at_most, medians, quantile, rounds};
 
 const SIZES: [&str; 6] = ["4K", "16K", "64K", "256K", "1M", "4M"];
 const DEPTHS: [u32; 8] = [1, 2, 4, 8, 16, 32, 64, 128];
@@ -18,11 +18,15 @@ pub(crate) fn run() {
     println!("size{}  worst", DEPTHS.map(|depth| format!("{depth:9}")).concat());
     let worst_of_size = |size: &str| {
         let rate = |depth| {
-            let flags = format!("--size {size} --depth {depth} --warmup 0.1 --seconds 0.3");
+            let flags = format!("--size {size} --depth {depth} --warmup 0.05 --seconds 0.15");
             daemon.bench(&flags)["ops_per_sec"].as_f64().unwrap()
         };
-        let rates = medians(rounds(5), || DEPTHS.map(rate));
-        let worst = rates.windows(2).map(|pair| pair[1] / pair[0]).fold(f64::MAX, f64::min);
+        let sweeps: Vec<_> = (0..rounds(15)).map(|_| DEPTHS.map(rate)).collect();
+        let median = |of: &dyn Fn(&[f64; 8]) -> f64| quantile(sweeps.iter().map(of).collect(), 0.5);
+        let rates: [_; 8] = std::array::from_fn(|n| median(&|sweep| sweep[n]));
+        // Each run is compared with the one just before it, because the machine drifts.
+        let kept = (1..DEPTHS.len()).map(|n| median(&|sweep| sweep[n] / sweep[n - 1]));
+        let worst = kept.fold(f64::MAX, f64::min);
         println!("{size:>4}{} {worst:6.2}", rates.map(|rate| format!("{rate:9.0}")).concat());
         worst
     };

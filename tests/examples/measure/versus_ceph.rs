@@ -168,6 +168,13 @@ fn children_cpu_time() -> Duration {
     Duration::from_secs_f64((stat.cutime + stat.cstime) as f64 / procfs::ticks_per_second() as f64)
 }
 
+/// Starts a server, and waits until it listens on `port`.
+fn start_server(mut command: Command, port: u16) -> Process {
+    let server = Process::spawn(command.stdout(Stdio::null()).stderr(Stdio::null()));
+    until("the server listens", || !lab::shell(&format!("ss -Hltn 'sport = {port}'")).is_empty());
+    server
+}
+
 fn bare_sockets(row: &Row) -> f64 {
     let arguments = [row.size, row.depth, row.ops * 2].map(|it| it.to_string());
     succeed(Command::new(lab::file("bare_tcp")).args(arguments)).trim().parse().unwrap()
@@ -176,15 +183,14 @@ fn bare_sockets(row: &Row) -> f64 {
 /// Returns the rate of UCX over TCP. At depth 1 it measures round trips. Otherwise it streams one
 /// buffer one way, with no checksum and no replies.
 fn ucx(&Row { size, depth, ops, .. }: &Row) -> f64 {
-    let port = free_addr("127.0.0.1").port().to_string();
+    let port = free_addr("127.0.0.1").port();
     let side = || {
         let mut command = Command::new("ucx_perftest");
         // Without these, UCX would use shared memory.
-        command.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo").args(["-p", &port]);
+        command.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo").args(["-p", &port.to_string()]);
         command
     };
-    let _server = Process::spawn(side().stdout(Stdio::null()).stderr(Stdio::null()));
-    until("UCX listens", || !lab::shell(&format!("ss -Hltn 'sport = {port}'")).is_empty());
+    let _server = start_server(side(), port);
     let (test, count) = if depth == 1 { ("ucp_am_lat", 5 * ops) } else { ("ucp_am_bw", ops) };
     let arguments =
         format!("127.0.0.1 -f -t {test} -s {size} -O {depth} -n {count} -w {}", count / 10);
@@ -216,8 +222,7 @@ fn perftest(&Row { size, depth, ops, .. }: &Row) -> f64 {
         );
         command
     };
-    let _server = Process::spawn(side().stdout(Stdio::null()).stderr(Stdio::null()));
-    until("perftest listens", || !lab::shell(&format!("ss -Hltn 'sport = {port}'")).is_empty());
+    let _server = start_server(side(), port);
     let printed = succeed(side().arg("127.0.0.1"));
     let figure: f64 = printed
         .lines()
