@@ -1,6 +1,7 @@
-//! A check that runs four times a second while a connection is busy or holds memory. It drops a
+//! A check that runs four times a second while a connection is active or holds memory. It drops a
 //! peer that has stalled while others wait for its memory, and frees what a burst has left.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::admission::Admission;
@@ -30,14 +31,22 @@ const BURST_BYTES: u64 = 8 << 10;
 /// [`BUSY_CAPACITY`] messages in each of its queues, because it would allocate that again at once.
 const BUSY_BYTES: u64 = 256 << 10;
 const BUSY_CAPACITY: usize = 128;
+/// That capacity is not charged to the budget, so only this many of a worker's connections count as
+/// busy at once.
+const MAX_BUSY: usize = 8;
+
+thread_local! {
+    /// Each busy connection holds a clone, so the reference count gives their number.
+    static BUSY: Arc<()> = Arc::default();
+}
 
 #[derive(Default)]
 pub(super) struct StallCheck {
     pub due: Option<Instant>,
     /// The value of [`LinkIo::bytes_moved`] at the latest check.
     bytes_at_check: u64,
-    /// Whether the latest check found the connection busy.
-    is_busy: bool,
+    /// This is set if the latest check found the connection busy.
+    busy: Option<Arc<()>>,
     /// This watches the peer send the rest of the frame that we hold a part of.
     peer_sends: Progress,
     /// This watches the peer read its replies.
@@ -91,12 +100,12 @@ impl StallCheck {
                 messenger.counters.add(Counter::MemoryDrops);
                 io.fault(STALLED, session, now);
             }
-            self.is_busy = io.bytes_moved() - self.bytes_at_check >= BUSY_BYTES;
+            self.update_busy(io.bytes_moved() - self.bytes_at_check);
             self.free_spare_memory(session, io, mailbox);
             self.bytes_at_check = io.bytes_moved();
         }
         if self.due.is_none()
-            && (self.is_busy
+            && (self.busy.is_some()
                 || io.bytes_moved() - self.bytes_at_check >= BURST_BYTES
                 || recv_charge.bytes() > 0
                 || mailbox.is_blocked_on_peer()
@@ -109,7 +118,15 @@ impl StallCheck {
 
     /// Returns for how many messages each of the connection's queues may keep spare capacity.
     pub(super) fn kept_capacity(&self) -> usize {
-        if self.is_busy { BUSY_CAPACITY } else { 0 }
+        if self.busy.is_some() { BUSY_CAPACITY } else { 0 }
+    }
+
+    fn update_busy(&mut self, bytes_moved: u64) {
+        self.busy = None;
+        if bytes_moved >= BUSY_BYTES {
+            self.busy =
+                Some(BUSY.with(Arc::clone)).filter(|it| Arc::strong_count(it) <= 1 + MAX_BUSY);
+        }
     }
 
     fn is_slow_reader(&mut self, io: &LinkIo, mailbox: &Mailbox, now: Instant) -> bool {
@@ -145,7 +162,9 @@ impl StallCheck {
     fn free_spare_memory(&self, session: &mut Session, io: &mut LinkIo, mailbox: &Mailbox) {
         mailbox.shrink(self.kept_capacity());
         session.shrink(self.kept_capacity());
-        if !self.is_busy {
+        // Input is charged for the chunks that it keeps alive, so this only saves memory. A busy
+        // connection would copy its bytes back at once.
+        if self.busy.is_none() {
             session.unshare_input();
             io.unshare();
         }
@@ -153,5 +172,22 @@ impl StallCheck {
             session.unshare_output();
         }
         mailbox.recheck_limits();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_few_of_a_workers_connections_keep_capacity() {
+        let mut checks: Vec<_> = (0..100).map(|_| StallCheck::default()).collect();
+        let mut keepers = |first_moves| {
+            checks[0].update_busy(first_moves);
+            checks[1..].iter_mut().for_each(|check| check.update_busy(BUSY_BYTES));
+            (0..100).filter(|n| checks[*n].kept_capacity() > 0).collect::<Vec<_>>()
+        };
+        assert_eq!(keepers(BUSY_BYTES), Vec::from_iter(0..MAX_BUSY));
+        assert_eq!(keepers(BUSY_BYTES - 1), Vec::from_iter(1..=MAX_BUSY));
     }
 }
