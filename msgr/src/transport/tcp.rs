@@ -22,12 +22,12 @@ use crate::wire::OutBuffer;
 /// This is enough for 64 messages, each with its payload in one piece.
 const SLICES_PER_WRITE: usize = 128;
 
-/// A chunk is filled only this far, which is no whole number of pages.
+/// A read takes at most this many bytes, which is no whole number of pages.
 ///
 /// On AMD's Zen, the kernel's copy is 15 times slower if the target's offset in its page is up to 31
 /// bytes past the source's. A reader that has fallen behind fills every chunk. With whole pages it
 /// would keep those offsets, and so would never catch up.
-const MAX_FILL: usize = CHUNK - 1088;
+const MAX_READ: usize = CHUNK - 1088;
 
 pub(crate) struct TcpTransport {
     pub stream: TcpStream,
@@ -181,7 +181,7 @@ impl Transport for TcpTransport {
 
 /// Returns how many more bytes to read into `chunk`. A read of none would look like the end.
 fn read_limit(chunk: &[u8], wanted: usize, max: usize) -> usize {
-    max.max(wanted).min(MAX_FILL).saturating_sub(chunk.len()).max(1)
+    max.max(wanted).min(MAX_READ).saturating_sub(chunk.len()).max(1)
 }
 
 impl From<TcpStream> for TcpTransport {

@@ -62,13 +62,15 @@ pub(crate) fn is_permanent(bytes: &[u8]) -> bool {
     PERMANENT.with(|pools| pools.iter().any(|pool| pool.borrow().iter().any(contains)))
 }
 
-/// Copies fewer than [`MIN_ROOM`] bytes into a permanent chunk, if one has room.
-pub(crate) fn copy_to_permanent(bytes: &[u8]) -> Option<Bytes> {
-    let mut chunk = ChunkPool::Reads.take_permanent()?;
+/// Copies `bytes` to where they keep nothing else alive: into a permanent chunk if they are short
+/// and one has room, which needs no allocation, or else to the heap.
+pub(crate) fn copy(bytes: &[u8]) -> Bytes {
+    let chunk = (bytes.len() < MIN_ROOM).then(|| ChunkPool::Reads.take_permanent()).flatten();
+    let Some(mut chunk) = chunk else { return Bytes::copy_from_slice(bytes) };
     chunk.extend_from_slice(bytes);
     let copy = chunk.split().freeze();
     ChunkPool::Reads.give_back(chunk);
-    Some(copy)
+    copy
 }
 
 /// Frees the chunks that a burst has left with this thread.

@@ -10,8 +10,8 @@ use super::kept_crc::KeptCrc;
 /// A payload under this length is copied when it is sent.
 const COPY_BELOW: usize = 512;
 
-/// A payload of at least this length shares its checksum with its clones. For a shorter one, that
-/// would cost more than computing the checksum again.
+/// A payload of at least this length shares its checksum with its clones. For a shorter one, the
+/// allocation which that may need would cost more than computing the checksum again.
 const SHARE_CRC_FROM: usize = 2 << 10;
 
 /// A message's data: a chain of shared buffers.
@@ -21,8 +21,8 @@ const SHARE_CRC_FROM: usize = 2 << 10;
 /// buffers, and keeps up to a seventh more than its length and 768 KiB alive.
 ///
 /// A payload of 2 KiB or more is checksummed only once, however often it or its clones are sent,
-/// unless it is compressed. So to send the same data again, clone the payload instead of building a
-/// new one from its buffers.
+/// unless it is compressed or two workers send it at the same moment. So to send the same data
+/// again, clone the payload instead of building a new one from its buffers.
 #[derive(Default)]
 pub struct Payload {
     // Most payloads are one buffer, which then needs no `Vec`.

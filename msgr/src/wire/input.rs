@@ -71,17 +71,13 @@ impl Input {
     pub(super) fn take_unshared(&mut self, len: usize) -> Option<Bytes> {
         let bytes = self.take(len)?;
         let must_copy = (1..=CHUNK).contains(&len) && !is_permanent(&bytes);
-        Some(if must_copy { Bytes::copy_from_slice(&bytes) } else { bytes })
+        Some(if must_copy { chunks::copy(&bytes) } else { bytes })
     }
 
-    /// A small buffer is kept for reuse, so that a stream of small messages allocates nothing. Its
-    /// bytes move to a permanent chunk, because from anywhere else they would be copied to the heap.
+    /// A small buffer is kept for reuse, so that a stream of small messages allocates nothing.
     fn take_gathered(&mut self) -> Bytes {
-        if self.gathered.capacity() > 2 * RESERVE_UP_TO {
-            return std::mem::take(&mut self.gathered).freeze();
-        }
-        let gathered = self.gathered.split().freeze();
-        chunks::copy_to_permanent(&gathered).unwrap_or(gathered)
+        let is_small = self.gathered.capacity() <= 2 * RESERVE_UP_TO;
+        if is_small { self.gathered.split() } else { std::mem::take(&mut self.gathered) }.freeze()
     }
 
     pub(super) fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {

@@ -10,6 +10,7 @@ use super::frame::{
 };
 use super::input::Input;
 use super::secure::{Cipher, SecureReader};
+use crate::types::chunks::SHARE_FROM;
 use crate::{Error, Payload};
 
 /// Turns bytes into frames, wherever the reads cut them. It allocates only for bytes that have
@@ -208,6 +209,12 @@ impl PartialFrame {
                 Step::Middle => {
                     self.frame.head[2] = input.take_unshared(lengths[2])?;
                     Step::Data
+                }
+                Step::Data if (1..SHARE_FROM).contains(&lengths[3]) => {
+                    let data = input.take_unshared(lengths[3])?;
+                    self.data_crc = crc32c(self.data_crc, &data);
+                    self.frame.data.push(data);
+                    Step::Epilogue
                 }
                 Step::Data if self.frame.data.len() < lengths[3] => {
                     // The piece is checksummed now, while it is still in the cache.
