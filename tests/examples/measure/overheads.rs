@@ -69,7 +69,8 @@ async fn counting() {
     );
 }
 
-/// Measures the latency of a small message that is queued behind 15 of 4 MiB on one connection.
+/// Measures the latency of a small message that is queued behind 13 of 4 MiB on one connection. With
+/// the message before those, which may not have been released yet, they fit into the send queue.
 async fn priority() {
     const LARGE: u64 = 2;
     const URGENT: u64 = 3;
@@ -81,7 +82,7 @@ async fn priority() {
     // Sending and timing run on the client's worker, since this thread may have to wait for a CPU.
     let client = rig.client().inline(move |connection: &Connection, answer: Message| {
         if let Some(priority) = [Priority::HIGH, Priority::DEFAULT].get(answer.tid as usize) {
-            (0..14).for_each(|_| connection.try_send(large.clone().with_tid(LARGE)).unwrap());
+            (0..12).for_each(|_| connection.try_send(large.clone().with_tid(LARGE)).unwrap());
             connection.try_send(message(4096).with_priority(*priority).with_tid(URGENT)).unwrap();
         }
         let _ = answer_tx.send((answer.tid, Instant::now()));
@@ -93,12 +94,12 @@ async fn priority() {
             [which, LARGE]
                 .into_iter()
                 .for_each(|tid| connection.try_send(message(4 << 20).with_tid(tid)).unwrap());
-            let all: Vec<_> = answers.iter().take(17).collect();
+            let all: Vec<_> = answers.iter().take(15).collect();
             (all.iter().find(|(tid, _)| *tid == URGENT).unwrap().1 - all[0].1).as_secs_f64() * 1e3
         })
     });
     let what = format!(
-        "4 KiB behind 15 of 4 MiB: {:.2} ms at high priority against {:.2} ms",
+        "4 KiB behind 13 of 4 MiB: {:.2} ms at high priority against {:.2} ms",
         medians[0], medians[1]
     );
     at_most(&what, medians[0] / medians[1], 0.5);
