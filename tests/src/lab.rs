@@ -60,6 +60,7 @@ pub fn finish(command: &mut Command) -> Output {
             pipe.read_to_end(&mut bytes).map(|_| bytes).unwrap()
         })
     });
+    until(&format!("{command:?} exits"), || process.0.try_wait().unwrap().is_some());
     let status = process.wait();
     let [stdout, stderr] = readers.map(|reader| reader.join().unwrap());
     Output { status, stdout, stderr }

@@ -177,7 +177,7 @@ fn start_server(mut command: Command, port: u16) -> Process {
 
 fn bare_sockets(row: &Row) -> f64 {
     let arguments = [row.size, row.depth, row.ops * 2].map(|it| it.to_string());
-    succeed(Command::new(lab::file("bare_tcp")).args(arguments)).trim().parse().unwrap()
+    succeed(Command::new(lab::file("polling_tcp")).args(arguments)).trim().parse().unwrap()
 }
 
 /// Returns the rate of UCX over TCP. At depth 1 it measures round trips. Otherwise it streams one
