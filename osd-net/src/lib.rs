@@ -24,13 +24,19 @@
 // sorting them.
 mod config;
 
+mod crush;
+
 mod messages;
 
 mod perf;
 
 mod network;
 
+mod pgs;
+
 mod monitor;
+
+mod membership;
 
 mod heartbeat;
 

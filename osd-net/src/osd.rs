@@ -4,11 +4,11 @@
 //! client in four steps:
 //!
 //! 1. [`decode_request`] reads the message.
-//! 2. [`AccessControl::check`] decides whether the client may make the request.
+//! 2. [`AccessControl::check_as_sole_member`] decides whether the request may be served.
 //! 3. [`OsdOpReply::answering`] runs each [`Op`] against the OSD's store.
 //! 4. [`send_reply`] queues the reply.
 
 pub use crate::clients::{
-    AccessControl, Admitted, Capabilities, UnknownCapability, decode_request, send_reply,
+    AccessControl, Admitted, Capabilities, Refusal, UnknownCapability, decode_request, send_reply,
 };
 pub use crate::messages::{Errno, Op, OsdOp, OsdOpReply, Stat};

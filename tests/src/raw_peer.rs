@@ -65,7 +65,7 @@ impl RawPeer {
         self.send(ControlFrame::AuthRequest { method: 1, modes: vec![1], payload: Bytes::new() });
         assert!(matches!(self.control(), ControlFrame::AuthDone { .. }));
         self.exchange_signatures();
-        let addrs = AddrVec(vec!["127.0.0.1:0/9".parse().unwrap()]);
+        let addrs = AddrVec::from("127.0.0.1:0/9".parse::<osd_net::EntityAddr>().unwrap());
         self.send(ControlFrame::ClientIdent { addrs, target: Some(addr), ident: IDENT });
         assert!(matches!(self.control(), ControlFrame::ServerIdent { .. }));
         self
@@ -73,7 +73,7 @@ impl RawPeer {
 
     /// Runs the server's side of the whole handshake, as an OSD that grants a lossy session.
     pub fn server(stream: TcpStream, supported: u64) -> Self {
-        let addrs = AddrVec(vec![stream.local_addr().unwrap().into()]);
+        let addrs = AddrVec::from(osd_net::EntityAddr::from(stream.local_addr().unwrap()));
         let mut peer = Self::exchange_hellos(stream, EntityType::OSD, supported);
         assert!(matches!(peer.control(), ControlFrame::AuthRequest { .. }));
         peer.send(ControlFrame::AuthDone { global_id: 0, mode: 1, payload: Bytes::new() });

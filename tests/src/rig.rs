@@ -181,10 +181,11 @@ impl NodeBuilder<'_> {
         let parts =
             MessengerConfig { name, settings, policies, handler, workers: rig.workers.clone() };
         let messenger: Arc<dyn Messenger> = match &rig.dispatcher {
-            Some(dispatcher) => {
-                Arc::new(RdmaStack::with_provider(parts, dispatcher.clone()).with_my_addr(my_addr))
-            }
-            None => Arc::new(PosixStack::new(parts).with_my_addr(my_addr)),
+            Some(dispatcher) => Arc::new(
+                RdmaStack::with_provider(parts, dispatcher.clone())
+                    .with_my_addrs(my_addr.map(Into::into)),
+            ),
+            None => Arc::new(PosixStack::new(parts).with_my_addrs(my_addr.map(Into::into))),
         };
         Node { messenger, inbox }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command, Parser};
 use clap_complete::Shell;
-use osd_net::Config;
+use osd_net::{Config, ConfigError};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// A usage error. The program exits with code 2.
@@ -37,14 +37,28 @@ impl Options {
     ///
     /// Fails if the file cannot be read, or an option has an invalid value.
     pub(crate) fn config(&self, name: &str) -> Result<Config, Usage> {
-        let name =
-            self.flags.iter().find(|(option, _)| *option == "name").map_or(name, |(_, name)| name);
+        let name = self.name_flag().unwrap_or(name);
         let mut config =
             Config::new().with("name", name).map_err(|error| Usage(error.to_string()))?;
         let read = self.file.iter().try_for_each(|file| config.read_file(file, name));
-        read.and_then(|()| self.flags.iter().try_for_each(|(name, value)| config.set(name, value)))
-            .map_err(|error| Usage(error.to_string()))?;
-        Ok(config)
+        self.with_flags(read.map(|()| config))
+    }
+
+    /// Does the same for a program that uses a cluster. Like Ceph's own, that also reads
+    /// `CEPH_CONF` and `CEPH_ARGS`, and has a default file.
+    pub(crate) fn cluster_config(&self, name: Option<&str>) -> Result<Config, Usage> {
+        self.with_flags(Config::load(self.file.as_deref(), self.name_flag().or(name)))
+    }
+
+    fn name_flag(&self) -> Option<&str> {
+        Some(&self.flags.iter().find(|(option, _)| *option == "name")?.1)
+    }
+
+    fn with_flags(&self, config: Result<Config, ConfigError>) -> Result<Config, Usage> {
+        let set = |config: Config, (name, value): &(&str, String)| config.with(name, value);
+        config
+            .and_then(|config| self.flags.iter().try_fold(config, set))
+            .map_err(|error| Usage(error.to_string()))
     }
 }
 

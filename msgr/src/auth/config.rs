@@ -16,7 +16,7 @@ pub struct AuthConfig {
     pub cluster_methods: AuthMethods,
     /// The methods that it accepts from clients, from `auth_service_required`.
     pub service_methods: AuthMethods,
-    /// The modes towards monitors, best first.
+    /// The modes towards monitors and managers, best first.
     pub monitor_modes: Vec<Mode>,
     /// The modes between daemons.
     pub cluster_modes: Vec<Mode>,
@@ -67,7 +67,7 @@ impl AuthConfig {
     /// Returns the modes that are allowed between these two types, best first.
     pub(crate) fn modes(&self, us: EntityType, peer: EntityType) -> &[Mode] {
         match (us, peer) {
-            (_, EntityType::MON) => &self.monitor_modes,
+            (_, EntityType::MON | EntityType::MGR) => &self.monitor_modes,
             (EntityType::CLIENT, _) => &self.client_modes,
             (_, EntityType::CLIENT) => &self.service_modes,
             _ => &self.cluster_modes,

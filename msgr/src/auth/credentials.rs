@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use zeroize::Zeroizing;
 
 use super::key::Usage;
-use super::ticket::{ServiceTicketInfo, Ticket, TicketBlob};
+use super::ticket::{MAX_LIFETIME, ServiceTicketInfo, Ticket, TicketBlob};
 use super::{AuthName, Key, Keyring, Principal};
 use crate::wire::codec::{Decoder, Encoder};
 use crate::{EntityType, Error};
@@ -66,6 +66,14 @@ impl Credentials {
         self.issued.lock().tickets.values().map(|it| it.received + it.validity / 3).min()
     }
 
+    /// Returns the time by the monitors' clock, or by this host's if they have given us no ticket.
+    /// Their tickets expire by their clock, so those stay valid however wrong ours is.
+    pub fn now(&self) -> SystemTime {
+        let issued = self.issued.lock();
+        let by_monitors = |it: &Ticket| Some(it.session_key.created? + it.received.elapsed());
+        issued.tickets.get(&AUTH_SERVICE).and_then(by_monitors).unwrap_or_else(SystemTime::now)
+    }
+
     /// Returns the ticket to present to a service, and our global id.
     pub(super) fn ticket_for(&self, service: EntityType) -> Result<(Ticket, u64), Error> {
         let issued = self.issued.lock();
@@ -111,11 +119,14 @@ impl Credentials {
         blob: &TicketBlob,
         service: EntityType,
     ) -> Result<DecryptedTicket, Error> {
+        let latest_expiry = self.now() + MAX_LIFETIME;
         let decrypt = |key: &Key, why: String| -> Result<(DecryptedTicket, Bytes), Error> {
             let plain =
                 key.decrypt(Usage::TicketInfo, &blob.ciphertext).ok_or_else(|| Error::auth(why))?;
             let mut input = Decoder::new(&plain);
-            let info = input.get().ok().filter(|_| key.is_padding(input.rest()));
+            let info = input.get::<ServiceTicketInfo>().ok();
+            let info =
+                info.filter(|it| it.expires <= latest_expiry && key.is_padding(input.rest()));
             Ok((DecryptedTicket { info, decoy_key: key.generate_like()? }, plain))
         };
         let issued = self.issued.lock();

@@ -1,10 +1,12 @@
 //! Secret keys, which are Ceph's `CryptoKey`.
 
 use std::fmt;
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use aws_lc_rs::cipher::{
-    AES_128, DecryptingKey, DecryptionContext, EncryptionContext, PaddedBlockEncryptingKey,
-    UnboundCipherKey,
+    AES_128, DecryptingKey, DecryptionContext, EncryptingKey, EncryptionContext,
+    PaddedBlockEncryptingKey, UnboundCipherKey,
 };
 use aws_lc_rs::error::Unspecified;
 use aws_lc_rs::hmac;
@@ -14,7 +16,8 @@ use zeroize::Zeroizing;
 
 use super::aes256k;
 use crate::Error;
-use crate::wire::codec::{Decode, DecodeError, Decoder, Encode, Encoder};
+use crate::wire::codec::{Decode, DecodeError, Decoder, Encode, Encoder, UTime};
+use crate::wire::msgr1::Signer;
 
 const AES: u16 = 1;
 const AES256K: u16 = 2;
@@ -43,6 +46,8 @@ pub(super) enum Usage {
 pub struct Key {
     kind: u16,
     secret: Zeroizing<Vec<u8>>,
+    /// When the key was made, by the clock of its maker. It is not encoded again.
+    pub(super) created: Option<SystemTime>,
 }
 
 impl Key {
@@ -59,6 +64,7 @@ impl Key {
         Ok(Self {
             kind: self.kind,
             secret: Zeroizing::new(Zeroizing::new(random::<32>()?)[..len].to_vec()),
+            created: None,
         })
     }
 
@@ -126,12 +132,34 @@ impl Key {
                 .finish(),
             _ => self.sign(&Encoder::default().put((theirs, ours)).finish()).to_vec().into(),
         };
-        Ok(digest.as_chunks().0.iter().fold(0, |sum, word| sum ^ u64::from_le_bytes(*word)))
+        Ok(xor_of_words(&digest))
+    }
+
+    /// Returns the function that signs the messages of a msgr1 session with this key.
+    pub(crate) fn msgr1_signer(self) -> Result<Signer, Error> {
+        if self.kind != AES {
+            return Ok(Arc::new(move |block| xor_of_words(&self.sign(block))));
+        }
+        let key = self
+            .aes()
+            .and_then(EncryptingKey::cbc)
+            .map_err(|_| Error::auth("a key cannot be used to sign"))?;
+        Ok(Arc::new(move |block| {
+            let mut block = *block;
+            // Encryption does not fail for whole blocks. If it did, no signature must match.
+            let encrypted =
+                key.less_safe_encrypt(&mut block, EncryptionContext::Iv128(AES_IV.into()));
+            encrypted.map_or_else(|_| fastrand::u64(..), |_| xor_of_words(&block))
+        }))
     }
 
     fn aes(&self) -> Result<UnboundCipherKey, Unspecified> {
         UnboundCipherKey::new(&AES_128, &self.secret[..16])
     }
+}
+
+fn xor_of_words(bytes: &[u8]) -> u64 {
+    bytes.as_chunks().0.iter().fold(0, |sum, word| sum ^ u64::from_le_bytes(*word))
 }
 
 /// Returns random bytes from the system.
@@ -155,10 +183,11 @@ impl Encode for Key {
 
 impl Decode for Key {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        let (kind, (_created, len)): (u16, (u64, u16)) = input.get()?;
+        let (kind, (UTime(created), len)): (u16, (_, u16)) = input.get()?;
+        let created = Some(created).filter(|time| *time > SystemTime::UNIX_EPOCH);
         match (kind, len) {
             (AES, 16..) | (AES256K, 32..) => {
-                Ok(Self { kind, secret: Zeroizing::new(input.raw(len.into())?.to_vec()) })
+                Ok(Self { kind, secret: Zeroizing::new(input.raw(len.into())?.to_vec()), created })
             }
             _ => Err(DecodeError::Invalid("it is no key of type aes or aes256k")),
         }
@@ -177,7 +206,7 @@ mod tests {
 
     #[test]
     fn whether_aes_text_decrypts_does_not_depend_on_its_padding() {
-        let key = Key { kind: AES, secret: vec![1; 16].into() };
+        let key = Key { kind: AES, secret: vec![1; 16].into(), created: None };
         let ciphertext =
             key.encrypt(Usage::TicketInfo, |out| _ = out.blob(b"the content")).unwrap();
         for last in 0..=u8::MAX {

@@ -5,7 +5,7 @@
 //! monitors, an entity uses a *self-issued* ticket, encrypted with its own key, which any service
 //! with the same keyring can decrypt.
 //!
-//! Nothing here does I/O. Tickets expire by the wall clock, and nonces come from the system.
+//! Nothing here does I/O. Tickets expire by their issuer's clock, and nonces come from the system.
 
 mod aes256k;
 mod authorizer;

@@ -42,7 +42,8 @@ impl AuthClient for MonitorAuth {
         let ((_version, theirs), ours): ((u8, u64), _) =
             (Decoder::new(challenge).get()?, u64::from_le_bytes(random()?));
         let old = self.0.issued.lock().tickets.get(&AUTH_SERVICE).map(|it| it.blob.clone());
-        let wanted = AUTH_SERVICE | u32::from(EntityType::MON.code() | EntityType::OSD.code());
+        let services = [EntityType::MON, EntityType::OSD, EntityType::MGR];
+        let wanted = services.iter().fold(AUTH_SERVICE, |all, it| all | u32::from(it.code()));
         let mut answer = Encoder::default();
         answer
             .put(GET_AUTH_SESSION_KEY)

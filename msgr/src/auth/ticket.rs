@@ -14,7 +14,7 @@ use crate::{EntityName, EntityType};
 const NO_USER: u64 = u64::MAX;
 
 /// No ticket is valid for longer. Ceph's default is an hour.
-const MAX_LIFETIME: Duration = Duration::from_secs(366 * 86_400);
+pub(super) const MAX_LIFETIME: Duration = Duration::from_secs(366 * 86_400);
 
 /// The name that a key belongs to, such as `client.admin`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -172,7 +172,7 @@ impl Decode for ServiceTicketInfo {
         };
         let session_key: Key = input.get()?;
         let is_valid = (user, caps_version, flags) == (NO_USER, 1, 0)
-            && expires <= created.min(SystemTime::now()) + MAX_LIFETIME
+            && expires <= created + MAX_LIFETIME
             && created <= expires + MAX_LIFETIME
             && session_key.has_exact_length();
         let principal = Principal { name, global_id, caps };

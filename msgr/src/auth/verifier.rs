@@ -23,6 +23,8 @@ pub(crate) struct AuthorizerVerifier {
     /// second authorizer is ignored.
     info: Option<ServiceTicketInfo>,
     challenge: u64,
+    /// When the ticket was shown, by the clock that it expires by.
+    shown_at: SystemTime,
 }
 
 /// An authorizer, as far as it can be read without a key.
@@ -71,7 +73,7 @@ impl AuthorizerVerifier {
         let key = info.as_ref().map_or(&decoy_key, |it| &it.session_key);
         let challenge = u64::from_le_bytes(random()?);
         let ciphertext = key.encrypt(Usage::Challenge, |out| _ = out.put(1u8).put(challenge))?;
-        Ok((Self { info, challenge }, ciphertext))
+        Ok((Self { info, challenge, shown_at: credentials.now() }, ciphertext))
     }
 
     /// Returns the error to report if no answer comes. A valid ticket counts as an authentication
@@ -98,7 +100,7 @@ impl AuthorizerVerifier {
                 "an authorizer of {name} is replayed: it does not answer our challenge"
             )));
         };
-        if *expires < SystemTime::now() {
+        if *expires < self.shown_at {
             return Err(Error::auth(format!("the ticket of {name} has expired: check the clocks")));
         }
         let secret = if mode == Mode::Secure { random::<64>()?.to_vec() } else { Vec::new() };

@@ -10,6 +10,8 @@ use crate::runtime::Phase;
 pub struct Inspection {
     /// This is `connecting`, `reconnecting`, `open`, `throttled`, `closing` or `closed`.
     pub state: &'static str,
+    /// This is `msgr2` or `msgr1`.
+    pub protocol: &'static str,
     /// The socket's addresses, while the session has a link.
     pub addrs: Option<SocketAddrs>,
     /// The reason why the latest link, or attempt at one, failed.
@@ -39,7 +41,16 @@ impl Inspection {
             };
             (state, status.addrs, status.latest_fault.clone())
         });
-        Self { state, addrs, latest_fault: fault.map(|it| it.to_string()), queues, queued_bytes }
+        let is_msgr1 = mailbox.status(|status| status.peer.as_ref().is_some_and(|it| it.is_msgr1));
+        let protocol = if is_msgr1 { "msgr1" } else { "msgr2" };
+        Self {
+            state,
+            protocol,
+            addrs,
+            latest_fault: fault.map(|it| it.to_string()),
+            queues,
+            queued_bytes,
+        }
     }
 }
 

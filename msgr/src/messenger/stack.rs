@@ -10,8 +10,9 @@ use async_trait::async_trait;
 use super::traits::Sealed;
 use super::{Connection, Handler, Messenger};
 use crate::proto::Settings;
-use crate::runtime::{self, DispatchTarget, MessengerState, Router, Workers};
+use crate::runtime::{self, DispatchTarget, ListenPlan, MessengerState, Router, Workers};
 use crate::transport::RdmaProvider;
+use crate::wire::codec::AddrVec;
 use crate::{Counter, EntityAddr, EntityName, EntityType, Error, Event, Message, Policies};
 
 /// All that a messenger is made from.
@@ -55,10 +56,10 @@ impl<F> Stack<F> {
         Self::build(config, Some(provider))
     }
 
-    /// Makes the messenger give `addr` to peers as its own, though another messenger listens there.
+    /// Makes the messenger give `addrs` to peers as its own, though another messenger listens there.
     #[must_use]
-    pub fn with_my_addr(self, addr: Option<EntityAddr>) -> Self {
-        addr.into_iter().for_each(|addr| _ = self.state().local.my_addr.set(addr));
+    pub fn with_my_addrs(self, addrs: Option<AddrVec>) -> Self {
+        addrs.into_iter().for_each(|addrs| _ = self.state().local.set_addrs(addrs));
         self
     }
 
@@ -101,6 +102,12 @@ impl<F> Messenger for Stack<F> {
     }
 
     async fn bind(&self, addr: EntityAddr) -> Result<EntityAddr, Error> {
+        self.listen(&addr.into()).await?;
+        Ok(self.local_addr().unwrap_or(addr))
+    }
+
+    async fn listen(&self, plan: &ListenPlan) -> Result<AddrVec, Error> {
+        let addr = plan.addrs[0];
         let (state, settings) = (self.state(), &self.state().local.settings);
         if *state.stopping.borrow() {
             return Err(Error::Shutdown);
@@ -113,10 +120,10 @@ impl<F> Messenger for Stack<F> {
             Err(error) if settings.requires_rdma => return Err(error),
             prepared => prepared.err(),
         };
-        let bound = runtime::listen(&self.router, addr)
-            .map_err(|cause| Error::Bind { addr, cause: cause.into() })?;
+        let bound = runtime::listen(&self.router, plan)?;
         if let Some(error) = rdma_error {
-            tracing::warn!("{bound} serves only TCP for now: {error}");
+            let addr = self.local_addr().unwrap_or(addr);
+            tracing::warn!("{addr} serves only TCP for now: {error}");
         }
         Ok(bound)
     }

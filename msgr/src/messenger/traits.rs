@@ -5,6 +5,8 @@ use std::fmt::Debug;
 use async_trait::async_trait;
 
 use super::Connection;
+use crate::runtime::ListenPlan;
+use crate::wire::codec::AddrVec;
 use crate::{Counter, EntityAddr, EntityName, EntityType, Error};
 
 /// One endpoint of a daemon. It listens, connects to peers, and passes what arrives to its
@@ -27,6 +29,11 @@ pub trait Messenger: Sealed + Debug + Send + Sync {
     /// [`Error::Shutdown`] after a shutdown, and the device's error if RDMA is required and cannot
     /// be used.
     async fn bind(&self, addr: EntityAddr) -> Result<EntityAddr, Error>;
+
+    /// Does the same for several addresses, and returns those that peers are given. This is for the
+    /// sibling crates, and is no part of the API.
+    #[doc(hidden)]
+    async fn listen(&self, plan: &ListenPlan) -> Result<AddrVec, Error>;
 
     /// Returns the address that the messenger listens on.
     fn local_addr(&self) -> Option<EntityAddr>;

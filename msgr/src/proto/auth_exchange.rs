@@ -20,7 +20,7 @@ use crate::wire::frame::Revision;
 use crate::{EntityType, Error, Mode};
 
 const AUTH_NONE: u32 = 1;
-const AUTH_CEPHX: u32 = 2;
+pub(super) const AUTH_CEPHX: u32 = 2;
 const AUTH_MODE_AUTHORIZER: u8 = 1;
 const AUTH_MODE_MON: u8 = 10;
 const EACCES: i32 = 13;
@@ -118,25 +118,26 @@ impl AuthExchange {
             link.send(ControlFrame::AuthDone { global_id: 0, mode: mode.code(), payload });
             return Ok(Some(Authenticated { mode, meta: None }));
         }
-        let verifier = send_challenge(payload, link, local)
+        let (verifier, payload) = begin_verifying(payload, link, local)
             .inspect_err(|_| send_bad_method(AUTH_CEPHX, EACCES, link, local))?;
+        link.send(ControlFrame::AuthReplyMore { payload });
         *self = Self::AcceptingMore(Box::new(verifier), mode);
         Ok(None)
     }
 }
 
-fn send_challenge(
+/// Checks a peer's first authorizer, and returns the challenge to send.
+pub(super) fn begin_verifying(
     authorizer: &Bytes,
     link: &mut Link,
     local: &LocalEntity,
-) -> Result<AuthorizerVerifier, Error> {
+) -> Result<(AuthorizerVerifier, Bytes), Error> {
     let credentials = local.settings.auth.accept_with.as_ref();
     let credentials = credentials.ok_or_else(|| Error::auth("we have no key"))?;
     let (verifier, payload) =
         AuthorizerVerifier::challenge(credentials, local.name.kind(), authorizer)?;
     link.error_if_unanswered = Some(verifier.error_if_unanswered());
-    link.send(ControlFrame::AuthReplyMore { payload });
-    Ok(verifier)
+    Ok((verifier, payload))
 }
 
 /// Verifies the answer to our challenge, and sends `AUTH_DONE`.

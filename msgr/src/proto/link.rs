@@ -102,6 +102,12 @@ impl Link {
         }
     }
 
+    /// Creates an accepted link for msgr1, which has a banner of its own and signs no transcript.
+    pub(super) fn for_msgr1(addrs: SocketAddrs) -> Self {
+        let link = Self::new(Side::Accepting, addrs, Banner::default());
+        Self { writer: FrameWriter::default(), transcript: None, ..link }
+    }
+
     /// Adds bytes that have arrived from the peer.
     pub fn feed(&mut self, bytes: Bytes) {
         self.bytes_fed += bytes.len() as u64;

@@ -7,11 +7,29 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Settings;
 use crate::wire::banner::{self, Banner};
+use crate::wire::codec::AddrVec;
 use crate::wire::control::{FLAG_LOSSY, Ident};
 use crate::{EntityAddr, EntityName};
 
-/// The feature bits of Ceph 16, whose encodings every later release still speaks.
-pub const FEATURES: u64 = 0x3f01_cfb9_fffd_ffff;
+/// The Ceph feature bits that osd-net has: those of Ceph 16, and the later ones below. Ceph 20's
+/// bits for NVMe-oF gateways are left out.
+pub const FEATURES: u64 = 0x3f01_cfb9_fffd_ffff
+    | SERVER_QUINCY
+    | RANGE_BLOCKLIST
+    | CRUSH_MSR
+    | SERVER_SQUID
+    | SERVER_TENTACLE;
+
+/// This changes only messages of peering and scrubbing, which osd-net leaves undecoded.
+const SERVER_QUINCY: u64 = 1 << 33;
+/// An OSD refuses clients in the map's blocklisted ranges.
+const RANGE_BLOCKLIST: u64 = 1 << 34;
+/// Placement follows CRUSH's multi-step retry rules.
+const CRUSH_MSR: u64 = 1 << 38;
+/// Clients send version 9 of `MOSDOp`.
+const SERVER_SQUID: u64 = 1 << 49;
+/// The OSD map's pools have more fields at their end.
+const SERVER_TENTACLE: u64 = 1 << 50;
 
 /// This is `CEPH_FEATURE_MSG_ADDR2`, the address encoding that msgr2's own frames use.
 pub(super) const REQUIRED_FEATURES: u64 = 1 << 59;
@@ -24,6 +42,8 @@ pub struct LocalEntity {
     pub banner: Banner,
     /// The address that the messenger listens on. It is set once, by `bind`.
     pub my_addr: OnceLock<EntityAddr>,
+    /// All its addresses, of both protocols and both families. The first is `my_addr`.
+    addr_vec: OnceLock<AddrVec>,
     /// While the messenger does not listen, this tells it from the others on its host.
     nonce: u32,
     global_seq: AtomicU64,
@@ -42,6 +62,7 @@ impl LocalEntity {
             settings,
             banner: Banner { supported: banner::REVISION_1 | compression, required: 0 },
             my_addr: OnceLock::new(),
+            addr_vec: OnceLock::new(),
             nonce,
             global_seq: global_seq.into(),
         }
@@ -55,6 +76,25 @@ impl LocalEntity {
                 self.banner.required |= banner::UPGRADE;
             }
         }
+    }
+
+    /// Sets the addresses that peers are given. Returns `false` if they have been set before.
+    pub(crate) fn set_addrs(&self, addrs: AddrVec) -> bool {
+        let first = addrs.msgr2().next();
+        first.is_some_and(|addr| self.my_addr.set(addr).is_ok()) && self.addr_vec.set(addrs).is_ok()
+    }
+
+    /// Returns the list to give to a peer that knows us as `addr`. It must be the whole list, since
+    /// Ceph's clients drop a session whose list differs from the one in the OSD map.
+    pub(super) fn addr_vec_with(&self, addr: EntityAddr) -> AddrVec {
+        let whole = self.addr_vec.get().filter(|addrs| addrs.msgr2().any(|it| it == addr));
+        whole.cloned().unwrap_or_else(|| addr.into())
+    }
+
+    /// Returns our msgr1 address in the family of `local`.
+    pub(super) fn msgr1_addr_on(&self, local: SocketAddr) -> EntityAddr {
+        let mut addrs = self.addr_vec.get().into_iter().flat_map(AddrVec::msgr1);
+        addrs.find(|addr| addr.socket().is_ipv4() == local.is_ipv4()).unwrap_or(local.into())
     }
 
     /// Returns our address for a peer that reaches this host at `ip`.

@@ -10,6 +10,7 @@
 //! | --- | --- |
 //! | `handshake`, `auth_exchange` | Banner, `HELLO`, authentication and compression, on either side |
 //! | `server_handshake` | An accepted link, until its peer has named a session |
+//! | `msgr1_handshake` | The same for a client that speaks msgr1 |
 //! | `registry` | Finds the session that an accepted link is for |
 //! | `session` | A session's states, reconnects, connection races and resets |
 //! | `ready` | The state `READY`: messages, acks, keepalives and their deadlines |
@@ -29,6 +30,7 @@ mod handshake;
 mod in_queue;
 mod link;
 mod local_entity;
+mod msgr1_handshake;
 mod out_queue;
 mod ready;
 mod registry;

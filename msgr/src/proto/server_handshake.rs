@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use super::handshake::{HANDSHAKE_TIMEOUT, Handshake, Step};
 use super::local_entity::REQUIRED_FEATURES;
+use super::msgr1_handshake::Msgr1Handshake;
 use super::{Link, LocalEntity, Side, SocketAddrs};
 use crate::wire::codec::AddrVec;
 use crate::wire::control::{ControlFrame, Ident, Reconnect};
@@ -20,11 +21,17 @@ use crate::{EntityAddr, EntityName, EntityType, Error};
 pub struct ServerHandshake {
     /// The bytes to and from the peer.
     pub link: Link,
-    handshake: Handshake,
+    handshake: Protocol,
     pub(super) accepted_at: Instant,
     deadline: Instant,
     /// The address that the peer gave as its own, and its request.
     request: Option<(EntityAddr, SessionRequest)>,
+}
+
+/// The port that a peer has connected to decides the protocol.
+enum Protocol {
+    Msgr2(Handshake),
+    Msgr1(Msgr1Handshake),
 }
 
 /// The session that an authenticated peer asks for.
@@ -46,9 +53,21 @@ pub struct AcceptedLink {
 impl ServerHandshake {
     /// Begins the handshake of a socket that has just been accepted.
     pub fn new(local: &LocalEntity, addrs: SocketAddrs, now: Instant) -> Box<Self> {
+        let link = Link::new(Side::Accepting, addrs, local.banner);
+        Self::begin(link, Protocol::Msgr2(Handshake::accept()), local, now)
+    }
+
+    /// Begins the handshake of a socket on the port for msgr1. The policy for clients must be lossy.
+    pub fn for_msgr1(local: &LocalEntity, addrs: SocketAddrs, now: Instant) -> Box<Self> {
+        let mut link = Link::for_msgr1(addrs);
+        let handshake = Msgr1Handshake::accept(&mut link, local);
+        Self::begin(link, Protocol::Msgr1(handshake), local, now)
+    }
+
+    fn begin(link: Link, handshake: Protocol, local: &LocalEntity, now: Instant) -> Box<Self> {
         Box::new(Self {
-            link: Link::new(Side::Accepting, addrs, local.banner),
-            handshake: Handshake::accept(),
+            link,
+            handshake,
             accepted_at: now,
             deadline: now + local.settings.handshake_timeout,
             request: None,
@@ -64,9 +83,12 @@ impl ServerHandshake {
         self.accepted_at
     }
 
-    /// Returns the name that Ceph's `ProtocolV2` has for the current state.
+    /// Returns the name that Ceph has for the current state.
     pub(crate) fn state_name(&self) -> &'static str {
-        self.handshake.state_name()
+        match &self.handshake {
+            Protocol::Msgr2(handshake) => handshake.state_name(),
+            Protocol::Msgr1(handshake) => handshake.state_name(),
+        }
     }
 
     /// Reads what has arrived, and answers it.
@@ -76,17 +98,35 @@ impl ServerHandshake {
     /// Fails if the peer is refused, breaks the protocol or misses the deadline. Drop the link
     /// then, but first write its output, which may tell the peer the cause.
     pub fn advance(&mut self, local: &LocalEntity, now: Instant) -> Result<(), Error> {
-        let mut step = Step::Advanced;
-        while step == Step::Advanced {
-            step = self.handshake.step(&mut self.link, local)?;
-        }
-        if step == Step::Done
-            && self.request.is_none()
-            && let Some(frame) = self.link.read_handshake_frame(&local.settings)?
-        {
-            self.request = Some(self.handle_request(frame, local)?);
+        if self.request.is_none() {
+            self.request = self.read_request(local)?;
         }
         if self.request.is_none() && now >= self.deadline { Err(HANDSHAKE_TIMEOUT) } else { Ok(()) }
+    }
+
+    fn read_request(
+        &mut self,
+        local: &LocalEntity,
+    ) -> Result<Option<(EntityAddr, SessionRequest)>, Error> {
+        let handshake = match &mut self.handshake {
+            Protocol::Msgr2(handshake) => handshake,
+            Protocol::Msgr1(handshake) => {
+                let target = local.addr_on(self.link.addrs().local.ip());
+                let client = handshake.advance(&mut self.link, local)?;
+                return Ok(
+                    client.map(|(addr, ident)| (addr, SessionRequest::New { ident, target }))
+                );
+            }
+        };
+        let mut step = Step::Advanced;
+        while step == Step::Advanced {
+            step = handshake.step(&mut self.link, local)?;
+        }
+        if step == Step::NeedsInput {
+            return Ok(None);
+        }
+        let frame = self.link.read_handshake_frame(&local.settings)?;
+        frame.map(|frame| self.handle_request(frame, local)).transpose()
     }
 
     /// Returns the cause to report for a handshake that ended with `error`. A peer that leaves our
@@ -115,7 +155,7 @@ impl ServerHandshake {
         frame: ControlFrame,
         local: &LocalEntity,
     ) -> Result<(EntityAddr, SessionRequest), Error> {
-        let (AddrVec(addrs), request) = match frame {
+        let (addrs, request) = match frame {
             ControlFrame::SessionReconnect { addrs, reconnect } => {
                 (addrs, SessionRequest::Reconnect(reconnect))
             }
@@ -127,10 +167,8 @@ impl ServerHandshake {
             }
             other => return Err(other.unexpected()),
         };
-        let is_ipv4 = self.link.addrs().remote.is_ipv4();
-        let same_family = addrs.iter().find(|addr| addr.socket().is_ipv4() == is_ipv4);
-        let peer_addr = same_family.or(addrs.first());
-        Ok((*peer_addr.ok_or_else(|| Error::protocol("the peer gave no address"))?, request))
+        let peer_addr = addrs.msgr2_towards(self.link.addrs().remote);
+        Ok((peer_addr.ok_or_else(|| Error::protocol("the peer gave no address"))?, request))
     }
 
     /// Returns the peer's true number. It fails if the peer's key may not use the claimed one.
@@ -150,7 +188,7 @@ impl ServerHandshake {
             return Ok(());
         }
         // With our true address, the peer can name the mistake in its own error.
-        let (addrs, ident) = (AddrVec(vec![ours]), local.ident(true, 0));
+        let (addrs, ident) = (AddrVec::from(ours), local.ident(true, 0));
         self.link.send(ControlFrame::ServerIdent { addrs, ident });
         Err(Error::WrongPeer(format!("it connected to {target}, and this is {ours}")))
     }
@@ -172,7 +210,12 @@ impl AcceptedLink {
 
     /// Sends the answer to the peer's request, and returns the handshake with the link in it.
     pub(super) fn answer(mut self, frame: ControlFrame) -> Box<ServerHandshake> {
-        self.handshake.link.send(frame);
+        let ServerHandshake { handshake, link, .. } = &mut *self.handshake;
+        match handshake {
+            Protocol::Msgr2(_) => link.send(frame),
+            // A lossy peer always gets a new session, so the frame is `SERVER_IDENT`.
+            Protocol::Msgr1(handshake) => handshake.open_session(link),
+        }
         self.handshake
     }
 }

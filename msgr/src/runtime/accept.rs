@@ -16,6 +16,13 @@ use crate::proto::{HANDSHAKE_TIMEOUT, ServerHandshake, SocketAddrs};
 use crate::transport::{CephDialect, LinkTransport, TcpTransport, Transport};
 use crate::{Error, log_limited};
 
+/// The protocol that a listening socket is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Protocol {
+    Msgr2,
+    Msgr1,
+}
+
 /// A handshake, with the transport that it runs on and its place among the handshakes in progress.
 pub(super) struct Accepting {
     handshake: Box<ServerHandshake>,
@@ -29,11 +36,16 @@ impl Accepting {
     pub(super) async fn new(
         state: &MessengerState,
         stream: TcpStream,
+        protocol: Protocol,
         slot: Slot,
     ) -> Result<Self, Error> {
         let (tcp, addrs) = TcpTransport::new(stream)?;
-        let handshake = ServerHandshake::new(&state.local, addrs, Instant::now());
-        let Some(dialect) = state.dialect() else {
+        let handshake = match protocol {
+            Protocol::Msgr2 => ServerHandshake::new(&state.local, addrs, Instant::now()),
+            Protocol::Msgr1 => ServerHandshake::for_msgr1(&state.local, addrs, Instant::now()),
+        };
+        // A client of msgr1 may wait for our banner, so its port cannot detect the dialect.
+        let Some(dialect) = state.dialect().filter(|_| protocol == Protocol::Msgr2) else {
             return Ok(Self { handshake, transport: LinkTransport::on_tcp(tcp), slot });
         };
         let deadline = handshake.deadline().into();

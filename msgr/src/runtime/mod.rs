@@ -45,6 +45,7 @@ mod workers;
 
 pub use budget::BudgetView;
 pub(crate) use dispatch::DispatchTarget;
+pub use listener::ListenPlan;
 pub(crate) use listener::listen;
 pub use log_limit::LogLimit;
 pub(crate) use mailbox::Mailbox;

@@ -10,7 +10,7 @@ use std::time::Instant;
 use tokio::net::TcpStream;
 use tracing::Instrument;
 
-use super::accept::Accepting;
+use super::accept::{Accepting, Protocol};
 use super::mailbox::Mailbox;
 use super::messenger_state::MessengerState;
 use super::pending_link::{LinkRouter, PendingLink, PendingTransport};
@@ -45,11 +45,16 @@ impl Router {
     }
 
     /// Starts the handshake of a socket that has just been accepted. It runs on the same worker.
-    pub(super) fn begin_handshake(self: &Arc<Self>, stream: TcpStream, remote: SocketAddr) {
+    pub(super) fn begin_handshake(
+        self: &Arc<Self>,
+        stream: TcpStream,
+        remote: SocketAddr,
+        protocol: Protocol,
+    ) {
         let state = self.state.clone();
         match state.handshake_slots.take() {
             Ok(slot) => {
-                let accepting = async move { Accepting::new(&state, stream, slot).await };
+                let accepting = async move { Accepting::new(&state, stream, protocol, slot).await };
                 tokio::spawn(self.clone().handshake_task(remote, accepting));
             }
             Err(error) => state.report_handshake_error(remote, &error),

@@ -23,6 +23,15 @@ pub(crate) struct SeqAck {
 
 /// Appends `message` to the writer as a frame.
 pub(crate) fn write(writer: &mut FrameWriter, message: &Message, numbers: SeqAck) {
+    if let Some(msgr1) = &writer.msgr1 {
+        return msgr1.message(message, numbers.seq, &mut writer.out);
+    }
+    let header = encode_header(message, numbers);
+    writer.frame(MESSAGE_TAG, &header, [&message.front, &message.middle], &message.data);
+}
+
+#[inline]
+pub(super) fn encode_header(message: &Message, numbers: SeqAck) -> [u8; HEADER_LEN] {
     let mut header = [0; HEADER_LEN];
     let mut out = &mut header[..];
     out.put_u64_le(numbers.seq);
@@ -35,7 +44,7 @@ pub(crate) fn write(writer: &mut FrameWriter, message: &Message, numbers: SeqAck
     out.put_u64_le(numbers.ack_seq);
     out.put_u8(FLAG_COMPLETE);
     out.put_u16_le(message.compat_version);
-    writer.frame(MESSAGE_TAG, &header, [&message.front, &message.middle], &message.data);
+    header
 }
 
 /// Decodes a frame that has the tag [`MESSAGE_TAG`].

@@ -1,5 +1,6 @@
 //! Ceph's encodings and msgr2's frames. [`FrameWriter`] turns frames into bytes, and
-//! [`FrameReader`] turns them back, in crc mode or secure mode.
+//! [`FrameReader`] turns them back, in crc mode or secure mode. On a link of msgr1, they use the
+//! module `msgr1` instead.
 
 pub mod banner;
 pub mod codec;
@@ -9,6 +10,7 @@ mod crc;
 pub mod frame;
 mod input;
 pub(crate) mod message;
+pub(crate) mod msgr1;
 mod out_buffer;
 mod reader;
 pub(crate) mod secure;

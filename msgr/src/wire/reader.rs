@@ -9,6 +9,7 @@ use super::frame::{
     le32, unshare_once,
 };
 use super::input::Input;
+use super::msgr1::{self, Msgr1Reader};
 use super::secure::{Cipher, SecureReader};
 use crate::types::chunks::SHARE_FROM;
 use crate::{Error, Payload};
@@ -26,6 +27,8 @@ pub struct FrameReader {
     input: Input,
     current: Option<PartialFrame>,
     secure: Option<Box<SecureReader>>,
+    /// On a link of msgr1, this reads what comes before and after the segments.
+    pub(crate) msgr1: Option<Box<Msgr1Reader>>,
     /// The negotiated algorithm, and the limits on a decompressed control frame and message.
     pub(crate) compression: Option<(Algorithm, [u64; 2])>,
 }
@@ -78,6 +81,7 @@ impl FrameReader {
         self.current.is_some()
             || self.input.len() > 0
             || self.secure.as_ref().is_some_and(|it| it.is_mid_frame())
+            || self.msgr1.as_ref().is_some_and(|it| it.is_mid_item())
     }
 
     /// Returns how many bytes the data segment that is being read still needs. A transport may read
@@ -120,18 +124,12 @@ impl FrameReader {
         if let Some(secure) = &mut self.secure {
             return secure.preamble(&mut self.input);
         }
-        if self.current.is_none()
-            && let Some(bytes) = self.input.take_array::<PREAMBLE_LEN>()
-        {
-            let preamble = Preamble::parse(&bytes)?;
-            self.current = Some(PartialFrame {
-                preamble,
-                step: Step::First,
-                frame: Frame { tag: preamble.tag, ..Frame::default() },
-                data_crc: SEGMENT_SEED,
-                first_crc: SEGMENT_SEED,
-                first_is_copied: false,
-            });
+        if self.current.is_none() {
+            if let Some(msgr1) = &mut self.msgr1 {
+                self.current = msgr1.begin(&mut self.input)?.map(PartialFrame::after_first);
+            } else if let Some(bytes) = self.input.take_array::<PREAMBLE_LEN>() {
+                self.current = Some(PartialFrame::new(Preamble::parse(&bytes)?));
+            }
         }
         Ok(self.current.as_ref().map(|current| current.preamble))
     }
@@ -168,13 +166,20 @@ impl FrameReader {
 
     fn plain_body(&mut self) -> Result<Option<Body>, Error> {
         let Some(current) = &mut self.current else { return Ok(None) };
-        let Some(epilogue) = current.read(&mut self.input, self.revision) else {
+        let (input, revision) = (&mut self.input, self.revision);
+        let verdict = current.read_segments(input, revision).and_then(|()| match &self.msgr1 {
+            None => current.finish(input, revision),
+            Some(msgr1) if !msgr1.has_footer() => Some(Ok(true)),
+            Some(msgr1) => Some(msgr1.verify(
+                &input.take(msgr1::FOOTER_LEN)?,
+                &current.frame,
+                current.data_crc,
+            )),
+        });
+        let Some(complete) = verdict.transpose()? else {
             unshare_once(&mut current.frame.head[0], &mut current.first_is_copied);
             return Ok(None);
         };
-        let complete = current.verify(&epilogue, self.revision)?;
-        // The data keeps its checksum, in case it is sent on.
-        current.frame.data.crc_or_init(|| current.data_crc);
         Ok(self
             .current
             .take()
@@ -189,7 +194,26 @@ struct Epilogue {
 }
 
 impl PartialFrame {
-    fn read(&mut self, input: &mut Input, revision: Revision) -> Option<Epilogue> {
+    fn new(preamble: Preamble) -> Self {
+        Self {
+            preamble,
+            step: Step::First,
+            frame: Frame { tag: preamble.tag, ..Frame::default() },
+            data_crc: SEGMENT_SEED,
+            first_crc: SEGMENT_SEED,
+            first_is_copied: false,
+        }
+    }
+
+    /// Begins an item of msgr1, whose first segment has been made from its fixed part.
+    fn after_first((preamble, first): (Preamble, Bytes)) -> Self {
+        let mut partial = Self { step: Step::Front, data_crc: msgr1::SEED, ..Self::new(preamble) };
+        partial.frame.head[0] = first;
+        partial
+    }
+
+    /// Returns `None` until all segments have arrived.
+    fn read_segments(&mut self, input: &mut Input, revision: Revision) -> Option<()> {
         let lengths = self.preamble.lengths.map(|len| len as usize);
         loop {
             self.step = match self.step {
@@ -224,9 +248,17 @@ impl PartialFrame {
                     Step::Data
                 }
                 Step::Data => Step::Epilogue,
-                Step::Epilogue => return self.read_epilogue(input, revision),
+                Step::Epilogue => return Some(()),
             };
         }
+    }
+
+    /// Reads the epilogue, and returns the outcome of [`verify`](Self::verify).
+    fn finish(&self, input: &mut Input, revision: Revision) -> Option<Result<bool, Error>> {
+        let epilogue = self.read_epilogue(input, revision)?;
+        // The data keeps its checksum, in case it is sent on.
+        self.frame.data.crc_or_init(|| self.data_crc);
+        Some(self.verify(&epilogue, revision))
     }
 
     fn read_epilogue(&self, input: &mut Input, revision: Revision) -> Option<Epilogue> {

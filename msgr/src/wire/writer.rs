@@ -7,6 +7,7 @@ use super::compression::Algorithm;
 use super::control::ControlFrame;
 use super::crc::{SEGMENT_SEED, crc32c};
 use super::frame::{Preamble, Revision, STATUS_COMPLETE};
+use super::msgr1::Msgr1Writer;
 use super::secure::Cipher;
 use crate::Payload;
 
@@ -19,6 +20,8 @@ pub struct FrameWriter {
     pub out: OutBuffer,
     /// In secure mode, this encrypts every frame.
     pub(crate) cipher: Option<Box<Cipher>>,
+    /// On a link of msgr1, this writes in place of all the rest.
+    pub(crate) msgr1: Option<Box<Msgr1Writer>>,
     /// The negotiated algorithm, and the length from which a frame is compressed.
     pub(crate) compression: Option<(Algorithm, u64)>,
 }
@@ -44,6 +47,9 @@ impl FrameWriter {
 
     /// Appends a control frame.
     pub fn control(&mut self, control: &ControlFrame) {
+        if let Some(msgr1) = &self.msgr1 {
+            return msgr1.control(control, &mut self.out);
+        }
         let (tag, body) = control.encode();
         self.frame(tag, &body, [&Bytes::new(); 2], &Payload::new());
     }

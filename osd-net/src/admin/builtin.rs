@@ -2,23 +2,22 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::commands::{Arguments, CommandTable};
 use super::{connections, threads};
-use crate::config::Config;
+use crate::config::{Config, LiveConfig};
 use crate::network::Network;
 use crate::perf::{Filter, PerfCollection};
 
 /// Returns a table with the built-in commands. None of them keeps the network's threads alive.
-pub(super) fn command_table(network: &Network, config: &Arc<Mutex<Config>>) -> Arc<CommandTable> {
+pub(super) fn command_table(network: &Network) -> Arc<CommandTable> {
     let table = Arc::new(CommandTable::default());
     add_help_commands(&table);
-    add_config_commands(&table, config);
+    add_config_commands(&table, &network.live_config);
     add_perf_commands(&table, &network.perf);
     table.add("version", "show the version of osd-net", |_| {
-        Ok(json!({ "version": env!("CARGO_PKG_VERSION"), "release": "osd-net" }))
+        Ok(json!({ "version": env!("CARGO_PKG_VERSION"), "release": "osd-net", "release_type": "stable" }))
     });
     table.add("dump_threads", "list every thread, and flag one that is stuck", |_| threads::dump());
     let messengers = network.messengers.clone();
@@ -42,17 +41,21 @@ fn add_help_commands(table: &Arc<CommandTable>) {
     );
 }
 
-fn add_config_commands(table: &CommandTable, config: &Arc<Mutex<Config>>) {
-    let add = |usage, help, run: fn(&Config, &Arguments) -> Result<Value, String>| {
+fn add_config_commands(table: &CommandTable, config: &Arc<LiveConfig>) {
+    let add = |usage, help, run: fn(&LiveConfig, &Arguments) -> Result<Value, String>| {
         let config = config.clone();
-        table.add(usage, help, move |arguments| run(&config.lock(), arguments));
+        table.add(usage, help, move |arguments| run(&config, arguments));
     };
-    add("config show", "show the value of every option", |config, _| {
-        Ok(Config::options().iter().map(|option| (option.name, config.get(option.name))).collect())
+    add("config show", "show the value and the source of every option", |live, _| {
+        let (config, names) = (live.current(), Config::options().iter().map(|option| option.name));
+        let mut shown: Value = names.clone().map(|name| (name, config.get(name))).collect();
+        shown["sources"] = names.map(|name| (name, config.source(name).name())).collect();
+        shown["needs_restart"] = live.needs_restart().into_iter().collect();
+        Ok(shown)
     });
     add("config get <var>", "show the value of one option", |config, arguments| {
         let name: String = arguments.parse("var")?;
-        match config.get(&name) {
+        match config.current().get(&name) {
             Some(value) => Ok(json!({ name: value })),
             None => Err(format!("there is no option {name:?}: see `config show`")),
         }

@@ -75,7 +75,7 @@ impl CommandTable {
         self.try_run(request).unwrap_or_else(|error| json!({ "error": error }))
     }
 
-    fn try_run(&self, request: &[u8]) -> Result<Value, String> {
+    pub(super) fn try_run(&self, request: &[u8]) -> Result<Value, String> {
         let request: Value = serde_json::from_slice(request).unwrap_or_default();
         let line =
             request["prefix"].as_str().ok_or(r#"expected a request such as {"prefix": "help"}"#)?;

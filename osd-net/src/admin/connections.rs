@@ -36,7 +36,7 @@ pub(super) fn dump(registry: &MessengerRegistry, only: Option<&str>) -> Result<V
 }
 
 fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
-    let Inspection { state, addrs, latest_fault, queues, queued_bytes } =
+    let Inspection { state, protocol, addrs, latest_fault, queues, queued_bytes } =
         Inspection::of(connection);
     json!({
         "id": connection.id(),
@@ -44,6 +44,7 @@ fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
         "addr": connection.peer_addr().to_string(),
         "principal": connection.principal().map(|principal| principal.name().to_string()),
         "state": state,
+        "protocol": protocol,
         "lossless": connection.is_lossless(),
         "transport": connection.transport().to_string(),
         "fallback_reason": connection.fallback_reason(),

@@ -12,16 +12,22 @@
 //! | `connections`, `tcp_info` | Answer `messenger dump`. |
 //! | `threads` | Answers `dump_threads`. |
 //! | `peers` | Registers and answers the commands about an OSD's peers. |
+//! | `membership` | Does the same for its place in a cluster. |
+//! | `tell` | Takes commands from `ceph tell`. |
 
 mod builtin;
 mod commands;
 mod connections;
 mod listener;
+mod membership;
 mod peers;
 mod socket;
 mod tcp_info;
+mod tell;
 mod threads;
 
 pub use self::commands::Arguments;
+pub(crate) use self::membership::register_membership_commands;
 pub(crate) use self::peers::register_peer_commands;
 pub use self::socket::AdminSocket;
+pub(crate) use self::tell::TellResponder;

@@ -100,7 +100,7 @@ fn describe_interface(stats: &InterfaceStats, addr: Option<EntityAddr>) -> Value
 /// the times are in milliseconds and the slowest interface comes first.
 fn dump_osd_network(table: &PeerTable, arguments: &Arguments) -> CommandResult {
     let threshold: f64 = arguments.get("value").map_or(Ok(0.0), |_| arguments.parse("value"))?;
-    let config = &table.context.config;
+    let config = table.context.config();
     let mut entries = Vec::new();
     for peer in table.all() {
         for (interface, stats) in Interface::BOTH.into_iter().zip(&peer.state().interfaces) {

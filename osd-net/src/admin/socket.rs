@@ -12,21 +12,21 @@ use std::time::{Duration, Instant};
 
 use osd_net_msgr::perf::activity::{self, ThreadState};
 use osd_net_msgr::thread::{self, Name, Thread};
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
 use super::builtin;
 use super::commands::{Arguments, CommandTable};
 use super::listener::{self, SocketFile};
-use crate::config::Config;
+use super::tell::{self, Told};
+use crate::config::LiveConfig;
 use crate::network::Network;
 
-const MAX_REQUEST_BYTES: u64 = 64 << 10;
+pub(super) const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const MAX_CLIENTS: usize = 128;
 
 /// How long a client has to send its request, and again to take the reply.
@@ -36,16 +36,17 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// A Unix socket that answers admin commands, like Ceph's `AdminSocket`. It has its own thread,
-/// named `admin-socket`.
+/// named `admin-socket`. In a cluster, `ceph tell` reaches the same commands.
 ///
 /// Dropping it stops the thread and removes the socket's file.
 pub struct AdminSocket {
     commands: Arc<CommandTable>,
-    /// The copy of the configuration that `config show` reads and `config set` changes.
-    config: Arc<Mutex<Config>>,
+    config: Arc<LiveConfig>,
+    /// The queue of the commands that come from `ceph tell`.
+    pub(super) told: mpsc::Sender<Told>,
     _stop: oneshot::Sender<()>,
     _thread: Thread,
-    _file: SocketFile,
+    _file: Option<SocketFile>,
 }
 
 impl AdminSocket {
@@ -56,19 +57,27 @@ impl AdminSocket {
     /// Fails if a running process listens at `path`, if a file of another kind is there, or if the
     /// socket or its thread cannot be made.
     pub fn start(path: impl AsRef<Path>, network: &Network) -> io::Result<Self> {
-        let (listener, file) = listener::bind(path.as_ref())?;
-        let config = Arc::new(Mutex::new(network.config().clone()));
-        let commands = builtin::command_table(network, &config);
+        Self::start_at(Some(path.as_ref()), network)
+    }
+
+    /// Without a path there is no socket, and only `ceph tell` reaches the commands.
+    pub(crate) fn start_at(path: Option<&Path>, network: &Network) -> io::Result<Self> {
+        let (listener, file) = path.map(listener::bind).transpose()?.unzip();
+        let (config, commands) = (network.live_config.clone(), builtin::command_table(network));
+        let (told, told_commands) = mpsc::channel(MAX_CLIENTS);
         let thread_commands = commands.clone();
         let (stop, stopped) = oneshot::channel();
         let (report_start, started) = std::sync::mpsc::channel();
         let thread = thread::spawn(Name::Single("admin-socket"), "admin", move || {
             let outcome = thread::build_runtime().and_then(|runtime| {
                 runtime.block_on(async {
-                    tokio::spawn(accept_clients(
-                        UnixListener::from_std(listener)?,
-                        thread_commands,
-                    ));
+                    if let Some(listener) = listener {
+                        tokio::spawn(accept_clients(
+                            UnixListener::from_std(listener)?,
+                            thread_commands.clone(),
+                        ));
+                    }
+                    tokio::spawn(tell::answer_all(told_commands, thread_commands));
                     let _ = report_start.send(Ok(()));
                     let _ = stopped.await;
                     Ok(())
@@ -77,7 +86,7 @@ impl AdminSocket {
             let _ = report_start.send(outcome);
         })?;
         started.recv().map_err(io::Error::other)??;
-        Ok(Self { commands, config, _stop: stop, _thread: thread, _file: file })
+        Ok(Self { commands, config, told, _stop: stop, _thread: thread, _file: file })
     }
 
     /// Adds a command, or replaces the one of the same name. `usage` gives the name, the required
@@ -94,20 +103,18 @@ impl AdminSocket {
         self.commands.add(usage, help, run);
     }
 
-    /// Adds the command `config set debug_ms LEVEL`, which passes the new level to `apply`. The
+    /// Has `apply` called with each new value of `debug_ms`, and adds the command `config set`. The
     /// embedder owns the logger, so this crate cannot change the level itself.
     pub fn on_log_level(&self, apply: impl Fn(u8) + Send + Sync + 'static) {
         let config = self.config.clone();
-        self.register("config set <var> <val>", "set the log level, debug_ms", move |arguments| {
-            if arguments.parse::<String>("var")?.replace('-', "_") != "debug_ms" {
-                return Err("only debug_ms can change while the daemon runs".into());
-            }
-            let mut config = config.lock();
-            config
-                .set("debug_ms", &arguments.parse::<String>("val")?)
-                .map_err(|error| error.to_string())?;
-            apply(config.options.debug_ms.0);
-            Ok(json!({ "success": format!("debug_ms = {}", config.options.debug_ms.0) }))
+        config.on_log_level(Box::new(apply));
+        let help = "change an option that needs no restart, such as the log level debug_ms";
+        self.register("config set <var> <val>", help, move |arguments| {
+            let outcome = config.set_override(
+                &arguments.parse::<String>("var")?,
+                &arguments.parse::<String>("val")?,
+            );
+            Ok(json!({ "success": outcome.map_err(|error| error.to_string())? }))
         });
     }
 }

@@ -1,14 +1,15 @@
 //! Decides whether a client's request may be served.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use dashmap::{DashMap, Entry};
 use osd_net_msgr::log_limited;
 
 use super::caps::Capabilities;
-use crate::messages::{Errno, OsdMap, OsdOp, Pool};
+use crate::messages::{Errno, OsdMap, OsdOp, PgId, Pool, maps_after};
 use crate::monitor::{MonSubscription, Monitor};
+use crate::pgs::{OwnPg, OwnPgs, PgRole};
 use crate::{Connection, Principal};
 
 /// Checks each request against the client's [`Capabilities`] and, in a cluster, against the OSD
@@ -17,7 +18,8 @@ use crate::{Connection, Principal};
 /// Make it before the OSD starts, since requests can arrive while the OSD boots. Then:
 ///
 /// 1. In a cluster, call [`set_monitor`](Self::set_monitor) once the OSD has started.
-/// 2. Call [`check`](Self::check) for each request.
+/// 2. Call [`check_as_sole_member`](Self::check_as_sole_member) for each request. An OSD that does
+///    its own peering calls [`check`](Self::check) instead.
 /// 3. Call [`forget`](Self::forget) at each connection's [final event](crate::Event::is_final).
 ///    Without that, the capabilities of closed connections pile up.
 ///
@@ -25,6 +27,8 @@ use crate::{Connection, Principal};
 pub struct AccessControl {
     /// The parsed capabilities of each authenticated client, by the id of its connection.
     capabilities: DashMap<u64, Capabilities>,
+    /// The newest epoch that each client with an older map has been sent.
+    shared_epochs: DashMap<u64, u32>,
     is_in_cluster: bool,
     monitor: OnceLock<MonSubscription>,
 }
@@ -38,11 +42,34 @@ pub struct Admitted {
     pub pool_size: Option<u8>,
 }
 
+/// The reason why [`AccessControl::check_as_sole_member`] does not admit a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refusal(Option<Errno>);
+
+impl Refusal {
+    /// Returns the error with which to answer. With `None`, the request must get no answer at all:
+    /// its client will send it again, to the OSD that can serve it.
+    pub fn errno(self) -> Option<Errno> {
+        self.0
+    }
+}
+
+impl From<Errno> for Refusal {
+    fn from(errno: Errno) -> Self {
+        Self(Some(errno))
+    }
+}
+
 impl AccessControl {
     /// Makes the access control of an OSD without monitors. No pool has a name there, so a grant
     /// that names a pool allows nothing.
     pub fn standalone() -> Self {
-        Self { capabilities: DashMap::new(), is_in_cluster: false, monitor: OnceLock::new() }
+        Self {
+            capabilities: DashMap::new(),
+            shared_epochs: DashMap::new(),
+            is_in_cluster: false,
+            monitor: OnceLock::new(),
+        }
     }
 
     /// Makes the access control of an OSD that [joins](crate::OsdBuilder::join) a cluster. It
@@ -57,7 +84,8 @@ impl AccessControl {
         self.monitor.get_or_init(|| monitor.subscribe());
     }
 
-    /// Decides whether the client on `connection` may make `request`.
+    /// Decides whether the client on `connection` may make `request`. A client whose OSD map is older
+    /// than ours is sent the newer maps.
     ///
     /// # Errors
     /// Returns the error number with which to answer the request:
@@ -65,26 +93,100 @@ impl AccessControl {
     /// - [`Errno::NOT_PERMITTED`] if the client's capabilities do not allow every operation, or if
     ///   the OSD is in a cluster and the client's ticket is not from a monitor.
     /// - [`Errno::TRY_AGAIN`] if the client's OSD map is newer than ours.
+    /// - [`Errno::BLOCKLISTED`] if the OSD map has the client's address on its blocklist.
     /// - [`Errno::NO_ENTRY`] if the OSD map has no such pool.
     pub fn check(&self, connection: &Connection, request: &OsdOp) -> Result<Admitted, Errno> {
         if !self.is_in_cluster {
             self.check_capabilities(connection, request, None)?;
             return Ok(Admitted { pool_size: None });
         }
-        // Only monitors assign global ids. A client without one was authenticated from the local
-        // keyring, in the moment before the monitor client started.
-        if connection.principal().is_some_and(|principal| principal.global_id() == 0) {
-            return Err(Errno::NOT_PERMITTED);
+        let (map, pgs) = self.map_and_pgs()?;
+        let (admitted, pg) = self.check_against(&map, connection, request)?;
+        pgs.by_id.get(&pg).into_iter().for_each(|pg| record_write(pg, request));
+        Ok(admitted)
+    }
+
+    /// Does the same, and in a cluster also checks that this OSD is the sole member of the request's
+    /// placement group: its pool has the size 1, and no other OSD may have any of its objects.
+    ///
+    /// # Errors
+    /// Refuses what [`check`](Self::check) does, and a request for any other PG. That gets:
+    ///
+    /// - [`Errno::NOT_SUPPORTED`] if only this OSD has the PG, but its pool calls for replicas.
+    /// - [`Errno::TRY_AGAIN`] if this OSD is one of its replicas, so that the client asks the primary.
+    /// - No answer otherwise, as from a Ceph OSD whose PG is not active or has moved.
+    pub fn check_as_sole_member(
+        &self,
+        connection: &Connection,
+        request: &OsdOp,
+    ) -> Result<Admitted, Refusal> {
+        if !self.is_in_cluster {
+            return Ok(self.check(connection, request)?);
         }
-        let map = self.monitor.get().and_then(MonSubscription::osd_map);
-        let pool = find_pool(map.as_deref(), request)?;
-        self.check_capabilities(connection, request, Some(&pool.name))?;
-        Ok(Admitted { pool_size: Some(pool.size) })
+        let (map, pgs) = self.map_and_pgs()?;
+        let (admitted, pg) = self.check_against(&map, connection, request)?;
+        let pg = pgs.by_id.get(&pg);
+        if let Some(pg) = pg.filter(|pg| pg.role == PgRole::Sole) {
+            record_write(pg, request);
+            return Ok(admitted);
+        }
+        match pg.map(|pg| pg.role) {
+            Some(PgRole::Undersized) => return Err(Errno::NOT_SUPPORTED.into()),
+            Some(PgRole::Replica) => return Err(Errno::TRY_AGAIN.into()),
+            // A client that loses its connection asks the monitors for the newest map.
+            None if !self.share_maps(&map, connection, request) => connection.mark_down(),
+            _ => pgs.reset_on_change(connection),
+        }
+        Err(Refusal(None))
     }
 
     /// Frees what is cached for a connection that has closed.
     pub fn forget(&self, connection: &Connection) {
         self.capabilities.remove(&connection.id());
+        self.shared_epochs.remove(&connection.id());
+    }
+
+    fn map_and_pgs(&self) -> Result<(Arc<OsdMap>, Arc<OwnPgs>), Errno> {
+        self.monitor.get().map(MonSubscription::map_and_pgs).ok_or(Errno::TRY_AGAIN)
+    }
+
+    fn check_against(
+        &self,
+        map: &OsdMap,
+        connection: &Connection,
+        request: &OsdOp,
+    ) -> Result<(Admitted, PgId), Errno> {
+        // Only monitors assign global ids. A client without one was authenticated from the local
+        // keyring, in the moment before the monitor client started.
+        if connection.principal().is_some_and(|principal| principal.global_id() == 0) {
+            return Err(Errno::NOT_PERMITTED);
+        }
+        self.share_maps(map, connection, request);
+        if map.is_blocklisted(connection.peer_addr()) {
+            return Err(Errno::BLOCKLISTED);
+        }
+        let pool = find_pool(map, request)?;
+        self.check_capabilities(connection, request, Some(&pool.name))?;
+        Ok((Admitted { pool_size: Some(pool.size) }, pool.pg_of(request.hash)))
+    }
+
+    /// Sends the client the maps that it lacks. Returns whether it has ours, or soon will.
+    fn share_maps(&self, map: &OsdMap, connection: &Connection, request: &OsdOp) -> bool {
+        if request.epoch() >= map.epoch() {
+            return true;
+        }
+        let entry = self.shared_epochs.entry(connection.id());
+        let its_epoch = match &entry {
+            Entry::Occupied(sent) if *sent.get() >= map.epoch() => return true,
+            Entry::Occupied(sent) => request.epoch().max(*sent.get()),
+            // A request that was never placed is from a client that keeps no map.
+            Entry::Vacant(_) if connection.is_closed() || request.epoch() == 0 => return false,
+            Entry::Vacant(_) => request.epoch(),
+        };
+        let maps = maps_after(map, its_epoch, connection.features().unwrap_or(0));
+        maps.and_then(|maps| connection.reply(maps).ok())
+            .map(|()| entry.insert(map.epoch()))
+            .is_some()
     }
 
     fn check_capabilities(
@@ -108,16 +210,24 @@ impl AccessControl {
     }
 }
 
+fn record_write(pg: &OwnPg, request: &OsdOp) {
+    if request.ops().iter().any(|op| op.is_write() || op.is_call()) {
+        pg.mark_written();
+    }
+}
+
 /// Finds the request's pool. A client may learn of a new pool, or of this OSD's boot, before this
 /// OSD does, so a client with a newer map is told to send the request again.
-fn find_pool<'a>(map: Option<&'a OsdMap>, request: &OsdOp) -> Result<&'a Pool, Errno> {
-    let map = map.filter(|map| map.epoch() >= request.epoch()).ok_or(Errno::TRY_AGAIN)?;
-    map.pools().iter().find(|pool| pool.id == request.pool()).ok_or(Errno::NO_ENTRY)
+fn find_pool<'a>(map: &'a OsdMap, request: &OsdOp) -> Result<&'a Pool, Errno> {
+    if map.epoch() < request.epoch() {
+        return Err(Errno::TRY_AGAIN);
+    }
+    map.pool(request.pool()).ok_or(Errno::NO_ENTRY)
 }
 
 /// A string that cannot be interpreted allows nothing, because a part that we skipped might have
 /// been a restriction.
-fn parse_capabilities(principal: &Principal) -> Capabilities {
+pub(crate) fn parse_capabilities(principal: &Principal) -> Capabilities {
     principal.capabilities().parse().unwrap_or_else(|error| {
         log_limited!(WARN, "{} may do nothing: {error}", principal.name());
         Capabilities::default()
@@ -137,15 +247,14 @@ mod tests {
 
     #[test]
     fn a_pool_is_missing_only_in_a_map_as_new_as_the_clients() {
-        let map = OsdMap::with_pools(7, vec![Pool { id: 1, name: "images".into(), size: 3 }]);
-        let find = |map, pool, epoch| {
+        let map = OsdMap::with_pools(7, vec![Pool::replicated(1, "images", 3)]);
+        let find = |pool, epoch| {
             let request = OsdOp::new(pool, "object", Op::Stat).placed(0, 0, epoch);
-            find_pool(map, &request).map(|pool| pool.size)
+            find_pool(&map, &request).map(|pool| pool.size)
         };
-        assert_eq!(find(Some(&map), 1, 6), Ok(3));
-        assert_eq!(find(Some(&map), 1, 7), Ok(3));
-        assert_eq!(find(Some(&map), 2, 7), Err(Errno::NO_ENTRY));
-        assert_eq!(find(Some(&map), 2, 8), Err(Errno::TRY_AGAIN));
-        assert_eq!(find(None, 1, 0), Err(Errno::TRY_AGAIN));
+        assert_eq!(find(1, 6), Ok(3));
+        assert_eq!(find(1, 7), Ok(3));
+        assert_eq!(find(2, 7), Err(Errno::NO_ENTRY));
+        assert_eq!(find(2, 8), Err(Errno::TRY_AGAIN));
     }
 }

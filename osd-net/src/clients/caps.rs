@@ -17,6 +17,8 @@ struct Grant {
     read: bool,
     write: bool,
     execute: bool,
+    /// Whether the rights are `*` or `all`, which is more than `rwx`.
+    all: bool,
     pool: Option<String>,
     namespace: Option<String>,
     object_prefix: Option<String>,
@@ -53,9 +55,10 @@ fn parse_grant(text: &str) -> Result<Grant, UnknownCapability> {
             // We cannot tell which methods of an object class write, so these rights allow nothing.
             "class-read" | "class-write" => continue,
             _ if matches!(word, "*" | "all") || word.chars().all(|c| "rwx".contains(c)) => {
-                grant.read |= word == "all" || word.contains(['r', '*']);
-                grant.write |= word == "all" || word.contains(['w', '*']);
-                grant.execute |= word == "all" || word.contains(['x', '*']);
+                grant.all |= matches!(word, "*" | "all");
+                grant.read |= grant.all || word.contains('r');
+                grant.write |= grant.all || word.contains('w');
+                grant.execute |= grant.all || word.contains('x');
                 continue;
             }
             _ => return Err(unknown()),
@@ -81,6 +84,13 @@ impl Capabilities {
             .ops()
             .iter()
             .all(|op| self.0.iter().any(|grant| grant.matches(request, pool) && grant.allows(op)))
+    }
+
+    /// Returns whether some grant is `allow *` without a restriction, which `ceph tell` needs.
+    pub(crate) fn allow_everything(&self) -> bool {
+        self.0.iter().any(|it| {
+            it.all && [&it.pool, &it.namespace, &it.object_prefix].iter().all(|it| it.is_none())
+        })
     }
 }
 

@@ -7,6 +7,7 @@ mod access;
 mod caps;
 mod dispatch;
 
-pub use self::access::{AccessControl, Admitted};
+pub(crate) use self::access::parse_capabilities;
+pub use self::access::{AccessControl, Admitted, Refusal};
 pub use self::caps::{Capabilities, UnknownCapability};
 pub use self::dispatch::{decode_request, send_reply};

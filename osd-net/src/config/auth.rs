@@ -14,6 +14,14 @@ impl Config {
     /// Works out how this process authenticates, and reads the keyring if cephx needs it.
     /// Without a keyring, the only method is "none".
     pub(crate) fn auth(&self) -> Result<AuthConfig, ConfigError> {
+        self.auth_with(None)
+    }
+
+    /// Does the same, but does not read the keyring again if there are credentials already.
+    pub(crate) fn auth_with(
+        &self,
+        existing: Option<Arc<Credentials>>,
+    ) -> Result<AuthConfig, ConfigError> {
         let options = &self.options;
         let is_client = options.name.to_string().starts_with("client.");
         let own_methods =
@@ -27,8 +35,10 @@ impl Config {
         let service_methods = accepted(options.auth_service_required);
         let connects_with_cephx = own_methods.cephx;
         let accepts_cephx = cluster_methods.cephx || service_methods.cephx;
-        let credentials =
-            if connects_with_cephx || accepts_cephx { self.read_credentials()? } else { None };
+        let credentials = match existing {
+            None if connects_with_cephx || accepts_cephx => self.read_credentials()?,
+            existing => existing,
+        };
         Ok(AuthConfig {
             connect_with: credentials.clone().filter(|_| connects_with_cephx),
             accept_with: credentials.filter(|_| accepts_cephx),
@@ -54,7 +64,7 @@ impl Config {
 
     /// Refuses to serve an address other than loopback without a keyring, unless
     /// `auth_service_required` explicitly allows "none".
-    pub(crate) fn check_exposure(&self, addr: EntityAddr) -> Result<(), ConfigError> {
+    pub(super) fn check_exposure(&self, addr: EntityAddr) -> Result<(), ConfigError> {
         let may_be_exposed =
             !self.options.keyring.is_empty() || self.options.auth_service_required.none;
         if may_be_exposed || addr.socket().ip().to_canonical().is_loopback() {

@@ -1,13 +1,14 @@
 //! [`Config`], which holds the value of every option.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::error::ConfigError;
+use super::file;
 use super::options::{OptionInfo, Options, TABLE};
+use super::source::Source;
 use super::value::StackType;
-use super::{addresses, file};
-use crate::{EntityAddr, Policy};
+use crate::Policy;
 
 /// The values of all options. Names and values are written as in a ceph.conf.
 ///
@@ -16,6 +17,10 @@ use crate::{EntityAddr, Policy};
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub(crate) options: Options,
+    /// The source of each option that has been set.
+    pub(super) sources: BTreeMap<String, Source>,
+    /// Whether the monitors' values have been fetched.
+    pub(super) has_mon_config: bool,
 }
 
 impl Config {
@@ -34,12 +39,32 @@ impl Config {
     /// # Errors
     /// Fails if there is no such option, or if the value is not one that the option takes.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), ConfigError> {
+        self.set_from(Source::Cmdline, name, value)
+    }
+
+    pub(super) fn set_from(
+        &mut self,
+        source: Source,
+        name: &str,
+        value: &str,
+    ) -> Result<(), ConfigError> {
         let name = file::normalize_name(name);
         match self.options.set(&name, value.trim()) {
-            Some(Ok(())) => Ok(()),
+            Some(Ok(())) => Ok(_ = self.sources.insert(name, source)),
             Some(Err(advice)) => Err(ConfigError(format!("{name} cannot be {value:?}: {advice}"))),
             None => Err(ConfigError(format!("there is no option {name:?}"))),
         }
+    }
+
+    /// Gives an option the value and the source that it has in `other`.
+    pub(super) fn copy_option(&mut self, name: &str, other: &Self) {
+        // Every value that is shown can be set again.
+        let _ = self.set_from(other.source(name), name, &other.get(name).unwrap_or_default());
+    }
+
+    /// Returns whether the monitors' values are wanted, and have not been fetched yet.
+    pub(crate) fn lacks_mon_config(&self) -> bool {
+        !self.has_mon_config && !self.options.no_mon_config
     }
 
     /// Sets an option, and returns the configuration so that calls can be chained.
@@ -66,7 +91,6 @@ impl Config {
     pub fn read_file(&mut self, path: impl AsRef<Path>, name: &str) -> Result<(), ConfigError> {
         let path = path.as_ref();
         let entries = file::read(path)?;
-        let (entity_type, id) = name.split_once('.').unwrap_or((name, ""));
         let cluster = path
             .file_name()
             .and_then(|name| name.to_str()?.strip_suffix(".conf"))
@@ -75,49 +99,32 @@ impl Config {
         let view = file::EntityView { entries: &entries, cluster, name };
         for option in TABLE.iter().filter(|option| option.name != "name") {
             if let Some(entry) = view.find(option.name) {
-                let result = config.set(option.name, &view.expand(&entry.value));
+                let result = config.set_from(Source::File, option.name, &view.expand(&entry.value));
                 result.map_err(|error| file::error_at(path, entry.line, &error))?;
             }
         }
-        if config.options.keyring.is_empty() && !config.options.mon_host.is_empty() {
-            let default_paths = [
-                format!("/var/lib/ceph/{entity_type}/{cluster}-{id}/keyring"),
-                format!("/etc/ceph/{cluster}.{name}.keyring"),
-                format!("/etc/ceph/{cluster}.keyring"),
-                "/etc/ceph/keyring".into(),
-            ];
-            let found = default_paths.into_iter().find(|path| Path::new(path).exists());
-            config.options.keyring.extend(found);
+        if !config.options.mon_host.is_empty() {
+            config.use_default_keyring(cluster);
         }
         *self = config;
         Ok(())
     }
 
-    /// Returns the address on which a daemon listens for clients: `public_addr`, or else this
-    /// host's address in `public_network`, or else loopback.
-    ///
-    /// # Errors
-    /// Fails if `public_network` is needed and is malformed, or has no address of this host.
-    pub fn public_addr(&self) -> Result<EntityAddr, ConfigError> {
-        listening_addr(self.options.public_addr, &self.options.public_network, "public_network")
-    }
-
-    /// Returns the address on which a daemon listens for other OSDs: `cluster_addr`, or else this
-    /// host's address in `cluster_network`, or else the public IP address with any free port.
-    ///
-    /// # Errors
-    /// Fails as [`public_addr`](Self::public_addr) does, for the network that it uses.
-    pub fn cluster_addr(&self) -> Result<EntityAddr, ConfigError> {
-        let Options { cluster_addr, cluster_network, .. } = &self.options;
-        if cluster_addr.is_none() && cluster_network.is_empty() {
-            return Ok(SocketAddr::new(self.public_addr()?.socket().ip(), 0).into());
+    /// If no keyring is named, takes the first of Ceph's default paths that exists.
+    pub(super) fn use_default_keyring(&mut self, cluster: &str) {
+        let name = self.options.name.to_string();
+        let (entity_type, id) = name.split_once('.').unwrap_or((&name, ""));
+        let default_paths = [
+            format!("/var/lib/ceph/{entity_type}/{cluster}-{id}/keyring"),
+            format!("/etc/ceph/{cluster}.{name}.keyring"),
+            format!("/etc/ceph/{cluster}.keyring"),
+            "/etc/ceph/keyring".into(),
+        ];
+        if self.options.keyring.is_empty() {
+            self.options
+                .keyring
+                .extend(default_paths.into_iter().find(|path| Path::new(path).exists()));
         }
-        listening_addr(*cluster_addr, cluster_network, "cluster_network")
-    }
-
-    /// Resolves `mon_host`, which may block on DNS.
-    pub(crate) fn mon_addrs(&self) -> Result<Vec<EntityAddr>, String> {
-        addresses::resolve_mon_host(&self.options.mon_host)
     }
 
     /// Returns the path that the option `admin_socket` gives, if it is set.
@@ -145,20 +152,6 @@ impl Config {
     pub(crate) fn wants_rdma(&self) -> bool {
         [self.public_stack(), self.cluster_stack()].contains(&StackType::Rdma)
     }
-}
-
-fn listening_addr(
-    given: Option<EntityAddr>,
-    networks: &[String],
-    option: &str,
-) -> Result<EntityAddr, ConfigError> {
-    let ip = match (given, networks) {
-        (Some(addr), _) => return Ok(addr),
-        (None, []) => Ipv4Addr::LOCALHOST.into(),
-        (None, _) => addresses::local_ip_in(networks)
-            .map_err(|why| ConfigError(format!("{option}: {why}")))?,
-    };
-    Ok(SocketAddr::new(ip, 0).into())
 }
 
 #[cfg(test)]

@@ -76,9 +76,7 @@ impl EntityView<'_> {
             ("id" | "num", _) => self.type_and_id().1.into(),
             ("pid", _) => std::process::id().to_string(),
             (_, Some(entry)) => entry.value.clone(),
-            ("host", _) => {
-                rustix::system::uname().nodename().to_string_lossy().split('.').next()?.into()
-            }
+            ("host", _) => short_hostname(),
             ("run_dir", _) => "/var/run/ceph".into(),
             ("osd_data", _) => "/var/lib/ceph/osd/$cluster-$id".into(),
             _ => return None,
@@ -88,6 +86,17 @@ impl EntityView<'_> {
     fn type_and_id(&self) -> (&str, &str) {
         self.name.split_once('.').unwrap_or((self.name, ""))
     }
+}
+
+/// Returns this host's name without its domain.
+pub(crate) fn short_hostname() -> String {
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .split('.')
+        .next()
+        .unwrap_or_default()
+        .into()
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {

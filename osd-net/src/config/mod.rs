@@ -1,20 +1,33 @@
 //! The configuration, with Ceph's option names and the syntax of ceph.conf.
 //!
-//! `options` declares every option, `value` parses their values, and `configuration` holds them.
-//! `file` reads a ceph.conf. `auth` and `settings` turn the options into the forms that the
-//! messenger and RDMA crates take.
+//! | Module | Job |
+//! | --- | --- |
+//! | `options`, `value`, `configuration` | Declare every option, parse their values, and hold them. |
+//! | `file`, `environment`, `source` | Take values from a ceph.conf, from variables, and from the monitors. |
+//! | `live` | Holds the values of a running daemon, some of which can change. |
+//! | `listening`, `interfaces`, `mon_host` | Find this host's addresses and those of the monitors. |
+//! | `auth`, `settings` | Turn the options into the forms that the messenger and RDMA crates take. |
 
-mod addresses;
 mod auth;
 mod configuration;
+mod environment;
 mod error;
 mod file;
+mod interfaces;
+mod listening;
+mod live;
+mod mon_host;
 mod options;
 mod settings;
+mod source;
 mod value;
 
 pub use self::configuration::Config;
 pub use self::error::ConfigError;
+pub(crate) use self::file::short_hostname;
+pub(crate) use self::live::LiveConfig;
+pub(crate) use self::mon_host::{look_up_srv_records, resolve_mon_host};
 pub use self::options::OptionInfo;
+pub(crate) use self::source::Source;
 pub(crate) use self::value::StackType;
 pub use self::value::parse_size;

@@ -78,13 +78,31 @@ options! {
     ms_cluster_type: Option<StackType> = "";
     /// Where a daemon listens for clients. With port 0, or no port, it picks a free port.
     public_addr: Option<EntityAddr> = "";
-    /// Without public_addr, a daemon listens on its address in one of these networks, or on
-    /// loopback.
+    /// Without public_addr, a daemon listens on its address in one of these networks. Without
+    /// either, it listens on its address towards the monitors, or on loopback if it is standalone.
     public_network: Vec<String> = "";
+    /// The only interfaces on which public_network is looked for.
+    public_network_interface: Vec<String> = "";
+    /// Behind NAT, the address to listen on. Clients are still given the public address.
+    public_bind_addr: Option<EntityAddr> = "";
     /// Where a daemon listens for other OSDs.
     cluster_addr: Option<EntityAddr> = "";
     /// Like public_network, for cluster_addr. Without either, the public IP address is used.
     cluster_network: Vec<String> = "";
+    /// The only interfaces on which cluster_network is looked for.
+    cluster_network_interface: Vec<String> = "";
+    /// Listen in the IPv4 networks of public_network and cluster_network.
+    ms_bind_ipv4: bool = "true";
+    /// Listen in their IPv6 networks. If neither option is set, these serve where no IPv4 one does.
+    ms_bind_ipv6: bool = "false";
+    /// With both families, name the IPv4 address first.
+    ms_bind_prefer_ipv4: bool = "false";
+    /// In a cluster, also serve clients that speak msgr1, as the kernel's do by default.
+    ms_bind_msgr1: bool = "true";
+    /// The lowest port that a daemon picks. A standalone daemon picks any, unless a limit is set.
+    ms_bind_port_min: Number<1, 65535> = "6800";
+    /// The highest port that a daemon picks.
+    ms_bind_port_max: Number<1, 65535> = "7568";
     /// The path of a daemon's admin socket. Without a path there is no admin socket.
     admin_socket: Option<String> = "";
     /// What the tools log: 0 for warnings, 1 to add notices, 5 to add every connection.
@@ -108,7 +126,7 @@ options! {
     ms_service_mode: Vec<Mode> = "crc secure";
     /// The connection modes between daemons.
     ms_cluster_mode: Vec<Mode> = "crc secure";
-    /// The connection modes towards monitors.
+    /// The connection modes towards monitors and managers.
     ms_mon_client_mode: Vec<Mode> = "secure crc";
     /// With force, the frames between OSDs are compressed.
     ms_osd_compress_mode: CompressMode = "none";
@@ -121,12 +139,22 @@ options! {
 
     /// The monitors: addresses or host names.
     mon_host: String = "";
+    /// Without mon_host, the DNS SRV records that name the monitors: SERVICE or SERVICE_DOMAIN.
+    mon_dns_srv_name: String = "ceph-mon";
+    /// Ignore the options that the monitors keep.
+    no_mon_config: bool = "false";
     /// How long one monitor has to answer before the next is tried.
     mon_client_hunt_interval: Duration = "3";
     /// How long a monitor may be silent before the client hunts for another.
     mon_client_ping_timeout: Duration = "30";
     /// How long anything that needs the monitors waits for them. 0 means no limit.
     client_mount_timeout: OptionalTimeout = "300";
+    /// The time between two beacons to the monitors.
+    osd_beacon_report_interval: Duration = "60";
+    /// An OSD stops once it is marked down more often than this within osd_max_markdown_period.
+    osd_max_markdown_count: Number<0, { u64::MAX }> = "5";
+    /// The period of osd_max_markdown_count.
+    osd_max_markdown_period: Duration = "600";
 
     /// The number of msgr-worker threads.
     ms_async_op_threads: Number<1, 256> = "3";

@@ -8,7 +8,22 @@ use super::configuration::Config;
 use super::error::ConfigError;
 use super::value::Size;
 
+/// The beginnings of the names of the options that a `Network` reads when it is made.
+const SHARED_OPTIONS: [&str; 4] =
+    ["ms_async_op_threads", "ms_async_affinity_cores", "ms_memory_budget", "ms_async_rdma_"];
+
 impl Config {
+    /// Returns this configuration, but with the values that `running` has for the workers, the memory
+    /// budget and the RDMA dispatcher. The largest message stays too, since the budget must hold it.
+    pub(crate) fn with_shared_options_of(&self, running: &Self) -> Self {
+        let mut config = self.clone();
+        let names = Self::options().iter().map(|option| option.name);
+        let shared =
+            names.filter(|name| SHARED_OPTIONS.iter().any(|start| name.starts_with(start)));
+        shared.chain(["ms_max_message_size"]).for_each(|name| config.copy_option(name, running));
+        config
+    }
+
     /// Returns `ms_memory_budget` in bytes. A quarter of the budget must hold the largest message.
     pub(crate) fn memory_budget(&self) -> Result<usize, ConfigError> {
         let options = &self.options;

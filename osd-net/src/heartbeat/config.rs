@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::config::Config;
 
+/// Some of these can change while the OSD runs, so a copy is kept only briefly.
 pub(crate) struct HeartbeatConfig {
     /// This is `osd_heartbeat_interval`.
     pub(crate) interval: Duration,

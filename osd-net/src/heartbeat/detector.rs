@@ -133,6 +133,22 @@ impl FailureDetector {
         Some((state.failure?, state.unanswered_for.unwrap_or_default()))
     }
 
+    /// Returns whether the peer's present process has ever answered on this interface.
+    pub(crate) fn has_replied(&self, interface: Interface) -> bool {
+        self.interfaces[interface as usize].has_replied
+    }
+
+    /// Changes the interval and the grace. A round that is due later than one interval comes forward.
+    pub(crate) fn set_timing(&mut self, interval: Duration, grace: Duration) {
+        (self.interval, self.grace) = (interval, grace);
+        self.next_round = self.next_round.min(self.polled_at + interval);
+    }
+
+    /// Makes the next round of pings due at once.
+    pub(crate) fn ping_now(&mut self) {
+        self.next_round = self.polled_at;
+    }
+
     /// Records that a ping was answered, which ends any failure of that interface.
     pub fn handle_reply(&mut self, interface: Interface, transport: PingTransport) {
         let state = &mut self.interfaces[interface as usize];

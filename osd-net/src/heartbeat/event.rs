@@ -45,7 +45,7 @@ pub enum Networks {
 pub enum Cause {
     /// The peer has answered no ping for `osd_heartbeat_grace`.
     Silent,
-    /// Connections are refused, so nothing listens at the peer's address.
+    /// Connections are refused at an address that has answered before, so the peer has gone.
     Refused,
     /// The OSD map shows the peer down, or a new process has taken over its id.
     Withdrawn,

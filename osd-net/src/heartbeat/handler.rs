@@ -3,6 +3,7 @@
 //! On a session that a peer opened, it answers pings and offers of datagrams. On a session that
 //! one of our pingers opened, it forwards the responses to that pinger.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,10 +14,11 @@ use osd_net_msgr::proto::Side;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
+use super::map_sharing::MapSharing;
 use super::osd_map::SharedOsdMap;
 use super::ud::{self, UdChannel, UdSetup, UdSource};
 use crate::messages::{ExtensionMessage, OsdPing, Ping, UdParams};
-use crate::{Connection, Error, Event, Handler, Message};
+use crate::{Connection, EntityType, Error, Event, Handler, Message};
 
 /// Each offer costs an address handle, so one session's offers are accepted no faster than this.
 const MIN_OFFER_INTERVAL: Duration = Duration::from_millis(100);
@@ -31,18 +33,32 @@ pub(super) enum Response {
 
 pub(super) struct HeartbeatHandler {
     pub(super) osd_map: SharedOsdMap,
+    map_sharing: Arc<MapSharing>,
     /// This is `None` unless the messenger's stack is RDMA.
     pub(super) ud_source: Option<UdSource>,
     /// The queue of each pinger, by the id of its connection.
     pub(super) pingers: DashMap<u64, mpsc::Sender<Response>>,
+    /// When each OSD of the map last pinged us on a session.
+    pub(super) last_pings: DashMap<u32, Instant>,
     /// The latest offer of each peer that has made one, by the id of its connection. Removing an
     /// entry ends the task that answers that peer's datagrams.
     ud_offers: DashMap<u64, watch::Sender<UdParams>>,
 }
 
 impl HeartbeatHandler {
-    pub(super) fn new(osd_map: SharedOsdMap, ud_source: Option<UdSource>) -> Self {
-        Self { osd_map, ud_source, pingers: DashMap::new(), ud_offers: DashMap::new() }
+    pub(super) fn new(
+        osd_map: SharedOsdMap,
+        map_sharing: Arc<MapSharing>,
+        ud_source: Option<UdSource>,
+    ) -> Self {
+        Self {
+            osd_map,
+            map_sharing,
+            ud_source,
+            pingers: DashMap::new(),
+            last_pings: DashMap::new(),
+            ud_offers: DashMap::new(),
+        }
     }
 
     fn handle_osd_ping(&self, connection: &Connection, front: &Bytes) {
@@ -63,9 +79,16 @@ impl HeartbeatHandler {
     /// Sends the `PING_REPLY`, and then a `YOU_DIED` if our map shows the sender down.
     fn answer_ping(&self, connection: &Connection, ping: Ping) {
         let sender = connection.peer_name().and_then(|name| name.id().try_into().ok());
-        let you_died = sender.and_then(|sender| ping.encode_you_died(sender, &self.osd_map.get()));
+        let map = self.osd_map.get();
+        let you_died = sender.and_then(|sender| ping.encode_you_died(sender, &map));
         for front in std::iter::once(ping.encode_reply()).chain(you_died) {
             let _ = connection.reply(OsdPing::message(front));
+        }
+        if let Some(sender) =
+            sender.filter(|id| connection.peer_type() == EntityType::OSD && map.is_up(*id))
+        {
+            self.last_pings.insert(sender, Instant::now());
+            self.map_sharing.share(&map, sender, ping.map_epoch, connection);
         }
     }
 

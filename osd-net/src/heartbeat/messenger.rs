@@ -2,12 +2,14 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::handler::HeartbeatHandler;
+use super::map_sharing::MapSharing;
 use super::osd_map::SharedOsdMap;
 use super::ud::UdSource;
-use crate::Messenger;
 use crate::network::MessengerBuilder;
+use crate::{EntityName, Messenger};
 
 /// A messenger that carries only heartbeats, together with its handler. It serves both the
 /// sessions that we open to ping peers, and those that peers open to ping us.
@@ -23,9 +25,22 @@ impl HeartbeatMessenger {
         builder: MessengerBuilder<'_>,
         local_ip: IpAddr,
         osd_map: SharedOsdMap,
+        map_sharing: Arc<MapSharing>,
     ) -> Self {
         let ud_source = builder.ud_provider().map(|provider| UdSource { provider, local_ip });
-        let handler = Arc::new(HeartbeatHandler::new(osd_map, ud_source));
+        let handler = Arc::new(HeartbeatHandler::new(osd_map, map_sharing, ud_source));
         Self { messenger: builder.for_heartbeats().build(handler.clone()), handler }
+    }
+
+    pub(crate) fn has_ping_from(&self, osd: u32, within: Duration) -> bool {
+        self.handler.last_pings.get(&osd).is_some_and(|time| time.elapsed() < within)
+    }
+
+    /// Returns whether this OSD has a session open through which it pings us.
+    pub(crate) fn has_session_from(&self, osd: u32) -> bool {
+        self.messenger.connections().iter().any(|connection| {
+            connection.peer_name() == Some(EntityName::osd(osd))
+                && !self.handler.pingers.contains_key(&connection.id())
+        })
     }
 }

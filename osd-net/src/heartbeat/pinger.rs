@@ -22,6 +22,7 @@ use super::detector::PingTransport;
 use super::handler::Response;
 use super::messenger::HeartbeatMessenger;
 use super::ud::{self, UdChannel, UdSetup, UdSource};
+use crate::config::LiveConfig;
 use crate::messages::{ExtensionMessage, OsdPing, Ping, UdParams};
 use crate::{Connection, EntityAddr, EntityType, Error};
 
@@ -54,7 +55,7 @@ pub(crate) enum PingerEvent {
 
 pub(crate) struct Pinger<'a, F> {
     pub(crate) messenger: &'a HeartbeatMessenger,
-    pub(crate) config: &'a HeartbeatConfig,
+    pub(crate) config: &'a LiveConfig,
     /// The pings that the failure detector has asked for.
     pub(crate) requests: &'a mut mpsc::Receiver<PingTransport>,
     pub(crate) on_event: F,
@@ -69,24 +70,24 @@ impl<F: Fn(PingerEvent) + Sync> Pinger<'_, F> {
         let mut backoff = INITIAL_BACKOFF;
         let mut rejections = 0;
         loop {
-            let began = Instant::now();
-            if let Some(error) = self.run_session(addr).await {
+            let (began, config) = (Instant::now(), HeartbeatConfig::new(&self.config.current()));
+            if let Some(error) = self.run_session(addr, &config).await {
                 rejections = if is_misconfiguration(&error) { rejections + 1 } else { 0 };
                 (self.on_event)(PingerEvent::SessionFailed(error));
                 if rejections > MAX_PROMPT_RETRIES {
-                    sleep(self.config.session_timeout).await;
+                    sleep(config.session_timeout).await;
                 }
             }
             backoff = if began.elapsed() > MAX_BACKOFF { INITIAL_BACKOFF } else { backoff * 2 };
-            backoff = backoff.min(self.config.interval).min(MAX_BACKOFF);
+            backoff = backoff.min(config.interval).min(MAX_BACKOFF);
             sleep_until(began + backoff).await;
         }
     }
 
     /// Opens one session and pings through it. Returns the error that ended it, or `None` if it was
     /// given up because it brought no reply for too long.
-    async fn run_session(&mut self, addr: EntityAddr) -> Option<Error> {
-        let Self { messenger, config, requests, on_event } = self;
+    async fn run_session(&mut self, addr: EntityAddr, config: &HeartbeatConfig) -> Option<Error> {
+        let Self { messenger, requests, on_event, .. } = self;
         let (session, mut responses) = HeartbeatSession::connect(messenger, addr);
         let connection = &session.connection;
         let encode_ping = |len| Ping::encode_request(&messenger.handler.osd_map.get(), len);

@@ -4,22 +4,38 @@
 //! | --- | --- |
 //! | `osd_op` | `MOSDOp`, `MOSDOpReply` |
 //! | `osd_ping` | `MOSDPing` |
-//! | `mon` | `MMonSubscribe`, `MMonCommand`, `MOSDBoot`, `MOSDFailure`, `MOSDMap` and others |
-//! | `maps` | `MonMap`, `OSDMap` |
+//! | `mon` | `MMonSubscribe`, `MMonCommand`, `MConfig` and others |
+//! | `osd_state` | `MOSDBoot`, `MOSDBeacon`, `MOSDFailure` and others |
+//! | `mgr` | `MMgrOpen`, `MPGStats` |
+//! | `command` | `MCommand`, `MCommandReply` |
+//! | `peering` | `MOSDPGQuery2`, `MOSDPGNotify2` |
+//! | `osd_maps` | `MOSDMap` |
+//! | `maps` | `MonMap`, `OSDMap` and its placement |
 //! | `extension` | None: these are osd-net's own, and travel inside an `MPing` |
 
+mod command;
 mod error;
 mod extension;
+mod header;
 mod maps;
+pub(crate) mod mgr;
 pub(crate) mod mon;
+mod osd_maps;
 mod osd_op;
 mod osd_ping;
+pub(crate) mod osd_state;
+mod peering;
+mod pg_id;
 mod uuid;
 
+pub(crate) use self::command::Command;
 pub use self::error::ClusterError;
 pub(crate) use self::extension::{ExtensionMessage, UdParams};
 pub(crate) use self::maps::MonMap;
-pub use self::maps::{OsdAddrs, OsdInfo, OsdMap, Pool};
+pub use self::maps::{OsdAddrs, OsdInfo, OsdMap, PgMapping, Pool};
+pub(crate) use self::osd_maps::{EncodedOsdMaps, maps_after};
 pub use self::osd_op::{Errno, Op, OsdOp, OsdOpReply, Stat};
 pub(crate) use self::osd_ping::{OsdPing, Ping};
+pub(crate) use self::peering::{PeeringMessage, PgNotify, PgQuery};
+pub use self::pg_id::PgId;
 pub use self::uuid::Uuid;

@@ -34,7 +34,7 @@ pub(crate) enum OsdPing {
 #[derive(Clone, Copy)]
 pub(crate) struct Ping {
     fsid: Uuid,
-    map_epoch: u32,
+    pub(crate) map_epoch: u32,
     /// The sender's wall clock, left encoded so that the reply repeats it exactly.
     ping_stamp: [u8; 8],
     /// The sender's monotonic clock, in seconds and nanoseconds.
@@ -92,7 +92,7 @@ impl Ping {
     /// Encodes a `YOU_DIED` if our map is newer than the sender's and shows the sender down. A Ceph
     /// OSD has no other way to learn that it was marked down.
     pub(crate) fn encode_you_died(self, sender: u32, map: &OsdMap) -> Option<Bytes> {
-        let is_down = self.map_epoch < map.epoch() && map.osd(sender).is_none_or(|osd| !osd.up);
+        let is_down = self.map_epoch < map.epoch() && !map.is_up(sender);
         is_down.then(|| Self { fsid: map.fsid(), map_epoch: map.epoch(), ..self }.encode(YOU_DIED))
     }
 

@@ -9,10 +9,13 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::mon_client::{MonClient, MonState, MonSubscription};
+use super::bootstrap::find_monitors;
+use super::map_follower::{MapFollower, MapQueue};
+use super::mon_client::{MonClient, Purpose};
+use super::state::{MonState, MonSubscription};
 use crate::messages::{ClusterError, OsdMap, mon};
 use crate::network::{Network, TaskGuard};
-use crate::{EntityAddr, EntityName, EntityType};
+use crate::{EntityAddr, EntityName};
 
 /// A client of the cluster's monitors, like Ceph's `MonClient`. It keeps a session with one of
 /// them, keeps the maps current, and renews the tickets that the [`Network`]'s messengers use.
@@ -21,10 +24,10 @@ use crate::{EntityAddr, EntityName, EntityType};
 /// monitor client.
 #[derive(Clone)]
 pub struct Monitor {
-    pub(super) client: Arc<MonClient>,
-    pub(super) network: Network,
+    client: Arc<MonClient>,
+    network: Network,
     /// The deadline of each wait for the monitors.
-    pub(super) timeout: Duration,
+    timeout: Duration,
     _session_task: Arc<TaskGuard>,
 }
 
@@ -43,38 +46,42 @@ pub struct Placement {
 }
 
 impl Monitor {
-    /// Authenticates as a client with a monitor of `mon_host`, and waits for the monitor map and
+    /// Authenticates as a client with a monitor of `mon_host` or of DNS, and waits for the monitor map and
     /// the OSD map.
     ///
     /// From this call on, the network's messengers accept only tickets that the monitors issued,
     /// and no longer a key that is merely in the local keyring.
     ///
     /// # Errors
-    /// Fails if `mon_host` cannot be resolved, if every monitor refuses the key, or if the maps
+    /// Fails if no monitor can be found, if every monitor refuses the key, or if the maps
     /// have not arrived within `client_mount_timeout`.
     pub async fn connect(network: &Network) -> Result<Self, ClusterError> {
-        Self::start(network, EntityName::client(-1), None).await
+        Self::start(network, find_monitors(network).await?, Purpose::Client, MapQueue::new()).await
     }
 
-    /// Starts a monitor client for the entity `name`. An OSD passes its public address as
-    /// `my_addr`, because a monitor takes a booting OSD's address from its session.
-    pub(super) async fn start(
+    /// Starts a monitor client, and waits for what its purpose needs.
+    pub(crate) async fn start(
         network: &Network,
-        name: EntityName,
-        my_addr: Option<EntityAddr>,
+        mon_host: Vec<EntityAddr>,
+        purpose: Purpose,
+        MapQueue { sender, receiver }: MapQueue,
     ) -> Result<Self, ClusterError> {
         let auth = &network.auth;
         for credentials in auth.connect_with.iter().chain(&auth.accept_with) {
             credentials.defer_to_monitors();
         }
-        let mon_host = network.config().mon_addrs().map_err(ClusterError)?;
-        let is_daemon = name.kind() != EntityType::CLIENT;
-        let client = Arc::new(MonClient::new(auth.connect_with.clone(), is_daemon));
-        let messenger = network.messenger(name).for_monitors(my_addr).build(client.clone());
-        let needs_keys = client.needs_rotating_keys;
+        // A monitor takes a booting OSD's public addresses from its session.
+        let (name, my_addrs) = match &purpose {
+            Purpose::Osd(osd) => (EntityName::osd(osd.id), Some(osd.addr_vecs[0].clone())),
+            _ => (EntityName::client(-1), None),
+        };
+        let client = Arc::new(MonClient::new(network, purpose, sender));
+        let messenger = network.messenger(name).for_monitors(my_addrs).build(client.clone());
+        let session = client.clone().run(messenger, mon_host);
+        let maps = MapFollower::new(client.clone()).run(receiver);
         let monitor = Self {
-            _session_task: Arc::new(network.spawn(client.clone().run(messenger, mon_host))),
-            client,
+            _session_task: Arc::new(network.spawn(async { _ = tokio::join!(session, maps) })),
+            client: client.clone(),
             network: network.clone(),
             timeout: network.config().options.client_mount_timeout.0,
         };
@@ -82,10 +89,7 @@ impl Monitor {
             Some(error) if state.auth_refused => {
                 Some(Err(ClusterError(format!("the monitor at {error}"))))
             }
-            _ => {
-                let has_maps = state.mon_map.is_some() && state.osd_map.is_some();
-                (has_maps && (state.has_rotating_keys || !needs_keys)).then_some(Ok(()))
-            }
+            _ => client.is_ready(state).then_some(Ok(())),
         });
         outcome.await?.map(|()| monitor)
     }
@@ -105,7 +109,7 @@ impl Monitor {
 
     /// Returns the newest OSD map that has arrived.
     pub fn osd_map(&self) -> Arc<OsdMap> {
-        self.client.state.borrow().osd_map.clone().unwrap_or_default()
+        self.client.state.borrow().osd_map.clone()
     }
 
     /// Runs a monitor command such as `{"prefix": "status", "format": "json"}`, and returns its
@@ -155,11 +159,11 @@ impl Monitor {
     }
 
     pub(crate) fn subscribe(&self) -> MonSubscription {
-        self.client.subscribe()
+        MonSubscription(self.client.state.subscribe())
     }
 
     /// Waits until `find` gives a value for the client's state. `what` names it in a timeout.
-    pub(super) async fn wait_for<T: Send + 'static>(
+    async fn wait_for<T: Send + 'static>(
         &self,
         what: &str,
         find: impl Fn(&MonState) -> Option<T> + Send + 'static,
@@ -170,7 +174,7 @@ impl Monitor {
 
     /// Runs `work` with a deadline. It runs on a worker, since the caller's runtime may have no
     /// timers.
-    async fn with_timeout<T: Send + 'static>(
+    pub(crate) async fn with_timeout<T: Send + 'static>(
         &self,
         what: &str,
         work: impl Future<Output = T> + Send + 'static,

@@ -1,13 +1,22 @@
-//! The monitor client, and an OSD's membership in the cluster.
+//! The monitor client.
 //!
-//! `mon_client` keeps a session with some monitor and publishes what it learns. `handle` is the
-//! public [`Monitor`], which waits on that state and runs commands. `membership` boots an OSD,
-//! keeps it up, and has it marked down at the end.
+//! | Module | Job |
+//! | --- | --- |
+//! | `mon_client` | Keeps a session with some monitor. |
+//! | `state` | Holds what the client has learnt, for other tasks to wait on. |
+//! | `map_follower` | Applies each OSD map in turn, and works out an OSD's PGs. |
+//! | `handle` | Is the public [`Monitor`], which also runs commands. |
+//! | `bootstrap` | Finds the monitors, and fetches the options that they keep. |
 
+mod bootstrap;
 mod handle;
-mod membership;
+mod map_follower;
 mod mon_client;
+mod state;
 
+pub use self::bootstrap::fetch_config;
+pub(crate) use self::bootstrap::{find_monitors, with_mon_config};
 pub use self::handle::{Monitor, Placement};
-pub(crate) use self::membership::Membership;
-pub(crate) use self::mon_client::MonSubscription;
+pub(crate) use self::map_follower::MapQueue;
+pub(crate) use self::mon_client::Purpose;
+pub(crate) use self::state::MonSubscription;

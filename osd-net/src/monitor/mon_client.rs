@@ -5,21 +5,27 @@
 //! | State | What happens | Next state |
 //! | --- | --- | --- |
 //! | Hunting | It connects to the monitors one after another, in random order. Authenticating fetches all tickets. | In session, once a monitor accepts |
-//! | In session | It subscribes to the monmap and the osdmap. A daemon also asks for the rotating keys whenever a monmap arrives. | Hunting, once the session fails or the tickets are due |
+//! | In session | It subscribes to what its [`Purpose`] needs. An OSD also asks for the rotating keys whenever a monmap arrives. | Hunting, once the session fails or the tickets are due |
 //!
 //! Everything that it learns is published as a [`MonState`], on which other tasks wait.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use osd_net_msgr::auth::Credentials;
 use parking_lot::Mutex;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
+use super::map_follower::Input;
+use super::state::MonState;
+use crate::config::{LiveConfig, short_hostname};
 use crate::messages::mon::{self, MonMessage};
-use crate::messages::{ClusterError, Errno, MonMap, OsdMap};
+use crate::messages::osd_state::OsdIdentity;
+use crate::messages::{ClusterError, Errno};
+use crate::network::Network;
 use crate::{Connection, EntityAddr, EntityType, Error, Handler, Message, Messenger};
 
 /// The delay after every monitor has been tried. It is also the shortest time between two renewals
@@ -29,37 +35,56 @@ const HUNT_DELAY: Duration = Duration::from_millis(500);
 /// How long a session lasts if there are no tickets to renew.
 const MAX_SESSION_TIME: Duration = Duration::from_secs(24 * 3600);
 
-/// What the monitor client knows at present.
-#[derive(Default)]
-pub(super) struct MonState {
-    /// The session with a monitor, which is `None` while the client is hunting.
-    pub(super) connection: Option<Connection>,
-    pub(super) mon_map: Option<MonMap>,
-    pub(super) osd_map: Option<Arc<OsdMap>>,
-    pub(super) has_rotating_keys: bool,
-    /// The address and error of the latest monitor that failed. A new session clears it.
-    pub(super) last_error: Option<String>,
-    /// Whether every monitor refused our key in the latest round of hunting.
-    pub(super) auth_refused: bool,
+/// What a monitor client is for.
+pub(crate) enum Purpose {
+    /// It only fetches the options that the monitors keep.
+    Config,
+    /// It follows the OSD map from the current epoch on.
+    Client,
+    /// It follows every OSD map that the monitors have, their options, and the manager map.
+    Osd(OsdIdentity),
 }
 
 /// The monitor client. It is also the handler of its own messenger.
 pub(super) struct MonClient {
+    pub(super) purpose: Purpose,
     pub(super) state: watch::Sender<MonState>,
     /// The commands that wait for an `MMonCommandAck`, by transaction id.
     pub(super) pending_commands: Mutex<HashMap<u64, oneshot::Sender<Result<Bytes, ClusterError>>>>,
     pub(super) credentials: Option<Arc<Credentials>>,
-    /// A daemon that uses cephx needs the rotating keys, to verify the tickets that peers present.
-    pub(super) needs_rotating_keys: bool,
+    /// The epoch from which a new session asks for OSD maps.
+    pub(super) next_epoch: AtomicU32,
+    map_queue: mpsc::Sender<Input>,
+    config: Arc<LiveConfig>,
 }
 
 impl MonClient {
-    pub(super) fn new(credentials: Option<Arc<Credentials>>, is_daemon: bool) -> Self {
+    pub(super) fn new(network: &Network, purpose: Purpose, map_queue: mpsc::Sender<Input>) -> Self {
         Self {
             state: watch::Sender::default(),
             pending_commands: Mutex::default(),
-            needs_rotating_keys: is_daemon && credentials.is_some(),
-            credentials,
+            credentials: network.auth.connect_with.clone(),
+            next_epoch: u32::from(matches!(purpose, Purpose::Osd(_))).into(),
+            purpose,
+            map_queue,
+            config: network.live_config.clone(),
+        }
+    }
+
+    /// An OSD that uses cephx needs the rotating keys, to verify the tickets that peers present.
+    fn needs_rotating_keys(&self) -> bool {
+        matches!(self.purpose, Purpose::Osd(_)) && self.credentials.is_some()
+    }
+
+    /// Returns whether everything that the purpose needs has arrived.
+    pub(super) fn is_ready(&self, state: &MonState) -> bool {
+        match self.purpose {
+            Purpose::Config => state.config.is_some(),
+            _ => {
+                state.mon_map.is_some()
+                    && state.osd_map.epoch() > 0
+                    && (state.has_rotating_keys || !self.needs_rotating_keys())
+            }
         }
     }
 
@@ -86,7 +111,7 @@ impl MonClient {
             self.state.send_modify(|state| {
                 // At the start, the caller gets this as an error. If the key is revoked later, only
                 // the log can tell the operator.
-                if all_refused && !state.auth_refused && state.osd_map.is_some() {
+                if all_refused && !state.auth_refused && self.is_ready(state) {
                     let error = state.last_error.as_deref().unwrap_or_default();
                     tracing::warn!("the monitor at {error}");
                 }
@@ -112,7 +137,13 @@ impl MonClient {
 
     /// Uses a session until it fails, or returns `Ok` once the tickets are due for renewal.
     async fn run_session(&self, connection: Connection) -> Result<(), Error> {
-        let _ = connection.try_send(mon::subscribe(&["monmap", "osdmap"]));
+        let (monmap, config, mgrmap) = (("monmap", 0), ("config", 0), ("mgrmap", 0));
+        let osdmap = ("osdmap", self.next_epoch.load(Ordering::Relaxed));
+        match self.purpose {
+            Purpose::Config => self.subscribe(&connection, &[monmap, config]),
+            Purpose::Client => self.subscribe(&connection, &[monmap, osdmap]),
+            Purpose::Osd(_) => self.subscribe(&connection, &[monmap, osdmap, config, mgrmap]),
+        }
         self.state.send_modify(|state| {
             state.connection = Some(connection.clone());
             state.last_error = None;
@@ -138,35 +169,46 @@ impl MonClient {
         }
     }
 
-    pub(super) fn subscribe(&self) -> MonSubscription {
-        MonSubscription(self.state.subscribe())
+    pub(super) fn subscribe(&self, session: &Connection, maps: &[(&str, u32)]) {
+        let _ = session.try_send(mon::subscribe(maps, &short_hostname()));
+    }
+
+    /// Ends a session because of something that the monitor sent.
+    pub(super) fn fail_session(&self, session: &Connection, error: &Error) {
+        tracing::warn!("the monitor at {}: {error}", session.peer_addr());
+        session.mark_down();
     }
 
     fn handle_message(&self, connection: &Connection, message: Message) -> Result<(), Error> {
-        let message = MonMessage::decode(message)?;
-        let our_epoch = self.state.borrow().osd_map.as_ref().map_or(0, |map| map.epoch());
-        match message {
+        match MonMessage::decode(message)? {
             MonMessage::MonMap(map) => {
                 // A monmap arrives in every new session, and also when an operator wipes the
                 // rotating keys, so this is the moment to fetch them.
-                if self.needs_rotating_keys {
+                if self.needs_rotating_keys() {
                     let _ = connection.try_send(mon::rotating_keys_request());
                 }
                 self.state.send_modify(|state| state.mon_map = Some(map));
             }
-            MonMessage::FullOsdMap(map) if map.epoch() > our_epoch => {
-                self.state.send_modify(|state| state.osd_map = Some(Arc::new(map)));
+            MonMessage::OsdMaps(maps) => {
+                let queued = self.map_queue.try_send(Input::Maps(connection.clone(), maps));
+                queued.map_err(|_| {
+                    Error::Protocol("its maps come faster than they can be applied".into())
+                })?;
             }
-            // To apply an incremental map we would have to decode all of it. Subscribing again
-            // makes the monitor send the full map instead.
-            MonMessage::IncrementalOsdMap(epoch) if epoch > our_epoch => {
-                let _ = connection.try_send(mon::subscribe(&["osdmap"]));
+            MonMessage::MgrMap(addrs) => self.state.send_modify(|state| state.manager = addrs),
+            MonMessage::Config(values) => {
+                if matches!(self.purpose, Purpose::Osd(_))
+                    && !self.config.current().options.no_mon_config
+                {
+                    self.config.set_from_monitors(&values);
+                }
+                self.state.send_modify(|state| state.config = Some(values));
             }
             MonMessage::AuthReply(reply) => self.handle_rotating_keys(reply)?,
             MonMessage::CommandAck { tid, result, status, output } => {
                 self.handle_command_ack(tid, result, &status, output);
             }
-            _ => {}
+            MonMessage::Other => {}
         }
         Ok(())
     }
@@ -196,32 +238,7 @@ impl MonClient {
 impl Handler for MonClient {
     fn message(&self, connection: &Connection, message: Message) {
         if let Err(error) = self.handle_message(connection, message) {
-            tracing::warn!("the monitor at {}: {error}", connection.peer_addr());
-            connection.mark_down();
-        }
-    }
-}
-
-/// Follows the OSD map and the monitor session, without keeping the monitor client alive.
-pub(crate) struct MonSubscription(watch::Receiver<MonState>);
-
-impl MonSubscription {
-    /// Returns the newest OSD map, or `None` if none has arrived.
-    pub(crate) fn osd_map(&self) -> Option<Arc<OsdMap>> {
-        self.0.borrow().osd_map.clone()
-    }
-
-    /// Returns the newest OSD map and the present session, and marks both as seen.
-    pub(crate) fn latest(&mut self) -> (Arc<OsdMap>, Option<Connection>) {
-        let state = self.0.borrow_and_update();
-        (state.osd_map.clone().unwrap_or_default(), state.connection.clone())
-    }
-
-    /// Waits for a change since [`latest`](Self::latest). Once the monitor client has been dropped,
-    /// this waits for ever.
-    pub(crate) async fn changed(&mut self) {
-        if self.0.changed().await.is_err() {
-            std::future::pending().await
+            self.fail_session(connection, &error);
         }
     }
 }

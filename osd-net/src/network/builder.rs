@@ -6,13 +6,14 @@ use std::sync::Arc;
 use osd_net_msgr::messenger::MessengerConfig;
 use osd_net_msgr::proto::Settings;
 use osd_net_msgr::transport::UdProvider;
+use osd_net_msgr::wire::codec::AddrVec;
 use osd_net_msgr::{Policies, PosixStack};
 #[cfg(feature = "rdma")]
 use osd_net_rdma::RdmaStack;
 
 use super::context::Network;
 use crate::config::StackType;
-use crate::{EntityAddr, EntityName, EntityType, Handler, Messenger, Policy};
+use crate::{EntityName, EntityType, Handler, Messenger, Policy};
 
 /// A heartbeat messenger carries only pings, so a peer may make it hold very little memory.
 const HEARTBEAT_MAX_MESSAGE_BYTES: u64 = 1 << 20;
@@ -28,7 +29,7 @@ impl Network {
             policies: Policies::new(Policy::lossy_client()),
             stack: self.config().public_stack(),
             settings: self.config().messenger_settings(self.auth.clone()),
-            my_addr: None,
+            my_addrs: None,
         }
     }
 }
@@ -43,8 +44,8 @@ pub struct MessengerBuilder<'a> {
     label: String,
     stack: StackType,
     settings: Settings,
-    /// The address that the messenger announces as its own, although it does not listen there.
-    my_addr: Option<EntityAddr>,
+    /// The addresses that the messenger announces as its own, although it does not listen there.
+    my_addrs: Option<AddrVec>,
 }
 
 impl MessengerBuilder<'_> {
@@ -84,12 +85,12 @@ impl MessengerBuilder<'_> {
         self.default_policy(Policy::stateless_server())
     }
 
-    /// Configures a monitor client's messenger. Its timeouts are short, because another monitor can
-    /// take the place of one that does not answer.
-    pub(crate) fn for_monitors(mut self, my_addr: Option<EntityAddr>) -> Self {
+    /// Configures a messenger towards the monitors or the managers. Its timeouts are short, because
+    /// another can take the place of one that does not answer.
+    pub(crate) fn for_monitors(mut self, my_addrs: Option<AddrVec>) -> Self {
         self.settings.handshake_timeout = self.network.config().options.mon_client_hunt_interval;
         self.settings.idle_timeout = self.network.config().options.mon_client_ping_timeout;
-        Self { my_addr, ..self.label("monitor") }
+        Self { my_addrs, ..self.label("monitor") }
     }
 
     /// Sets the policy for the types of peer that have no policy of their own.
@@ -107,16 +108,16 @@ impl MessengerBuilder<'_> {
     /// Builds the messenger, which passes every message and event to `handler`. The messenger does
     /// not listen until [`Messenger::bind`] is called.
     pub fn build(self, handler: impl Handler) -> Arc<dyn Messenger> {
-        let Self { network, name, label, policies, stack, settings, my_addr } = self;
+        let Self { network, name, label, policies, stack, settings, my_addrs } = self;
         let workers = network.workers.clone();
         let parts =
             MessengerConfig { name, settings, policies, handler: Arc::new(handler), workers };
         let messenger: Arc<dyn Messenger> = match stack {
             #[cfg(feature = "rdma")]
             StackType::Rdma => Arc::new(
-                RdmaStack::with_provider(parts, network.dispatcher.clone()).with_my_addr(my_addr),
+                RdmaStack::with_provider(parts, network.dispatcher.clone()).with_my_addrs(my_addrs),
             ),
-            _ => Arc::new(PosixStack::new(parts).with_my_addr(my_addr)),
+            _ => Arc::new(PosixStack::new(parts).with_my_addrs(my_addrs)),
         };
         network.messengers.add(label, &messenger);
         messenger

@@ -12,7 +12,7 @@ use osd_net_rdma::{Dispatcher, verbs};
 use tokio::task::AbortHandle;
 
 use super::registry::MessengerRegistry;
-use crate::config::Config;
+use crate::config::{Config, ConfigError, LiveConfig};
 use crate::perf::PerfCollection;
 
 /// The resources that all messengers of a process share: the configuration, the keys, the
@@ -24,6 +24,7 @@ use crate::perf::PerfCollection;
 #[derive(Clone)]
 pub struct Network {
     config: Arc<Config>,
+    pub(crate) live_config: Arc<LiveConfig>,
     pub(crate) auth: AuthConfig,
     pub(crate) perf: Arc<PerfCollection>,
     pub(crate) messengers: Arc<MessengerRegistry>,
@@ -67,6 +68,7 @@ impl Network {
         let dispatcher = Dispatcher::new(verbs::Libibverbs, config.rdma_settings())?;
         Ok(Self {
             config: Arc::new(config.clone()),
+            live_config: Arc::new(LiveConfig::new(config)),
             auth,
             perf: Arc::new(PerfCollection::new(
                 &workers,
@@ -89,6 +91,17 @@ impl Network {
     /// Returns the configuration that the network was made from.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// Returns a network with the same threads, keys and RDMA dispatcher, whose messengers follow
+    /// `config`. The options of those shared resources keep their values.
+    pub(crate) fn reconfigured(&self, config: &Config) -> Result<Self, ConfigError> {
+        let config = config.with_shared_options_of(&self.config);
+        // Tickets belong to the credentials, so messengers that the embedder builds must share them.
+        let credentials = self.auth.connect_with.as_ref().or(self.auth.accept_with.as_ref());
+        let auth = config.auth_with(credentials.cloned())?;
+        let live_config = Arc::new(LiveConfig::new(&config));
+        Ok(Self { config: Arc::new(config), live_config, auth, ..self.clone() })
     }
 
     /// Runs a task on a worker until the returned guard is dropped.

@@ -2,23 +2,26 @@
 
 use std::fmt;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
+use osd_net_msgr::runtime::ListenPlan;
+use osd_net_msgr::wire::codec::AddrVec;
 use parking_lot::Mutex;
 
 use super::osd_network::{Joined, OsdNetwork};
-use crate::admin::{self, AdminSocket};
+use crate::admin::{self, AdminSocket, TellResponder};
 use crate::config::ConfigError;
-use crate::heartbeat::{HeartbeatMessenger, PeerEvent, SharedOsdMap};
+use crate::heartbeat::{HeartbeatMessenger, MapSharing, PeerEvent, SharedOsdMap};
+use crate::membership::{Membership, StoreUsage};
+use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{ClusterError, OsdAddrs, Uuid};
-use crate::monitor::Membership;
+use crate::monitor::{self, MapQueue, Monitor, Purpose};
 use crate::network::Network;
 use crate::peers::{
     self, AddrOwnerCheck, AddrResponder, Peer, PeerContext, PeerEventCallback, PeerTable,
     PeerTableSlot,
 };
-use crate::{EntityAddr, EntityName, EntityType, Error, Handler, Messenger, Policy};
+use crate::{EntityName, EntityType, Error, Handler, Messenger, Policy};
 
 /// Builds an [`OsdNetwork`]. The OSD is standalone unless [`join`](Self::join) is called.
 #[must_use]
@@ -27,6 +30,8 @@ pub struct OsdBuilder {
     name: EntityName,
     /// This is set if the OSD is to join a cluster.
     uuid: Option<Uuid>,
+    is_store_new: bool,
+    store: StoreUsage,
     on_event: PeerEventCallback,
 }
 
@@ -52,7 +57,14 @@ impl Network {
     /// Returns a builder for the whole network of `osd.id`.
     pub fn osd(&self, id: u32) -> OsdBuilder {
         let on_event = Box::new(|_: &Peer, _| ());
-        OsdBuilder { network: self.clone(), name: EntityName::osd(id), uuid: None, on_event }
+        OsdBuilder {
+            network: self.clone(),
+            name: EntityName::osd(id),
+            uuid: None,
+            is_store_new: false,
+            store: StoreUsage::default(),
+            on_event,
+        }
     }
 }
 
@@ -64,6 +76,27 @@ impl OsdBuilder {
         Self { uuid: Some(uuid), ..self }
     }
 
+    /// Tells the cluster that the store has nothing of what this OSD held before. The monitors then
+    /// mark that data as lost, so that no PG waits for it.
+    ///
+    /// Every write must then pass [`AccessControl`](crate::osd::AccessControl), since a PG that has had
+    /// none is reported to other OSDs as empty.
+    pub fn with_empty_store(self) -> Self {
+        Self { is_store_new: true, ..self }
+    }
+
+    /// Gives the store's size and use, for `ceph df`. `used_bytes` is called on a worker every few
+    /// seconds, so it must not block.
+    pub fn with_store_usage(
+        mut self,
+        total_bytes: u64,
+        used_bytes: impl Fn() -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        self.store.total_bytes = total_bytes;
+        self.store.count_used_bytes = Some(Arc::new(used_bytes));
+        self
+    }
+
     /// Sets the function that is called for each change in a peer's state. One peer's events come
     /// in order. The function runs on a worker, so it must not block.
     pub fn on_peer_event(
@@ -73,8 +106,8 @@ impl OsdBuilder {
         Self { on_event: Box::new(on_event), ..self }
     }
 
-    /// Listens on the configured addresses. After [`join`](Self::join), it also boots and waits
-    /// until the OSD map shows the OSD up.
+    /// Listens on the configured addresses. After [`join`](Self::join), it first fetches the
+    /// options that the monitors keep, and then also boots and waits until the OSD map shows it up.
     ///
     /// Messages on the public network go to `clients`, and those on the cluster network to `osds`.
     /// Both handlers may be called before this function returns.
@@ -83,69 +116,58 @@ impl OsdBuilder {
     /// [`StartError`] lists the causes. Without a keyring, an address other than loopback is an
     /// error unless `auth_service_required` is `none`. In a cluster, so is a wildcard address.
     pub async fn start(
-        self,
+        mut self,
         clients: impl Handler,
         osds: impl Handler,
     ) -> Result<OsdNetwork, StartError> {
+        let in_cluster = self.uuid.is_some();
+        let mut monitors = Vec::new();
+        if in_cluster {
+            self.network =
+                monitor::with_mon_config(&self.network).await.map_err(StartError::Join)?;
+            monitors = monitor::find_monitors(&self.network).await.map_err(StartError::Join)?;
+        }
         let network = &self.network;
-        let requested = self.addrs_to_bind().map_err(StartError::Config)?;
-        let admin = network.config().admin_socket().map(|path| AdminSocket::start(path, network));
+        let plans = network.config().listen_plans(&monitors).map_err(StartError::Config)?;
+        let admin_path = network.config().admin_socket();
+        let admin = (in_cluster || admin_path.is_some())
+            .then(|| AdminSocket::start_at(admin_path, network));
         let admin = admin.transpose().map_err(StartError::AdminSocket)?;
 
-        let table_slot = PeerTableSlot::default();
-        let osd_map = SharedOsdMap::default();
+        let (table_slot, osd_map, map_queue) =
+            (PeerTableSlot::default(), SharedOsdMap::default(), MapQueue::new());
+        let clients = TellResponder::new(clients, admin.as_ref().filter(|_| in_cluster));
         let public = self.public_messenger(clients, &table_slot);
-        let cluster = self.cluster_messenger(osds, &table_slot);
-        let [front, back] = self.heartbeat_messengers(&requested, &osd_map);
-
-        // The public messenger is bound last, since peers ask there for the other addresses.
-        let mut bound = requested.to_array();
+        let cluster = self.cluster_messenger(map_queue.copy_peering_from(osds), &table_slot);
+        let [front, back] = self.heartbeat_messengers(&plans, &osd_map, &cluster);
         let messengers = [&public, &cluster, &front.messenger, &back.messenger];
-        for (messenger, addr) in messengers.into_iter().zip(&mut bound).rev() {
-            *addr = messenger.bind(*addr).await.map_err(StartError::Bind)?;
-        }
+        let addr_vecs = listen(messengers, &plans).await.map_err(StartError::Bind)?;
+        let addrs = OsdAddrs::first_of(&addr_vecs).expect("each plan has a msgr2 address");
 
         let context = PeerContext::new(network, self.name, [front, back], self.on_event);
-        let table =
-            Arc::new(PeerTable::new(context, cluster, OsdAddrs::from_array(bound), osd_map));
+        let table = Arc::new(PeerTable::new(context, cluster, addrs, osd_map));
         table_slot.set(&table);
         network.perf.add_source(Arc::<PeerTable>::downgrade(&table));
         if let Some(admin) = &admin {
-            admin::register_peer_commands(admin, &table, self.uuid.is_none());
+            admin::register_peer_commands(admin, &table, !in_cluster);
         }
 
-        let joined = match self.uuid {
-            Some(uuid) => {
-                Some(join_cluster(network, &table, uuid).await.map_err(StartError::Join)?)
-            }
-            None => None,
-        };
-        let monitor = joined.as_ref().map(|joined| joined.membership.monitor().clone());
-        Ok(OsdNetwork { admin, monitor, joined: Mutex::new(joined), public, table })
-    }
-
-    /// Returns the four addresses to bind. Each heartbeat messenger takes any free port.
-    ///
-    /// A random nonce tells peers that this is a new process, even if it has the old ports. A
-    /// standalone OSD's public and cluster addresses get none, because people type those.
-    fn addrs_to_bind(&self) -> Result<OsdAddrs, ConfigError> {
-        let config = self.network.config();
-        let configured = [config.public_addr()?, config.cluster_addr()?];
-        let in_cluster = self.uuid.is_some();
-        if in_cluster && configured.iter().any(|addr| addr.socket().ip().is_unspecified()) {
-            let advice = "set public_addr or public_network";
-            return Err(ConfigError(format!(
-                "a cluster needs one address to reach this OSD at: {advice}"
-            )));
+        let mut osd = OsdNetwork { admin, cluster: None, joined: Mutex::new(None), public, table };
+        if let Some(uuid) = self.uuid {
+            let identity = OsdIdentity {
+                id: osd.table.whoami(),
+                uuid,
+                addr_vecs,
+                is_store_new: self.is_store_new,
+            };
+            let monitor =
+                Monitor::start(network, monitors, Purpose::Osd(identity.clone()), map_queue).await;
+            let monitor = monitor.map_err(StartError::Join)?;
+            boot(&mut osd, network, monitor, identity, self.store)
+                .await
+                .map_err(StartError::Join)?;
         }
-        configured.into_iter().try_for_each(|addr| config.check_exposure(addr))?;
-
-        let nonce = fastrand::u32(1..);
-        let [heartbeat_front, heartbeat_back] =
-            configured.map(|addr| EntityAddr::new(SocketAddr::new(addr.socket().ip(), 0), nonce));
-        let [public, cluster] = configured
-            .map(|addr| if in_cluster { EntityAddr::new(addr.socket(), nonce) } else { addr });
-        Ok(OsdAddrs { public, cluster, heartbeat_front, heartbeat_back })
+        Ok(osd)
     }
 
     fn public_messenger(&self, handler: impl Handler, table: &PeerTableSlot) -> Arc<dyn Messenger> {
@@ -177,32 +199,60 @@ impl OsdBuilder {
     /// Builds the front and the back heartbeat messenger.
     fn heartbeat_messengers(
         &self,
-        addrs: &OsdAddrs,
+        [.., front_plan, back_plan]: &[ListenPlan; 4],
         osd_map: &SharedOsdMap,
+        cluster: &Arc<dyn Messenger>,
     ) -> [HeartbeatMessenger; 2] {
         let front = self.network.messenger(self.name).label("heartbeat-front");
         let back = self.network.messenger(self.name).label("heartbeat-back").on_cluster_network();
-        [(front, addrs.heartbeat_front), (back, addrs.heartbeat_back)].map(|(builder, addr)| {
-            HeartbeatMessenger::new(builder, addr.socket().ip(), osd_map.clone())
+        let map_sharing = MapSharing::new(cluster);
+        [(front, front_plan), (back, back_plan)].map(|(builder, plan)| {
+            HeartbeatMessenger::new(
+                builder,
+                plan.addrs[0].socket().ip(),
+                osd_map.clone(),
+                map_sharing.clone(),
+            )
         })
     }
 }
 
+/// Has each messenger listen by its plan, and returns their addresses.
+async fn listen(
+    messengers: [&Arc<dyn Messenger>; 4],
+    plans: &[ListenPlan; 4],
+) -> Result<[AddrVec; 4], Error> {
+    // A messenger whose port is given comes first, so that no other takes that port from the range.
+    let mut order = [0, 1, 2, 3];
+    order.sort_by_key(|index| plans[*index].addrs[0].socket().port() == 0);
+    let mut bound = <[AddrVec; 4]>::default();
+    for index in order {
+        bound[index] = messengers[index].listen(&plans[index]).await?;
+    }
+    Ok(bound)
+}
+
 /// Boots the OSD, and starts to follow the OSD map and to report failures.
-async fn join_cluster(
+async fn boot(
+    osd: &mut OsdNetwork,
     network: &Network,
-    table: &Arc<PeerTable>,
-    uuid: Uuid,
-) -> Result<Joined, ClusterError> {
-    let weak_table = Arc::downgrade(table);
+    monitor: Monitor,
+    identity: OsdIdentity,
+    store: StoreUsage,
+) -> Result<(), ClusterError> {
+    let weak_table = Arc::downgrade(&osd.table);
     let is_healthy = move || weak_table.upgrade().is_some_and(|table| table.is_healthy());
-    let membership =
-        Membership::join(network, table.whoami(), uuid, table.my_addrs, is_healthy).await?;
+    let membership = Membership::start(network, &monitor, identity, store, is_healthy).await;
+    if let Some(admin) = &osd.admin {
+        admin::register_membership_commands(admin, &membership.view);
+    }
+    membership.booted().await?;
     // The first map is applied here, so that the peers exist when `start` returns.
-    let monitor = membership.monitor();
-    table.apply_osd_map(&monitor.osd_map());
-    let reporter = peers::run_failure_reporter(Arc::downgrade(table), monitor.subscribe());
-    Ok(Joined { _failure_reporter: network.spawn(reporter), membership })
+    osd.table.apply_osd_map(&monitor.osd_map());
+    let reporter = peers::run_failure_reporter(Arc::downgrade(&osd.table), monitor.subscribe());
+    osd.cluster = Some((monitor, membership.view.clone()));
+    *osd.joined.get_mut() = Some(Joined { _failure_reporter: network.spawn(reporter), membership });
+    Ok(())
 }
 
 impl fmt::Debug for OsdBuilder {

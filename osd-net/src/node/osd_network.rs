@@ -6,8 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::admin::AdminSocket;
+use crate::membership::{Membership, MembershipView};
 use crate::messages::{ClusterError, OsdAddrs};
-use crate::monitor::{Membership, Monitor};
+use crate::monitor::Monitor;
 use crate::network::TaskGuard;
 use crate::peers::{Peer, PeerTable};
 use crate::{EntityAddr, Messenger};
@@ -19,7 +20,8 @@ use crate::{EntityAddr, Messenger};
 /// [`shutdown`](Self::shutdown) first for an orderly stop.
 pub struct OsdNetwork {
     pub(super) admin: Option<AdminSocket>,
-    pub(super) monitor: Option<Monitor>,
+    /// This is `None` for a standalone OSD.
+    pub(super) cluster: Option<(Monitor, MembershipView)>,
     /// This is `None` for a standalone OSD, and after `shutdown`.
     pub(super) joined: Mutex<Option<Joined>>,
     pub(super) public: Arc<dyn Messenger>,
@@ -33,7 +35,7 @@ pub(super) struct Joined {
 }
 
 impl OsdNetwork {
-    /// Returns the addresses on which the OSD listens.
+    /// Returns the msgr2 addresses that peers are given. Of two families, it is the preferred one.
     pub fn addrs(&self) -> OsdAddrs {
         self.table.my_addrs
     }
@@ -48,14 +50,28 @@ impl OsdNetwork {
         &*self.table.cluster_messenger
     }
 
-    /// Returns the admin socket, if the option `admin_socket` is set.
+    /// Returns the admin socket, if the option `admin_socket` is set. An OSD in a cluster always has
+    /// its commands, since `ceph tell` reaches them without a socket.
     pub fn admin_socket(&self) -> Option<&AdminSocket> {
         self.admin.as_ref()
     }
 
     /// Returns the monitor client, if the OSD has joined a cluster.
     pub fn monitor(&self) -> Option<&Monitor> {
-        self.monitor.as_ref()
+        Some(&self.cluster.as_ref()?.0)
+    }
+
+    /// Waits until the cluster has no more place for this process, and returns why. The OSD boots no
+    /// more, so the daemon should then call [`shutdown`](Self::shutdown) and exit.
+    ///
+    /// That is when the OSD is stopped, destroyed or purged, when another process takes its id, when
+    /// it is marked down more often than `osd_max_markdown_count`, or when the cluster needs a newer
+    /// release. For a standalone OSD this waits for ever.
+    pub async fn must_stop(&self) -> ClusterError {
+        match &self.cluster {
+            Some((_, membership)) => membership.must_stop().await,
+            None => std::future::pending().await,
+        }
     }
 
     /// Returns the peers that the OSD sends heartbeats to, in the order of their ids.
@@ -92,7 +108,7 @@ impl OsdNetwork {
     /// # Errors
     /// Fails if `id` is this OSD's own, or if this OSD is in a cluster, whose map gives the peers.
     pub fn add_peer(&self, id: u32, public: EntityAddr) -> Result<Peer, ClusterError> {
-        if self.monitor.is_some() {
+        if self.cluster.is_some() {
             return Err(ClusterError(
                 "in a cluster the OSD map gives the peers: use `peer`".into(),
             ));

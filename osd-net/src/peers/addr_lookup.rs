@@ -26,7 +26,7 @@ type LookupResult = Result<Option<(u32, OsdAddrs)>, Error>;
 /// Keeps a standalone peer's addresses current. For a peer from the OSD map it returns at once.
 pub(super) async fn run(context: &PeerContext, peer: &Peer) {
     let Some(lookup_addr) = peer.lookup_addr() else { return };
-    let config = &context.config;
+    let config = &context.config();
     loop {
         if peer.is_up() {
             peer.0.wake_addr_lookup.notified().await;
@@ -92,7 +92,7 @@ fn apply_result(context: &PeerContext, peer: &Peer, lookup_addr: EntityAddr, res
     };
     let is_refused = matches!(result, Err(Error::Refused));
     // Once the addresses are known, the pingers detect a refusal themselves.
-    let fails_fast = is_refused && context.config.fast_fail && peer.addrs().is_none();
+    let fails_fast = is_refused && context.config().fast_fail && peer.addrs().is_none();
     peer.update_state(|state| {
         if fails_fast {
             state.detector.handle_failure_of_both(Cause::Refused);

@@ -20,7 +20,6 @@ pub(crate) struct PeerContext {
     pub(super) name: EntityName,
     /// The front and the back heartbeat messenger.
     pub(crate) heartbeat_messengers: [HeartbeatMessenger; 2],
-    pub(crate) config: HeartbeatConfig,
     pub(super) on_event: PeerEventCallback,
     /// Wakes the failure reporter after each event.
     pub(super) wake_failure_reporter: Notify,
@@ -38,9 +37,12 @@ impl PeerContext {
             workers: network.workers.views(),
             name,
             heartbeat_messengers,
-            config: HeartbeatConfig::new(network.config()),
             on_event,
             wake_failure_reporter: Notify::new(),
         }
+    }
+
+    pub(crate) fn config(&self) -> HeartbeatConfig {
+        HeartbeatConfig::new(&self.network.live_config.current())
     }
 }

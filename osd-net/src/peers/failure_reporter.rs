@@ -1,92 +1,180 @@
 //! In a cluster, applies each new OSD map to the peer table, and reports failed peers to the
 //! monitors with `MOSDFailure`.
 //!
-//! Each peer is either reported or not:
+//! A peer that does not answer may be dead, or this host may be cut off. So a failure begins as a
+//! *suspicion*, and all other peers are pinged at once. It is reported only while a third of them
+//! answer on the same network. Otherwise this OSD blames itself, and only writes to its own log.
 //!
-//! | State | Event | What is sent | Next state |
-//! | --- | --- | --- | --- |
-//! | Not reported | An interface fails | A failure report | Reported |
-//! | Reported | The cause or the peer's address changes | A new failure report | Reported |
-//! | Reported | The peer answers again, is marked down, or leaves the table | A cancellation | Not reported |
-//! | Reported | There is a new monitor session | Nothing, so the failure is reported again | Not reported |
+//! A report is cancelled when the peer answers again, is marked down or leaves the table. A new
+//! monitor session gets every report again.
 
 use std::collections::HashMap;
+use std::mem::discriminant;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use osd_net_msgr::wire::codec::AddrVec;
+
+use super::context::PeerContext;
 use super::peer::Peer;
 use super::table::PeerTable;
+use crate::Connection;
 use crate::heartbeat::{Cause, Interface};
 use crate::messages::OsdMap;
-use crate::messages::mon::{self, FailureReport};
+use crate::messages::osd_state::{self, FailureReport};
 use crate::monitor::MonSubscription;
-use crate::{Connection, EntityAddr};
 
-/// The reports are also checked this often, because a failure's cause can change without an event.
+/// The reports are also checked this often, because replies and causes change without an event.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// For the first `CHECK_INTERVAL` of a suspicion, while the other peers' replies arrive, it is this.
+const QUICK_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Runs until it is aborted, or until the table is dropped.
 pub(crate) async fn run_failure_reporter(table: Weak<PeerTable>, mut monitor: MonSubscription) {
-    let mut sent = SentReports::default();
+    let mut suspicions = Suspicions::default();
     while let Some(table) = table.upgrade() {
-        let (map, session) = monitor.latest();
+        let (map, _) = monitor.map_and_pgs();
         table.apply_osd_map(&map);
-        if let Some(session) = session {
-            sent.update(&table, &map, &session);
+        if let Some(session) = monitor.session() {
+            suspicions.update(&table, &map, &session);
         }
         // The task must not keep the table alive while it waits.
         let context = Arc::clone(&table.context);
         drop(table);
+        let is_deciding = suspicions.by_osd.values().any(|it| it.reported.is_none() && it.is_new());
         tokio::select! {
             () = monitor.changed() => {}
             () = context.wake_failure_reporter.notified() => {}
-            () = tokio::time::sleep(CHECK_INTERVAL) => {}
+            () = tokio::time::sleep(if is_deciding { QUICK_CHECK_INTERVAL } else { CHECK_INTERVAL }) => {}
         }
     }
 }
 
-/// The failure reports that are in force in one monitor session, like Ceph's `failure_pending`.
 #[derive(Default)]
-struct SentReports {
+struct Suspicions {
+    /// The monitor session in which the reports were sent.
     session_id: u64,
-    /// The public address and the cause that were reported, by OSD id.
-    by_osd: HashMap<u32, (EntityAddr, Cause)>,
+    by_osd: HashMap<u32, Suspicion>,
 }
 
-impl SentReports {
+struct Suspicion {
+    /// The public addresses of the process that fails.
+    public: AddrVec,
+    since: Instant,
+    /// The report that is in force, as in Ceph's `failure_pending`.
+    reported: Option<FailureReport>,
+    has_blamed_self: bool,
+}
+
+impl Suspicion {
+    fn is_new(&self) -> bool {
+        self.since.elapsed() < CHECK_INTERVAL
+    }
+}
+
+impl Suspicions {
     /// Sends the reports and cancellations that bring the monitor up to date.
     fn update(&mut self, table: &PeerTable, map: &OsdMap, session: &Connection) {
-        if self.session_id != session.id() {
-            self.session_id = session.id();
-            self.by_osd.clear();
+        if std::mem::replace(&mut self.session_id, session.id()) != session.id() {
+            self.by_osd.values_mut().for_each(|suspicion| suspicion.reported = None);
         }
-        let send =
-            |osd, addr, report| _ = session.try_send(mon::osd_failure(map, osd, addr, report));
+        let send = |osd, public: &AddrVec, report| {
+            _ = session.try_send(osd_state::failure(map, osd, public, report))
+        };
+        let mut peers = table.all();
+        peers.retain(|peer| peer.addrs().is_some());
         let mut previous = std::mem::take(&mut self.by_osd);
-        for peer in table.all() {
-            let Some((addr, cause, failed_for)) = current_failure(&peer) else { continue };
-            if previous.remove(&peer.id()) != Some((addr, cause)) {
-                let report = match cause {
-                    Cause::Silent => FailureReport::FailedFor(failed_for),
-                    _ => FailureReport::Immediate,
-                };
-                send(peer.id(), addr, report);
+        for peer in &peers {
+            let (id, Some(info), Some(failure)) =
+                (peer.id(), map.osd(peer.id()), Failure::of(peer))
+            else {
+                continue;
+            };
+            let public = info.public_addr_vec().clone();
+            let mut suspicion =
+                previous.remove(&id).filter(|it| it.public == public).unwrap_or_else(|| {
+                    let since = Instant::now();
+                    peers
+                        .iter()
+                        .for_each(|other| other.update_state(|state| state.detector.ping_now()));
+                    Suspicion { public, since, reported: None, has_blamed_self: false }
+                });
+            let is_credible = failure.is_credible(&table.context, &peers, suspicion.since);
+            if !is_credible
+                && !suspicion.is_new()
+                && !std::mem::replace(&mut suspicion.has_blamed_self, true)
+            {
+                tracing::warn!(
+                    "osd.{id} is not reported, since too few other OSDs answer: check this host's network and firewall"
+                );
             }
-            self.by_osd.insert(peer.id(), (addr, cause));
+            let report = failure.report(&table.context).filter(|_| is_credible);
+            if report.as_ref().map(discriminant) != suspicion.reported.as_ref().map(discriminant) {
+                send(id, &suspicion.public, report.unwrap_or(FailureReport::StillAlive));
+                suspicion.reported = report;
+            }
+            self.by_osd.insert(id, suspicion);
         }
         // The monitors ignore a cancellation for an OSD that they have marked down by now.
-        for (osd, (addr, _)) in previous {
-            send(osd, addr, FailureReport::StillAlive);
+        for (id, suspicion) in previous.iter().filter(|(_, it)| it.reported.is_some()) {
+            send(*id, &suspicion.public, FailureReport::StillAlive);
         }
     }
 }
 
-/// If a peer has addresses and is failing, returns its public address, the most definite cause,
-/// and how long it has not answered.
-fn current_failure(peer: &Peer) -> Option<(EntityAddr, Cause, Duration)> {
-    // The address is read under the state's lock, so that both belong to the same process.
-    let state = peer.state();
-    let failures = Interface::BOTH.into_iter().filter_map(|it| state.detector.failure(it));
-    let (cause, failed_for) = failures.max()?;
-    Some((peer.addrs()?.public, cause, failed_for))
+/// The most definite failure of one of a peer's interfaces.
+struct Failure {
+    osd: u32,
+    interface: Interface,
+    cause: Cause,
+    unanswered_for: Duration,
+    has_replied_before: bool,
+}
+
+impl Failure {
+    fn of(peer: &Peer) -> Option<Self> {
+        let detector = &peer.state().detector;
+        let failures =
+            Interface::BOTH.into_iter().filter_map(|it| Some((detector.failure(it)?, it)));
+        let ((cause, unanswered_for), interface) = failures.max_by_key(|(failure, _)| *failure)?;
+        Some(Self {
+            osd: peer.id(),
+            interface,
+            cause,
+            unanswered_for,
+            has_replied_before: detector.has_replied(interface),
+        })
+    }
+
+    /// Returns whether a third of the other peers have answered on this interface since that time.
+    /// Where there is no other peer, this one must have answered before, and have stopped its pings.
+    fn is_credible(&self, context: &PeerContext, peers: &[Peer], since: Instant) -> bool {
+        let has_answered = |other: &&Peer| {
+            let state = other.state();
+            let last_reply = state.interfaces[self.interface as usize].round_trips.last;
+            state.detector.failure(self.interface).is_none()
+                && last_reply.is_some_and(|(time, _)| time >= since)
+        };
+        let messenger = &context.heartbeat_messengers[self.interface as usize];
+        match peers.len() - 1 {
+            0 => {
+                self.has_replied_before
+                    && !messenger.has_ping_from(self.osd, self.unanswered_for / 2)
+            }
+            others => 3 * peers.iter().filter(has_answered).count() >= others,
+        }
+    }
+
+    /// One immediate report is enough to mark an OSD down. An OSD that refuses our connections but
+    /// keeps its own open is alive behind a firewall, so it gets the grace and the usual vote.
+    fn report(&self, context: &PeerContext) -> Option<FailureReport> {
+        let has_gone =
+            || !context.heartbeat_messengers.iter().any(|it| it.has_session_from(self.osd));
+        if self.cause == Cause::Refused && has_gone() {
+            return Some(FailureReport::Immediate);
+        }
+        (self.unanswered_for >= context.config().grace)
+            .then_some(FailureReport::FailedFor(self.unanswered_for))
+    }
 }

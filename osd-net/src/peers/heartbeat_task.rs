@@ -11,7 +11,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use osd_net_msgr::perf::{self, Histogram};
 use tokio::sync::mpsc;
@@ -48,9 +48,10 @@ async fn run_detector(
     let mut was_up = false;
     loop {
         let (action, deadline) = {
+            let (config, now) = (context.config(), Instant::now());
             let detector = &mut peer.state().detector;
-            let now = Instant::now();
-            if has_stalled_worker(context) {
+            detector.set_timing(config.interval, config.grace);
+            if has_stalled_worker(context, config.grace) {
                 detector.handle_local_stall(now);
             }
             (detector.poll(now), detector.deadline())
@@ -77,8 +78,8 @@ async fn run_detector(
 
 /// Returns whether a worker is blocked, as by a slow handler. The peer's replies may be waiting
 /// unread on that worker, so its silence would prove nothing.
-fn has_stalled_worker(context: &PeerContext) -> bool {
-    let limit = check_interval(context.config.grace);
+fn has_stalled_worker(context: &PeerContext, grace: Duration) -> bool {
+    let limit = check_interval(grace);
     let mut snapshots = context.workers.iter().map(|worker| worker.activity.snapshot());
     snapshots.any(|snapshot| snapshot.state.is_busy() && snapshot.lasted > limit)
 }
@@ -121,7 +122,7 @@ async fn run_pinger(
                 Interface::Back => addrs?.heartbeat_back,
             };
             let messenger = &context.heartbeat_messengers[interface as usize];
-            let config = &context.config;
+            let config = &*context.network.live_config;
             Pinger { messenger, config, requests: &mut requests, on_event }.run(addr).await
         };
         // Without addresses `pinging` gives `None`, which disables its branch. With them it never
@@ -156,7 +157,9 @@ fn handle_pinger_event(
         }
         PingerEvent::DatagramsUnavailable(why) => stats.datagram_error = Some(why),
         PingerEvent::SessionFailed(error) => {
-            if matches!(error, Error::Refused) && context.config.fast_fail {
+            // A firewall refuses too, but it does so from the start.
+            let has_gone = matches!(error, Error::Refused) && state.detector.has_replied(interface);
+            if has_gone && context.config().fast_fail {
                 state.detector.handle_failure(interface, Cause::Refused);
             }
             stats.session_error = Some(error.to_string());

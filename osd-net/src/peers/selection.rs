@@ -1,7 +1,7 @@
 //! Chooses an OSD's heartbeat peers from the OSDs that are up.
 //!
-//! Ceph pings the OSDs with which it shares placement groups. There are none here, so the choice
-//! goes by id.
+//! Ceph pings the OSDs with which it shares placement groups. No PG is shared here, so the
+//! choice goes by id.
 
 use std::collections::BTreeSet;
 

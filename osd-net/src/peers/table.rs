@@ -106,7 +106,7 @@ impl PeerTable {
         }
         let context = &self.context;
         let cluster_messenger = Arc::downgrade(&self.cluster_messenger);
-        let peer = Peer::new(id, lookup_addr, &context.config, cluster_messenger);
+        let peer = Peer::new(id, lookup_addr, &context.config(), cluster_messenger);
         let heartbeat_task =
             context.network.spawn(heartbeat_task::run(context.clone(), peer.clone()));
         if let Some(replaced) = entries.insert(id, Entry { peer: peer.clone(), heartbeat_task }) {
@@ -132,7 +132,7 @@ impl PeerTable {
         let peer = self.get_or_add(id, None);
         let was_requested = std::mem::replace(&mut peer.state().is_requested, true);
         if !was_requested {
-            peer.set_addrs(addrs_if_up(info));
+            peer.set_addrs(self.addrs_if_up(info));
         }
         Some(peer)
     }
@@ -144,10 +144,12 @@ impl PeerTable {
         if update.is_closed || self.osd_map.get().epoch() == map.epoch() {
             return;
         }
+        let old = self.osd_map.get();
         self.osd_map.set(map.clone());
+        self.close_sessions_of_down_osds(&old, map);
 
         let up: Vec<_> = map.up_osds().collect();
-        let selected = select_heartbeat_peers(&up, self.whoami(), self.context.config.min_peers);
+        let selected = select_heartbeat_peers(&up, self.whoami(), self.context.config().min_peers);
         for id in &selected {
             self.get_or_add(*id, None);
         }
@@ -156,11 +158,35 @@ impl PeerTable {
                 self.remove(peer.id());
                 continue;
             };
-            peer.set_addrs(addrs_if_up(info));
+            peer.set_addrs(self.addrs_if_up(info));
             // A peer that is failing stays, since removing it would cancel our failure report.
             if peer.is_up() && !selected.contains(&peer.id()) {
                 self.remove_unless_requested(peer.id());
             }
+        }
+    }
+
+    /// The map keeps the last addresses of an OSD that is down, but nothing should be sent there.
+    fn addrs_if_up(&self, info: &OsdInfo) -> Option<OsdAddrs> {
+        info.addrs_towards(self.my_addrs).filter(|_| info.up)
+    }
+
+    /// Ends the cluster session with each process that has gone down between two maps, whether or
+    /// not it is a peer. A lossless session would otherwise dial its address for ever.
+    fn close_sessions_of_down_osds(&self, old: &OsdMap, new: &OsdMap) {
+        let is_same_boot = |a: &OsdInfo, b: &OsdInfo| (a.up, a.up_from) == (b.up, b.up_from);
+        // A process that has booted again at its old addresses may already have a new session.
+        let is_still_up = |id, info: &OsdInfo| {
+            new.osd(id)
+                .is_some_and(|now| now.up && now.cluster_addr_vec() == info.cluster_addr_vec())
+        };
+        let replaced = old.osds().filter(|(id, info)| info.up && !is_still_up(*id, info));
+        // Epochs may have been skipped, in which an OSD came and went.
+        let came_and_went = new.osds().filter(|(id, info)| {
+            !info.up && !old.osd(*id).is_some_and(|was| is_same_boot(was, info))
+        });
+        for (_, info) in replaced.chain(came_and_went) {
+            info.cluster_addr_vec().msgr2().for_each(|addr| self.cluster_messenger.mark_down(addr));
         }
     }
 
@@ -204,11 +230,6 @@ impl Drop for PeerTable {
     fn drop(&mut self) {
         self.close();
     }
-}
-
-/// The map keeps the last addresses of an OSD that is down, but nothing should be sent there.
-fn addrs_if_up(info: &OsdInfo) -> Option<OsdAddrs> {
-    info.addrs.filter(|_| info.up)
 }
 
 /// Lets a handler reach the table. Handlers have to exist first, since the table is made from the

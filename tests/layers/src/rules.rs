@@ -26,8 +26,8 @@ pub(crate) const CRATES: &[Rules] = &[
     Rules {
         folder: "osd-net",
         layers: &[
-            "config", "messages", "perf", "network", "monitor", "heartbeat", "peers", "clients",
-            "admin", "doctor", "node",
+            "config", "crush", "messages", "perf", "network", "pgs", "monitor", "membership",
+            "heartbeat", "peers", "clients", "admin", "doctor", "node",
             // These modules give items of the other layers their released paths.
             "cluster", "osd", "testing",
         ],

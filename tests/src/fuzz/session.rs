@@ -71,7 +71,7 @@ impl Target {
             remote: self.peer.socket(),
             starts_on_rdma: false,
         };
-        let addrs = AddrVec(vec![self.peer]);
+        let addrs = AddrVec::from(self.peer);
         // Small numbers, which can match, and the largest, which can overflow.
         let mut number = || i64::from(input.byte() as i8) as u64;
         let mut ident = || Ident {

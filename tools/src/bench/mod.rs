@@ -44,7 +44,9 @@ async fn measure(args: Args, options: Options) -> anyhow::Result<()> {
         Some(Command::Sweep(sweep)) => Some(sweep),
         None => None,
     };
-    let config = options.config("client.admin")?;
+    let uses_cluster = !args.osd.is_empty();
+    let mut config =
+        if uses_cluster { options.cluster_config(None) } else { options.config("client.admin") }?;
     if args.workload.verify && args.store.as_deref() == Some("null") {
         bail!(Usage(
             "--verify needs a store that keeps what is written: use --store memory".into()
@@ -55,6 +57,9 @@ async fn measure(args: Args, options: Options) -> anyhow::Result<()> {
     // Warnings are not logged, because the report already names each fault.
     let _log = Log::start(&config, tracing::Level::ERROR)?;
     cli::raise_file_limit();
+    if uses_cluster {
+        config = osd_net::cluster::fetch_config(&config).await?;
+    }
     let stop = StopFlag::new()?;
 
     let in_cluster =

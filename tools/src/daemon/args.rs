@@ -35,7 +35,7 @@ pub(super) struct Args {
     /// Serve metrics over HTTP at this address, to anyone who reaches it
     #[arg(long, value_name = "IP:PORT")]
     pub(super) prometheus_addr: Option<SocketAddr>,
-    /// Boot as an OSD of the Ceph cluster that -c names
+    /// Boot as an OSD of the Ceph cluster that -c, CEPH_CONF or /etc/ceph/ceph.conf names
     #[arg(long, requires_all = ["volatile_ok", "osd_uuid"])]
     pub(super) join: bool,
     /// Accept that the cluster loses all of this OSD's objects when it exits

@@ -21,6 +21,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use osd_net::cluster::fetch_config;
 use osd_net::osd::AccessControl;
 use osd_net::{Handler, Inbox, Network, OsdNetwork, PeerEvent, StartError};
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -36,21 +37,29 @@ use crate::logging::Log;
 /// have itself marked down.
 const BOOT_FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Runs the daemon until SIGTERM or SIGINT.
+/// Runs the daemon until SIGTERM or SIGINT, or until its cluster stops it.
 pub fn main() -> ExitCode {
     cli::main(run)
 }
 
 async fn run(args: Args, options: Options) -> anyhow::Result<()> {
-    let config = options.config(&format!("osd.{}", args.id))?;
+    let name = format!("osd.{}", args.id);
+    let mut config =
+        if args.join { options.cluster_config(Some(&name)) } else { options.config(&name) }?;
     let peers = args.peers()?;
-    let max_message_size = config.get("ms_max_message_size").unwrap_or_default().parse()?;
     let log = Log::start(&config, tracing::Level::WARN)?;
     cli::raise_file_limit();
     let mut stop = std::pin::pin!(cli::stop_signal()?);
     if args.exit_with_parent {
         set_parent_process_death_signal(Some(Signal::TERM))?;
     }
+    if args.join {
+        config = tokio::select! {
+            fetched = fetch_config(&config) => fetched?,
+            () = &mut stop => return Ok(()),
+        };
+    }
+    let max_message_size = config.get("ms_max_message_size").unwrap_or_default().parse()?;
 
     let store = match args.store {
         StoreKind::Memory => Store::memory(args.store_size),
@@ -80,7 +89,11 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let client_handler = if args.replicas > 0 { Arc::new(replicator_handler) } else { handler };
 
     let builder = match args.osd_uuid {
-        Some(uuid) => network.osd(args.id).join(uuid),
+        Some(uuid) => {
+            let service = service.clone();
+            let builder = network.osd(args.id).join(uuid).with_empty_store();
+            builder.with_store_usage(args.store_size, move || service.store.used_bytes())
+        }
         // Ending the session with a peer that is down fails the writes that wait for its acks.
         None => network.osd(args.id).on_peer_event(|peer, event| {
             if let PeerEvent::Down { .. } = event {
@@ -124,6 +137,8 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     };
     tokio::select! {
         () = stop => {}
+        // As with `ceph-osd`, the exit code is 0, so that systemd does not start the daemon again.
+        why = osd.must_stop() => tracing::warn!("stopping: {why}"),
         () = replicator.run(replicator_inbox), if args.replicas > 0 => {}
     }
 

@@ -49,7 +49,7 @@ impl Replicator<'_> {
                         tid += 1;
                         self.serve_write(client, request, tid).await;
                     }
-                    Some(read) => send_reply(&client, &read, self.service.execute(&client, &read)),
+                    Some(read) => self.service.serve(&client, &read),
                     None => {}
                 },
                 Received::Event(client, event) => self.service.event(&client, event),
@@ -71,7 +71,7 @@ impl Replicator<'_> {
         if copy.size() > self.max_message_size {
             return send_error(&client, &request, Errno::TOO_LARGE);
         }
-        let reply = self.service.execute(&client, &request);
+        let Some(reply) = self.service.execute(&client, &request) else { return };
         if reply.result().is_err() {
             return send_reply(&client, &request, reply);
         }

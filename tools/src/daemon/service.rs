@@ -22,32 +22,35 @@ impl Service {
         }
     }
 
-    /// Runs a request, and returns its reply without sending it.
-    pub(super) fn execute(&self, connection: &Connection, request: &OsdOp) -> OsdOpReply {
-        let admission = self.admit(connection, request);
+    /// Runs a request, and sends its reply if it gets one.
+    pub(super) fn serve(&self, connection: &Connection, request: &OsdOp) {
+        if let Some(reply) = self.execute(connection, request) {
+            send_reply(connection, request, reply);
+        }
+    }
+
+    /// Runs a request, and returns its reply without sending it. In a cluster, a request for a PG
+    /// that this OSD does not serve may get none.
+    pub(super) fn execute(&self, connection: &Connection, request: &OsdOp) -> Option<OsdOpReply> {
+        let admission = match self.access.check_as_sole_member(connection, request) {
+            Ok(_) => Ok(()),
+            Err(refusal) => Err(refusal.errno()?),
+        };
         // One request can have thousands of reads, so their total output is limited too.
         let mut output_left = MAX_OBJECT_SIZE;
-        OsdOpReply::answering(request, |op| {
+        Some(OsdOpReply::answering(request, |op| {
             admission?;
             let output = self.store.perform(request, op)?;
             output_left = output_left.checked_sub(output.len() as u64).ok_or(Errno::TOO_LARGE)?;
             Ok(output)
-        })
-    }
-
-    fn admit(&self, connection: &Connection, request: &OsdOp) -> Result<(), Errno> {
-        let admitted = self.access.check(connection, request)?;
-        // This daemon does not replicate within a cluster. If it accepted such a write, the client
-        // would believe that the other copies exist.
-        let needs_replicas = admitted.pool_size.is_some_and(|size| size > 1);
-        if needs_replicas && is_write(request) { Err(Errno::NOT_SUPPORTED) } else { Ok(()) }
+        }))
     }
 }
 
 impl Handler for Service {
     fn message(&self, connection: &Connection, message: Message) {
         if let Some(request) = decode_request(connection, message) {
-            send_reply(connection, &request, self.execute(connection, &request));
+            self.serve(connection, &request);
         }
     }
 

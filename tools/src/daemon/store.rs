@@ -29,6 +29,7 @@ pub(super) enum Store {
 /// Keeps objects in memory, up to a fixed capacity.
 pub(super) struct MemStore {
     objects: DashMap<ObjectKey, Object>,
+    capacity: u64,
     free_bytes: AtomicU64,
     deletes: AtomicU64,
 }
@@ -46,9 +47,17 @@ impl Store {
     pub(super) fn memory(capacity: u64) -> Self {
         Self::Memory(MemStore {
             objects: DashMap::new(),
+            capacity,
             free_bytes: capacity.into(),
             deletes: 0.into(),
         })
+    }
+
+    pub(super) fn used_bytes(&self) -> u64 {
+        match self {
+            Self::Null => 0,
+            Self::Memory(memory) => memory.capacity - memory.free_bytes.load(Ordering::Relaxed),
+        }
     }
 
     /// Performs one operation of `request`, and returns its output.

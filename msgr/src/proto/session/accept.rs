@@ -17,7 +17,6 @@ use std::time::Instant;
 use super::state::{Session, State};
 use crate::proto::server_handshake::SessionRequest;
 use crate::proto::{AcceptedLink, LocalEntity, ServerHandshake};
-use crate::wire::codec::AddrVec;
 use crate::wire::control::{ControlFrame, Ident, Reconnect};
 use crate::{EntityAddr, Event, Policy};
 
@@ -135,7 +134,7 @@ impl Session {
         (self.cookies.client, self.cookies.server) = (peer_ident.cookie, Some(cookie));
         self.our_addr = Some(our_addr);
         self.set_peer(&peer_ident, lossy);
-        let (addrs, ident) = (AddrVec(vec![our_addr]), self.local.ident(lossy, cookie));
+        let (addrs, ident) = (self.local.addr_vec_with(our_addr), self.local.ident(lossy, cookie));
         self.take_link(link, ControlFrame::ServerIdent { addrs, ident }, 0, now)
     }
 

@@ -58,7 +58,7 @@ impl Session {
         let Some(link) = &mut self.link else { return };
         let (local, cookies) = (&self.local, &mut self.cookies);
         let ours = *self.our_addr.get_or_insert_with(|| local.addr_on(link.addrs().local.ip()));
-        let addrs = AddrVec(vec![ours]);
+        let addrs = local.addr_vec_with(ours);
         link.send(match cookies.server {
             None => {
                 cookies.sent_client_ident = true;
@@ -124,12 +124,12 @@ impl Session {
 
     fn handle_server_ident(
         &mut self,
-        AddrVec(addrs): &AddrVec,
+        addrs: &AddrVec,
         ident: Ident,
         now: Instant,
     ) -> Result<(), Error> {
-        if !addrs.contains(&self.peer_addr) {
-            let found = addrs.first().map_or("no address".into(), ToString::to_string);
+        if !addrs.msgr2().any(|addr| addr == self.peer_addr) {
+            let found = addrs.msgr2().next().map_or("no address".into(), |addr| addr.to_string());
             return Err(Error::WrongPeer(format!(
                 "it calls itself {found}: connect to that address, nonce included"
             )));

@@ -116,6 +116,8 @@ pub struct PeerInfo {
     pub principal: Option<Arc<Principal>>,
     /// The connection mode of the latest link.
     pub mode: Mode,
+    /// Whether the link speaks msgr1.
+    pub is_msgr1: bool,
     /// The compression of the latest link.
     pub compression: Option<Algorithm>,
     /// The secret of the latest link, from which heartbeats derive their keys.
@@ -273,7 +275,7 @@ impl Session {
     pub(super) fn enter_ready(&mut self, peer_in_seq: u64, now: Instant) {
         let (Some(link), Some(peer)) = (&self.link, &mut self.peer) else { return };
         (peer.mode, peer.compression) = (link.mode, link.compression());
-        peer.secret = link.secret.clone();
+        (peer.secret, peer.is_msgr1) = (link.secret.clone(), link.writer.msgr1.is_some());
         peer.principal = link.principal.clone().or(peer.principal.take());
         self.progress_when_ready = self.out_queue.progress();
         self.out_queue.requeue_sent(peer_in_seq);
@@ -307,6 +309,7 @@ impl Session {
             lossy,
             principal: self.peer.take().and_then(|known| known.principal),
             mode: Mode::Crc,
+            is_msgr1: false,
             compression: None,
             secret: LinkSecret::default(),
         });

@@ -1,5 +1,6 @@
 //! The encoder, the decoder, and the encodings of the basic types.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -108,6 +109,12 @@ impl<'a> Decoder<'a> {
     #[inline]
     pub fn get<T: Decode>(&mut self) -> Result<T, DecodeError> {
         T::decode(self)
+    }
+
+    /// Reads `count` values that have no count before them.
+    pub fn get_many<T: Decode>(&mut self, count: usize) -> Result<Vec<T>, DecodeError> {
+        // Collecting results reserves nothing, so a false count allocates nothing.
+        (0..count).map(|_| self.get()).collect()
     }
 
     /// Reads `len` bytes that have no length before them.
@@ -265,7 +272,32 @@ impl<T: Encode> Encode for Vec<T> {
 
 impl<T: Decode> Decode for Vec<T> {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        // Collecting results reserves nothing, so a false count allocates nothing.
+        let count: u32 = input.get()?;
+        input.get_many(count as usize)
+    }
+}
+
+impl Encode for str {
+    fn encode(&self, out: &mut Encoder) {
+        out.blob(self.as_bytes());
+    }
+}
+
+impl Encode for String {
+    fn encode(&self, out: &mut Encoder) {
+        out.blob(self.as_bytes());
+    }
+}
+
+/// Ceph's strings are any bytes. Those that are not UTF-8 are replaced.
+impl Decode for String {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        Ok(Self::from_utf8_lossy(input.blob()?).into())
+    }
+}
+
+impl<K: Decode + Ord, V: Decode> Decode for BTreeMap<K, V> {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         (0..input.get::<u32>()?).map(|_| input.get()).collect()
     }
 }

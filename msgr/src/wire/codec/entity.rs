@@ -1,6 +1,7 @@
 //! The encodings of `entity_name_t`, `entity_addr_t` and `entity_addrvec_t`.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use super::{Decode, DecodeError, Decoder, Encode, Encoder};
 use crate::{EntityAddr, EntityName, EntityType};
@@ -21,64 +22,155 @@ impl Decode for EntityName {
 
 const ADDR_MARKER: u8 = 1;
 const ADDRVEC_MARKER: u8 = 2;
+const ADDR_MSGR1: u32 = 1;
 const ADDR_MSGR2: u32 = 2;
 /// Ceph gives this type to the address of a peer that does not listen.
 const ADDR_ANY: u32 = 3;
 const AF_INET: u16 = 2;
 const AF_INET6: u16 = 10;
 
-#[doc(hidden)]
-impl Encode for EntityAddr {
+/// An `entity_addr_t` of any type. Ceph compares all its fields, so none is dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AnyAddr {
+    kind: u32,
+    nonce: u32,
+    /// This is `None` in a blank address.
+    socket: Option<SocketAddr>,
+}
+
+impl AnyAddr {
+    /// Returns the address without its type, unless it is blank.
+    pub fn untyped(self) -> Option<EntityAddr> {
+        Some(EntityAddr::new(without_scope(self.socket?), self.nonce))
+    }
+
+    fn to_msgr2(self) -> Option<EntityAddr> {
+        self.untyped().filter(|_| matches!(self.kind, ADDR_MSGR2 | ADDR_ANY))
+    }
+}
+
+/// An IPv6 scope names an interface of one host, and so means nothing to its peer.
+fn without_scope(socket: SocketAddr) -> SocketAddr {
+    SocketAddr::new(socket.ip(), socket.port())
+}
+
+impl From<EntityAddr> for AnyAddr {
+    fn from(addr: EntityAddr) -> Self {
+        let kind = if addr.listens() { ADDR_MSGR2 } else { ADDR_ANY };
+        Self { kind, nonce: addr.nonce(), socket: Some(without_scope(addr.socket())) }
+    }
+}
+
+impl Encode for AnyAddr {
     fn encode(&self, out: &mut Encoder) {
         out.put(ADDR_MARKER).versioned(1, 1, |out| {
-            out.put(if self.listens() { ADDR_MSGR2 } else { ADDR_ANY }).put(self.nonce());
-            let port = self.socket().port().to_be_bytes();
-            match self.socket() {
-                SocketAddr::V4(v4) => {
-                    out.put(16u32).put(AF_INET).put(port).put(v4.ip().octets()).put(0u64)
+            out.put(self.kind).put(self.nonce);
+            match self.socket {
+                None => out.put(0u32),
+                Some(SocketAddr::V4(v4)) => {
+                    out.put(16u32).put(AF_INET).put(v4.port().to_be_bytes());
+                    out.put(v4.ip().octets()).put(0u64)
                 }
-                SocketAddr::V6(v6) => {
-                    out.put(28u32).put(AF_INET6).put(port).put(0u32).put(v6.ip().octets()).put(0u32)
+                Some(SocketAddr::V6(v6)) => {
+                    out.put(28u32).put(AF_INET6).put(v6.port().to_be_bytes());
+                    out.put(v6.flowinfo()).put(v6.ip().octets()).put(v6.scope_id())
                 }
             };
         });
     }
 }
 
+impl Decode for AnyAddr {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        if input.get::<u8>()? != ADDR_MARKER {
+            return Err(DecodeError::Invalid("an address is in the encoding of msgr1"));
+        }
+        let (_, mut body) = input.versioned("an address", 1)?;
+        let (kind, nonce) = body.get()?;
+        let mut sockaddr = body.nested()?;
+        if sockaddr.remaining() == 0 {
+            return Ok(Self { kind, nonce, socket: None });
+        }
+        let (family, port) = (sockaddr.get()?, u16::from_be_bytes(sockaddr.get()?));
+        let socket = match family {
+            AF_INET => Some((Ipv4Addr::from(sockaddr.get::<[u8; 4]>()?), port).into()),
+            AF_INET6 => {
+                let (flow, (ip, scope)): (_, ([u8; 16], _)) = sockaddr.get()?;
+                Some(SocketAddrV6::new(Ipv6Addr::from(ip), port, flow, scope).into())
+            }
+            _ => None,
+        };
+        Ok(Self { kind, nonce, socket })
+    }
+}
+
+#[doc(hidden)]
+impl Encode for EntityAddr {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(AnyAddr::from(*self));
+    }
+}
+
 impl Encode for Option<EntityAddr> {
     fn encode(&self, out: &mut Encoder) {
-        match self {
-            Some(addr) => out.put(addr),
-            None => out.put(ADDR_MARKER).versioned(1, 1, |out| _ = out.put([0; 12])),
-        };
+        out.put(self.map(AnyAddr::from).unwrap_or_default());
     }
 }
 
 /// `None` stands for an address that msgr2 cannot use: a blank one, or one for msgr1.
 impl Decode for Option<EntityAddr> {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        if input.get::<u8>()? != ADDR_MARKER {
-            return Err(DecodeError::Invalid("an address is in the encoding of msgr1"));
-        }
-        let (_, mut body) = input.versioned("an address", 1)?;
-        let (kind, nonce): (u32, u32) = body.get()?;
-        let mut sockaddr = body.nested()?;
-        if sockaddr.remaining() == 0 || !matches!(kind, ADDR_MSGR2 | ADDR_ANY) {
-            return Ok(None);
-        }
-        let (family, port): (u16, [u8; 2]) = sockaddr.get()?;
-        let ip = match family {
-            AF_INET => Ipv4Addr::from(sockaddr.get::<[u8; 4]>()?).into(),
-            AF_INET6 => Ipv6Addr::from(sockaddr.get::<(u32, [u8; 16])>()?.1).into(),
-            _ => return Ok(None),
-        };
-        Ok(Some(EntityAddr::new(SocketAddr::new(ip, u16::from_be_bytes(port)), nonce)))
+        input.get().map(AnyAddr::to_msgr2)
     }
 }
 
-/// Ceph's `entity_addrvec_t`: the addresses of one process. Only those that msgr2 can use are kept.
+/// Ceph's `entity_addrvec_t`: all addresses of one messenger, those for msgr1 included. Ceph
+/// identifies a process by the whole list.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct AddrVec(pub Vec<EntityAddr>);
+pub struct AddrVec(Vec<AnyAddr>);
+
+impl AddrVec {
+    /// Returns the addresses that msgr2 can use.
+    pub fn msgr2(&self) -> impl Iterator<Item = EntityAddr> {
+        self.0.iter().filter_map(|addr| addr.to_msgr2())
+    }
+
+    /// Returns the msgr2 address in the family of `ours`, or else the first one.
+    pub fn msgr2_towards(&self, ours: SocketAddr) -> Option<EntityAddr> {
+        let same_family = self.msgr2().find(|addr| addr.socket().is_ipv4() == ours.is_ipv4());
+        same_family.or_else(|| self.msgr2().next())
+    }
+
+    pub(crate) fn msgr1(&self) -> impl Iterator<Item = EntityAddr> {
+        self.0.iter().filter(|addr| addr.kind == ADDR_MSGR1).filter_map(|addr| addr.untyped())
+    }
+
+    pub(crate) fn push_msgr2(&mut self, addr: EntityAddr) {
+        self.0.push(addr.into());
+    }
+
+    /// Adds an address for msgr1.
+    pub fn push_msgr1(&mut self, addr: EntityAddr) {
+        self.0.push(AnyAddr { kind: ADDR_MSGR1, ..addr.into() });
+    }
+}
+
+/// The list is shown as Ceph shows it, such as `[v2:192.0.2.1:6800/7,v1:192.0.2.1:6801/7]`.
+impl fmt::Display for AddrVec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = self.0.iter().filter_map(|addr| {
+            let version = if addr.kind == ADDR_MSGR1 { 1 } else { 2 };
+            Some(format!("v{version}:{}/{}", addr.socket?, addr.nonce))
+        });
+        write!(f, "[{}]", shown.collect::<Vec<_>>().join(","))
+    }
+}
+
+impl From<EntityAddr> for AddrVec {
+    fn from(addr: EntityAddr) -> Self {
+        Self(vec![addr.into()])
+    }
+}
 
 impl Encode for AddrVec {
     fn encode(&self, out: &mut Encoder) {
@@ -91,7 +183,7 @@ impl Decode for AddrVec {
         if input.get::<u8>()? != ADDRVEC_MARKER {
             return Err(DecodeError::Invalid("an address list is in the encoding of msgr1"));
         }
-        Ok(Self(input.get::<Vec<Option<EntityAddr>>>()?.into_iter().flatten().collect()))
+        input.get().map(Self)
     }
 }
 
@@ -102,8 +194,18 @@ mod tests {
     #[test]
     fn addresses_of_both_families_survive_encoding() {
         let addrs = ["v2:192.0.2.1:6800/9", "v2:[2001:db8::1]:6800", "192.0.2.1:0/5"];
-        let list = AddrVec(addrs.iter().map(|text| text.parse().unwrap()).collect());
+        let addrs = addrs.map(|text| text.parse::<EntityAddr>().unwrap());
+        let bytes = Encoder::default().put(AddrVec(addrs.map(AnyAddr::from).into())).finish();
+        let list: AddrVec = Decoder::new(&bytes).get().unwrap();
+        assert_eq!(list.msgr2().collect::<Vec<_>>(), addrs);
+    }
+
+    #[test]
+    fn addresses_that_msgr2_cannot_use_are_kept() {
+        let msgr1 = AnyAddr { kind: 1, nonce: 7, socket: "[fe80::1%3]:6801".parse().ok() };
+        let list = AddrVec(vec![msgr1, AnyAddr::default()]);
         let bytes = Encoder::default().put(&list).finish();
+        assert_eq!(list.msgr2().count(), 0);
         assert_eq!(Decoder::new(&bytes).get(), Ok(list));
     }
 }

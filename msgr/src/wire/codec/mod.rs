@@ -4,4 +4,4 @@ mod encoding;
 mod entity;
 
 pub use encoding::{Decode, DecodeError, Decoder, Encode, Encoder, UTime};
-pub use entity::AddrVec;
+pub use entity::{AddrVec, AnyAddr};

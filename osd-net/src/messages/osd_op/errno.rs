@@ -13,6 +13,8 @@ impl Errno {
     pub const NO_ENTRY: Self = Self(2);
     /// `EAGAIN`: the client should send the request again.
     pub const TRY_AGAIN: Self = Self(11);
+    /// `EBUSY`: too many commands are waiting.
+    pub(crate) const BUSY: Self = Self(16);
     /// `EINVAL`: the request makes no sense.
     pub const INVALID: Self = Self(22);
     /// `EFBIG`: the object or the reply would be too large.
@@ -21,6 +23,8 @@ impl Errno {
     pub const NO_SPACE: Self = Self(28);
     /// `EOPNOTSUPP`: this OSD does not implement the operation.
     pub const NOT_SUPPORTED: Self = Self(95);
+    /// `ESHUTDOWN`, which Ceph calls `EBLOCKLISTED`: the OSD map has the client on its blocklist.
+    pub const BLOCKLISTED: Self = Self(108);
     /// `EHOSTDOWN`: an OSD that must have a copy cannot be reached.
     pub const HOST_DOWN: Self = Self(112);
 
@@ -30,7 +34,7 @@ impl Errno {
     }
 
     /// Converts to a result for the wire. That is negative even if the number is 0 or below.
-    pub(super) fn to_result(self) -> i32 {
+    pub(crate) fn to_result(self) -> i32 {
         -self.0.saturating_abs().max(1)
     }
 }

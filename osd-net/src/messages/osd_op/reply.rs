@@ -4,10 +4,11 @@ use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decoder, Encoder};
 use smallvec::SmallVec;
 
-use super::common::{FLAG_ACK, FLAG_ON_DISK, NO_TRACE, PgId, VERSION, check_header};
+use super::common::{FLAG_ACK, FLAG_ON_DISK, NO_TRACE, VERSION, check_header};
 use super::errno::Errno;
 use super::op::{Op, OpHeader, take_op_data};
 use super::request::OsdOp;
+use crate::messages::pg_id::PgId;
 use crate::{DecodeError, Message, Payload, Priority};
 
 /// An empty `eversion_t`. This crate keeps no PG log, so it has no object versions.

@@ -7,8 +7,9 @@ use osd_net_msgr::Permit;
 use osd_net_msgr::wire::codec::{Decoder, Encoder, UTime};
 use smallvec::{SmallVec, smallvec};
 
-use super::common::{FLAG_ON_DISK, FLAG_READ, FLAG_WRITE, NO_TRACE, PgId, VERSION, check_header};
+use super::common::{FLAG_ON_DISK, FLAG_READ, FLAG_WRITE, NO_TRACE, VERSION, check_header};
 use super::op::Op;
+use crate::messages::pg_id::PgId;
 use crate::{DecodeError, Message, Payload, Priority};
 
 /// The snapshot id of an object's current state, its head.
@@ -30,7 +31,7 @@ pub struct OsdOp {
     pub(super) flags: u32,
     pub(super) retry_attempt: i32,
     pub(super) object: Bytes,
-    hash: u32,
+    pub(crate) hash: u32,
     namespace: Bytes,
     snapshot: u64,
     modified: SystemTime,
@@ -187,8 +188,11 @@ impl OsdOp {
         let pgid = front.versioned("a placement group", 1)?.1.get()?;
         let (hash, (epoch, flags)) = front.get()?;
         front.versioned("a request id", 2)?;
-        // Version 9 has a second tracing context here, but only for peers that say they know it.
-        let ((_trace, _incarnation), UTime(modified)): (([u8; 24], u32), _) = front.get()?;
+        let _trace: [u8; 24] = front.get()?;
+        if message.version >= 9 {
+            front.versioned("a tracing context", u8::MAX)?;
+        }
+        let (_incarnation, UTime(modified)): (u32, _) = front.get()?;
         let (_, mut locator) = front.versioned("an object locator", 6)?;
         let _pool_and_preferred: (i64, i32) = locator.get()?;
         locator.blob()?;

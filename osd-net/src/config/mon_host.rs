@@ -1,6 +1,9 @@
-//! Resolves `mon_host`, and finds the local address in `public_network` or `cluster_network`.
+//! Finds the monitors: in `mon_host`, or else in DNS SRV records.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+
+use hickory_resolver::TokioResolver;
+use hickory_resolver::config::LookupIpStrategy;
 
 use crate::EntityAddr;
 
@@ -8,7 +11,7 @@ const MSGR2_PORT: u16 = 3300;
 const MSGR1_PORT: u16 = 6789;
 
 /// Returns the msgr2 addresses in a `mon_host` list. Host names are looked up in DNS.
-pub(super) fn resolve_mon_host(list: &str) -> Result<Vec<EntityAddr>, String> {
+pub(crate) fn resolve_mon_host(list: &str) -> Result<Vec<EntityAddr>, String> {
     let items = list.split([',', ';', ' ', '\t']).filter(|item| !item.is_empty());
     let mut addrs = Vec::new();
     for item in items.map(without_list_brackets).filter(|item| !item.starts_with("v1:")) {
@@ -20,9 +23,8 @@ pub(super) fn resolve_mon_host(list: &str) -> Result<Vec<EntityAddr>, String> {
             Err(_) => (host, MSGR2_PORT).to_socket_addrs(),
         };
         for socket in found.map_err(|error| format!("mon_host has {item:?}: {error}"))? {
-            // An old ceph.conf names the msgr1 port, but the monitor listens on the msgr2 port too.
-            let is_msgr1 = socket.port() == MSGR1_PORT && !item.starts_with("v2:");
-            let port = if is_msgr1 { MSGR2_PORT } else { socket.port() };
+            let port =
+                if item.starts_with("v2:") { socket.port() } else { msgr2_port(socket.port()) };
             addrs.push(SocketAddr::new(socket.ip(), port).into());
         }
     }
@@ -45,30 +47,39 @@ fn without_list_brackets(item: &str) -> &str {
         .unwrap_or(item)
 }
 
-/// Returns this host's first address within one of these networks, such as `192.0.2.0/24`.
-pub(super) fn local_ip_in(networks: &[String]) -> Result<IpAddr, String> {
-    let interfaces = if_addrs::get_if_addrs()
-        .map_err(|error| format!("cannot list this host's addresses: {error}"))?;
-    for network in networks {
-        let parsed = network
-            .split_once('/')
-            .and_then(|(ip, len)| Some((ip.parse::<IpAddr>().ok()?, len.parse::<u32>().ok()?)));
-        let (base, len) =
-            parsed.ok_or_else(|| format!("{network:?} is no network such as 192.0.2.0/24"))?;
-        let shares_prefix = |ip: &IpAddr| match (ip, base) {
-            (IpAddr::V4(ip), IpAddr::V4(base)) => {
-                (ip.to_bits() ^ base.to_bits()).leading_zeros() >= len
-            }
-            (IpAddr::V6(ip), IpAddr::V6(base)) => {
-                (ip.to_bits() ^ base.to_bits()).leading_zeros() >= len
-            }
-            _ => false,
-        };
-        if let Some(ip) = interfaces.iter().map(if_addrs::Interface::ip).find(shares_prefix) {
-            return Ok(ip);
+/// An old ceph.conf or SRV record names the msgr1 port, but the monitor has the msgr2 port too.
+fn msgr2_port(given: u16) -> u16 {
+    if given == MSGR1_PORT { MSGR2_PORT } else { given }
+}
+
+/// Returns the addresses in the SRV records of `mon_dns_srv_name`, which is `SERVICE` or
+/// `SERVICE_DOMAIN`. Without a domain, those of this host's search list are tried.
+pub(crate) async fn look_up_srv_records(name: &str) -> Result<Vec<EntityAddr>, String> {
+    let failed = |why: &dyn std::fmt::Display| {
+        format!(
+            "mon_host names no msgr2 monitor, and DNS gives none ({why}): pass -c with the cluster's ceph.conf"
+        )
+    };
+    let (system, _) =
+        hickory_resolver::system_conf::read_system_conf().map_err(|error| failed(&error))?;
+    let query = match name.split_once('_') {
+        Some((service, domain)) => format!("_{service}._tcp.{}.", domain.trim_end_matches('.')),
+        None if system.search().is_empty() && system.domain().is_none() => {
+            return Err(failed(&"this host has no search domain"));
         }
+        None => format!("_{name}._tcp"),
+    };
+    let mut builder = TokioResolver::builder_tokio().map_err(|error| failed(&error))?;
+    builder.options_mut().ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
+    let resolver = builder.build();
+    let mut addrs = Vec::new();
+    for record in resolver.srv_lookup(query).await.map_err(|error| failed(&error))?.iter() {
+        // One stale record must not hide the other monitors.
+        let ips = resolver.lookup_ip(record.target().clone()).await.into_iter().flatten();
+        addrs
+            .extend(ips.map(|ip| EntityAddr::from(SocketAddr::new(ip, msgr2_port(record.port())))));
     }
-    Err(format!("this host has no address in {}", networks.join(", ")))
+    if addrs.is_empty() { Err(failed(&"no SRV record's target has an address")) } else { Ok(addrs) }
 }
 
 #[cfg(test)]
@@ -106,14 +117,5 @@ mod tests {
             resolve_mon_host("localhost").unwrap().iter().all(|it| it.socket().ip().is_loopback())
         );
         assert!(resolve_mon_host("v1:192.0.2.1:6789").unwrap_err().contains("no msgr2 monitor"));
-    }
-
-    #[test]
-    fn a_network_selects_the_local_address_within_it() {
-        assert_eq!(
-            local_ip_in(&["203.0.113.0/30".into(), "127.0.0.0/8".into()]).unwrap().to_string(),
-            "127.0.0.1"
-        );
-        assert!(local_ip_in(&["127.0.0.1".into()]).is_err());
     }
 }

@@ -1,0 +1,150 @@
+//! Boots an OSD into the cluster, and has it marked down at the end. The CRUSH map is never changed.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use super::lifecycle::{Lifecycle, OsdState};
+use super::metadata;
+use super::mgr_client::MgrClient;
+use super::mon_reports::MonReporter;
+use crate::messages::ClusterError;
+use crate::messages::osd_state::OsdIdentity;
+use crate::monitor::{MonSubscription, Monitor};
+use crate::network::{Network, TaskGuard};
+
+/// How long a stopping OSD waits for the monitors to mark it down.
+const MARK_DOWN_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How soon it asks again.
+const MARK_DOWN_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The size and the use of the embedder's store.
+#[derive(Clone, Default)]
+pub(crate) struct StoreUsage {
+    pub(crate) total_bytes: u64,
+    pub(crate) count_used_bytes: Option<Arc<dyn Fn() -> u64 + Send + Sync>>,
+}
+
+impl StoreUsage {
+    /// A panic in the embedder's function must not end the reports.
+    pub(super) fn used_bytes(&self) -> u64 {
+        let count = self.count_used_bytes.as_ref();
+        count.and_then(|count| catch_unwind(AssertUnwindSafe(|| count())).ok()).unwrap_or(0)
+    }
+}
+
+/// Keeps an OSD up in the map. If it is dropped without [`leave`](Self::leave), the OSD stays up
+/// until its peers report it.
+pub(crate) struct Membership {
+    pub(crate) view: MembershipView,
+    monitor: Monitor,
+    network: Network,
+    tasks: [TaskGuard; 2],
+}
+
+/// Shows the membership, without keeping it alive.
+#[derive(Clone)]
+pub(crate) struct MembershipView {
+    pub(crate) osd: OsdIdentity,
+    pub(crate) monitor: MonSubscription,
+    pub(crate) state: watch::Receiver<OsdState>,
+}
+
+impl Membership {
+    /// Begins to boot. `ceph osd new` must have made the OSD with this UUID, and each address should
+    /// have a nonce that differs from the last run's. No `MOSDBoot` is sent while `is_healthy`
+    /// returns false.
+    pub(crate) async fn start(
+        network: &Network,
+        monitor: &Monitor,
+        osd: OsdIdentity,
+        store: StoreUsage,
+        is_healthy: impl Fn() -> bool + Send + 'static,
+    ) -> Self {
+        let (sender, state) = watch::channel(OsdState::Booting);
+        let reporter = MonReporter {
+            lifecycle: Lifecycle::new(osd.clone()),
+            metadata: metadata::collect(monitor, &osd).await,
+            config: network.live_config.clone(),
+            is_healthy,
+            state: sender,
+        };
+        let mgr_client = MgrClient::new(network, monitor.subscribe(), osd.clone(), store);
+        Self {
+            view: MembershipView { osd, monitor: monitor.subscribe(), state },
+            monitor: monitor.clone(),
+            network: network.clone(),
+            tasks: [
+                network.spawn(reporter.run(monitor.subscribe())),
+                network.spawn(mgr_client.run()),
+            ],
+        }
+    }
+
+    /// Waits until the map shows the OSD up. The time limit does not hold under `noup`, which an
+    /// operator sets to make OSDs wait.
+    pub(crate) async fn booted(&self) -> Result<(), ClusterError> {
+        loop {
+            let mut states = self.view.state.clone();
+            let is_settled =
+                |state: &OsdState| matches!(state, OsdState::Active | OsdState::Stopping(_));
+            let settled = async move { _ = states.wait_for(is_settled).await };
+            let outcome = self.monitor.with_timeout("the OSD to be marked up", settled).await;
+            let state = self.view.state.borrow().clone();
+            return match (outcome, &state) {
+                (_, OsdState::Stopping(why)) => Err(ClusterError(why.clone())),
+                (Ok(()), _) | (_, OsdState::Active) => Ok(()),
+                (Err(_), OsdState::HeldByNoup) => continue,
+                (Err(error), _) => {
+                    Err(ClusterError(format!("{error}; {}", state.reason().unwrap_or_default())))
+                }
+            };
+        }
+    }
+
+    /// Asks to be marked down, and waits until the map shows that. Clients then turn to other OSDs
+    /// at once, and need not wait for a failure report.
+    pub(crate) async fn leave(self) -> Result<(), ClusterError> {
+        drop(self.tasks);
+        let id = self.view.osd.id;
+        let marked_down = async { timeout(MARK_DOWN_TIMEOUT, self.view.ask_until_down()).await };
+        match self.network.workers.spawn(marked_down).await {
+            Ok(Ok(())) => Ok(()),
+            _ => Err(ClusterError(format!(
+                "no monitor has marked osd.{id} down within {MARK_DOWN_TIMEOUT:?}"
+            ))),
+        }
+    }
+}
+
+impl MembershipView {
+    /// Waits until the OSD must stop, and returns why. After `leave` it waits for ever.
+    pub(crate) async fn must_stop(&self) -> ClusterError {
+        let mut states = self.state.clone();
+        loop {
+            if let OsdState::Stopping(why) = &*states.borrow_and_update() {
+                return ClusterError(why.clone());
+            }
+            if states.changed().await.is_err() {
+                return std::future::pending().await;
+            }
+        }
+    }
+
+    async fn ask_until_down(mut self) {
+        loop {
+            let (map, _) = self.monitor.map_and_pgs();
+            if !self.osd.is_up_in(&map) {
+                return;
+            }
+            if let Some(session) = self.monitor.session() {
+                let _ = session.try_send(self.osd.mark_me_down(&map));
+            }
+            let _ = timeout(MARK_DOWN_INTERVAL, self.monitor.changed()).await;
+        }
+    }
+}

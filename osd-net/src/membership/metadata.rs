@@ -1,0 +1,73 @@
+//! The metadata of an OSD, which `ceph osd metadata` and `ceph versions` show.
+
+use serde_json::Value;
+
+use crate::config::short_hostname;
+use crate::messages::osd_state::OsdIdentity;
+use crate::monitor::Monitor;
+
+/// The number and the name of the newest Ceph release whose protocol osd-net speaks.
+pub(super) const NEWEST_RELEASE: (u8, &str) = (20, "tentacle");
+
+pub(super) type Metadata = Vec<(&'static str, String)>;
+
+/// The version is that of the monitors, whose release we speak to them. Any other would raise the
+/// warning `DAEMON_OLD_VERSION`, and would look to cephadm and Rook like an unfinished upgrade.
+pub(super) async fn collect(monitor: &Monitor, osd: &OsdIdentity) -> Metadata {
+    let output =
+        monitor.command(r#"{"prefix": "version", "format": "json"}"#).await.unwrap_or_default();
+    let output: Value = serde_json::from_slice(&output).unwrap_or_default();
+    let [version, short, release] = ceph_version(output["version"].as_str().unwrap_or_default());
+    let [public, cluster, front, back] = osd.addr_vecs.each_ref().map(ToString::to_string);
+    vec![
+        ("ceph_version", version),
+        ("ceph_version_short", short),
+        ("ceph_release", release),
+        ("osd_objectstore", "osd-net".into()),
+        ("osd_net_version", env!("CARGO_PKG_VERSION").into()),
+        ("hostname", short_hostname()),
+        ("front_addr", public),
+        ("back_addr", cluster),
+        ("hb_front_addr", front),
+        ("hb_back_addr", back),
+    ]
+}
+
+/// Returns the whole version, its number and the release's name. They are those of `of_monitors`,
+/// unless that cannot be read or is newer than what we speak.
+fn ceph_version(of_monitors: &str) -> [String; 3] {
+    let (newest, name) = NEWEST_RELEASE;
+    let is_spoken = |number: &str| {
+        number
+            .split('.')
+            .next()
+            .and_then(|major| major.parse().ok())
+            .is_some_and(|major: u8| major <= newest)
+    };
+    match of_monitors.split(' ').collect::<Vec<_>>()[..] {
+        ["ceph", "version", number, _commit, release, ..] if is_spoken(number) => {
+            [of_monitors, number, release].map(String::from)
+        }
+        _ => [
+            format!("ceph version {newest}.2.0 (osd-net) {name} (stable)"),
+            format!("{newest}.2.0"),
+            name.into(),
+        ],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_release_is_claimed_that_we_do_not_speak() {
+        assert_eq!(
+            ceph_version("ceph version 18.2.7 (abc) reef (stable)")[1..],
+            ["18.2.7", "reef"]
+        );
+        for other in ["ceph version 21.2.0 (abc) umbrella (stable)", ""] {
+            assert_eq!(ceph_version(other)[1..], ["20.2.0", "tentacle"]);
+        }
+    }
+}

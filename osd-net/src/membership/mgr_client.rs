@@ -1,0 +1,147 @@
+//! Keeps a session with the active manager, and sends it the state of the OSD's store and PGs, as
+//! Ceph's `MgrClient` does. `ceph status`, `ceph df` and `ceph osd ok-to-stop` depend on that.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use super::handle::StoreUsage;
+use crate::messages::mgr::{self, OsdStat, PgStat};
+use crate::messages::osd_state::OsdIdentity;
+use crate::messages::{OsdMap, PgId};
+use crate::monitor::MonSubscription;
+use crate::network::Network;
+use crate::pgs::{OwnPg, OwnPgs};
+use crate::{Connection, EntityAddr, EntityName, EntityType, Handler, Message, Messenger};
+
+/// This is the default of `mgr_stats_period`, which holds until the manager has given its own.
+const DEFAULT_STATS_PERIOD: Duration = Duration::from_secs(5);
+
+/// The delay before a new session. A manager ends the first one while it fetches our metadata.
+const RECONNECT_DELAY: Duration = Duration::from_secs(1);
+
+pub(super) struct MgrClient {
+    network: Network,
+    messenger: Arc<dyn Messenger>,
+    stats_period: Arc<StatsPeriod>,
+    monitor: MonSubscription,
+    osd: OsdIdentity,
+    store: StoreUsage,
+    reports: u32,
+    /// Each PG as it was last reported, with the epoch and the time since which it has been so.
+    unchanged_since: BTreeMap<PgId, (OwnPg, (u32, SystemTime))>,
+}
+
+/// The handler of the manager's messages, of which only the period is of use.
+struct StatsPeriod(Mutex<Duration>);
+
+impl Handler for StatsPeriod {
+    fn message(&self, _: &Connection, message: Message) {
+        if let Some(period) = mgr::stats_period(&message) {
+            *self.0.lock() = period;
+        }
+    }
+}
+
+impl MgrClient {
+    pub(super) fn new(
+        network: &Network,
+        monitor: MonSubscription,
+        osd: OsdIdentity,
+        store: StoreUsage,
+    ) -> Self {
+        let stats_period = Arc::new(StatsPeriod(DEFAULT_STATS_PERIOD.into()));
+        let builder =
+            network.messenger(EntityName::osd(osd.id)).for_monitors(Some(osd.addr_vecs[0].clone()));
+        let messenger = builder.label("manager").build(stats_period.clone());
+        let unchanged_since = BTreeMap::new();
+        Self {
+            network: network.clone(),
+            messenger,
+            stats_period,
+            monitor,
+            osd,
+            store,
+            reports: 0,
+            unchanged_since,
+        }
+    }
+
+    /// Runs until it is aborted.
+    pub(super) async fn run(mut self) {
+        loop {
+            let Some(addr) = self.active_manager() else {
+                self.monitor.changed().await;
+                continue;
+            };
+            match self.messenger.connect(EntityType::MGR, addr).await {
+                Ok(session) => {
+                    self.use_session(&session).await;
+                    session.mark_down();
+                }
+                Err(error) => tracing::info!("the manager at {addr}: {error}"),
+            }
+            sleep(RECONNECT_DELAY).await;
+        }
+    }
+
+    fn active_manager(&self) -> Option<EntityAddr> {
+        let ours = self.messenger.local_addr()?.socket();
+        self.monitor.read(|state| state.manager.msgr2_towards(ours))
+    }
+
+    /// Reports until the session ends or the manager changes. It also returns when the options
+    /// change, since the manager learns those at the start of a session.
+    async fn use_session(&mut self, session: &Connection) {
+        let config = self.network.live_config.current();
+        let _ = session.try_send(mgr::open(self.osd.id, &config));
+        while self.active_manager() == Some(session.peer_addr())
+            && Arc::ptr_eq(&config, &self.network.live_config.current())
+        {
+            if let Some(stats) = self.encode_stats() {
+                let _ = session.try_send(stats);
+            }
+            let period = *self.stats_period.0.lock();
+            tokio::select! {
+                _ = session.closed() => return,
+                _ = timeout(period, self.monitor.changed()) => {}
+            }
+        }
+    }
+
+    /// Returns `None` while the OSD is down, since its PGs are then another's to report.
+    fn encode_stats(&mut self) -> Option<Message> {
+        let (map, pgs) = self.monitor.map_and_pgs();
+        let up_from = map.osd(self.osd.id).filter(|_| self.osd.is_up_in(&map))?.up_from;
+        // The manager compares the times with its own clock, which is that of the monitors.
+        let now =
+            self.network.auth.connect_with.as_ref().map_or_else(SystemTime::now, |it| it.now());
+        self.record_changes(&map, &pgs, now);
+        self.reports = self.reports.wrapping_add(1);
+
+        let reported = (map.epoch(), self.reports);
+        let pg_stats =
+            self.unchanged_since.iter().filter_map(|(id, (OwnPg { role, mapping, .. }, since))| {
+                Some((*id, PgStat { state: role.state()?, mapping, reported, since: *since, now }))
+            });
+        let (total_bytes, used_bytes) = (self.store.total_bytes, self.store.used_bytes());
+        let osd_stat = OsdStat {
+            total_bytes,
+            used_bytes,
+            up_from,
+            sequence: self.reports,
+            pg_count: pgs.by_id.len() as u32,
+        };
+        Some(mgr::pg_stats(&map, osd_stat, pg_stats.collect()))
+    }
+
+    fn record_changes(&mut self, map: &OsdMap, pgs: &OwnPgs, now: SystemTime) {
+        self.unchanged_since.retain(|id, (reported, _)| pgs.by_id.get(id) == Some(reported));
+        for (id, pg) in &pgs.by_id {
+            self.unchanged_since.entry(*id).or_insert_with(|| (pg.clone(), (map.epoch(), now)));
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Decodes a whole OSD map, as `ceph osd getmap` gives it.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use osd_net_msgr::wire::codec::{AddrVec, Decoder};
+
+use super::osd_map::OsdMap;
+use super::pool::{UnnamedPool, pool_name};
+use super::skip::{
+    ANY_VERSION, GroupFlags, Profiles, Skipped, SnapshotChanges, Snapshots, enter_part,
+};
+use crate::DecodeError;
+use crate::messages::uuid::Uuid;
+
+/// An `osd_info_t`: its version and last clean interval, `up_from`, and three more epochs.
+type OsdEpochs = ([u8; 9], (u32, [u8; 12]));
+
+impl OsdMap {
+    pub(crate) fn decode(bytes: &Bytes) -> Result<Self, DecodeError> {
+        let (_, mut input) = Decoder::new(bytes).versioned("the OSD map", ANY_VERSION)?;
+        let mut map = Self::default();
+        let public = map.decode_client_part(&mut input)?;
+        map.decode_osd_part(&mut input, &public)?;
+        Ok(map)
+    }
+
+    /// Decodes what clients need. Returns the OSDs' public addresses.
+    fn decode_client_part(&mut self, input: &mut Decoder<'_>) -> Result<Vec<AddrVec>, DecodeError> {
+        let (version, mut part) = enter_part(input, 9)?;
+        (self.fsid, self.epoch) = part.get()?;
+        let _created_and_modified: [u8; 16] = part.get()?;
+        let (pools, names): (BTreeMap<i64, UnnamedPool>, BTreeMap<i64, Bytes>) = part.get()?;
+        let name = |id| names.get(&id).map(pool_name).unwrap_or_default();
+        self.pools = pools.into_iter().map(|(id, pool)| pool.named(id, name(id))).collect();
+        let (_pool_max, (flags, max_osd)): (i32, (_, u32)) = part.get()?;
+        let states: Vec<u32> = part.get()?;
+        (self.flags, self.reweights) = (flags, part.get()?);
+        self.set_max_osd(max_osd as usize)?;
+        self.osds.iter_mut().zip(states).for_each(|(osd, state)| osd.set_state(state));
+        let public = part.get()?;
+        (self.overrides.pg_temp, self.overrides.primary_temp) = part.get()?;
+        let affinities: Vec<u32> = part.get()?;
+        self.osds.iter_mut().zip(affinities).for_each(|(osd, it)| osd.primary_affinity = it);
+        self.set_crush(&part.get()?);
+        part.get::<Profiles>()?;
+        (self.overrides.pg_upmap, self.overrides.pg_upmap_items) = part.get()?;
+        let (_crush_version, (_snapshots, _last_up_and_in)): (u32, (SnapshotChanges, [u8; 16])) =
+            part.get()?;
+        if version >= 10 {
+            self.overrides.pg_upmap_primaries = part.get()?;
+        }
+        Ok(public)
+    }
+
+    /// Decodes what only OSDs need.
+    fn decode_osd_part(
+        &mut self,
+        input: &mut Decoder<'_>,
+        public: &[AddrVec],
+    ) -> Result<(), DecodeError> {
+        let (version, mut part) = enter_part(input, 9)?;
+        let (back, epochs): (Vec<AddrVec>, Vec<OsdEpochs>) = part.get()?;
+        self.blocklist.addrs.add(&mut part)?;
+        let cluster: Vec<AddrVec> = part.get()?;
+        let (_cluster_snapshot, uuids): ((u32, Bytes), Vec<Uuid>) = part.get()?;
+        let (_osd_xinfo, front): (Vec<Skipped>, Vec<AddrVec>) = part.get()?;
+        let _full_ratios_and_client_release: [u8; 13] = part.get()?;
+        self.require_osd_release = part.get()?;
+        let (_removed_snapshots, _flags): (Vec<(i64, Snapshots)>, GroupFlags) = part.get()?;
+        if version >= 11 {
+            let _stretch_mode: [u8; 17] = part.get()?;
+            self.blocklist.ranges.add(&mut part)?;
+        }
+        for (id, osd) in self.osds.iter_mut().enumerate() {
+            let lists = [public, &cluster, &front, &back];
+            osd.set_addrs(lists.map(|by_osd| by_osd.get(id).cloned().unwrap_or_default()));
+            osd.uuid = uuids.get(id).copied().unwrap_or_default();
+            osd.up_from = epochs.get(id).map_or(0, |(_, (up_from, _))| *up_from);
+        }
+        Ok(())
+    }
+}

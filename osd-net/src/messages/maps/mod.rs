@@ -1,0 +1,27 @@
+//! The cluster's maps. Only the fields that a network or placement needs are kept.
+//!
+//! | Module | Ceph's names |
+//! | --- | --- |
+//! | `mon_map` | `MonMap` |
+//! | `osd_map`, `osd_info`, `pool` | `OSDMap`, its lists by OSD, and `pg_pool_t` |
+//! | `full`, `incremental` | `OSDMap::decode`, `OSDMap::apply_incremental` |
+//! | `placement` | `OSDMap::pg_to_up_acting_osds` |
+//! | `blocklist` | `OSDMap::is_blocklisted` |
+//! | `recent` | An OSD's cache of incremental maps |
+
+mod blocklist;
+mod full;
+mod incremental;
+mod mon_map;
+mod osd_info;
+mod osd_map;
+mod placement;
+mod pool;
+mod recent;
+mod skip;
+
+pub(crate) use self::mon_map::MonMap;
+pub use self::osd_info::{OsdAddrs, OsdInfo};
+pub use self::osd_map::OsdMap;
+pub use self::placement::PgMapping;
+pub use self::pool::Pool;

@@ -1,0 +1,33 @@
+//! Decodes the monitors' addresses out of Ceph's `MonMap`.
+
+use bytes::Bytes;
+use osd_net_msgr::wire::codec::{AddrVec, Decode, Decoder};
+
+use super::skip::{ANY_VERSION, Skipped};
+use crate::{DecodeError, EntityAddr};
+
+/// The monitors' msgr2 addresses, out of Ceph's `MonMap`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct MonMap {
+    pub(crate) addrs: Vec<EntityAddr>,
+}
+
+/// The addresses out of a `mon_info_t`.
+struct MonInfo(AddrVec);
+
+impl Decode for MonInfo {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        let (_, mut info) = input.versioned("a monitor", ANY_VERSION)?;
+        let (_name, addrs): (Bytes, _) = info.get()?;
+        Ok(Self(addrs))
+    }
+}
+
+impl Decode for MonMap {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        let (_, mut map) = input.versioned("the monitor map", ANY_VERSION)?;
+        let (_fsid_epoch_and_times, _features): ([u8; 36], (Skipped, Skipped)) = map.get()?;
+        let monitors: Vec<(Bytes, MonInfo)> = map.get()?;
+        Ok(Self { addrs: monitors.iter().flat_map(|(_, info)| info.0.msgr2()).collect() })
+    }
+}

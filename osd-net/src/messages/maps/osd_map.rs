@@ -1,0 +1,134 @@
+//! [`OsdMap`], and the calls that read it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use osd_net_msgr::wire::codec::Decoder;
+
+use super::blocklist::Blocklist;
+use super::osd_info::{EXISTS, OsdInfo};
+use super::pool::Pool;
+use super::recent::RecentIncrementals;
+use crate::crush::CrushMap;
+use crate::messages::pg_id::PgId;
+use crate::messages::uuid::Uuid;
+use crate::{DecodeError, EntityAddr};
+
+/// A map with more OSD ids is refused. Ceph's own default limit is 10,000.
+const MAX_OSDS: usize = 1 << 18;
+
+/// This is `CEPH_OSDMAP_NOUP`.
+const FLAG_NOUP: u32 = 1 << 5;
+
+/// The cluster's OSDs, pools and placement at one epoch: the part of Ceph's `OSDMap` that a network
+/// needs. The default value is an empty map at epoch 0.
+#[derive(Clone, Debug, Default)]
+pub struct OsdMap {
+    pub(super) fsid: Uuid,
+    pub(super) epoch: u32,
+    pub(super) flags: u32,
+    /// The pools, in the order of their ids.
+    pub(super) pools: Vec<Pool>,
+    /// This has an entry for each id, whether or not an OSD has it.
+    pub(super) osds: Vec<OsdInfo>,
+    /// For each id, the share of its PGs that the OSD keeps. It is 0 for one that is out.
+    pub(super) reweights: Vec<u32>,
+    /// An error here only stops placement, since the OSDs' addresses are still of use.
+    pub(super) crush: Option<Result<Arc<CrushMap>, DecodeError>>,
+    pub(super) overrides: Overrides,
+    pub(super) blocklist: Blocklist,
+    /// The oldest Ceph release, by its number, whose OSDs may join.
+    pub(crate) require_osd_release: u8,
+    pub(super) recent: RecentIncrementals,
+}
+
+/// The exceptions to CRUSH's placement, under Ceph's names. An OSD here may be -1 or
+/// `CRUSH_ITEM_NONE`, which both stand for none.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Overrides {
+    pub(super) pg_upmap: BTreeMap<PgId, Vec<i32>>,
+    /// In each pair, the second OSD replaces the first.
+    pub(super) pg_upmap_items: BTreeMap<PgId, Vec<(i32, i32)>>,
+    pub(super) pg_upmap_primaries: BTreeMap<PgId, i32>,
+    pub(super) pg_temp: BTreeMap<PgId, Vec<i32>>,
+    pub(super) primary_temp: BTreeMap<PgId, i32>,
+}
+
+impl OsdMap {
+    /// Makes a map that has pools but no OSDs.
+    #[cfg(test)]
+    pub(crate) fn with_pools(epoch: u32, pools: Vec<Pool>) -> Self {
+        Self { epoch, pools, ..Self::default() }
+    }
+
+    /// Returns the cluster's UUID.
+    pub fn fsid(&self) -> Uuid {
+        self.fsid
+    }
+
+    /// Returns the ids of the OSDs that are up, in ascending order.
+    pub fn up_osds(&self) -> impl Iterator<Item = u32> {
+        (0..self.osds.len() as u32).filter(|id| self.is_up(*id))
+    }
+
+    /// Returns the map's epoch.
+    pub fn epoch(&self) -> u32 {
+        self.epoch
+    }
+
+    /// Returns the pools, in the order of their ids.
+    pub fn pools(&self) -> &[Pool] {
+        &self.pools
+    }
+
+    /// Returns the OSD with this id, if the map has one.
+    pub fn osd(&self, id: u32) -> Option<&OsdInfo> {
+        self.osds.get(id as usize).filter(|osd| osd.state() & EXISTS != 0)
+    }
+
+    pub(crate) fn pool(&self, id: i64) -> Option<&Pool> {
+        self.pools.get(self.pools.binary_search_by_key(&id, |pool| pool.id).ok()?)
+    }
+
+    pub(crate) fn is_up(&self, id: u32) -> bool {
+        self.osd(id).is_some_and(|osd| osd.up)
+    }
+
+    /// Returns whether `noup` is set for the whole cluster or for this OSD.
+    pub(crate) fn has_noup(&self, id: u32) -> bool {
+        self.flags & FLAG_NOUP != 0 || self.osd(id).is_some_and(OsdInfo::has_noup)
+    }
+
+    /// Returns every OSD, in the order of their ids.
+    pub(crate) fn osds(&self) -> impl Iterator<Item = (u32, &OsdInfo)> {
+        (0..self.osds.len() as u32).filter_map(|id| Some((id, self.osd(id)?)))
+    }
+
+    pub(crate) fn is_blocklisted(&self, client: EntityAddr) -> bool {
+        self.blocklist.contains(client)
+    }
+
+    /// Returns the incremental maps that bring a peer from `epoch` to this map, if they are at hand
+    /// and the peer's features can decode them.
+    pub(crate) fn incrementals_after(
+        &self,
+        epoch: u32,
+        features: u64,
+    ) -> Option<Vec<(u32, Bytes)>> {
+        self.recent.after(epoch, features)
+    }
+
+    pub(super) fn set_max_osd(&mut self, max_osd: usize) -> Result<(), DecodeError> {
+        if max_osd > MAX_OSDS {
+            return Err(DecodeError::Invalid("the OSD map has more than 262,144 OSD ids"));
+        }
+        self.osds.resize(max_osd, OsdInfo::unused());
+        self.reweights.resize(max_osd, 0);
+        Ok(())
+    }
+
+    pub(super) fn set_crush(&mut self, encoded: &Bytes) {
+        self.crush = Some(Decoder::new(encoded).get().map(Arc::new));
+    }
+}

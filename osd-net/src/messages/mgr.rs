@@ -1,0 +1,141 @@
+//! The messages between an OSD and the manager.
+
+use std::time::{Duration, SystemTime};
+
+use osd_net_msgr::wire::codec::{Decoder, Encode, Encoder, UTime};
+
+use super::header::{message, paxos_header};
+use super::maps::{OsdMap, PgMapping};
+use super::pg_id::PgId;
+use crate::Message;
+use crate::config::{Config, Source};
+
+const MSG_PGSTATS: u16 = 87;
+const MSG_MGR_OPEN: u16 = 0x700;
+const MSG_MGR_CONFIGURE: u16 = 0x701;
+
+// These are Ceph's `PG_STATE_*`.
+pub(crate) const PG_ACTIVE: u32 = 1 << 1;
+pub(crate) const PG_CLEAN: u32 = 1 << 2;
+pub(crate) const PG_INCOMPLETE: u32 = 1 << 16;
+pub(crate) const PG_UNDERSIZED: u32 = 1 << 23;
+
+/// This marks a shard without an OSD.
+const CRUSH_ITEM_NONE: u32 = i32::MAX as u32;
+
+/// The length of version 20 of `object_stat_sum_t`, a PG's counts of objects and operations.
+const STAT_SUM_LEN: usize = 304;
+
+/// Encodes an `MMgrOpen`. It has the options that `ceph config show osd.N` lists.
+pub(crate) fn open(id: u32, config: &Config) -> Message {
+    let (mut values, mut defaults) = (Vec::new(), Vec::new());
+    for option in Config::options() {
+        match (config.source(option.name), config.get(option.name)) {
+            (Source::Default, _) | (_, None) => {}
+            (source, Some(value)) => values.push((option.name, vec![(source as i32, value)])),
+        }
+        defaults.push((option.name, option.default));
+    }
+    let mut out = Encoder::default();
+    // The OSD is no "service daemon", and so has no service's name.
+    out.put(id.to_string()).put("").put(false);
+    // No value from the monitors is listed as ignored.
+    out.put(Encoder::default().put(values).put(0u32).finish());
+    message(MSG_MGR_OPEN, (3, 1), out.put(Encoder::default().put(defaults).finish()))
+}
+
+/// If the message is an `MMgrConfigure`, returns how often the manager wants statistics.
+pub(crate) fn stats_period(message: &Message) -> Option<Duration> {
+    let seconds: u32 = Decoder::new(&message.front).get().ok()?;
+    (message.kind == MSG_MGR_CONFIGURE && seconds > 0).then(|| Duration::from_secs(seconds.into()))
+}
+
+/// The fields of an `osd_stat_t` that are not zero.
+pub(crate) struct OsdStat {
+    pub(crate) total_bytes: u64,
+    pub(crate) used_bytes: u64,
+    pub(crate) up_from: u32,
+    /// The number of this report. The manager ignores one that is not above the last.
+    pub(crate) sequence: u32,
+    pub(crate) pg_count: u32,
+}
+
+/// The fields of a `pg_stat_t` that are not zero.
+pub(crate) struct PgStat<'a> {
+    pub(crate) state: u32,
+    pub(crate) mapping: &'a PgMapping,
+    /// The epoch and the number of this report.
+    pub(crate) reported: (u32, u32),
+    /// The epoch and the time at which the PG entered this state.
+    pub(crate) since: (u32, SystemTime),
+    pub(crate) now: SystemTime,
+}
+
+/// Encodes an `MPGStats`, with the PGs whose primary the OSD is.
+pub(crate) fn pg_stats(map: &OsdMap, osd: OsdStat, pgs: Vec<(PgId, PgStat<'_>)>) -> Message {
+    let mut out = paxos_header(0);
+    // The last two fields are an unused time and the statistics by pool.
+    out.put(map.fsid()).put(osd).put(pgs).put(map.epoch()).put(0u64).put(0u32);
+    message(MSG_PGSTATS, (2, 1), &mut out)
+}
+
+impl Encode for OsdStat {
+    fn encode(&self, out: &mut Encoder) {
+        let (total, used) = (self.total_bytes, self.used_bytes);
+        let available = total.saturating_sub(used);
+        out.versioned(14, 2, |out| {
+            out.put(total >> 10).put(used >> 10).put(available >> 10);
+            // There are no snapshots to trim, heartbeat peers, queue ages or latencies.
+            out.put([0; 16])
+                .versioned(1, 1, |out| _ = out.put(0u32))
+                .versioned(2, 2, |out| _ = out.put([0; 16]));
+            // `ceph osd last-stat-seq` has the number of the report below the epoch.
+            out.put(self.up_from).put(self.sequence).put(self.up_from).put(self.pg_count);
+            out.put(used >> 10).put([0; 16]);
+            // A `store_statfs_t` has no reserve here, and nothing compressed, in omap or in metadata.
+            out.versioned(1, 1, |out| {
+                _ = out.put(total).put(available).put(0u64).put(used).put(used).put([0; 40])
+            });
+            // There are no alerts or repairs. If one OSD did not say that it counts by pool, `ceph df`
+            // would change its method for the whole cluster.
+            out.put([0; 12]).put(1u32).put(1u32).put(1u32).put(0u32);
+        });
+    }
+}
+
+impl Encode for PgStat<'_> {
+    fn encode(&self, out: &mut Encoder) {
+        let Self { state, mapping, reported: (epoch, sequence), since: (since_epoch, since), now } =
+            *self;
+        let osds = |osds: &[Option<u32>]| {
+            osds.iter().map(|osd| osd.unwrap_or(CRUSH_ITEM_NONE)).collect::<Vec<_>>()
+        };
+        let primary = |osd: Option<u32>| osd.map_or(-1, |id| id as i32);
+        let (since, now) = (&UTime(since), &UTime(now));
+        // The manager calls a PG stuck if it has not been active, or clean, for too long.
+        let is_clean = state & PG_CLEAN != 0;
+        let (last_clean, last_epoch_clean) = if is_clean { (now, epoch) } else { (since, 0) };
+        // A PG has no log, so each of its versions is zero.
+        const NO_VERSION: [u8; 12] = [0; 12];
+        out.versioned(26, 22, |out| {
+            out.put(NO_VERSION).put(u64::from(sequence)).put(epoch).put(state);
+            out.put(NO_VERSION).put(NO_VERSION).put(since_epoch).put(last_epoch_clean);
+            // The parent's id and bits are unused. A single copy has nothing to be scrubbed against,
+            // so the scrub stamps are always fresh.
+            out.put(PgId::new(0, 0)).put(0u32).put(NO_VERSION).put(now);
+            out.versioned(2, 2, |out| {
+                _ = out.versioned(20, 14, |out| _ = out.put([0; STAT_SUM_LEN])).put(0u32)
+            });
+            out.put([0; 16]).put(osds(&mapping.up)).put(osds(&mapping.acting));
+            // These are `last_fresh`, `last_change`, `last_active`, `last_clean` and `last_unstale`.
+            out.put(now).put(since).put(last_clean).put(last_clean).put(now).put(since_epoch);
+            // The objects are not counted, which `stats_invalid` says.
+            out.put(NO_VERSION).put(now).put(true).put(now).put(since).put(false);
+            out.put(primary(mapping.up_primary)).put(primary(mapping.acting_primary)).put([0; 6]);
+            // These are `last_undegraded`, `last_fullsized`, `last_peered` and `last_became_peered`.
+            out.put(last_clean).put(last_clean).put(false).put(last_clean).put(since);
+            // The rest concerns cache tiers, snapshots and recovery.
+            out.put([0; 22]);
+        });
+    }
+}

@@ -1,0 +1,139 @@
+//! The messages with which an OSD tells the monitors about itself, its PGs and its peers.
+
+use std::time::Duration;
+
+use osd_net_msgr::proto::FEATURES;
+use osd_net_msgr::wire::codec::AddrVec;
+
+use super::header::{message, paxos_header};
+use super::maps::OsdMap;
+use super::pg_id::PgId;
+use super::uuid::Uuid;
+use crate::Message;
+
+const MSG_OSD_BOOT: u16 = 71;
+const MSG_OSD_FAILURE: u16 = 72;
+const MSG_OSD_ALIVE: u16 = 73;
+const MSG_OSD_MARK_ME_DOWN: u16 = 74;
+const MSG_OSD_BEACON: u16 = 79;
+const MSG_OSD_PG_CREATED: u16 = 116;
+const MSG_OSD_MARK_ME_DEAD: u16 = 123;
+
+// The flags of an `MOSDFailure`.
+const FLAG_ALIVE: u8 = 0;
+const FLAG_FAILED: u8 = 1;
+const FLAG_IMMEDIATE: u8 = 2;
+
+/// What the monitors know an OSD's process by.
+#[derive(Clone)]
+pub(crate) struct OsdIdentity {
+    pub(crate) id: u32,
+    pub(crate) uuid: Uuid,
+    /// All addresses of its messengers, in the order of the fields of `OsdAddrs`.
+    pub(crate) addr_vecs: [AddrVec; 4],
+    /// Whether the store began without anything that the OSD's earlier processes wrote.
+    pub(crate) is_store_new: bool,
+}
+
+/// An OSD's past, as an `MOSDBoot` tells it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct BootHistory {
+    /// The epoch in which this process was first marked up. If the monitors find it in a later
+    /// boot, they know that they were wrong to mark the OSD down, and lengthen its grace.
+    pub(crate) boot_epoch: u32,
+    /// The last epoch in which this process was up.
+    pub(crate) last_up_epoch: u32,
+}
+
+impl OsdIdentity {
+    /// Returns whether the map shows this very process up, and not another with the same id.
+    pub(crate) fn is_up_in(&self, map: &OsdMap) -> bool {
+        map.osd(self.id).is_some_and(|info| info.up && *info.public_addr_vec() == self.addr_vecs[0])
+    }
+
+    /// Encodes an `MOSDBoot`. The monitor takes the public addresses from the session.
+    pub(crate) fn boot(
+        &self,
+        map: &OsdMap,
+        history: BootHistory,
+        metadata: &Vec<(&str, String)>,
+    ) -> Message {
+        let mut out = paxos_header(map.epoch());
+        // This is an `OSDSuperblock`. Its oldest and newest map are 0 in a new store, and the
+        // monitors then record in `lost_at` that the old one is gone.
+        let stored = if self.is_store_new && history.boot_epoch == 0 { 0 } else { map.epoch() };
+        out.versioned(9, 5, |out| {
+            out.put(map.fsid()).put(self.id).put(stored).put(stored).put(stored).put(0u64);
+            // The three feature sets of its `CompatSet` are empty.
+            for _ in 0..3 {
+                out.put(1u64).put(0u32);
+            }
+            out.put(history.last_up_epoch).put(history.boot_epoch).put(self.uuid).put([0; 20]);
+        });
+        let [_, cluster, front, back] = &self.addr_vecs;
+        out.put(back).put(cluster).put(history.boot_epoch).put(front);
+        message(MSG_OSD_BOOT, (7, 7), out.put(metadata).put(FEATURES))
+    }
+
+    /// Encodes an `MOSDMarkMeDown` that also says that the OSD is dead, so that no peer waits for its
+    /// read leases to end. It asks for no ack, since the next map shows the result.
+    pub(crate) fn mark_me_down(&self, map: &OsdMap) -> Message {
+        let mut out = paxos_header(map.epoch());
+        out.put(map.fsid()).put(self.id).put(&self.addr_vecs[0]).put(map.epoch());
+        message(MSG_OSD_MARK_ME_DOWN, (4, 3), out.put(false).put(true))
+    }
+
+    /// Encodes an `MOSDMarkMeDead`, which says that the OSD knows that it is down, and serves nothing.
+    pub(crate) fn mark_me_dead(&self, map: &OsdMap) -> Message {
+        let mut out = paxos_header(map.epoch());
+        message(MSG_OSD_MARK_ME_DEAD, (1, 1), out.put(map.fsid()).put(self.id).put(map.epoch()))
+    }
+}
+
+/// Encodes an `MOSDBeacon`, which says that these PGs are clean at `epoch`. The monitors trim no
+/// map from the last epoch at which any PG was clean.
+pub(crate) fn beacon(epoch: u32, clean: Vec<PgId>, interval: Duration) -> Message {
+    let mut out = paxos_header(epoch);
+    out.put(clean).put(epoch).put(0u64).put(interval.as_secs() as u32);
+    message(MSG_OSD_BEACON, (3, 1), &mut out)
+}
+
+/// Encodes an `MOSDAlive`, which has the map record that the OSD was up at `epoch`. A PG's later
+/// primary learns from that record that this OSD may have taken writes.
+pub(crate) fn alive(epoch: u32) -> Message {
+    message(MSG_OSD_ALIVE, (1, 1), paxos_header(epoch).put(epoch))
+}
+
+/// Encodes an `MOSDPGCreated`.
+pub(crate) fn pg_created(pg: PgId) -> Message {
+    message(MSG_OSD_PG_CREATED, (1, 1), paxos_header(0).put(pg))
+}
+
+/// What an `MOSDFailure` says about its target.
+#[derive(Clone, Copy)]
+pub(crate) enum FailureReport {
+    /// The target has not answered heartbeats for this long.
+    FailedFor(Duration),
+    /// The target refuses connections, so the monitor need not wait for the grace.
+    Immediate,
+    /// The target answers again, which cancels an earlier report.
+    StillAlive,
+}
+
+/// Encodes an `MOSDFailure` about the OSD `target`. The monitors drop it unless `public` are all
+/// the addresses that their map has for that OSD.
+pub(crate) fn failure(
+    map: &OsdMap,
+    target: u32,
+    public: &AddrVec,
+    report: FailureReport,
+) -> Message {
+    let (flags, failed_for) = match report {
+        FailureReport::StillAlive => (FLAG_ALIVE, 0),
+        FailureReport::FailedFor(silence) => (FLAG_FAILED, silence.as_secs() as u32),
+        FailureReport::Immediate => (FLAG_FAILED | FLAG_IMMEDIATE, 0),
+    };
+    let mut out = paxos_header(map.epoch());
+    out.put(map.fsid()).put(target).put(public).put(map.epoch());
+    message(MSG_OSD_FAILURE, (4, 4), out.put(flags).put(failed_for))
+}

@@ -1,0 +1,56 @@
+//! What a program does before it binds: it finds the monitors, and fetches the options that they keep.
+
+use super::handle::Monitor;
+use super::map_follower::MapQueue;
+use super::mon_client::Purpose;
+use crate::EntityAddr;
+use crate::config::{Config, look_up_srv_records, resolve_mon_host};
+use crate::messages::ClusterError;
+use crate::network::Network;
+
+/// Returns `config` with the options that the monitors keep for its entity, which `ceph config set`
+/// changes. As in Ceph, they override only the defaults. With `no_mon_config`, nothing is fetched.
+///
+/// Call this before [`Network::new`]. Without it, an OSD that [joins](crate::OsdBuilder::join)
+/// fetches the options itself, but too late for those of the workers, of memory and of RDMA devices.
+///
+/// # Errors
+/// Fails as [`Network::new`] and [`Monitor::connect`] do, or if the monitors have a bad value.
+pub async fn fetch_config(config: &Config) -> Result<Config, ClusterError> {
+    if !config.lacks_mon_config() {
+        return Ok(config.clone());
+    }
+    let network = Network::new(config).map_err(|error| ClusterError(error.to_string()))?;
+    fetch(&network).await
+}
+
+/// Returns a network that follows the monitors' options, which are fetched unless they have been.
+pub(crate) async fn with_mon_config(network: &Network) -> Result<Network, ClusterError> {
+    if !network.config().lacks_mon_config() {
+        return Ok(network.clone());
+    }
+    network.reconfigured(&fetch(network).await?).map_err(|error| ClusterError(error.0))
+}
+
+async fn fetch(network: &Network) -> Result<Config, ClusterError> {
+    let monitors = find_monitors(network).await?;
+    let monitor = Monitor::start(network, monitors, Purpose::Config, MapQueue::new()).await?;
+    let values = monitor.subscribe().read(|state| state.config.clone()).unwrap_or_default();
+    let mut config = network.config().clone();
+    // A value that is ignored could be the one that asks for encryption.
+    match config.set_from_monitors(&values).into_iter().next() {
+        Some(error) => Err(ClusterError(error.0)),
+        None => Ok(config),
+    }
+}
+
+/// Returns at least one address of a monitor. A host name in `mon_host` blocks on DNS.
+pub(crate) async fn find_monitors(network: &Network) -> Result<Vec<EntityAddr>, ClusterError> {
+    let options = &network.config().options;
+    if !options.mon_host.is_empty() || options.mon_dns_srv_name.is_empty() {
+        return resolve_mon_host(&options.mon_host).map_err(ClusterError);
+    }
+    let name = options.mon_dns_srv_name.clone();
+    let lookup = network.workers.spawn(async move { look_up_srv_records(&name).await });
+    lookup.await.unwrap_or_else(|error| Err(error.to_string())).map_err(ClusterError)
+}

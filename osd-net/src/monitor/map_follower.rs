@@ -1,0 +1,193 @@
+//! Applies each OSD map in turn, and publishes it together with the OSD's PGs. It also takes what
+//! other OSDs say and ask about those PGs, since that must be in step with the maps.
+//!
+//! This is a task of its own, because placing many PGs takes too long for a handler.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use osd_net_msgr::log_limited;
+use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::TrySendError;
+
+use super::mon_client::{MonClient, Purpose};
+use crate::messages::osd_state::OsdIdentity;
+use crate::messages::{EncodedOsdMaps, OsdMap, PeeringMessage, PgQuery};
+use crate::pgs::{OwnPgs, PgRole, PgTracker};
+use crate::{Connection, DecodeError, EntityType, Event, Handler, Message};
+
+/// If more inputs than this are waiting, the sender's connection is marked down.
+const MAX_QUEUED: usize = 1 << 16;
+
+pub(super) enum Input {
+    Maps(Connection, EncodedOsdMaps),
+    Peering(Connection, PeeringMessage),
+}
+
+/// The follower's queue. It is made first, since other OSDs may write before the client has started.
+pub(crate) struct MapQueue {
+    pub(super) sender: mpsc::Sender<Input>,
+    pub(super) receiver: mpsc::Receiver<Input>,
+}
+
+impl MapQueue {
+    pub(crate) fn new() -> Self {
+        let (sender, receiver) = mpsc::channel(MAX_QUEUED);
+        Self { sender, receiver }
+    }
+
+    /// Wraps the handler of the cluster messenger, so that the first messages of peering also come here.
+    pub(crate) fn copy_peering_from<H: Handler>(&self, inner: H) -> impl Handler + use<H> {
+        PeeringForwarder { inner, queue: self.sender.clone() }
+    }
+}
+
+struct PeeringForwarder<H> {
+    inner: H,
+    queue: mpsc::Sender<Input>,
+}
+
+impl<H: Handler> Handler for PeeringForwarder<H> {
+    fn message(&self, connection: &Connection, message: Message) {
+        if let Ok(Some(peering)) = PeeringMessage::decode(&message)
+            && connection.peer_type() == EntityType::OSD
+            && let Err(TrySendError::Full(_)) =
+                self.queue.try_send(Input::Peering(connection.clone(), peering))
+        {
+            connection.mark_down();
+        }
+        self.inner.message(connection, message);
+    }
+
+    fn event(&self, connection: &Connection, event: Event) {
+        self.inner.event(connection, event);
+    }
+}
+
+pub(super) struct MapFollower {
+    client: Arc<MonClient>,
+    map: Arc<OsdMap>,
+    /// The oldest and the newest epoch that the monitors are known to have.
+    monitors_have: (u32, u32),
+    /// This is `None` unless the client is an OSD's.
+    osd: Option<(OsdIdentity, PgTracker)>,
+    /// The queries that wait for the map of their epoch.
+    queries: Vec<(Connection, PgQuery)>,
+}
+
+impl MapFollower {
+    pub(super) fn new(client: Arc<MonClient>) -> Self {
+        let osd = match &client.purpose {
+            Purpose::Osd(osd) => Some((osd.clone(), PgTracker::new(osd.id, osd.is_store_new))),
+            _ => None,
+        };
+        Self { client, map: Arc::default(), monitors_have: (0, 0), osd, queries: Vec::new() }
+    }
+
+    pub(super) async fn run(mut self, mut queue: mpsc::Receiver<Input>) {
+        let mut inputs = Vec::new();
+        while queue.recv_many(&mut inputs, MAX_QUEUED).await > 0 {
+            for input in inputs.drain(..) {
+                match input {
+                    Input::Maps(session, maps) => {
+                        if let Err(error) = self.apply(&session, &maps).await {
+                            self.client.fail_session(&session, &error.into());
+                        }
+                    }
+                    Input::Peering(sender, message) => self.handle_peering(sender, message),
+                }
+            }
+            // An OSD begins at the monitors' oldest map, and must not act on any but their newest.
+            if self.map.epoch() >= self.monitors_have.1 {
+                self.publish();
+                self.answer_queries();
+            }
+        }
+    }
+
+    /// Applies the maps that follow ours. Any that come out of turn are left, since the subscription
+    /// brings each epoch in order.
+    async fn apply(
+        &mut self,
+        session: &Connection,
+        maps: &EncodedOsdMaps,
+    ) -> Result<(), DecodeError> {
+        self.monitors_have = (maps.oldest, maps.newest);
+        loop {
+            let next = match maps.map_after(&self.map) {
+                Ok(Some(next)) => next,
+                Ok(None) => return Ok(()),
+                Err(error) if maps.has_incremental_after(&self.map) => {
+                    let epoch = self.map.epoch();
+                    log_limited!(
+                        WARN,
+                        "fetching the whole OSD map, since the change after epoch {epoch} is of no use: {error}"
+                    );
+                    self.client.subscribe(session, &[("osdmap", 0)]);
+                    return Ok(());
+                }
+                Err(error) => return Err(error),
+            };
+            if let Some((_, tracker)) = &mut self.osd {
+                tracker.advance(&self.map, &next).await;
+            }
+            self.client.next_epoch.store(next.epoch().saturating_add(1), Ordering::Relaxed);
+            self.map = Arc::new(next);
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn handle_peering(&mut self, sender: Connection, message: PeeringMessage) {
+        let (Some((_, tracker)), Some(name)) = (&mut self.osd, sender.peer_name()) else { return };
+        match message {
+            PeeringMessage::Notify(notify) => tracker.handle_notify(name.id() as u32, notify),
+            PeeringMessage::Query(query) if self.queries.len() < MAX_QUEUED => {
+                self.queries.push((sender, query))
+            }
+            PeeringMessage::Query(_) => sender.mark_down(),
+        }
+    }
+
+    /// A PG that was placed here by mistake cannot become active again until we have said that we have
+    /// no copy. If we may have one, saying that would lose its objects, so the PG stays blocked.
+    fn answer_queries(&mut self) {
+        let (Some((_, tracker)), epoch) = (&self.osd, self.map.epoch()) else { return };
+        for (primary, query) in self.queries.extract_if(.., |(_, query)| query.epoch <= epoch) {
+            if tracker.has_part_in(query.pg) {
+                log_limited!(
+                    WARN,
+                    "PG {} cannot peer while it is placed here, or has objects only here",
+                    query.pg
+                );
+            } else {
+                let _ = primary.reply(query.answer_no_copy(epoch));
+            }
+        }
+    }
+
+    fn publish(&self) {
+        let up_osd = self.osd.as_ref().filter(|(osd, _)| osd.is_up_in(&self.map));
+        let new = up_osd.map(|(_, tracker)| tracker.own_pgs(&self.map)).unwrap_or_default();
+        let old = self.client.state.borrow().pgs.clone();
+        let pgs = if new.by_id == old.by_id { old.clone() } else { Arc::new(new) };
+        warn_of_unserved(&old, &pgs);
+        self.client.state.send_modify(|state| {
+            (state.osd_map, state.pgs) = (self.map.clone(), pgs);
+            state.oldest_epoch = self.monitors_have.0;
+        });
+    }
+}
+
+fn warn_of_unserved(old: &OwnPgs, new: &OwnPgs) {
+    let mut changed = new
+        .by_id
+        .iter()
+        .filter(|(id, pg)| pg.role != PgRole::Sole && old.by_id.get(id) != Some(pg));
+    if let Some((id, pg)) = changed.next() {
+        let others = changed.count();
+        tracing::warn!(
+            "PG {id} is {} ({others} more PGs have just become unserved: see `pgs`)",
+            pg.role
+        );
+    }
+}

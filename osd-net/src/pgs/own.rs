@@ -1,0 +1,114 @@
+//! The placement groups that an OSD map gives to this OSD.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::Connection;
+use crate::messages::mgr::{PG_ACTIVE, PG_CLEAN, PG_INCOMPLETE, PG_UNDERSIZED};
+use crate::messages::{PgId, PgMapping};
+
+/// What this OSD is to a PG that it is a member of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PgRole {
+    /// The pool calls for one copy, and no other OSD has one. This is the only role that serves.
+    Sole,
+    /// No other OSD has a copy, but the pool calls for more than one.
+    Undersized,
+    /// This OSD is the primary, but that one is a member too, or may have objects from when it was.
+    SharedWith(u32),
+    /// Another OSD is the primary.
+    Replica,
+}
+
+impl PgRole {
+    /// Returns the state to report to the manager. Only a PG's primary reports one.
+    pub(crate) fn state(self) -> Option<u32> {
+        match self {
+            Self::Sole => Some(PG_ACTIVE | PG_CLEAN),
+            Self::Undersized => Some(PG_UNDERSIZED | PG_INCOMPLETE),
+            Self::SharedWith(_) => Some(PG_INCOMPLETE),
+            Self::Replica => None,
+        }
+    }
+}
+
+impl fmt::Display for PgRole {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let advice = "give this OSD a CRUSH root and a pool of its own";
+        match self {
+            Self::Sole => f.write_str("served"),
+            Self::Undersized => {
+                f.write_str("not served, since its pool calls for replicas: set its size to 1")
+            }
+            Self::SharedWith(osd) => {
+                write!(f, "not served, since osd.{osd} may have its objects: {advice}")
+            }
+            Self::Replica => {
+                write!(f, "not served, and its primary cannot peer with this OSD: {advice}")
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct OwnPg {
+    pub(crate) role: PgRole,
+    pub(crate) mapping: PgMapping,
+    /// Whether the store may have objects of this PG. The tracker shares the flag.
+    pub(super) is_written: Arc<AtomicBool>,
+}
+
+impl OwnPg {
+    /// Records that a write to this PG has been admitted.
+    pub(crate) fn mark_written(&self) {
+        // The load keeps the workers from taking the cache line from each other.
+        if !self.is_written.load(Ordering::Relaxed) {
+            self.is_written.store(true, Ordering::SeqCst);
+        }
+    }
+}
+
+impl PartialEq for OwnPg {
+    fn eq(&self, other: &Self) -> bool {
+        (self.role, &self.mapping) == (other.role, &other.mapping)
+            && Arc::ptr_eq(&self.is_written, &other.is_written)
+    }
+}
+
+/// This is empty while the map does not show this process up. It is replaced only when it changes.
+#[derive(Default)]
+pub(crate) struct OwnPgs {
+    pub(crate) by_id: BTreeMap<PgId, OwnPg>,
+    /// The clients whose requests have been dropped, by the ids of their connections.
+    waiting: Mutex<HashMap<u64, Connection>>,
+}
+
+impl OwnPgs {
+    pub(super) fn new(by_id: BTreeMap<PgId, OwnPg>) -> Self {
+        Self { by_id, waiting: Mutex::default() }
+    }
+
+    pub(crate) fn served(&self) -> impl Iterator<Item = PgId> {
+        self.by_id.iter().filter(|(_, pg)| pg.role == PgRole::Sole).map(|(id, _)| *id)
+    }
+
+    /// Has the connection marked down when these PGs change. A PG can become served with no new map,
+    /// and only a lost connection then makes a client send its requests again.
+    pub(crate) fn reset_on_change(&self, connection: &Connection) {
+        let mut waiting = self.waiting.lock();
+        let is_new = waiting.insert(connection.id(), connection.clone()).is_none();
+        if is_new && waiting.len().is_power_of_two() {
+            waiting.retain(|_, connection| !connection.is_closed());
+        }
+    }
+}
+
+impl Drop for OwnPgs {
+    fn drop(&mut self) {
+        self.waiting.get_mut().values().for_each(Connection::mark_down);
+    }
+}
