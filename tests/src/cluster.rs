@@ -1,37 +1,53 @@
-//! Starts and controls a real Ceph cluster, which has one monitor and `osd.0`.
+//! Starts and controls a real Ceph cluster, which has monitors, a manager and `osd.0`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use osd_net::Config;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::daemon::{Daemon, bench};
-use crate::lab::{self, free_addr, succeed};
+use crate::lab::{self, succeed};
+use crate::wait::until;
 
 /// The UUID of `osd.1`, which is the OSD that `osd-netd` joins as.
 pub const UUID: &str = "0f0e0d0c-0b0a-4908-8706-050403020100";
+
+/// Returns a random address on loopback, so that clusters can run side by side on Ceph's own ports.
+pub fn loopback_ip() -> String {
+    format!("127.{}.{}.{}", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255))
+}
 
 /// A running cluster. Dropping it stops the daemons and deletes their files.
 pub struct Cluster {
     folder: tempfile::TempDir,
     release: &'static str,
+    /// The address of the first monitor, and of the other daemons.
+    pub ip: String,
 }
 
 impl Cluster {
-    /// Starts Ceph `release`, "16" or "18", on loopback. `lines` are added to its ceph.conf.
+    /// Starts Ceph `release`, "16", "18" or "20". `lines` are added to its ceph.conf.
     pub fn start(release: &'static str, lines: &[&str]) -> Self {
-        Self::start_on("127.0.0.1", release, lines)
+        Self::start_with(&loopback_ip(), release, lines, &[])
     }
 
-    pub fn start_on(ip: &str, release: &'static str, lines: &[&str]) -> Self {
-        let cluster = Self { folder: tempfile::tempdir().unwrap(), release };
-        succeed(
-            cluster
-                .script("start")
-                .env("IP", ip)
-                .env("PORT", free_addr(ip).port().to_string())
-                .args(lines),
+    /// Starts a cluster on `ip`. `variables` are those of `lab/ceph-cluster`.
+    pub fn start_with(
+        ip: &str,
+        release: &'static str,
+        lines: &[&str],
+        variables: &[(&str, &str)],
+    ) -> Self {
+        let cluster = Self { folder: tempfile::tempdir().unwrap(), release, ip: ip.into() };
+        let mut script = cluster.script("start");
+        let output = lab::finish(script.env("IP", ip).envs(variables.iter().copied()).args(lines));
+        assert!(
+            output.status.success(),
+            "{output:?}: {:?}",
+            std::fs::read_to_string(cluster.file("log/start.log"))
         );
         cluster
     }
@@ -42,8 +58,26 @@ impl Cluster {
         script
     }
 
-    pub fn restart_monitor(&self) {
-        succeed(&mut self.script("restart-monitor"));
+    pub fn restart_monitor(&self, name: &str) {
+        succeed(self.script("restart-monitor").arg(name));
+    }
+
+    /// Sends a signal to a daemon such as `osd.0`.
+    pub fn signal(&self, daemon: &str, signal: Signal) {
+        let pid = std::fs::read_to_string(self.file(&format!("run/{daemon}.pid"))).unwrap();
+        kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), signal).unwrap();
+    }
+
+    /// Returns the cluster's log, which `ceph log last` shows.
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.file("log/cluster.log")).unwrap()
+    }
+
+    /// Returns a command for a program of the cluster's release. `args` is split at white space.
+    pub fn program(&self, name: &str, args: &str) -> Command {
+        let mut program = lab::ceph_program(self.release, name);
+        program.arg("-c").arg(self.file("ceph.conf")).args(args.split_whitespace());
+        program
     }
 
     pub fn file(&self, name: &str) -> PathBuf {
@@ -61,15 +95,32 @@ impl Cluster {
     }
 
     /// Runs the `ceph` tool, which must succeed, and returns its output.
-    pub fn ceph(&self, args: &[&str]) -> String {
-        succeed(Command::new("ceph").args(self.conf_flag().split(' ')).args(args))
+    pub fn ceph(&self, args: &str) -> String {
+        succeed(&mut self.program("ceph", args))
     }
 
-    pub fn ceph_json(&self, command: &str) -> Value {
-        serde_json::from_str(
-            &self.ceph(&command.split(' ').chain(["-f", "json"]).collect::<Vec<_>>()),
-        )
-        .unwrap()
+    pub fn ceph_json(&self, args: &str) -> Value {
+        serde_json::from_str(&self.ceph(&format!("{args} -f json"))).unwrap()
+    }
+
+    /// Returns an OSD's entry in `ceph osd dump`.
+    pub fn osd(&self, id: usize) -> Value {
+        self.ceph_json("osd dump")["osds"][id].take()
+    }
+
+    pub fn is_up(&self, id: usize) -> bool {
+        self.osd(id)["up"] == 1
+    }
+
+    /// Waits until the manager has these numbers of PGs in these states, and no others.
+    pub fn until_pgs_are(&self, expected: &[(&str, u64)]) {
+        until(&format!("the PGs are {expected:?}"), || {
+            let status = self.ceph_json("status");
+            let states = status["pgmap"]["pgs_by_state"].as_array().unwrap().iter();
+            let states = states
+                .map(|it| (it["state_name"].as_str().unwrap(), it["count"].as_u64().unwrap()));
+            states.collect::<BTreeMap<_, _>>() == expected.iter().copied().collect()
+        });
     }
 
     /// Returns on how many networks `osd.0` has measured heartbeat round trips to `osd.{id}`.
@@ -80,34 +131,22 @@ impl Cluster {
         pings["entries"].as_array().unwrap().iter().filter(|it| it["to osd"] == id).count()
     }
 
-    /// Returns a `rados` command of the same release as the cluster.
     pub fn rados(&self, args: &str) -> Command {
-        let mut rados =
-            if self.release == "18" { lab::script("ceph18") } else { Command::new("env") };
-        rados.arg("rados").args(self.conf_flag().split(' ')).args(args.split_whitespace());
-        rados
+        self.program("rados", args)
     }
 
     /// Creates a cephx entity, and returns the path of its keyring.
     pub fn add_key(&self, name: &str, monitor_caps: &str, osd_caps: &str) -> PathBuf {
         let path = self.file(name);
-        self.ceph(&[
-            "auth",
-            "get-or-create",
-            name,
-            "mon",
-            monitor_caps,
-            "osd",
-            osd_caps,
-            "-o",
-            path.to_str().unwrap(),
-        ]);
+        let mut ceph =
+            self.program("ceph", &format!("auth get-or-create {name} -o {}", path.display()));
+        succeed(ceph.args(["mon", monitor_caps, "osd", osd_caps, "mgr", monitor_caps]));
         path
     }
 
     /// Creates `osd.1` as an operator would, and a pool named `ours` that only this OSD serves.
     pub fn create_osd_1(&self) {
-        self.ceph(&["osd", "new", UUID]);
+        self.ceph(&format!("osd new {UUID}"));
         self.add_key("osd.1", "allow profile osd", "allow *");
         for command in [
             "osd crush add-bucket apart root",
@@ -115,7 +154,7 @@ impl Cluster {
             "osd crush rule create-replicated apart apart osd",
             "osd pool create ours 4 4 replicated apart",
         ] {
-            self.ceph(&command.split(' ').collect::<Vec<_>>());
+            self.ceph(command);
         }
     }
 
@@ -129,7 +168,12 @@ impl Cluster {
 
     /// Starts `osd-netd` as `osd.1`. Call [`create_osd_1`](Self::create_osd_1) first.
     pub fn join(&self) -> Daemon {
-        Daemon::start(&self.join_flags(&self.file("osd.1")))
+        self.join_under("exec", "")
+    }
+
+    /// Does the same with more flags, and with the prefix that [`Daemon::start_under`] takes.
+    pub fn join_under(&self, prefix: &str, flags: &str) -> Daemon {
+        Daemon::start_under(prefix, &format!("{} {flags}", self.join_flags(&self.file("osd.1"))))
     }
 
     pub fn bench(&self, flags: &str) -> Value {

@@ -15,6 +15,13 @@ pub fn script(name: &str) -> Command {
     Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("lab").join(name))
 }
 
+/// Returns a command for a program of Ceph 16, 18 or 20.
+pub fn ceph_program(release: &str, name: &str) -> Command {
+    let mut command = script("ceph-run");
+    command.args([release, name]);
+    command
+}
+
 /// Returns the path of a file that the lab has installed.
 pub fn file(name: &str) -> PathBuf {
     let common = script("common");
@@ -128,7 +135,7 @@ pub fn free_addr(ip: &str) -> SocketAddr {
 pub struct CephBenchmark {
     /// This is `posix` or `rdma`.
     pub stack: &'static str,
-    /// This is 18, or 20 if the lab was installed with `--bench`.
+    /// This is 18 or 20.
     pub release: u32,
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::lab::{can_run, shell};
+use crate::lab::{can_run, shell, succeed};
 
 pub const HOSTS: usize = 3;
 
@@ -32,7 +32,10 @@ impl Hosts {
         }
         let switch = File::open(format!("/run/netns/{}", hosts.0)).unwrap();
         move_into_link_name_space(switch.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
-        (0..HOSTS).for_each(|host| _ = shell(&format!("ip netns add {}{host}", hosts.0)));
+        (0..HOSTS).for_each(|host| {
+            _ = shell(&format!("ip netns add {0}{host} && ip -n {0}{host} link set lo up", hosts.0))
+        });
+        shell("ip link set lo up");
         for (network, prefix) in NETWORKS {
             shell(&format!(
                 "ip link add {network} up type bridge && ip addr add {prefix}.99/24 dev {network}"
@@ -52,6 +55,18 @@ impl Hosts {
     /// Returns shell text that runs its arguments on one host.
     pub fn exec(&self, host: usize) -> String {
         format!("exec ip netns exec {}{host}", self.0)
+    }
+
+    /// Runs a line of shell on one host.
+    pub fn shell(&self, host: usize, line: &str) -> String {
+        succeed(Command::new("ip").args([
+            "netns",
+            "exec",
+            &format!("{}{host}", self.0),
+            "sh",
+            "-ec",
+            line,
+        ]))
     }
 
     /// Connects a host to a network, or cuts it off. The cut is inside the switch, so the host's

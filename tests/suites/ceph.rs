@@ -131,10 +131,8 @@ fn every_sample_gives_the_values_that_ceph_conf_gives() {
             .iter()
             .filter(|it| it.name != "name" && config.get(it.name) != Config::new().get(it.name))
         {
-            let mut oracle = lab::script("ceph18");
-            oracle
-                .args(["ceph-conf", "--name", NAME, "--show-config-value", option.name, "-c"])
-                .arg(&path);
+            let mut oracle = lab::ceph_program("18", "ceph-conf");
+            oracle.args(["--name", NAME, "--show-config-value", option.name, "-c"]).arg(&path);
             let (theirs, sample) = (succeed(&mut oracle), sample.escape_ascii());
             let theirs = Config::new().with(option.name, &theirs).unwrap().get(option.name);
             assert_eq!(config.get(option.name), theirs, "{} in {sample}", option.name);

@@ -32,6 +32,13 @@ fn session() {
 }
 
 #[test]
+fn msgr1() {
+    let (header, footer) =
+        ([&[1, 1][..], &[0; 48]].concat(), [&[0, 21][..], &[0; 20], &[1]].concat());
+    run_mutated(fuzz::msgr1, &[&[2][..], &header, &footer, &[0, 9, 14], &[0; 8]].concat(), 20_000);
+}
+
+#[test]
 fn osd_messages() {
     let front = OsdOp::new(1, "object", Op::write(0, "data")).and(Op::Stat).encode().front;
     run_mutated(fuzz::osd_messages, &[&b"\x04data"[..], &front].concat(), 20_000);

@@ -1,6 +1,7 @@
 //! The fuzz targets: one function for each parser of untrusted bytes. A target panics if it finds
 //! a bug. `tests/fuzz` runs them under libFuzzer, and the `fuzzed` suite runs them on seeded input.
 
+mod msgr1;
 #[allow(unsafe_code)]
 mod rdma;
 mod session;
@@ -20,6 +21,7 @@ use osd_net_msgr::wire::compression::Algorithm;
 use osd_net_msgr::wire::control::ControlFrame;
 use osd_net_msgr::wire::frame::{Preamble, Revision};
 
+pub use self::msgr1::msgr1;
 pub use self::rdma::rdma_peer;
 pub use self::session::session;
 use crate::keys::{self, AES_KEY, AES256K_KEY};
@@ -136,8 +138,10 @@ pub fn encrypted(bytes: &[u8]) {
 /// Decodes the input as each message that monitors and other OSDs send, and as a capability string.
 pub fn cluster_messages(bytes: &[u8]) {
     let mut input = Input(bytes);
-    let (kind, rest) =
-        ([2, 4, 18, 41, 51, 70][usize::from(input.byte() % 6)], Bytes::copy_from_slice(input.0));
+    let (kind, rest) = (
+        [2, 4, 18, 41, 51, 62, 70, 130, 131, 0x704][usize::from(input.byte() % 10)],
+        Bytes::copy_from_slice(input.0),
+    );
     osd_net::testing::decode_daemon_message(Message::new(kind).with_front(rest.clone()));
 
     if let Ok(capabilities) = String::from_utf8_lossy(&rest).parse::<Capabilities>() {

@@ -102,7 +102,7 @@ pub(crate) async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
         "ms async rdma send buffers = 256",
         "ms async rdma polling us = 0",
     ];
-    let cluster = Cluster::start_on(RXE0, "16", &lines);
+    let cluster = Cluster::start_with(RXE0, "16", &lines, &[("MGR", "false")]);
     // This write returns only when the pool is ready for I/O.
     succeed(&mut cluster.rados("-p bench put object /etc/passwd"));
     for mode in ["crc", "secure"] {

@@ -1,7 +1,5 @@
-//! Interoperation with stock Ceph 16 and 18 clusters, with cephx. `osd.0` is Ceph's, and `osd.1` is
-//! ours.
+//! The protocol between osd-net and stock daemons and clients, in each release.
 
-use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,60 +13,14 @@ use osd_net_msgr::wire::codec::Encoder;
 use osd_net_tests::cluster::{Cluster, UUID};
 use osd_net_tests::daemon::{command, fails};
 use osd_net_tests::keys::{AES_KEY, keyring};
-use osd_net_tests::lab::{self, Process, finish, succeed};
+use osd_net_tests::lab::{Process, succeed};
 use osd_net_tests::numbered::random_bytes;
-use osd_net_tests::wait::{block_on, until, with_timeout};
-use rustix::process::{Pid, Signal, kill_process};
+use osd_net_tests::wait::{until, with_timeout};
+use rustix::process::Signal;
 
-/// Defines a test for each case, which runs it against one Ceph release.
-macro_rules! against {
-    ($release:literal: $($case:ident),+) => {$(
-        #[test]
-        fn $case() {
-            if super::lab::is_installed() {
-                super::block_on(super::$case($release));
-            }
-        }
-    )+};
-}
+use crate::error_of;
 
-macro_rules! common_cases {
-    ($release:literal) => {
-        against!($release:
-            stock_rados_uses_osd_netd_in_both_modes,
-            bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was,
-            a_real_osd_does_all_five_operations_with_or_without_keys,
-            load_runs_through_key_rotations_and_a_monitor_restart,
-            a_lossless_session_with_a_real_osd_survives_cuts,
-            a_real_osd_and_ours_report_each_other_only_when_frozen
-        );
-    };
-}
-
-mod ceph_16 {
-    common_cases!("16");
-}
-
-mod ceph_18 {
-    common_cases!("18");
-    against!("18": each_compression_is_exchanged_with_a_real_osd);
-}
-
-fn status_of_osd_1(cluster: &Cluster) -> String {
-    let tree = cluster.ceph_json("osd tree");
-    let ours =
-        tree["nodes"].as_array().unwrap().iter().find(|node| node["name"] == "osd.1").unwrap();
-    ours["status"].as_str().unwrap().into()
-}
-
-/// Runs a `rados` command that must fail, and returns its standard error.
-fn error_of(mut rados: Command) -> String {
-    let output = finish(&mut rados);
-    assert!(!output.status.success(), "{rados:?}");
-    String::from_utf8(output.stderr).unwrap()
-}
-
-async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
+pub(crate) async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
     let cluster = Cluster::start(release, &["osd heartbeat interval = 1"]);
     cluster.create_osd_1();
     let (flags, wrong_key) =
@@ -82,10 +34,7 @@ async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
     );
     fails("osd-netd", &cluster.join_flags(wrong_key.path()), 1, "refuses our key");
     let (crush, daemon) = (cluster.ceph_json("osd crush dump"), cluster.join());
-    assert_eq!(
-        (status_of_osd_1(&cluster), cluster.ceph_json("osd crush dump")),
-        ("up".into(), crush)
-    );
+    assert_eq!((cluster.is_up(1), cluster.ceph_json("osd crush dump")), (true, crush));
 
     let (file, copy) = (cluster.file("file"), cluster.file("copy"));
     let [file_name, copy_name] = [&file, &copy].map(|path| path.display());
@@ -114,17 +63,15 @@ async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static str) {
     succeed(&mut cluster.rados(&format!("{reader} stat kept")));
     assert!(error_of(cluster.rados(&format!("{reader} rm kept"))).contains("not permitted"));
     assert!(error_of(cluster.rados("-p ours setxattr kept a b")).contains("not supported"));
-    cluster.ceph(&["osd", "pool", "set", "ours", "size", "2"]);
+    assert_eq!(daemon.log(), "");
+    cluster.ceph("osd pool set ours size 2");
     assert!(error_of(cluster.rados("-p ours rm kept")).contains("not supported"));
 
-    cluster.ceph(&["osd", "down", "1"]);
-    until("osd.1 boots again", || status_of_osd_1(&cluster) == "up");
-    assert_eq!(daemon.log(), "");
     daemon.stop();
-    assert_eq!(status_of_osd_1(&cluster), "down");
+    assert!(!cluster.is_up(1));
 }
 
-async fn bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was(release: &'static str) {
+pub(crate) async fn bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was(release: &'static str) {
     let cluster = Cluster::start(release, &[]);
     succeed(&mut cluster.rados("-p bench put theirs /etc/passwd"));
     let objects = || succeed(&mut cluster.rados("-p bench ls"));
@@ -214,7 +161,9 @@ fn messenger_with_inbox(
     (network.messenger(name).default_policy(policy).build(handler), inbox)
 }
 
-async fn a_real_osd_does_all_five_operations_with_or_without_keys(release: &'static str) {
+pub(crate) async fn a_real_osd_does_all_five_operations_with_or_without_keys(
+    release: &'static str,
+) {
     let no_keys = [
         "auth cluster required = none",
         "auth service required = none",
@@ -245,7 +194,7 @@ async fn a_real_osd_does_all_five_operations_with_or_without_keys(release: &'sta
     }
 }
 
-async fn load_runs_through_key_rotations_and_a_monitor_restart(release: &'static str) {
+pub(crate) async fn load_runs_through_key_rotations_and_a_monitor_restart(release: &'static str) {
     const LIFETIME: Duration = Duration::from_secs(8);
     let cluster = Cluster::start(
         release,
@@ -275,7 +224,7 @@ async fn load_runs_through_key_rotations_and_a_monitor_restart(release: &'static
     while rotations() < first + 4 {
         assert!(start.elapsed() < 15 * LIFETIME, "the keys do not rotate");
         if rotations() > first && !std::mem::replace(&mut restarted, true) {
-            cluster.restart_monitor();
+            cluster.restart_monitor("a");
         }
         // Keys are checked only when a connection is made. So make new ones: from our client to
         // Ceph's OSD, and from Ceph's client to our OSD.
@@ -296,7 +245,7 @@ fn as_osd_1(cluster: &Cluster, options: &[(&str, &str)]) -> Network {
     Network::new(&config).unwrap()
 }
 
-async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str) {
+pub(crate) async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str) {
     const COMMAND: u16 = 97;
     const COMMAND_REPLY: u16 = 98;
     let cluster = Cluster::start(release, &["ms initial backoff = 0.01", "ms max backoff = 0.1"]);
@@ -342,7 +291,7 @@ async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'static str)
     assert!(osd.peer(0).is_none() && osd.peers().is_empty());
 }
 
-async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'static str) {
+pub(crate) async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'static str) {
     let quiet_period = Duration::from_secs(if release == "18" { 120 } else { 10 });
     let cluster = Cluster::start(
         release,
@@ -358,8 +307,7 @@ async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'stati
     );
     cluster.create_osd_1();
     let daemon = cluster.join();
-    let log = || std::fs::read_to_string(cluster.file("log/cluster.log")).unwrap();
-    let is_up = |id: usize| cluster.ceph_json("osd dump")["osds"][id]["up"] == 1;
+    let (log, is_up) = (|| cluster.log(), |id| cluster.is_up(id));
     let until_both_are_up =
         || until("both OSDs are up", || is_up(0) && is_up(1) && daemon.peer(0)["state"] == "up");
     until_both_are_up();
@@ -368,11 +316,14 @@ async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'stati
     // Ceph lists round trips only once it has a minute of them.
     assert!(quiet_period.as_secs() < 60 || cluster.pings_answered_by(1) == 2);
 
-    let real: i32 =
-        std::fs::read_to_string(cluster.file("run/osd.0.pid")).unwrap().trim().parse().unwrap();
-    let ours = daemon.process.0.id() as i32;
-    for (frozen, pid) in [(0, real), (1, ours)] {
-        let signal = |signal| kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+    for frozen in [0, 1] {
+        let signal = |signal| {
+            if frozen == 0 {
+                cluster.signal("osd.0", signal)
+            } else {
+                daemon.process.signal(signal)
+            }
+        };
         signal(Signal::STOP);
         let report = format!("osd.{frozen} reported failed by osd.{}", 1 - frozen);
         until(&report, || log().contains(&report) && !is_up(frozen));
@@ -387,7 +338,7 @@ async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'stati
     );
 }
 
-async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {
+pub(crate) async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {
     // Ceph 18 takes a message's compressed size from its throttle, but returns the full size, and
     // then aborts. So the throttle must be off.
     let no_throttle = "osd client message size cap = 0";
@@ -430,5 +381,27 @@ async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {
         assert_eq!(object.run(Op::read(0, 0)).await, Ok(content), "{algorithm}");
         assert_eq!(object.connection.compression(), Some(algorithm));
         assert!(bytes_on_the_wire() - before < 2_000_000, "{algorithm} did not shrink both ways");
+    }
+}
+
+pub(crate) async fn aes256k_keys_work_both_ways(release: &'static str) {
+    let cluster = Cluster::start(release, &[]);
+    cluster.create_osd_1();
+    for keyring in ["keyring", "osd.1"] {
+        // The base64 of a key begins with its type.
+        let text = std::fs::read_to_string(cluster.file(keyring)).unwrap();
+        assert!(text.contains("key = Ag") && !text.contains("key = AQ"), "{keyring}");
+    }
+    let _daemon = cluster.join();
+    for mode in ["crc", "secure"] {
+        succeed(
+            &mut cluster.rados(&format!("--ms-client-mode={mode} -p ours put object /etc/passwd")),
+        );
+        assert_eq!(
+            cluster
+                .bench(&format!("--osd 0 --pool bench --verify --ops 50 --ms-client-mode {mode}"))
+                ["mode"],
+            mode
+        );
     }
 }

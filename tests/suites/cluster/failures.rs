@@ -1,0 +1,64 @@
+//! When our OSD reports another as failed, and when it blames itself.
+
+use osd_net::{Connection, EntityType, Network};
+use osd_net_tests::cluster::{Cluster, UUID};
+use osd_net_tests::namespaces::Hosts;
+use osd_net_tests::wait::{until, with_timeout};
+use rustix::process::Signal;
+
+pub(crate) async fn a_rejecting_firewall_gets_no_healthy_osd_marked_down(release: &'static str) {
+    let Some(hosts) = Hosts::new() else { return };
+    let lines =
+        ["osd heartbeat interval = 1", "osd heartbeat grace = 4", "mon osd min down reporters = 1"];
+    let cluster = Cluster::start_with("192.0.2.99", release, &lines, &[("MGR", "false")]);
+    cluster.create_osd_1();
+    let firewall = "nft add table ip wall; nft add chain ip wall out '{ type filter hook output priority 0; }'; \
+                    nft add rule ip wall out tcp dport 6800-7568 reject with tcp reset";
+    hosts.shell(0, firewall);
+    let daemon =
+        cluster.join_under(&hosts.exec(0), "--public-addr 192.0.2.1 --cluster-addr 192.0.2.1");
+    let times_it_blamed_itself = || daemon.log().matches("osd.0 is not reported").count();
+    until("the daemon blames itself", || times_it_blamed_itself() == 1);
+    assert!(
+        daemon.peer(0)["public"]["fault"].as_str().unwrap().contains("refused"),
+        "{}",
+        daemon.peer(0)
+    );
+
+    // The refusals now come from an address that has answered, but osd.0's own pings go on.
+    hosts.shell(0, "nft delete table ip wall");
+    until("osd.0 answers", || daemon.peer(0)["state"] == "up");
+    hosts.shell(0, firewall);
+    until("the daemon blames itself again", || times_it_blamed_itself() == 2);
+    assert!(
+        daemon.log().contains("connection refused") && !cluster.log().contains("failed"),
+        "{}",
+        cluster.log()
+    );
+}
+
+pub(crate) async fn a_killed_osd_is_reported_at_once_and_its_session_ends(release: &'static str) {
+    // With this grace, only a refused connection can get an OSD marked down.
+    let cluster =
+        Cluster::start(release, &["osd heartbeat grace = 3600", "osd heartbeat interval = 60"]);
+    cluster.create_osd_1();
+    let witness_uuid = UUID.replace('f', "a");
+    cluster.ceph(&format!("osd new {witness_uuid}"));
+    let keyring = cluster.add_key("osd.2", "allow profile osd", "allow *");
+    // This OSD has no heartbeat peers, so it reports none, and osd.0 is not in its table.
+    let config = cluster.config("osd.2").with("keyring", keyring.to_str().unwrap()).unwrap();
+    let network = Network::new(&config.with("osd_heartbeat_min_peers", "0").unwrap()).unwrap();
+    let ignore = |_: &Connection, _| ();
+    let witness =
+        network.osd(2).join(witness_uuid.parse().unwrap()).start(ignore, ignore).await.unwrap();
+    let addrs = witness.monitor().unwrap().osd_map().osd(0).unwrap().addrs.unwrap();
+    let session = witness.cluster().connect(EntityType::OSD, addrs.cluster).await.unwrap();
+
+    let daemon = cluster.join();
+    until("both peers answer", || [0, 2].iter().all(|id| daemon.peer(*id)["state"] == "up"));
+    cluster.signal("osd.0", Signal::KILL);
+    with_timeout("the session with osd.0 ends", session.closed()).await;
+    until("the log has our report", || {
+        cluster.log().contains("connection refused reported by osd.1")
+    });
+}

@@ -1,0 +1,86 @@
+//! osd-net in stock Ceph clusters, which keep their defaults. `osd.0` is Ceph's, and `osd.1` is ours.
+
+mod failures;
+mod harm;
+mod lifecycle;
+mod pgs;
+mod protocol;
+mod setup;
+
+use std::process::Command;
+
+use osd_net_tests::cluster::Cluster;
+use osd_net_tests::daemon::Daemon;
+use osd_net_tests::lab::finish;
+
+/// Defines a test for each case, which runs it against one Ceph release.
+macro_rules! against {
+    ($release:literal: $($module:ident::$case:ident),+ $(,)?) => {$(
+        #[test]
+        fn $case() {
+            if osd_net_tests::lab::is_installed() {
+                osd_net_tests::wait::block_on(crate::$module::$case($release));
+            }
+        }
+    )+};
+}
+
+macro_rules! common_cases {
+    ($release:literal) => {
+        against!($release:
+            protocol::stock_rados_uses_osd_netd_in_both_modes,
+            protocol::bench_osd_verifies_a_real_osd_and_leaves_it_as_it_was,
+            protocol::a_real_osd_does_all_five_operations_with_or_without_keys,
+            protocol::load_runs_through_key_rotations_and_a_monitor_restart,
+            protocol::a_lossless_session_with_a_real_osd_survives_cuts,
+            protocol::a_real_osd_and_ours_report_each_other_only_when_frozen,
+            harm::our_osd_and_its_pool_leave_the_cluster_healthy,
+            pgs::a_pg_is_served_only_if_no_other_osd_may_have_its_objects,
+        );
+    };
+}
+
+mod ceph_16 {
+    common_cases!("16");
+}
+
+mod ceph_18 {
+    common_cases!("18");
+    against!("18": protocol::each_compression_is_exchanged_with_a_real_osd);
+}
+
+mod ceph_20 {
+    common_cases!("20");
+    against!("20":
+        protocol::aes256k_keys_work_both_ways,
+        harm::blocklisted_addresses_and_ranges_are_refused,
+        harm::an_epoch_of_a_thousand_osds_costs_only_its_change,
+        harm::a_rolling_restart_of_the_monitors_fails_no_operation,
+        pgs::a_client_with_an_old_map_gets_the_new_one_and_no_answer,
+        failures::a_rejecting_firewall_gets_no_healthy_osd_marked_down,
+        failures::a_killed_osd_is_reported_at_once_and_its_session_ends,
+        lifecycle::the_daemon_obeys_noup_stop_and_destroy,
+        lifecycle::a_flapping_or_replaced_daemon_gives_up,
+        lifecycle::a_refused_boot_says_why_and_is_seldom_repeated,
+        setup::the_monitors_options_are_fetched_and_followed,
+        setup::an_embedder_gets_the_monitors_options_without_asking,
+        setup::addresses_are_chosen_as_ceph_chooses_them,
+        setup::the_cluster_is_found_through_variables_and_dns,
+        setup::a_clock_that_is_hours_off_changes_nothing,
+    );
+}
+
+/// Starts a cluster, and `osd-netd` in it as the only OSD of the pool `ours`.
+fn joined(release: &'static str, lines: &[&str]) -> (Cluster, Daemon) {
+    let cluster = Cluster::start(release, lines);
+    cluster.create_osd_1();
+    let daemon = cluster.join();
+    (cluster, daemon)
+}
+
+/// Runs a command that must fail, and returns its standard error.
+fn error_of(mut command: Command) -> String {
+    let output = finish(&mut command);
+    assert!(!output.status.success(), "{command:?}");
+    String::from_utf8(output.stderr).unwrap()
+}

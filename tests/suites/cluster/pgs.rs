@@ -1,0 +1,104 @@
+//! Which placement groups `osd-netd` serves, and what a request for any other gets.
+
+use std::process::Stdio;
+
+use osd_net::cluster::Monitor;
+use osd_net::osd::{Op, OsdOp, OsdOpReply};
+use osd_net::{EntityType, Inbox, Network, Received};
+use osd_net_tests::daemon::Daemon;
+use osd_net_tests::lab::{Process, succeed};
+use osd_net_tests::wait::{until, with_timeout};
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::joined;
+
+fn unserved(daemon: &Daemon) -> Vec<Value> {
+    let mut pgs = daemon.admin("pgs")["pgs"].as_array().unwrap().clone();
+    pgs.retain(|pg| pg["served"] == false);
+    pgs
+}
+
+pub(crate) async fn a_pg_is_served_only_if_no_other_osd_may_have_its_objects(
+    release: &'static str,
+) {
+    let (cluster, daemon) = joined(release, &[]);
+    succeed(&mut cluster.rados("-p bench put theirs /etc/passwd"));
+    let pg = cluster.ceph_json("osd map bench theirs")["pgid"].take();
+
+    // This is the CRUSH mistake. The PGs that osd.0 reports as empty may be served, but not that one.
+    cluster.ceph("osd pool set bench crush_rule apart");
+    cluster.until_pgs_are(&[("active+clean", 11), ("incomplete", 1)]);
+    assert_eq!(unserved(&daemon)[0]["pgid"], pg);
+    assert!(daemon.log().contains("osd.0 may have its objects"), "{}", daemon.log());
+
+    // A new process finds the same in the old maps, even if osd.0 says nothing.
+    cluster.signal("osd.0", Signal::STOP);
+    daemon.stop();
+    let daemon = cluster.join();
+    assert_eq!(unserved(&daemon).len(), 8);
+    cluster.signal("osd.0", Signal::CONT);
+    until("osd.0 has reported its empty PGs", || unserved(&daemon).len() == 1);
+
+    // The request waits, where an answer would have been "no such object".
+    let mut stat = Process::spawn(cluster.rados("-p bench stat theirs").stdout(Stdio::null()));
+    until("the client has connected", || {
+        daemon.admin("messenger dump public")["messengers"][0]["connections"][0]["received_messages"]
+            == 1
+    });
+    cluster.ceph("osd pool set bench crush_rule replicated_rule");
+    assert!(stat.wait().success());
+    cluster.until_pgs_are(&[("active+clean", 12)]);
+
+    // A PG that has taken a write here must not become active, and empty, anywhere else.
+    cluster.ceph("osd pool create moving 1 1");
+    cluster.until_pgs_are(&[("active+clean", 13)]);
+    cluster.ceph("osd pool set moving crush_rule apart");
+    succeed(&mut cluster.rados("-p moving put ours /etc/passwd"));
+    cluster.ceph("osd pool set moving crush_rule replicated_rule");
+    until("the daemon refuses to disown it", || daemon.log().contains("has objects only here"));
+    cluster.ceph("osd pool set moving crush_rule apart");
+    succeed(&mut cluster.rados("-p moving stat ours"));
+
+    cluster.ceph("osd pool set ours size 2");
+    until("the PGs call for replicas", || {
+        cluster.ceph("pg ls-by-pool ours").matches("undersized+incomplete").count() == 4
+    });
+}
+
+pub(crate) async fn a_client_with_an_old_map_gets_the_new_one_and_no_answer(release: &'static str) {
+    const OSD_MAP: u16 = 41;
+    let (cluster, daemon) = joined(release, &[]);
+    cluster.ceph("osd pool create moving 1 1 replicated apart");
+    let network = Network::new(&cluster.config("client.admin")).unwrap();
+    let monitor = Monitor::connect(&network).await.unwrap();
+    let mut requests = Vec::new();
+    for name in ["moving", "ours"] {
+        let pool = monitor.osd_map().pools().iter().find(|pool| pool.name == name).unwrap().id;
+        let place = monitor.locate(name, "object").await.unwrap();
+        requests.push(OsdOp::new(pool, "object", Op::write_full("x")).placed(
+            place.group,
+            place.hash,
+            place.epoch,
+        ));
+    }
+    cluster.ceph("osd pool set moving crush_rule replicated_rule");
+    until("the PG has moved", || daemon.admin("status")["num_pgs"] == 4);
+
+    let (handler, inbox) = Inbox::new();
+    let messenger = network.messenger(monitor.client_name()).build(handler);
+    let connection = messenger.connection(EntityType::OSD, daemon.addr);
+    for (request, tid) in requests.into_iter().zip(1..) {
+        connection.send(request.with_tid(tid).encode()).await.unwrap();
+    }
+    let mut received = Vec::new();
+    while received.last().is_none_or(|(kind, _)| *kind == OSD_MAP) {
+        if let Received::Message(_, message) =
+            with_timeout("a message", inbox.recv()).await.unwrap()
+        {
+            received.push((message.kind, message.tid));
+        }
+    }
+    received.dedup();
+    assert_eq!(received, [(OSD_MAP, 0), (OsdOpReply::KIND, 2)]);
+}
