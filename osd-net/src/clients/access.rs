@@ -7,9 +7,10 @@ use dashmap::{DashMap, Entry};
 use osd_net_msgr::log_limited;
 
 use super::caps::Capabilities;
-use crate::messages::{Errno, OsdMap, OsdOp, PgId, Pool, maps_after};
+use super::map_sharing::SharedEpochs;
+use crate::messages::{Errno, OsdMap, OsdOp, Pool};
 use crate::monitor::{MonSubscription, Monitor};
-use crate::pgs::{OwnPg, OwnPgs, PgRole};
+use crate::pgs::{OwnPgs, PgRole};
 use crate::{Connection, Principal};
 
 /// Checks each request against the client's [`Capabilities`] and, in a cluster, against the OSD
@@ -27,8 +28,7 @@ use crate::{Connection, Principal};
 pub struct AccessControl {
     /// The parsed capabilities of each authenticated client, by the id of its connection.
     capabilities: DashMap<u64, Capabilities>,
-    /// The newest epoch that each client with an older map has been sent.
-    shared_epochs: DashMap<u64, u32>,
+    shared_epochs: SharedEpochs,
     is_in_cluster: bool,
     monitor: OnceLock<MonSubscription>,
 }
@@ -66,7 +66,7 @@ impl AccessControl {
     pub fn standalone() -> Self {
         Self {
             capabilities: DashMap::new(),
-            shared_epochs: DashMap::new(),
+            shared_epochs: SharedEpochs::default(),
             is_in_cluster: false,
             monitor: OnceLock::new(),
         }
@@ -101,9 +101,13 @@ impl AccessControl {
             return Ok(Admitted { pool_size: None });
         }
         let (map, pgs) = self.map_and_pgs()?;
-        let (admitted, pg) = self.check_against(&map, connection, request)?;
-        pgs.by_id.get(&pg).into_iter().for_each(|pg| record_write(pg, request));
-        Ok(admitted)
+        self.shared_epochs.share(&map, connection, request.epoch());
+        let pool = check_against_map(&map, connection, request)?;
+        self.check_capabilities(connection, request, Some(&pool.name))?;
+        if let Some(pg) = pgs.by_id.get(&pool.pg_of(request.hash)).filter(|_| may_write(request)) {
+            pg.mark_written();
+        }
+        Ok(Admitted { pool_size: Some(pool.size) })
     }
 
     /// Does the same, and in a cluster also checks that this OSD is the sole member of the request's
@@ -115,6 +119,9 @@ impl AccessControl {
     /// - [`Errno::NOT_SUPPORTED`] if only this OSD has the PG, but its pool calls for replicas.
     /// - [`Errno::TRY_AGAIN`] if this OSD is one of its replicas, so that the client asks the primary.
     /// - No answer otherwise, as from a Ceph OSD whose PG is not active or has moved.
+    ///
+    /// A request also gets no answer if its PG has split, or has had another primary, since the
+    /// client's map. The client sends such a request again, and it must not run twice.
     pub fn check_as_sole_member(
         &self,
         connection: &Connection,
@@ -124,17 +131,25 @@ impl AccessControl {
             return Ok(self.check(connection, request)?);
         }
         let (map, pgs) = self.map_and_pgs()?;
-        let (admitted, pg) = self.check_against(&map, connection, request)?;
-        let pg = pgs.by_id.get(&pg);
-        if let Some(pg) = pg.filter(|pg| pg.role == PgRole::Sole) {
-            record_write(pg, request);
-            return Ok(admitted);
-        }
-        match pg.map(|pg| pg.role) {
-            Some(PgRole::Undersized) => return Err(Errno::NOT_SUPPORTED.into()),
-            Some(PgRole::Replica) => return Err(Errno::TRY_AGAIN.into()),
+        let has_our_map = self.shared_epochs.share(&map, connection, request.epoch());
+        let pool = check_against_map(&map, connection, request)?;
+        let pg = pgs.by_id.get(&pool.pg_of(request.hash));
+        match pg.filter(|pg| !pg.has_changed_since(request.epoch())).map(|pg| (pg, pg.role)) {
+            Some((pg, PgRole::Sole)) => {
+                self.check_capabilities(connection, request, Some(&pool.name))?;
+                if may_write(request) {
+                    pg.mark_written();
+                    // The PG may have moved just before that, and have been reported as empty.
+                    if !Arc::ptr_eq(&pgs, &self.map_and_pgs()?.1) {
+                        return self.check_as_sole_member(connection, request);
+                    }
+                }
+                return Ok(Admitted { pool_size: Some(pool.size) });
+            }
+            Some((_, PgRole::Undersized)) => return Err(Errno::NOT_SUPPORTED.into()),
+            Some((_, PgRole::Replica)) if has_our_map => return Err(Errno::TRY_AGAIN.into()),
             // A client that loses its connection asks the monitors for the newest map.
-            None if !self.share_maps(&map, connection, request) => connection.mark_down(),
+            Some((_, PgRole::Replica)) | None if !has_our_map => connection.mark_down(),
             _ => pgs.reset_on_change(connection),
         }
         Err(Refusal(None))
@@ -143,50 +158,11 @@ impl AccessControl {
     /// Frees what is cached for a connection that has closed.
     pub fn forget(&self, connection: &Connection) {
         self.capabilities.remove(&connection.id());
-        self.shared_epochs.remove(&connection.id());
+        self.shared_epochs.forget(connection);
     }
 
     fn map_and_pgs(&self) -> Result<(Arc<OsdMap>, Arc<OwnPgs>), Errno> {
         self.monitor.get().map(MonSubscription::map_and_pgs).ok_or(Errno::TRY_AGAIN)
-    }
-
-    fn check_against(
-        &self,
-        map: &OsdMap,
-        connection: &Connection,
-        request: &OsdOp,
-    ) -> Result<(Admitted, PgId), Errno> {
-        // Only monitors assign global ids. A client without one was authenticated from the local
-        // keyring, in the moment before the monitor client started.
-        if connection.principal().is_some_and(|principal| principal.global_id() == 0) {
-            return Err(Errno::NOT_PERMITTED);
-        }
-        self.share_maps(map, connection, request);
-        if map.is_blocklisted(connection.peer_addr()) {
-            return Err(Errno::BLOCKLISTED);
-        }
-        let pool = find_pool(map, request)?;
-        self.check_capabilities(connection, request, Some(&pool.name))?;
-        Ok((Admitted { pool_size: Some(pool.size) }, pool.pg_of(request.hash)))
-    }
-
-    /// Sends the client the maps that it lacks. Returns whether it has ours, or soon will.
-    fn share_maps(&self, map: &OsdMap, connection: &Connection, request: &OsdOp) -> bool {
-        if request.epoch() >= map.epoch() {
-            return true;
-        }
-        let entry = self.shared_epochs.entry(connection.id());
-        let its_epoch = match &entry {
-            Entry::Occupied(sent) if *sent.get() >= map.epoch() => return true,
-            Entry::Occupied(sent) => request.epoch().max(*sent.get()),
-            // A request that was never placed is from a client that keeps no map.
-            Entry::Vacant(_) if connection.is_closed() || request.epoch() == 0 => return false,
-            Entry::Vacant(_) => request.epoch(),
-        };
-        let maps = maps_after(map, its_epoch, connection.features().unwrap_or(0));
-        maps.and_then(|maps| connection.reply(maps).ok())
-            .map(|()| entry.insert(map.epoch()))
-            .is_some()
     }
 
     fn check_capabilities(
@@ -210,10 +186,25 @@ impl AccessControl {
     }
 }
 
-fn record_write(pg: &OwnPg, request: &OsdOp) {
-    if request.ops().iter().any(|op| op.is_write() || op.is_call()) {
-        pg.mark_written();
+fn may_write(request: &OsdOp) -> bool {
+    request.ops().iter().any(|op| op.is_write() || op.is_call())
+}
+
+/// Checks that the cluster admits the client at all, and returns the request's pool.
+fn check_against_map<'a>(
+    map: &'a OsdMap,
+    connection: &Connection,
+    request: &OsdOp,
+) -> Result<&'a Pool, Errno> {
+    // Only monitors assign global ids. A client without one was authenticated from the local
+    // keyring, in the moment before the monitor client started.
+    if connection.principal().is_some_and(|principal| principal.global_id() == 0) {
+        return Err(Errno::NOT_PERMITTED);
     }
+    if map.is_blocklisted(connection.peer_addr()) {
+        return Err(Errno::BLOCKLISTED);
+    }
+    find_pool(map, request)
 }
 
 /// Finds the request's pool. A client may learn of a new pool, or of this OSD's boot, before this

@@ -62,6 +62,11 @@ impl Config {
         let _ = self.set_from(other.source(name), name, &other.get(name).unwrap_or_default());
     }
 
+    /// Returns the id in the option `name`, if that is an OSD's.
+    pub(crate) fn osd_id(&self) -> Option<u32> {
+        self.options.name.to_string().strip_prefix("osd.")?.parse().ok()
+    }
+
     /// Returns whether the monitors' values are wanted, and have not been fetched yet.
     pub(crate) fn lacks_mon_config(&self) -> bool {
         !self.has_mon_config && !self.options.no_mon_config

@@ -1,6 +1,6 @@
 //! Decodes a CRUSH map, as Ceph's `CrushWrapper` encodes it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use osd_net_msgr::encoded_as_fields;
@@ -25,6 +25,8 @@ pub(crate) struct CrushMap {
     /// Every OSD of the hierarchy has a lower id than this.
     pub(super) max_devices: i32,
     pub(super) tunables: Tunables,
+    /// The device class of each OSD that has one.
+    pub(crate) classes: BTreeMap<i32, i32>,
     /// The choose args by pool, and then by the index of their bucket.
     choose_args: BTreeMap<i64, BTreeMap<u32, ChooseArg>>,
 }
@@ -71,6 +73,17 @@ impl CrushMap {
         self.buckets.get(usize::try_from(!id).ok()?)?.as_ref()
     }
 
+    /// Returns the OSDs among these items and below them.
+    pub(crate) fn osds_below(&self, items: impl Iterator<Item = i32>) -> Vec<u32> {
+        let (mut to_visit, mut seen) = (Vec::from_iter(items), BTreeSet::new());
+        while let Some(item) = to_visit.pop() {
+            if seen.insert(item) {
+                to_visit.extend(self.bucket(item).into_iter().flat_map(|bucket| &bucket.items));
+            }
+        }
+        seen.range(0..).map(|osd| *osd as u32).collect()
+    }
+
     pub(super) fn choose_arg(&self, pool: i64, bucket: &Bucket) -> Option<&ChooseArg> {
         let args = self.choose_args.get(&pool).or(self.choose_args.get(&DEFAULT_CHOOSE_ARGS))?;
         args.get(&(!bucket.id as u32))
@@ -91,8 +104,8 @@ impl Decode for CrushMap {
         let (descend_once, vary_r): (u32, u8) = input.get()?;
         let (_straw_version_and_allowed_algorithms, stable): ([u8; 5], _) = input.get()?;
 
-        // A device class has a hierarchy of its own among the buckets, so the classes are not needed.
-        let _classes: Vec<(i32, i32)> = input.get()?;
+        // A device class has a hierarchy of its own among the buckets, which is all that rules need.
+        let classes = input.get()?;
         let _class_names: Vec<(i32, Bytes)> = input.get()?;
         let _class_buckets: Vec<(i32, Vec<(i32, i32)>)> = input.get()?;
         let choose_args = input.get()?;
@@ -116,7 +129,7 @@ impl Decode for CrushMap {
             msr_descents,
             msr_collision_tries,
         };
-        Ok(Self { buckets, rules, max_devices, tunables, choose_args })
+        Ok(Self { buckets, rules, max_devices, tunables, classes, choose_args })
     }
 }
 

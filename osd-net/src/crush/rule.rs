@@ -1,7 +1,5 @@
 //! Runs the steps of a rule.
 
-use std::collections::BTreeSet;
-
 use super::firstn::FirstN;
 use super::indep::Indep;
 use super::input::{CrushError, Input};
@@ -38,15 +36,7 @@ impl CrushMap {
     pub(crate) fn osds_of_rule(&self, rule: u8) -> Vec<u32> {
         let steps =
             self.rules.get(usize::from(rule)).into_iter().flatten().flat_map(|rule| &rule.steps);
-        let mut to_visit: Vec<_> =
-            steps.filter(|step| step.op == TAKE).map(|step| step.arg1).collect();
-        let mut seen = BTreeSet::new();
-        while let Some(item) = to_visit.pop() {
-            if seen.insert(item) {
-                to_visit.extend(self.bucket(item).into_iter().flat_map(|bucket| &bucket.items));
-            }
-        }
-        seen.range(0..).map(|osd| *osd as u32).collect()
+        self.osds_below(steps.filter(|step| step.op == TAKE).map(|step| step.arg1))
     }
 }
 

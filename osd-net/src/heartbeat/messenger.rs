@@ -9,7 +9,7 @@ use super::map_sharing::MapSharing;
 use super::osd_map::SharedOsdMap;
 use super::ud::UdSource;
 use crate::network::MessengerBuilder;
-use crate::{EntityName, Messenger};
+use crate::{Connection, EntityName, Messenger};
 
 /// A messenger that carries only heartbeats, together with its handler. It serves both the
 /// sessions that we open to ping peers, and those that peers open to ping us.
@@ -36,11 +36,13 @@ impl HeartbeatMessenger {
         self.handler.last_pings.get(&osd).is_some_and(|time| time.elapsed() < within)
     }
 
-    /// Returns whether this OSD has a session open through which it pings us.
-    pub(crate) fn has_session_from(&self, osd: u32) -> bool {
-        self.messenger.connections().iter().any(|connection| {
+    /// Returns whether this OSD has pinged us, and has no session open for that any more.
+    pub(crate) fn has_lost_session_from(&self, osd: u32) -> bool {
+        let is_its_session = |connection: &Connection| {
             connection.peer_name() == Some(EntityName::osd(osd))
                 && !self.handler.pingers.contains_key(&connection.id())
-        })
+        };
+        self.handler.last_pings.contains_key(&osd)
+            && !self.messenger.connections().iter().any(is_its_session)
     }
 }

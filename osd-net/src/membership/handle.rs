@@ -136,6 +136,15 @@ impl MembershipView {
     }
 
     async fn ask_until_down(mut self) {
+        // A boot that is on its way would leave a dead process marked up.
+        if *self.state.borrow() == OsdState::Booting {
+            let marked_up = async {
+                while !self.osd.is_up_in(&self.monitor.map_and_pgs().0) {
+                    self.monitor.changed().await;
+                }
+            };
+            let _ = timeout(MARK_DOWN_INTERVAL, marked_up).await;
+        }
         loop {
             let (map, _) = self.monitor.map_and_pgs();
             if !self.osd.is_up_in(&map) {

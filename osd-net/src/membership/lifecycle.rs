@@ -4,7 +4,7 @@
 //! | --- | --- |
 //! | Stopping | The cluster has no place for this process. This state is final. |
 //! | Active | The map shows the OSD up at this process's addresses. |
-//! | Held by `noup` | That flag is set for the cluster or for the OSD. |
+//! | Held by `noup` | That flag is set for the cluster, the OSD, or a group that it is in. |
 //! | Waiting for healthy | Too few peers answer heartbeats. |
 //! | Booting | Otherwise. An OSD that is wrongly marked down therefore boots again. |
 

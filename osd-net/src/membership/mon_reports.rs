@@ -48,6 +48,8 @@ pub(super) struct MonReporter<F> {
 #[derive(Default)]
 struct Sent {
     session_id: Option<u64>,
+    /// The session and the last epoch up of the latest `MOSDMarkMeDead`. This outlasts the state.
+    dead: Option<(u64, u32)>,
     boot: Repeated<()>,
     boots: u32,
     beacon: Repeated<BTreeSet<PgId>>,
@@ -85,11 +87,16 @@ impl<F: Fn() -> bool> MonReporter<F> {
         let previous = self.state.borrow().clone();
         let session_id = session.as_ref().map(Connection::id);
         if state != previous || session_id != sent.session_id {
-            *sent = Sent { session_id, ..Sent::default() };
+            *sent = Sent { session_id, dead: sent.dead, ..Sent::default() };
         }
         if let Some(session) = &session {
             let osd = &self.lifecycle.osd;
-            if previous == OsdState::Active && map.osd(osd.id).is_some_and(|info| !info.up) {
+            let last_up_epoch = self.lifecycle.history.last_up_epoch;
+            if last_up_epoch > 0
+                && map.osd(osd.id).is_some_and(|info| !info.up)
+                && sent.dead.replace((session.id(), last_up_epoch))
+                    != Some((session.id(), last_up_epoch))
+            {
                 let _ = session.try_send(osd.mark_me_dead(&map));
             }
             match state {

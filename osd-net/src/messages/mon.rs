@@ -23,16 +23,20 @@ const MSG_MGR_MAP: u16 = 0x704;
 
 const CEPH_AUTH_CEPHX: u32 = 2;
 
-/// Encodes an `MMonSubscribe`, which asks for each of these maps from the given epoch on. The epoch
+/// How much of a series of maps is asked for. `as u8` gives Ceph's flags.
+#[derive(Clone, Copy)]
+pub(crate) enum Extent {
+    /// Every map, as it comes.
+    Continuous,
+    /// One message of maps, which is `CEPH_SUBSCRIBE_ONETIME`.
+    OneMessage,
+}
+
+/// Encodes an `MMonSubscribe`, which asks for each of these maps from the epoch `start` on. The epoch
 /// 0 stands for the current map, in full. The monitors choose a host's own options by `hostname`.
-pub(crate) fn subscribe(maps: &[(&str, u32)], hostname: &str) -> Message {
-    let mut out = Encoder::default();
-    out.put(maps.len() as u32);
-    for (name, start) in maps {
-        // Flags of 0 keep the subscription going.
-        out.put(name).put(u64::from(*start)).put(0u8);
-    }
-    message(CEPH_MSG_MON_SUBSCRIBE, (3, 1), out.put(hostname))
+pub(crate) fn subscribe(maps: &[&str], start: u32, extent: Extent, hostname: &str) -> Message {
+    let maps: Vec<_> = maps.iter().map(|name| (name, (u64::from(start), extent as u8))).collect();
+    message(CEPH_MSG_MON_SUBSCRIBE, (3, 1), Encoder::default().put(maps).put(hostname))
 }
 
 /// Encodes an `MAuth` that asks for the rotating service keys, with which an OSD verifies tickets.

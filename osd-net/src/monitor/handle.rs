@@ -73,7 +73,11 @@ impl Monitor {
         // A monitor takes a booting OSD's public addresses from its session.
         let (name, my_addrs) = match &purpose {
             Purpose::Osd(osd) => (EntityName::osd(osd.id), Some(osd.addr_vecs[0].clone())),
-            _ => (EntityName::client(-1), None),
+            // The monitors match an option's mask by an OSD's own place and class in the CRUSH map.
+            Purpose::Config => {
+                (network.config().osd_id().map_or(EntityName::client(-1), EntityName::osd), None)
+            }
+            Purpose::Client => (EntityName::client(-1), None),
         };
         let client = Arc::new(MonClient::new(network, purpose, sender));
         let messenger = network.messenger(name).for_monitors(my_addrs).build(client.clone());

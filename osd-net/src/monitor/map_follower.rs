@@ -10,7 +10,8 @@ use osd_net_msgr::log_limited;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TrySendError;
 
-use super::mon_client::{MonClient, Purpose};
+use super::mon_client::{MonClient, Purpose, request_osd_maps};
+use crate::messages::mon::Extent;
 use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{EncodedOsdMaps, OsdMap, PeeringMessage, PgQuery};
 use crate::pgs::{OwnPgs, PgRole, PgTracker};
@@ -69,6 +70,8 @@ pub(super) struct MapFollower {
     map: Arc<OsdMap>,
     /// The oldest and the newest epoch that the monitors are known to have.
     monitors_have: (u32, u32),
+    /// The id of the session that brings each new map unasked.
+    continuous_session: Option<u64>,
     /// This is `None` unless the client is an OSD's.
     osd: Option<(OsdIdentity, PgTracker)>,
     /// The queries that wait for the map of their epoch.
@@ -81,7 +84,14 @@ impl MapFollower {
             Purpose::Osd(osd) => Some((osd.clone(), PgTracker::new(osd.id, osd.is_store_new))),
             _ => None,
         };
-        Self { client, map: Arc::default(), monitors_have: (0, 0), osd, queries: Vec::new() }
+        Self {
+            client,
+            map: Arc::default(),
+            monitors_have: (0, 0),
+            continuous_session: None,
+            osd,
+            queries: Vec::new(),
+        }
     }
 
     pub(super) async fn run(mut self, mut queue: mpsc::Receiver<Input>) {
@@ -113,17 +123,19 @@ impl MapFollower {
         maps: &EncodedOsdMaps,
     ) -> Result<(), DecodeError> {
         self.monitors_have = (maps.oldest, maps.newest);
+        let first_epoch = self.map.epoch();
         loop {
             let next = match maps.map_after(&self.map) {
                 Ok(Some(next)) => next,
-                Ok(None) => return Ok(()),
+                Ok(None) => break,
                 Err(error) if maps.has_incremental_after(&self.map) => {
                     let epoch = self.map.epoch();
                     log_limited!(
                         WARN,
                         "fetching the whole OSD map, since the change after epoch {epoch} is of no use: {error}"
                     );
-                    self.client.subscribe(session, &[("osdmap", 0)]);
+                    self.continuous_session = None;
+                    request_osd_maps(session, 0, Extent::OneMessage);
                     return Ok(());
                 }
                 Err(error) => return Err(error),
@@ -135,6 +147,17 @@ impl MapFollower {
             self.map = Arc::new(next);
             tokio::task::yield_now().await;
         }
+        // A monitor would send a continuous subscriber its whole history at once, so that waits until
+        // we have caught up.
+        let (epoch, is_continuous) =
+            (self.map.epoch(), self.continuous_session == Some(session.id()));
+        if !is_continuous && epoch >= maps.newest {
+            self.continuous_session = Some(session.id());
+            request_osd_maps(session, epoch.saturating_add(1), Extent::Continuous);
+        } else if !is_continuous && epoch > first_epoch {
+            request_osd_maps(session, epoch + 1, Extent::OneMessage);
+        }
+        Ok(())
     }
 
     fn handle_peering(&mut self, sender: Connection, message: PeeringMessage) {

@@ -22,7 +22,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::map_follower::Input;
 use super::state::MonState;
 use crate::config::{LiveConfig, short_hostname};
-use crate::messages::mon::{self, MonMessage};
+use crate::messages::mon::{self, Extent, MonMessage};
 use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{ClusterError, Errno};
 use crate::network::Network;
@@ -137,12 +137,18 @@ impl MonClient {
 
     /// Uses a session until it fails, or returns `Ok` once the tickets are due for renewal.
     async fn run_session(&self, connection: Connection) -> Result<(), Error> {
-        let (monmap, config, mgrmap) = (("monmap", 0), ("config", 0), ("mgrmap", 0));
-        let osdmap = ("osdmap", self.next_epoch.load(Ordering::Relaxed));
-        match self.purpose {
-            Purpose::Config => self.subscribe(&connection, &[monmap, config]),
-            Purpose::Client => self.subscribe(&connection, &[monmap, osdmap]),
-            Purpose::Osd(_) => self.subscribe(&connection, &[monmap, osdmap, config, mgrmap]),
+        let maps: &[_] = match self.purpose {
+            Purpose::Config => &["monmap", "config"],
+            Purpose::Client => &["monmap"],
+            Purpose::Osd(_) => &["monmap", "config", "mgrmap"],
+        };
+        let _ = connection.try_send(mon::subscribe(maps, 0, Extent::Continuous, &short_hostname()));
+        if !matches!(self.purpose, Purpose::Config) {
+            request_osd_maps(
+                &connection,
+                self.next_epoch.load(Ordering::Relaxed),
+                Extent::OneMessage,
+            );
         }
         self.state.send_modify(|state| {
             state.connection = Some(connection.clone());
@@ -167,10 +173,6 @@ impl MonClient {
             // This cannot fail, since `self` holds the sender.
             let _ = state.changed().await;
         }
-    }
-
-    pub(super) fn subscribe(&self, session: &Connection, maps: &[(&str, u32)]) {
-        let _ = session.try_send(mon::subscribe(maps, &short_hostname()));
     }
 
     /// Ends a session because of something that the monitor sent.
@@ -233,6 +235,10 @@ impl MonClient {
             Ok(output)
         });
     }
+}
+
+pub(super) fn request_osd_maps(session: &Connection, start: u32, extent: Extent) {
+    let _ = session.try_send(mon::subscribe(&["osdmap"], start, extent, &short_hostname()));
 }
 
 impl Handler for MonClient {

@@ -166,11 +166,11 @@ impl Failure {
         }
     }
 
-    /// One immediate report is enough to mark an OSD down. An OSD that refuses our connections but
-    /// keeps its own open is alive behind a firewall, so it gets the grace and the usual vote.
+    /// One immediate report is enough to mark an OSD down, and a firewall refuses connections too. So
+    /// the OSD's own sessions to us must have closed as well. Otherwise it gets the grace and the vote.
     fn report(&self, context: &PeerContext) -> Option<FailureReport> {
         let has_gone =
-            || !context.heartbeat_messengers.iter().any(|it| it.has_session_from(self.osd));
+            || context.heartbeat_messengers.iter().all(|it| it.has_lost_session_from(self.osd));
         if self.cause == Cause::Refused && has_gone() {
             return Some(FailureReport::Immediate);
         }

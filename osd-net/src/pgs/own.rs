@@ -58,11 +58,19 @@ impl fmt::Display for PgRole {
 pub(crate) struct OwnPg {
     pub(crate) role: PgRole,
     pub(crate) mapping: PgMapping,
+    /// The latest epoch in which the PG split or merged, or in which this OSD became its primary.
+    pub(super) resend_epoch: u32,
     /// Whether the store may have objects of this PG. The tracker shares the flag.
     pub(super) is_written: Arc<AtomicBool>,
 }
 
 impl OwnPg {
+    /// Returns whether a client sends its requests of `epoch` again, once it has our map. The epoch 0
+    /// is that of a client which keeps no map.
+    pub(crate) fn has_changed_since(&self, epoch: u32) -> bool {
+        (1..self.resend_epoch).contains(&epoch)
+    }
+
     /// Records that a write to this PG has been admitted.
     pub(crate) fn mark_written(&self) {
         // The load keeps the workers from taking the cache line from each other.
@@ -74,7 +82,8 @@ impl OwnPg {
 
 impl PartialEq for OwnPg {
     fn eq(&self, other: &Self) -> bool {
-        (self.role, &self.mapping) == (other.role, &other.mapping)
+        (self.role, &self.mapping, self.resend_epoch)
+            == (other.role, &other.mapping, other.resend_epoch)
             && Arc::ptr_eq(&self.is_written, &other.is_written)
     }
 }

@@ -34,13 +34,15 @@ struct History {
     members: BTreeMap<u32, u32>,
     /// The PG's present OSDs, if this OSD is one of them.
     own_mapping: Option<PgMapping>,
+    /// This is [`OwnPg::resend_epoch`].
+    resend_epoch: u32,
     /// Whether our own store may have objects of the PG. PGs that have split share the flag.
     is_written: Arc<AtomicBool>,
 }
 
 impl History {
-    fn is_alone(&self, whoami: u32) -> bool {
-        self.own_mapping.as_ref().is_some_and(|mapping| mapping.members().all(|osd| osd == whoami))
+    fn has_primary(&self, osd: u32) -> bool {
+        self.own_mapping.as_ref().is_some_and(|mapping| mapping.acting_primary == Some(osd))
     }
 }
 
@@ -68,15 +70,24 @@ impl PgTracker {
             }
             let pgs = self.pools.entry(pool.id).or_default();
             if let Some(old_pool) = old.pool(pool.id) {
+                let mut unknown = old.candidates(old_pool);
                 if !is_tracked {
                     // A PG whose OSDs were all down may lie on any OSD that its pool could use.
-                    record_members(pgs, old, old_pool, whoami, &old.candidates(old_pool)).await;
+                    record_members(pgs, old, old_pool, whoami, &unknown).await;
                 }
-                split_and_merge(pgs, old_pool, pool);
+                // Where epochs were skipped, any of those OSDs may have got a PG. Before the pool was
+                // tracked, one that is down may have had it last.
+                let has_skipped = new.epoch() - old.epoch() > 1;
+                unknown.retain(|osd| has_skipped || (!is_tracked && !old.is_up(*osd)));
+                for history in pgs.values_mut() {
+                    history.members.extend(unknown.iter().map(|osd| (*osd, old.epoch())));
+                }
+                split_and_merge(pgs, (old_pool, pool), new.epoch());
             }
             record_members(pgs, new, pool, whoami, &BTreeSet::new()).await;
             // Only the writes to a new store have all been seen.
-            for history in pgs.values().filter(|it| !self.is_store_new && it.is_alone(whoami)) {
+            for history in pgs.values().filter(|it| !self.is_store_new && it.own_mapping.is_some())
+            {
                 history.is_written.store(true, Ordering::SeqCst);
             }
         }
@@ -105,7 +116,15 @@ impl PgTracker {
                 None if pool.size > 1 || pool.is_erasure_coded => PgRole::Undersized,
                 None => PgRole::Sole,
             };
-            Some((*pg, OwnPg { role, mapping, is_written: history.is_written.clone() }))
+            Some((
+                *pg,
+                OwnPg {
+                    role,
+                    mapping,
+                    resend_epoch: history.resend_epoch,
+                    is_written: history.is_written.clone(),
+                },
+            ))
         });
         OwnPgs::new(own.collect())
     }
@@ -150,8 +169,12 @@ async fn record_members(
         let history = pgs.entry(pg).or_default();
         history.members.extend(members.iter().map(|osd| (*osd, map.epoch())));
         history.members.retain(|osd, _| may_hold_data(map, *osd));
+        let was_primary = history.has_primary(whoami);
         history.own_mapping =
             mapping.ok().filter(|mapping| mapping.members().any(|osd| osd == whoami));
+        if !was_primary && history.has_primary(whoami) {
+            history.resend_epoch = map.epoch();
+        }
         if pg.seed % PGS_PER_TURN == 0 {
             tokio::task::yield_now().await;
         }
@@ -159,12 +182,16 @@ async fn record_members(
 }
 
 /// A PG that splits off inherits its parent's history, and one that merges leaves it to its target.
-fn split_and_merge(pgs: &mut BTreeMap<PgId, History>, old: &Pool, new: &Pool) {
+fn split_and_merge(pgs: &mut BTreeMap<PgId, History>, (old, new): (&Pool, &Pool), epoch: u32) {
     for child in new.pgs().skip(old.pg_num as usize) {
-        pgs.insert(child, pgs.get(&old.pg_of(child.seed)).cloned().unwrap_or_default());
+        let parent = pgs.entry(old.pg_of(child.seed)).or_default();
+        parent.resend_epoch = epoch;
+        let history = parent.clone();
+        pgs.insert(child, history);
     }
     for (source, history) in pgs.split_off(&PgId::new(new.id, new.pg_num)) {
         let target = pgs.entry(new.pg_of(source.seed)).or_default();
+        target.resend_epoch = epoch;
         target.is_written.fetch_or(history.is_written.load(Ordering::SeqCst), Ordering::SeqCst);
         for (osd, epoch) in history.members {
             target.members.entry(osd).and_modify(|last| *last = epoch.max(*last)).or_insert(epoch);

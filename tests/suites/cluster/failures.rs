@@ -31,7 +31,7 @@ pub(crate) async fn a_rejecting_firewall_gets_no_healthy_osd_marked_down(release
     hosts.shell(0, firewall);
     until("the daemon blames itself again", || times_it_blamed_itself() == 2);
     assert!(
-        daemon.log().contains("connection refused") && !cluster.log().contains("failed"),
+        daemon.log().contains("connection refused") && !cluster.log().contains("osd.0 reported"),
         "{}",
         cluster.log()
     );
@@ -40,7 +40,7 @@ pub(crate) async fn a_rejecting_firewall_gets_no_healthy_osd_marked_down(release
 pub(crate) async fn a_killed_osd_is_reported_at_once_and_its_session_ends(release: &'static str) {
     // With this grace, only a refused connection can get an OSD marked down.
     let cluster =
-        Cluster::start(release, &["osd heartbeat grace = 3600", "osd heartbeat interval = 60"]);
+        Cluster::start(release, &["osd heartbeat grace = 3600", "osd heartbeat interval = 1"]);
     cluster.create_osd_1();
     let witness_uuid = UUID.replace('f', "a");
     cluster.ceph(&format!("osd new {witness_uuid}"));
@@ -54,8 +54,15 @@ pub(crate) async fn a_killed_osd_is_reported_at_once_and_its_session_ends(releas
     let addrs = witness.monitor().unwrap().osd_map().osd(0).unwrap().addrs.unwrap();
     let session = witness.cluster().connect(EntityType::OSD, addrs.cluster).await.unwrap();
 
-    let daemon = cluster.join();
+    let daemon = cluster.join_under("exec", "--osd-heartbeat-interval 600");
     until("both peers answer", || [0, 2].iter().all(|id| daemon.peer(*id)["state"] == "up"));
+    until("osd.0 pings us on both networks", || {
+        ["front", "back"].iter().all(|network| {
+            let dump = daemon.admin(&format!("messenger dump heartbeat-{network}"));
+            let sessions = dump["messengers"][0]["connections"].as_array().unwrap().iter();
+            sessions.filter(|it| it["peer"] == "osd.0" && it["received_messages"] != 0).count() == 2
+        })
+    });
     cluster.signal("osd.0", Signal::KILL);
     with_timeout("the session with osd.0 ends", session.closed()).await;
     until("the log has our report", || {

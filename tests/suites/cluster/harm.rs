@@ -117,7 +117,8 @@ pub(crate) async fn blocklisted_addresses_and_ranges_are_refused(release: &'stat
 }
 
 pub(crate) async fn an_epoch_of_a_thousand_osds_costs_only_its_change(release: &'static str) {
-    let (cluster, daemon) = joined(release, &["osd heartbeat min size = 0"]);
+    let (cluster, daemon) =
+        joined(release, &["osd heartbeat min size = 0", "paxos propose interval = 0.1"]);
     let monitor =
         Monitor::connect(&Network::new(&cluster.config("client.admin")).unwrap()).await.unwrap();
     let bytes_when_current = || {
@@ -152,6 +153,23 @@ pub(crate) async fn an_epoch_of_a_thousand_osds_costs_only_its_change(release: &
         format!("an epoch cost {with_two_osds} bytes, and {with_all} with a map of {map_len}");
     println!("{figures}");
     assert!(with_all < map_len / 20, "{figures}");
+
+    // A new process reads the whole history, which takes several messages.
+    while monitor.osd_map().epoch() < 100 {
+        let verb = ["add-noout", "rm-noout"][monitor.osd_map().epoch() as usize % 2];
+        monitor
+            .command(&json!({ "prefix": format!("osd {verb}"), "ids": ["0"] }).to_string())
+            .await
+            .unwrap();
+    }
+    daemon.stop();
+    let status = cluster.join().admin("status");
+    assert!(
+        status["oldest_map"] == 1
+            && status["newest_map"].as_u64() > Some(100)
+            && status["num_pgs"] == 4,
+        "{status}"
+    );
 }
 
 pub(crate) async fn a_rolling_restart_of_the_monitors_fails_no_operation(release: &'static str) {

@@ -18,7 +18,7 @@ pub(crate) async fn the_daemon_obeys_noup_stop_and_destroy(release: &'static str
     let flags = cluster.join_flags(&cluster.file("osd.1"));
     let xinfo = || cluster.ceph_json("osd dump")["osd_xinfo"][1].take();
 
-    cluster.ceph("osd add-noup 1");
+    cluster.ceph("osd set-group noup apart");
     cluster.ceph("osd down 1");
     until("the daemon waits", || {
         daemon.admin("status")["reason"].as_str().is_some_and(|it| it.contains("noup"))
@@ -26,7 +26,7 @@ pub(crate) async fn the_daemon_obeys_noup_stop_and_destroy(release: &'static str
     until("the monitors know that it is dead", || {
         xinfo()["dead_epoch"].as_u64() >= cluster.osd(1)["down_at"].as_u64()
     });
-    cluster.ceph("osd rm-noup 1");
+    cluster.ceph("osd unset-group noup apart");
     until("it boots again", || cluster.is_up(1));
     // The monitors lengthen the grace of a process that turns out to have been alive.
     assert!(xinfo()["laggy_probability"].as_f64() > Some(0.0));

@@ -41,7 +41,10 @@ pub(crate) async fn a_pg_is_served_only_if_no_other_osd_may_have_its_objects(
     until("osd.0 has reported its empty PGs", || unserved(&daemon).len() == 1);
 
     // The request waits, where an answer would have been "no such object".
-    let mut stat = Process::spawn(cluster.rados("-p bench stat theirs").stdout(Stdio::null()));
+    // Neither may a key that this daemon cannot interpret get an error.
+    let keyring = cluster.add_key("client.rbd", "profile rbd", "profile rbd");
+    let stat = format!("--id rbd --keyring {} -p bench stat theirs", keyring.display());
+    let mut stat = Process::spawn(cluster.rados(&stat).stdout(Stdio::null()));
     until("the client has connected", || {
         daemon.admin("messenger dump public")["messengers"][0]["connections"][0]["received_messages"]
             == 1
@@ -69,11 +72,13 @@ pub(crate) async fn a_pg_is_served_only_if_no_other_osd_may_have_its_objects(
 pub(crate) async fn a_client_with_an_old_map_gets_the_new_one_and_no_answer(release: &'static str) {
     const OSD_MAP: u16 = 41;
     let (cluster, daemon) = joined(release, &[]);
-    cluster.ceph("osd pool create moving 1 1 replicated apart");
+    for pool in ["moving", "splitting"] {
+        cluster.ceph(&format!("osd pool create {pool} 1 1 replicated apart"));
+    }
     let network = Network::new(&cluster.config("client.admin")).unwrap();
     let monitor = Monitor::connect(&network).await.unwrap();
     let mut requests = Vec::new();
-    for name in ["moving", "ours"] {
+    for name in ["moving", "splitting", "ours"] {
         let pool = monitor.osd_map().pools().iter().find(|pool| pool.name == name).unwrap().id;
         let place = monitor.locate(name, "object").await.unwrap();
         requests.push(OsdOp::new(pool, "object", Op::write_full("x")).placed(
@@ -83,7 +88,9 @@ pub(crate) async fn a_client_with_an_old_map_gets_the_new_one_and_no_answer(rele
         ));
     }
     cluster.ceph("osd pool set moving crush_rule replicated_rule");
-    until("the PG has moved", || daemon.admin("status")["num_pgs"] == 4);
+    until("the PG has moved", || daemon.admin("status")["num_pgs"] == 5);
+    cluster.ceph("osd pool set splitting pg_num 2");
+    until("the other has split", || daemon.admin("status")["num_pgs"] == 6);
 
     let (handler, inbox) = Inbox::new();
     let messenger = network.messenger(monitor.client_name()).build(handler);
@@ -100,5 +107,5 @@ pub(crate) async fn a_client_with_an_old_map_gets_the_new_one_and_no_answer(rele
         }
     }
     received.dedup();
-    assert_eq!(received, [(OSD_MAP, 0), (OsdOpReply::KIND, 2)]);
+    assert_eq!(received, [(OSD_MAP, 0), (OsdOpReply::KIND, 3)]);
 }

@@ -68,12 +68,12 @@ fn request_msgr1_session(addr: &str) {
 pub(crate) async fn the_monitors_options_are_fetched_and_followed(release: &'static str) {
     let cluster = Cluster::start(release, &[]);
     cluster.create_osd_1();
+    cluster.ceph("osd crush set-device-class nvme 1");
     for setting in [
         "osd ms_service_mode secure",
         "osd.1 ms_bind_port_min 7100",
         "osd.1 ms_bind_port_max 7400",
-        // This mask matches by the host's name, which osd.0 has put into the CRUSH map.
-        "osd/root:default ms_async_op_threads 2",
+        "osd/class:nvme ms_async_op_threads 2",
         "global ms_max_backoff 1",
         "global ms_initial_backoff 1",
     ] {

@@ -11,7 +11,10 @@ pub(crate) async fn rbd_maps_images_and_writes_to_our_osd_over_msgr1() {
     let cluster = Cluster::start_with("127.0.0.1", "16", &[], &[("MGR", "false")]);
     cluster.create_osd_1();
     let daemon = cluster.join();
-    // The image's header needs object classes, so only its data can lie in our pool.
+    // The image's header needs object classes, so only its data can lie in our pool. This mark
+    // keeps `rbd` from testing that pool with a snapshot.
+    std::fs::write(cluster.file("mark"), "overwrite validated").unwrap();
+    succeed(cluster.rados("-p ours put rbd_info").arg(cluster.file("mark")));
     succeed(
         &mut cluster.program(
             "rbd",

@@ -7,9 +7,7 @@ use osd_net_msgr::wire::codec::{AddrVec, Decoder};
 
 use super::osd_map::OsdMap;
 use super::pool::{UnnamedPool, pool_name};
-use super::skip::{
-    ANY_VERSION, GroupFlags, Profiles, Skipped, SnapshotChanges, Snapshots, enter_part,
-};
+use super::skip::{ANY_VERSION, Profiles, Skipped, SnapshotChanges, Snapshots, enter_part};
 use crate::DecodeError;
 use crate::messages::uuid::Uuid;
 
@@ -67,7 +65,8 @@ impl OsdMap {
         let (_osd_xinfo, front): (Vec<Skipped>, Vec<AddrVec>) = part.get()?;
         let _full_ratios_and_client_release: [u8; 13] = part.get()?;
         self.require_osd_release = part.get()?;
-        let (_removed_snapshots, _flags): (Vec<(i64, Snapshots)>, GroupFlags) = part.get()?;
+        let _removed_snapshots: Vec<(i64, Snapshots)> = part.get()?;
+        (self.bucket_flags, self.class_flags) = part.get()?;
         if version >= 11 {
             let _stretch_mode: [u8; 17] = part.get()?;
             self.blocklist.ranges.add(&mut part)?;

@@ -8,7 +8,7 @@ use osd_net_msgr::wire::codec::{AddrVec, Decode, Decoder};
 use super::osd_info::{EXISTS, OsdInfo, STOP, UP};
 use super::osd_map::OsdMap;
 use super::pool::{UnnamedPool, pool_name};
-use super::skip::{ANY_VERSION, GroupFlags, Profiles, Skipped, SnapshotChanges, enter_part};
+use super::skip::{ANY_VERSION, Profiles, Skipped, SnapshotChanges, enter_part};
 use crate::DecodeError;
 use crate::messages::pg_id::PgId;
 use crate::messages::uuid::Uuid;
@@ -132,7 +132,11 @@ impl OsdMap {
         let (_cluster_snapshot, uuids): (Bytes, ByOsd<Uuid>) = part.get()?;
         let (_osd_xinfo, mut front): (ByOsd<Skipped>, ByOsd<AddrVec>) = part.get()?;
         let (features, _full_ratios_and_client_release): (_, [u8; 13]) = part.get()?;
-        let (release, _flags): (i8, GroupFlags) = part.get()?;
+        let release: i8 = part.get()?;
+        for flags in [&mut self.bucket_flags, &mut self.class_flags] {
+            flags.extend(part.get::<Vec<(i32, u32)>>()?);
+            flags.retain(|_, bits| *bits != 0);
+        }
         self.require_osd_release = release.try_into().unwrap_or(self.require_osd_release);
         if version >= 11 {
             let _stretch_mode: [u8; 18] = part.get()?;

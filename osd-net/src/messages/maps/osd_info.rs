@@ -11,7 +11,7 @@ use crate::messages::uuid::Uuid;
 pub(super) const EXISTS: u32 = 1;
 pub(super) const UP: u32 = 1 << 1;
 const DESTROYED: u32 = 1 << 7;
-const NOUP: u32 = 1 << 8;
+pub(super) const NOUP: u32 = 1 << 8;
 pub(super) const STOP: u32 = 1 << 12;
 
 /// With this affinity, an OSD is the primary wherever CRUSH puts it first.
@@ -88,10 +88,6 @@ impl OsdInfo {
     /// Returns whether `ceph osd stop` has been run for this OSD since it was last marked up.
     pub(crate) fn is_stopped(&self) -> bool {
         self.state & STOP != 0
-    }
-
-    pub(super) fn has_noup(&self) -> bool {
-        self.state & NOUP != 0
     }
 }
 

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use osd_net_msgr::wire::codec::Decoder;
 
 use super::blocklist::Blocklist;
-use super::osd_info::{EXISTS, OsdInfo};
+use super::osd_info::{EXISTS, NOUP, OsdInfo};
 use super::pool::Pool;
 use super::recent::RecentIncrementals;
 use crate::crush::CrushMap;
@@ -28,6 +28,9 @@ pub struct OsdMap {
     pub(super) fsid: Uuid,
     pub(super) epoch: u32,
     pub(super) flags: u32,
+    /// The bits of an OSD's state that are set for a whole CRUSH bucket, and for a device class.
+    pub(super) bucket_flags: BTreeMap<i32, u32>,
+    pub(super) class_flags: BTreeMap<i32, u32>,
     /// The pools, in the order of their ids.
     pub(super) pools: Vec<Pool>,
     /// This has an entry for each id, whether or not an OSD has it.
@@ -95,9 +98,18 @@ impl OsdMap {
         self.osd(id).is_some_and(|osd| osd.up)
     }
 
-    /// Returns whether `noup` is set for the whole cluster or for this OSD.
+    /// Returns whether `noup` is set for the cluster, this OSD, a bucket above it, or its class.
     pub(crate) fn has_noup(&self, id: u32) -> bool {
-        self.flags & FLAG_NOUP != 0 || self.osd(id).is_some_and(OsdInfo::has_noup)
+        let is_in_group = |crush: &CrushMap| {
+            let buckets = self.bucket_flags.iter().filter(|(_, flags)| *flags & NOUP != 0);
+            let class_flags =
+                crush.classes.get(&(id as i32)).and_then(|class| self.class_flags.get(class));
+            class_flags.is_some_and(|flags| flags & NOUP != 0)
+                || crush.osds_below(buckets.map(|(bucket, _)| *bucket)).contains(&id)
+        };
+        self.flags & FLAG_NOUP != 0
+            || self.osd(id).is_some_and(|osd| osd.state() & NOUP != 0)
+            || self.crush().is_ok_and(is_in_group)
     }
 
     /// Returns every OSD, in the order of their ids.

@@ -27,9 +27,6 @@ pub(super) type Snapshots = Vec<[u8; 16]>;
 /// The snapshots that an epoch has removed, and those that it has purged, by pool.
 pub(super) type SnapshotChanges = (Vec<(i64, Snapshots)>, Vec<(i64, Snapshots)>);
 
-/// The flags, such as `noout`, of CRUSH buckets and of device classes.
-pub(super) type GroupFlags = (Vec<(i32, u32)>, Vec<(i32, u32)>);
-
 /// Enters one of the two parts of a whole or an incremental map, and returns its version too.
 /// Versions before `oldest` are from before Ceph 14, and have other address encodings.
 pub(super) fn enter_part<'a>(
