@@ -155,8 +155,7 @@ pub(crate) async fn an_epoch_of_a_thousand_osds_costs_only_its_change(release: &
     assert!(with_all < map_len / 20, "{figures}");
 
     // A new process reads the whole history, which takes several messages.
-    while monitor.osd_map().epoch() < 100 {
-        let verb = ["add-noout", "rm-noout"][monitor.osd_map().epoch() as usize % 2];
+    for verb in ["add-noout", "rm-noout"].repeat(50) {
         monitor
             .command(&json!({ "prefix": format!("osd {verb}"), "ids": ["0"] }).to_string())
             .await
