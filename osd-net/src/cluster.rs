@@ -4,5 +4,7 @@
 //! [`OsdBuilder::join`](crate::OsdBuilder::join), and then gets its monitor client from
 //! [`OsdNetwork::monitor`](crate::OsdNetwork::monitor).
 
-pub use crate::messages::{ClusterError, OsdAddrs, OsdInfo, OsdMap, PgId, PgMapping, Pool, Uuid};
+pub use crate::messages::{
+    ClusterError, EncodedMap, MonRequest, OsdAddrs, OsdInfo, OsdMap, PgId, PgMapping, Pool, Uuid,
+};
 pub use crate::monitor::{Monitor, Placement, fetch_config};

@@ -8,7 +8,7 @@
 //! | --- | --- |
 //! | `Messenger`, `Connection`, `Message` | The same names |
 //! | `Dispatcher`, with and without fast dispatch | [`Handler`] and [`Inbox`] |
-//! | `MOSDOp`, `MOSDOpReply`, `OSDCap` | The [`osd`] module |
+//! | `MOSDOp`, `MOSDOpReply`, `OSDCap`, the checks of `do_op` | The [`osd`] module |
 //! | `MonClient`, `OSDMap` | The [`cluster`] module |
 //! | An OSD's messengers, heartbeats and failure reports | [`OsdNetwork`] and [`Peer`] |
 //! | `AdminSocket`, `PerfCounters` | [`AdminSocket`] and [`Network::export_metrics`] |
@@ -42,6 +42,8 @@ mod heartbeat;
 
 mod peers;
 
+mod handle;
+
 mod clients;
 
 mod admin;
@@ -60,6 +62,7 @@ pub mod testing;
 pub use admin::{AdminSocket, Arguments};
 pub use bytes::Bytes;
 pub use config::{Config, ConfigError, OptionInfo, parse_size};
+pub use handle::{Answer, AskError, OsdHandle};
 pub use heartbeat::{Cause, Networks, PeerEvent};
 pub use network::{MessengerBuilder, Network, before_fork, spawn_thread};
 pub use node::{OsdBuilder, OsdNetwork, StartError};

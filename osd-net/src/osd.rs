@@ -1,14 +1,20 @@
 //! Clients' requests: Ceph's `MOSDOp` and `MOSDOpReply`, and the rules for serving them.
 //!
-//! A client builds an [`OsdOp`], and decodes the [`OsdOpReply`]. An OSD serves each message from a
-//! client in four steps:
+//! A client builds an [`OsdOp`], and decodes the [`OsdOpReply`]. An OSD serves it in three steps:
 //!
-//! 1. [`decode_request`] reads the message.
-//! 2. [`AccessControl::check_as_sole_member`] decides whether the request may be served.
-//! 3. [`OsdOpReply::answering`] runs each [`Op`] against the OSD's store.
-//! 4. [`send_reply`] queues the reply.
+//! 1. [`Requests`], the handler of its public messenger, gives its [`Service`] each [`Request`] that
+//!    must run.
+//! 2. [`OsdOpReply::performing`] runs each [`Operation`] against the store, and takes its [`Output`].
+//! 3. [`Request::reply`] queues the reply.
+//!
+//! [`decode_request`], [`AccessControl`] and [`send_reply`] are some of those steps by themselves. They
+//! do not make a request wait for its map, check its placement, or know one that is sent again.
 
 pub use crate::clients::{
-    AccessControl, Admitted, Capabilities, Refusal, UnknownCapability, decode_request, send_reply,
+    AccessControl, Admitted, Capabilities, ClassMethod, Request, Requests, Service,
+    UnknownCapability, decode_request, send_reply,
 };
-pub use crate::messages::{Errno, Op, OsdOp, OsdOpReply, Stat};
+pub use crate::messages::{
+    Backoff, BackoffAction, ChecksumKind, Comparison, Errno, ObjectId, Op, Operation, OsdOp,
+    OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, WatchAction, WatchEvent, Watcher,
+};

@@ -11,7 +11,7 @@ use crate::{Bytes, DecodeError, Message};
 /// Decodes a message in every way that the monitor client and the heartbeat handler would.
 pub fn decode_daemon_message(message: Message) {
     if let Ok(OsdPing::Ping(ping)) = OsdPing::decode(&message.front) {
-        ping.encode_reply();
+        ping.encode_reply(0);
     }
     if let Ok(mut map) = OsdMap::decode(&message.front) {
         let _ = map.pg_mapping(PgId::new(map.pools().first().map_or(0, |pool| pool.id), 0));

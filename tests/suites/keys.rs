@@ -23,7 +23,7 @@ const ENTITIES: [[&str; 3]; 5] = [
     ["client.admin", AES_KEY, "allow *"],
     ["client.new", AES256K_KEY, "allow rw"],
     ["client.reader", AES_KEY, "allow r"],
-    ["client.odd", AES_KEY, "profile rbd"],
+    ["client.odd", AES_KEY, "allow wr"],
 ];
 
 #[test]
@@ -64,7 +64,7 @@ fn each_refusal_gives_its_reason_and_no_key_is_ever_shown() {
         (
             format!("{ours} --name client.odd"),
             "does not permit it",
-            "cannot interpret \"profile rbd\"",
+            "cannot interpret \"allow wr\"",
         ),
     ] {
         fails("bench-osd", &format!("--addr {} --ops 1 {flags}", daemon.addr), 1, client_error);

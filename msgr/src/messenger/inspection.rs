@@ -58,3 +58,8 @@ impl Inspection {
 pub fn link_secret(connection: &Connection) -> Option<LinkSecret> {
     connection.0.status(|status| Some(status.peer.as_ref()?.secret.clone()))
 }
+
+/// Returns the addresses of a connection's socket, while it has one.
+pub fn socket_addrs(connection: &Connection) -> Option<SocketAddrs> {
+    connection.0.status(|status| status.addrs)
+}

@@ -2,14 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Instant;
 
+use osd_net_msgr::perf::activity::{self, ThreadState};
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 
-type CommandFn = dyn Fn(&Arguments) -> Result<Value, String> + Send + Sync;
+pub(super) const MAX_REQUEST_BYTES: u64 = 64 << 10;
+
+type Outcome = Result<Value, String>;
+type CommandFn = dyn Fn(Arguments) -> Pin<Box<dyn Future<Output = Outcome> + Send>> + Send + Sync;
 
 /// The arguments that an admin command was given, under the names that its usage line has.
 #[derive(Debug)]
@@ -57,6 +62,16 @@ impl CommandTable {
         help: &str,
         run: impl Fn(&Arguments) -> Result<Value, String> + Send + Sync + 'static,
     ) {
+        self.add_async(usage, help, move |arguments| std::future::ready(run(&arguments)));
+    }
+
+    pub(super) fn add_async<F: Future<Output = Outcome> + Send + 'static>(
+        &self,
+        usage: &str,
+        help: &str,
+        run: impl Fn(Arguments) -> F + Send + Sync + 'static,
+    ) {
+        let run: Box<CommandFn> = Box::new(move |arguments| Box::pin(run(arguments)));
         let (parameters, name): (Vec<_>, Vec<_>) =
             usage.split_whitespace().partition(|word| word.starts_with(['<', '[']));
         let parameter = |word: &str| Parameter {
@@ -64,18 +79,17 @@ impl CommandTable {
             is_required: word.starts_with('<'),
         };
         let parameters = parameters.into_iter().map(parameter).collect();
-        let command =
-            Command { usage: usage.into(), help: help.into(), parameters, run: Box::new(run) };
+        let command = Command { usage: usage.into(), help: help.into(), parameters, run };
         self.0.lock().insert(name.join(" "), Arc::new(command));
     }
 
     /// Answers a request of the form `{"prefix": COMMAND}`. Each argument is either a further key,
     /// or a further word of the prefix. Any failure becomes `{"error": TEXT}`.
-    pub(super) fn run(&self, request: &[u8]) -> Value {
-        self.try_run(request).unwrap_or_else(|error| json!({ "error": error }))
+    pub(super) async fn run(&self, request: &[u8]) -> Value {
+        self.try_run(request).await.unwrap_or_else(|error| json!({ "error": error }))
     }
 
-    pub(super) fn try_run(&self, request: &[u8]) -> Result<Value, String> {
+    pub(super) async fn try_run(&self, request: &[u8]) -> Result<Value, String> {
         let request: Value = serde_json::from_slice(request).unwrap_or_default();
         let line =
             request["prefix"].as_str().ok_or(r#"expected a request such as {"prefix": "help"}"#)?;
@@ -89,7 +103,12 @@ impl CommandTable {
             found.ok_or_else(|| format!("there is no command {line:?}: try \"help\""))?;
         let arguments =
             command.arguments(rest, &request).ok_or_else(|| format!("usage: {}", command.usage))?;
-        let outcome = catch_unwind(AssertUnwindSafe(|| (command.run)(&arguments)));
+        // A task of its own contains a panic, and lets the command finish even if its client leaves.
+        let outcome = tokio::spawn(async move {
+            activity::begin(ThreadState::Command, Instant::now());
+            (command.run)(arguments).await
+        })
+        .await;
         outcome.unwrap_or_else(|_| Err("the command panicked: see the daemon's log".into()))
     }
 

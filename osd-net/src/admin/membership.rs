@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use super::socket::AdminSocket;
 use crate::membership::MembershipView;
-use crate::pgs::PgRole;
 
 pub(crate) fn register_membership_commands(admin: &AdminSocket, view: &MembershipView) {
     let register = |usage, help, run: fn(&MembershipView) -> Value| {
@@ -35,7 +34,7 @@ fn status(view: &MembershipView) -> Value {
 fn list_pgs(view: &MembershipView) -> Value {
     let (map, pgs) = view.monitor.map_and_pgs();
     let pgs = pgs.by_id.iter().map(|(id, pg)| {
-        let is_served = pg.role == PgRole::Sole;
+        let is_served = pg.role.is_served();
         json!({
             "pgid": id.to_string(),
             "served": is_served,

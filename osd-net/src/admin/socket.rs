@@ -8,9 +8,8 @@ use std::fmt;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use osd_net_msgr::perf::activity::{self, ThreadState};
 use osd_net_msgr::thread::{self, Name, Thread};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -20,13 +19,12 @@ use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
 use super::builtin;
-use super::commands::{Arguments, CommandTable};
+use super::commands::{Arguments, CommandTable, MAX_REQUEST_BYTES};
 use super::listener::{self, SocketFile};
 use super::tell::{self, Told};
 use crate::config::LiveConfig;
 use crate::network::Network;
 
-pub(super) const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const MAX_CLIENTS: usize = 128;
 
 /// How long a client has to send its request, and again to take the reply.
@@ -43,7 +41,7 @@ pub struct AdminSocket {
     commands: Arc<CommandTable>,
     config: Arc<LiveConfig>,
     /// The queue of the commands that come from `ceph tell`.
-    pub(super) told: mpsc::Sender<Told>,
+    pub(crate) told: mpsc::Sender<Told>,
     _stop: oneshot::Sender<()>,
     _thread: Thread,
     _file: Option<SocketFile>,
@@ -103,6 +101,19 @@ impl AdminSocket {
         self.commands.add(usage, help, run);
     }
 
+    /// Does the same for a command that awaits something, such as a peer's answer. Its future runs on
+    /// the socket's thread, in a tokio runtime with timers, and other commands run while it waits.
+    pub fn register_async<F>(
+        &self,
+        usage: &str,
+        help: &str,
+        run: impl Fn(Arguments) -> F + Send + Sync + 'static,
+    ) where
+        F: Future<Output = Result<Value, String>> + Send + 'static,
+    {
+        self.commands.add_async(usage, help, run);
+    }
+
     /// Has `apply` called with each new value of `debug_ms`, and adds the command `config set`. The
     /// embedder owns the logger, so this crate cannot change the level itself.
     pub fn on_log_level(&self, apply: impl Fn(u8) + Send + Sync + 'static) {
@@ -146,8 +157,7 @@ async fn accept_clients(listener: UnixListener, commands: Arc<CommandTable>) {
 /// Reads one request, runs its command, and writes the reply.
 async fn serve(mut client: UnixStream, commands: &CommandTable) -> io::Result<()> {
     let request = timeout(CLIENT_TIMEOUT, read_request(&mut client)).await??;
-    activity::begin(ThreadState::Command, Instant::now());
-    let reply = format!("{:#}\n", commands.run(&request));
+    let reply = format!("{:#}\n", commands.run(&request).await);
     let reply = [&(reply.len() as u32).to_be_bytes(), reply.as_bytes()].concat();
     timeout(CLIENT_TIMEOUT, client.write_all(&reply)).await?
 }

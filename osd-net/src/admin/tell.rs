@@ -1,19 +1,20 @@
 //! Answers `ceph tell`, which sends admin commands through the public messenger.
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use osd_net_msgr::perf::activity::{self, ThreadState};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
-use super::commands::CommandTable;
-use super::socket::{AdminSocket, MAX_REQUEST_BYTES};
-use crate::clients::parse_capabilities;
+use super::commands::{CommandTable, MAX_REQUEST_BYTES};
+use crate::clients::{client_ip, parse_capabilities};
 use crate::messages::{Command, Errno};
 use crate::{Connection, Event, Handler, Message, SendError};
 
+/// This many commands run at once. Later ones wait in the queue.
+const MAX_RUNNING: usize = 128;
+
 /// A command that waits for the admin thread, and the connection to answer on.
-pub(super) type Told = (Connection, Command);
+pub(crate) type Told = (Connection, Command);
 
 /// Wraps the embedder's handler on the public messenger, and takes each `MCommand` from it.
 pub(crate) struct TellResponder<H> {
@@ -23,8 +24,8 @@ pub(crate) struct TellResponder<H> {
 }
 
 impl<H> TellResponder<H> {
-    pub(crate) fn new(inner: H, admin: Option<&AdminSocket>) -> Self {
-        Self { inner, queue: admin.map(|admin| admin.told.clone()) }
+    pub(crate) fn new(inner: H, queue: Option<mpsc::Sender<Told>>) -> Self {
+        Self { inner, queue }
     }
 }
 
@@ -48,9 +49,9 @@ fn enqueue(queue: &mpsc::Sender<Told>, connection: &Connection, message: &Messag
         return connection.mark_down();
     };
     // Only monitors assign global ids, and only their tickets count in a cluster.
-    let is_allowed = connection
-        .principal()
-        .is_none_or(|it| it.global_id() != 0 && parse_capabilities(&it).allow_everything());
+    let is_allowed = connection.principal().is_none_or(|it| {
+        it.global_id() != 0 && parse_capabilities(&it).allow_everything(client_ip(connection))
+    });
     let (errno, why) = match queue.try_reserve() {
         _ if !is_allowed => (Errno::NOT_PERMITTED, "this needs a key with the osd caps `allow *`"),
         Ok(place) => return place.send((connection.clone(), command)),
@@ -61,13 +62,21 @@ fn enqueue(queue: &mpsc::Sender<Told>, connection: &Connection, message: &Messag
 
 /// Runs on the admin thread until the queue closes.
 pub(super) async fn answer_all(mut queue: mpsc::Receiver<Told>, commands: Arc<CommandTable>) {
+    let mut running = JoinSet::new();
     while let Some((connection, command)) = queue.recv().await {
-        activity::begin(ThreadState::Command, Instant::now());
-        let outcome = commands.try_run(command.json.as_bytes());
-        let outcome =
-            outcome.map(|output| format!("{output:#}\n")).map_err(|why| (Errno::INVALID, why));
-        if let Err(error @ SendError::TooLarge(_)) = connection.reply(command.reply(outcome)) {
-            let _ = connection.reply(command.reply(Err((Errno::TOO_LARGE, error.to_string()))));
+        while running.try_join_next().is_some() {}
+        if running.len() >= MAX_RUNNING {
+            running.join_next().await;
         }
+        running.spawn(answer(connection, command, commands.clone()));
+    }
+}
+
+async fn answer(connection: Connection, command: Command, commands: Arc<CommandTable>) {
+    let outcome = commands.try_run(command.json.as_bytes()).await;
+    let outcome =
+        outcome.map(|output| format!("{output:#}\n")).map_err(|why| (Errno::INVALID, why));
+    if let Err(error @ SendError::TooLarge(_)) = connection.reply(command.reply(outcome)) {
+        let _ = connection.reply(command.reply(Err((Errno::TOO_LARGE, error.to_string()))));
     }
 }

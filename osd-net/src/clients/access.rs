@@ -1,26 +1,27 @@
 //! Decides whether a client's request may be served.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::OnceLock;
 
 use dashmap::{DashMap, Entry};
 use osd_net_msgr::log_limited;
+use osd_net_msgr::messenger::socket_addrs;
 
-use super::caps::Capabilities;
+use super::caps::{Capabilities, Needs};
+use super::grant::Context;
 use super::map_sharing::SharedEpochs;
 use crate::messages::{Errno, OsdMap, OsdOp, Pool};
 use crate::monitor::{MonSubscription, Monitor};
-use crate::pgs::{OwnPgs, PgRole};
 use crate::{Connection, Principal};
 
 /// Checks each request against the client's [`Capabilities`] and, in a cluster, against the OSD
-/// map.
+/// map. [`Requests`](crate::osd::Requests) does all this and more, and needs none of these calls.
 ///
 /// Make it before the OSD starts, since requests can arrive while the OSD boots. Then:
 ///
 /// 1. In a cluster, call [`set_monitor`](Self::set_monitor) once the OSD has started.
-/// 2. Call [`check_as_sole_member`](Self::check_as_sole_member) for each request. An OSD that does
-///    its own peering calls [`check`](Self::check) instead.
+/// 2. Call [`check`](Self::check) for each request.
 /// 3. Call [`forget`](Self::forget) at each connection's [final event](crate::Event::is_final).
 ///    Without that, the capabilities of closed connections pile up.
 ///
@@ -28,7 +29,7 @@ use crate::{Connection, Principal};
 pub struct AccessControl {
     /// The parsed capabilities of each authenticated client, by the id of its connection.
     capabilities: DashMap<u64, Capabilities>,
-    shared_epochs: SharedEpochs,
+    pub(super) shared_epochs: SharedEpochs,
     is_in_cluster: bool,
     monitor: OnceLock<MonSubscription>,
 }
@@ -40,24 +41,6 @@ pub struct Admitted {
     /// How many copies of each object the request's pool calls for. The client takes a successful
     /// write to mean that they all exist. A standalone OSD has no pools, and gets `None`.
     pub pool_size: Option<u8>,
-}
-
-/// The reason why [`AccessControl::check_as_sole_member`] does not admit a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Refusal(Option<Errno>);
-
-impl Refusal {
-    /// Returns the error with which to answer. With `None`, the request must get no answer at all:
-    /// its client will send it again, to the OSD that can serve it.
-    pub fn errno(self) -> Option<Errno> {
-        self.0
-    }
-}
-
-impl From<Errno> for Refusal {
-    fn from(errno: Errno) -> Self {
-        Self(Some(errno))
-    }
 }
 
 impl AccessControl {
@@ -96,63 +79,19 @@ impl AccessControl {
     /// - [`Errno::BLOCKLISTED`] if the OSD map has the client's address on its blocklist.
     /// - [`Errno::NO_ENTRY`] if the OSD map has no such pool.
     pub fn check(&self, connection: &Connection, request: &OsdOp) -> Result<Admitted, Errno> {
+        let needs = Needs::at_most(request);
         if !self.is_in_cluster {
-            self.check_capabilities(connection, request, None)?;
+            self.check_capabilities(connection, request, &needs, None)?;
             return Ok(Admitted { pool_size: None });
         }
-        let (map, pgs) = self.map_and_pgs()?;
+        let (map, pgs) = self.monitor.get().ok_or(Errno::TRY_AGAIN)?.map_and_pgs();
         self.shared_epochs.share(&map, connection, request.epoch());
         let pool = check_against_map(&map, connection, request)?;
-        self.check_capabilities(connection, request, Some(&pool.name))?;
-        if let Some(pg) = pgs.by_id.get(&pool.pg_of(request.hash)).filter(|_| may_write(request)) {
+        self.check_capabilities(connection, request, &needs, Some(pool))?;
+        if let Some(pg) = pgs.by_id.get(&pool.pg_of(request.hash())).filter(|_| needs.is_write()) {
             pg.mark_written();
         }
         Ok(Admitted { pool_size: Some(pool.size) })
-    }
-
-    /// Does the same, and in a cluster also checks that this OSD is the sole member of the request's
-    /// placement group: its pool has the size 1, and no other OSD may have any of its objects.
-    ///
-    /// # Errors
-    /// Refuses what [`check`](Self::check) does, and a request for any other PG. That gets:
-    ///
-    /// - [`Errno::NOT_SUPPORTED`] if only this OSD has the PG, but its pool calls for replicas.
-    /// - [`Errno::TRY_AGAIN`] if this OSD is one of its replicas, so that the client asks the primary.
-    /// - No answer otherwise, as from a Ceph OSD whose PG is not active or has moved.
-    ///
-    /// A request also gets no answer if its PG has split, or has had another primary, since the
-    /// client's map. The client sends such a request again, and it must not run twice.
-    pub fn check_as_sole_member(
-        &self,
-        connection: &Connection,
-        request: &OsdOp,
-    ) -> Result<Admitted, Refusal> {
-        if !self.is_in_cluster {
-            return Ok(self.check(connection, request)?);
-        }
-        let (map, pgs) = self.map_and_pgs()?;
-        let has_our_map = self.shared_epochs.share(&map, connection, request.epoch());
-        let pool = check_against_map(&map, connection, request)?;
-        let pg = pgs.by_id.get(&pool.pg_of(request.hash));
-        match pg.filter(|pg| !pg.has_changed_since(request.epoch())).map(|pg| (pg, pg.role)) {
-            Some((pg, PgRole::Sole)) => {
-                self.check_capabilities(connection, request, Some(&pool.name))?;
-                if may_write(request) {
-                    pg.mark_written();
-                    // The PG may have moved just before that, and have been reported as empty.
-                    if !Arc::ptr_eq(&pgs, &self.map_and_pgs()?.1) {
-                        return self.check_as_sole_member(connection, request);
-                    }
-                }
-                return Ok(Admitted { pool_size: Some(pool.size) });
-            }
-            Some((_, PgRole::Undersized)) => return Err(Errno::NOT_SUPPORTED.into()),
-            Some((_, PgRole::Replica)) if has_our_map => return Err(Errno::TRY_AGAIN.into()),
-            // A client that loses its connection asks the monitors for the newest map.
-            Some((_, PgRole::Replica)) | None if !has_our_map => connection.mark_down(),
-            _ => pgs.reset_on_change(connection),
-        }
-        Err(Refusal(None))
     }
 
     /// Frees what is cached for a connection that has closed.
@@ -161,37 +100,41 @@ impl AccessControl {
         self.shared_epochs.forget(connection);
     }
 
-    fn map_and_pgs(&self) -> Result<(Arc<OsdMap>, Arc<OwnPgs>), Errno> {
-        self.monitor.get().map(MonSubscription::map_and_pgs).ok_or(Errno::TRY_AGAIN)
-    }
-
-    fn check_capabilities(
+    pub(super) fn check_capabilities(
         &self,
         connection: &Connection,
         request: &OsdOp,
-        pool_name: Option<&str>,
+        needs: &Needs,
+        pool: Option<&Pool>,
     ) -> Result<(), Errno> {
         let Some(principal) = connection.principal() else { return Ok(()) };
+        let context = Context {
+            pool_name: pool.map(|pool| &*pool.name),
+            pool,
+            client_ip: Some(&|| client_ip(connection)),
+        };
         let is_allowed = match self.capabilities.entry(connection.id()) {
-            Entry::Occupied(cached) => cached.get().allow(request, pool_name),
+            Entry::Occupied(cached) => cached.get().meet(request, needs, context),
             // A queued request can outlive its connection, and nothing would remove a new entry.
             Entry::Vacant(_) if connection.is_closed() => {
-                parse_capabilities(&principal).allow(request, pool_name)
+                parse_capabilities(&principal).meet(request, needs, context)
             }
             Entry::Vacant(entry) => {
-                entry.insert(parse_capabilities(&principal)).allow(request, pool_name)
+                entry.insert(parse_capabilities(&principal)).meet(request, needs, context)
             }
         };
         if is_allowed { Ok(()) } else { Err(Errno::NOT_PERMITTED) }
     }
 }
 
-fn may_write(request: &OsdOp) -> bool {
-    request.ops().iter().any(|op| op.is_write() || op.is_call())
+/// Returns the address that the client's socket has. The one that it claims proves nothing.
+pub(crate) fn client_ip(connection: &Connection) -> IpAddr {
+    socket_addrs(connection)
+        .map_or(Ipv4Addr::UNSPECIFIED.into(), |addrs| addrs.remote.ip().to_canonical())
 }
 
 /// Checks that the cluster admits the client at all, and returns the request's pool.
-fn check_against_map<'a>(
+pub(super) fn check_against_map<'a>(
     map: &'a OsdMap,
     connection: &Connection,
     request: &OsdOp,

@@ -1,121 +1,135 @@
-//! Parses and evaluates a client's OSD capabilities, such as `allow rw pool=images`.
+//! Decides whether a client's OSD capabilities, such as `allow rw pool=images`, allow a request.
 
 use std::str::FromStr;
 
-use crate::messages::{Op, OsdOp};
+use bytes::Bytes;
+
+use super::caps_grammar;
+use super::grant::{ALL, CLASS_READ, CLASS_WRITE, Context, Grant, READ, Scope, WRITE};
+use crate::messages::{Op, Operation, OsdOp};
+
+/// The classes that `x` allows. This is the default of Ceph's `osd_class_default_list`.
+const DEFAULT_CLASSES: &str = "2pc_queue cas cephfs cmpomap fifo hello journal lock log numops otp queue rbd refcount rgw rgw_gc sem_set timeindex user version";
 
 /// What a client may do on an OSD, like Ceph's `OSDCap`. The default allows nothing.
 ///
-/// It is parsed from a list of grants. A grant is `allow` with `r`, `w`, `x` or `*`, and any of
-/// `pool`, `namespace` and `object_prefix`. An operation is allowed if any one grant allows it.
+/// It is parsed from Ceph's whole grammar. One grant must allow all that a request reads and writes.
 #[derive(Clone, Debug, Default)]
 pub struct Capabilities(Vec<Grant>);
 
-/// One `allow` clause, like Ceph's `OSDCapGrant`. A restriction that is `None` matches everything.
-#[derive(Clone, Debug, Default)]
-struct Grant {
-    read: bool,
-    write: bool,
-    execute: bool,
-    /// Whether the rights are `*` or `all`, which is more than `rwx`.
-    all: bool,
-    pool: Option<String>,
-    namespace: Option<String>,
-    object_prefix: Option<String>,
+/// The error for a capability string that is not in Ceph's grammar. The whole string should then be
+/// taken to allow nothing.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot interpret {0:?} in its capabilities: correct that with `ceph auth caps`")]
+pub struct UnknownCapability(String);
+
+/// What a method of an object class does to its object, which decides who may call it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClassMethod {
+    /// Whether it reads, which needs `class-read`.
+    pub reads: bool,
+    /// Whether it writes, which needs `class-write`.
+    pub writes: bool,
 }
 
-/// The error for a capability string with a grant that this crate cannot interpret, such as
-/// `profile rbd`. The whole string should then be taken to allow nothing.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error(
-    "cannot interpret {0:?} in its capabilities: use `allow` with r, w, x or *, and pool, namespace or object_prefix"
-)]
-pub struct UnknownCapability(String);
+/// One call of a request.
+pub(super) struct Call {
+    pub(super) class: Bytes,
+    pub(super) method: Bytes,
+    pub(super) does: ClassMethod,
+}
+
+/// The rights that a request needs.
+pub(super) struct Needs {
+    pub(super) rights: u8,
+    pub(super) calls: Vec<Call>,
+}
+
+impl Needs {
+    /// Returns `None` if the request calls a method that `describe` does not know.
+    pub(super) fn of(
+        request: &OsdOp,
+        describe: impl Fn(&[u8], &[u8]) -> Option<ClassMethod>,
+    ) -> Option<Self> {
+        let ((reads, writes), mut calls) = (request.reads_and_writes(), Vec::new());
+        if request.ops().iter().any(Op::is_call) {
+            for (operation, _) in
+                request.operations().zip(request.ops()).filter(|(_, op)| op.is_call())
+            {
+                let Operation::Call { class, method, .. } = operation else { return None };
+                calls.push(Call { does: describe(&class, &method)?, class, method });
+            }
+        }
+        Some(Self { rights: if reads { READ } else { 0 } | if writes { WRITE } else { 0 }, calls })
+    }
+
+    /// Does the same with no knowledge of the classes. Any call then needs every right.
+    pub(super) fn at_most(request: &OsdOp) -> Self {
+        let needs = Self::of(request, |_, _| Some(ClassMethod { reads: true, writes: true }));
+        match needs {
+            Some(needs) if needs.calls.is_empty() => needs,
+            Some(Self { calls, .. }) => Self { rights: READ | WRITE, calls },
+            None => Self { rights: ALL, calls: Vec::new() },
+        }
+    }
+
+    pub(super) fn is_write(&self) -> bool {
+        self.rights & WRITE != 0 || self.calls.iter().any(|call| call.does.writes)
+    }
+}
 
 impl FromStr for Capabilities {
     type Err = UnknownCapability;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let grants = text.split([',', ';']).filter(|grant| !grant.trim().is_empty());
-        grants.map(parse_grant).collect::<Result<_, _>>().map(Self)
+        caps_grammar::parse(text).map(Self).map_err(|rest| UnknownCapability(rest.trim().into()))
     }
-}
-
-fn parse_grant(text: &str) -> Result<Grant, UnknownCapability> {
-    let unknown = || UnknownCapability(text.trim().to_owned());
-    let mut words =
-        text.split(|c: char| c.is_whitespace() || c == '=').filter(|word| !word.is_empty());
-    words.next().filter(|first| *first == "allow").ok_or_else(unknown)?;
-    let mut grant = Grant::default();
-    while let Some(word) = words.next() {
-        let restriction = match word {
-            "pool" => &mut grant.pool,
-            "namespace" => &mut grant.namespace,
-            "object_prefix" => &mut grant.object_prefix,
-            // We cannot tell which methods of an object class write, so these rights allow nothing.
-            "class-read" | "class-write" => continue,
-            _ if matches!(word, "*" | "all") || word.chars().all(|c| "rwx".contains(c)) => {
-                grant.all |= matches!(word, "*" | "all");
-                grant.read |= grant.all || word.contains('r');
-                grant.write |= grant.all || word.contains('w');
-                grant.execute |= grant.all || word.contains('x');
-                continue;
-            }
-            _ => return Err(unknown()),
-        };
-        let value = words.next().ok_or_else(unknown)?;
-        let quoted = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
-        let value = quoted('"').or(quoted('\'')).unwrap_or(value);
-        if value.contains(['"', '\'']) || restriction.replace(value.to_owned()).is_some() {
-            return Err(unknown());
-        }
-    }
-    Ok(grant)
 }
 
 impl Capabilities {
-    /// Returns whether every operation of `request` is allowed. A call of an object class needs
-    /// `rwx`.
+    /// Returns whether `request` is allowed. A call of an object class needs `rwx`.
     ///
-    /// `pool` is the name of the request's pool. If it is `None`, no grant that names a pool
-    /// applies.
+    /// `pool` is the name of the request's pool. If it is `None`, no grant that names a pool applies.
+    /// No grant with a tag or a network applies either, but [`Requests`](crate::osd::Requests) and
+    /// [`AccessControl`](crate::osd::AccessControl) know those.
     pub fn allow(&self, request: &OsdOp, pool: Option<&str>) -> bool {
-        request
-            .ops()
-            .iter()
-            .all(|op| self.0.iter().any(|grant| grant.matches(request, pool) && grant.allows(op)))
+        self.meet(
+            request,
+            &Needs::at_most(request),
+            Context { pool_name: pool, ..Context::default() },
+        )
     }
 
-    /// Returns whether some grant is `allow *` without a restriction, which `ceph tell` needs.
-    pub(crate) fn allow_everything(&self) -> bool {
+    pub(super) fn meet(&self, request: &OsdOp, needs: &Needs, context: Context<'_>) -> bool {
+        // Several grants may each allow some of the calls.
+        let fitting = || {
+            self.0.iter().filter(|grant| {
+                needs.rights & !grant.rights == 0 && grant.applies(request, context)
+            })
+        };
+        fitting().next().is_some()
+            && needs.calls.iter().all(|call| fitting().any(|grant| allows_call(grant, call)))
+    }
+
+    /// Returns whether some grant is `allow *` for every object, which `ceph tell` needs.
+    pub(crate) fn allow_everything(&self, client: std::net::IpAddr) -> bool {
         self.0.iter().any(|it| {
-            it.all && [&it.pool, &it.namespace, &it.object_prefix].iter().all(|it| it.is_none())
+            it.rights == ALL
+                && it.scope == Scope::default()
+                && it.network.is_none_or(|net| net.contains(&client))
         })
     }
 }
 
-impl Grant {
-    /// Returns whether the request's object lies within the grant's restrictions.
-    fn matches(&self, request: &OsdOp, pool: Option<&str>) -> bool {
-        let object_matches = |prefix: &str| request.object().starts_with(prefix.as_bytes());
-        let namespace_matches = |pattern: &str| match pattern.strip_suffix('*') {
-            Some(prefix) => request.namespace().starts_with(prefix.as_bytes()),
-            None => request.namespace() == pattern.as_bytes(),
-        };
-        self.pool.as_deref().is_none_or(|name| Some(name) == pool)
-            && self.object_prefix.as_deref().is_none_or(object_matches)
-            && self.namespace.as_deref().is_none_or(namespace_matches)
-    }
-
-    fn allows(&self, op: &Op) -> bool {
-        if op.is_call() {
-            self.read && self.write && self.execute
-        } else if op.is_write() {
-            self.write
-        } else {
-            self.read
-        }
-    }
+fn allows_call(grant: &Grant, Call { class, method, does }: &Call) -> bool {
+    let rights =
+        if does.reads { CLASS_READ } else { 0 } | if does.writes { CLASS_WRITE } else { 0 };
+    let is_named = |(name, only): &(String, Option<String>)| {
+        name == class && only.as_ref().is_none_or(|only| only == method)
+    };
+    grant.rights == ALL
+        || grant.class.as_ref().is_some_and(is_named)
+        || (rights & !grant.rights == 0 && DEFAULT_CLASSES.split(' ').any(|name| name == class))
 }
 
 #[cfg(test)]
@@ -123,17 +137,35 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_call_of_a_class_needs_every_right() {
-        let call = OsdOp::new(
-            1,
-            "object",
-            Op::Other { code: 0x1401, arguments: [0; 28], data: "".into() },
-        );
-        let allows = |caps: &str| caps.parse::<Capabilities>().unwrap().allow(&call, None);
-        assert_eq!(
-            ["allow rx", "allow rw", "allow rwx", "allow *"].map(allows),
-            [false, false, true, true]
-        );
+    fn a_call_needs_the_rights_of_its_method_and_a_class_that_is_listed() {
+        for (caps, class, expected) in [
+            ("allow rw", "rbd", [false, false]),
+            ("allow class-read", "rbd", [true, false]),
+            ("allow x", "rbd", [true, true]),
+            ("allow rwx", "custom", [false, false]),
+            ("allow *", "custom", [true, true]),
+            ("allow class custom", "custom", [true, true]),
+            ("allow class custom set", "custom", [false, true]),
+            ("profile rbd-read-only", "rbd", [true, false]),
+        ] {
+            let allows = |method: &'static str| {
+                let call = Operation::Call {
+                    class: class.into(),
+                    method: method.into(),
+                    input: "".into(),
+                };
+                let request = OsdOp::with_operations(1, "object", [call]);
+                let needs = Needs::of(&request, |_, method| {
+                    Some(ClassMethod { reads: true, writes: method == b"set" })
+                });
+                caps.parse::<Capabilities>().unwrap().meet(
+                    &request,
+                    &needs.unwrap(),
+                    Context::default(),
+                )
+            };
+            assert_eq!(["get", "set"].map(allows), expected, "{caps}");
+        }
     }
 
     #[test]
@@ -145,6 +177,7 @@ mod tests {
             ("allow r pool=a; allow w pool 'a'", true, true),
             ("allow pool b rwx, allow class-read", false, false),
             ("allow rw namespace=sp* object_prefix na", true, true),
+            ("profile read-only pool=a", true, false),
             ("allow rw namespace=sp", false, false),
             ("allow rw namespace=\"\"", false, false),
         ] {
@@ -158,15 +191,9 @@ mod tests {
     }
 
     #[test]
-    fn unsupported_or_malformed_grants_are_refused() {
-        for caps in [
-            "profile rbd",
-            "allow rw tag cephfs data=a",
-            "allow r network 10.0.0.0/8",
-            "allow r pool",
-            "allow r pool='a b'",
-        ] {
-            assert!(caps.parse::<Capabilities>().is_err(), "{caps}");
-        }
+    fn two_grants_do_not_share_a_request() {
+        let request = OsdOp::new(1, "object", Op::Stat).and(Op::Delete);
+        let allows = |caps: &str| caps.parse::<Capabilities>().unwrap().allow(&request, None);
+        assert_eq!(["allow r, allow w", "allow rw"].map(allows), [false, true]);
     }
 }

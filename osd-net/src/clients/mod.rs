@@ -1,15 +1,28 @@
 //! The rules that every OSD applies to its clients' requests, whatever its store.
 //!
-//! `caps` parses and evaluates a client's capabilities. `access` decides whether a request may be
-//! served. `dispatch` reads a request from a message and sends its reply. `map_sharing` brings a
-//! client's OSD map up to date.
+//! | Module | Job |
+//! | --- | --- |
+//! | `requests` | Applies all the rules, in order. |
+//! | `request` | Holds a request that has been admitted, and sends its reply. |
+//! | `map_waiters`, `map_sharing` | Deal with a client whose map is newer than ours, or older. |
+//! | `write_log` | Keeps a write from running twice. |
+//! | `access`, `caps`, `caps_grammar`, `grant` | Decide what a client may do. |
+//! | `dispatch` | Reads a request from a message, and queues a reply. |
 
 mod access;
 mod caps;
+mod caps_grammar;
 mod dispatch;
+mod grant;
 mod map_sharing;
+mod map_waiters;
+mod request;
+mod requests;
+mod write_log;
 
-pub(crate) use self::access::parse_capabilities;
-pub use self::access::{AccessControl, Admitted, Refusal};
-pub use self::caps::{Capabilities, UnknownCapability};
+pub use self::access::{AccessControl, Admitted};
+pub(crate) use self::access::{client_ip, parse_capabilities};
+pub use self::caps::{Capabilities, ClassMethod, UnknownCapability};
 pub use self::dispatch::{decode_request, send_reply};
+pub use self::request::Request;
+pub use self::requests::{Requests, Service};

@@ -18,7 +18,7 @@ use crate::Policy;
 pub struct Config {
     pub(crate) options: Options,
     /// The source of each option that has been set.
-    pub(super) sources: BTreeMap<String, Source>,
+    sources: BTreeMap<String, Source>,
     /// Whether the monitors' values have been fetched.
     pub(super) has_mon_config: bool,
 }
@@ -54,6 +54,10 @@ impl Config {
             Some(Err(advice)) => Err(ConfigError(format!("{name} cannot be {value:?}: {advice}"))),
             None => Err(ConfigError(format!("there is no option {name:?}"))),
         }
+    }
+
+    pub(crate) fn source(&self, option: &str) -> Source {
+        self.sources.get(option).copied().unwrap_or_default()
     }
 
     /// Gives an option the value and the source that it has in `other`.

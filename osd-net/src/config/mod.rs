@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `options`, `value`, `configuration` | Declare every option, parse their values, and hold them. |
-//! | `file`, `environment`, `source` | Take values from a ceph.conf, from variables, and from the monitors. |
+//! | `file`, `environment`, `from_monitors`, `source` | Take values from a ceph.conf, from variables and from the monitors, and rank those. |
 //! | `live` | Holds the values of a running daemon, some of which can change. |
 //! | `listening`, `interfaces`, `mon_host` | Find this host's addresses and those of the monitors. |
 //! | `auth`, `settings` | Turn the options into the forms that the messenger and RDMA crates take. |
@@ -13,6 +13,7 @@ mod configuration;
 mod environment;
 mod error;
 mod file;
+mod from_monitors;
 mod interfaces;
 mod listening;
 mod live;

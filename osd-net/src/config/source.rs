@@ -1,15 +1,4 @@
-//! Where an option's value comes from, and the options that the monitors keep.
-
-use std::collections::BTreeMap;
-
-use super::configuration::Config;
-use super::error::ConfigError;
-use super::file::EntityView;
-use super::options::TABLE;
-
-/// These options are needed to reach the monitors, so the monitors cannot give them.
-const BOOTSTRAP_OPTIONS: [&str; 5] =
-    ["name", "keyring", "mon_host", "mon_dns_srv_name", "no_mon_config"];
+//! Where an option's value comes from.
 
 /// The sources of a value, in Ceph's order: a later one overrides an earlier one. `as i32` gives
 /// Ceph's number for it.
@@ -32,68 +21,5 @@ impl Source {
     /// Returns the word that `ceph config show` has for this source.
     pub(crate) fn name(self) -> &'static str {
         ["default", "mon", "file", "env", "cmdline", "override"][self as usize]
-    }
-}
-
-impl Config {
-    pub(crate) fn source(&self, option: &str) -> Source {
-        self.sources.get(option).copied().unwrap_or_default()
-    }
-
-    /// Replaces the values that came from the monitors. An option that is set in any other way
-    /// keeps its value, and so does one whose new value is bad. Returns an error for each of those.
-    pub(crate) fn set_from_monitors(
-        &mut self,
-        values: &BTreeMap<String, String>,
-    ) -> Vec<ConfigError> {
-        self.has_mon_config = true;
-        let name = self.options.name.to_string();
-        let view = EntityView { entries: &[], cluster: "ceph", name: &name };
-        let mut errors = Vec::new();
-        for option in TABLE.iter().filter(|option| !BOOTSTRAP_OPTIONS.contains(&option.name)) {
-            if self.source(option.name) > Source::Mon {
-                continue;
-            }
-            let outcome = match values.get(option.name) {
-                Some(value) => self.set_from(Source::Mon, option.name, &view.expand(value)),
-                None => self.set_from(Source::Default, option.name, option.default),
-            };
-            errors.extend(outcome.err().map(|error| {
-                ConfigError(format!("in the monitors' configuration, {error}; change it there, or set the option on this host"))
-            }));
-        }
-        errors
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn values(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
-        pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
-    }
-
-    #[test]
-    fn the_monitors_override_only_the_defaults() {
-        let mut config = Config::new().with("ms_max_backoff", "15").unwrap();
-        let given = [
-            ("ms_max_backoff", "1"),
-            ("ms_service_mode", "secure"),
-            ("keyring", "/k"),
-            ("not_ours", "1"),
-        ];
-        assert!(config.set_from_monitors(&values(&given)).is_empty());
-        let shown = |config: &Config, name| (config.get(name).unwrap(), config.source(name));
-        assert_eq!(shown(&config, "ms_max_backoff"), ("15".into(), Source::Cmdline));
-        assert_eq!(shown(&config, "ms_service_mode"), ("secure".into(), Source::Mon));
-        assert_eq!(shown(&config, "keyring"), (String::new(), Source::Default));
-
-        let errors = config.set_from_monitors(&values(&[("ms_service_mode", "quantum")]));
-        assert!(errors[0].to_string().contains("ms_service_mode cannot be \"quantum\""));
-        assert_eq!(shown(&config, "ms_service_mode"), ("secure".into(), Source::Mon));
-
-        config.set_from_monitors(&values(&[]));
-        assert_eq!(shown(&config, "ms_service_mode"), ("crc,secure".into(), Source::Default));
     }
 }

@@ -14,8 +14,8 @@ use osd_net_msgr::proto::Side;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
+use super::liveness::Liveness;
 use super::map_sharing::MapSharing;
-use super::osd_map::SharedOsdMap;
 use super::ud::{self, UdChannel, UdSetup, UdSource};
 use crate::messages::{ExtensionMessage, OsdPing, Ping, UdParams};
 use crate::{Connection, EntityType, Error, Event, Handler, Message};
@@ -32,7 +32,7 @@ pub(super) enum Response {
 }
 
 pub(super) struct HeartbeatHandler {
-    pub(super) osd_map: SharedOsdMap,
+    pub(super) liveness: Arc<Liveness>,
     map_sharing: Arc<MapSharing>,
     /// This is `None` unless the messenger's stack is RDMA.
     pub(super) ud_source: Option<UdSource>,
@@ -47,12 +47,12 @@ pub(super) struct HeartbeatHandler {
 
 impl HeartbeatHandler {
     pub(super) fn new(
-        osd_map: SharedOsdMap,
+        liveness: Arc<Liveness>,
         map_sharing: Arc<MapSharing>,
         ud_source: Option<UdSource>,
     ) -> Self {
         Self {
-            osd_map,
+            liveness,
             map_sharing,
             ud_source,
             pingers: DashMap::new(),
@@ -64,7 +64,8 @@ impl HeartbeatHandler {
     fn handle_osd_ping(&self, connection: &Connection, front: &Bytes) {
         match OsdPing::decode(front) {
             Ok(OsdPing::Ping(ping)) => self.answer_ping(connection, ping),
-            Ok(OsdPing::Reply(round_trip)) => {
+            Ok(OsdPing::Reply(round_trip, bounds)) => {
+                self.liveness.record_clock(connection, bounds);
                 self.forward_to_pinger(connection, Response::PingReply(round_trip));
             }
             Ok(OsdPing::Other) => {}
@@ -79,9 +80,9 @@ impl HeartbeatHandler {
     /// Sends the `PING_REPLY`, and then a `YOU_DIED` if our map shows the sender down.
     fn answer_ping(&self, connection: &Connection, ping: Ping) {
         let sender = connection.peer_name().and_then(|name| name.id().try_into().ok());
-        let map = self.osd_map.get();
+        let map = self.liveness.osd_map.get();
         let you_died = sender.and_then(|sender| ping.encode_you_died(sender, &map));
-        for front in std::iter::once(ping.encode_reply()).chain(you_died) {
+        for front in self.liveness.answer(connection, ping).into_iter().chain(you_died) {
             let _ = connection.reply(OsdPing::message(front));
         }
         if let Some(sender) =
@@ -108,7 +109,12 @@ impl HeartbeatHandler {
             UdParams { nonce: offer.nonce, endpoint: Bytes::copy_from_slice(&offer.endpoint) };
         let offers = self.ud_offers.entry(connection.id()).or_insert_with(|| {
             let (sender, receiver) = watch::channel(UdParams::default());
-            tokio::spawn(answer_datagrams(source.clone(), connection.clone(), receiver));
+            tokio::spawn(answer_datagrams(
+                self.liveness.clone(),
+                source.clone(),
+                connection.clone(),
+                receiver,
+            ));
             sender
         });
         offers.send_replace(offer);
@@ -137,6 +143,7 @@ impl Handler for HeartbeatHandler {
 /// Answers the pings that one peer sends as datagrams, until its session ends. Each new offer
 /// replaces the channel.
 async fn answer_datagrams(
+    liveness: Arc<Liveness>,
     source: UdSource,
     session: Connection,
     mut offers: watch::Receiver<UdParams>,
@@ -158,8 +165,9 @@ async fn answer_datagrams(
             front = ud::recv_if_open(&mut channel) => {
                 if let Ok(OsdPing::Ping(ping)) = OsdPing::decode(&front)
                     && let Some(channel) = &mut channel
+                    && let Some(reply) = liveness.answer(&session, ping)
                 {
-                    channel.send(&ping.encode_reply());
+                    channel.send(&reply);
                 }
             }
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::handler::HeartbeatHandler;
+use super::liveness::Liveness;
 use super::map_sharing::MapSharing;
-use super::osd_map::SharedOsdMap;
 use super::ud::UdSource;
 use crate::network::MessengerBuilder;
 use crate::{Connection, EntityName, Messenger};
@@ -24,11 +24,11 @@ impl HeartbeatMessenger {
     pub(crate) fn new(
         builder: MessengerBuilder<'_>,
         local_ip: IpAddr,
-        osd_map: SharedOsdMap,
+        liveness: Arc<Liveness>,
         map_sharing: Arc<MapSharing>,
     ) -> Self {
         let ud_source = builder.ud_provider().map(|provider| UdSource { provider, local_ip });
-        let handler = Arc::new(HeartbeatHandler::new(osd_map, map_sharing, ud_source));
+        let handler = Arc::new(HeartbeatHandler::new(liveness, map_sharing, ud_source));
         Self { messenger: builder.for_heartbeats().build(handler.clone()), handler }
     }
 

@@ -9,6 +9,7 @@
 //! | `pinger` | Runs the connecting side of a heartbeat session: it sends pings and reports replies. |
 //! | `handler` | Receives for a heartbeat messenger: it answers pings, and routes replies to pingers. |
 //! | `ud` | Carries pings as RDMA unreliable datagrams (UD), beside the session. |
+//! | `liveness` | Holds what pings say about this OSD, and about its peers' clocks. |
 //! | `map_sharing` | Sends new OSD maps to the OSDs whose pings show an older one. |
 //! | `messenger`, `config`, `osd_map` | Hold one heartbeat messenger, its options, and the OSD map that it shares. |
 //! | `event`, `round_trips` | Define what is reported: a peer's events, and its ping times. |
@@ -19,6 +20,7 @@ mod config;
 mod detector;
 mod event;
 mod handler;
+mod liveness;
 mod map_sharing;
 mod messenger;
 mod osd_map;
@@ -30,6 +32,7 @@ pub(crate) use self::config::HeartbeatConfig;
 pub(crate) use self::detector::check_interval;
 pub use self::detector::{Action, FailureDetector, Interface, PingTransport};
 pub use self::event::{Cause, Networks, PeerEvent};
+pub(crate) use self::liveness::Liveness;
 pub(crate) use self::map_sharing::MapSharing;
 pub(crate) use self::messenger::HeartbeatMessenger;
 pub(crate) use self::osd_map::SharedOsdMap;

@@ -23,7 +23,7 @@ use super::handler::Response;
 use super::messenger::HeartbeatMessenger;
 use super::ud::{self, UdChannel, UdSetup, UdSource};
 use crate::config::LiveConfig;
-use crate::messages::{ExtensionMessage, OsdPing, Ping, UdParams};
+use crate::messages::{ExtensionMessage, OsdPing, UdParams};
 use crate::{Connection, EntityAddr, EntityType, Error};
 
 const INITIAL_BACKOFF: Duration = Duration::from_millis(10);
@@ -90,7 +90,8 @@ impl<F: Fn(PingerEvent) + Sync> Pinger<'_, F> {
         let Self { messenger, requests, on_event, .. } = self;
         let (session, mut responses) = HeartbeatSession::connect(messenger, addr);
         let connection = &session.connection;
-        let encode_ping = |len| Ping::encode_request(&messenger.handler.osd_map.get(), len);
+        let liveness = &messenger.handler.liveness;
+        let encode_ping = |len| liveness.encode_ping(connection, len);
         let ping_on_session =
             || _ = connection.try_send(OsdPing::message(encode_ping(config.ping_len)));
         let ping_by_datagram = |channel: &mut UdChannel| {
@@ -144,7 +145,8 @@ impl<F: Fn(PingerEvent) + Sync> Pinger<'_, F> {
                 },
 
                 front = ud::recv_if_open(&mut channel) => {
-                    if let Ok(OsdPing::Reply(round_trip)) = OsdPing::decode(&front) {
+                    if let Ok(OsdPing::Reply(round_trip, bounds)) = OsdPing::decode(&front) {
+                        liveness.record_clock(connection, bounds);
                         on_event(PingerEvent::Reply(PingTransport::Datagram, round_trip));
                         next_offer_at = Instant::now() + offer_interval;
                     }

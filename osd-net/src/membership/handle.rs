@@ -1,6 +1,5 @@
 //! Boots an OSD into the cluster, and has it marked down at the end. The CRUSH map is never changed.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,8 +8,9 @@ use tokio::time::timeout;
 
 use super::lifecycle::{Lifecycle, OsdState};
 use super::metadata;
-use super::mgr_client::MgrClient;
+use super::mgr_client::{MgrClient, MgrSession};
 use super::mon_reports::MonReporter;
+use super::store::StoreStatus;
 use crate::messages::ClusterError;
 use crate::messages::osd_state::OsdIdentity;
 use crate::monitor::{MonSubscription, Monitor};
@@ -21,21 +21,6 @@ const MARK_DOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How soon it asks again.
 const MARK_DOWN_INTERVAL: Duration = Duration::from_secs(2);
-
-/// The size and the use of the embedder's store.
-#[derive(Clone, Default)]
-pub(crate) struct StoreUsage {
-    pub(crate) total_bytes: u64,
-    pub(crate) count_used_bytes: Option<Arc<dyn Fn() -> u64 + Send + Sync>>,
-}
-
-impl StoreUsage {
-    /// A panic in the embedder's function must not end the reports.
-    pub(super) fn used_bytes(&self) -> u64 {
-        let count = self.count_used_bytes.as_ref();
-        count.and_then(|count| catch_unwind(AssertUnwindSafe(|| count())).ok()).unwrap_or(0)
-    }
-}
 
 /// Keeps an OSD up in the map. If it is dropped without [`leave`](Self::leave), the OSD stays up
 /// until its peers report it.
@@ -62,7 +47,8 @@ impl Membership {
         network: &Network,
         monitor: &Monitor,
         osd: OsdIdentity,
-        store: StoreUsage,
+        store: Arc<StoreStatus>,
+        manager: Arc<MgrSession>,
         is_healthy: impl Fn() -> bool + Send + 'static,
     ) -> Self {
         let (sender, state) = watch::channel(OsdState::Booting);
@@ -70,10 +56,11 @@ impl Membership {
             lifecycle: Lifecycle::new(osd.clone()),
             metadata: metadata::collect(monitor, &osd).await,
             config: network.live_config.clone(),
+            store: store.clone(),
             is_healthy,
             state: sender,
         };
-        let mgr_client = MgrClient::new(network, monitor.subscribe(), osd.clone(), store);
+        let mgr_client = MgrClient::new(network, monitor.subscribe(), osd.clone(), store, manager);
         Self {
             view: MembershipView { osd, monitor: monitor.subscribe(), state },
             monitor: monitor.clone(),

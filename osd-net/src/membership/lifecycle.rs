@@ -45,7 +45,7 @@ impl OsdState {
                 "the monitors have not marked this OSD up: check that its key has the mon caps `allow profile osd`, and see `ceph log last`"
             }
             Self::WaitingForHealthy => {
-                "this OSD stays down until a third of its peers answer heartbeats: see `peers`, and check this host's network"
+                "this OSD stays down until its store is healthy and a third of its peers answer heartbeats: see `peers`, and check this host's network"
             }
             Self::HeldByNoup => {
                 "this OSD stays down until the flag noup is unset: see `ceph health detail`"

@@ -2,20 +2,21 @@
 //! Ceph's `MgrClient` does. `ceph status`, `ceph df` and `ceph osd ok-to-stop` depend on that.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::handle::StoreUsage;
+use super::store::StoreStatus;
 use crate::messages::mgr::{self, OsdStat, PgStat};
 use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{OsdMap, PgId};
 use crate::monitor::MonSubscription;
 use crate::network::Network;
 use crate::pgs::{OwnPg, OwnPgs};
-use crate::{Connection, EntityAddr, EntityName, EntityType, Handler, Message, Messenger};
+use crate::{Connection, EntityAddr, EntityName, EntityType, Event, Handler, Message, Messenger};
 
 /// This is the default of `mgr_stats_period`, which holds until the manager has given its own.
 const DEFAULT_STATS_PERIOD: Duration = Duration::from_secs(5);
@@ -26,22 +27,39 @@ const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 pub(super) struct MgrClient {
     network: Network,
     messenger: Arc<dyn Messenger>,
-    stats_period: Arc<StatsPeriod>,
+    session: Arc<MgrSession>,
     monitor: MonSubscription,
     osd: OsdIdentity,
-    store: StoreUsage,
+    store: Arc<StoreStatus>,
     reports: u32,
     /// Each PG as it was last reported, with the epoch and the time since which it has been so.
     unchanged_since: BTreeMap<PgId, (OwnPg, (u32, SystemTime))>,
 }
 
-/// The handler of the manager's messages, of which only the period is of use.
-struct StatsPeriod(Mutex<Duration>);
+/// The session with the manager, and the handler of its messages.
+#[derive(Default)]
+pub(crate) struct MgrSession {
+    /// This is set once the session has been opened with `MMgrOpen`.
+    pub(crate) connection: Mutex<Option<Connection>>,
+    pub(crate) embedder: OnceLock<Box<dyn Handler>>,
+    stats_period: Mutex<Option<Duration>>,
+}
 
-impl Handler for StatsPeriod {
-    fn message(&self, _: &Connection, message: Message) {
+impl Handler for MgrSession {
+    fn message(&self, connection: &Connection, message: Message) {
         if let Some(period) = mgr::stats_period(&message) {
-            *self.0.lock() = period;
+            *self.stats_period.lock() = Some(period);
+        }
+        if let Some(embedder) = self.embedder.get() {
+            embedder.message(connection, message);
+        }
+    }
+
+    fn event(&self, connection: &Connection, event: Event) {
+        // The manager drops a session whose first message is not `MMgrOpen`, so the embedder learns
+        // of a new one only after that.
+        if let Some(embedder) = self.embedder.get().filter(|_| event.is_final()) {
+            embedder.event(connection, event);
         }
     }
 }
@@ -51,17 +69,17 @@ impl MgrClient {
         network: &Network,
         monitor: MonSubscription,
         osd: OsdIdentity,
-        store: StoreUsage,
+        store: Arc<StoreStatus>,
+        session: Arc<MgrSession>,
     ) -> Self {
-        let stats_period = Arc::new(StatsPeriod(DEFAULT_STATS_PERIOD.into()));
         let builder =
             network.messenger(EntityName::osd(osd.id)).for_monitors(Some(osd.addr_vecs[0].clone()));
-        let messenger = builder.label("manager").build(stats_period.clone());
+        let messenger = builder.label("manager").build(session.clone());
         let unchanged_since = BTreeMap::new();
         Self {
             network: network.clone(),
             messenger,
-            stats_period,
+            session,
             monitor,
             osd,
             store,
@@ -80,6 +98,7 @@ impl MgrClient {
             match self.messenger.connect(EntityType::MGR, addr).await {
                 Ok(session) => {
                     self.use_session(&session).await;
+                    *self.session.connection.lock() = None;
                     session.mark_down();
                 }
                 Err(error) => tracing::info!("the manager at {addr}: {error}"),
@@ -98,13 +117,17 @@ impl MgrClient {
     async fn use_session(&mut self, session: &Connection) {
         let config = self.network.live_config.current();
         let _ = session.try_send(mgr::open(self.osd.id, &config));
+        *self.session.connection.lock() = Some(session.clone());
+        if let Some(embedder) = self.session.embedder.get() {
+            let _ = catch_unwind(AssertUnwindSafe(|| embedder.event(session, Event::Connected)));
+        }
         while self.active_manager() == Some(session.peer_addr())
             && Arc::ptr_eq(&config, &self.network.live_config.current())
         {
             if let Some(stats) = self.encode_stats() {
                 let _ = session.try_send(stats);
             }
-            let period = *self.stats_period.0.lock();
+            let period = self.session.stats_period.lock().unwrap_or(DEFAULT_STATS_PERIOD);
             tokio::select! {
                 _ = session.closed() => return,
                 _ = timeout(period, self.monitor.changed()) => {}
@@ -123,11 +146,23 @@ impl MgrClient {
         self.reports = self.reports.wrapping_add(1);
 
         let reported = (map.epoch(), self.reports);
+        let peered = self.store.pg_reports.lock().clone();
         let pg_stats =
             self.unchanged_since.iter().filter_map(|(id, (OwnPg { role, mapping, .. }, since))| {
-                Some((*id, PgStat { state: role.state()?, mapping, reported, since: *since, now }))
+                let of_embedder =
+                    peered.get(id).filter(|_| mapping.acting_primary == Some(self.osd.id));
+                Some((
+                    *id,
+                    PgStat {
+                        state: role.state().or(of_embedder.map(|(state, _)| *state))?,
+                        mapping,
+                        reported,
+                        since: *since,
+                        now,
+                    },
+                ))
             });
-        let (total_bytes, used_bytes) = (self.store.total_bytes, self.store.used_bytes());
+        let (total_bytes, used_bytes) = self.store.total_and_used().unwrap_or_default();
         let osd_stat = OsdStat {
             total_bytes,
             used_bytes,

@@ -4,8 +4,9 @@
 //! | --- | --- | --- |
 //! | Booting | `MOSDBoot` | At once, and then ever more rarely |
 //! | Active | `MOSDBeacon` | When the served PGs change, and every `osd_beacon_report_interval` |
-//! | Active | `MOSDAlive` | When a PG becomes served |
+//! | Active | `MOSDAlive` | While `up_thru` is from before a served PG became ours |
 //! | Active | `MOSDPGCreated` | For each served PG of a pool that is being created |
+//! | Active | `MOSDFull` | While the map does not show how full the store is |
 //! | No longer active | `MOSDMarkMeDead` | Once |
 //!
 //! A monitor may lose a message with its session, so a new session gets each again.
@@ -18,11 +19,12 @@ use tokio::sync::watch;
 
 use super::lifecycle::{Lifecycle, OsdState};
 use super::metadata::Metadata;
+use super::store::{FULLNESS_BITS, StoreStatus};
 use crate::Connection;
 use crate::config::LiveConfig;
-use crate::messages::{OsdMap, PgId, Pool, osd_state};
+use crate::messages::{MonRequest, OsdMap, PgId, Pool, osd_state};
 use crate::monitor::MonSubscription;
-use crate::pgs::OwnPgs;
+use crate::pgs::{OwnPgs, PgRole};
 
 /// The state is also checked this often, since the peers' health changes without notice.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,12 +36,15 @@ const BOOT_INTERVALS: (Duration, Duration) = (Duration::from_secs(2), Duration::
 /// After this many boots without an effect, the log says what to check.
 const BOOTS_BEFORE_WARNING: u32 = 3;
 
+/// How soon a message is sent again if the map does not show its effect.
+const RESEND_INTERVAL: Duration = Duration::from_secs(5);
 const PG_CREATED_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(super) struct MonReporter<F> {
     pub(super) lifecycle: Lifecycle,
     pub(super) metadata: Metadata,
     pub(super) config: Arc<LiveConfig>,
+    pub(super) store: Arc<StoreStatus>,
     pub(super) is_healthy: F,
     pub(super) state: watch::Sender<OsdState>,
 }
@@ -53,6 +58,8 @@ struct Sent {
     boot: Repeated<()>,
     boots: u32,
     beacon: Repeated<BTreeSet<PgId>>,
+    alive: Repeated<Option<u32>>,
+    fullness: Repeated<u32>,
     pg_created: Repeated<Vec<PgId>>,
 }
 
@@ -101,7 +108,10 @@ impl<F: Fn() -> bool> MonReporter<F> {
             }
             match state {
                 OsdState::Booting => self.send_boot(session, &map, sent),
-                OsdState::Active => self.send_pgs(session, &map, &pgs, sent),
+                OsdState::Active => {
+                    self.send_pgs(session, &map, &pgs, sent);
+                    self.send_fullness(session, &map, sent);
+                }
                 _ => {}
             }
         }
@@ -137,19 +147,51 @@ impl<F: Fn() -> bool> MonReporter<F> {
     }
 
     fn send_pgs(&self, session: &Connection, map: &OsdMap, pgs: &OwnPgs, sent: &mut Sent) {
-        let served: BTreeSet<_> = pgs.served().collect();
-        if !served.is_subset(&sent.beacon.0) {
-            let _ = session.try_send(osd_state::alive(map.epoch()));
+        let served: BTreeSet<_> = pgs.with_role(PgRole::Sole).collect();
+        // Each `MOSDAlive` costs the cluster an epoch, so none is sent that the map does not need.
+        let up_thru = map.osd(self.lifecycle.osd.id).map_or(0, |info| info.up_thru);
+        let needed =
+            pgs.by_id.values().filter(|pg| pg.role == PgRole::Sole).map(|pg| pg.resend_epoch).max();
+        if needed > Some(up_thru) && sent.alive.is_due(&needed, RESEND_INTERVAL) {
+            let _ = session.try_send(MonRequest::Alive(map.epoch()).encode(map.epoch()));
         }
-        let interval = self.config.current().options.osd_beacon_report_interval;
-        if sent.beacon.is_due(&served, interval) {
-            let _ =
-                session.try_send(osd_state::beacon(map.epoch(), pgs.served().collect(), interval));
-        }
-        let creating =
-            pgs.served().filter(|pg| map.pool(pg.pool).is_some_and(Pool::is_creating)).collect();
+        let creating = served
+            .iter()
+            .copied()
+            .filter(|pg| map.pool(pg.pool).is_some_and(Pool::is_creating))
+            .collect();
         if sent.pg_created.is_due(&creating, PG_CREATED_INTERVAL) {
-            creating.into_iter().for_each(|pg| _ = session.try_send(osd_state::pg_created(pg)));
+            creating
+                .into_iter()
+                .for_each(|pg| _ = session.try_send(MonRequest::PgCreated(pg).encode(map.epoch())));
+        }
+
+        let mut peered = self.store.pg_reports.lock();
+        peered.retain(|pg, _| {
+            pgs.by_id
+                .get(pg)
+                .is_some_and(|pg| pg.mapping.acting_primary == Some(self.lifecycle.osd.id))
+        });
+        let clean_epoch =
+            peered.values().map(|(_, clean_epoch)| *clean_epoch).fold(map.epoch(), u32::min);
+        let listed: BTreeSet<_> = served.into_iter().chain(peered.keys().copied()).collect();
+        let interval = self.config.current().options.osd_beacon_report_interval;
+        if sent.beacon.is_due(&listed, interval) {
+            let _ = session.try_send(osd_state::beacon(
+                map.epoch(),
+                Vec::from_iter(listed),
+                clean_epoch,
+                interval,
+            ));
+        }
+    }
+
+    fn send_fullness(&self, session: &Connection, map: &OsdMap, sent: &mut Sent) {
+        let in_map = map.osd(self.lifecycle.osd.id).map(|info| info.state() & FULLNESS_BITS);
+        if let Some(fullness) = self.store.fullness(map).filter(|bits| Some(*bits) != in_map)
+            && sent.fullness.is_due(&fullness, RESEND_INTERVAL)
+        {
+            let _ = session.try_send(osd_state::full(map.epoch(), fullness));
         }
     }
 }

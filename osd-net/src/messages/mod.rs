@@ -33,9 +33,15 @@ pub use self::error::ClusterError;
 pub(crate) use self::extension::{ExtensionMessage, UdParams};
 pub(crate) use self::maps::MonMap;
 pub use self::maps::{OsdAddrs, OsdInfo, OsdMap, PgMapping, Pool};
+pub use self::osd_maps::EncodedMap;
 pub(crate) use self::osd_maps::{EncodedOsdMaps, maps_after};
-pub use self::osd_op::{Errno, Op, OsdOp, OsdOpReply, Stat};
-pub(crate) use self::osd_ping::{OsdPing, Ping};
+pub(crate) use self::osd_op::KeptReply;
+pub use self::osd_op::{
+    Backoff, BackoffAction, ChecksumKind, Comparison, Errno, ObjectId, Op, Operation, OsdOp,
+    OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, WatchAction, WatchEvent, Watcher,
+};
+pub(crate) use self::osd_ping::{ClockBounds, OsdPing, Ping, Sender, mono_now};
+pub use self::osd_state::MonRequest;
 pub(crate) use self::peering::{PeeringMessage, PgNotify, PgQuery};
 pub use self::pg_id::PgId;
 pub use self::uuid::Uuid;

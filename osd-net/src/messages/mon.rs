@@ -65,8 +65,8 @@ pub(crate) enum MonMessage {
     AuthReply(Result<Bytes, i32>),
     /// An `MMonCommandAck`.
     CommandAck { tid: u64, result: i32, status: Bytes, output: Bytes },
-    /// A message that needs no handling.
-    Other,
+    /// Any other message.
+    Other(Message),
 }
 
 impl MonMessage {
@@ -91,7 +91,7 @@ impl MonMessage {
                 let output = message.data.into_bytes();
                 Self::CommandAck { tid: message.tid, result, status, output }
             }
-            _ => Self::Other,
+            _ => Self::Other(message),
         })
     }
 }

@@ -22,6 +22,15 @@ pub(crate) fn maps_after(map: &OsdMap, epoch: u32, features: u64) -> Option<Mess
     Some(message(CEPH_MSG_OSD_MAP, (4, 3), &mut out))
 }
 
+/// One epoch's map, as the monitors have encoded it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum EncodedMap {
+    /// The whole map, as `ceph osd getmap` gives it.
+    Full(Bytes),
+    /// The change since the epoch before.
+    Incremental(Bytes),
+}
+
 /// The maps of an `MOSDMap`, by their epochs.
 pub(crate) struct EncodedOsdMaps {
     incremental: BTreeMap<u32, Bytes>,
@@ -47,19 +56,24 @@ impl EncodedOsdMaps {
 
     /// Returns the map that follows `current`, if there is one here. That is the next epoch's,
     /// unless the monitors have trimmed it and send a later map in full.
-    pub(crate) fn map_after(&self, current: &OsdMap) -> Result<Option<OsdMap>, DecodeError> {
+    pub(crate) fn map_after(
+        &self,
+        current: &OsdMap,
+    ) -> Result<Option<(OsdMap, EncodedMap)>, DecodeError> {
         let Some(next_epoch) = current.epoch().checked_add(1) else { return Ok(None) };
-        let map = match (self.incremental.get(&next_epoch), self.full.range(next_epoch..).next()) {
-            (Some(incremental), _) if self.has_incremental_after(current) => {
-                let mut map = current.clone();
-                map.apply_incremental(incremental).map(|()| map)?
-            }
-            (_, Some((_, full))) => OsdMap::decode(full)?,
-            _ => return Ok(None),
-        };
+        let (map, encoded) =
+            match (self.incremental.get(&next_epoch), self.full.range(next_epoch..).next()) {
+                (Some(incremental), _) if self.has_incremental_after(current) => {
+                    let mut map = current.clone();
+                    map.apply_incremental(incremental)?;
+                    (map, EncodedMap::Incremental(incremental.clone()))
+                }
+                (_, Some((_, full))) => (OsdMap::decode(full)?, EncodedMap::Full(full.clone())),
+                _ => return Ok(None),
+            };
         if map.epoch() < next_epoch {
             return Err(DecodeError::Invalid("an OSD map is older than its message says"));
         }
-        Ok(Some(map))
+        Ok(Some((map, encoded)))
     }
 }

@@ -7,6 +7,7 @@ use osd_net_msgr::wire::codec::AddrVec;
 
 use super::header::{message, paxos_header};
 use super::maps::OsdMap;
+use super::mon::{self, Extent};
 use super::pg_id::PgId;
 use super::uuid::Uuid;
 use crate::Message;
@@ -15,6 +16,8 @@ const MSG_OSD_BOOT: u16 = 71;
 const MSG_OSD_FAILURE: u16 = 72;
 const MSG_OSD_ALIVE: u16 = 73;
 const MSG_OSD_MARK_ME_DOWN: u16 = 74;
+const MSG_OSD_FULL: u16 = 75;
+const MSG_OSD_PGTEMP: u16 = 78;
 const MSG_OSD_BEACON: u16 = 79;
 const MSG_OSD_PG_CREATED: u16 = 116;
 const MSG_OSD_MARK_ME_DEAD: u16 = 123;
@@ -33,6 +36,8 @@ pub(crate) struct OsdIdentity {
     pub(crate) addr_vecs: [AddrVec; 4],
     /// Whether the store began without anything that the OSD's earlier processes wrote.
     pub(crate) is_store_new: bool,
+    /// Whether the embedder peers, and so decides which PGs it serves.
+    pub(crate) has_own_peering: bool,
 }
 
 /// An OSD's past, as an `MOSDBoot` tells it.
@@ -90,23 +95,54 @@ impl OsdIdentity {
     }
 }
 
-/// Encodes an `MOSDBeacon`, which says that these PGs are clean at `epoch`. The monitors trim no
+/// Encodes an `MOSDBeacon`, which says that these PGs were clean at `clean_epoch`. The monitors trim no
 /// map from the last epoch at which any PG was clean.
-pub(crate) fn beacon(epoch: u32, clean: Vec<PgId>, interval: Duration) -> Message {
+pub(crate) fn beacon(
+    epoch: u32,
+    clean: Vec<PgId>,
+    clean_epoch: u32,
+    interval: Duration,
+) -> Message {
     let mut out = paxos_header(epoch);
-    out.put(clean).put(epoch).put(0u64).put(interval.as_secs() as u32);
+    out.put(clean).put(clean_epoch).put(0u64).put(interval.as_secs() as u32);
     message(MSG_OSD_BEACON, (3, 1), &mut out)
 }
 
-/// Encodes an `MOSDAlive`, which has the map record that the OSD was up at `epoch`. A PG's later
-/// primary learns from that record that this OSD may have taken writes.
-pub(crate) fn alive(epoch: u32) -> Message {
-    message(MSG_OSD_ALIVE, (1, 1), paxos_header(epoch).put(epoch))
+/// What an OSD that peers asks of the monitors. Send it again in each new session, until the map
+/// shows its effect.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MonRequest {
+    /// `MOSDAlive` raises the OSD's `up_thru` to this epoch. A PG's later primary learns from that
+    /// record that this OSD may have taken writes.
+    Alive(u32),
+    /// `MOSDPGTemp` makes these OSDs a PG's acting set. An empty list ends that.
+    PgTemp(PgId, Vec<Option<u32>>),
+    /// `MOSDPGCreated` says that a new PG exists.
+    PgCreated(PgId),
+    /// `MMonSubscribe` asks for a series such as `osd_pg_creates`, from this epoch on.
+    Subscribe(String, u32),
 }
 
-/// Encodes an `MOSDPGCreated`.
-pub(crate) fn pg_created(pg: PgId) -> Message {
-    message(MSG_OSD_PG_CREATED, (1, 1), paxos_header(0).put(pg))
+impl MonRequest {
+    /// Encodes the request of an OSD whose map has this epoch.
+    pub fn encode(&self, epoch: u32) -> Message {
+        let mut out = paxos_header(epoch);
+        match self {
+            Self::Alive(up_thru) => message(MSG_OSD_ALIVE, (1, 1), out.put(up_thru)),
+            Self::PgTemp(pg, osds) => {
+                let osds: Vec<_> = osds.iter().map(|osd| osd.unwrap_or(i32::MAX as u32)).collect();
+                message(MSG_OSD_PGTEMP, (2, 1), out.put(epoch).put(vec![(pg, osds)]).put(false))
+            }
+            Self::PgCreated(pg) => message(MSG_OSD_PG_CREATED, (1, 1), out.put(pg)),
+            Self::Subscribe(name, start) => mon::subscribe(&[name], *start, Extent::Continuous, ""),
+        }
+    }
+}
+
+/// Encodes an `MOSDFull`, with the bits of an OSD's state that say how full it is.
+pub(crate) fn full(epoch: u32, state: u32) -> Message {
+    message(MSG_OSD_FULL, (1, 1), paxos_header(epoch).put(epoch).put(state))
 }
 
 /// What an `MOSDFailure` says about its target.

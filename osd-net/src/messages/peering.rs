@@ -8,6 +8,7 @@ use osd_net_msgr::wire::codec::{Decoder, Encoder};
 use super::header::message;
 use super::maps::PgMapping;
 use super::mgr::PgStat;
+use super::osd_op::ObjectId;
 use super::pg_id::PgId;
 use crate::{DecodeError, Message};
 
@@ -75,19 +76,18 @@ impl PgQuery {
     }
 }
 
-/// Encodes the `pg_info_t` of a PG that does not exist here. All its versions and epochs are zero.
+/// Encodes the `pg_info_t` of a PG that does not exist here. All its versions and epochs are zero,
+/// and its `last_backfill` says that no backfill is under way.
 fn blank_info(out: &mut Encoder, pg: PgId, shard: i8) {
-    // This is the highest `hobject_t`. As `last_backfill`, it says that no backfill is under way.
-    let highest_object = |out: &mut Encoder| _ = out.put([0; 20]).put(true).put("").put(i64::MIN);
     let mapping =
         &PgMapping { up: Vec::new(), up_primary: None, acting: Vec::new(), acting_primary: None };
     let never = SystemTime::UNIX_EPOCH;
-    out.put(pg).put([0; 36]).versioned(4, 3, highest_object);
+    out.put(pg).put([0; 36]).put(ObjectId::MAX);
     out.put(PgStat { state: 0, mapping, reported: (0, 0), since: (0, never), now: never });
     // The history comes first here, and the hit sets of a cache tier come last.
     out.versioned(10, 4, |out| _ = out.put([0; 100])).put([0; 16]);
     out.versioned(1, 1, |out| {
         _ = out.put([0; 20]).versioned(2, 1, |out| _ = out.put([0; 29])).put(0u32)
     });
-    out.put(shard).versioned(4, 3, highest_object).put(true).put(0u32);
+    out.put(shard).put(ObjectId::MAX).put(true).put(0u32);
 }

@@ -1,10 +1,10 @@
-//! What a program does before it binds: it finds the monitors, and fetches the options that they keep.
+//! Fetches the options that the monitors keep, which a program does before it binds.
 
+use super::discovery::find_monitors;
 use super::handle::Monitor;
-use super::map_follower::MapQueue;
+use super::map_queue::MapQueue;
 use super::mon_client::Purpose;
-use crate::EntityAddr;
-use crate::config::{Config, look_up_srv_records, resolve_mon_host};
+use crate::config::Config;
 use crate::messages::ClusterError;
 use crate::network::Network;
 
@@ -42,15 +42,4 @@ async fn fetch(network: &Network) -> Result<Config, ClusterError> {
         Some(error) => Err(ClusterError(error.0)),
         None => Ok(config),
     }
-}
-
-/// Returns at least one address of a monitor. A host name in `mon_host` blocks on DNS.
-pub(crate) async fn find_monitors(network: &Network) -> Result<Vec<EntityAddr>, ClusterError> {
-    let options = &network.config().options;
-    if !options.mon_host.is_empty() || options.mon_dns_srv_name.is_empty() {
-        return resolve_mon_host(&options.mon_host).map_err(ClusterError);
-    }
-    let name = options.mon_dns_srv_name.clone();
-    let lookup = network.workers.spawn(async move { look_up_srv_records(&name).await });
-    lookup.await.unwrap_or_else(|error| Err(error.to_string())).map_err(ClusterError)
 }

@@ -9,8 +9,9 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::bootstrap::find_monitors;
-use super::map_follower::{MapFollower, MapQueue};
+use super::discovery::find_monitors;
+use super::map_follower::MapFollower;
+use super::map_queue::MapQueue;
 use super::mon_client::{MonClient, Purpose};
 use super::state::{MonState, MonSubscription};
 use crate::messages::{ClusterError, OsdMap, mon};
@@ -72,7 +73,7 @@ impl Monitor {
         }
         // A monitor takes a booting OSD's public addresses from its session.
         let (name, my_addrs) = match &purpose {
-            Purpose::Osd(osd) => (EntityName::osd(osd.id), Some(osd.addr_vecs[0].clone())),
+            Purpose::Osd(osd, _) => (EntityName::osd(osd.id), Some(osd.addr_vecs[0].clone())),
             // The monitors match an option's mask by an OSD's own place and class in the CRUSH map.
             Purpose::Config => {
                 (network.config().osd_id().map_or(EntityName::client(-1), EntityName::osd), None)
@@ -114,6 +115,11 @@ impl Monitor {
     /// Returns the newest OSD map that has arrived.
     pub fn osd_map(&self) -> Arc<OsdMap> {
         self.client.state.borrow().osd_map.clone()
+    }
+
+    /// Waits for an OSD map of at least this epoch, and returns the newest. It has no time limit.
+    pub async fn wait_for_epoch(&self, epoch: u32) -> Arc<OsdMap> {
+        self.subscribe().wait_for_epoch(epoch).await
     }
 
     /// Runs a monitor command such as `{"prefix": "status", "format": "json"}`, and returns its

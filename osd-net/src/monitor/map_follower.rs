@@ -8,62 +8,14 @@ use std::sync::atomic::Ordering;
 
 use osd_net_msgr::log_limited;
 use tokio::sync::mpsc;
-use tokio::sync::mpsc::error::TrySendError;
 
+use super::map_queue::{Input, MAX_QUEUED};
 use super::mon_client::{MonClient, Purpose, request_osd_maps};
 use crate::messages::mon::Extent;
 use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{EncodedOsdMaps, OsdMap, PeeringMessage, PgQuery};
-use crate::pgs::{OwnPgs, PgRole, PgTracker};
-use crate::{Connection, DecodeError, EntityType, Event, Handler, Message};
-
-/// If more inputs than this are waiting, the sender's connection is marked down.
-const MAX_QUEUED: usize = 1 << 16;
-
-pub(super) enum Input {
-    Maps(Connection, EncodedOsdMaps),
-    Peering(Connection, PeeringMessage),
-}
-
-/// The follower's queue. It is made first, since other OSDs may write before the client has started.
-pub(crate) struct MapQueue {
-    pub(super) sender: mpsc::Sender<Input>,
-    pub(super) receiver: mpsc::Receiver<Input>,
-}
-
-impl MapQueue {
-    pub(crate) fn new() -> Self {
-        let (sender, receiver) = mpsc::channel(MAX_QUEUED);
-        Self { sender, receiver }
-    }
-
-    /// Wraps the handler of the cluster messenger, so that the first messages of peering also come here.
-    pub(crate) fn copy_peering_from<H: Handler>(&self, inner: H) -> impl Handler + use<H> {
-        PeeringForwarder { inner, queue: self.sender.clone() }
-    }
-}
-
-struct PeeringForwarder<H> {
-    inner: H,
-    queue: mpsc::Sender<Input>,
-}
-
-impl<H: Handler> Handler for PeeringForwarder<H> {
-    fn message(&self, connection: &Connection, message: Message) {
-        if let Ok(Some(peering)) = PeeringMessage::decode(&message)
-            && connection.peer_type() == EntityType::OSD
-            && let Err(TrySendError::Full(_)) =
-                self.queue.try_send(Input::Peering(connection.clone(), peering))
-        {
-            connection.mark_down();
-        }
-        self.inner.message(connection, message);
-    }
-
-    fn event(&self, connection: &Connection, event: Event) {
-        self.inner.event(connection, event);
-    }
-}
+use crate::pgs::{OwnPgs, PgTracker};
+use crate::{Connection, DecodeError};
 
 pub(super) struct MapFollower {
     client: Arc<MonClient>,
@@ -81,7 +33,7 @@ pub(super) struct MapFollower {
 impl MapFollower {
     pub(super) fn new(client: Arc<MonClient>) -> Self {
         let osd = match &client.purpose {
-            Purpose::Osd(osd) => Some((osd.clone(), PgTracker::new(osd.id, osd.is_store_new))),
+            Purpose::Osd(osd, _) => Some((osd.clone(), PgTracker::new(osd))),
             _ => None,
         };
         Self {
@@ -125,7 +77,7 @@ impl MapFollower {
         self.monitors_have = (maps.oldest, maps.newest);
         let first_epoch = self.map.epoch();
         loop {
-            let next = match maps.map_after(&self.map) {
+            let (next, encoded) = match maps.map_after(&self.map) {
                 Ok(Some(next)) => next,
                 Ok(None) => break,
                 Err(error) if maps.has_incremental_after(&self.map) => {
@@ -145,6 +97,9 @@ impl MapFollower {
             }
             self.client.next_epoch.store(next.epoch().saturating_add(1), Ordering::Relaxed);
             self.map = Arc::new(next);
+            if let Purpose::Osd(_, hooks) = &self.client.purpose {
+                hooks.announce(&self.map, &encoded);
+            }
             tokio::task::yield_now().await;
         }
         // A monitor would send a continuous subscriber its whole history at once, so that waits until
@@ -161,7 +116,11 @@ impl MapFollower {
     }
 
     fn handle_peering(&mut self, sender: Connection, message: PeeringMessage) {
-        let (Some((_, tracker)), Some(name)) = (&mut self.osd, sender.peer_name()) else { return };
+        let (Some((OsdIdentity { has_own_peering: false, .. }, tracker)), Some(name)) =
+            (&mut self.osd, sender.peer_name())
+        else {
+            return;
+        };
         match message {
             PeeringMessage::Notify(notify) => tracker.handle_notify(name.id() as u32, notify),
             PeeringMessage::Query(query) if self.queries.len() < MAX_QUEUED => {
@@ -202,10 +161,8 @@ impl MapFollower {
 }
 
 fn warn_of_unserved(old: &OwnPgs, new: &OwnPgs) {
-    let mut changed = new
-        .by_id
-        .iter()
-        .filter(|(id, pg)| pg.role != PgRole::Sole && old.by_id.get(id) != Some(pg));
+    let mut changed =
+        new.by_id.iter().filter(|(id, pg)| !pg.role.is_served() && old.by_id.get(id) != Some(pg));
     if let Some((id, pg)) = changed.next() {
         let others = changed.count();
         tracing::warn!(

@@ -19,14 +19,15 @@ use osd_net_msgr::auth::Credentials;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::map_follower::Input;
+use super::hooks::MonHooks;
+use super::map_queue::Input;
 use super::state::MonState;
 use crate::config::{LiveConfig, short_hostname};
 use crate::messages::mon::{self, Extent, MonMessage};
 use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{ClusterError, Errno};
 use crate::network::Network;
-use crate::{Connection, EntityAddr, EntityType, Error, Handler, Message, Messenger};
+use crate::{Connection, EntityAddr, EntityType, Error, Event, Handler, Message, Messenger};
 
 /// The delay after every monitor has been tried. It is also the shortest time between two renewals
 /// of the tickets.
@@ -42,7 +43,7 @@ pub(crate) enum Purpose {
     /// It follows the OSD map from the current epoch on.
     Client,
     /// It follows every OSD map that the monitors have, their options, and the manager map.
-    Osd(OsdIdentity),
+    Osd(OsdIdentity, MonHooks),
 }
 
 /// The monitor client. It is also the handler of its own messenger.
@@ -64,16 +65,23 @@ impl MonClient {
             state: watch::Sender::default(),
             pending_commands: Mutex::default(),
             credentials: network.auth.connect_with.clone(),
-            next_epoch: u32::from(matches!(purpose, Purpose::Osd(_))).into(),
+            next_epoch: u32::from(matches!(purpose, Purpose::Osd(..))).into(),
             purpose,
             map_queue,
             config: network.live_config.clone(),
         }
     }
 
+    fn embedder(&self) -> Option<&dyn Handler> {
+        match &self.purpose {
+            Purpose::Osd(_, hooks) => hooks.handler.as_deref(),
+            _ => None,
+        }
+    }
+
     /// An OSD that uses cephx needs the rotating keys, to verify the tickets that peers present.
     fn needs_rotating_keys(&self) -> bool {
-        matches!(self.purpose, Purpose::Osd(_)) && self.credentials.is_some()
+        matches!(self.purpose, Purpose::Osd(..)) && self.credentials.is_some()
     }
 
     /// Returns whether everything that the purpose needs has arrived.
@@ -140,7 +148,7 @@ impl MonClient {
         let maps: &[_] = match self.purpose {
             Purpose::Config => &["monmap", "config"],
             Purpose::Client => &["monmap"],
-            Purpose::Osd(_) => &["monmap", "config", "mgrmap"],
+            Purpose::Osd(..) => &["monmap", "config", "mgrmap"],
         };
         let _ = connection.try_send(mon::subscribe(maps, 0, Extent::Continuous, &short_hostname()));
         if !matches!(self.purpose, Purpose::Config) {
@@ -199,7 +207,7 @@ impl MonClient {
             }
             MonMessage::MgrMap(addrs) => self.state.send_modify(|state| state.manager = addrs),
             MonMessage::Config(values) => {
-                if matches!(self.purpose, Purpose::Osd(_))
+                if matches!(self.purpose, Purpose::Osd(..))
                     && !self.config.current().options.no_mon_config
                 {
                     self.config.set_from_monitors(&values);
@@ -210,7 +218,11 @@ impl MonClient {
             MonMessage::CommandAck { tid, result, status, output } => {
                 self.handle_command_ack(tid, result, &status, output);
             }
-            MonMessage::Other => {}
+            MonMessage::Other(message) => {
+                if let Some(embedder) = self.embedder() {
+                    embedder.message(connection, message);
+                }
+            }
         }
         Ok(())
     }
@@ -245,6 +257,12 @@ impl Handler for MonClient {
     fn message(&self, connection: &Connection, message: Message) {
         if let Err(error) = self.handle_message(connection, message) {
             self.fail_session(connection, &error);
+        }
+    }
+
+    fn event(&self, connection: &Connection, event: Event) {
+        if let Some(embedder) = self.embedder() {
+            embedder.event(connection, event);
         }
     }
 }

@@ -52,6 +52,16 @@ impl MonSubscription {
         self.read(|state| state.connection.clone())
     }
 
+    pub(crate) async fn wait_for_epoch(mut self, epoch: u32) -> Arc<OsdMap> {
+        loop {
+            match self.map_and_pgs() {
+                (map, _) if map.epoch() >= epoch => return map,
+                _ => {}
+            }
+            self.changed().await;
+        }
+    }
+
     /// Waits for a change since the last call. Once the monitor client has been dropped, this waits
     /// for ever.
     pub(crate) async fn changed(&mut self) {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use osd_net_msgr::runtime::ListenPlan;
 use osd_net_msgr::wire::codec::AddrVec;
@@ -11,11 +12,12 @@ use parking_lot::Mutex;
 use super::osd_network::{Joined, OsdNetwork};
 use crate::admin::{self, AdminSocket, TellResponder};
 use crate::config::ConfigError;
-use crate::heartbeat::{HeartbeatMessenger, MapSharing, PeerEvent, SharedOsdMap};
-use crate::membership::{Membership, StoreUsage};
+use crate::handle::OsdHandle;
+use crate::heartbeat::{HeartbeatMessenger, MapSharing, PeerEvent};
+use crate::membership::Membership;
 use crate::messages::osd_state::OsdIdentity;
-use crate::messages::{ClusterError, OsdAddrs, Uuid};
-use crate::monitor::{self, MapQueue, Monitor, Purpose};
+use crate::messages::{ClusterError, EncodedMap, OsdAddrs, OsdMap, Uuid};
+use crate::monitor::{self, MapQueue, MonHooks, Monitor, Purpose};
 use crate::network::Network;
 use crate::peers::{
     self, AddrOwnerCheck, AddrResponder, Peer, PeerContext, PeerEventCallback, PeerTable,
@@ -31,7 +33,9 @@ pub struct OsdBuilder {
     /// This is set if the OSD is to join a cluster.
     uuid: Option<Uuid>,
     is_store_new: bool,
-    store: StoreUsage,
+    has_own_peering: bool,
+    handle: OsdHandle,
+    mon_hooks: MonHooks,
     on_event: PeerEventCallback,
 }
 
@@ -62,13 +66,20 @@ impl Network {
             name: EntityName::osd(id),
             uuid: None,
             is_store_new: false,
-            store: StoreUsage::default(),
+            has_own_peering: false,
+            handle: OsdHandle::new(id),
+            mon_hooks: MonHooks::default(),
             on_event,
         }
     }
 }
 
 impl OsdBuilder {
+    /// Returns the handle of the OSD that is being built, for its handlers to keep.
+    pub fn handle(&self) -> OsdHandle {
+        self.handle.clone()
+    }
+
     /// Makes the OSD boot into the cluster of `mon_host`, where `ceph osd new` must have made it
     /// with this UUID. Its peers then come from the OSD map, and their failures are reported to the
     /// monitors.
@@ -79,21 +90,56 @@ impl OsdBuilder {
     /// Tells the cluster that the store has nothing of what this OSD held before. The monitors then
     /// mark that data as lost, so that no PG waits for it.
     ///
-    /// Every write must then pass [`AccessControl`](crate::osd::AccessControl), since a PG that has had
-    /// none is reported to other OSDs as empty.
+    /// Every write must then pass [`Requests`](crate::osd::Requests) or
+    /// [`AccessControl`](crate::osd::AccessControl), since a PG that has had none
+    /// is reported to other OSDs as empty.
     pub fn with_empty_store(self) -> Self {
         Self { is_store_new: true, ..self }
     }
 
-    /// Gives the store's size and use, for `ceph df`. `used_bytes` is called on a worker every few
-    /// seconds, so it must not block.
+    /// Gives the store's size and use, for `ceph df` and for the cluster's full ratios. `used_bytes` is
+    /// called on a worker about once a second, so it must not block.
     pub fn with_store_usage(
-        mut self,
+        self,
         total_bytes: u64,
         used_bytes: impl Fn() -> u64 + Send + Sync + 'static,
     ) -> Self {
-        self.store.total_bytes = total_bytes;
-        self.store.count_used_bytes = Some(Arc::new(used_bytes));
+        *self.handle.0.store.usage.lock() = Some((total_bytes, Box::new(used_bytes)));
+        self
+    }
+
+    /// Leaves the PGs to the embedder, which peers and recovers them. Without this, the OSD serves only
+    /// PGs of which it is the sole member, and reports those by itself.
+    ///
+    /// [`Requests`](crate::osd::Requests) then admits requests for every PG whose primary this OSD is.
+    /// The embedder must hold them until the PG is active, send the monitors each
+    /// [`MonRequest`](crate::cluster::MonRequest), and call [`OsdHandle::report_pg`].
+    pub fn with_own_peering(self) -> Self {
+        Self { has_own_peering: true, ..self }
+    }
+
+    /// Sets the function that gets every OSD map in order, from the oldest that the monitors have. It
+    /// has returned before any request is admitted by that map. It runs on a worker, so it must not block.
+    ///
+    /// Epochs are skipped only where the monitors have trimmed them. The next map is then a full one.
+    pub fn on_osd_map(
+        mut self,
+        on_map: impl Fn(&Arc<OsdMap>, &EncodedMap) + Send + Sync + 'static,
+    ) -> Self {
+        self.mon_hooks.on_osd_map = Some(Box::new(on_map));
+        self
+    }
+
+    /// Sets the handler for the OSD's sessions with the monitors. It gets their events, and the messages
+    /// that this crate has no use for. After `Connected`, send again what the last session may have lost.
+    pub fn on_monitor(mut self, handler: impl Handler) -> Self {
+        self.mon_hooks.handler = Some(Box::new(handler));
+        self
+    }
+
+    /// Does the same for the sessions with the manager. Only the first call has an effect.
+    pub fn on_manager(self, handler: impl Handler) -> Self {
+        let _ = self.handle.0.manager.embedder.set(Box::new(handler));
         self
     }
 
@@ -121,6 +167,7 @@ impl OsdBuilder {
         osds: impl Handler,
     ) -> Result<OsdNetwork, StartError> {
         let in_cluster = self.uuid.is_some();
+        let _ = self.handle.0.is_in_cluster.set(in_cluster);
         let mut monitors = Vec::new();
         if in_cluster {
             self.network =
@@ -134,18 +181,26 @@ impl OsdBuilder {
             .then(|| AdminSocket::start_at(admin_path, network));
         let admin = admin.transpose().map_err(StartError::AdminSocket)?;
 
-        let (table_slot, osd_map, map_queue) =
-            (PeerTableSlot::default(), SharedOsdMap::default(), MapQueue::new());
-        let clients = TellResponder::new(clients, admin.as_ref().filter(|_| in_cluster));
+        let (table_slot, map_queue) = (self.handle.0.table.clone(), MapQueue::new());
+        let osds = self.handle.0.questions.take_answers_from(osds);
+        let clients = TellResponder::new(
+            clients,
+            admin.as_ref().filter(|_| in_cluster).map(|admin| admin.told.clone()),
+        );
         let public = self.public_messenger(clients, &table_slot);
         let cluster = self.cluster_messenger(map_queue.copy_peering_from(osds), &table_slot);
-        let [front, back] = self.heartbeat_messengers(&plans, &osd_map, &cluster);
+        let [front, back] = self.heartbeat_messengers(&plans, &cluster);
         let messengers = [&public, &cluster, &front.messenger, &back.messenger];
         let addr_vecs = listen(messengers, &plans).await.map_err(StartError::Bind)?;
         let addrs = OsdAddrs::first_of(&addr_vecs).expect("each plan has a msgr2 address");
 
         let context = PeerContext::new(network, self.name, [front, back], self.on_event);
-        let table = Arc::new(PeerTable::new(context, cluster, addrs, osd_map));
+        let table = Arc::new(PeerTable::new(
+            context,
+            cluster,
+            addrs,
+            self.handle.0.liveness.osd_map.clone(),
+        ));
         table_slot.set(&table);
         network.perf.add_source(Arc::<PeerTable>::downgrade(&table));
         if let Some(admin) = &admin {
@@ -159,11 +214,17 @@ impl OsdBuilder {
                 uuid,
                 addr_vecs,
                 is_store_new: self.is_store_new,
+                has_own_peering: self.has_own_peering,
             };
-            let monitor =
-                Monitor::start(network, monitors, Purpose::Osd(identity.clone()), map_queue).await;
+            let monitor = Monitor::start(
+                network,
+                monitors,
+                Purpose::Osd(identity.clone(), self.mon_hooks),
+                map_queue,
+            )
+            .await;
             let monitor = monitor.map_err(StartError::Join)?;
-            boot(&mut osd, network, monitor, identity, self.store)
+            boot(&mut osd, network, monitor, identity, &self.handle)
                 .await
                 .map_err(StartError::Join)?;
         }
@@ -200,7 +261,6 @@ impl OsdBuilder {
     fn heartbeat_messengers(
         &self,
         [.., front_plan, back_plan]: &[ListenPlan; 4],
-        osd_map: &SharedOsdMap,
         cluster: &Arc<dyn Messenger>,
     ) -> [HeartbeatMessenger; 2] {
         let front = self.network.messenger(self.name).label("heartbeat-front");
@@ -210,7 +270,7 @@ impl OsdBuilder {
             HeartbeatMessenger::new(
                 builder,
                 plan.addrs[0].socket().ip(),
-                osd_map.clone(),
+                self.handle.0.liveness.clone(),
                 map_sharing.clone(),
             )
         })
@@ -238,15 +298,26 @@ async fn boot(
     network: &Network,
     monitor: Monitor,
     identity: OsdIdentity,
-    store: StoreUsage,
+    handle: &OsdHandle,
 ) -> Result<(), ClusterError> {
-    let weak_table = Arc::downgrade(&osd.table);
-    let is_healthy = move || weak_table.upgrade().is_some_and(|table| table.is_healthy());
-    let membership = Membership::start(network, &monitor, identity, store, is_healthy).await;
+    let _ = handle.0.monitor.set(monitor.subscribe());
+    let (table, liveness) = (Arc::downgrade(&osd.table), handle.0.liveness.clone());
+    // An OSD that has never been up boots whatever its peers do, since they may all be dead.
+    let has_booted = Arc::new(AtomicBool::new(false));
+    let needs_peers = has_booted.clone();
+    let is_healthy = move || {
+        let has_peers = || table.upgrade().is_some_and(|table| table.is_healthy());
+        liveness.is_healthy.load(Ordering::Relaxed)
+            && (!needs_peers.load(Ordering::Relaxed) || has_peers())
+    };
+    let (store, manager) = (handle.0.store.clone(), handle.0.manager.clone());
+    let membership =
+        Membership::start(network, &monitor, identity, store, manager, is_healthy).await;
     if let Some(admin) = &osd.admin {
         admin::register_membership_commands(admin, &membership.view);
     }
     membership.booted().await?;
+    has_booted.store(true, Ordering::Relaxed);
     // The first map is applied here, so that the peers exist when `start` returns.
     osd.table.apply_osd_map(&monitor.osd_map());
     let reporter = peers::run_failure_reporter(Arc::downgrade(&osd.table), monitor.subscribe());

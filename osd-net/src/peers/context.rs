@@ -13,7 +13,7 @@ pub(crate) type PeerEventCallback = Box<dyn Fn(&Peer, PeerEvent) + Send + Sync>;
 
 /// The tasks hold this and not the table, so that dropping the table aborts them.
 pub(crate) struct PeerContext {
-    pub(super) network: Network,
+    pub(crate) network: Network,
     /// The workers are inspected to detect a stall of our own.
     pub(super) workers: Vec<WorkerView>,
     /// The name of this OSD.

@@ -141,7 +141,7 @@ impl PeerTable {
     /// A map whose epoch has already been applied is skipped.
     pub(crate) fn apply_osd_map(&self, map: &Arc<OsdMap>) {
         let update = self.map_update.lock();
-        if update.is_closed || self.osd_map.get().epoch() == map.epoch() {
+        if update.is_closed || self.osd_map.get().epoch() >= map.epoch() {
             return;
         }
         let old = self.osd_map.get();

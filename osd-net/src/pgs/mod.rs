@@ -5,6 +5,8 @@
 
 mod own;
 mod tracker;
+mod waiters;
 
 pub(crate) use self::own::{OwnPg, OwnPgs, PgRole};
 pub(crate) use self::tracker::PgTracker;
+pub(crate) use self::waiters::Waiters;

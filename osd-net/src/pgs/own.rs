@@ -1,20 +1,18 @@
 //! The placement groups that an OSD map gives to this OSD.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
-
-use crate::Connection;
+use super::waiters::Waiters;
 use crate::messages::mgr::{PG_ACTIVE, PG_CLEAN, PG_INCOMPLETE, PG_UNDERSIZED};
 use crate::messages::{PgId, PgMapping};
 
 /// What this OSD is to a PG that it is a member of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PgRole {
-    /// The pool calls for one copy, and no other OSD has one. This is the only role that serves.
+    /// The pool calls for one copy, and no other OSD has one.
     Sole,
     /// No other OSD has a copy, but the pool calls for more than one.
     Undersized,
@@ -22,16 +20,22 @@ pub(crate) enum PgRole {
     SharedWith(u32),
     /// Another OSD is the primary.
     Replica,
+    /// The embedder peers, and so decides whether the PG is served.
+    Peered,
 }
 
 impl PgRole {
+    pub(crate) fn is_served(self) -> bool {
+        matches!(self, Self::Sole | Self::Peered)
+    }
+
     /// Returns the state to report to the manager. Only a PG's primary reports one.
     pub(crate) fn state(self) -> Option<u32> {
         match self {
             Self::Sole => Some(PG_ACTIVE | PG_CLEAN),
             Self::Undersized => Some(PG_UNDERSIZED | PG_INCOMPLETE),
             Self::SharedWith(_) => Some(PG_INCOMPLETE),
-            Self::Replica => None,
+            Self::Replica | Self::Peered => None,
         }
     }
 }
@@ -40,7 +44,7 @@ impl fmt::Display for PgRole {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let advice = "give this OSD a CRUSH root and a pool of its own";
         match self {
-            Self::Sole => f.write_str("served"),
+            Self::Sole | Self::Peered => f.write_str("served"),
             Self::Undersized => {
                 f.write_str("not served, since its pool calls for replicas: set its size to 1")
             }
@@ -59,7 +63,7 @@ pub(crate) struct OwnPg {
     pub(crate) role: PgRole,
     pub(crate) mapping: PgMapping,
     /// The latest epoch in which the PG split or merged, or in which this OSD became its primary.
-    pub(super) resend_epoch: u32,
+    pub(crate) resend_epoch: u32,
     /// Whether the store may have objects of this PG. The tracker shares the flag.
     pub(super) is_written: Arc<AtomicBool>,
 }
@@ -92,32 +96,16 @@ impl PartialEq for OwnPg {
 #[derive(Default)]
 pub(crate) struct OwnPgs {
     pub(crate) by_id: BTreeMap<PgId, OwnPg>,
-    /// The clients whose requests have been dropped, by the ids of their connections.
-    waiting: Mutex<HashMap<u64, Connection>>,
+    /// The clients that wait for these PGs to change.
+    pub(crate) waiters: Waiters,
 }
 
 impl OwnPgs {
     pub(super) fn new(by_id: BTreeMap<PgId, OwnPg>) -> Self {
-        Self { by_id, waiting: Mutex::default() }
+        Self { by_id, waiters: Waiters::default() }
     }
 
-    pub(crate) fn served(&self) -> impl Iterator<Item = PgId> {
-        self.by_id.iter().filter(|(_, pg)| pg.role == PgRole::Sole).map(|(id, _)| *id)
-    }
-
-    /// Has the connection marked down when these PGs change. A PG can become served with no new map,
-    /// and only a lost connection then makes a client send its requests again.
-    pub(crate) fn reset_on_change(&self, connection: &Connection) {
-        let mut waiting = self.waiting.lock();
-        let is_new = waiting.insert(connection.id(), connection.clone()).is_none();
-        if is_new && waiting.len().is_power_of_two() {
-            waiting.retain(|_, connection| !connection.is_closed());
-        }
-    }
-}
-
-impl Drop for OwnPgs {
-    fn drop(&mut self) {
-        self.waiting.get_mut().values().for_each(Connection::mark_down);
+    pub(crate) fn with_role(&self, role: PgRole) -> impl Iterator<Item = PgId> {
+        self.by_id.iter().filter(move |(_, pg)| pg.role == role).map(|(id, _)| *id)
     }
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use osd_net_msgr::log_limited;
 
 use super::own::{OwnPg, OwnPgs, PgRole};
+use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{OsdMap, PgId, PgMapping, PgNotify, Pool};
 
 /// The tracker yields after this many PGs, since it shares a worker with connections.
@@ -22,6 +23,7 @@ const MAX_NOTIFIES: usize = 1 << 16;
 pub(crate) struct PgTracker {
     whoami: u32,
     is_store_new: bool,
+    has_own_peering: bool,
     /// The PGs of each pool that could ever be placed on this OSD. No other pool costs any work.
     pools: BTreeMap<i64, BTreeMap<PgId, History>>,
     /// The latest word of each other OSD about its copy of a PG.
@@ -47,8 +49,15 @@ impl History {
 }
 
 impl PgTracker {
-    pub(crate) fn new(whoami: u32, is_store_new: bool) -> Self {
-        Self { whoami, is_store_new, pools: BTreeMap::new(), notifies: BTreeMap::new() }
+    pub(crate) fn new(osd: &OsdIdentity) -> Self {
+        let OsdIdentity { id: whoami, is_store_new, has_own_peering, .. } = *osd;
+        Self {
+            whoami,
+            is_store_new,
+            has_own_peering,
+            pools: BTreeMap::new(),
+            notifies: BTreeMap::new(),
+        }
     }
 
     /// Takes in the map that follows `old`.
@@ -111,6 +120,7 @@ impl PgTracker {
             let (mapping, pool) = (history.own_mapping.clone()?, map.pool(pg.pool)?);
             let other_member = mapping.members().find(|osd| *osd != self.whoami);
             let role = match other_member.or_else(|| self.other_holder(*pg, history)) {
+                _ if self.has_own_peering => PgRole::Peered,
                 _ if mapping.acting_primary != Some(self.whoami) => PgRole::Replica,
                 Some(osd) => PgRole::SharedWith(osd),
                 None if pool.size > 1 || pool.is_erasure_coded => PgRole::Undersized,

@@ -27,7 +27,7 @@ pub(crate) const CRATES: &[Rules] = &[
         folder: "osd-net",
         layers: &[
             "config", "crush", "messages", "perf", "network", "pgs", "monitor", "membership",
-            "heartbeat", "peers", "clients", "admin", "doctor", "node",
+            "heartbeat", "peers", "handle", "clients", "admin", "doctor", "node",
             // These modules give items of the other layers their released paths.
             "cluster", "osd", "testing",
         ],

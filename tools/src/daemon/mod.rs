@@ -1,7 +1,7 @@
 //! `osd-netd`: a small OSD that shows how to embed osd-net, and gives the benchmarks a target.
 //!
-//! A client's request reaches the `service`, which runs it against the `store`. It gets there in
-//! one of three ways:
+//! A client's request passes the library's `Requests`, and then runs against the `store`. That happens
+//! in one of three places:
 //!
 //! | Flags | The request is served on |
 //! | --- | --- |
@@ -10,10 +10,8 @@
 //! | `--replicas N` | The main thread, where `replication` also copies writes to the peers |
 
 mod args;
-mod object_data;
 mod prometheus;
 mod replication;
-mod service;
 mod store;
 
 use std::io::Write;
@@ -22,13 +20,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use osd_net::cluster::fetch_config;
-use osd_net::osd::AccessControl;
-use osd_net::{Handler, Inbox, Network, OsdNetwork, PeerEvent, StartError};
+use osd_net::osd::{Request, Requests};
+use osd_net::{Handler, Inbox, Network, OsdNetwork, PeerEvent, Received, StartError};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::args::{Args, Dispatch, StoreKind};
-use self::replication::{PendingAcks, Replicator};
-use self::service::Service;
+use self::replication::Replicator;
 use self::store::Store;
 use crate::cli::{self, Options, Usage};
 use crate::logging::Log;
@@ -61,12 +58,10 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     }
     let max_message_size = config.get("ms_max_message_size").unwrap_or_default().parse()?;
 
-    let store = match args.store {
+    let store = Arc::new(match args.store {
         StoreKind::Memory => Store::memory(args.store_size),
         StoreKind::Null => Store::Null,
-    };
-    let access = if args.join { AccessControl::in_cluster() } else { AccessControl::standalone() };
-    let service = Arc::new(Service { store, access });
+    });
     // The thread ends only once the messengers have dropped its inbox's handler. It is declared
     // before them, so that it is joined after them.
     let _op_thread;
@@ -75,24 +70,11 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         Some(addr) => Some(prometheus::start(addr, network.clone()).await?),
         None => None,
     };
-    let handler: Arc<dyn Handler> = match args.dispatch {
-        Dispatch::Inline => service.clone(),
-        Dispatch::Queued => {
-            let (handler, inbox) = Inbox::new();
-            let service = service.clone();
-            _op_thread = osd_net::spawn_thread("osd-op", move || service.serve_inbox(&inbox))?;
-            Arc::new(handler)
-        }
-    };
-    let acks = Arc::new(PendingAcks::new(handler.clone()));
-    let (replicator_handler, replicator_inbox) = Inbox::new();
-    let client_handler = if args.replicas > 0 { Arc::new(replicator_handler) } else { handler };
-
     let builder = match args.osd_uuid {
         Some(uuid) => {
-            let service = service.clone();
+            let store = store.clone();
             let builder = network.osd(args.id).join(uuid).with_empty_store();
-            builder.with_store_usage(args.store_size, move || service.store.used_bytes())
+            builder.with_store_usage(args.store_size, move || store.used_bytes())
         }
         // Ending the session with a peer that is down fails the writes that wait for its acks.
         None => network.osd(args.id).on_peer_event(|peer, event| {
@@ -101,7 +83,25 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
             }
         }),
     };
-    let mut starting = std::pin::pin!(builder.start(client_handler, acks.clone()));
+    let (handle, served) = (builder.handle(), store.clone());
+    let requests = Requests::new(&handle, move |request: Request| served.serve(request));
+    let handler: Arc<dyn Handler> = match args.dispatch {
+        Dispatch::Inline => Arc::new(requests),
+        Dispatch::Queued => {
+            let (handler, inbox) = Inbox::new();
+            _op_thread = osd_net::spawn_thread("osd-op", move || pass_on(&inbox, &requests))?;
+            Arc::new(handler)
+        }
+    };
+    let (to_replicator, replicated) = tokio::sync::mpsc::unbounded_channel();
+    let client_handler: Arc<dyn Handler> = match args.replicas {
+        0 => handler.clone(),
+        _ => Arc::new(Requests::new(&handle, move |request: Request| {
+            _ = to_replicator.send(request)
+        })),
+    };
+
+    let mut starting = std::pin::pin!(builder.start(client_handler, handler));
     let osd = tokio::select! {
         started = &mut starting => match started {
             Err(StartError::Config(error)) => anyhow::bail!(Usage(error.to_string())),
@@ -118,32 +118,34 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     if let Some(admin) = osd.admin_socket() {
         log.register_commands(admin);
     }
-    if let Some(monitor) = osd.monitor() {
-        service.access.set_monitor(monitor);
-    }
     for (id, addr) in peers {
         osd.add_peer(id, addr)?;
     }
 
     // The parent may have closed our standard output, which is no reason to stop serving.
     let _ = writeln!(std::io::stdout(), "ready {}", osd.addrs().public);
-    let replicator = Replicator {
-        osd: &osd,
-        whoami: args.id,
-        replica_count: args.replicas,
-        max_message_size,
-        service,
-        acks,
-    };
+    let replicator =
+        Replicator { osd: handle, replica_count: args.replicas, max_message_size, store: &store };
     tokio::select! {
         () = stop => {}
         // As with `ceph-osd`, the exit code is 0, so that systemd does not start the daemon again.
         why = osd.must_stop() => tracing::warn!("stopping: {why}"),
-        () = replicator.run(replicator_inbox), if args.replicas > 0 => {}
+        () = replicator.run(replicated), if args.replicas > 0 => {}
     }
 
     shut_down(&osd).await;
     Ok(())
+}
+
+/// Gives the handler everything that arrives in `inbox`, and blocks until the inbox is closed.
+fn pass_on(inbox: &Inbox, handler: &impl Handler) {
+    while let Some(received) = inbox.blocking_recv() {
+        match received {
+            Received::Message(connection, message) => handler.message(&connection, message),
+            Received::Event(connection, event) => handler.event(&connection, event),
+            _ => {}
+        }
+    }
 }
 
 async fn shut_down(osd: &OsdNetwork) {

@@ -11,15 +11,13 @@
 //! the order in which they were applied here, and a lossless session keeps that order through link
 //! faults. Nothing orders the writes of two daemons, so an object's clients must all write to one.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use dashmap::DashMap;
-use osd_net::osd::{Errno, OsdOp, OsdOpReply, decode_request, send_reply};
-use osd_net::{Connection, Event, Handler, Inbox, Message, OsdNetwork, Peer, Priority, Received};
-use tokio::sync::oneshot;
+use osd_net::osd::{Errno, Operation, OsdOpReply, Request};
+use osd_net::{Answer, AskError, Connection, OsdHandle, Peer, Priority};
+use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::service::{Service, is_write};
+use super::store::Store;
 
 /// Heartbeats detect a dead replica far sooner. This timeout is for a replica that answers its
 /// heartbeats but not its writes.
@@ -27,78 +25,67 @@ const ACK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Serves the clients of a daemon that replicates.
 pub(super) struct Replicator<'a> {
-    pub(super) osd: &'a OsdNetwork,
-    pub(super) whoami: u32,
+    pub(super) osd: OsdHandle,
     /// How many peers get a copy of each write.
     pub(super) replica_count: usize,
     pub(super) max_message_size: usize,
-    pub(super) service: Arc<Service>,
-    pub(super) acks: Arc<PendingAcks>,
+    pub(super) store: &'a Store,
 }
 
 impl Replicator<'_> {
-    /// Serves the clients' requests one at a time, until the inbox is closed.
-    pub(super) async fn run(&self, inbox: Inbox) {
-        let mut tid = 0;
-        while let Some(received) = inbox.recv().await {
-            // An inbox that is never empty would otherwise starve the tasks that wait for acks.
-            tokio::task::coop::consume_budget().await;
-            match received {
-                Received::Message(client, message) => match decode_request(&client, message) {
-                    Some(request) if is_write(&request) => {
-                        tid += 1;
-                        self.serve_write(client, request, tid).await;
-                    }
-                    Some(read) => self.service.serve(&client, &read),
-                    None => {}
-                },
-                Received::Event(client, event) => self.service.event(&client, event),
-                _ => {}
+    /// Serves the clients' requests one at a time. The clients' throttle bounds the queue.
+    pub(super) async fn run(&self, mut requests: UnboundedReceiver<Request>) {
+        while let Some(request) = requests.recv().await {
+            if request.is_write() {
+                self.serve_write(request).await;
+            } else {
+                self.store.serve(request);
             }
         }
     }
 
-    /// Applies a write, and sends its copies with the transaction id `tid`. The acks are awaited by
-    /// another task, so that the next request need not wait for them.
-    async fn serve_write(&self, client: Connection, request: OsdOp, tid: u64) {
-        let Some(replicas) = self.replica_sessions() else {
-            return send_error(&client, &request, Errno::HOST_DOWN);
-        };
+    /// Applies a write, and sends its copies. The acks are awaited by another task, so that the next
+    /// request need not wait for them.
+    async fn serve_write(&self, request: Request) {
+        let Some(replicas) = self.replica_sessions() else { return request.fail(Errno::HOST_DOWN) };
+        // Each daemon numbers its own versions, so the replicas would refuse what has been applied here.
+        if request.op().operations().any(|it| matches!(it, Operation::AssertVersion { .. })) {
+            return request.fail(Errno::NOT_SUPPORTED);
+        }
         // All copies have the same priority, or a later one could overtake an earlier one.
-        let copy = request.clone().with_tid(tid).with_priority(Priority::DEFAULT).encode();
+        let copy = request.op().clone().with_priority(Priority::DEFAULT).encode();
         // Our encoding can be a few bytes longer than the client's. A write that no replica could
         // get must not be applied here either.
         if copy.size() > self.max_message_size {
-            return send_error(&client, &request, Errno::TOO_LARGE);
+            return request.fail(Errno::TOO_LARGE);
         }
-        let Some(reply) = self.service.execute(&client, &request) else { return };
+        let reply = self.store.execute(&request);
         if reply.result().is_err() {
-            return send_reply(&client, &request, reply);
+            return request.reply(reply);
         }
 
         let mut acks = Vec::new();
         for replica in replicas {
-            // The timeout starts before `send`, which waits while the replica's queue is full.
-            acks.push(tokio::spawn(self.acks.clone().expect(&replica, tid)));
-            if replica.send(copy.clone()).await.is_err() {
-                replica.mark_down();
-            }
+            let ack = self.osd.ask(&replica, copy.clone(), ACK_TIMEOUT).await;
+            acks.push((ack.inspect_err(|_| replica.mark_down()), replica));
         }
         // The request keeps its share of the client throttle, which limits the writes in flight.
         tokio::spawn(async move {
-            for ack in acks {
-                if let Err(errno) = ack.await.unwrap_or(Err(Errno::HOST_DOWN)) {
-                    return send_error(&client, &request, errno);
-                }
+            let mut outcome = Ok(());
+            for (ack, replica) in acks {
+                outcome = outcome.and(result_of(ack, &replica).await);
             }
-            send_reply(&client, &request, reply);
+            match outcome {
+                Ok(()) => request.reply(reply),
+                Err(errno) => request.fail(errno),
+            }
         });
     }
 
     /// Returns the sessions with the peers whose ids follow ours, or `None` if there are too few
     /// peers or one of them is down.
     fn replica_sessions(&self) -> Option<Vec<Connection>> {
-        let peers = self.osd.peers_after(self.whoami, self.replica_count);
+        let peers = self.osd.peers_after(self.osd.id(), self.replica_count);
         if peers.len() < self.replica_count {
             return None;
         }
@@ -115,60 +102,10 @@ fn session_if_up(peer: &Peer) -> Option<Connection> {
     peer.connection().filter(|_| peer.is_up())
 }
 
-fn send_error(client: &Connection, request: &OsdOp, errno: Errno) {
-    send_reply(client, request, OsdOpReply::answering(request, |_| Err(errno)));
-}
-
-/// The handler of the cluster messenger. It matches the replicas' replies to the writes that wait
-/// for them, and passes everything else to `inner`.
-pub(super) struct PendingAcks {
-    /// The waiting writes, by the id of the replica's connection and the copy's transaction id.
-    waiters: DashMap<(u64, u64), oneshot::Sender<Result<(), Errno>>>,
-    inner: Arc<dyn Handler>,
-}
-
-impl PendingAcks {
-    pub(super) fn new(inner: Arc<dyn Handler>) -> Self {
-        Self { waiters: DashMap::new(), inner }
-    }
-
-    /// Registers a waiter at once, and returns a future for the replica's result. That is
-    /// `EHOSTDOWN` if the session ends or the timeout passes first.
-    fn expect(
-        self: Arc<Self>,
-        replica: &Connection,
-        tid: u64,
-    ) -> impl Future<Output = Result<(), Errno>> + use<> {
-        let (replica, key) = (replica.clone(), (replica.id(), tid));
-        let (waiter, ack) = oneshot::channel();
-        self.waiters.insert(key, waiter);
-        async move {
-            tokio::select! {
-                biased;
-                Ok(result) = ack => return result,
-                _ = replica.closed() => {}
-                () = tokio::time::sleep(ACK_TIMEOUT) => replica.mark_down(),
-            }
-            self.waiters.remove(&key);
-            Err(Errno::HOST_DOWN)
-        }
-    }
-}
-
-impl Handler for PendingAcks {
-    fn message(&self, connection: &Connection, message: Message) {
-        if message.kind != OsdOpReply::KIND {
-            return self.inner.message(connection, message);
-        }
-        let tid = message.tid;
-        let result =
-            OsdOpReply::decode(message).map_or(Err(Errno::INVALID), |reply| reply.result());
-        if let Some((_, waiter)) = self.waiters.remove(&(connection.id(), tid)) {
-            let _ = waiter.send(result);
-        }
-    }
-
-    fn event(&self, connection: &Connection, event: Event) {
-        self.inner.event(connection, event);
-    }
+/// Returns a replica's result. A replica that misses one write must get no later one, so its session
+/// is ended.
+async fn result_of(ack: Result<Answer, AskError>, replica: &Connection) -> Result<(), Errno> {
+    let answer = async { ack?.await }.await.inspect_err(|_| replica.mark_down());
+    OsdOpReply::decode(answer.map_err(|_| Errno::HOST_DOWN)?)
+        .map_or(Err(Errno::INVALID), |reply| reply.result())
 }

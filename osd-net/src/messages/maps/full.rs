@@ -11,8 +11,8 @@ use super::skip::{ANY_VERSION, Profiles, Skipped, SnapshotChanges, Snapshots, en
 use crate::DecodeError;
 use crate::messages::uuid::Uuid;
 
-/// An `osd_info_t`: its version and last clean interval, `up_from`, and three more epochs.
-type OsdEpochs = ([u8; 9], (u32, [u8; 12]));
+/// An `osd_info_t`: its version and last clean interval, `up_from`, `up_thru`, and two more epochs.
+type OsdEpochs = ([u8; 9], ((u32, u32), [u8; 8]));
 
 impl OsdMap {
     pub(crate) fn decode(bytes: &Bytes) -> Result<Self, DecodeError> {
@@ -63,7 +63,8 @@ impl OsdMap {
         let cluster: Vec<AddrVec> = part.get()?;
         let (_cluster_snapshot, uuids): ((u32, Bytes), Vec<Uuid>) = part.get()?;
         let (_osd_xinfo, front): (Vec<Skipped>, Vec<AddrVec>) = part.get()?;
-        let _full_ratios_and_client_release: [u8; 13] = part.get()?;
+        self.set_full_ratios(&mut part)?;
+        let _client_release: u8 = part.get()?;
         self.require_osd_release = part.get()?;
         let _removed_snapshots: Vec<(i64, Snapshots)> = part.get()?;
         (self.bucket_flags, self.class_flags) = part.get()?;
@@ -75,7 +76,7 @@ impl OsdMap {
             let lists = [public, &cluster, &front, &back];
             osd.set_addrs(lists.map(|by_osd| by_osd.get(id).cloned().unwrap_or_default()));
             osd.uuid = uuids.get(id).copied().unwrap_or_default();
-            osd.up_from = epochs.get(id).map_or(0, |(_, (up_from, _))| *up_from);
+            (osd.up_from, osd.up_thru) = epochs.get(id).map_or((0, 0), |(_, (up, _))| *up);
         }
         Ok(())
     }

@@ -82,8 +82,13 @@ impl OsdMap {
     fn apply_pools(&mut self, part: &mut Decoder<'_>) -> Result<(), DecodeError> {
         let mut pools: BTreeMap<_, _> = self.pools.drain(..).map(|pool| (pool.id, pool)).collect();
         for (id, changed) in part.get::<Vec<(i64, UnnamedPool)>>()? {
-            let name = pools.remove(&id).map(|pool| pool.name).unwrap_or_default();
-            pools.insert(id, changed.named(id, name));
+            let old = pools.remove(&id);
+            let (was_full, full_epoch) =
+                old.as_ref().map_or((false, 0), |it| (it.fullness().is_some(), it.full_epoch));
+            let mut pool = changed.named(id, old.map(|pool| pool.name).unwrap_or_default());
+            pool.full_epoch =
+                if !was_full && pool.fullness().is_some() { self.epoch } else { full_epoch };
+            pools.insert(id, pool);
         }
         for (id, name) in part.get::<Vec<(i64, Bytes)>>()? {
             pools.entry(id).and_modify(|pool| pool.name = pool_name(&name));
@@ -125,14 +130,17 @@ impl OsdMap {
     ) -> Result<u64, DecodeError> {
         let (version, mut part) = enter_part(input, 9)?;
         let mut back: ByOsd<AddrVec> = part.get()?;
-        let (_up_thru, (_last_clean, _lost)): (ByOsd<u32>, (ByOsd<u64>, ByOsd<u32>)) =
-            part.get()?;
+        for (id, up_thru) in part.get::<ByOsd<u32>>()? {
+            self.osd_mut(id)?.up_thru = up_thru;
+        }
+        let (_last_clean, _lost): (ByOsd<u64>, ByOsd<u32>) = part.get()?;
         self.blocklist.addrs.change(&mut part)?;
         let mut cluster: ByOsd<AddrVec> = part.get()?;
         let (_cluster_snapshot, uuids): (Bytes, ByOsd<Uuid>) = part.get()?;
         let (_osd_xinfo, mut front): (ByOsd<Skipped>, ByOsd<AddrVec>) = part.get()?;
-        let (features, _full_ratios_and_client_release): (_, [u8; 13]) = part.get()?;
-        let release: i8 = part.get()?;
+        let features = part.get()?;
+        self.set_full_ratios(&mut part)?;
+        let (_client_release, release): (i8, i8) = part.get()?;
         for flags in [&mut self.bucket_flags, &mut self.class_flags] {
             flags.extend(part.get::<Vec<(i32, u32)>>()?);
             flags.retain(|_, bits| *bits != 0);

@@ -28,7 +28,9 @@ pub struct OsdInfo {
     /// The addresses on which the OSD listens, or last listened.
     pub addrs: Option<OsdAddrs>,
     /// The epoch in which the OSD was last marked up.
-    pub(crate) up_from: u32,
+    pub up_from: u32,
+    /// The latest epoch at which the OSD has told the monitors that it was up.
+    pub up_thru: u32,
     pub(super) primary_affinity: u32,
     state: u32,
     /// The whole lists that `addrs` are taken from, in the order of its fields.
@@ -44,13 +46,14 @@ impl OsdInfo {
             uuid,
             addrs: None,
             up_from: 0,
+            up_thru: 0,
             primary_affinity: FULL_AFFINITY,
             state: 0,
             addr_vecs,
         }
     }
 
-    pub(super) fn state(&self) -> u32 {
+    pub(crate) fn state(&self) -> u32 {
         self.state
     }
 

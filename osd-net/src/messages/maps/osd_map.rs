@@ -40,6 +40,8 @@ pub struct OsdMap {
     /// An error here only stops placement, since the OSDs' addresses are still of use.
     pub(super) crush: Option<Result<Arc<CrushMap>, DecodeError>>,
     pub(super) overrides: Overrides,
+    /// The shares of its store at which an OSD is near full, full, and too full for backfill.
+    pub(crate) full_ratios: [f32; 3],
     pub(super) blocklist: Blocklist,
     /// The oldest Ceph release, by its number, whose OSDs may join.
     pub(crate) require_osd_release: u8,
@@ -90,7 +92,13 @@ impl OsdMap {
         self.osds.get(id as usize).filter(|osd| osd.state() & EXISTS != 0)
     }
 
-    pub(crate) fn pool(&self, id: i64) -> Option<&Pool> {
+    /// Returns the cluster's flags, which are Ceph's `CEPH_OSDMAP_*`.
+    pub fn flags(&self) -> u32 {
+        self.flags
+    }
+
+    /// Returns the pool with this id, if the map has one.
+    pub fn pool(&self, id: i64) -> Option<&Pool> {
         self.pools.get(self.pools.binary_search_by_key(&id, |pool| pool.id).ok()?)
     }
 
@@ -117,7 +125,8 @@ impl OsdMap {
         (0..self.osds.len() as u32).filter_map(|id| Some((id, self.osd(id)?)))
     }
 
-    pub(crate) fn is_blocklisted(&self, client: EntityAddr) -> bool {
+    /// Returns whether a client at this address is fenced, by itself, by its host or by a range.
+    pub fn is_blocklisted(&self, client: EntityAddr) -> bool {
         self.blocklist.contains(client)
     }
 
@@ -129,6 +138,14 @@ impl OsdMap {
         features: u64,
     ) -> Option<Vec<(u32, Bytes)>> {
         self.recent.after(epoch, features)
+    }
+
+    /// In an incremental map, a negative ratio stands for no change.
+    pub(super) fn set_full_ratios(&mut self, input: &mut Decoder<'_>) -> Result<(), DecodeError> {
+        for ratio in &mut self.full_ratios {
+            *ratio = Some(f32::from_bits(input.get()?)).filter(|new| *new >= 0.0).unwrap_or(*ratio);
+        }
+        Ok(())
     }
 
     pub(super) fn set_max_osd(&mut self, max_osd: usize) -> Result<(), DecodeError> {

@@ -1,11 +1,15 @@
 //! A pool of the OSD map, out of Ceph's `pg_pool_t`.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decode, Decoder};
 
 use super::skip::{ANY_VERSION, Skipped, Snapshots};
 use crate::DecodeError;
 use crate::crush::hash2;
+use crate::messages::osd_op::{Errno, ObjectId, SnapContext};
 use crate::messages::pg_id::PgId;
 
 /// A pool with more PGs is refused. Ceph's own default limit is 65,536.
@@ -15,7 +19,10 @@ const TYPE_ERASURE: u8 = 3;
 
 // These are Ceph's `pg_pool_t::FLAG_*`.
 const FLAG_HASHPSPOOL: u64 = 1;
+const FLAG_FULL: u64 = 1 << 1;
+const FLAG_FULL_QUOTA: u64 = 1 << 10;
 const FLAG_CREATING: u64 = 1 << 15;
+const FLAG_EIO: u64 = 1 << 16;
 const FLAG_EC_OPTIMIZATIONS: u64 = 1 << 19;
 
 /// A pool of the [`OsdMap`](crate::cluster::OsdMap).
@@ -34,8 +41,19 @@ pub struct Pool {
     pgp_num: u32,
     pub(super) crush_rule: u8,
     /// In an erasure-coded pool, an OSD's position in a PG says which shard it holds.
-    pub(crate) is_erasure_coded: bool,
-    flags: u64,
+    pub is_erasure_coded: bool,
+    /// Ceph's `pg_pool_t::FLAG_*`.
+    pub flags: u64,
+    /// With fewer OSDs than this, a PG must serve nothing.
+    pub min_size: u8,
+    /// The snapshots of the whole pool. There are none if its clients manage their own.
+    pub(crate) snap_context: SnapContext,
+    /// The tags of each application that uses the pool, which capabilities can name.
+    pub(crate) applications: BTreeMap<String, BTreeMap<String, String>>,
+    /// Clients send their requests from before this epoch again. This is `last_force_op_resend`.
+    pub(crate) resend_epoch: u32,
+    /// The latest epoch at which the pool was seen to become full. Clients send their earlier writes again.
+    pub(crate) full_epoch: u32,
 }
 
 /// A `pg_pool_t`. The map has its id and its name in other places.
@@ -55,12 +73,41 @@ impl Decode for UnnamedPool {
         if pg_num > MAX_PGS {
             return Err(DecodeError::Invalid("a pool has more than 1,048,576 PGs"));
         }
-        let _localized_pgs_and_last_changes: [u8; 24] = pool.get()?;
-        let (_snapshots, _removed): (Vec<(u64, Skipped)>, Snapshots) = pool.get()?;
-        let (_owner, flags): (u64, _) = pool.get()?;
+        let (_localized_pgs_and_last_change, (sequence, _epoch)): ([u8; 12], (_, u32)) =
+            pool.get()?;
+        let (snapshots, _removed): (BTreeMap<u64, Skipped>, Snapshots) = pool.get()?;
+        let snap_context =
+            SnapContext { sequence, snapshots: snapshots.into_keys().rev().collect() };
+        let ((_owner, flags), (_replay_interval, min_size)): ((u64, _), (u32, _)) = pool.get()?;
+        skip_quotas_and_tiering(&mut pool)?;
+        let (applications, _creation_and_pg_targets): (_, [u8; 28]) = pool.get()?;
+        let resend_epoch = pool.get()?;
         let (id, name, is_erasure_coded) = (0, String::new(), kind == TYPE_ERASURE);
-        Ok(Self(Pool { id, name, size, pg_num, pgp_num, crush_rule, is_erasure_coded, flags }))
+        Ok(Self(Pool {
+            id,
+            name,
+            size,
+            pg_num,
+            pgp_num,
+            crush_rule,
+            is_erasure_coded,
+            flags,
+            min_size,
+            snap_context,
+            applications,
+            resend_epoch,
+            full_epoch: 0,
+        }))
     }
+}
+
+fn skip_quotas_and_tiering(pool: &mut Decoder<'_>) -> Result<(), DecodeError> {
+    let (_quotas, (_tiers, _tier_ids)): ([u8; 16], (Vec<u64>, [u8; 25])) = pool.get()?;
+    let _properties: Vec<(Bytes, Bytes)> = pool.get()?;
+    let (_hit_set, _cache_limits): (Skipped, [u8; 44]) = pool.get()?;
+    let (_erasure_code_profile, _recencies): (Bytes, [u8; 34]) = pool.get()?;
+    let (_options, _old_resend_epoch): (Skipped, u32) = pool.get()?;
+    Ok(())
 }
 
 pub(super) fn pool_name(encoded: &Bytes) -> String {
@@ -76,8 +123,33 @@ impl Pool {
 
     /// Returns the PG of an object with this hash. Given the seed of a PG that the pool does not have,
     /// it returns the one that this splits from or merges into.
-    pub(crate) fn pg_of(&self, hash: u32) -> PgId {
+    pub fn pg_of(&self, hash: u32) -> PgId {
         PgId::new(self.id, stable_mod(hash, self.pg_num))
+    }
+
+    /// Returns the objects that belong to the PG with this seed.
+    pub fn objects_of(&self, seed: u32) -> Range<ObjectId> {
+        // Of a pool whose count is no power of two, the PGs that have not split yet have one bit less.
+        let bits = self.pg_num.next_power_of_two().trailing_zeros();
+        let half = 1 << bits >> 1;
+        let has_split = seed >= half || seed + half < self.pg_num;
+        let last = seed.reverse_bits() | u32::MAX >> (bits - u32::from(!has_split));
+        let end =
+            last.checked_add(1).map(|end| ObjectId::first_at(self.id, end.reverse_bits(), false));
+        ObjectId::first_at(self.id, seed, false)
+            ..end.unwrap_or(ObjectId::first_at(self.id.saturating_add(1), 0, false))
+    }
+
+    /// If the pool is full, returns the error that says why.
+    pub(crate) fn fullness(&self) -> Option<Errno> {
+        let errno =
+            if self.flags & FLAG_FULL_QUOTA != 0 { Errno::OVER_QUOTA } else { Errno::NO_SPACE };
+        (self.flags & FLAG_FULL != 0).then_some(errno)
+    }
+
+    /// Returns whether an operator has made all I/O fail.
+    pub(crate) fn has_eio(&self) -> bool {
+        self.flags & FLAG_EIO != 0
     }
 
     pub(crate) fn pgs(&self) -> impl Iterator<Item = PgId> {
@@ -112,6 +184,11 @@ impl Pool {
             crush_rule: 0,
             is_erasure_coded: false,
             flags: 0,
+            min_size: 1,
+            snap_context: SnapContext::default(),
+            applications: BTreeMap::new(),
+            resend_epoch: 0,
+            full_epoch: 0,
         }
     }
 }
@@ -120,4 +197,23 @@ impl Pool {
 fn stable_mod(value: u32, count: u32) -> u32 {
     let mask = count.checked_next_power_of_two().map_or(u32::MAX, |power| power - 1);
     if value & mask < count { value & mask } else { value & (mask >> 1) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pgs_range_has_exactly_its_objects() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for pg_num in 1..40 {
+            let pool = Pool { pg_num, ..Pool::replicated(3, "pool", 1) };
+            for hash in (0..100).map(|_| rng.u32(..)) {
+                let object = ObjectId::new(3, hash, "name");
+                let holders: Vec<_> =
+                    pool.pgs().filter(|pg| pool.objects_of(pg.seed).contains(&object)).collect();
+                assert_eq!(holders, [pool.pg_of(hash)], "{pg_num} {hash:x}");
+            }
+        }
+    }
 }

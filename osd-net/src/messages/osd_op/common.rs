@@ -10,6 +10,12 @@ pub(super) const FLAG_ACK: u32 = 0x01;
 pub(super) const FLAG_ON_DISK: u32 = 0x04;
 pub(super) const FLAG_READ: u32 = 0x10;
 pub(super) const FLAG_WRITE: u32 = 0x20;
+pub(super) const FLAG_BALANCE_READS: u32 = 0x100;
+pub(super) const FLAG_LOCALIZE_READS: u32 = 0x2000;
+pub(super) const FLAG_PG_OP: u32 = 0x400;
+pub(super) const FLAG_FULL_TRY: u32 = 0x80_0000;
+pub(super) const FLAG_FULL_FORCE: u32 = 0x100_0000;
+pub(super) const FLAG_RETURN_VEC: u32 = 0x400_0000;
 
 /// A tracing context that says "not traced".
 pub(super) const NO_TRACE: [u8; 24] = [0; 24];

@@ -1,15 +1,37 @@
 //! Ceph's `MOSDOp` and `MOSDOpReply`: a client's operations on one object, and their results.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `request`, `request_codec`, `reply` | The two messages |
+//! | `operation`, `decode_operation`, `encode_operation`, `codes` | The typed operations |
+//! | `op` | An operation's header, and the five simplest operations |
+//! | `output`, `errno` | What an operation gives back |
+//! | `object_id` | An object's full name |
+//! | `unsolicited` | Watch events and backoffs |
 
+mod codes;
 mod common;
+mod decode_operation;
+mod encode_operation;
 mod errno;
+mod object_id;
 mod op;
+mod operation;
+mod output;
 mod reply;
 mod request;
+mod request_codec;
+mod unsolicited;
 
 pub use self::errno::Errno;
+pub use self::object_id::ObjectId;
 pub use self::op::{Op, Stat};
+pub use self::operation::{ChecksumKind, Comparison, Operation, Truncation, WatchAction};
+pub use self::output::Output;
+pub(crate) use self::reply::KeptReply;
 pub use self::reply::OsdOpReply;
-pub use self::request::OsdOp;
+pub use self::request::{OsdOp, RequestId, SnapContext};
+pub use self::unsolicited::{Backoff, BackoffAction, WatchEvent, Watcher};
 
 #[cfg(test)]
 mod tests {

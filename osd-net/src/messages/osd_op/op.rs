@@ -5,24 +5,16 @@ use std::time::SystemTime;
 use osd_net_msgr::encoded_as_fields;
 use osd_net_msgr::wire::codec::{Decoder, Encoder, UTime};
 
+use super::codes::{DELETE, MODE_WRITE, READ, SET_ALLOC_HINT, STAT, WRITE, WRITE_FULL};
 use crate::{DecodeError, Payload};
 
-// These are Ceph's `CEPH_OSD_OP_*` codes.
-const READ: u16 = 0x1201;
-const STAT: u16 = 0x1202;
-const WRITE: u16 = 0x2201;
-const WRITE_FULL: u16 = 0x2202;
-const DELETE: u16 = 0x2205;
-const SET_ALLOC_HINT: u16 = 0x2223;
-
-/// This bit of a code is set if the operation changes the object.
-const MODE_WRITE: u16 = 0x2000;
 /// These bits of a code give the type of the operation.
 const TYPE_MASK: u16 = 0x0f00;
 /// The type of the operations that call an object class.
 const TYPE_CALL: u16 = 0x0400;
 
-/// One operation on an object, like Ceph's `OSDOp`.
+/// One operation on an object, like Ceph's `OSDOp`. This has types for only the five simplest, and
+/// [`Operation`](super::Operation) for all the common ones.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Op {
@@ -68,10 +60,10 @@ pub enum Op {
 /// Ceph's `ceph_osd_op`: the fixed-size part of an operation, which the reply repeats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct OpHeader {
-    code: u16,
-    flags: u32,
+    pub(super) code: u16,
+    pub(super) flags: u32,
     /// A union. For a read or write it holds the offset, the length and the truncation fields.
-    arguments: [u8; 28],
+    pub(super) arguments: [u8; 28],
     /// How many bytes of the message's data belong to this operation.
     pub(super) data_len: u32,
 }
@@ -124,6 +116,15 @@ impl Op {
             Self::Other { code, arguments, data } => (*code, *arguments, data.len()),
         };
         OpHeader { code, flags: 0, arguments, data_len: data_len as u32 }
+    }
+
+    pub(super) fn data(&self) -> Option<&Payload> {
+        match self {
+            Self::Write { data, .. } | Self::WriteFull { data } | Self::Other { data, .. } => {
+                Some(data)
+            }
+            _ => None,
+        }
     }
 
     pub(super) fn into_data(self) -> Payload {

@@ -4,15 +4,21 @@ use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decoder, Encoder};
 use smallvec::SmallVec;
 
-use super::common::{FLAG_ACK, FLAG_ON_DISK, NO_TRACE, VERSION, check_header};
+use super::codes::FLAG_FAIL_OK;
+use super::common::{FLAG_ACK, FLAG_ON_DISK, FLAG_RETURN_VEC, NO_TRACE, VERSION, check_header};
 use super::errno::Errno;
 use super::op::{Op, OpHeader, take_op_data};
+use super::operation::Operation;
+use super::output::Output;
 use super::request::OsdOp;
 use crate::messages::pg_id::PgId;
 use crate::{DecodeError, Message, Payload, Priority};
 
-/// An empty `eversion_t`. This crate keeps no PG log, so it has no object versions.
-const NO_VERSION: [u8; 12] = [0; 12];
+/// The most bytes of one operation's output that are kept for a write that is sent again. This is the
+/// default of Ceph's `osd_max_write_op_reply_len`.
+const MAX_KEPT_OUTPUT: usize = 64;
+/// The outputs of this many operations are kept, so that one request cannot displace all others.
+const MAX_KEPT_OUTPUTS: usize = 16;
 
 /// The length of a front without the object's name and the operations.
 const FIXED_LEN: usize = 102;
@@ -30,14 +36,33 @@ pub struct OsdOpReply {
     result: i32,
     epoch: u32,
     retry_attempt: i32,
+    /// The position in the PG's log, as a version and an epoch.
+    log_version: (u64, u32),
+    object_version: u64,
     ops: SmallVec<[OpResult; 1]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct OpResult {
     header: OpHeader,
+    output: Output,
+}
+
+/// What is kept of a write's reply, to give the same one if the write is sent again.
+#[derive(Clone)]
+pub(crate) struct KeptReply {
     result: i32,
-    output: Payload,
+    log_version: (u64, u32),
+    object_version: u64,
+    /// This is empty if no operation has a result or an output.
+    outputs: Box<[Output]>,
+}
+
+impl KeptReply {
+    /// Returns about how much memory this takes.
+    pub(crate) fn cost(&self) -> usize {
+        size_of::<Self>() + self.outputs.len() * (size_of::<Output>() + MAX_KEPT_OUTPUT)
+    }
 }
 
 impl OsdOpReply {
@@ -52,13 +77,58 @@ impl OsdOpReply {
         request: &OsdOp,
         mut perform: impl FnMut(&Op) -> Result<Payload, Errno>,
     ) -> Self {
+        let mut ops = request.ops().iter();
+        Self::from_outputs(request, 0, || ops.next().map(|op| perform(op).map(Output::data)))
+    }
+
+    /// Does the same with typed operations, and by all of Ceph's rules:
+    ///
+    /// - An error ends the request, unless the client has allowed that operation to fail.
+    /// - The request's result is that of its last operation.
+    /// - A write that succeeds gives nothing back, unless the client has asked for that.
+    ///
+    /// If [`result`](Self::result) is an error, the store must undo the request's changes.
+    pub fn performing(
+        request: &OsdOp,
+        mut perform: impl FnMut(Operation) -> Result<Output, Errno>,
+    ) -> Self {
+        let mut operations = request.operations();
+        let mut reply =
+            Self::from_outputs(request, FLAG_FAIL_OK, || operations.next().map(&mut perform));
+        let is_silent = request.flags & FLAG_RETURN_VEC == 0 && request.reads_and_writes().1;
+        if is_silent && reply.result >= 0 {
+            reply.result = 0;
+            for op in reply.ops.iter_mut().filter(|op| !op.output.data.is_empty()) {
+                op.output.data = Payload::new();
+                op.header = op.header.for_reply(&op.output.data);
+            }
+        }
+        reply
+    }
+
+    /// Builds the reply that fails the whole request, and performs none of it.
+    pub fn failing(request: &OsdOp, errno: Errno) -> Self {
+        Self { result: errno.to_result(), ..Self::from_outputs(request, 0, || None) }
+    }
+
+    /// Takes each operation's outcome from `next`. One that has the flag `tolerant` may fail.
+    fn from_outputs(
+        request: &OsdOp,
+        tolerant: u32,
+        mut next: impl FnMut() -> Option<Result<Output, Errno>>,
+    ) -> Self {
         let mut overall = 0;
-        let ops = request.ops().iter().map(|op| {
-            let performed = if overall == 0 { perform(op) } else { Ok(Payload::new()) };
-            let result = performed.as_ref().map_or_else(|errno| errno.to_result(), |_| 0);
-            overall = overall.min(result);
-            let output = performed.unwrap_or_default();
-            OpResult { header: op.header().for_reply(&output), result, output }
+        let ops = request.headers.iter().map(|header| {
+            let mut output = Output::default();
+            if overall >= 0
+                && let Some(outcome) = next()
+            {
+                output = outcome.unwrap_or_else(|errno| Output::default().with_error(errno));
+                let is_tolerated =
+                    header.flags & tolerant != 0 && output.result != Errno::TRY_AGAIN.to_result();
+                overall = if is_tolerated { output.result.max(0) } else { output.result };
+            }
+            OpResult { header: header.for_reply(&output.data), output }
         });
         Self {
             ops: ops.collect(),
@@ -70,6 +140,78 @@ impl OsdOpReply {
             flags: (request.flags | FLAG_ACK | FLAG_ON_DISK).into(),
             epoch: request.epoch,
             retry_attempt: request.retry_attempt,
+            log_version: (0, 0),
+            object_version: 0,
+        }
+    }
+
+    /// Sets the object's version, which clients read and assert. Each write must raise it, also across
+    /// a removal of the object.
+    #[must_use]
+    pub fn with_version(self, object_version: u64) -> Self {
+        Self { object_version, ..self }
+    }
+
+    /// Sets a write's position in its placement group's log, for an OSD that keeps one.
+    #[must_use]
+    pub fn with_log_version(self, epoch: u32, version: u64) -> Self {
+        Self { log_version: (version, epoch), ..self }
+    }
+
+    /// Sets the epoch of the OSD's map. By default it is the request's.
+    /// [`Request::reply`](crate::osd::Request::reply) sets it by itself.
+    #[must_use]
+    pub fn with_epoch(self, epoch: u32) -> Self {
+        Self { epoch, ..self }
+    }
+
+    /// Returns the object's version.
+    pub fn version(&self) -> u64 {
+        self.object_version
+    }
+
+    /// Returns the epoch of the OSD's map.
+    pub fn epoch(&self) -> u32 {
+        self.epoch
+    }
+
+    /// Returns each operation's result and data, even where it has failed.
+    pub fn results(&self) -> impl Iterator<Item = &Output> {
+        self.ops.iter().map(|op| &op.output)
+    }
+
+    pub(crate) fn to_kept(&self) -> KeptReply {
+        let copy = |output: &Output| {
+            let data = if output.data.len() <= MAX_KEPT_OUTPUT {
+                output.data.to_vec()
+            } else {
+                Vec::new()
+            };
+            Output { result: output.result, data: data.into() }
+        };
+        let is_plain = self.results().all(|output| output.result == 0 && output.data.is_empty());
+        let outputs = if is_plain {
+            Box::default()
+        } else {
+            self.results().take(MAX_KEPT_OUTPUTS).map(copy).collect()
+        };
+        KeptReply {
+            result: self.result,
+            log_version: self.log_version,
+            object_version: self.object_version,
+            outputs,
+        }
+    }
+
+    /// Builds the reply to a later attempt of a write. A client ignores a reply to an earlier one.
+    pub(crate) fn repeating(request: &OsdOp, kept: &KeptReply) -> Self {
+        let KeptReply { result, log_version, object_version, .. } = *kept;
+        let mut outputs = kept.outputs.iter().cloned();
+        Self {
+            result,
+            log_version,
+            object_version,
+            ..Self::from_outputs(request, FLAG_FAIL_OK, || outputs.next().map(Ok))
         }
     }
 
@@ -89,7 +231,7 @@ impl OsdOpReply {
     /// Returns each operation's output or error. An operation that was skipped after an error has
     /// an empty output.
     pub fn outputs(&self) -> impl Iterator<Item = Result<&Payload, Errno>> {
-        self.ops.iter().map(|op| Errno::check(op.result).map(|()| &op.output))
+        self.ops.iter().map(|op| op.output.result().map(|_| &op.output.data))
     }
 
     /// Returns the outputs of all operations, concatenated.
@@ -102,7 +244,7 @@ impl OsdOpReply {
 
     fn join_outputs(self) -> Payload {
         let mut data = Payload::new();
-        self.ops.into_iter().for_each(|op| data.append(op.output));
+        self.ops.into_iter().for_each(|op| data.append(op.output.data));
         data
     }
 
@@ -111,12 +253,12 @@ impl OsdOpReply {
         let len = FIXED_LEN + self.object.len() + OP_LEN * self.ops.len();
         let mut front = Encoder::with_capacity(len);
         front.put(&self.object).put(self.pgid).put(self.flags).put(self.result);
-        front.put(NO_VERSION).put(self.epoch).put(self.ops.len() as u32);
+        front.put(self.log_version).put(self.epoch).put(self.ops.len() as u32);
         self.ops.iter().for_each(|op| _ = front.put(op.header));
         front.put(self.retry_attempt);
-        self.ops.iter().for_each(|op| _ = front.put(op.result));
-        // The replay version and the user version are empty, and there is no redirect.
-        front.put(NO_VERSION).put(0u64).put(false).put(NO_TRACE);
+        self.ops.iter().for_each(|op| _ = front.put(op.output.result));
+        // There is no redirect.
+        front.put(self.log_version).put(self.object_version).put(false).put(NO_TRACE);
         let front = front.finish();
         debug_assert_eq!(front.len(), len, "any other length costs a second allocation");
 
@@ -139,19 +281,31 @@ impl OsdOpReply {
         for _ in 0..front.get::<u32>()? {
             let header: OpHeader = front.get()?;
             let output = take_op_data(&mut message.data, header.data_len.into())?;
-            ops.push(OpResult { header, result: 0, output });
+            ops.push(OpResult { header, output: Output::data(output) });
         }
         let retry_attempt = front.get()?;
         for op in &mut ops {
-            op.result = front.get()?;
+            op.output.result = front.get()?;
         }
-        let (_versions, redirected): ([u8; 20], bool) = front.get()?;
+        let ((log_version, object_version), redirected): (_, bool) = front.get()?;
         if redirected {
             return Err(DecodeError::Invalid(
                 "the reply redirects to a cache tier, which is not supported",
             ));
         }
         let Message { tid, priority, .. } = message;
-        Ok(Self { tid, priority, object, pgid, flags, result, epoch, retry_attempt, ops })
+        Ok(Self {
+            tid,
+            priority,
+            object,
+            pgid,
+            flags,
+            result,
+            epoch,
+            retry_attempt,
+            log_version,
+            object_version,
+            ops,
+        })
     }
 }

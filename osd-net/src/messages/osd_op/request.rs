@@ -1,25 +1,21 @@
-//! Encodes and decodes `MOSDOp`.
+//! [`OsdOp`], and the calls that build and read it.
 
 use std::time::SystemTime;
 
 use bytes::Bytes;
 use osd_net_msgr::Permit;
-use osd_net_msgr::wire::codec::{Decoder, Encoder, UTime};
 use smallvec::{SmallVec, smallvec};
 
-use super::common::{FLAG_ON_DISK, FLAG_READ, FLAG_WRITE, NO_TRACE, VERSION, check_header};
-use super::op::Op;
+use super::codes::{CALL, FLAG_FAIL_OK, MODE_READ, PG_NLS, WATCH};
+use super::common::{
+    FLAG_BALANCE_READS, FLAG_FULL_FORCE, FLAG_FULL_TRY, FLAG_LOCALIZE_READS, FLAG_ON_DISK,
+    FLAG_PG_OP, FLAG_READ, FLAG_WRITE,
+};
+use super::object_id::{CEPH_NOSNAP, ObjectId};
+use super::op::{Op, OpHeader};
+use super::operation::{Operation, WatchAction};
 use crate::messages::pg_id::PgId;
-use crate::{DecodeError, Message, Payload, Priority};
-
-/// The snapshot id of an object's current state, its head.
-const CEPH_NOSNAP: u64 = u64::MAX - 1;
-const NO_SHARD: i8 = -1;
-
-/// The length of a front without the object's name, its namespace and the operations.
-const FIXED_LEN: usize = 171;
-/// The length that each operation adds to a front.
-const OP_LEN: usize = 38;
+use crate::{EntityName, Payload, Priority};
 
 /// Ceph's `MOSDOp`: a client's request for operations on one object, to be performed in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,38 +26,126 @@ pub struct OsdOp {
     pub(super) epoch: u32,
     pub(super) flags: u32,
     pub(super) retry_attempt: i32,
+    pub(super) incarnation: u32,
     pub(super) object: Bytes,
-    pub(crate) hash: u32,
-    namespace: Bytes,
-    snapshot: u64,
-    modified: SystemTime,
-    ops: SmallVec<[Op; 1]>,
+    pub(super) hash: u32,
+    pub(super) namespace: Bytes,
+    pub(super) snapshot: u64,
+    pub(super) modified: SystemTime,
+    pub(super) features: u64,
+    pub(super) ops: SmallVec<[Op; 1]>,
+    /// Each operation's header as it came, since an [`Op`] leaves some arguments out.
+    pub(super) headers: SmallVec<[OpHeader; 1]>,
+    /// This is `None` if each of those fields has its default, as in most requests.
+    pub(super) rare: Option<Box<RareFields>>,
     /// The received message's share of its policy's throttle.
-    permit: Permit,
+    pub(super) permit: Permit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct RareFields {
+    pub(super) shard: i8,
+    /// The id that a client has chosen, so that it outlasts the client's own restart.
+    pub(super) id: Option<RequestId>,
+    pub(super) trace: [u8; 24],
+    /// The OpenTelemetry context of version 9, if the request is traced.
+    pub(super) span: Option<Bytes>,
+    pub(super) locator_key: Bytes,
+    /// The hash that the client has chosen, or -1.
+    pub(super) locator_hash: i64,
+    pub(super) snap_context: SnapContext,
+}
+
+pub(super) static USUAL_FIELDS: RareFields = RareFields {
+    shard: -1,
+    id: None,
+    trace: [0; 24],
+    span: None,
+    locator_key: Bytes::new(),
+    locator_hash: -1,
+    snap_context: SnapContext { sequence: 0, snapshots: Vec::new() },
+};
+
+/// Ceph's `osd_reqid_t`. A request that is sent again keeps it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestId {
+    /// The client.
+    pub client: EntityName,
+    /// The client's incarnation.
+    pub incarnation: u32,
+    /// The client's transaction id.
+    pub tid: u64,
+}
+
+/// The snapshots that exist when a write is made. A write must keep the object's old state for
+/// those that are newer than the object.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SnapContext {
+    /// The newest snapshot id that has been given out.
+    pub sequence: u64,
+    /// The ids of the snapshots, newest first.
+    pub snapshots: Vec<u64>,
 }
 
 impl OsdOp {
-    /// The [`Message::kind`] of a request, `CEPH_MSG_OSD_OP`.
+    /// The [`Message::kind`](crate::Message::kind) of a request, `CEPH_MSG_OSD_OP`.
     pub const KIND: u16 = 42;
 
     /// Makes a request with one operation. A Ceph OSD also needs [`placed`](Self::placed).
     pub fn new(pool: i64, object: impl Into<Bytes>, op: Op) -> Self {
-        let empty = Self {
+        Self::without_operations(pool, object.into()).and(op)
+    }
+
+    /// Makes a request with these operations.
+    ///
+    /// # Panics
+    /// Panics as [`and`](Self::and) does, or if the name of a class or a method is over 255 bytes.
+    pub fn with_operations(
+        pool: i64,
+        object: impl Into<Bytes>,
+        operations: impl IntoIterator<Item = Operation>,
+    ) -> Self {
+        operations.into_iter().fold(
+            Self::without_operations(pool, object.into()),
+            |request, operation| {
+                if let Operation::Call { class, method, .. } = &operation {
+                    assert!(
+                        class.len().max(method.len()) <= u8::MAX.into(),
+                        "the name of a class or a method is too long"
+                    );
+                }
+                let (header, data) = operation.encode();
+                let other = || Op::Other {
+                    code: header.code,
+                    arguments: header.arguments,
+                    data: data.clone(),
+                };
+                let op = Op::decode(header, &mut data.clone()).unwrap_or_else(|_| other());
+                request.push(op, header)
+            },
+        )
+    }
+
+    fn without_operations(pool: i64, object: Bytes) -> Self {
+        Self {
             tid: 0,
             priority: Priority::DEFAULT,
             pgid: PgId { pool, seed: 0 },
             epoch: 0,
             flags: FLAG_ON_DISK,
             retry_attempt: 0,
-            object: object.into(),
+            incarnation: 0,
+            object,
             hash: 0,
             namespace: Bytes::new(),
             snapshot: CEPH_NOSNAP,
             modified: SystemTime::UNIX_EPOCH,
+            features: 0,
             ops: smallvec![],
+            headers: smallvec![],
+            rare: None,
             permit: Permit::default(),
-        };
-        empty.and(op)
+        }
     }
 
     /// Adds an operation.
@@ -69,15 +153,34 @@ impl OsdOp {
     /// # Panics
     /// Panics if the request already has 65,535 operations, the most that its encoding can count.
     #[must_use]
-    pub fn and(mut self, op: Op) -> Self {
+    pub fn and(self, op: Op) -> Self {
+        let header = op.header();
+        self.push(op, header)
+    }
+
+    fn push(mut self, op: Op, header: OpHeader) -> Self {
         assert!(self.ops.len() < u16::MAX.into(), "too many operations in one request");
         if op.is_write() {
             (self.flags, self.modified) = (self.flags | FLAG_WRITE, SystemTime::now());
         } else {
-            self.flags |= FLAG_READ;
+            self.flags |= if header.code == PG_NLS { FLAG_READ | FLAG_PG_OP } else { FLAG_READ };
         }
         self.ops.push(op);
+        self.headers.push(header);
         self
+    }
+
+    /// Lets the last operation fail without failing the request. This is Ceph's `FAILOK`.
+    #[must_use]
+    pub fn may_fail(mut self) -> Self {
+        self.headers.last_mut().into_iter().for_each(|header| header.flags |= FLAG_FAIL_OK);
+        self
+    }
+
+    /// Says how often the request has been sent before. Its reply repeats that.
+    #[must_use]
+    pub fn with_attempt(self, attempt: u16) -> Self {
+        Self { retry_attempt: attempt.into(), ..self }
     }
 
     /// Sets the transaction id, which the reply repeats. A Ceph OSD skips a write as a duplicate if
@@ -147,77 +250,100 @@ impl OsdOp {
         &self.ops
     }
 
-    /// Encodes this request as an `MOSDOp`. The data is not copied.
-    pub fn encode(self) -> Message {
-        let names = self.object.len() + self.namespace.len();
-        let len = FIXED_LEN + names + OP_LEN * self.ops.len();
-        let mut front = Encoder::with_capacity(len);
-        front.versioned(1, 1, |out| _ = out.put(self.pgid).put(NO_SHARD));
-        front.put(self.hash).put(self.epoch).put(self.flags);
-        // A blank `osd_reqid_t` stands for the sender's name and the header's transaction id.
-        front.versioned(2, 2, |out| _ = out.put([0; 21]));
-        front.put(NO_TRACE).put(0u32).put(UTime(self.modified));
-        // The `object_locator_t` has a pool and a namespace, but no preferred OSD, key or hash.
-        front.versioned(6, 3, |out| {
-            out.put(self.pgid.pool).put(-1i32).blob(b"").put(&self.namespace).put(-1i64);
-        });
-        front.put(&self.object).put(self.ops.len() as u16);
-        let mut data = Payload::new();
-        for op in self.ops {
-            front.put(op.header());
-            data.append(op.into_data());
-        }
-        // The snapshot context is empty, and there are no features beyond the connection's.
-        front.put(self.snapshot).put(0u64).put(0u32).put(self.retry_attempt).put(0u64);
-        let front = front.finish();
-        debug_assert_eq!(front.len(), len, "any other length costs a second allocation");
-
-        let mut message = Message::new(Self::KIND).with_tid(self.tid).with_priority(self.priority);
-        (message.version, message.compat_version) = (VERSION, 3);
-        message.with_front(front).with_data(data)
+    /// Returns the same operations, with their types.
+    pub fn operations(&self) -> impl Iterator<Item = Operation> {
+        let operations = self.headers.iter().zip(&self.ops);
+        operations
+            .map(|(header, op)| Operation::decode(header, op.data().unwrap_or(&Payload::new())))
     }
 
-    /// Decodes an `MOSDOp`. The request keeps the message's share of the throttle until it is
-    /// dropped or encoded.
-    ///
-    /// # Errors
-    /// Fails if the message has another type or an unsupported version, or is malformed.
-    pub fn decode(mut message: Message) -> Result<Self, DecodeError> {
-        check_header(&message, Self::KIND, "MOSDOp")?;
-        let mut front = Decoder::new(&message.front);
-        let pgid = front.versioned("a placement group", 1)?.1.get()?;
-        let (hash, (epoch, flags)) = front.get()?;
-        front.versioned("a request id", 2)?;
-        let _trace: [u8; 24] = front.get()?;
-        if message.version >= 9 {
-            front.versioned("a tracing context", u8::MAX)?;
-        }
-        let (_incarnation, UTime(modified)): (u32, _) = front.get()?;
-        let (_, mut locator) = front.versioned("an object locator", 6)?;
-        let _pool_and_preferred: (i64, i32) = locator.get()?;
-        locator.blob()?;
-        let (namespace, object) = (locator.get()?, front.get()?);
-        let mut ops = SmallVec::new();
-        for _ in 0..front.get::<u16>()? {
-            ops.push(Op::decode(front.get()?, &mut message.data)?);
-        }
-        let (snapshot, _context): (_, (u64, Vec<u64>)) = front.get()?;
-        let (retry_attempt, _features): (_, u64) = front.get()?;
-        let Message { tid, priority, .. } = message;
-        Ok(Self {
-            tid,
-            priority,
-            pgid,
-            epoch,
-            flags,
-            retry_attempt,
-            object,
-            hash,
-            namespace,
-            snapshot,
-            modified,
-            ops,
-            permit: Permit::take_from(&mut message),
-        })
+    /// Returns each operation's `CEPH_OSD_OP_FLAG_*`, such as its advice for a cache.
+    pub fn operation_flags(&self) -> impl Iterator<Item = u32> {
+        self.headers.iter().map(|header| header.flags)
+    }
+
+    /// Returns whether this is an [`Operation::List`], which addresses a placement group and no object.
+    pub fn is_listing(&self) -> bool {
+        matches!(self.headers[..], [OpHeader { code: PG_NLS, .. }])
+    }
+
+    /// Returns the request's `CEPH_OSD_FLAG_*`.
+    pub fn flags(&self) -> u32 {
+        self.flags
+    }
+
+    /// Returns the id of the request, if `client` has sent it.
+    pub fn id(&self, client: EntityName) -> RequestId {
+        self.rare().id.unwrap_or(RequestId { client, incarnation: self.incarnation, tid: self.tid })
+    }
+
+    /// Returns how often the client has sent the request before.
+    pub fn attempt(&self) -> u32 {
+        self.retry_attempt.max(0) as u32
+    }
+
+    /// Returns the placement group that the client has addressed, and its shard in an erasure-coded
+    /// pool.
+    pub fn target(&self) -> (PgId, Option<u8>) {
+        (self.pgid, self.rare().shard.try_into().ok())
+    }
+
+    /// Returns the hash that places the object.
+    pub fn hash(&self) -> u32 {
+        self.hash
+    }
+
+    /// Returns the locator key, which is empty unless the client has set one.
+    pub fn locator_key(&self) -> &[u8] {
+        &self.rare().locator_key
+    }
+
+    /// Returns the full name of the object's head. It is a copy, so keeping it holds no other memory.
+    pub fn object_id(&self) -> ObjectId {
+        let mut id = ObjectId::new(self.pool(), self.hash, Bytes::copy_from_slice(&self.object));
+        id.namespace = Bytes::copy_from_slice(&self.namespace);
+        // Ceph drops a key that only repeats the name.
+        id.key = Bytes::copy_from_slice(
+            Some(self.locator_key()).filter(|key| **key != self.object).unwrap_or_default(),
+        );
+        id
+    }
+
+    /// Returns the snapshots that the client itself manages.
+    /// [`Request::snap_context`](crate::osd::Request::snap_context) also has those of the pool.
+    pub fn snap_context(&self) -> &SnapContext {
+        &self.rare().snap_context
+    }
+
+    pub(super) fn rare(&self) -> &RareFields {
+        self.rare.as_deref().unwrap_or(&USUAL_FIELDS)
+    }
+
+    /// Returns whether an operation reads and whether one writes, as capabilities count that. The
+    /// calls of object classes are left out.
+    pub(crate) fn reads_and_writes(&self) -> (bool, bool) {
+        let is_ping = |header: &OpHeader| {
+            header.code == WATCH && header.arguments[16] == WatchAction::Ping as u8
+        };
+        let others =
+            || self.headers.iter().zip(&self.ops).filter(|(header, _)| header.code != CALL);
+        // A watch depends on the watches before it, so it reads too.
+        let reads =
+            others().any(|(header, _)| header.code & MODE_READ != 0 || header.code == WATCH);
+        (reads, others().any(|(header, op)| op.is_write() && !is_ping(header)))
+    }
+
+    /// Returns whether the client wants an error from a full pool, and whether it wants the write even so.
+    pub(crate) fn tries_and_forces_when_full(&self) -> (bool, bool) {
+        (self.flags & FLAG_FULL_TRY != 0, self.flags & FLAG_FULL_FORCE != 0)
+    }
+
+    pub(crate) fn allows_replica(&self) -> bool {
+        self.flags & (FLAG_BALANCE_READS | FLAG_LOCALIZE_READS) != 0
+    }
+
+    /// Returns the length of the operations' input.
+    pub(crate) fn data_len(&self) -> usize {
+        self.ops.iter().filter_map(Op::data).map(Payload::len).sum()
     }
 }

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 const BLOCK_SIZE: usize = 256 << 10;
 
 /// The content of one object, which may be sparse.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct ObjectData {
     /// Each entry holds the start of its block, and the rest of the block reads as zeros. The first
     /// entry is inline, which saves a cache miss for a small object.
@@ -71,6 +71,20 @@ impl ObjectData {
             *self = Self::default();
         }
         self.write(0, data);
+    }
+
+    /// Sets the size. What is added reads as zeros.
+    pub(super) fn resize(&mut self, len: usize) {
+        if len >= self.len {
+            return self.extend_to(len);
+        }
+        self.blocks.truncate(len.div_ceil(BLOCK_SIZE));
+        self.blocks.shrink_to_fit();
+        if let Some(last) = self.blocks.get_mut(len / BLOCK_SIZE) {
+            // The copy frees the part that is cut off.
+            *last = Bytes::copy_from_slice(&last[..last.len().min(len % BLOCK_SIZE)]);
+        }
+        self.len = len;
     }
 
     fn extend_to(&mut self, len: usize) {
@@ -134,7 +148,11 @@ mod tests {
                     content.replace(&data.into_iter().collect());
                     model = bytes.to_vec();
                 }
-                1..4 => {
+                1 => {
+                    content.resize(len);
+                    model.resize(len, 0);
+                }
+                2..5 => {
                     content.write(offset, &data.into_iter().collect());
                     model.resize(model.len().max(offset + len), 0);
                     model[offset..][..len].copy_from_slice(&bytes);

@@ -1,0 +1,67 @@
+//! What an OSD's pings and replies say about it, and what those of its peers say about their clocks.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
+use dashmap::DashMap;
+
+use super::osd_map::SharedOsdMap;
+use crate::messages::{ClockBounds, Ping, Sender};
+use crate::{Connection, EntityType};
+
+pub(crate) struct Liveness {
+    whoami: u32,
+    pub(crate) osd_map: SharedOsdMap,
+    /// The embedder clears this to have the OSD's peers report it.
+    pub(crate) is_healthy: AtomicBool,
+    /// The bounds of each OSD of the map, with the `up_from` of the process that they hold for.
+    clocks: DashMap<u32, (u32, ClockBounds)>,
+}
+
+impl Liveness {
+    pub(crate) fn new(whoami: u32) -> Self {
+        Self {
+            whoami,
+            osd_map: SharedOsdMap::default(),
+            is_healthy: true.into(),
+            clocks: DashMap::new(),
+        }
+    }
+
+    pub(crate) fn clock_of(&self, osd: u32) -> Option<ClockBounds> {
+        let (up_from, bounds) = *self.clocks.get(&osd)?;
+        (up_from == self.up_from(osd)).then_some(bounds)
+    }
+
+    fn up_from(&self, osd: u32) -> u32 {
+        self.osd_map.get().osd(osd).map_or(0, |info| info.up_from)
+    }
+
+    pub(super) fn encode_ping(&self, session: &Connection, len: usize) -> Bytes {
+        let bounds = osd_of(session).and_then(|osd| self.clock_of(osd));
+        Ping::encode_request(
+            &self.osd_map.get(),
+            len,
+            Sender { up_from: self.up_from(self.whoami), bounds },
+        )
+    }
+
+    /// Returns the reply, unless the OSD is not healthy.
+    pub(super) fn answer(&self, session: &Connection, ping: Ping) -> Option<Bytes> {
+        self.record_clock(session, ping.bounds);
+        self.is_healthy
+            .load(Ordering::Relaxed)
+            .then(|| ping.encode_reply(self.up_from(self.whoami)))
+    }
+
+    pub(super) fn record_clock(&self, session: &Connection, bounds: ClockBounds) {
+        if let Some(osd) = osd_of(session).filter(|osd| self.osd_map.get().is_up(*osd)) {
+            let upper = bounds.upper.or(self.clock_of(osd).and_then(|known| known.upper));
+            self.clocks.insert(osd, (self.up_from(osd), ClockBounds { upper, ..bounds }));
+        }
+    }
+}
+
+fn osd_of(session: &Connection) -> Option<u32> {
+    session.peer_name().filter(|name| name.kind() == EntityType::OSD)?.id().try_into().ok()
+}

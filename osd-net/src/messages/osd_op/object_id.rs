@@ -1,0 +1,101 @@
+//! Ceph's `hobject_t`, which names an object and gives it a place in its pool's order.
+
+use std::cmp::Ordering;
+
+use bytes::Bytes;
+use osd_net_msgr::wire::codec::{Decode, Decoder, Encode, Encoder};
+
+use crate::DecodeError;
+
+/// The snapshot id of an object's current state, its head.
+pub(super) const CEPH_NOSNAP: u64 = u64::MAX - 1;
+
+/// The full name of an object. It suits a store as a key.
+///
+/// The order is Ceph's: by pool, and then by the reversed bits of the hash. The objects of one
+/// placement group therefore lie together, also after a split, and in the order of a listing.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct ObjectId {
+    /// The id of the object's pool.
+    pub pool: i64,
+    /// The hash that places the object.
+    pub hash: u32,
+    /// The namespace, which is empty by default.
+    pub namespace: Bytes,
+    /// The locator key, which is hashed in place of the name unless it is empty.
+    pub key: Bytes,
+    /// The name.
+    pub name: Bytes,
+    snapshot: u64,
+    is_max: bool,
+}
+
+impl ObjectId {
+    /// This comes after every object.
+    pub const MAX: Self = Self::first_at(i64::MIN, 0, true);
+
+    /// Names the head of an object in the default namespace.
+    pub fn new(pool: i64, hash: u32, name: impl Into<Bytes>) -> Self {
+        Self { name: name.into(), snapshot: CEPH_NOSNAP, ..Self::first_at(pool, hash, false) }
+    }
+
+    /// Returns what comes before every object with this hash.
+    pub(crate) const fn first_at(pool: i64, hash: u32, is_max: bool) -> Self {
+        Self {
+            pool,
+            hash,
+            namespace: Bytes::new(),
+            key: Bytes::new(),
+            name: Bytes::new(),
+            snapshot: 0,
+            is_max,
+        }
+    }
+
+    fn sort_key(&self) -> impl Ord + '_ {
+        let locator = if self.key.is_empty() { &self.name } else { &self.key };
+        (
+            self.is_max,
+            self.pool,
+            self.hash.reverse_bits(),
+            &self.namespace,
+            locator,
+            &self.name,
+            self.snapshot,
+            &self.key,
+        )
+    }
+}
+
+impl Ord for ObjectId {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.sort_key().cmp(&other.sort_key())
+    }
+}
+
+impl PartialOrd for ObjectId {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+#[doc(hidden)]
+impl Encode for ObjectId {
+    fn encode(&self, out: &mut Encoder) {
+        out.versioned(4, 3, |out| {
+            out.put(&self.key).put(&self.name).put(self.snapshot).put(self.hash).put(self.is_max);
+            out.put(&self.namespace).put(self.pool);
+        });
+    }
+}
+
+#[doc(hidden)]
+impl Decode for ObjectId {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        let (_, mut id) = input.versioned("an object's id", 4)?;
+        let ((key, name), (snapshot, hash)) = id.get()?;
+        let (is_max, (namespace, pool)) = id.get()?;
+        Ok(Self { pool, hash, namespace, key, name, snapshot, is_max })
+    }
+}

@@ -1,0 +1,190 @@
+//! [`Operation`]: each operation that Ceph's clients commonly send, with typed arguments.
+
+use std::cmp::Ordering;
+
+use bytes::Bytes;
+
+use super::object_id::ObjectId;
+use crate::Payload;
+
+/// One operation of an [`OsdOp`](super::OsdOp). Each variant names the [`Output`](super::Output)
+/// that it calls for, unless that is none.
+///
+/// Unless a variant says otherwise, a read of a missing object fails with `ENOENT`, and a write
+/// creates it. Names, keys and values are slices of the request, so copy those that you keep.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant explains its fields")]
+pub enum Operation {
+    /// Reads the part of a range that lies within the object. A `len` of 0 reads to the end. It calls
+    /// for `data`.
+    Read { offset: u64, len: u64, truncation: Option<Truncation> },
+    /// Does the same, except that a `len` of 0 reads nothing. It calls for `sparse`.
+    SparseRead { offset: u64, len: u64, truncation: Option<Truncation> },
+    /// Asks for the size and the time. It calls for `stat`, and also asserts that the object exists.
+    Stat,
+    /// Asks for a checksum of each `chunk_len` bytes of a range, or of all of it if that is 0. A
+    /// range of 0 and 0 is the whole object. It calls for `checksums`.
+    Checksum { offset: u64, len: u64, chunk_len: u32, kind: ChecksumKind, seed: u64 },
+
+    /// Creates the object. If it exists and this is `exclusive`, that fails with `EEXIST`.
+    Create { exclusive: bool },
+    /// Writes at an offset.
+    Write { offset: u64, data: Payload, truncation: Option<Truncation> },
+    /// Replaces the object's data, and keeps its attributes and omap.
+    WriteFull { data: Payload },
+    /// Fills a range with copies of `pattern`, whose length must divide `len`.
+    WriteSame { offset: u64, len: u64, pattern: Payload },
+    /// Writes at the end.
+    Append { data: Payload },
+    /// Sets the size. For a missing object it does nothing.
+    Truncate { size: u64, truncation: Option<Truncation> },
+    /// Clears the part of a range that lies within the object. For a missing object it does nothing.
+    Zero { offset: u64, len: u64 },
+    /// Removes the object.
+    Delete,
+    /// Says how the object will be used, which a store may ignore. It still creates the object.
+    AllocationHint { object_size: u64, write_size: u64, flags: u32 },
+
+    /// Reads an attribute, or fails with `ENODATA`. It calls for `data`.
+    GetXattr { name: Bytes },
+    /// Reads all attributes. It calls for `pairs`.
+    GetXattrs,
+    /// Sets an attribute.
+    SetXattr { name: Bytes, value: Bytes },
+    /// Removes an attribute. The object must exist.
+    RemoveXattr { name: Bytes },
+
+    /// Reads up to `max` keys after `after`. It calls for `omap_keys`.
+    OmapGetKeys { after: Bytes, max: u64 },
+    /// Does the same for the keys with a prefix, and their values. It calls for `omap_values`.
+    OmapGetValues { after: Bytes, max: u64, prefix: Bytes },
+    /// Reads those of `keys` that exist. It calls for `pairs`.
+    OmapGetByKeys { keys: Vec<Bytes> },
+    /// Reads the omap's header. It calls for `data`.
+    OmapGetHeader,
+    /// Sets keys to values.
+    OmapSet { entries: Vec<(Bytes, Bytes)> },
+    /// Sets the omap's header.
+    OmapSetHeader { header: Bytes },
+    /// Removes keys. The object must exist.
+    OmapRemove { keys: Vec<Bytes> },
+    /// Removes the keys from `start` up to, but without, `end`. The object must exist.
+    OmapRemoveRange { start: Bytes, end: Bytes },
+    /// Removes all keys and the header. The object must exist.
+    OmapClear,
+
+    /// Fails with `ERANGE` if the object's version is above this one, and with `EOVERFLOW` if it is
+    /// below.
+    AssertVersion { version: u64 },
+    /// Compares a range with `data`. Bytes past the end count as zeros, and so do those of a missing
+    /// object. It fails with [`Errno::mismatch_at`](super::Errno::mismatch_at).
+    CompareExtent { offset: u64, data: Payload, truncation: Option<Truncation> },
+    /// Compares `value` with an attribute, which is empty if it is missing. With `as_number`, `value`
+    /// is a little-endian `u64` and the attribute is decimal text. It fails with `ECANCELED`, or has
+    /// the result 1.
+    CompareXattr { name: Bytes, comparison: Comparison, value: Bytes, as_number: bool },
+    /// Compares each key's stored value, which is empty if it is missing, with the given one. It
+    /// fails with `ECANCELED`.
+    OmapCompare { assertions: Vec<(Bytes, Comparison, Bytes)> },
+
+    /// Lists up to `max` objects of the request's placement group, from `cursor` on. It calls for
+    /// [`Request::listing`](crate::osd::Request::listing).
+    List { cursor: ObjectId, max: u64, first_epoch: u32 },
+    /// Calls a method of an object class. It calls for `data`.
+    Call { class: Bytes, method: Bytes, input: Payload },
+
+    /// Changes or renews the client's watch with this `cookie`. `timeout` is in seconds.
+    Watch { action: WatchAction, cookie: u64, generation: u32, timeout: u32 },
+    /// Sends `payload` to each watcher. `timeout` is in seconds. It calls for `notify_id`.
+    Notify { cookie: u64, timeout: u32, payload: Bytes },
+    /// Answers a notification.
+    NotifyAck { notify_id: u64, cookie: u64, reply: Bytes },
+
+    /// Any other operation, or one whose input is malformed, as it came. A later release may have a
+    /// variant for it. A store should refuse it with `EOPNOTSUPP`.
+    Other { code: u16, arguments: [u8; 28], data: Payload },
+}
+
+/// CephFS's latest truncation of the file that an object is a part of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Truncation {
+    /// The number of the truncation.
+    pub sequence: u32,
+    /// The size that it gave this object. `u64::MAX` stands for a file that was never truncated.
+    pub size: u64,
+}
+
+/// How two values must relate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub enum Comparison {
+    Equal = 1,
+    NotEqual,
+    Greater,
+    GreaterOrEqual,
+    Less,
+    LessOrEqual,
+}
+
+impl Comparison {
+    pub(super) const ALL: [Self; 6] = [
+        Self::Equal,
+        Self::NotEqual,
+        Self::Greater,
+        Self::GreaterOrEqual,
+        Self::Less,
+        Self::LessOrEqual,
+    ];
+
+    /// Returns whether two values that are ordered in this way relate as they must.
+    pub fn holds(self, ordering: Ordering) -> bool {
+        match self {
+            Self::Equal => ordering.is_eq(),
+            Self::NotEqual => ordering.is_ne(),
+            Self::Greater => ordering.is_gt(),
+            Self::GreaterOrEqual => ordering.is_ge(),
+            Self::Less => ordering.is_lt(),
+            Self::LessOrEqual => ordering.is_le(),
+        }
+    }
+}
+
+/// The algorithm of an [`Operation::Checksum`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ChecksumKind {
+    /// XXH32.
+    XxHash32,
+    /// XXH64.
+    XxHash64,
+    /// CRC-32C, without its final inversion.
+    Crc32c,
+}
+
+impl ChecksumKind {
+    pub(super) const ALL: [Self; 3] = [Self::XxHash32, Self::XxHash64, Self::Crc32c];
+
+    /// Returns the bytes of a seed or of a checksum.
+    pub(super) fn width(self) -> usize {
+        if self == Self::XxHash64 { 8 } else { 4 }
+    }
+}
+
+/// What an [`Operation::Watch`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WatchAction {
+    /// Ends the watch.
+    Unwatch = 0,
+    /// Begins the watch.
+    Watch = 3,
+    /// Moves the watch to a new connection, or fails with `ENOTCONN` if it has expired.
+    Reconnect = 5,
+    /// Keeps the watch from expiring.
+    Ping = 7,
+}
+
+impl WatchAction {
+    pub(super) const ALL: [Self; 4] = [Self::Unwatch, Self::Watch, Self::Reconnect, Self::Ping];
+}

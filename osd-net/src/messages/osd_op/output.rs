@@ -1,0 +1,108 @@
+//! [`Output`]: what one operation gives back, in the encoding that its client expects.
+
+use bytes::Bytes;
+use osd_net_msgr::wire::codec::{Encode, Encoder};
+
+use super::errno::Errno;
+use super::object_id::ObjectId;
+use super::op::Stat;
+use super::operation::ChecksumKind;
+use crate::Payload;
+
+/// The result and the data of one [`Operation`](super::Operation). The default has neither.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Output {
+    /// This is negative for an error.
+    pub(super) result: i32,
+    pub(super) data: Payload,
+}
+
+impl Output {
+    /// Gives these bytes as they are.
+    pub fn data(data: impl Into<Payload>) -> Self {
+        Self { result: 0, data: data.into() }
+    }
+
+    /// Gives an object's size and time.
+    pub fn stat(stat: Stat) -> Self {
+        Self::data(stat.encode())
+    }
+
+    /// Gives the parts of a range that have data, each with its offset in the object.
+    pub fn sparse(extents: impl IntoIterator<Item = (u64, Payload)>) -> Self {
+        let (mut ranges, mut data) = (Vec::new(), Payload::new());
+        for (offset, extent) in extents.into_iter().filter(|(_, extent)| !extent.is_empty()) {
+            ranges.push((offset, extent.len() as u64));
+            data.append(extent);
+        }
+        let mut output = Self::encoding((ranges, data.len() as u32));
+        output.data.append(data);
+        output
+    }
+
+    /// Gives the checksum of each chunk.
+    pub fn checksums(kind: ChecksumKind, checksums: &[u64]) -> Self {
+        let mut out = Encoder::default();
+        out.put(checksums.len() as u32);
+        checksums.iter().for_each(|checksum| _ = out.raw(&checksum.to_le_bytes()[..kind.width()]));
+        Self::data(out.finish())
+    }
+
+    /// Gives names or keys, in order, each with its value.
+    pub fn pairs(pairs: Vec<(Bytes, Bytes)>) -> Self {
+        Self::encoding(pairs)
+    }
+
+    /// Gives keys in order. With `has_more`, the client asks again for those after the last.
+    pub fn omap_keys(keys: Vec<Bytes>, has_more: bool) -> Self {
+        Self::encoding((keys, has_more))
+    }
+
+    /// Does the same for keys with their values.
+    pub fn omap_values(entries: Vec<(Bytes, Bytes)>, has_more: bool) -> Self {
+        Self::encoding((entries, has_more))
+    }
+
+    /// Gives the id that the OSD has chosen for a notification.
+    pub fn notify_id(id: u64) -> Self {
+        Self::encoding(id)
+    }
+
+    /// Gives some objects, and the cursor at which the listing goes on.
+    pub(crate) fn objects(objects: Vec<ObjectId>, next: &ObjectId) -> Self {
+        let entries: Vec<_> =
+            objects.into_iter().map(|id| (id.namespace, (id.name, id.key))).collect();
+        Self::data(
+            Encoder::default().versioned(1, 1, |out| _ = out.put(next).put(entries)).finish(),
+        )
+    }
+
+    fn encoding(value: impl Encode) -> Self {
+        Self::data(Encoder::default().put(value).finish())
+    }
+
+    /// Gives the operation a positive result.
+    #[must_use]
+    pub fn with_result(self, result: u16) -> Self {
+        Self { result: result.into(), ..self }
+    }
+
+    /// Makes the operation fail, although it has data. Some methods of object classes do that.
+    #[must_use]
+    pub fn with_error(self, errno: Errno) -> Self {
+        Self { result: errno.to_result(), ..self }
+    }
+
+    /// Returns the operation's result.
+    ///
+    /// # Errors
+    /// Returns the error number with which it failed.
+    pub fn result(&self) -> Result<u32, Errno> {
+        Errno::check(self.result).map(|()| self.result as u32)
+    }
+
+    /// Returns the data, as it is encoded.
+    pub fn payload(&self) -> &Payload {
+        &self.data
+    }
+}

@@ -1,0 +1,101 @@
+//! One object of the memory store, and how much of the store's capacity it takes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use osd_net::osd::Truncation;
+
+use super::object_data::ObjectData;
+
+/// This is the default of Ceph's `osd_max_object_size`.
+pub(super) const MAX_OBJECT_SIZE: u64 = 128 << 20;
+
+/// The bytes that an attribute or an omap entry is charged for its bookkeeping.
+const ENTRY_OVERHEAD: u64 = 192;
+
+#[derive(Clone, Default)]
+pub(super) struct Object {
+    pub(super) data: ObjectData,
+    /// Most objects have none. It is shared with the copy that undoes a request, until it changes.
+    metadata: Option<Arc<Metadata>>,
+    pub(super) modified: Option<SystemTime>,
+    pub(super) version: u64,
+    /// The number of the latest of CephFS's truncations that has been applied.
+    pub(super) truncations: u32,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Metadata {
+    pub(super) xattrs: Table,
+    pub(super) omap: Table,
+    pub(super) omap_header: Bytes,
+}
+
+/// Keys with their values, and the bytes that they take.
+#[derive(Clone, Default)]
+pub(super) struct Table {
+    pub(super) entries: BTreeMap<Bytes, Bytes>,
+    cost: u64,
+}
+
+static NO_METADATA: Metadata = Metadata {
+    xattrs: Table { entries: BTreeMap::new(), cost: 0 },
+    omap: Table { entries: BTreeMap::new(), cost: 0 },
+    omap_header: Bytes::new(),
+};
+
+/// The bytes that the tables of an object take even if they have a single entry.
+pub(super) const METADATA_OVERHEAD: u64 = 1600;
+
+impl Object {
+    pub(super) fn size(&self) -> u64 {
+        self.data.len() as u64
+    }
+
+    /// If a client knows of a truncation that has not reached this object, returns the size after it.
+    pub(super) fn size_after(&self, truncation: Option<Truncation>) -> Option<u64> {
+        effective(truncation)
+            .filter(|it| it.sequence > self.truncations)
+            .map(|it| it.size.min(self.size()))
+    }
+
+    pub(super) fn metadata(&self) -> &Metadata {
+        self.metadata.as_deref().unwrap_or(&NO_METADATA)
+    }
+
+    pub(super) fn metadata_mut(&mut self) -> &mut Metadata {
+        Arc::make_mut(self.metadata.get_or_insert_default())
+    }
+
+    /// Returns the bytes of the content. Holes count in full.
+    pub(super) fn cost(&self) -> u64 {
+        let of_metadata = |it: &Arc<Metadata>| {
+            METADATA_OVERHEAD + it.xattrs.cost + it.omap.cost + it.omap_header.len() as u64
+        };
+        self.size() + self.metadata.as_ref().map_or(0, of_metadata)
+    }
+}
+
+impl Table {
+    pub(super) fn cost_of(key: &[u8], value: &[u8]) -> u64 {
+        ENTRY_OVERHEAD + (key.len() + value.len()) as u64
+    }
+
+    /// The bytes are copied, since they would otherwise keep their whole request in memory.
+    pub(super) fn insert(&mut self, key: &[u8], value: &[u8]) {
+        self.remove(key);
+        self.cost += Self::cost_of(key, value);
+        self.entries.insert(Bytes::copy_from_slice(key), Bytes::copy_from_slice(value));
+    }
+
+    pub(super) fn remove(&mut self, key: &[u8]) {
+        self.cost -= self.entries.remove(key).map_or(0, |value| Self::cost_of(key, &value));
+    }
+}
+
+/// Drops the value by which CephFS says that a file was never truncated.
+pub(super) fn effective(truncation: Option<Truncation>) -> Option<Truncation> {
+    truncation.filter(|it| it.size != u64::MAX)
+}
