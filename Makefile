@@ -4,6 +4,8 @@ TARGET = $(or $(CARGO_TARGET_DIR),target)
 RELEASE = $(TARGET)/release
 SEEDS = 1000000
 FUZZ_SECONDS = 600
+# The cluster suite has a module for each of these. It mostly waits, so it runs apart, with more threads.
+CEPH_RELEASES = 16 18 20
 QUICK_SUITES = release conformance fake_device keys log reports tools
 
 # The latest release, and where it is built from the history.
@@ -31,8 +33,9 @@ endif
 
 ## Run every test, including those against real Ceph and real verbs.
 test: packages lab
-	cargo build --locked --workspace
-	cargo test --locked --workspace --no-fail-fast
+	cargo build --locked --workspace --bins --example file_osd
+	cargo test --locked --workspace --no-fail-fast -- $(CEPH_RELEASES:%=--skip ceph_%::)
+	cargo test --locked --workspace --test cluster -- --test-threads 4
 
 ## Run the unit tests, the release guard and the fast suites, without the lab. Use it between commits.
 quick: packages
@@ -74,12 +77,14 @@ bench: packages
 	$(RELEASE)/examples/measure tcp depths workloads overheads micro peers
 	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs heartbeats
 
-## Run many simulator seeds, check that it notices a broken protocol, and test heartbeats under load.
+## Run many simulator seeds, check that it notices a broken protocol, test heartbeats under load,
+## and run Ceph's model checker for longer.
 soak: packages
 	cargo run --locked --release --example simulate -- $(SEEDS)
 	tests/mutations
 	cargo build --locked --workspace
 	SOAK_SECONDS=600 cargo test --locked --workspace --test peers -- --nocapture saturating
+	SOAK_OPS=100000 cargo test --locked --workspace --test cluster -- --nocapture model_checker
 
 ## Run each fuzz target in turn. This needs cargo-fuzz and a nightly toolchain.
 fuzz: packages

@@ -91,11 +91,14 @@ pub fn osd_messages(bytes: &[u8]) {
         message.version = 8;
         message
     };
+    let _ = osd_net::osd::Backoff::decode(&message(osd_net::osd::Backoff::KIND));
     let _ = (OsdOpReply::decode(message(OsdOpReply::KIND)), Stat::decode(data.clone().into()));
     if let Ok(request) = OsdOp::decode(message(OsdOp::KIND)) {
         let reply = OsdOpReply::answering(&request, |_| Ok(Payload::from("out")));
         assert_eq!(OsdOpReply::decode(reply.clone().encode()), Ok(reply));
-        assert_eq!(OsdOp::decode(request.clone().encode()).unwrap().ops(), request.ops());
+        let again = OsdOp::decode(request.clone().encode()).unwrap();
+        assert!(again.ops() == request.ops() && again.operations().eq(request.operations()));
+        assert_eq!(again.encode(), request.encode());
     }
 }
 

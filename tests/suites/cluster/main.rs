@@ -1,10 +1,14 @@
 //! osd-net in stock Ceph clusters, which keep their defaults. `osd.0` is Ceph's, and `osd.1` is ours.
 
+mod client;
+mod conformance;
+mod embedding;
 mod failures;
 mod harm;
 mod lifecycle;
 mod pgs;
 mod protocol;
+mod rules;
 mod setup;
 
 use std::process::Command;
@@ -46,13 +50,24 @@ mod ceph_16 {
 
 mod ceph_18 {
     common_cases!("18");
-    against!("18": protocol::each_compression_is_exchanged_with_a_real_osd);
+    against!("18":
+        protocol::each_compression_is_exchanged_with_a_real_osd,
+        conformance::the_librados_suites_pass,
+        conformance::the_model_checker_passes_with_cut_links_and_changing_maps,
+    );
 }
 
 mod ceph_20 {
     common_cases!("20");
     against!("20":
         protocol::aes256k_keys_work_both_ways,
+        conformance::each_operation_gets_a_stock_osds_answer,
+        conformance::capabilities_mean_what_they_mean_to_ceph,
+        rules::a_request_waits_for_its_map_and_a_write_runs_once,
+        rules::a_write_to_a_full_store_waits_and_one_with_a_snapshot_fails,
+        embedding::the_file_osd_keeps_its_objects_across_a_restart,
+        embedding::an_osd_that_peers_gets_maps_sessions_and_a_say_in_heartbeats,
+        embedding::a_stock_client_takes_our_backoffs_and_watch_events,
         harm::blocklisted_addresses_and_ranges_are_refused,
         harm::an_epoch_of_a_thousand_osds_costs_only_its_change,
         harm::a_rolling_restart_of_the_monitors_fails_no_operation,

@@ -62,7 +62,7 @@ pub(crate) async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static st
     succeed(&mut cluster.rados(&format!("-p ours put kept {file_name}")));
     succeed(&mut cluster.rados(&format!("{reader} stat kept")));
     assert!(error_of(cluster.rados(&format!("{reader} rm kept"))).contains("not permitted"));
-    assert!(error_of(cluster.rados("-p ours setxattr kept a b")).contains("not supported"));
+    assert!(error_of(cluster.rados("-p ours listwatchers kept")).contains("not supported"));
     assert_eq!(daemon.log(), "");
     cluster.ceph("osd pool set ours size 2");
     assert!(error_of(cluster.rados("-p ours rm kept")).contains("not supported"));

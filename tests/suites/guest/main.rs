@@ -59,7 +59,7 @@ fn main() -> ExitCode {
         daemons::three_hundred_connections_fit_the_default_budget,
         daemons::an_unprivileged_daemon_works_with_8_mib_of_memlock,
         daemons::too_little_memlock_names_the_fix,
-        kernel_client::rbd_maps_images_and_writes_to_our_osd_over_msgr1,
+        kernel_client::rbd_writes_discards_and_reads_in_each_mode,
         transfers::payloads_from_the_pool_are_never_copied,
         transfers::small_messages_share_doorbells_and_completions,
         transfers::a_read_with_an_invalidated_rkey_fails,
