@@ -16,7 +16,8 @@ mod writes;
 
 use std::time::SystemTime;
 
-use osd_net::osd::{Errno, Operation, OsdOpReply, Output, Request};
+use osd_net::Payload;
+use osd_net::osd::{Errno, Op, OsdOpReply, Request, Stat};
 
 use self::memory::MemStore;
 use self::object::MAX_OBJECT_SIZE;
@@ -59,23 +60,22 @@ impl Store {
             Self::Memory(memory) => memory.execute(request),
             Self::Null => {
                 let mut output_left = MAX_OBJECT_SIZE;
-                OsdOpReply::performing(op, |operation| {
-                    perform_on_nothing(operation, &mut output_left)
-                })
+                OsdOpReply::answering(op, |op| perform_on_nothing(op, &mut output_left))
             }
         }
     }
 }
 
-fn perform_on_nothing(operation: Operation, output_left: &mut u64) -> Result<Output, Errno> {
-    use Operation::*;
-    match operation {
-        Write { .. } | WriteFull { .. } | Delete | AllocationHint { .. } => Ok(Output::default()),
-        Read { len, .. } => {
-            *output_left = output_left.checked_sub(len).ok_or(Errno::TOO_LARGE)?;
-            Ok(Output::data(zeros(len as usize)))
+/// This store needs only the operations of [`Op`], which are lent and so cost no clone of their data.
+fn perform_on_nothing(op: &Op, output_left: &mut u64) -> Result<Payload, Errno> {
+    match op {
+        Op::Write { .. } | Op::WriteFull { .. } | Op::Delete => Ok(Payload::new()),
+        Op::Read { len, .. } => {
+            *output_left = output_left.checked_sub(*len).ok_or(Errno::TOO_LARGE)?;
+            Ok(zeros(*len as usize))
         }
-        Stat => Ok(Output::stat(osd_net::osd::Stat::new(0, SystemTime::UNIX_EPOCH))),
+        Op::Stat => Ok(Stat::new(0, SystemTime::UNIX_EPOCH).encode()),
+        _ if op.is_hint() => Ok(Payload::new()),
         _ => Err(Errno::NOT_SUPPORTED),
     }
 }
