@@ -83,7 +83,9 @@ impl OsdOp {
         let (incarnation, UTime(modified)) = front.get()?;
         let (_, mut locator) = front.versioned("an object locator", 6)?;
         let _pool_and_preferred: (i64, i32) = locator.get()?;
-        let ((locator_key, namespace), locator_hash) = locator.get()?;
+        let (locator_key, namespace) = locator.get()?;
+        // The kernel's client sends an older locator, which has no hash.
+        let locator_hash = if locator.remaining() > 0 { locator.get()? } else { -1 };
         let object = front.get()?;
         let (mut ops, mut headers) = (SmallVec::new(), SmallVec::new());
         for _ in 0..front.get::<u16>()? {
