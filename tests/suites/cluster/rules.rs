@@ -71,6 +71,7 @@ pub(crate) async fn a_write_to_a_full_store_waits_and_one_with_a_snapshot_fails(
         cluster.rados(&format!("-p ours put {name} {}", cluster.file("data").display()))
     };
     // A write that could never fit must not wait.
+    succeed(&mut cluster.rados("-p ours create huge"));
     assert!(error_of(cluster.rados("-p ours truncate huge 2000000")).contains("No space"));
     succeed(&mut put("first"));
     until("the OSD is marked near full", || {
