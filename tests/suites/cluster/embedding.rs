@@ -21,7 +21,7 @@ use serde_json::json;
 use crate::client::Client;
 use crate::error_of;
 
-fn cluster_and_network(release: &'static str, lines: &[&str]) -> (Cluster, Network) {
+pub(crate) fn cluster_and_network(release: &'static str, lines: &[&str]) -> (Cluster, Network) {
     let cluster = Cluster::start(release, lines);
     cluster.create_osd_1();
     let config = cluster.config("osd.1").with("keyring", cluster.file("osd.1").to_str().unwrap());

@@ -1,5 +1,6 @@
 //! osd-net in stock Ceph clusters, which keep their defaults. `osd.0` is Ceph's, and `osd.1` is ours.
 
+mod captures;
 mod client;
 mod conformance;
 mod embedding;
@@ -52,6 +53,7 @@ mod ceph_18 {
     common_cases!("18");
     against!("18":
         protocol::each_compression_is_exchanged_with_a_real_osd,
+        captures::captured_requests_are_encoded_again_byte_for_byte,
         conformance::the_librados_suites_pass,
         conformance::the_model_checker_passes_with_cut_links_and_changing_maps,
     );
@@ -65,6 +67,9 @@ mod ceph_20 {
         conformance::capabilities_mean_what_they_mean_to_ceph,
         rules::a_request_waits_for_its_map_and_a_write_runs_once,
         rules::a_write_to_a_full_store_waits_and_one_with_a_snapshot_fails,
+        rules::a_wait_for_a_map_is_limited_in_bytes_and_in_time,
+        rules::a_write_to_a_full_pool_gets_no_answer,
+        rules::a_queued_request_is_void_if_it_would_overtake,
         embedding::the_file_osd_keeps_its_objects_across_a_restart,
         embedding::an_osd_that_peers_gets_maps_sessions_and_a_say_in_heartbeats,
         embedding::a_stock_client_takes_our_backoffs_and_watch_events,

@@ -127,13 +127,18 @@ impl MemStore {
             }
             _ => {}
         }
-        self.free_bytes.fetch_add(charged - cost(object), Ordering::Relaxed);
+        let unused = charged - cost(object);
+        if unused > 0 {
+            self.free_bytes.fetch_add(unused, Ordering::Relaxed);
+        }
         reply.with_version(version)
     }
 
     /// Raises `charged` to `needed`, out of the free bytes.
     fn charge(&self, charged: &mut u64, needed: u64) -> Result<(), Errno> {
-        let more = needed.saturating_sub(*charged);
+        let Some(more) = needed.checked_sub(*charged).filter(|more| *more > 0) else {
+            return Ok(());
+        };
         let taken = self
             .free_bytes
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(more));

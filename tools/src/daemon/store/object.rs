@@ -1,11 +1,11 @@
 //! One object of the memory store, and how much of the store's capacity it takes.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
 use bytes::Bytes;
 use osd_net::osd::Truncation;
+use rpds::RedBlackTreeMapSync;
 
 use super::object_data::ObjectData;
 
@@ -13,7 +13,7 @@ use super::object_data::ObjectData;
 pub(super) const MAX_OBJECT_SIZE: u64 = 128 << 20;
 
 /// The bytes that an attribute or an omap entry is charged for its bookkeeping.
-const ENTRY_OVERHEAD: u64 = 192;
+const ENTRY_OVERHEAD: u64 = 256;
 
 #[derive(Clone, Default)]
 pub(super) struct Object {
@@ -36,18 +36,15 @@ pub(super) struct Metadata {
 /// Keys with their values, and the bytes that they take.
 #[derive(Clone, Default)]
 pub(super) struct Table {
-    pub(super) entries: BTreeMap<Bytes, Bytes>,
+    /// A clone shares the entries, so undoing a request costs no copy of a large omap.
+    pub(super) entries: RedBlackTreeMapSync<Bytes, Bytes>,
     cost: u64,
 }
 
-static NO_METADATA: Metadata = Metadata {
-    xattrs: Table { entries: BTreeMap::new(), cost: 0 },
-    omap: Table { entries: BTreeMap::new(), cost: 0 },
-    omap_header: Bytes::new(),
-};
+static NO_METADATA: LazyLock<Metadata> = LazyLock::new(Metadata::default);
 
-/// The bytes that the tables of an object take even if they have a single entry.
-pub(super) const METADATA_OVERHEAD: u64 = 1600;
+/// The bytes that the tables of an object take even if they are empty.
+pub(super) const METADATA_OVERHEAD: u64 = 128;
 
 impl Object {
     pub(super) fn size(&self) -> u64 {
@@ -87,11 +84,12 @@ impl Table {
     pub(super) fn insert(&mut self, key: &[u8], value: &[u8]) {
         self.remove(key);
         self.cost += Self::cost_of(key, value);
-        self.entries.insert(Bytes::copy_from_slice(key), Bytes::copy_from_slice(value));
+        self.entries.insert_mut(Bytes::copy_from_slice(key), Bytes::copy_from_slice(value));
     }
 
     pub(super) fn remove(&mut self, key: &[u8]) {
-        self.cost -= self.entries.remove(key).map_or(0, |value| Self::cost_of(key, &value));
+        self.cost -= self.entries.get(key).map_or(0, |value| Self::cost_of(key, value));
+        self.entries.remove_mut(key);
     }
 }
 
