@@ -21,11 +21,14 @@ pub fn crc32c(seed: u32, bytes: &[u8]) -> u32 {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "sse4.2")]
 fn by_words(seed: u32, bytes: &[u8]) -> u32 {
-    use std::arch::x86_64::{_mm_crc32_u8, _mm_crc32_u64};
+    use std::arch::x86_64::{_mm_crc32_u8, _mm_crc32_u32, _mm_crc32_u64};
     let (words, rest) = bytes.as_chunks();
     let crc =
         words.iter().fold(seed.into(), |crc, word| _mm_crc32_u64(crc, u64::from_le_bytes(*word)));
-    rest.iter().fold(crc as u32, |crc, byte| _mm_crc32_u8(crc, *byte))
+    let (half_words, rest) = rest.as_chunks();
+    let crc =
+        half_words.iter().fold(crc as u32, |crc, it| _mm_crc32_u32(crc, u32::from_le_bytes(*it)));
+    rest.iter().fold(crc, |crc, byte| _mm_crc32_u8(crc, *byte))
 }
 
 fn by_vectors(seed: u32, bytes: &[u8]) -> u32 {

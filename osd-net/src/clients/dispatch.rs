@@ -3,27 +3,27 @@
 use osd_net_msgr::log_limited;
 
 use crate::messages::{Errno, OsdOp, OsdOpReply};
-use crate::{Connection, Message, SendError};
+use crate::{Connection, DecodeError, Message, SendError};
 
 /// Decodes a message that arrived on `connection` as an `MOSDOp`.
 ///
 /// Returns `None` if there is nothing to serve. A message of another type is ignored. A malformed
 /// request cannot be answered, so the connection is marked down. Both cases are logged, at a
 /// limited rate.
+#[inline]
 pub fn decode_request(connection: &Connection, message: Message) -> Option<OsdOp> {
     if message.kind != OsdOp::KIND {
         let (peer, kind) = (connection.peer_addr(), message.kind);
         log_limited!(DEBUG, "{peer}: ignoring a message of type {kind}");
         return None;
     }
-    match OsdOp::decode(message) {
-        Ok(request) => Some(request),
-        Err(error) => {
-            log_limited!(WARN, "{}: dropped for a bad MOSDOp: {error}", connection.peer_addr());
-            connection.mark_down();
-            None
-        }
-    }
+    OsdOp::decode(message).inspect_err(|error| drop_for_bad_request(connection, error)).ok()
+}
+
+#[cold]
+pub(super) fn drop_for_bad_request(connection: &Connection, error: &DecodeError) {
+    log_limited!(WARN, "{}: dropped for a bad MOSDOp: {error}", connection.peer_addr());
+    connection.mark_down();
 }
 
 /// Queues the reply to `request` with [`Connection::reply`], which never waits.
@@ -31,6 +31,7 @@ pub fn decode_request(connection: &Connection, message: Message) -> Option<OsdOp
 /// If the reply is larger than `ms_max_message_size`, the client gets [`Errno::TOO_LARGE`] instead.
 /// If that cannot be sent either, the connection is marked down. A reply for a connection that has
 /// closed is dropped.
+#[inline]
 pub fn send_reply(connection: &Connection, request: &OsdOp, reply: OsdOpReply) {
     if let Err(SendError::TooLarge(_)) = connection.reply(reply.encode()) {
         let refusal = OsdOpReply::answering(request, |_| Err(Errno::TOO_LARGE));

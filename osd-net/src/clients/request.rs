@@ -26,10 +26,9 @@ const ALL_NAMESPACES: &[u8] = b"\x01";
 pub struct Request {
     pub(super) op: OsdOp,
     pub(super) connection: Connection,
-    pub(super) is_write: bool,
     /// This is `None` for a standalone OSD.
-    pub(super) cluster: Option<InCluster>,
-    pub(super) is_settled: bool,
+    cluster: Option<InCluster>,
+    is_settled: bool,
 }
 
 pub(super) struct InCluster {
@@ -40,6 +39,11 @@ pub(super) struct InCluster {
 }
 
 impl Request {
+    #[inline]
+    pub(super) fn new(op: OsdOp, connection: &Connection, cluster: Option<InCluster>) -> Self {
+        Self { op, connection: connection.clone(), cluster, is_settled: false }
+    }
+
     /// Returns the request as the client has sent it.
     pub fn op(&self) -> &OsdOp {
         &self.op
@@ -58,7 +62,7 @@ impl Request {
 
     /// Returns whether the request may change its object.
     pub fn is_write(&self) -> bool {
-        self.is_write
+        self.op.is_admitted_as_write
     }
 
     /// Returns whether the request must not run after all, because its client will send it again behind
@@ -74,7 +78,7 @@ impl Request {
 
     /// Returns whether this is a write whose client expects it to wait for space.
     fn may_wait(&self) -> bool {
-        self.is_write && self.op.tries_and_forces_when_full() == (false, false)
+        self.is_write() && self.op.tries_and_forces_when_full() == (false, false)
     }
 
     /// Returns the OSD map by which the request was admitted. A standalone OSD has none.
@@ -133,6 +137,7 @@ impl Request {
     /// In a cluster whose map calls the store near full, a write that fails with [`Errno::NO_SPACE`] waits
     /// instead, as Ceph's clients expect. The client sends it again once there is room. That needs
     /// [`with_store_usage`](crate::OsdBuilder::with_store_usage).
+    #[inline]
     pub fn reply(mut self, mut reply: OsdOpReply) {
         self.is_settled = true;
         if let Some(InCluster { map, store, log }) = &self.cluster {
@@ -143,7 +148,7 @@ impl Request {
                 return self.abandon();
             }
             log.iter().for_each(|log| log.finish(self.id(), &self.op, &reply));
-            reply = reply.with_epoch(map.epoch());
+            reply.epoch = map.epoch();
         }
         send_reply(&self.connection, &self.op, reply);
     }

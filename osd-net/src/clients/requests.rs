@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::access::{AccessControl, check_against_map};
 use super::caps::{ClassMethod, Needs};
-use super::dispatch::{decode_request, send_reply};
+use super::dispatch::{drop_for_bad_request, send_reply};
 use super::map_waiters::{MapWaiters, Queued};
 use super::request::{InCluster, Request, id_of};
 use super::write_log::WriteLog;
@@ -137,20 +137,18 @@ impl<S: Service> Inner<S> {
         Ok(needs.is_write())
     }
 
-    fn admit_standalone(&self, connection: &Connection, op: OsdOp) {
-        match self.authorize(connection, &op, None) {
-            Ok(is_write) => self.service.request(Request {
-                op,
-                connection: connection.clone(),
-                is_write,
-                cluster: None,
-                is_settled: false,
-            }),
-            Err(errno) => send_reply(connection, &op, OsdOpReply::failing(&op, errno)),
+    #[inline]
+    fn admit_standalone(&self, mut request: Request) {
+        match self.authorize(&request.connection, &request.op, None) {
+            Ok(is_write) => {
+                request.op.is_admitted_as_write = is_write;
+                self.service.request(request);
+            }
+            Err(errno) => request.fail(errno),
         }
     }
 
-    fn admit(&self, monitor: &MonSubscription, connection: &Connection, op: OsdOp) {
+    fn admit(&self, monitor: &MonSubscription, connection: &Connection, mut op: OsdOp) {
         let _in_order = self.object_locks[op.hash() as usize % OBJECT_LOCKS].lock();
         let (map, is_write) = match self.check(monitor, connection, &op) {
             Ok(admitted) => admitted,
@@ -159,6 +157,7 @@ impl<S: Service> Inner<S> {
             }
             Err(Refusal::Silent) => return,
         };
+        op.is_admitted_as_write = is_write;
         // A client that does not number its requests cannot be sending one again.
         let id = id_of(&op, connection);
         let log = (is_write && id.tid != 0).then(|| self.write_log.clone());
@@ -169,8 +168,7 @@ impl<S: Service> Inner<S> {
             return;
         };
         let cluster = Some(InCluster { map, store: self.osd.0.store.clone(), log });
-        let request =
-            Request { op, connection: connection.clone(), is_write, cluster, is_settled: false };
+        let request = Request::new(op, connection, cluster);
         // This comes after the log, since a write that has run must get its result from a full pool too.
         match self.check_space(&request) {
             Ok(()) if request.is_void() => request.discard(),
@@ -232,16 +230,14 @@ impl<S: Service> Inner<S> {
     /// again. CephFS's servers may always write, to free space.
     fn check_space(&self, request: &Request) -> Result<(), Refusal> {
         let Request { op, connection, .. } = request;
-        let (tries, forces) = op.tries_and_forces_when_full();
-        if !request.is_write || forces || connection.peer_type() == EntityType::MDS {
+        let (wants_error, forces) = op.tries_and_forces_when_full();
+        if !request.is_write() || forces || connection.peer_type() == EntityType::MDS {
             return Ok(());
         }
         let Some((map, pool)) = request.osd_map().and_then(|map| Some((map, map.pool(op.pool())?)))
         else {
             return Ok(());
         };
-        // A client that keeps no map would never learn that there is room again.
-        let wants_error = tries || op.epoch() == 0;
         match pool.fullness() {
             Some(errno) if wants_error => {
                 if op.data_len() > 0 {
@@ -266,11 +262,11 @@ impl<S: Service> Handler for Requests<S> {
         if message.kind != OsdOp::KIND {
             return self.0.service.message(connection, message);
         }
-        let Some(op) = decode_request(connection, message) else { return };
-        if self.0.osd.0.is_in_cluster.get() == Some(&false) {
-            self.0.admit_standalone(connection, op);
-        } else {
-            self.wait_for_map_and_admit(connection, op);
+        let is_standalone = self.0.osd.0.is_in_cluster.get() == Some(&false);
+        match OsdOp::decode(message) {
+            Ok(op) if is_standalone => self.0.admit_standalone(Request::new(op, connection, None)),
+            Ok(op) => self.wait_for_map_and_admit(connection, op),
+            Err(error) => drop_for_bad_request(connection, &error),
         }
     }
 

@@ -31,7 +31,7 @@ impl Errno {
     pub const NAME_TOO_LONG: Self = Self(36);
     /// `ENODATA`: the object has no such attribute.
     pub const NO_DATA: Self = Self(61);
-    /// `EOVERFLOW`: the object's version is below the asserted one.
+    /// `EOVERFLOW`: the object's version is below the asserted one, or a write has too much output.
     pub const OVERFLOW: Self = Self(75);
     /// `EOPNOTSUPP`: this OSD does not implement the operation.
     pub const NOT_SUPPORTED: Self = Self(95);

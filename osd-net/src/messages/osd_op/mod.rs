@@ -70,6 +70,21 @@ mod tests {
     }
 
     #[test]
+    fn a_call_that_writes_gives_data_only_if_asked_and_only_64_bytes() {
+        let call = Operation::Call { class: "a".into(), method: "b".into(), input: Payload::new() };
+        let outcome = |is_write, flags, len| {
+            let mut request = OsdOp::with_operations(1, "name", [call.clone()]);
+            (request.is_admitted_as_write, request.flags) = (is_write, flags);
+            let reply = OsdOpReply::performing(&request, |_| Ok(Output::data(vec![1; len])));
+            reply.into_data().map(|data| data.len())
+        };
+        assert_eq!(outcome(false, 0, 65), Ok(65));
+        assert_eq!(outcome(true, 0, 65), Ok(0));
+        assert_eq!(outcome(true, common::FLAG_RETURN_VEC, 64), Ok(64));
+        assert_eq!(outcome(true, common::FLAG_RETURN_VEC, 65), Err(Errno::OVERFLOW));
+    }
+
+    #[test]
     fn every_truncation_is_an_error() {
         let whole = request().encode();
         for len in 0..whole.front.len() {

@@ -53,24 +53,29 @@ impl ObjectId {
         }
     }
 
-    fn sort_key(&self) -> impl Ord + '_ {
+    fn place(&self) -> impl Ord {
+        (self.is_max, self.pool, self.hash.reverse_bits())
+    }
+
+    fn names(&self) -> impl Ord + '_ {
         let locator = if self.key.is_empty() { &self.name } else { &self.key };
-        (
-            self.is_max,
-            self.pool,
-            self.hash.reverse_bits(),
-            &self.namespace,
-            locator,
-            &self.name,
-            self.snapshot,
-            &self.key,
-        )
+        (&self.namespace, locator, &self.name, self.snapshot, &self.key)
+    }
+
+    fn has_only_a_name(&self) -> bool {
+        self.namespace.is_empty() && self.key.is_empty()
     }
 }
 
 impl Ord for ObjectId {
     fn cmp(&self, other: &Self) -> Ordering {
-        self.sort_key().cmp(&other.sort_key())
+        self.place().cmp(&other.place()).then_with(|| {
+            // Most objects need one comparison of bytes, instead of four.
+            if self.has_only_a_name() && other.has_only_a_name() {
+                return (&self.name, self.snapshot).cmp(&(&other.name, other.snapshot));
+            }
+            self.names().cmp(&other.names())
+        })
     }
 }
 

@@ -127,14 +127,17 @@ impl Op {
         }
     }
 
-    pub(super) fn into_data(self) -> Payload {
+    pub(super) fn data_mut(&mut self) -> Option<&mut Payload> {
         match self {
-            Self::Write { data, .. } | Self::WriteFull { data } | Self::Other { data, .. } => data,
-            _ => Payload::new(),
+            Self::Write { data, .. } | Self::WriteFull { data } | Self::Other { data, .. } => {
+                Some(data)
+            }
+            _ => None,
         }
     }
 
     /// Decodes an operation from its header, and takes its input off the front of `data`.
+    #[inline]
     pub(super) fn decode(header: OpHeader, data: &mut Payload) -> Result<Self, DecodeError> {
         let OpHeader { code, arguments, data_len, .. } = header;
         let field = |at: usize| u64::from_le_bytes(std::array::from_fn(|n| arguments[at + n]));
@@ -176,11 +179,12 @@ fn extent(offset: u64, len: u64) -> [u8; 28] {
 }
 
 /// Takes one operation's `len` bytes off the front of a message's data.
+#[inline]
 pub(super) fn take_op_data(data: &mut Payload, len: u64) -> Result<Payload, DecodeError> {
     if len > data.len() as u64 {
         return Err(DecodeError::Invalid("the operations claim more data than the message has"));
     }
-    Ok(data.take_front(len as usize))
+    Ok(if len == 0 { Payload::new() } else { data.take_front(len as usize) })
 }
 
 /// The output of [`Op::Stat`].

@@ -34,7 +34,7 @@ pub struct OsdOpReply {
     pgid: PgId,
     flags: u64,
     result: i32,
-    epoch: u32,
+    pub(crate) epoch: u32,
     retry_attempt: i32,
     /// The position in the PG's log, as a version and an epoch.
     log_version: (u64, u32),
@@ -85,7 +85,8 @@ impl OsdOpReply {
     ///
     /// - An error ends the request, unless the client has allowed that operation to fail.
     /// - The request's result is that of its last operation.
-    /// - A write that succeeds gives nothing back, unless the client has asked for that.
+    /// - A write that succeeds gives nothing back, unless the client has asked for that. It then fails
+    ///   with [`Errno::OVERFLOW`] if an operation gives more than 64 bytes.
     ///
     /// If [`result`](Self::result) is an error, the store must undo the request's changes.
     pub fn performing(
@@ -95,15 +96,26 @@ impl OsdOpReply {
         let mut operations = request.operations();
         let mut reply =
             Self::from_outputs(request, FLAG_FAIL_OK, || operations.next().map(&mut perform));
-        let is_silent = request.flags & FLAG_RETURN_VEC == 0 && request.reads_and_writes().1;
-        if is_silent && reply.result >= 0 {
-            reply.result = 0;
-            for op in reply.ops.iter_mut().filter(|op| !op.output.data.is_empty()) {
-                op.output.data = Payload::new();
-                op.header = op.header.for_reply(&op.output.data);
-            }
+        if reply.result >= 0 && (request.is_admitted_as_write || request.reads_and_writes().1) {
+            reply.limit_outputs_of_write(request.flags & FLAG_RETURN_VEC != 0);
         }
         reply
+    }
+
+    /// A write that is sent again must get the same reply, so it may give only what can be kept.
+    fn limit_outputs_of_write(&mut self, are_wanted: bool) {
+        let limit = if are_wanted { MAX_KEPT_OUTPUT } else { 0 };
+        for op in self.ops.iter_mut().filter(|op| op.output.data.len() > limit) {
+            op.output.data = Payload::new();
+            op.header = op.header.for_reply(&op.output.data);
+            if are_wanted {
+                self.result = Errno::OVERFLOW.to_result();
+                op.output.result = self.result;
+            }
+        }
+        if !are_wanted {
+            self.result = 0;
+        }
     }
 
     /// Builds the reply that fails the whole request, and performs none of it.
@@ -112,27 +124,15 @@ impl OsdOpReply {
     }
 
     /// Takes each operation's outcome from `next`. One that has the flag `tolerant` may fail.
+    #[inline]
     fn from_outputs(
         request: &OsdOp,
         tolerant: u32,
         mut next: impl FnMut() -> Option<Result<Output, Errno>>,
     ) -> Self {
-        let mut overall = 0;
-        let ops = request.headers.iter().map(|header| {
-            let mut output = Output::default();
-            if overall >= 0
-                && let Some(outcome) = next()
-            {
-                output = outcome.unwrap_or_else(|errno| Output::default().with_error(errno));
-                let is_tolerated =
-                    header.flags & tolerant != 0 && output.result != Errno::TRY_AGAIN.to_result();
-                overall = if is_tolerated { output.result.max(0) } else { output.result };
-            }
-            OpResult { header: header.for_reply(&output.data), output }
-        });
-        Self {
-            ops: ops.collect(),
-            result: overall,
+        let mut reply = Self {
+            ops: SmallVec::new(),
+            result: 0,
             tid: request.tid,
             priority: request.priority,
             object: request.object.clone(),
@@ -142,14 +142,28 @@ impl OsdOpReply {
             retry_attempt: request.retry_attempt,
             log_version: (0, 0),
             object_version: 0,
+        };
+        for header in &request.headers {
+            let mut output = Output::default();
+            if reply.result >= 0
+                && let Some(outcome) = next()
+            {
+                output = outcome.unwrap_or_else(|errno| Output::default().with_error(errno));
+                let is_tolerated =
+                    header.flags & tolerant != 0 && output.result != Errno::TRY_AGAIN.to_result();
+                reply.result = if is_tolerated { output.result.max(0) } else { output.result };
+            }
+            reply.ops.push(OpResult { header: header.for_reply(&output.data), output });
         }
+        reply
     }
 
     /// Sets the object's version, which clients read and assert. Each write must raise it, also across
     /// a removal of the object.
     #[must_use]
-    pub fn with_version(self, object_version: u64) -> Self {
-        Self { object_version, ..self }
+    pub fn with_version(mut self, object_version: u64) -> Self {
+        self.object_version = object_version;
+        self
     }
 
     /// Sets a write's position in its placement group's log, for an OSD that keeps one.
@@ -238,18 +252,22 @@ impl OsdOpReply {
     ///
     /// # Errors
     /// Fails as [`result`](Self::result) does.
-    pub fn into_data(self) -> Result<Payload, Errno> {
-        self.result().map(|()| self.join_outputs())
+    pub fn into_data(mut self) -> Result<Payload, Errno> {
+        self.result().map(|()| self.take_outputs())
     }
 
-    fn join_outputs(self) -> Payload {
+    #[inline]
+    fn take_outputs(&mut self) -> Payload {
         let mut data = Payload::new();
-        self.ops.into_iter().for_each(|op| data.append(op.output.data));
+        for op in self.ops.iter_mut().filter(|op| !op.output.data.is_empty()) {
+            data.append(std::mem::take(&mut op.output.data));
+        }
         data
     }
 
     /// Encodes this reply as an `MOSDOpReply`. The data is not copied.
-    pub fn encode(self) -> Message {
+    #[inline]
+    pub fn encode(mut self) -> Message {
         let len = FIXED_LEN + self.object.len() + OP_LEN * self.ops.len();
         let mut front = Encoder::with_capacity(len);
         front.put(&self.object).put(self.pgid).put(self.flags).put(self.result);
@@ -264,7 +282,8 @@ impl OsdOpReply {
 
         let mut message = Message::new(Self::KIND).with_tid(self.tid).with_priority(self.priority);
         (message.version, message.compat_version) = (VERSION, 2);
-        message.with_front(front).with_data(self.join_outputs())
+        (message.front, message.data) = (front, self.take_outputs());
+        message
     }
 
     /// Decodes an `MOSDOpReply`.

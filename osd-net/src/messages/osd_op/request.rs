@@ -38,6 +38,8 @@ pub struct OsdOp {
     pub(super) headers: SmallVec<[OpHeader; 1]>,
     /// This is `None` if each of those fields has its default, as in most requests.
     pub(super) rare: Option<Box<RareFields>>,
+    /// Whether the request is known to write, which for a call only its class can tell.
+    pub(crate) is_admitted_as_write: bool,
     /// The received message's share of its policy's throttle.
     pub(super) permit: Permit,
 }
@@ -56,7 +58,19 @@ pub(super) struct RareFields {
     pub(super) snap_context: SnapContext,
 }
 
-pub(super) static USUAL_FIELDS: RareFields = RareFields {
+impl RareFields {
+    /// This is faster than comparing with [`USUAL_FIELDS`], and every request needs it.
+    pub(super) fn is_usual(&self) -> bool {
+        let Self { shard, id, trace, span, locator_key, locator_hash, snap_context } = self;
+        (*shard, *locator_hash, snap_context.sequence, *trace) == (-1, -1, 0, [0; 24])
+            && id.is_none()
+            && span.is_none()
+            && locator_key.is_empty()
+            && snap_context.snapshots.is_empty()
+    }
+}
+
+static USUAL_FIELDS: RareFields = RareFields {
     shard: -1,
     id: None,
     trace: [0; 24],
@@ -93,7 +107,9 @@ impl OsdOp {
 
     /// Makes a request with one operation. A Ceph OSD also needs [`placed`](Self::placed).
     pub fn new(pool: i64, object: impl Into<Bytes>, op: Op) -> Self {
-        Self::without_operations(pool, object.into()).and(op)
+        let mut request = Self::without_operations(pool, object.into());
+        request.push(op.header(), op);
+        request
     }
 
     /// Makes a request with these operations.
@@ -107,7 +123,7 @@ impl OsdOp {
     ) -> Self {
         operations.into_iter().fold(
             Self::without_operations(pool, object.into()),
-            |request, operation| {
+            |mut request, operation| {
                 if let Operation::Call { class, method, .. } = &operation {
                     assert!(
                         class.len().max(method.len()) <= u8::MAX.into(),
@@ -121,7 +137,8 @@ impl OsdOp {
                     data: data.clone(),
                 };
                 let op = Op::decode(header, &mut data.clone()).unwrap_or_else(|_| other());
-                request.push(op, header)
+                request.push(header, op);
+                request
             },
         )
     }
@@ -144,6 +161,7 @@ impl OsdOp {
             ops: smallvec![],
             headers: smallvec![],
             rare: None,
+            is_admitted_as_write: false,
             permit: Permit::default(),
         }
     }
@@ -153,12 +171,13 @@ impl OsdOp {
     /// # Panics
     /// Panics if the request already has 65,535 operations, the most that its encoding can count.
     #[must_use]
-    pub fn and(self, op: Op) -> Self {
-        let header = op.header();
-        self.push(op, header)
+    pub fn and(mut self, op: Op) -> Self {
+        self.push(op.header(), op);
+        self
     }
 
-    fn push(mut self, op: Op, header: OpHeader) -> Self {
+    #[inline]
+    fn push(&mut self, header: OpHeader, op: Op) {
         assert!(self.ops.len() < u16::MAX.into(), "too many operations in one request");
         if op.is_write() {
             (self.flags, self.modified) = (self.flags | FLAG_WRITE, SystemTime::now());
@@ -167,7 +186,6 @@ impl OsdOp {
         }
         self.ops.push(op);
         self.headers.push(header);
-        self
     }
 
     /// Lets the last operation fail without failing the request. This is Ceph's `FAILOK`.
@@ -179,15 +197,17 @@ impl OsdOp {
 
     /// Says how often the request has been sent before. Its reply repeats that.
     #[must_use]
-    pub fn with_attempt(self, attempt: u16) -> Self {
-        Self { retry_attempt: attempt.into(), ..self }
+    pub fn with_attempt(mut self, attempt: u16) -> Self {
+        self.retry_attempt = attempt.into();
+        self
     }
 
     /// Sets the transaction id, which the reply repeats. A Ceph OSD skips a write as a duplicate if
     /// it has already seen the same id from this client.
     #[must_use]
-    pub fn with_tid(self, tid: u64) -> Self {
-        Self { tid, ..self }
+    pub fn with_tid(mut self, tid: u64) -> Self {
+        self.tid = tid;
+        self
     }
 
     /// Sets the priority, which the reply inherits.
@@ -206,8 +226,9 @@ impl OsdOp {
     /// pool, the hash of the object's name, and the epoch of the OSD map.
     /// [`Monitor::locate`](crate::cluster::Monitor::locate) and `ceph osd map` give them.
     #[must_use]
-    pub fn placed(self, group: u32, hash: u32, epoch: u32) -> Self {
-        Self { pgid: PgId { seed: group, ..self.pgid }, hash, epoch, ..self }
+    pub fn placed(mut self, group: u32, hash: u32, epoch: u32) -> Self {
+        (self.pgid.seed, self.hash, self.epoch) = (group, hash, epoch);
+        self
     }
 
     /// Returns the transaction id.
@@ -301,11 +322,13 @@ impl OsdOp {
     /// Returns the full name of the object's head. It is a copy, so keeping it holds no other memory.
     pub fn object_id(&self) -> ObjectId {
         let mut id = ObjectId::new(self.pool(), self.hash, Bytes::copy_from_slice(&self.object));
-        id.namespace = Bytes::copy_from_slice(&self.namespace);
+        if !self.namespace.is_empty() {
+            id.namespace = Bytes::copy_from_slice(&self.namespace);
+        }
         // Ceph drops a key that only repeats the name.
-        id.key = Bytes::copy_from_slice(
-            Some(self.locator_key()).filter(|key| **key != self.object).unwrap_or_default(),
-        );
+        if let Some(rare) = self.rare.as_ref().filter(|it| it.locator_key != self.object) {
+            id.key = Bytes::copy_from_slice(&rare.locator_key);
+        }
         id
     }
 
@@ -334,8 +357,9 @@ impl OsdOp {
     }
 
     /// Returns whether the client wants an error from a full pool, and whether it wants the write even so.
+    /// A client that keeps no map would never learn that there is room again, so it gets the error.
     pub(crate) fn tries_and_forces_when_full(&self) -> (bool, bool) {
-        (self.flags & FLAG_FULL_TRY != 0, self.flags & FLAG_FULL_FORCE != 0)
+        (self.flags & FLAG_FULL_TRY != 0 || self.epoch == 0, self.flags & FLAG_FULL_FORCE != 0)
     }
 
     pub(crate) fn allows_replica(&self) -> bool {

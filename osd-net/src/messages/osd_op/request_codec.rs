@@ -1,5 +1,7 @@
 //! Encodes and decodes `MOSDOp`.
 
+use std::mem::take;
+
 use bytes::Bytes;
 use osd_net_msgr::Permit;
 use osd_net_msgr::wire::codec::{Decoder, Encoder, UTime};
@@ -7,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::common::{VERSION, check_header};
 use super::op::{Op, OpHeader};
-use super::request::{OsdOp, RareFields, RequestId, SnapContext, USUAL_FIELDS};
+use super::request::{OsdOp, RareFields, RequestId, SnapContext};
 use crate::{DecodeError, EntityName, Message, Payload};
 
 /// The length of a front without the object's names, the snapshots and the operations.
@@ -20,7 +22,7 @@ const TRACED_VERSION: u16 = 9;
 
 impl OsdOp {
     /// Encodes this request as an `MOSDOp`. The data is not copied.
-    pub fn encode(self) -> Message {
+    pub fn encode(mut self) -> Message {
         let rare = self.rare();
         let names = self.object.len() + self.namespace.len() + rare.locator_key.len();
         let len =
@@ -60,9 +62,9 @@ impl OsdOp {
         let mut message = Message::new(Self::KIND).with_tid(self.tid).with_priority(self.priority);
         (message.version, message.compat_version) =
             (if rare.span.is_some() { TRACED_VERSION } else { VERSION }, 3);
-        let mut data = Payload::new();
-        self.ops.into_iter().for_each(|op| data.append(op.into_data()));
-        message.with_front(front).with_data(data)
+        message.front = front;
+        self.ops.iter_mut().filter_map(Op::data_mut).for_each(|it| message.data.append(take(it)));
+        message
     }
 
     /// Decodes an `MOSDOp`. The request keeps the message's share of the throttle until it is
@@ -70,6 +72,7 @@ impl OsdOp {
     ///
     /// # Errors
     /// Fails if the message has another type or an unsupported version, or is malformed.
+    #[inline]
     pub fn decode(mut message: Message) -> Result<Self, DecodeError> {
         check_header(&message, Self::KIND, "MOSDOp")?;
         let mut front = Decoder::new(&message.front);
@@ -83,7 +86,8 @@ impl OsdOp {
         let (incarnation, UTime(modified)) = front.get()?;
         let (_, mut locator) = front.versioned("an object locator", 6)?;
         let _pool_and_preferred: (i64, i32) = locator.get()?;
-        let (locator_key, namespace) = locator.get()?;
+        let locator_key = locator.get()?;
+        let namespace = locator.get()?;
         // The kernel's client sends an older locator, which has no hash.
         let locator_hash = if locator.remaining() > 0 { locator.get()? } else { -1 };
         let object = front.get()?;
@@ -113,7 +117,8 @@ impl OsdOp {
             features,
             ops,
             headers,
-            rare: (rare != USUAL_FIELDS).then(|| Box::new(rare)),
+            rare: (!rare.is_usual()).then(|| Box::new(rare)),
+            is_admitted_as_write: false,
             permit: Permit::take_from(&mut message),
         })
     }
