@@ -123,15 +123,18 @@ pub(crate) async fn a_wait_for_a_map_is_limited_in_bytes_and_in_time(release: &'
 
 pub(crate) async fn a_write_to_a_full_pool_gets_no_answer(release: &'static str) {
     let (cluster, network) = cluster_and_network(release, &[]);
-    let used = Arc::new(AtomicU64::new(100));
+    let used = Arc::new(AtomicU64::new(0));
     let (usage, builder) = (used.clone(), network.osd(1).join(UUID.parse().unwrap()));
     let builder = builder.with_store_usage(100, move || usage.load(Ordering::Relaxed));
     let clients = Requests::new(&builder.handle(), |it: Request| it.fail(Errno::NO_DATA));
     let _osd = builder.start(clients, |_: &Connection, _: Message| ()).await.unwrap();
     let is_full = || cluster.ceph("osd dump").contains("hashpspool,full");
-    until("the pool is full", is_full);
     let mut client = Client::new(&cluster, "ours").await;
     let write = || [Operation::WriteFull { data: "a".into() }];
+    let from_before = client.request(3, write());
+    used.store(100, Ordering::Relaxed);
+    until("the pool is full", is_full);
+    client.follow_the_map().await;
     // The reply to the read comes first only if the write has been dropped.
     let is_dropped = async |client: &Client, write: OsdOp| {
         client.connection.send(write.encode()).await.unwrap();
@@ -143,7 +146,6 @@ pub(crate) async fn a_write_to_a_full_pool_gets_no_answer(release: &'static str)
 
     used.store(0, Ordering::Relaxed);
     until("the pool has room", || !is_full());
-    let from_before = client.request(3, write());
     client.follow_the_map().await;
     assert_eq!(client.run(client.request(1, write())).await.result(), Err(Errno::NO_DATA));
     assert!(is_dropped(&client, from_before).await);
