@@ -75,7 +75,7 @@ bench: packages
 	tests/lab/install --bench
 	cargo build --locked --release --workspace --bins --example measure
 	$(RELEASE)/examples/measure tcp depths workloads overheads micro peers
-	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs heartbeats
+	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs rails heartbeats
 
 ## Run many simulator seeds, check that it notices a broken protocol, test heartbeats under load,
 ## and run Ceph's model checker for longer.

@@ -42,3 +42,4 @@ pub use device::{DeviceStatus, PortGid, Settings, Stat};
 pub use dispatcher::Dispatcher;
 pub use stack::RdmaStack;
 pub use transport::ceph_compat::CmMeta;
+pub use transport::rc::MAX_RAILS;

@@ -1,23 +1,26 @@
-//! [`RdmaStack`], and the three traits through which the messenger asks the [`Dispatcher`] for a
+//! [`RdmaStack`], and the traits through which the messenger asks the [`Dispatcher`] for a
 //! transport.
 //!
 //! | Trait | Transport |
 //! | --- | --- |
 //! | `RdmaProvider` | [`transport::rc`](crate::transport::rc) |
-//! | `CephDialect` | [`transport::ceph_compat`](crate::transport::ceph_compat) |
+//! | `CephDialect`, `ConnectionManager` | [`transport::ceph_compat`](crate::transport::ceph_compat) |
 //! | `UdProvider` | [`transport::ud`](crate::transport::ud) |
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use async_trait::async_trait;
 use osd_net_msgr::Error;
 use osd_net_msgr::messenger::Stack;
+use osd_net_msgr::proto::SocketAddrs;
 use osd_net_msgr::transport::{
-    CephDialect, RcEndpoint, RdmaProvider, Transport, UdEndpoint, UdProvider,
+    CephDialect, CmListener, ConnectionManager, RcEndpoint, RdmaProvider, Transport, UdEndpoint,
+    UdProvider,
 };
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 
+use crate::device::PortQuery;
 use crate::dispatcher::Dispatcher;
 use crate::transport::ceph_compat;
 use crate::transport::rc::UnconnectedQp;
@@ -31,15 +34,32 @@ pub type RdmaStack = Stack<Dispatcher>;
 impl RdmaProvider for Dispatcher {
     async fn prepare(&self, local_ip: IpAddr) -> Result<(), Error> {
         // Finding the port opens its device, which is all that there is to prepare.
-        self.with_port(local_ip, |_port| Ok(())).await
+        self.ports()?.with_port(PortQuery::Check(local_ip), |_port| Ok(())).await
     }
 
     async fn create_qp(&self, local_ip: IpAddr) -> Result<Box<dyn RcEndpoint>, Error> {
-        Ok(Box::new(self.with_port(local_ip, UnconnectedQp::create).await?))
+        Ok(Box::new(
+            self.ports()?.with_port(PortQuery::Link(local_ip), UnconnectedQp::create).await?,
+        ))
     }
 
     fn dialect(&self) -> Option<&dyn CephDialect> {
         self.settings.ceph_peers.then_some(self)
+    }
+
+    fn connection_manager(&self) -> Option<&dyn ConnectionManager> {
+        (self.settings.ceph_peers && self.settings.use_cm).then_some(self)
+    }
+}
+
+#[async_trait]
+impl ConnectionManager for Dispatcher {
+    async fn connect(&self, addr: SocketAddr) -> Result<(Box<dyn Transport>, SocketAddrs), Error> {
+        ceph_compat::cm::connect(self.ports()?, addr).await
+    }
+
+    async fn listen(&self, addr: SocketAddr, backlog: u32) -> Result<Box<dyn CmListener>, Error> {
+        ceph_compat::cm::listen(self.ports()?, addr, backlog).await
     }
 }
 
@@ -50,12 +70,16 @@ impl CephDialect for Dispatcher {
         socket: &mut TcpStream,
         local_ip: IpAddr,
     ) -> Result<Box<dyn Transport>, Error> {
-        let handle = self.with_port(local_ip, ceph_compat::create_qp).await.map_err(|error| {
-            Error::Rdma(format!(
-                "the peer does not answer msgr2, so it may be Ceph on async+rdma, but {error}"
-            ))
-        })?;
-        ceph_compat::connect(socket, handle).await
+        let connected = async {
+            let port = self.ports()?.with_port(PortQuery::Link(local_ip), Ok).await?;
+            ceph_compat::connect(socket, port).await
+        };
+        connected.await.map_err(|error| match error {
+            Error::Rdma(why) => Error::Rdma(format!(
+                "the peer does not answer msgr2, so it may be Ceph on async+rdma, but {why}"
+            )),
+            other => other,
+        })
     }
 
     fn recognises(&self, prefix: &[u8; 3]) -> bool {
@@ -68,7 +92,7 @@ impl CephDialect for Dispatcher {
         socket: &mut TcpStream,
         local_ip: IpAddr,
     ) -> Result<Box<dyn Transport>, Error> {
-        ceph_compat::accept(prefix, socket, self.with_port(local_ip, ceph_compat::create_qp)).await
+        ceph_compat::accept(prefix, socket, self.ports()?, local_ip).await
     }
 }
 
@@ -77,6 +101,6 @@ impl UdProvider for Dispatcher {
     async fn endpoint(&self, local_ip: IpAddr) -> Result<Box<dyn UdEndpoint>, Error> {
         let (qps, worker) = (self.ud_qps.clone(), Handle::current());
         let register = move |port| UnresolvedPeer::register(port, &qps, &worker);
-        Ok(Box::new(self.with_port(local_ip, register).await?))
+        Ok(Box::new(self.ports()?.with_port(PortQuery::Link(local_ip), register).await?))
     }
 }

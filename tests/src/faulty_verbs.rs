@@ -1,12 +1,13 @@
 //! A wrapper around libibverbs that injects faults which a healthy device never has.
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use osd_net_rdma::memory::{MemoryRegion, Sge};
 use osd_net_rdma::verbs::{
-    AsyncEvent, DeviceCaps, Libibverbs, Port, QpConnectAttr, QpInitAttr, QueueSizes, RawDevice,
+    AsyncEvent, DeviceAttr, Interface, Libibverbs, Port, QpConnectAttr, QpInitAttr, RawDevice,
     RawQp, SendOp, SendWr, Verbs, WorkCompletion,
 };
 use parking_lot::Mutex;
@@ -47,13 +48,21 @@ impl Verbs for FaultyVerbs {
         Libibverbs.ports()
     }
 
+    fn interface(&self, ip: IpAddr) -> Interface {
+        Libibverbs.interface(ip)
+    }
+
+    fn memlock(&self) -> Option<usize> {
+        Libibverbs.memlock()
+    }
+
     fn open_device(
         &self,
         name: &str,
         region: Arc<MemoryRegion>,
-        sizes: QueueSizes,
+        attr: DeviceAttr,
     ) -> io::Result<Arc<dyn RawDevice>> {
-        let real = Libibverbs.open_device(name, region, sizes)?;
+        let real = Libibverbs.open_device(name, region, attr)?;
         Ok(Arc::new(FaultyDevice { real, state: self.0.clone() }))
     }
 }
@@ -65,8 +74,8 @@ struct FaultyDevice {
 
 // SAFETY: every call is forwarded to a real device.
 unsafe impl RawDevice for FaultyDevice {
-    fn caps(&self) -> DeviceCaps {
-        self.real.caps()
+    fn ports(&self) -> io::Result<Vec<Port>> {
+        self.real.ports()
     }
 
     fn create_rc_qp(self: Arc<Self>, attr: QpInitAttr) -> io::Result<Box<dyn RawQp>> {
@@ -135,6 +144,10 @@ unsafe impl RawQp for FaultyQp {
 
     fn modify_to_rts(&mut self, attr: &QpConnectAttr) -> io::Result<()> {
         self.real.modify_to_rts(attr)
+    }
+
+    fn bind_windows_to(&mut self, region: &Arc<MemoryRegion>) -> io::Result<()> {
+        self.real.bind_windows_to(region)
     }
 
     fn modify_to_error(&mut self) -> io::Result<()> {

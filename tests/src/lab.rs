@@ -152,11 +152,19 @@ impl CephBenchmark {
 
     /// Starts `ceph_perf_msgr_server`, and waits until it listens.
     pub fn server(self, ip: &str) -> (Process, SocketAddr) {
+        self.server_with(ip, &[])
+    }
+
+    /// Does the same with these Ceph options.
+    pub fn server_with(self, ip: &str, options: &[&str]) -> (Process, SocketAddr) {
         let addr = free_addr(ip);
         let server = Process::spawn(
-            self.command().args(["server", &addr.to_string()]).stderr(Stdio::null()),
+            self.command().args(["server", &addr.to_string()]).args(options).stderr(Stdio::null()),
         );
-        until("Ceph's server listens", || TcpStream::connect(addr).is_ok());
+        let listens_with_cm = || shell("rdma resource show cm_id").contains(&format!("{addr} "));
+        until("Ceph's server listens", || {
+            TcpStream::connect(addr).is_ok() || self.stack == "rdma" && listens_with_cm()
+        });
         (server, addr)
     }
 
@@ -167,5 +175,27 @@ impl CephBenchmark {
             self.command().args(["client", &addr.to_string()]).args(workload).args(options),
         );
         rate.trim().parse().ok().filter(|rate| *rate > 0.0).expect("a rate")
+    }
+}
+
+/// While this exists, the packets that leave these interfaces of the guest pass a queueing discipline.
+pub struct Qdisc(&'static [&'static str]);
+
+impl Qdisc {
+    pub fn new(interfaces: &'static [&'static str], qdisc: &str) -> Self {
+        shell(&format!("modprobe -d {} -a sch_netem sch_tbf", file("kernel").display()));
+        interfaces.iter().for_each(|it| _ = shell(&format!("tc qdisc add dev {it} root {qdisc}")));
+        Self(interfaces)
+    }
+
+    /// Limits the rate, with a queue that is long enough to drop nothing.
+    pub fn rate(interfaces: &'static [&'static str], mbit: u32) -> Self {
+        Self::new(interfaces, &format!("tbf rate {mbit}mbit burst 64k limit 32m"))
+    }
+}
+
+impl Drop for Qdisc {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|it| _ = shell(&format!("tc qdisc del dev {it} root")));
     }
 }

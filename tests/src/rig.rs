@@ -27,6 +27,7 @@ pub struct Rig {
     workers: Workers,
     dispatcher: Option<Arc<Dispatcher>>,
     auth: fn(EntityName) -> AuthConfig,
+    transport: Transport,
     pub ip: IpAddr,
 }
 
@@ -37,13 +38,23 @@ impl Rig {
             workers: Workers::start(2, &[]).unwrap(),
             dispatcher: None,
             auth: |_| AuthConfig::default(),
+            transport: Transport::Tcp,
             ip: ip.parse().unwrap(),
         }
     }
 
     /// Starts two workers and a dispatcher. The rig's messengers use the devices of `verbs`.
     pub fn rdma(ip: &str, verbs: impl Verbs, settings: osd_net_rdma::Settings) -> Self {
-        Self { dispatcher: Some(Dispatcher::new(verbs, settings).unwrap()), ..Self::posix(ip) }
+        Self {
+            dispatcher: Some(Dispatcher::new(verbs, settings).unwrap()),
+            transport: Transport::Rdma,
+            ..Self::posix(ip)
+        }
+    }
+
+    /// Says that the rig's connections must stay on TCP, because its card cannot work.
+    pub fn falling_back(self) -> Self {
+        Self { transport: Transport::Tcp, ..self }
     }
 
     pub fn with_workers(self, workers: Workers) -> Self {
@@ -60,7 +71,11 @@ impl Rig {
     }
 
     pub fn transport(&self) -> Transport {
-        if self.dispatcher.is_some() { Transport::Rdma } else { Transport::Tcp }
+        self.transport
+    }
+
+    pub fn dispatcher(&self) -> &Dispatcher {
+        self.dispatcher.as_ref().unwrap()
     }
 
     pub fn devices(&self) -> Vec<DeviceStatus> {
@@ -134,6 +149,12 @@ impl Rig {
         let (client, server) = (client.start(), server.listen().await);
         let connection = self.connect(&client, &server).await;
         (client, connection, server)
+    }
+
+    /// Does the same for a lossless session from this rig to `other`.
+    pub async fn lossless_pair(&self, other: &Rig) -> (Node, Connection, Node) {
+        let client = self.client().policy(Policy::lossless_client());
+        self.pair(client, other.osd(0).policy(Policy::stateful_server())).await
     }
 }
 

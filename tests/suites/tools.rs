@@ -106,7 +106,7 @@ fn a_missing_rdma_device_is_named_and_tcp_serves_unless_rdma_is_required() {
 
     assert!(Daemon::start(rdma).log().contains(reason));
     fails("osd-netd", &format!("{rdma} --ms-async-rdma-required"), 1, reason);
-    fails("osd-netd", &format!("{rdma} --ms-async-rdma-cm true"), 1, "not supported");
+    fails("osd-netd", &format!("{rdma} --ms-async-rdma-type iwarp"), 1, "set ms_async_rdma_cm");
 }
 
 /// Runs 10 operations against a server that answers with `serve`. The run must fail with `advice`.

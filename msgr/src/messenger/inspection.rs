@@ -4,6 +4,7 @@ use super::Connection;
 use crate::auth::datagram::LinkSecret;
 use crate::proto::{QueueStatus, QueuedBytes, SocketAddrs};
 use crate::runtime::Phase;
+use crate::transport::RailStatus;
 
 /// A connection's state, for `messenger dump`.
 #[derive(Debug)]
@@ -20,6 +21,8 @@ pub struct Inspection {
     pub queues: QueueStatus,
     /// The bytes that count against the limits of `send` and of `reply`.
     pub queued_bytes: QueuedBytes,
+    /// The rails of an RDMA link that has any, beginning with its own queue pair.
+    pub rails: Vec<RailStatus>,
 }
 
 impl Inspection {
@@ -50,6 +53,9 @@ impl Inspection {
             latest_fault: fault.map(|it| it.to_string()),
             queues,
             queued_bytes,
+            rails: mailbox
+                .status(|status| status.rails.as_ref().map(|it| it.lock().clone()))
+                .unwrap_or_default(),
         }
     }
 }

@@ -120,7 +120,13 @@ impl<F> Messenger for Stack<F> {
             Err(error) if settings.requires_rdma => return Err(error),
             prepared => prepared.err(),
         };
-        let bound = runtime::listen(&self.router, plan)?;
+        let (bound, sockets) = runtime::listen(&self.router, plan)?;
+        for socket in sockets {
+            match runtime::listen_with_cm(&self.router, socket).await {
+                Err(error) if !settings.requires_rdma => tracing::warn!("{error}"),
+                listening => listening?,
+            }
+        }
         if let Some(error) = rdma_error {
             let addr = self.local_addr().unwrap_or(addr);
             tracing::warn!("{addr} serves only TCP for now: {error}");

@@ -22,6 +22,8 @@ pub(super) struct InQueue {
     first: State,
     /// This many messages at the front have been through [`unshare`](Self::unshare).
     unshared: usize,
+    /// This many have been through [`copy_all`](Self::copy_all).
+    copied: usize,
 }
 
 #[derive(Default)]
@@ -63,6 +65,7 @@ impl InQueue {
             };
             let (seq, mut message) = self.messages.pop_front()?;
             (self.first, self.unshared) = (State::Arrived, self.unshared.saturating_sub(1));
+            self.copied = self.copied.saturating_sub(1);
             self.cost -= message.cost();
             if out_queue.advance_in_seq(seq) {
                 message.permit = permit;
@@ -89,6 +92,16 @@ impl InQueue {
             self.cost += message.cost();
         }
         self.unshared = self.messages.len();
+    }
+
+    /// Copies each message's data, once.
+    pub(super) fn copy_all(&mut self) {
+        for (_, message) in self.messages.range_mut(self.copied..) {
+            self.cost -= message.cost();
+            message.data = message.data.to_vec().into();
+            self.cost += message.cost();
+        }
+        self.copied = self.messages.len();
     }
 
     /// Frees the spare capacity that a burst has left, beyond that for `kept` messages.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::in_queue::InQueue;
 use super::link::check_control_size;
 use super::out_queue::OutQueue;
-use super::upgrade::Upgrade;
+use super::upgrade::{Upgrade, UpgradeDelay};
 use super::{Action, Link, Settings};
 use crate::Error;
 use crate::wire::control::ControlFrame;
@@ -82,11 +82,19 @@ pub(super) struct Ready {
 }
 
 impl Ready {
-    pub(super) fn new(lossy: bool, link: &Link, settings: &Settings, now: Instant) -> Self {
+    pub(super) fn new(
+        lossy: bool,
+        link: &Link,
+        settings: &Settings,
+        delay: &UpgradeDelay,
+        now: Instant,
+    ) -> Self {
         Self {
             lossy,
             in_queue: InQueue::default(),
-            upgrade: link.can_upgrade().then(|| Box::new(Upgrade::new(link, settings, now))),
+            upgrade: link
+                .can_upgrade()
+                .then(|| Box::new(Upgrade::new(link, settings, delay.get(), now))),
             backpressure: Backpressure::default(),
             frames_read: 0,
             throttled_since: None,

@@ -52,6 +52,28 @@ const PEER_TIMEOUT: Error = Error::TimedOut {
     option: "ms_connection_idle_timeout",
 };
 
+const FLAPPING: &str = "its latest RDMA links did not last, so the next upgrade is delayed";
+
+/// A session's delay before the first attempt on a new link. Without it, a path that passes the probe
+/// and then fails would never leave the session time to use TCP.
+#[derive(Default)]
+pub(super) struct UpgradeDelay(Option<Duration>);
+
+impl UpgradeDelay {
+    /// Records the end of a link. The first that did not last is forgiven.
+    pub(super) fn on_link_lost(&mut self, upgrade: &Upgrade, settings: &Settings, now: Instant) {
+        let Some(age) = upgrade.done_at.map(|at| now.saturating_duration_since(at)) else { return };
+        let longer = |delay: Duration| {
+            (2 * delay).max(settings.initial_backoff).min(4 * settings.max_backoff)
+        };
+        self.0 = (age < MAX_BACKOFF).then(|| self.0.map_or(Duration::ZERO, longer));
+    }
+
+    pub(super) fn get(&self) -> Duration {
+        self.0.unwrap_or_default()
+    }
+}
+
 pub(super) struct Upgrade {
     state: State,
     /// The time at which the current state times out.
@@ -65,6 +87,7 @@ pub(super) struct Upgrade {
     /// for its throttle does not read ours.
     peer_timeout: Duration,
     began: Instant,
+    done_at: Option<Instant>,
     frames_read: u64,
 }
 
@@ -90,8 +113,8 @@ enum State {
 }
 
 impl Upgrade {
-    /// Creates the state for a link that has become ready. The connecting side begins at once.
-    pub(super) fn new(link: &Link, settings: &Settings, now: Instant) -> Self {
+    /// Creates the state for a link that has become ready. The connecting side begins after `delay`.
+    pub(super) fn new(link: &Link, settings: &Settings, delay: Duration, now: Instant) -> Self {
         let mut upgrade = Self {
             state: State::Idle,
             deadline: None,
@@ -101,10 +124,15 @@ impl Upgrade {
             connect_timeout: settings.upgrade_timeout,
             peer_timeout: settings.idle_timeout,
             began: now,
+            done_at: None,
             frames_read: 0,
         };
         match link.side() {
-            Side::Connecting => upgrade.begin_attempt(now),
+            Side::Connecting if delay.is_zero() || link.must_upgrade => upgrade.begin_attempt(now),
+            Side::Connecting => {
+                (upgrade.state, upgrade.deadline) = (State::Backoff, Some(now + delay));
+                upgrade.actions.push_back(Action::FellBack(FLAPPING.into()));
+            }
             Side::Accepting => upgrade.await_offer(link, now),
         }
         upgrade
@@ -218,7 +246,7 @@ impl Upgrade {
             UpgradeStep::Decline(reason) if !has_sent_switch => {
                 self.fall_back(format!("the peer declined: {reason}"), link, now);
             }
-            UpgradeStep::Switch if is_current => self.handle_switch(link)?,
+            UpgradeStep::Switch if is_current => self.handle_switch(link, now)?,
             _ => return Err(Error::protocol("a step of the upgrade to RDMA came out of turn")),
         }
         Ok(())
@@ -233,7 +261,7 @@ impl Upgrade {
         Ok(())
     }
 
-    fn handle_switch(&mut self, link: &mut Link) -> Result<(), Error> {
+    fn handle_switch(&mut self, link: &mut Link, now: Instant) -> Result<(), Error> {
         if !matches!(self.state, State::AwaitingSwitch) {
             return Err(Error::protocol("a switch to RDMA came before its probe"));
         }
@@ -241,6 +269,7 @@ impl Upgrade {
             self.switch_writes(link);
         }
         (self.state, self.deadline, link.must_upgrade) = (State::Done, None, false);
+        self.done_at = Some(now);
         self.request(UpgradeAction::SwitchReads);
         Ok(())
     }

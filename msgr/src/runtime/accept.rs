@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::task::{Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tokio::io::AsyncReadExt;
@@ -13,14 +13,31 @@ use super::handshake_slots::Slot;
 use super::messenger_state::MessengerState;
 use super::pending_link::{PendingLink, PendingTransport};
 use crate::proto::{HANDSHAKE_TIMEOUT, ServerHandshake, SocketAddrs};
-use crate::transport::{CephDialect, LinkTransport, TcpTransport, Transport};
+use crate::transport::{CephDialect, CmRequest, LinkTransport, TcpTransport, Transport};
 use crate::{Error, log_limited};
+
+/// A client of msgr1 may wait for our banner, so it is sent after this long in any case.
+const MSGR1_BANNER_DELAY: Duration = Duration::from_millis(500);
 
 /// The protocol that a listening socket is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Protocol {
     Msgr2,
     Msgr1,
+}
+
+impl Protocol {
+    fn handshake(
+        self,
+        state: &MessengerState,
+        addrs: SocketAddrs,
+        at: Instant,
+    ) -> Box<ServerHandshake> {
+        match self {
+            Self::Msgr2 => ServerHandshake::new(&state.local, addrs, at),
+            Self::Msgr1 => ServerHandshake::for_msgr1(&state.local, addrs, at),
+        }
+    }
 }
 
 /// A handshake, with the transport that it runs on and its place among the handshakes in progress.
@@ -40,18 +57,32 @@ impl Accepting {
         slot: Slot,
     ) -> Result<Self, Error> {
         let (tcp, addrs) = TcpTransport::new(stream)?;
-        let handshake = match protocol {
-            Protocol::Msgr2 => ServerHandshake::new(&state.local, addrs, Instant::now()),
-            Protocol::Msgr1 => ServerHandshake::for_msgr1(&state.local, addrs, Instant::now()),
-        };
-        // A client of msgr1 may wait for our banner, so its port cannot detect the dialect.
-        let Some(dialect) = state.dialect().filter(|_| protocol == Protocol::Msgr2) else {
+        let handshake = protocol.handshake(state, addrs, Instant::now());
+        let mut dialect = state.dialect();
+        if dialect.is_some() && protocol == Protocol::Msgr1 {
+            let has_spoken = tokio::time::timeout(MSGR1_BANNER_DELAY, tcp.stream.readable());
+            dialect = Box::pin(has_spoken).await.ok().and(dialect);
+        }
+        let Some(dialect) = dialect else {
             return Ok(Self { handshake, transport: LinkTransport::on_tcp(tcp), slot });
         };
         let deadline = handshake.deadline().into();
         // The future is boxed, so that a handshake of the posix stack has no room for it.
-        let detect = Box::pin(detect_dialect(state, dialect, handshake, tcp, slot));
+        let detect = Box::pin(detect_dialect(state, (dialect, protocol), handshake, tcp, slot));
         tokio::time::timeout_at(deadline, detect).await.unwrap_or(Err(HANDSHAKE_TIMEOUT))
+    }
+
+    /// Begins with a request that rdma_cm has brought.
+    pub(super) async fn from_cm(
+        state: &MessengerState,
+        request: Box<dyn CmRequest>,
+        slot: Slot,
+    ) -> Result<Self, Error> {
+        let handshake = Protocol::Msgr2.handshake(state, request.addrs(), Instant::now());
+        let accepted =
+            tokio::time::timeout_at(handshake.deadline().into(), slot.guard(request.accept()));
+        let qp = accepted.await.unwrap_or(Err(HANDSHAKE_TIMEOUT))?;
+        Ok(Self { handshake, transport: LinkTransport::on_rdma(None, qp), slot })
     }
 
     /// Continues a handshake on the current worker.
@@ -110,10 +141,10 @@ fn advance(handshake: &mut ServerHandshake, state: &MessengerState) -> Result<()
 }
 
 /// Reads three bytes, to tell the handshake of Ceph's RDMA dialect from a banner. Our own banner is
-/// held back meanwhile, because a peer of the dialect would fail on it.
+/// held back meanwhile, because a peer of the dialect would fail on it, or take it for a GID and abort.
 async fn detect_dialect(
     state: &MessengerState,
-    dialect: &dyn CephDialect,
+    (dialect, protocol): (&dyn CephDialect, Protocol),
     mut handshake: Box<ServerHandshake>,
     mut tcp: TcpTransport,
     slot: Slot,
@@ -128,6 +159,6 @@ async fn detect_dialect(
     let slot = state.dialect_slots.take()?;
     let addrs = SocketAddrs { starts_on_rdma: true, ..handshake.link.addrs() };
     let qp = slot.guard(dialect.accept(&prefix, &mut tcp.stream, addrs.local.ip())).await?;
-    let handshake = ServerHandshake::new(&state.local, addrs, handshake.accepted_at());
-    Ok(Accepting { handshake, transport: LinkTransport::on_rdma(tcp, qp), slot })
+    let handshake = protocol.handshake(state, addrs, handshake.accepted_at());
+    Ok(Accepting { handshake, transport: LinkTransport::on_rdma(Some(tcp), qp), slot })
 }

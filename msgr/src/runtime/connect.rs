@@ -3,14 +3,13 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::messenger_state::MessengerState;
 use crate::Error;
 use crate::proto::SocketAddrs;
-use crate::transport::{CephDialect, LinkTransport, TcpTransport, Transport};
+use crate::transport::{LinkTransport, TcpTransport, Transport};
 use crate::wire::OutBuffer;
 
 /// If a listener leaves our banner unanswered for this long, the dialect is tried beside msgr2.
@@ -28,28 +27,47 @@ pub(super) async fn connect(
     state: Arc<MessengerState>,
     addr: SocketAddr,
 ) -> Result<Connected, Error> {
+    let give_up_at =
+        tokio::time::Instant::now() + state.local.settings.handshake_timeout.mul_f64(0.9);
     let interval = state.local.settings.tcp_reconnect_timeout / 2;
-    let (mut tcp, addrs) = TcpTransport::connect(addr, interval).await?;
-    let Some(dialect) = state.dialect() else {
-        return Ok(Connected { transport: LinkTransport::on_tcp(tcp), addrs, bytes_written: 0 });
+    let (mut tcp, addrs) = match TcpTransport::connect(addr, interval).await {
+        // With rdma_cm on RoCE, Ceph does not listen on TCP at all.
+        Err(Error::Refused) if state.connection_manager().is_some() => {
+            return connect_in_dialect(&state, addr, interval).await;
+        }
+        connected => connected?,
     };
+    if state.dialect().is_none() {
+        return Ok(Connected { transport: LinkTransport::on_tcp(tcp), addrs, bytes_written: 0 });
+    }
     let mut banner = OutBuffer::default();
     banner.copy(&state.local.banner.to_bytes());
     let bytes_written = banner.len();
     poll_fn(|cx| tcp.poll_write(cx, &mut banner)).await?;
 
+    // A socket has connected, so a refusal by rdma_cm must not pass for the peer's death.
+    let try_dialect = async || match connect_in_dialect(&state, addr, interval).await {
+        Err(Error::Refused) if state.connection_manager().is_some() => Err(Error::HandshakeCut),
+        outcome => outcome,
+    };
     // Ceph's RDMA listener does not answer a banner, and closes in the end. A slow msgr2 listener
     // does not answer at first either, so its socket stays open while the dialect is tried.
     let in_dialect = {
-        let mut answers = pin!(async { matches!(tcp.stream.peek(&mut [0]).await, Ok(1)) });
-        match tokio::time::timeout(BANNER_WAIT, &mut answers).await {
+        let answers = async || matches!(tcp.stream.peek(&mut [0]).await, Ok(1));
+        match tokio::time::timeout(BANNER_WAIT, answers()).await {
             Ok(true) => None,
-            Ok(false) => Some(connect_in_dialect(dialect, addr, interval).await?),
+            Ok(false) => Some(try_dialect().await?),
             Err(_) => tokio::select! {
                 biased;
-                true = answers => None,
-                Ok(connected) = connect_in_dialect(dialect, addr, interval) => Some(connected),
-                else => Some(connect_in_dialect(dialect, addr, interval).await?),
+                true = answers() => None,
+                outcome = try_dialect() => match outcome {
+                    Ok(connected) => Some(connected),
+                    // The session's own timeout would hide why the dialect has failed.
+                    Err(error) => match tokio::time::timeout_at(give_up_at, answers()).await {
+                        Ok(true) => None,
+                        _ => return Err(error),
+                    },
+                },
             },
         }
     };
@@ -58,15 +76,18 @@ pub(super) async fn connect(
 }
 
 async fn connect_in_dialect(
-    dialect: &dyn CephDialect,
+    state: &MessengerState,
     addr: SocketAddr,
     interval: Duration,
 ) -> Result<Connected, Error> {
-    let (mut tcp, addrs) = TcpTransport::connect(addr, interval).await?;
-    let qp = dialect.connect(&mut tcp.stream, addrs.local.ip()).await?;
-    Ok(Connected {
-        transport: LinkTransport::on_rdma(tcp, qp),
-        addrs: SocketAddrs { starts_on_rdma: true, ..addrs },
-        bytes_written: 0,
-    })
+    let (tcp, qp, addrs) = match (state.connection_manager(), state.dialect()) {
+        (Some(manager), _) => manager.connect(addr).await.map(|(qp, addrs)| (None, qp, addrs))?,
+        (None, Some(dialect)) => {
+            let (mut tcp, addrs) = TcpTransport::connect(addr, interval).await?;
+            let qp = dialect.connect(&mut tcp.stream, addrs.local.ip()).await?;
+            (Some(tcp), qp, SocketAddrs { starts_on_rdma: true, ..addrs })
+        }
+        (None, None) => return Err(Error::HandshakeCut),
+    };
+    Ok(Connected { transport: LinkTransport::on_rdma(tcp, qp), addrs, bytes_written: 0 })
 }

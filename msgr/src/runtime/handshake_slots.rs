@@ -43,6 +43,10 @@ impl HandshakeSlots {
         Ok(Slot { owner: self.clone(), serial, evicted })
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        self.slots.lock().taken.len() as u64 >= self.limit
+    }
+
     fn over_limit(&self) -> Error {
         let Self { limit, option, .. } = *self;
         Error::OverLimit { what: "a number of handshakes", found: limit + 1, limit, option }

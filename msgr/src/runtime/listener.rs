@@ -7,14 +7,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::oneshot;
 
 use super::accept::Protocol;
 use super::router::Router;
+use crate::transport::CmListener;
 use crate::wire::codec::AddrVec;
 use crate::{Counter, EntityAddr, Error, log_limited};
 
 /// The pause after a failed `accept`. The peer stays in the listen backlog meanwhile.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+const CM_RELISTEN_PAUSE: Duration = Duration::from_secs(5);
 
 /// Where a messenger is to listen.
 #[derive(Clone, Debug)]
@@ -35,8 +39,12 @@ impl From<EntityAddr> for ListenPlan {
     }
 }
 
-/// Listens until the messenger stops. Returns the addresses that peers are given.
-pub(crate) fn listen(router: &Arc<Router>, plan: &ListenPlan) -> Result<AddrVec, Error> {
+/// Listens until the messenger stops. Returns the addresses that peers are given, and those of the
+/// sockets for msgr2.
+pub(crate) fn listen(
+    router: &Arc<Router>,
+    plan: &ListenPlan,
+) -> Result<(AddrVec, Vec<SocketAddr>), Error> {
     let state = &router.state;
     let runtime = state.spawner.runtime();
     let _on_worker = runtime.enter();
@@ -74,10 +82,62 @@ pub(crate) fn listen(router: &Arc<Router>, plan: &ListenPlan) -> Result<AddrVec,
         let cause = io::Error::other("this messenger listens already; make one for each address");
         return Err(Error::Bind { addr: plan.addrs[0], cause: cause.into() });
     }
+    let for_msgr2 = listeners.iter().filter(|(_, protocol)| *protocol == Protocol::Msgr2);
+    let bound = for_msgr2.filter_map(|(listener, _)| listener.local_addr().ok()).collect();
     for (listener, protocol) in listeners {
         runtime.spawn(state.until_stopped(accept_all(router.clone(), listener, protocol)));
     }
-    Ok(addrs)
+    Ok((addrs, bound))
+}
+
+/// Listens with rdma_cm too, if the options ask for that. After a failure it goes on trying.
+pub(crate) async fn listen_with_cm(router: &Arc<Router>, addr: SocketAddr) -> Result<(), Error> {
+    let (state, router) = (&router.state, router.clone());
+    if state.connection_manager().is_none() {
+        return Ok(());
+    }
+    // The listener must belong to a worker, since the caller's runtime may have no I/O driver.
+    let (tell, outcome) = oneshot::channel();
+    state.spawner.runtime().spawn(state.until_stopped(async move {
+        let Some(manager) = router.state.connection_manager() else { return };
+        let (backlog, mut tell) = (router.state.local.settings.listen_backlog as u32, Some(tell));
+        loop {
+            let listening = manager.listen(addr, backlog).await;
+            if let Some(tell) = tell.take() {
+                let _ = tell.send(listening.as_ref().map(drop).map_err(Error::clone));
+            }
+            if let Ok(listener) = listening {
+                accept_all_from_cm(&router, listener).await;
+                tracing::warn!("{addr} cannot listen with rdma_cm until its device is back");
+            }
+            tokio::time::sleep(CM_RELISTEN_PAUSE).await;
+        }
+    }));
+    outcome.await.unwrap_or(Err(Error::Shutdown))
+}
+
+async fn accept_all_from_cm(router: &Arc<Router>, listener: Box<dyn CmListener>) {
+    loop {
+        match listener.next().await {
+            Ok(request) => {
+                // A stock OSD takes a rejection for our death, so a request waits for a slot, and evicts none.
+                let slots = &router.state.dialect_slots;
+                let slot = loop {
+                    match (!slots.is_full()).then(|| slots.take()) {
+                        Some(Ok(slot)) => break slot,
+                        _ => tokio::time::sleep(ACCEPT_PAUSE).await,
+                    }
+                };
+                router.begin_cm_handshake(request, slot);
+            }
+            Err(Error::PeerClosed) => return,
+            Err(error) => {
+                router.state.counters.add(Counter::AcceptErrors);
+                log_limited!(WARN, "cannot accept: {error}");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
 }
 
 /// Takes the lowest free port of the range, as Ceph does, if `addr` has none.

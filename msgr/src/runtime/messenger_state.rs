@@ -16,7 +16,7 @@ use super::mailbox::Mailbox;
 use super::workers::{Spawner, Workers};
 use crate::perf::Counters;
 use crate::proto::{LocalEntity, Registry, Session, SessionId, Settings};
-use crate::transport::{CephDialect, RdmaProvider};
+use crate::transport::{CephDialect, ConnectionManager, RdmaProvider};
 use crate::{Counter, EntityAddr, EntityName, Error, Policies, log_limited};
 
 pub(crate) struct MessengerState {
@@ -82,6 +82,10 @@ impl MessengerState {
 
     pub(super) fn dialect(&self) -> Option<&dyn CephDialect> {
         self.rdma.as_ref()?.dialect()
+    }
+
+    pub(super) fn connection_manager(&self) -> Option<&dyn ConnectionManager> {
+        self.rdma.as_ref()?.connection_manager()
     }
 
     pub(super) fn mailbox(&self, id: SessionId) -> Option<Arc<Mailbox>> {

@@ -46,7 +46,7 @@ mod workers;
 pub use budget::BudgetView;
 pub(crate) use dispatch::DispatchTarget;
 pub use listener::ListenPlan;
-pub(crate) use listener::listen;
+pub(crate) use listener::{listen, listen_with_cm};
 pub use log_limit::LogLimit;
 pub(crate) use mailbox::Mailbox;
 pub(crate) use messenger_state::MessengerState;

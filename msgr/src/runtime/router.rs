@@ -11,12 +11,14 @@ use tokio::net::TcpStream;
 use tracing::Instrument;
 
 use super::accept::{Accepting, Protocol};
+use super::handshake_slots::Slot;
 use super::mailbox::Mailbox;
 use super::messenger_state::MessengerState;
 use super::pending_link::{LinkRouter, PendingLink, PendingTransport};
 use super::task::{Origin, SessionTask};
 use crate::Error;
 use crate::proto::{PeerKey, Registry, Route, ServerHandshake, Session};
+use crate::transport::CmRequest;
 
 pub(crate) struct Router {
     pub state: Arc<MessengerState>,
@@ -59,6 +61,13 @@ impl Router {
             }
             Err(error) => state.report_handshake_error(remote, &error),
         }
+    }
+
+    /// Does the same for a request that rdma_cm has brought.
+    pub(super) fn begin_cm_handshake(self: &Arc<Self>, request: Box<dyn CmRequest>, slot: Slot) {
+        let (state, remote) = (self.state.clone(), request.addrs().remote);
+        let accepting = async move { Accepting::from_cm(&state, request, slot).await };
+        tokio::spawn(self.clone().handshake_task(remote, accepting));
     }
 
     /// Returns the task that runs a handshake, and then routes its link.

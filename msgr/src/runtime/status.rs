@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::Error;
 use crate::proto::{PeerInfo, QueueStatus, SocketAddrs};
-use crate::transport::{BufferPool, TransportKind};
+use crate::transport::{BufferPool, RailStatuses, TransportKind};
 
 /// The facts that change only when a link begins, upgrades or ends.
 #[derive(Default)]
@@ -24,6 +24,7 @@ pub(crate) struct Status {
     pub fallback_reason: Option<String>,
     /// The reference is weak, so that a handle which outlives its link pins no memory.
     pub buffer_pool: Option<Weak<dyn BufferPool>>,
+    pub rails: Option<RailStatuses>,
 }
 
 /// The state of a connection, as its handles see it.

@@ -18,8 +18,8 @@ use tokio::net::TcpStream;
 
 use super::qp_setup::QpSetup;
 use super::{
-    BufferPool, BusyPoll, RdmaProvider, SendProgress, TcpTransport, Transport, TransportKind,
-    tcp_info,
+    BufferPool, BusyPoll, RailStatuses, RdmaProvider, SendProgress, TcpTransport, Transport,
+    TransportKind, tcp_info,
 };
 use crate::Error;
 use crate::proto::{UpgradeAction, UpgradeOutcome};
@@ -27,7 +27,8 @@ use crate::wire::OutBuffer;
 
 pub(crate) struct LinkTransport {
     /// The socket stays open beside a queue pair, because only a socket reports the peer's death.
-    tcp: TcpTransport,
+    /// A link that rdma_cm has connected has none.
+    tcp: Option<TcpTransport>,
     rdma: Option<Box<Rdma>>,
     /// This is present while the link may still upgrade.
     qp_setup: Option<Box<QpSetup>>,
@@ -43,32 +44,33 @@ struct Rdma {
 
 /// The transport of an accepted link, on its way from the handshake's worker to the session's.
 pub(crate) struct DetachedTransport {
-    socket: std::net::TcpStream,
+    socket: Option<std::net::TcpStream>,
     rdma: Option<Box<Rdma>>,
 }
 
 impl DetachedTransport {
     /// Registers the socket with the current worker's runtime.
     pub(crate) fn attach(self) -> io::Result<LinkTransport> {
-        let tcp = TcpStream::from_std(self.socket)?.into();
+        let tcp = self.socket.map(TcpStream::from_std).transpose()?.map(Into::into);
         Ok(LinkTransport { tcp, rdma: self.rdma, qp_setup: None })
     }
 }
 
 impl LinkTransport {
     pub(crate) fn on_tcp(tcp: TcpTransport) -> Self {
-        Self { tcp, rdma: None, qp_setup: None }
+        Self { tcp: Some(tcp), rdma: None, qp_setup: None }
     }
 
     /// Creates the transport of a link that is on RDMA from its first byte.
-    pub(crate) fn on_rdma(tcp: TcpTransport, qp: Box<dyn Transport>) -> Self {
+    pub(crate) fn on_rdma(tcp: Option<TcpTransport>, qp: Box<dyn Transport>) -> Self {
         let rdma = Rdma { qp, last_on_tcp: OutBuffer::default(), has_switched_reads: true };
         Self { tcp, rdma: Some(Box::new(rdma)), qp_setup: None }
     }
 
     /// Deregisters the socket from the current worker's runtime.
     pub(crate) fn detach(self) -> io::Result<DetachedTransport> {
-        Ok(DetachedTransport { socket: self.tcp.stream.into_std()?, rdma: self.rdma })
+        let socket = self.tcp.map(|tcp| tcp.stream.into_std()).transpose()?;
+        Ok(DetachedTransport { socket, rdma: self.rdma })
     }
 
     /// Gives the link the means to [upgrade](Self::handle_upgrade).
@@ -86,10 +88,13 @@ impl LinkTransport {
             UpgradeAction::DestroyQp => setup.destroy(),
             UpgradeAction::SwitchWrites(last_on_tcp) => {
                 let rdma = |qp| Box::new(Rdma { qp, last_on_tcp, has_switched_reads: false });
-                self.rdma = setup.take_connected().map(rdma);
+                self.rdma = setup.take_probed().map(rdma);
             }
             UpgradeAction::SwitchReads => {
-                self.rdma.iter_mut().for_each(|rdma| rdma.has_switched_reads = true);
+                if let Some(rdma) = &mut self.rdma {
+                    rdma.has_switched_reads = true;
+                    rdma.qp.on_peer_switched();
+                }
                 self.qp_setup = None;
             }
         }
@@ -100,17 +105,19 @@ impl LinkTransport {
         self.qp_setup.as_mut().map_or(Poll::Pending, |setup| setup.poll(cx))
     }
 
-    /// Returns how far the bytes that were written to the socket have come. A queue pair needs no
-    /// such check, because it fails by itself once its retries run out.
+    /// Returns how far the bytes that were written to the socket have come. A queue pair has a
+    /// check of its own.
     pub(crate) fn tcp_send_progress(&self, timeout: Duration) -> SendProgress {
-        tcp_info::send_progress(&self.tcp.stream, timeout)
+        self.tcp
+            .as_ref()
+            .map_or(SendProgress::Done, |tcp| tcp_info::send_progress(&tcp.stream, timeout))
     }
 
     /// Returns the socket, if a spinning worker should [read it directly](TcpTransport::read_now). A
     /// queue pair has [`busy_poll`](Transport::busy_poll) instead.
     pub(crate) fn socket_to_busy_poll(&mut self) -> Option<&mut TcpTransport> {
         // Part of a long payload may have been copied out of its chunk, and each try would copy it back.
-        (self.rdma.is_none() && self.tcp.footprint() == 0).then_some(&mut self.tcp)
+        self.tcp.as_mut().filter(|tcp| self.rdma.is_none() && tcp.footprint() == 0)
     }
 
     /// Writes as much as goes without waiting. Call this before the link is dropped for an error
@@ -139,12 +146,59 @@ impl LinkTransport {
                 let _ = self.tcp.poll_finish(cx);
             }
             let _ = rdma.qp.poll_progress(cx);
+            if self.tcp.is_none() {
+                return read.map(|it| it.map(drop).or_else(ignore_close));
+            }
         }
-        self.tcp.poll_discard(cx)
+        self.tcp.as_mut().map_or(Poll::Pending, |tcp| tcp.poll_discard(cx))
     }
 
     fn qp(&self) -> Option<&dyn Transport> {
         self.rdma.as_ref().map(|rdma| &*rdma.qp)
+    }
+}
+
+fn ignore_close(error: Error) -> Result<(), Error> {
+    if let Error::PeerClosed = error { Ok(()) } else { Err(error) }
+}
+
+/// A missing socket brings nothing, and is given nothing to write.
+impl Transport for Option<TcpTransport> {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Tcp
+    }
+
+    fn poll_progress(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        max: usize,
+    ) -> Poll<Result<Bytes, Error>> {
+        self.as_mut().map_or(Poll::Pending, |tcp| tcp.poll_read(cx, wanted, max))
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut OutBuffer) -> Poll<Result<(), Error>> {
+        self.as_mut().map_or(Poll::Ready(Ok(())), |tcp| tcp.poll_write(cx, out))
+    }
+
+    fn poll_finish(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.as_mut().map_or(Poll::Ready(Ok(())), |tcp| tcp.poll_finish(cx))
+    }
+
+    fn has_input(&self) -> bool {
+        self.as_ref().is_some_and(Transport::has_input)
+    }
+
+    fn footprint(&self) -> usize {
+        self.as_ref().map_or(0, Transport::footprint)
+    }
+
+    fn unshare(&mut self) {
+        self.iter_mut().for_each(Transport::unshare);
     }
 }
 
@@ -203,6 +257,14 @@ impl Transport for LinkTransport {
     fn unshare(&mut self) {
         self.tcp.unshare();
         self.rdma.iter_mut().for_each(|rdma| rdma.qp.unshare());
+    }
+
+    fn release_buffers(&mut self) {
+        self.rdma.iter_mut().for_each(|rdma| rdma.qp.release_buffers());
+    }
+
+    fn rails(&self) -> Option<RailStatuses> {
+        self.qp()?.rails()
     }
 
     fn buffer_pool(&self) -> Option<Arc<dyn BufferPool>> {

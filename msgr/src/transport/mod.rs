@@ -4,7 +4,7 @@
 //! | --- | --- |
 //! | TCP | `tcp`, in this folder |
 //! | Our own protocol on an RC queue pair | The RDMA crate, through [`RdmaProvider`] |
-//! | Stock Ceph's dialect on an RC queue pair | The RDMA crate, through [`CephDialect`] |
+//! | Stock Ceph's dialect on an RC queue pair | The RDMA crate, through [`CephDialect`] or [`ConnectionManager`] |
 //!
 //! A session's task has one `LinkTransport`, which holds the socket and any queue pair of its link,
 //! and sends each read and write to the right one. So the task does not know which it has.
@@ -14,6 +14,7 @@ mod link;
 mod memory;
 mod provider;
 mod qp_setup;
+mod rail_status;
 mod read_buffer;
 mod tcp;
 #[allow(unsafe_code)]
@@ -24,7 +25,10 @@ mod ud;
 pub use busy_poll::BusyPoll;
 pub(crate) use link::{DetachedTransport, LinkTransport};
 pub use memory::{BufferPool, PooledBuffer};
-pub use provider::{CephDialect, RcEndpoint, RdmaProvider};
+pub use provider::{
+    CephDialect, CmListener, CmRequest, ConnectedQp, ConnectionManager, RcEndpoint, RdmaProvider,
+};
+pub use rail_status::{RailStatus, RailStatuses};
 pub use read_buffer::ReadBuffer;
 pub(crate) use tcp::TcpTransport;
 pub(crate) use tcp_info::SendProgress;

@@ -1,7 +1,7 @@
 //! The traits through which a messenger gets RDMA transports. The RDMA crate implements them, so
 //! this crate builds without verbs.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 
 use super::Transport;
 use crate::Error;
+use crate::proto::{Side, SocketAddrs};
 
 /// Creates the queue pairs that links upgrade to once their peers have authenticated. This is the
 /// RDMA crate's `Dispatcher`, and not a provider library of rdma-core.
@@ -24,6 +25,9 @@ pub trait RdmaProvider: Send + Sync + 'static {
 
     /// Returns the handshake of stock Ceph's `async+rdma`, unless that is switched off.
     fn dialect(&self) -> Option<&dyn CephDialect>;
+
+    /// Returns rdma_cm, if stock Ceph peers use that instead.
+    fn connection_manager(&self) -> Option<&dyn ConnectionManager>;
 }
 
 /// An RC queue pair that is not connected yet.
@@ -33,7 +37,14 @@ pub trait RcEndpoint: Send {
     fn describe(&self) -> Bytes;
 
     /// Connects the queue pair to the endpoint that the peer has described.
-    async fn connect(self: Box<Self>, peer: Bytes) -> Result<Box<dyn Transport>, Error>;
+    async fn connect(self: Box<Self>, peer: Bytes) -> Result<Box<dyn ConnectedQp>, Error>;
+}
+
+/// An RC queue pair that is connected, over a path that is not known to work.
+#[async_trait]
+pub trait ConnectedQp: Transport {
+    /// Exchanges probes with the peer. The connecting side sends first, and is the last to finish.
+    async fn probe(self: Box<Self>, side: Side) -> Result<Box<dyn Transport>, Error>;
 }
 
 /// The handshake of stock Ceph's `async+rdma`. It connects a queue pair over a new socket, and all
@@ -57,4 +68,32 @@ pub trait CephDialect: Send + Sync {
         socket: &mut TcpStream,
         local_ip: IpAddr,
     ) -> Result<Box<dyn Transport>, Error>;
+}
+
+/// Stock Ceph's dialect with rdma_cm. A link has no socket there, and uses its messenger's address and
+/// port in rdma_cm's own port space.
+#[async_trait]
+pub trait ConnectionManager: Send + Sync {
+    /// Connects a queue pair. The error is [`Error::Refused`] if nothing listens there.
+    async fn connect(&self, addr: SocketAddr) -> Result<(Box<dyn Transport>, SocketAddrs), Error>;
+
+    /// Listens until the result is dropped.
+    async fn listen(&self, addr: SocketAddr, backlog: u32) -> Result<Box<dyn CmListener>, Error>;
+}
+
+/// A listening `rdma_cm_id`.
+#[async_trait]
+pub trait CmListener: Send + Sync {
+    /// Waits for a request. The error is [`Error::PeerClosed`] once the listener's device has gone.
+    async fn next(&self) -> Result<Box<dyn CmRequest>, Error>;
+}
+
+/// A peer's request for a connection. Dropping it rejects the peer.
+#[async_trait]
+pub trait CmRequest: Send {
+    /// Returns the addresses of the two sides.
+    fn addrs(&self) -> SocketAddrs;
+
+    /// Connects a queue pair to the peer's.
+    async fn accept(self: Box<Self>) -> Result<Box<dyn Transport>, Error>;
 }

@@ -2,27 +2,21 @@
 //! probes it. The protocol in [`proto`](crate::proto) orders the steps and times them.
 //!
 //! ```text
-//! None --create--> Creating -> Created --connect--> Connecting -> Connected --probe--> Probing
-//!                                                                     ^------------------'
+//! None --create--> Creating -> Created --connect--> Connecting -> Connected --probe--> Probing -> Probed
 //! ```
 //! After each step, call [`QpSetup::poll`] until it gives the outcome. A failure, or
 //! [`QpSetup::destroy`], returns to `None`.
 
-use std::future::poll_fn;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 
-use super::{RcEndpoint, RdmaProvider, Transport};
+use super::{ConnectedQp, RcEndpoint, RdmaProvider, Transport};
 use crate::Error;
 use crate::proto::{Side, UpgradeOutcome};
 use crate::types::BoxFuture;
-use crate::wire::OutBuffer;
-
-/// A probe is two packets of the largest MTU, so that a path which drops such packets fails it.
-const PROBE_LEN: usize = 8 << 10;
 
 type Step<T> = BoxFuture<Result<T, Error>>;
 
@@ -38,9 +32,10 @@ enum State {
     None,
     Creating(Step<Box<dyn RcEndpoint>>),
     Created(Box<dyn RcEndpoint>),
-    Connecting(Step<Box<dyn Transport>>),
-    Connected(Box<dyn Transport>),
+    Connecting(Step<Box<dyn ConnectedQp>>),
+    Connected(Box<dyn ConnectedQp>),
     Probing(Step<Box<dyn Transport>>),
+    Probed(Box<dyn Transport>),
 }
 
 impl QpSetup {
@@ -60,8 +55,8 @@ impl QpSetup {
     }
 
     pub(super) fn probe(&mut self, side: Side) {
-        if let Some(qp) = self.take_connected() {
-            self.state = State::Probing(Box::pin(exchange_probes(qp, side)));
+        if let State::Connected(qp) = std::mem::take(&mut self.state) {
+            self.state = State::Probing(qp.probe(side));
         }
     }
 
@@ -69,9 +64,9 @@ impl QpSetup {
         self.state = State::None;
     }
 
-    /// Takes the queue pair, if it is connected.
-    pub(super) fn take_connected(&mut self) -> Option<Box<dyn Transport>> {
-        if let State::Connected(qp) = std::mem::take(&mut self.state) { Some(qp) } else { None }
+    /// Takes the queue pair, if it has passed its probe.
+    pub(super) fn take_probed(&mut self) -> Option<Box<dyn Transport>> {
+        if let State::Probed(qp) = std::mem::take(&mut self.state) { Some(qp) } else { None }
     }
 
     /// Returns the outcome of the step that is in progress. It stays pending if there is none.
@@ -82,43 +77,16 @@ impl QpSetup {
             }),
             State::Connecting(step) => ready!(step.as_mut().poll(cx))
                 .map(|qp| (UpgradeOutcome::Connected, State::Connected(qp))),
-            State::Probing(step) => ready!(step.as_mut().poll(cx))
-                .map(|qp| (UpgradeOutcome::Probed, State::Connected(qp))),
-            State::None | State::Created(_) | State::Connected(_) => return Poll::Pending,
+            State::Probing(step) => {
+                ready!(step.as_mut().poll(cx)).map(|qp| (UpgradeOutcome::Probed, State::Probed(qp)))
+            }
+            State::None | State::Created(_) | State::Connected(_) | State::Probed(_) => {
+                return Poll::Pending;
+            }
         };
         let (outcome, state) =
             result.unwrap_or_else(|error| (UpgradeOutcome::Failed(error), State::None));
         self.state = state;
         Poll::Ready(outcome)
     }
-}
-
-async fn exchange_probes(
-    mut qp: Box<dyn Transport>,
-    side: Side,
-) -> Result<Box<dyn Transport>, Error> {
-    if side == Side::Connecting {
-        write_probe(&mut *qp).await?;
-        read_probe(&mut *qp).await?;
-    } else {
-        read_probe(&mut *qp).await?;
-        write_probe(&mut *qp).await?;
-    }
-    Ok(qp)
-}
-
-async fn write_probe(qp: &mut dyn Transport) -> Result<(), Error> {
-    let mut probe = OutBuffer::default();
-    probe.share(&Bytes::from_static(&[0; PROBE_LEN]));
-    poll_fn(|cx| qp.poll_write(cx, &mut probe)).await
-}
-
-async fn read_probe(qp: &mut dyn Transport) -> Result<(), Error> {
-    let mut missing = PROBE_LEN;
-    while missing > 0 {
-        let bytes = poll_fn(|cx| qp.poll_read(cx, 0, usize::MAX)).await?;
-        let too_long = || Error::protocol("the RDMA probe is too long");
-        missing = missing.checked_sub(bytes.len()).ok_or_else(too_long)?;
-    }
-    Ok(())
 }

@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 
-use super::{BufferPool, BusyPoll, TransportKind};
+use super::{BufferPool, BusyPoll, RailStatuses, TransportKind};
 use crate::Error;
 use crate::wire::OutBuffer;
 
@@ -49,6 +49,18 @@ pub trait Transport: Send {
 
     /// Copies those bytes out of the worker's chunk. See [`ReadBuffer`](super::ReadBuffer).
     fn unshare(&mut self);
+
+    /// Says that the peer's switch to this queue pair has been read. Until then the peer may not be
+    /// polling its own, for as long as either side is throttled.
+    fn on_peer_switched(&mut self) {}
+
+    /// Copies the bytes that have not been read out of the registered memory, which all links share.
+    fn release_buffers(&mut self) {}
+
+    /// Returns the state of the rails, if the transport has any.
+    fn rails(&self) -> Option<RailStatuses> {
+        None
+    }
 
     /// Returns the registered memory from which a payload can be sent without a copy.
     fn buffer_pool(&self) -> Option<Arc<dyn BufferPool>> {

@@ -75,7 +75,7 @@ impl Decode for UpgradeFrame {
 }
 
 /// Replaces all but printable ASCII, because the reason ends up in logs and terminals.
-fn printable(text: &[u8]) -> String {
+pub fn printable(text: &[u8]) -> String {
     text.iter()
         .map(|byte| if matches!(byte, b' '..=b'~') { char::from(*byte) } else { '?' })
         .collect()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::commands::{Arguments, CommandTable};
-use super::{connections, threads};
+use super::{connections, rdma, threads};
 use crate::config::{Config, LiveConfig};
 use crate::network::Network;
 use crate::perf::{Filter, PerfCollection};
@@ -23,6 +23,10 @@ pub(super) fn command_table(network: &Network) -> Arc<CommandTable> {
     let messengers = network.messengers.clone();
     table.add("messenger dump [msgr]", "show every connection", move |arguments| {
         connections::dump(&messengers, arguments.get("msgr"))
+    });
+    let (perf, messengers) = (network.perf.clone(), network.messengers.clone());
+    table.add("rdma status", "show each open RDMA device", move |_| {
+        Ok(rdma::status(&perf, &messengers))
     });
     table
 }
@@ -77,37 +81,8 @@ fn add_perf_commands(table: &CommandTable, perf: &Arc<PerfCollection>) {
     add("perf reset <var>", "count from 0 again, in one section or in all", |perf, arguments| {
         perf.reset(arguments.get("var").unwrap_or_default())
     });
-    add("rdma status", "show each open RDMA device", |perf, _| {
-        Ok(json!({ "devices": rdma_devices(perf) }))
-    });
 }
 
 fn perf_filter(arguments: &Arguments) -> Filter<'_> {
     Filter { section: arguments.get("logger"), counter: arguments.get("counter") }
-}
-
-#[cfg(feature = "rdma")]
-fn rdma_devices(perf: &PerfCollection) -> Vec<Value> {
-    let describe = |device: osd_net_rdma::DeviceStatus| {
-        json!({
-            "name": device.name,
-            "pinned_bytes": device.pinned_bytes,
-            "memory_windows": device.memory_windows,
-            "queue_pairs": device.queue_pairs,
-            "datagram_queue_pairs": device.datagram_pairs,
-            "receive_buffers": device.receive_buffers,
-            "receive_buffers_held": device.receive_buffers_held,
-            "receive_buffers_missing": device.receive_buffers_missing,
-            "credits_promised": device.credits_promised,
-            "send_bytes_in_use": device.send_bytes_in_use,
-            "bulk_bytes_in_use": device.bulk_bytes_in_use,
-            "counters": device.stats.into_iter().collect::<Value>(),
-        })
-    };
-    perf.rdma_devices().into_iter().map(describe).collect()
-}
-
-#[cfg(not(feature = "rdma"))]
-fn rdma_devices(_: &PerfCollection) -> Vec<Value> {
-    Vec::new()
 }

@@ -36,8 +36,17 @@ pub(super) fn dump(registry: &MessengerRegistry, only: Option<&str>) -> Result<V
 }
 
 fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
-    let Inspection { state, protocol, addrs, latest_fault, queues, queued_bytes } =
+    let Inspection { state, protocol, addrs, latest_fault, queues, queued_bytes, rails } =
         Inspection::of(connection);
+    let rails = rails.into_iter().map(|rail| {
+        json!({
+            "addr": rail.addr,
+            "device": rail.device,
+            "state": if rail.is_up { "up" } else { "down" },
+            "reason": rail.reason,
+            "read_bytes": rail.read_bytes,
+        })
+    });
     json!({
         "id": connection.id(),
         "peer": connection.peer_name().map(|name| name.to_string()),
@@ -48,6 +57,7 @@ fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
         "lossless": connection.is_lossless(),
         "transport": connection.transport().to_string(),
         "fallback_reason": connection.fallback_reason(),
+        "rails": rails.collect::<Value>(),
         "mode": connection.mode().to_string(),
         "compression": connection.compression(),
         "latest_fault": latest_fault,

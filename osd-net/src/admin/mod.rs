@@ -21,6 +21,7 @@ mod connections;
 mod listener;
 mod membership;
 mod peers;
+mod rdma;
 mod socket;
 mod tcp_info;
 mod tell;

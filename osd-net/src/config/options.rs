@@ -6,7 +6,8 @@ use osd_net_msgr::auth::{AuthMethods, AuthName};
 use osd_net_msgr::wire::compression::Algorithm;
 
 use super::value::{
-    CompressMode, LogLevel, Number, OptionalTimeout, Probability, Size, StackType, Value,
+    CompressMode, LogLevel, Number, OptionalTimeout, PartitionKey, Probability, RailAddrs, Size,
+    StackType, Value,
 };
 use crate::{EntityAddr, EntityType, Mode};
 
@@ -224,6 +225,12 @@ options! {
     ms_async_rdma_port_num: Option<Number<1, 255>> = "";
     /// The GID index. By default it follows from the connection's local address.
     ms_async_rdma_gid_idx: Option<Number<0, 255>> = "";
+    /// The InfiniBand partition, such as 0x8001. By default it is that of the IPoIB interface, or else the
+    /// first in the port's table.
+    ms_async_rdma_pkey: Option<PartitionKey> = "";
+    /// Up to seven further local addresses, over whose cards a connection spreads its large payloads.
+    /// Each is paired with the peer's at the same position.
+    ms_async_rdma_rails: RailAddrs = "";
     /// The service level (SL), which is the priority on RoCE.
     ms_async_rdma_sl: Number<0, 15> = "3";
     /// The traffic class byte, as in Ceph: four times the DSCP.
@@ -237,6 +244,26 @@ options! {
     /// How long the upgrade to RDMA may take from its offer, before a connection stays on TCP.
     /// Opening the device and creating the queue pair beforehand may take ten times as long.
     ms_async_rdma_connect_timeout: Duration = "3";
+    /// How long a queue pair with work may make no progress before it is failed.
+    ms_async_rdma_stall_timeout: Duration = "10";
+    /// A card sends a packet again after 4.096 µs times 2 to this power. 18 is 1.07 s.
+    ms_async_rdma_ack_timeout: Number<1, 31> = "18";
+    /// How often a card sends a packet again before its queue pair fails.
+    ms_async_rdma_retry_count: Number<0, 7> = "7";
+    /// How often a card retries, 41 ms apart, if an osd-net peer has no receive buffer ready.
+    ms_async_rdma_rnr_retry: Number<0, 6> = "6";
+    /// Use a card's shared receive queue, if it has one.
+    ms_async_rdma_support_srq: bool = "true";
+    /// Use a card's memory windows, if it has them. Without them, this side sends only SENDs.
+    ms_async_rdma_memory_windows: bool = "true";
+    /// Post short SENDs inline.
+    ms_async_rdma_inline: bool = "true";
+    /// Register memory with relaxed PCIe ordering, which is faster on most hosts and slower on a few.
+    ms_async_rdma_relaxed_ordering: bool = "true";
+    /// Take a device's pinned memory from the NUMA node of its card.
+    ms_async_rdma_numa: bool = "true";
+    /// The completion vector, which selects the card's interrupt. By default each process takes a random one.
+    ms_async_rdma_comp_vector: Option<Number<0, 65_535>> = "";
     /// How many microseconds the polling thread busy-polls before it sleeps.
     ms_async_rdma_polling_us: Number<0, 1_000_000> = "20";
     /// How many polling threads share the devices.
@@ -250,10 +277,15 @@ options! {
     ms_async_rdma_ceph_handshakes: Number<1, 1_000_000> = "8";
     /// The size of a stock Ceph peer's RDMA buffers, which must be the same here.
     ms_async_rdma_buffer_size: Size<{ 4 * KIB }, { 16 * MIB }> = "128K";
-    /// Ceph's switch for the RDMA connection manager, which is not supported.
+    /// Ask a stock Ceph peer for its GID before dialling it over RoCE. Without this, a dial needs
+    /// ms_async_rdma_gid_idx.
+    ms_async_rdma_ceph_gid_probe: bool = "true";
+    /// Reach stock Ceph peers through the RDMA connection manager, rdma_cm, and listen with it too.
     ms_async_rdma_cm: bool = "false";
-    /// Ceph's kind of device. iwarp is not supported.
+    /// Ceph's kind of device: ib or iwarp. iwarp needs ms_async_rdma_cm.
     ms_async_rdma_type: String = "ib";
+    /// For tests: fail a queue pair at one in this many posts. 0 means never.
+    ms_async_rdma_inject_failures: Number<0, { u64::MAX }> = "0";
 
     /// For tests: cut a link at one in this many reads and writes. 0 means never.
     ms_inject_socket_failures: Number<0, { u64::MAX }> = "0";

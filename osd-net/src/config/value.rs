@@ -166,6 +166,42 @@ impl Value for usize {
     }
 }
 
+/// An InfiniBand P_Key, which is written in hex.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PartitionKey(pub(crate) u16);
+
+impl Value for PartitionKey {
+    const PLACEHOLDER: &'static str = "0xKEY";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+        let key =
+            digits.and_then(|it| u16::from_str_radix(it, 16).ok()).filter(|it| it & 0x7fff != 0);
+        key.map(Self).ok_or_else(|| "expected a P_Key in hex, from 0x0001 to 0xffff".into())
+    }
+
+    fn show(&self) -> String {
+        format!("{:#06x}", self.0)
+    }
+}
+
+/// The local addresses of a connection's further rails.
+#[derive(Clone, Debug)]
+pub(crate) struct RailAddrs(pub(crate) Vec<IpAddr>);
+
+impl Value for RailAddrs {
+    const PLACEHOLDER: &'static str = "LIST";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let addrs = Vec::parse(text).ok().filter(|addrs| addrs.len() <= 7);
+        addrs.map(Self).ok_or_else(|| "expected at most seven IP addresses, without ports".into())
+    }
+
+    fn show(&self) -> String {
+        self.0.show()
+    }
+}
+
 /// Implements [`Value`] through a type's `FromStr` and `Display`.
 macro_rules! value_from_str {
     ($($type:ty = $placeholder:literal),+) => {$(
@@ -183,7 +219,7 @@ macro_rules! value_from_str {
     )+};
 }
 
-value_from_str!(EntityType = "TYPE", AuthName = "NAME", String = "TEXT");
+value_from_str!(EntityType = "TYPE", AuthName = "NAME", String = "TEXT", IpAddr = "IP");
 
 impl Value for Mode {
     const PLACEHOLDER: &'static str = "MODE";

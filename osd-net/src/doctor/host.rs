@@ -3,17 +3,15 @@
 //! Each check takes a `severity`, which is its verdict for a problem that rules RDMA out.
 
 use std::io;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use osd_net_rdma::PortGid;
 use osd_net_rdma::verbs::{Libibverbs, Port, PortKind, Verbs};
+use osd_net_rdma::{DeviceStatus, Dispatcher, PortGid};
 use rustix::fs::Access;
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::CapabilitySet;
 
 use super::finding::{Finding, Verdict};
-use crate::EntityAddr;
-use crate::config::{Config, ConfigError};
+use crate::config::Config;
 
 const SYSFS_DEVICES: &str = "/sys/class/infiniband";
 const DEVICE_NODES: &str = "/dev/infiniband";
@@ -21,8 +19,7 @@ const DEVICE_NODES: &str = "/dev/infiniband";
 /// The largest MTU that InfiniBand and RoCE define.
 const MAX_MTU: u16 = 4096;
 
-/// The lowest `RLIMIT_MEMLOCK` that allows RDMA. A device needs 1 MiB, and pins at most three
-/// quarters of the limit.
+/// The lowest `RLIMIT_MEMLOCK` that allows RDMA. A device needs 1 MiB, and more for its queues.
 const MIN_MEMLOCK: u64 = 1400 << 10;
 
 pub(super) fn examine(config: &Config) -> Vec<Finding> {
@@ -38,12 +35,21 @@ pub(super) fn examine(config: &Config) -> Vec<Finding> {
     // One active port is enough, so the others then only get a warning.
     let port_severity =
         if ports.iter().any(|port| port.active) { Verdict::Warning } else { severity };
-    findings.extend(ports.iter().flat_map(|port| check_port(port, port_severity)));
-    for (network, addr) in [("public", config.public_addr()), ("cluster", config.cluster_addr())] {
-        findings.push(check_gid(config, &ports, network, addr, severity));
+    findings.extend(ports.iter().flat_map(|port| check_port(config, port, port_severity)));
+    match Dispatcher::new(Libibverbs, config.rdma_settings()) {
+        Ok(dispatcher) => findings.extend(check_cards(config, &dispatcher, severity)),
+        Err(error) => findings.push(Finding::problem("card", severity, error, "ulimit -n")),
     }
-    findings.push(check_memlock(config.options.ms_async_rdma_pinned_bytes.0, severity));
+    findings.push(check_memlock(config, severity));
     findings
+}
+
+/// Returns whether links on this local address use InfiniBand.
+pub(super) fn is_on_infiniband(config: &Config, local: IpAddr) -> bool {
+    let dispatcher = Dispatcher::new(Libibverbs, config.rdma_settings());
+    dispatcher.is_ok_and(|it| {
+        it.choose_port(local, false).is_ok_and(|port| port.kind == PortKind::InfiniBand)
+    })
 }
 
 fn files_in(folder: &str) -> impl Iterator<Item = PathBuf> {
@@ -88,11 +94,17 @@ fn explain_missing_device(error: Option<io::Error>, severity: Verdict) -> Findin
 }
 
 /// Checks a port's link layer and state and, if the port is usable, its MTU.
-fn check_port(port: &Port, severity: Verdict) -> Vec<Finding> {
+fn check_port(config: &Config, port: &Port, severity: Verdict) -> Vec<Finding> {
     let name = format!("{} port {}", port.device, port.number);
     let (problem, fix) = match (&port.kind, port.active) {
-        (PortKind::Iwarp, _) => ("is iWARP, which is not supported", "rdma link".into()),
-        (PortKind::Roce, false) => {
+        (PortKind::WithoutRc, _) => {
+            ("has no reliable connection (RC) queue pairs", "rdma link".into())
+        }
+        (PortKind::Iwarp, _) if !config.options.ms_async_rdma_cm => (
+            "is iWARP, which serves only stock Ceph peers with ms_async_rdma_cm",
+            "rdma link".into(),
+        ),
+        (PortKind::Roce | PortKind::Iwarp, false) => {
             ("is down", format!("sudo ip link set {} up    # and check the cable", netdev(port)))
         }
         (PortKind::InfiniBand, false) => {
@@ -100,7 +112,11 @@ fn check_port(port: &Port, severity: Verdict) -> Vec<Finding> {
             ("is down", format!("sudo systemctl start opensm    # {advice}"))
         }
         (kind, true) => {
-            let link_layer = if matches!(kind, PortKind::Roce) { "RoCE" } else { "InfiniBand" };
+            let link_layer = match kind {
+                PortKind::Roce => "RoCE",
+                PortKind::Iwarp => "iWARP",
+                _ => "InfiniBand",
+            };
             let is_up = Finding::ok("port", format!("{name} is up, on {link_layer}"));
             return vec![is_up, check_mtu(port, &name)];
         }
@@ -127,35 +143,75 @@ fn netdev(port: &Port) -> String {
         .unwrap_or("INTERFACE".into())
 }
 
-/// Checks that a port and a GID can be chosen for a network's address, as a connection would.
-fn check_gid(
-    config: &Config,
-    ports: &[Port],
-    network: &str,
-    addr: Result<EntityAddr, ConfigError>,
-    severity: Verdict,
-) -> Finding {
-    let choose =
-        |addr: EntityAddr| PortGid::choose(ports, addr.socket().ip(), &config.rdma_settings());
-    match addr.map_err(|error| error.to_string()).and_then(choose) {
-        Ok(PortGid { device, port, gid, .. }) => {
-            let gid = format!("GID {} ({})", gid.index, gid.value.to_canonical());
-            Finding::ok("gid", format!("the {network} network uses {device} port {port}, {gid}"))
-        }
-        Err(why) => {
-            let detail = format!("the {network} network: {why}");
-            Finding::problem("gid", severity, detail, "ibv_devinfo -v | grep GID")
-        }
+/// Chooses a port for each network and rail as a connection would. Then opens its card, and creates a
+/// queue pair there.
+fn check_cards(config: &Config, dispatcher: &Dispatcher, severity: Verdict) -> Vec<Finding> {
+    let networks = [
+        ("the public network", config.public_addr()),
+        ("the cluster network", config.cluster_addr()),
+    ]
+    .map(|(name, addr)| {
+        (name.to_owned(), addr.map(|it| it.socket().ip()).map_err(|it| it.to_string()), false)
+    });
+    let rails = config
+        .options
+        .ms_async_rdma_rails
+        .0
+        .iter()
+        .map(|ip| (format!("the rail {ip}"), Ok(*ip), true));
+    let mut findings = Vec::new();
+    for (name, ip, is_rail) in networks.into_iter().chain(rails) {
+        let choose = |ip| {
+            dispatcher.choose_port(ip, is_rail).map(|port| (ip, port)).map_err(|it| it.to_string())
+        };
+        findings.push(match ip.and_then(choose) {
+            Err(why) => Finding::problem(
+                "gid",
+                severity,
+                format!("{name}: {why}"),
+                "ibv_devinfo -v | grep GID",
+            ),
+            Ok((ip, _)) => match dispatcher.try_port(ip, is_rail) {
+                Ok(PortGid { device, port, gid, .. }) => {
+                    let gid = format!("GID {} ({})", gid.index, gid.value.to_canonical());
+                    Finding::ok("gid", format!("{name} uses {device} port {port}, {gid}"))
+                }
+                Err(why) => {
+                    Finding::problem("card", severity, format!("{name}: {why}"), "ibv_devinfo -v")
+                }
+            },
+        });
     }
+    findings.extend(dispatcher.status().iter().map(describe_card));
+    findings
 }
 
-/// Checks that `RLIMIT_MEMLOCK` lets a device pin `pinned_bytes`. `CAP_IPC_LOCK` lifts the limit.
-fn check_memlock(pinned_bytes: u64, severity: Verdict) -> Finding {
-    let is_exempt = rustix::thread::capabilities(None)
-        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    let is_too_low = |limit: &u64| !is_exempt && limit / 4 * 3 < pinned_bytes;
-    let pinned_mib = pinned_bytes >> 20;
-    let Some(limit) = getrlimit(Resource::Memlock).current.filter(is_too_low) else {
+fn describe_card(card: &DeviceStatus) -> Finding {
+    let queue = if card.shared_receive_queue {
+        "a shared receive queue"
+    } else {
+        "no shared receive queue"
+    };
+    let (name, mib, peers) = (&card.name, card.pinned_bytes >> 20, card.guaranteed_peers);
+    let detail = format!("{name} pins {mib} MiB for {peers} peers, with {queue} and");
+    if card.memory_windows {
+        return Finding::ok("card", format!("{detail} memory windows"));
+    }
+    let detail =
+        format!("{detail} no memory windows, so both sides copy the large payloads that it sends");
+    Finding::problem(
+        "card",
+        Verdict::Warning,
+        detail,
+        "ibv_devinfo -v | grep -i -E 'max_mw|window'",
+    )
+}
+
+/// Checks that `RLIMIT_MEMLOCK` lets a device pin its budget, and its queues beside that.
+fn check_memlock(config: &Config, severity: Verdict) -> Finding {
+    let pinned_bytes = config.options.ms_async_rdma_pinned_bytes.0;
+    let (limit, pinned_mib) = (Libibverbs.memlock().map(|limit| limit as u64), pinned_bytes >> 20);
+    let Some(limit) = limit.filter(|limit| limit / 4 * 3 < pinned_bytes) else {
         return Finding::ok("memlock", format!("this user may pin {pinned_mib} MiB for a device"));
     };
     let (verdict, effect) = if limit < MIN_MEMLOCK {

@@ -1,20 +1,17 @@
 //! Checks the path to an OSD by connecting to it as a client.
 
 use std::fmt::Display;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::finding::{Finding, Verdict};
+use super::test_client::TestClient;
 use crate::config::{Config, StackType};
-use crate::messages::ExtensionMessage;
 use crate::monitor::Monitor;
 use crate::network::Network;
-use crate::{
-    Connection, EntityAddr, EntityName, EntityType, Error, Inbox, Messenger, Received, Transport,
-};
+use crate::{Connection, EntityAddr, EntityName, Error, Transport};
 
 /// The size of the test payload. It fills many packets of the largest MTU, and is large enough to
 /// be pulled with an RDMA READ.
@@ -46,28 +43,31 @@ async fn run_checks(
 ) -> Result<(), Finding> {
     let config = network.config();
     let time_limit = config.options.ms_connection_ready_timeout;
-    findings.push(check_tcp(addr, time_limit).await?);
+    findings.push(check_tcp(addr, time_limit, config.options.ms_async_rdma_cm).await?);
 
     let monitor = connect_to_monitor(network, time_limit).await?;
-    let name =
-        monitor.as_ref().map_or(EntityName::client(fastrand::i64(1..)), Monitor::client_name);
+    let name = client_name(monitor.as_ref());
     let client = TestClient::connect(network, name, StackType::Rdma, addr).await;
     let client = client.map_err(|error| explain_connect_error(config, addr, error))?;
     findings.push(describe_authentication(network, &client.connection));
     findings.push(check_rdma(config, &client.connection));
-    findings.push(client.check_large_frames(time_limit).await);
+    findings.push(check_large_frames(&client, time_limit).await);
 
     // Heartbeats and the fallback need TCP too. A peer that requires RDMA refuses this connection,
     // which is no fault.
     if client.connection.transport() == Transport::Rdma
         && let Ok(client) = TestClient::connect(network, name, StackType::Posix, addr).await
     {
-        findings.push(client.check_large_frames(time_limit).await);
+        findings.push(check_large_frames(&client, time_limit).await);
     }
     Ok(())
 }
 
-async fn check_tcp(addr: EntityAddr, time_limit: Duration) -> Result<Finding, Finding> {
+async fn check_tcp(
+    addr: EntityAddr,
+    time_limit: Duration,
+    uses_cm: bool,
+) -> Result<Finding, Finding> {
     let (socket, began) = (addr.socket(), Instant::now());
     let check_route =
         format!("ip route get {0} && ping -c 3 {0}    # and check the firewalls", socket.ip());
@@ -80,6 +80,9 @@ async fn check_tcp(addr: EntityAddr, time_limit: Duration) -> Result<Finding, Fi
             let detail = format!("{socket} accepts connections, in {:.1?}", began.elapsed());
             Ok(Finding::ok("tcp", detail))
         }
+        Err(Error::Refused) if uses_cm => {
+            Ok(Finding::ok("tcp", format!("{socket} refuses TCP, as Ceph does with rdma_cm")))
+        }
         Err(error @ Error::Refused) => {
             Err(Finding::failure("tcp", format!("{socket}: {error}"), "ss -ltnp    # on the peer"))
         }
@@ -88,7 +91,7 @@ async fn check_tcp(addr: EntityAddr, time_limit: Duration) -> Result<Finding, Fi
 }
 
 /// Fetches tickets from the monitors. Returns `None` if the options name no monitor.
-async fn connect_to_monitor(
+pub(super) async fn connect_to_monitor(
     network: &Network,
     time_limit: Duration,
 ) -> Result<Option<Monitor>, Finding> {
@@ -103,6 +106,10 @@ async fn connect_to_monitor(
             Err(Finding::failure("monitor", detail, "ceph status"))
         }
     }
+}
+
+pub(super) fn client_name(monitor: Option<&Monitor>) -> EntityName {
+    monitor.map_or(EntityName::client(fastrand::i64(1..)), Monitor::client_name)
 }
 
 fn explain_connect_error(config: &Config, addr: EntityAddr, error: Error) -> Finding {
@@ -143,66 +150,44 @@ fn check_rdma(config: &Config, connection: &Connection) -> Finding {
     // no packet got through.
     let is_blocked = why.contains("though TCP works") || why.contains("does not answer");
     let (detail, fix) = if is_blocked {
-        let open_roce_port = "sudo iptables -I INPUT -p udp --dport 4791 -j ACCEPT    \
-                              # on both hosts; and compare their MTUs";
-        (format!("RDMA is blocked, though TCP passes: {why}"), open_roce_port)
+        let fix = if is_on_infiniband(config, connection) {
+            "grep -v 0x0000 /sys/class/infiniband/*/ports/*/pkeys/*    # both hosts need the same partition"
+        } else {
+            "sudo iptables -I INPUT -p udp --dport 4791 -j ACCEPT    # on both hosts; and compare their MTUs"
+        };
+        (format!("RDMA is blocked, though TCP passes: {why}"), fix)
     } else {
         (why, "osd-netctl doctor --ms-type async+rdma    # on both hosts")
     };
     Finding::problem("rdma", Verdict::without_rdma(config), detail, fix)
 }
 
-/// A connection to the OSD, with a messenger of its own.
-struct TestClient {
-    connection: Connection,
-    inbox: Inbox,
-    _messenger: Arc<dyn Messenger>,
+#[cfg(feature = "rdma")]
+fn is_on_infiniband(config: &Config, connection: &Connection) -> bool {
+    let addrs = osd_net_msgr::messenger::socket_addrs(connection);
+    addrs.is_some_and(|addrs| super::host::is_on_infiniband(config, addrs.local.ip()))
 }
 
-impl TestClient {
-    async fn connect(
-        network: &Network,
-        name: EntityName,
-        stack: StackType,
-        addr: EntityAddr,
-    ) -> Result<Self, Error> {
-        let (handler, inbox) = Inbox::new();
-        let messenger = network.messenger(name).with_stack(stack).build(handler);
-        let connection = messenger.connect(EntityType::OSD, addr).await?;
-        Ok(Self { connection, inbox, _messenger: messenger })
-    }
+#[cfg(not(feature = "rdma"))]
+fn is_on_infiniband(_: &Config, _: &Connection) -> bool {
+    false
+}
 
-    /// Sends a large payload, which an osd-net daemon echoes. A Ceph OSD does not, but it finishes
-    /// an orderly close only once it has read everything, which proves one direction.
-    async fn check_large_frames(&self, time_limit: Duration) -> Finding {
-        let check = "large frames";
-        let payload = format!("{} KiB over {}", LARGE_PAYLOAD >> 10, self.connection.transport());
-        let is_osd_net = self.is_echoed(1, time_limit / 3).await;
-        if self.is_echoed(LARGE_PAYLOAD, time_limit / 3).await {
-            return Finding::ok(check, format!("{payload} went there and back"));
-        }
-        if !is_osd_net && self.connection.close().await.is_ok() {
-            let detail = format!("{payload} arrived; the way back can be tested only with osd-net");
-            return Finding::ok(check, detail);
-        }
-        let ip = self.connection.peer_addr().socket().ip();
-        let fix = format!("tracepath {ip}    # give every host and switch the same MTU");
-        let detail = format!("{payload} did not get through, though small frames do");
-        Finding::failure(check, detail, fix)
+/// Sends a large payload, which an osd-net daemon echoes. A Ceph OSD does not, but it finishes
+/// an orderly close only once it has read everything, which proves one direction.
+async fn check_large_frames(client: &TestClient, time_limit: Duration) -> Finding {
+    let check = "large frames";
+    let payload = format!("{} KiB over {}", LARGE_PAYLOAD >> 10, client.connection.transport());
+    let is_osd_net = client.is_echoed(vec![0], time_limit / 3).await;
+    if client.is_echoed(vec![0; LARGE_PAYLOAD], time_limit / 3).await {
+        return Finding::ok(check, format!("{payload} went there and back"));
     }
-
-    /// Sends `len` bytes of data, and returns whether as many come back in time.
-    async fn is_echoed(&self, len: usize, time_limit: Duration) -> bool {
-        let request = ExtensionMessage::AddrRequest.encode().with_data(vec![0; len]);
-        let _ = self.connection.try_send(request);
-        let echo = async {
-            while let Some(received) = self.inbox.recv().await {
-                if matches!(received, Received::Message(_, reply) if reply.data.len() == len) {
-                    return true;
-                }
-            }
-            false
-        };
-        timeout(time_limit, echo).await.unwrap_or(false)
+    if !is_osd_net && client.connection.close().await.is_ok() {
+        let detail = format!("{payload} arrived; the way back can be tested only with osd-net");
+        return Finding::ok(check, detail);
     }
+    let ip = client.connection.peer_addr().socket().ip();
+    let fix = format!("tracepath {ip}    # give every host and switch the same MTU");
+    let detail = format!("{payload} did not get through, though small frames do");
+    Finding::failure(check, detail, fix)
 }

@@ -40,7 +40,7 @@ impl Network {
     /// one.
     ///
     /// # Errors
-    /// Fails with [`io::ErrorKind::Unsupported`] if the options ask for iWARP, for the RDMA
+    /// Fails with [`io::ErrorKind::Unsupported`] if the options ask for iWARP without the RDMA
     /// connection manager, or for RDMA in a build without it. Also fails if the keyring cannot be
     /// read or lacks this entity's key, if `ms_memory_budget` is too small, or if a thread cannot
     /// be started.
@@ -48,9 +48,9 @@ impl Network {
         let options = &config.options;
         if config.wants_rdma() {
             let unsupported = |why| Err(io::Error::new(io::ErrorKind::Unsupported, why));
-            if options.ms_async_rdma_cm || options.ms_async_rdma_type == "iwarp" {
+            if options.ms_async_rdma_type == "iwarp" && !options.ms_async_rdma_cm {
                 return unsupported(
-                    "ms_async_rdma_cm and iWARP are not supported: turn them off on every peer",
+                    "iWARP needs the RDMA connection manager: set ms_async_rdma_cm",
                 );
             }
             if !cfg!(feature = "rdma") {
@@ -110,7 +110,7 @@ impl Network {
     }
 
     /// Returns the source of RDMA datagram endpoints, or `None` in a build without RDMA.
-    pub(super) fn ud_provider(&self) -> Option<Arc<dyn UdProvider>> {
+    pub(crate) fn ud_provider(&self) -> Option<Arc<dyn UdProvider>> {
         #[cfg(feature = "rdma")]
         return Some(self.dispatcher.clone());
         #[cfg(not(feature = "rdma"))]

@@ -1,10 +1,44 @@
 //! The sections of an open RDMA device: the dispatcher's counters, and each port's from sysfs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use osd_net_rdma::{DeviceStatus, Stat};
+use serde_json::json;
 
 use super::section::{Reading, Section, Value};
+
+/// Each driver has its own names for its counters. A name belongs to the first group that has a part of it.
+const LOSS_GROUPS: [(&str, &[&str]); 3] = [
+    ("receiver_not_ready", &["rnr", "out_of_buffer"]),
+    ("congestion", &["cnp", "ecn", "txwait", "xmit_wait"]),
+    ("retransmissions", &["retr", "resend", "timeout", "seq", "dup", "oos_drop", "send_err"]),
+];
+
+fn ports_folder(device: &str) -> PathBuf {
+    Path::new("/sys/class/infiniband").join(device).join("ports")
+}
+
+/// Returns each port's own counters of lost packets and of congestion, by port, group and name.
+pub(crate) fn loss_counters(device: &str) -> serde_json::Value {
+    let folder = ports_folder(device);
+    let of_port =
+        |number: String| (number.clone(), group_counters(port_counters(&folder.join(number))));
+    sorted_file_names(&folder).into_iter().map(of_port).collect()
+}
+
+fn group_counters(counters: Vec<Reading>) -> serde_json::Value {
+    let mut groups: serde_json::Value =
+        LOSS_GROUPS.iter().map(|(group, _)| (*group, json!({}))).collect();
+    for Reading { name, value, .. } in counters {
+        let has_part = |parts: &[&str]| parts.iter().any(|part| name.to_lowercase().contains(part));
+        if let (Some((group, _)), Value::Total(count)) =
+            (LOSS_GROUPS.iter().find(|it| has_part(it.1)), value)
+        {
+            groups[group][&*name] = count.into();
+        }
+    }
+    groups
+}
 
 pub(super) fn sections(device: &DeviceStatus) -> Vec<Section> {
     let gauge = |name, help, value: usize| Reading::new(name, help, Value::Gauge(value as u64));
@@ -24,7 +58,7 @@ pub(super) fn sections(device: &DeviceStatus) -> Vec<Section> {
     );
     let (name, labels) = (&device.name, vec![("device", device.name.clone())]);
 
-    let folder = Path::new("/sys/class/infiniband").join(name).join("ports");
+    let folder = ports_folder(name);
     let port = |number: String| Section {
         name: format!("AsyncMessenger::RDMAPort-{name}-{number}"),
         metric_prefix: "osd_net_rdma_port",
@@ -89,5 +123,17 @@ mod tests {
         }
         let names: Vec<_> = port_counters(port.path()).into_iter().map(|it| it.name).collect();
         assert_eq!(names, ["multicast_rcv_packets", "unicast_xmit_packets", "out_of_buffer"]);
+    }
+
+    #[test]
+    fn each_drivers_counters_fall_into_their_groups() {
+        let names = "rnr_nak_retry_err local_ack_timeout_err np_cnp_sent rx_write_requests tcpRetransSegs RxECNMrkd";
+        let counters = names.split(' ').map(|name| Reading::new(name, "", Value::Total(1)));
+        let expected = json!({
+            "receiver_not_ready": { "rnr_nak_retry_err": 1 },
+            "congestion": { "np_cnp_sent": 1, "RxECNMrkd": 1 },
+            "retransmissions": { "local_ack_timeout_err": 1, "tcpRetransSegs": 1 },
+        });
+        assert_eq!(group_counters(counters.collect()), expected);
     }
 }

@@ -4,6 +4,9 @@
 //! the SRQ has, so no SEND finds the SRQ empty. This module only counts the promises:
 //! `transport::rc::credits` tells the peers about them.
 //!
+//! On a card without an SRQ the same buffers are counted in the same way, but each is posted to the
+//! receive queue of the QP that has its credit.
+//!
 //! Each RC QP holds a [`CreditLease`], which has two parts:
 //!
 //! - [`BASE_CREDITS`], which the QP keeps until it is destroyed.
@@ -22,6 +25,15 @@ pub(crate) const BASE_CREDITS: usize = 4;
 /// With the base data credit this allows 1 MiB in flight, beyond which more credits gain nothing.
 const MAX_BORROWED: usize = 63;
 
+/// A buffer on a QP's own receive queue cannot be recalled, so such a QP borrows fewer.
+const MAX_BORROWED_WITHOUT_SRQ: usize = 12;
+
+/// Such a QP also borrows at most this fraction of what is left, so that idle peers never hold all.
+const LEFT_DIVISOR_WITHOUT_SRQ: usize = 16;
+
+/// The depth of the receive queue of a QP that cannot use an SRQ.
+pub(crate) const OWN_RECV_QUEUE_DEPTH: usize = BASE_CREDITS + MAX_BORROWED_WITHOUT_SRQ;
+
 /// A peer that respects its credits never occupies more SRQ buffers than this.
 pub(super) const MAX_CREDITS_PER_PEER: usize = BASE_CREDITS + MAX_BORROWED;
 
@@ -33,6 +45,7 @@ const MIN_RECALL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct CreditPool {
     srq_buffers: usize,
+    has_srq: bool,
     /// How many credits each borrower may keep. This is read for every received SEND, so it is
     /// outside the lock.
     fair_share: AtomicUsize,
@@ -58,8 +71,13 @@ impl State {
 }
 
 impl CreditPool {
-    pub(crate) fn new(srq_buffers: usize) -> Arc<Self> {
-        Arc::new(Self { srq_buffers, fair_share: MAX_BORROWED.into(), state: Mutex::default() })
+    pub(crate) fn new(srq_buffers: usize, has_srq: bool) -> Arc<Self> {
+        Arc::new(Self {
+            srq_buffers,
+            has_srq,
+            fair_share: MAX_BORROWED.into(),
+            state: Mutex::default(),
+        })
     }
 
     /// Returns how many peers an SRQ of this size can always serve, however much is borrowed.
@@ -133,14 +151,21 @@ impl CreditLease {
         1 + self.borrowed
     }
 
+    /// Returns how many buffers the lease stands for.
+    pub(crate) fn buffers(&self) -> usize {
+        BASE_CREDITS + self.borrowed
+    }
+
     /// Doubles the data credits, as far as the fair share and the pool allow.
     pub(crate) fn grow(&mut self) -> Growth {
         let wanted = self.data_credits().min(MAX_BORROWED - self.borrowed);
         let pool = &self.pool;
         let mut state = pool.state.lock();
+        let left = pool.borrowable().saturating_sub(state.borrowed);
+        let without_srq = (left / LEFT_DIVISOR_WITHOUT_SRQ).min(MAX_BORROWED_WITHOUT_SRQ);
         let added = wanted
             .min(pool.fair_share.load(Ordering::Relaxed).saturating_sub(self.borrowed))
-            .min(pool.borrowable().saturating_sub(state.borrowed))
+            .min(if pool.has_srq { left } else { without_srq.saturating_sub(self.borrowed) })
             .min(pool.unpromised(&state));
         let others_have_borrowed = state.borrowed > self.borrowed;
         pool.update_borrowed(&mut state, self.borrowed, self.borrowed + added);
@@ -164,5 +189,22 @@ impl Drop for CreditLease {
     fn drop(&mut self) {
         self.shrink(self.borrowed);
         self.pool.state.lock().leases -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_an_srq_idle_peers_leave_credits_for_later_ones() {
+        let pool = CreditPool::new(1664, false);
+        let burst = |_| {
+            let mut lease = pool.lease().unwrap();
+            while lease.grow().added > 0 {}
+            lease
+        };
+        let leases: Vec<_> = (0..50).map(burst).collect();
+        assert_eq!([&leases[0], &leases[49]].map(CreditLease::data_credits), [13, 3]);
     }
 }

@@ -1,4 +1,4 @@
-//! An open device: opening it, the table of its QPs, its asynchronous events, and its loss.
+//! An open device: the table of its QPs, its asynchronous events, and its loss.
 //!
 //! A device is either usable or lost. It is lost after a fatal event, a CQ error or its removal,
 //! and it never recovers: every QP gets an error, and the device is closed when the last QP has
@@ -12,7 +12,6 @@ use std::task::Waker;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 
 use super::credit_pool::CreditPool;
 use super::mr_layout::{MrLayout, Pools, SRQ_BUF_LEN};
@@ -20,24 +19,32 @@ use super::port_gid::PortGid;
 use super::qp_events::{QpEventQueue, QpType};
 use super::settings::Settings;
 use super::stats::{DeviceStatus, Stats};
-use crate::memory::MemoryRegion;
-use crate::verbs::{AsyncEvent, Cq, Port, RawDevice, Srq, Verbs};
-
-const MIN_BUDGET: usize = 1 << 20;
+use crate::memory::{Extent, MemoryRegion};
+use crate::verbs::{AsyncEvent, Cq, DeviceCaps, RawDevice, Srq};
 
 /// An open device, with everything that its QPs share.
 pub(crate) struct Device {
     pub(crate) name: String,
     pub(crate) raw: Arc<dyn RawDevice>,
+    /// The abilities of the card that the options allow.
+    pub(crate) caps: DeviceCaps,
     pub(crate) region: Arc<MemoryRegion>,
     pub(crate) credit_pool: Arc<CreditPool>,
     pub(crate) pools: Pools,
     /// The length of the longest RDMA READ that this side can post.
     pub(crate) max_read_len: usize,
+    /// How many WRs an RC QP may have outstanding.
+    pub(crate) send_queue_depth: u32,
+    /// What memlock is charged once the device has its guaranteed peers.
+    pub(crate) memlock_bytes: usize,
+    /// Whether the card has let an RC QP be connected to a multicast GID.
+    pub(crate) takes_multicast_gid: AtomicBool,
     pub(crate) stats: Stats,
+    /// Whether a port has changed since the ports were last queried. This merges a burst of events.
+    port_changed: AtomicBool,
     /// The event queue of each QP, by QP number.
-    qps: DashMap<u32, Arc<QpEventQueue>>,
-    srq: Arc<Srq>,
+    pub(super) qps: DashMap<u32, Arc<QpEventQueue>>,
+    pub(super) srq: Arc<Srq>,
     pub(super) polling: PollState,
     lost: AtomicBool,
 }
@@ -57,58 +64,14 @@ pub(super) struct PollState {
 }
 
 impl Device {
-    /// Opens a device with `settings.pinned_bytes` of pinned memory. If memlock or the device's
-    /// queue limits forbid that, this retries with smaller budgets and logs a warning.
-    pub(crate) fn open(
-        verbs: &dyn Verbs,
+    pub(super) fn new(
         name: &str,
-        settings: &Settings,
-    ) -> io::Result<Arc<Self>> {
-        let memlock =
-            getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| limit as usize);
-        let (mut bytes, mut advice) = (settings.pinned_bytes, "");
-        let device = loop {
-            let error = match Self::open_with_layout(verbs, name, MrLayout(bytes), settings) {
-                Ok(device) => break device,
-                Err(error) => error,
-            };
-            let ceiling;
-            (ceiling, advice) = match error.kind() {
-                io::ErrorKind::OutOfMemory => {
-                    (memlock, "raise `ulimit -l`, or LimitMEMLOCK under systemd")
-                }
-                io::ErrorKind::QuotaExceeded => {
-                    (bytes, "its queues are too short; lower ms_async_rdma_send_queue_depth")
-                }
-                _ => return Err(error),
-            };
-            if bytes <= MIN_BUDGET {
-                return Err(io::Error::other(format!("cannot pin even 1 MiB: {advice}")));
-            }
-            // A quarter of the memlock limit is left for the queues that the driver pins.
-            bytes = (bytes.min(ceiling) / 4 * 3).max(MIN_BUDGET);
-        };
-        if bytes < settings.pinned_bytes {
-            let [(mib, peers), (full_mib, full_peers)] =
-                [bytes, settings.pinned_bytes].map(|bytes| {
-                    (bytes >> 20, CreditPool::guaranteed_peers(MrLayout(bytes).srq_buffers()))
-                });
-            tracing::warn!(
-                "{name} pins {mib} MiB, enough for {peers} RDMA connections; the full {full_mib} \
-                 MiB would serve {full_peers}: {advice}"
-            );
-        }
-        Ok(Arc::new(device))
-    }
-
-    fn open_with_layout(
-        verbs: &dyn Verbs,
-        name: &str,
+        raw: Arc<dyn RawDevice>,
+        caps: DeviceCaps,
+        (region, memory): (Arc<MemoryRegion>, Extent),
         layout: MrLayout,
         settings: &Settings,
     ) -> io::Result<Self> {
-        let (region, memory) = MemoryRegion::map(layout.region_len())?;
-        let raw = verbs.open_device(name, region.clone(), layout.queue_sizes(settings))?;
         let (srq_memory, pools) = layout.divide(memory, settings);
         let srq = Srq::new(raw.clone(), srq_memory, SRQ_BUF_LEN)?;
         let polling = PollState {
@@ -120,16 +83,25 @@ impl Device {
         Ok(Self {
             name: name.to_owned(),
             raw,
+            caps,
             region,
-            credit_pool: CreditPool::new(layout.srq_buffers()),
+            credit_pool: CreditPool::new(layout.recv_buffers, caps.max_srq_wr > 0),
             pools,
             max_read_len: layout.max_read_len(),
+            send_queue_depth: layout.send_queue_depth,
+            memlock_bytes: layout.memlock_bytes(),
+            takes_multicast_gid: AtomicBool::new(false),
             stats: Stats::default(),
+            port_changed: AtomicBool::new(false),
             qps: DashMap::new(),
             srq,
             polling,
             lost: AtomicBool::new(false),
         })
+    }
+
+    pub(crate) fn has_srq(&self) -> bool {
+        self.caps.max_srq_wr > 0
     }
 
     /// Creates the queue that receives the completions and errors of the QP `qpn`.
@@ -139,7 +111,7 @@ impl Device {
         qp_type: QpType,
         port_gid: PortGid,
     ) -> Arc<QpEventQueue> {
-        let queue = Arc::new(QpEventQueue::new(port_gid, qp_type));
+        let queue = Arc::new(QpEventQueue::new(port_gid, qp_type, self.srq.max_completed_seq()));
         self.qps.insert(qpn, queue.clone());
         queue
     }
@@ -153,15 +125,17 @@ impl Device {
         self.qps.get(&qpn).map(|queue| queue.clone())
     }
 
-    /// Handles all pending asynchronous events. Returns whether a port has changed or the device is
-    /// lost, in which case the caller must have the ports listed again.
+    /// Handles all pending asynchronous events. Returns whether the caller must have the devices
+    /// checked, because this one is lost, or a port has changed and no check is pending yet.
     pub(crate) fn handle_async_events(&self) -> bool {
         let mut port_changed = false;
         while !self.is_lost()
             && let Some(event) = self.raw.get_async_event()
         {
             match event {
-                AsyncEvent::PortChanged => port_changed = true,
+                AsyncEvent::PortChanged => {
+                    port_changed |= !self.port_changed.swap(true, Ordering::SeqCst)
+                }
                 AsyncEvent::DeviceFatal => self.mark_lost("it reported a fatal error"),
                 AsyncEvent::QpLastWqeReached(qpn) => {
                     if let Some(queue) = self.event_queue(qpn) {
@@ -178,8 +152,13 @@ impl Device {
         port_changed || self.is_lost()
     }
 
-    /// Reports an error to each QP whose port and GID are not active in `ports`.
-    pub(crate) fn fail_qps_without_port(&self, ports: &[Port]) {
+    /// If a port has changed, reports an error to each QP whose port, GID or partition has gone.
+    pub(crate) fn fail_qps_without_port(&self) {
+        if !self.port_changed.swap(false, Ordering::SeqCst) {
+            return;
+        }
+        // A query can fail for lack of memory, which says nothing about the ports.
+        let Ok(ports) = &self.raw.ports() else { return };
         for queue in self.qps.iter().filter(|queue| !queue.port_gid.is_active_in(ports)) {
             let port = queue.port_gid.port;
             queue.report_error(format!("port {port} went down or lost its address"));
@@ -201,25 +180,23 @@ impl Device {
 
     /// Asks every QP to recall the borrowed credits of an idle peer. Calls are rate-limited.
     pub(crate) fn recall_credits(&self) {
-        if self.credit_pool.try_begin_recall() {
+        if self.has_srq() && self.credit_pool.try_begin_recall() {
             self.qps.iter().for_each(|queue| queue.request_credit_recall());
         }
     }
 
-    /// Stops the credit pool from promising the SRQ buffers that the driver has lost.
-    pub(crate) fn account_for_missing_srq_buffers(&self) {
-        self.credit_pool.set_missing(self.srq.missing());
-    }
-
     pub(crate) fn status(&self) -> DeviceStatus {
         let ud_qps = self.qps.iter().filter(|queue| queue.qp_type == QpType::Ud).count();
+        let receive_buffers = self.srq.buffer_count() + self.pools.recv.size() / SRQ_BUF_LEN;
         DeviceStatus {
             name: self.name.clone(),
             pinned_bytes: self.region.size(),
-            memory_windows: self.raw.caps().memory_windows,
+            memory_windows: self.caps.memory_windows,
+            shared_receive_queue: self.has_srq(),
+            guaranteed_peers: CreditPool::guaranteed_peers(receive_buffers),
             queue_pairs: self.qps.len().saturating_sub(ud_qps),
             datagram_pairs: ud_qps,
-            receive_buffers: self.srq.buffer_count(),
+            receive_buffers,
             receive_buffers_held: self.srq.held(),
             receive_buffers_missing: self.srq.missing(),
             credits_promised: self.credit_pool.promised(),

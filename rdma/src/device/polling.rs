@@ -19,12 +19,14 @@ use std::task::Waker;
 use osd_net_msgr::transport::BusyPoll;
 
 use super::open_device::Device;
-use super::qp_events::QpEventQueue;
+use super::qp_events::{QpEventQueue, QpType};
 use super::stats::Stat;
-use crate::verbs::{Completion, Cq};
+use crate::verbs::{Completion, Cq, WcError};
 
 /// How many completions are polled from one device before the next device has its turn.
 const POLL_BATCH: usize = 32;
+
+const MAX_BATCHES_TO_EMPTY: usize = 64;
 
 /// Makes a non-blocking eventfd readable.
 pub(crate) fn signal_eventfd(eventfd: &OwnedFd) {
@@ -42,6 +44,11 @@ impl Device {
     pub(crate) fn poll_cq(&self) -> bool {
         let (cq, wakers) = &mut *self.polling.cq.lock();
         self.dispatch_batch(cq, wakers)
+    }
+
+    /// Polls until the CQ is empty, or for long enough to pass what a busy one has held.
+    pub(crate) fn empty_cq(&self) {
+        let _ = (0..MAX_BATCHES_TO_EMPTY).any(|_| !self.poll_cq());
     }
 
     /// Arms the CQ unless a worker is busy-polling. Returns whether the caller can rely on a CQ
@@ -62,6 +69,24 @@ impl Device {
         self.raw.get_cq_event();
         self.stats.add(Stat::PollerWakeups, 1);
         self.polling.is_armed.store(false, SeqCst);
+    }
+
+    /// Regains the SRQ buffers that the driver has lost with a QP. The credit pool does not promise those
+    /// that a QP may still hold. Call this on the thread that destroys QPs.
+    pub(crate) fn account_for_missing_srq_buffers(&self) {
+        if self.srq.missing() > 0 {
+            let on_srq = self.qps.iter().filter(|queue| queue.qp_type == QpType::RcOnSrq);
+            let oldest = on_srq.map(|queue| queue.latest_srq_seq()).min();
+            // A destroyed QP can have left completions in the CQ. A busy one is tried again later.
+            let (cq, wakers) = &mut *self.polling.cq.lock();
+            if (0..MAX_BATCHES_TO_EMPTY).any(|_| !self.dispatch_batch(cq, wakers))
+                && !self.is_lost()
+            {
+                let regained = cq.regain_srq_buffers(oldest.unwrap_or(u64::MAX));
+                self.stats.add(Stat::ReceiveBuffersRegained, regained);
+            }
+        }
+        self.credit_pool.set_missing(self.srq.missing());
     }
 
     fn dispatch_batch(&self, cq: &mut Cq, wakers: &mut Vec<Waker>) -> bool {
@@ -95,6 +120,7 @@ impl Device {
             Completion::SrqRecv(_) => Stat::ReceiveCompletions,
             Completion::Success(wr) if wr.is_recv() => Stat::ReceiveCompletions,
             Completion::Success(_) => Stat::SendCompletions,
+            Completion::Error { error: WcError::RnrRetryExceeded, .. } => Stat::RnrFailures,
             Completion::Error { wr: Some(wr), .. } if wr.is_unsignaled() => {
                 Stat::FlushedUnsignalled
             }

@@ -15,6 +15,8 @@ use crate::verbs::Completion;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum QpType {
+    RcOnSrq,
+    /// An RC QP that has a receive queue of its own.
     Rc,
     Ud,
 }
@@ -44,11 +46,16 @@ struct State {
     events: QpEvents,
     /// The first event after a `take` removes the waker, so that the task is woken only once.
     waker: Option<Waker>,
+    /// The QP holds no SRQ buffer that was posted before the one with this sequence number.
+    latest_srq_seq: u64,
+    /// How many WRs of the QP's own receive queue have completed.
+    own_recvs: u64,
 }
 
 impl QpEventQueue {
-    pub(super) fn new(port_gid: PortGid, qp_type: QpType) -> Self {
-        Self { port_gid, qp_type, state: Mutex::default(), last_wqe_reached: false.into() }
+    pub(super) fn new(port_gid: PortGid, qp_type: QpType, latest_srq_seq: u64) -> Self {
+        let state = Mutex::new(State { latest_srq_seq, ..State::default() });
+        Self { port_gid, qp_type, state, last_wqe_reached: false.into() }
     }
 
     /// Moves the pending events into `events`, and has the next event wake `waker`.
@@ -66,7 +73,11 @@ impl QpEventQueue {
     /// Adds a completion. Returns the task's waker if the caller must wake it.
     pub(super) fn push(&self, completion: Completion) -> Option<Waker> {
         let is_srq_recv = |completion: &Completion| matches!(completion, Completion::SrqRecv(_));
-        self.update(|events| {
+        self.update(|State { events, latest_srq_seq, own_recvs, .. }| {
+            if let Completion::SrqRecv(buf) = &completion {
+                *latest_srq_seq = buf.seq;
+            }
+            *own_recvs += u64::from(completion.is_own_recv());
             // The task checks credits exactly, but only when it runs. Until then a peer that
             // ignores its credits would hold buffers that are promised to other peers.
             events.srq_recvs += usize::from(is_srq_recv(&completion));
@@ -97,14 +108,23 @@ impl QpEventQueue {
         self.last_wqe_reached.load(Ordering::Acquire)
     }
 
-    fn update(&self, change: impl FnOnce(&mut QpEvents)) -> Option<Waker> {
+    pub(super) fn latest_srq_seq(&self) -> u64 {
+        self.state.lock().latest_srq_seq
+    }
+
+    /// Returns how many WRs of the QP's own receive queue have completed, with or without success.
+    pub(crate) fn own_recvs(&self) -> u64 {
+        self.state.lock().own_recvs
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) -> Option<Waker> {
         let mut state = self.state.lock();
-        change(&mut state.events);
+        change(&mut state);
         state.waker.take()
     }
 
     fn update_and_wake(&self, change: impl FnOnce(&mut QpEvents)) {
-        if let Some(waker) = self.update(change) {
+        if let Some(waker) = self.update(|state| change(&mut state.events)) {
             waker.wake();
         }
     }

@@ -45,6 +45,20 @@ osd_net_msgr::named_enum! {
         BulkBytesCopied = "bulk_bytes_copied",
         /// Queue pairs that were destroyed at their deadline, not having drained.
         DrainTimeouts = "drain_timeouts",
+        /// SENDs with data that were posted inline.
+        InlineSends = "inline_sends",
+        /// Bytes fetched with RDMA READs.
+        ReadBytes = "read_bytes",
+        /// RDMA READs that were posted again because their rail had failed.
+        ReadsRepeated = "reads_repeated",
+        /// Rails that failed while they were in use.
+        RailFailures = "rail_failures",
+        /// Queue pairs that were failed for making no progress.
+        Stalls = "stalls",
+        /// Queue pairs that failed because the peer had no receive buffer ready.
+        RnrFailures = "rnr_failures",
+        /// Receive buffers that the driver had lost, and that were posted again.
+        ReceiveBuffersRegained = "receive_buffers_regained",
     }
 }
 
@@ -83,11 +97,15 @@ pub struct DeviceStatus {
     pub pinned_bytes: usize,
     /// Whether the device has type 2 memory windows. Without them it sends everything as SENDs.
     pub memory_windows: bool,
+    /// Whether the device uses an SRQ. Without one, each QP has a receive queue of its own.
+    pub shared_receive_queue: bool,
+    /// How many RC QPs the device can always serve.
+    pub guaranteed_peers: usize,
     /// The number of RC QPs, including those that are being connected or drained.
     pub queue_pairs: usize,
     /// The number of UD QPs.
     pub datagram_pairs: usize,
-    /// The number of SRQ buffers.
+    /// The number of receive buffers.
     pub receive_buffers: usize,
     /// The SRQ buffers that have completed and have not been posted again.
     pub receive_buffers_held: usize,

@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 
 use super::registry::DeviceRegistry;
 use super::threads::Threads;
-use crate::device::{DeviceStatus, Settings};
+use crate::device::{DeviceStatus, PortGid, PortQuery, Settings};
+use crate::transport::rc::UnconnectedQp;
 use crate::transport::ud::UdQpSet;
-use crate::transport::{LocalPort, SetupQueue};
-use crate::verbs::Verbs;
+use crate::transport::{PortFinder, SetupQueue};
+use crate::verbs::{PortKind, Verbs};
 
 /// The owner of a process's open RDMA devices, and of the threads that serve them.
 ///
@@ -41,21 +42,40 @@ impl Dispatcher {
         self.registry.devices().iter().map(|device| device.status()).collect()
     }
 
-    /// Finds the port for the address `local`, opens its device if necessary, and passes it to
-    /// `call`. All of that happens on the set-up thread.
-    pub(crate) async fn with_port<T: Send + 'static>(
-        &self,
-        local: IpAddr,
-        call: impl FnOnce(LocalPort) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let queue = self.setup_queue()?;
-        let (registry, setup, settings) =
-            (self.registry.clone(), queue.clone(), self.settings.clone());
-        let job = move || {
-            let (device, port_gid) = registry.resolve(local)?;
-            call(LocalPort { device, port_gid, setup, settings })
-        };
-        queue.run(job).await
+    /// Returns the best port for the links, or the rail, on the address `local`. This blocks.
+    ///
+    /// # Errors
+    /// Fails if no port can serve that address.
+    pub fn choose_port(&self, local: IpAddr, is_rail: bool) -> Result<PortGid, Error> {
+        self.registry.choose(&query_for(local, is_rail))
+    }
+
+    /// Opens the device for links on the address `local`, and creates a queue pair on it as a link
+    /// would. This blocks, and is for a check of the host.
+    ///
+    /// # Errors
+    /// Fails with the reason why such a link would stay on TCP.
+    pub fn try_port(&self, local: IpAddr, is_rail: bool) -> Result<PortGid, Error> {
+        let port = self.ports()?.find(&query_for(local, is_rail))?;
+        let port_gid = port.port_gid.clone();
+        match port_gid.kind {
+            // Only rdma_cm can give such a QP its attributes.
+            PortKind::Iwarp => Ok(port_gid),
+            _ => UnconnectedQp::create(port).map(|_| port_gid),
+        }
+    }
+
+    /// Returns the means by which the transports find their ports.
+    pub(crate) fn ports(&self) -> Result<PortFinder, Error> {
+        // A link must not keep the devices open once the dispatcher has gone.
+        let registry = Arc::downgrade(&self.registry);
+        let resolve =
+            move |query: &PortQuery| registry.upgrade().ok_or(Error::Shutdown)?.resolve(query);
+        Ok(PortFinder {
+            resolve: Arc::new(resolve),
+            setup: self.setup_queue()?,
+            settings: self.settings.clone(),
+        })
     }
 
     /// Returns the set-up thread's queue. The first successful call starts all the threads.
@@ -68,4 +88,8 @@ impl Dispatcher {
         };
         Ok(threads.insert(running).setup.clone())
     }
+}
+
+fn query_for(local: IpAddr, is_rail: bool) -> PortQuery {
+    if is_rail { PortQuery::Rail(local) } else { PortQuery::Check(local) }
 }

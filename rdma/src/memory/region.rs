@@ -8,10 +8,15 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::sge::Sge;
 
+/// A card needs one translation entry for each huge page only if the region begins with one.
+const HUGE_PAGE: usize = 2 << 20;
+
 /// An anonymous mapping that a device registers as one memory region (MR).
 ///
 /// This type only keeps the mapping alive. The right to use its bytes belongs to [`Extent`]s.
 pub struct MemoryRegion {
+    /// The mapping is a huge page longer than the region, which leaves room to align `base`.
+    mapping: *mut u8,
     base: *mut u8,
     len: usize,
 }
@@ -22,15 +27,17 @@ unsafe impl Send for MemoryRegion {}
 unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
-    /// Maps `len` zeroed bytes. Returns the region, and an extent that covers all of it.
+    /// Maps `len` zeroed bytes at a multiple of 2 MiB. Returns the region, and
+    /// an extent that covers all of it.
     ///
     /// # Errors
     /// Fails if `mmap` or `madvise(MADV_DONTFORK)` fails.
     pub fn map(len: usize) -> io::Result<(Arc<Self>, Extent)> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let (access, padded) = (ProtFlags::READ | ProtFlags::WRITE, len + HUGE_PAGE);
         // SAFETY: a new mapping at an address of the kernel's choice disturbs no other.
-        let base = unsafe { mm::mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE) }?;
-        let region = Arc::new(Self { base: base.cast(), len });
+        let mapping = unsafe { mm::mmap_anonymous(null_mut(), padded, access, MapFlags::PRIVATE) }?;
+        let base = mapping.map_addr(|addr| addr.next_multiple_of(HUGE_PAGE));
+        let region = Arc::new(Self { mapping: mapping.cast(), base: base.cast(), len });
         // A child process must not share these pages. Copy-on-write would move this process to new
         // pages at its first write after a fork, while the device kept using the old ones.
         // SAFETY: the range is the mapping just made, and the advice does not change its bytes.
@@ -42,7 +49,22 @@ impl MemoryRegion {
         Ok((region.clone(), Extent { region, start: 0, len }))
     }
 
-    pub(crate) fn base(&self) -> *mut u8 {
+    /// Has the kernel take the region's pages from this NUMA node while it has any. Call this before
+    /// the region is registered.
+    pub(crate) fn prefer_node(&self, node: u32) -> io::Result<()> {
+        let nodes: libc::c_ulong = 1 << (node % libc::c_ulong::BITS);
+        let mut mask = vec![0; (node / libc::c_ulong::BITS) as usize];
+        mask.push(nodes);
+        let (mode, bits) = (libc::MPOL_PREFERRED, 8 * size_of_val(&mask[..]) + 1);
+        // SAFETY: the range is mapped, and the kernel reads one bit fewer of the mask than it is told.
+        let status = unsafe {
+            libc::syscall(libc::SYS_mbind, self.base, self.len, mode, mask.as_ptr(), bits, 0)
+        };
+        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    /// Returns the address of the region's first byte.
+    pub fn base(&self) -> *mut u8 {
         self.base
     }
 
@@ -61,7 +83,7 @@ impl MemoryRegion {
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: every extent and every registration holds the region, so none is left.
-        let _ = unsafe { mm::munmap(self.base.cast(), self.len) };
+        let _ = unsafe { mm::munmap(self.mapping.cast(), self.len + HUGE_PAGE) };
     }
 }
 

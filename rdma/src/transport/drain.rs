@@ -8,6 +8,8 @@
 //!    SRQ buffers. It then posts the drain WR.
 //! 3. In [`State::AwaitingDrainWr`] it waits for that WR's completion, which is the QP's last.
 //!
+//! A QP with its own receive queue raises no event. It waits for all its receives to flush instead.
+//!
 //! A QP that was never connected, or whose device is lost, is destroyed without waiting.
 
 use std::task::Waker;
@@ -20,8 +22,7 @@ use crate::verbs::Completion;
 /// A QP is destroyed after this long, even if it has not drained.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How long to wait for `IBV_EVENT_QP_LAST_WQE_REACHED`. Some devices never raise it, and no device
-/// does for a QP with its own receive queue.
+/// How long to wait for `IBV_EVENT_QP_LAST_WQE_REACHED`. Some devices never raise it.
 const LAST_WQE_TIMEOUT: Duration = Duration::from_millis(100);
 
 enum State {
@@ -37,6 +38,9 @@ pub(crate) struct DrainingQp {
 
 impl DrainingQp {
     pub(crate) fn start(mut resources: Box<QpResources>) -> Self {
+        if let Some(Err(error)) = resources.cm_id.as_ref().map(|id| id.disconnect()) {
+            tracing::debug!("cannot disconnect: {error}");
+        }
         if resources.connect_attempted
             && let Err(error) = resources.qp.modify_to_error()
         {
@@ -48,13 +52,21 @@ impl DrainingQp {
     /// Makes what progress is possible without blocking. Returns `true` once the QP has been
     /// unregistered, after which the caller drops this value to destroy the QP.
     pub(crate) fn advance(&mut self) -> bool {
+        // bnxt_re flushes a QP only when its CQ is polled, and raises no CQ event for that.
+        if self.resources.connect_attempted && !self.resources.device.is_lost() {
+            self.resources.device.poll_cq();
+        }
         self.discard_completions();
         let QpResources { qp, event_queue, device, connect_attempted, .. } = &mut *self.resources;
-        let is_drained = matches!(self.state, State::AwaitingDrainWr) && qp.is_send_queue_empty();
+        let is_drained = matches!(self.state, State::AwaitingDrainWr)
+            && qp.is_send_queue_empty()
+            && event_queue.own_recvs() == qp.total_recvs();
         if *connect_attempted && !device.is_lost() && !is_drained {
             let elapsed = self.started.elapsed();
             if matches!(self.state, State::AwaitingLastWqe)
-                && (event_queue.last_wqe_reached() || elapsed >= LAST_WQE_TIMEOUT)
+                && (event_queue.last_wqe_reached()
+                    || qp.total_recvs() > 0
+                    || elapsed >= LAST_WQE_TIMEOUT)
             {
                 self.state = State::AwaitingDrainWr;
                 if let Err(error) = qp.post_drain_wr() {

@@ -2,7 +2,7 @@
 //!
 //! | Module | QP | Receives into | Carries |
 //! | --- | --- | --- | --- |
-//! | [`rc`] | RC, one for each link | The SRQ | msgr2 between osd-net peers |
+//! | [`rc`] | RC, one for each link and rail | The SRQ, if there is one | msgr2 between osd-net peers |
 //! | [`ceph_compat`] | RC, one for each link | Its own queue | msgr2 to and from stock Ceph |
 //! | [`ud`] | UD, two for each local GID | Its own queue | Heartbeats between osd-net peers |
 //!
@@ -30,12 +30,15 @@
 
 pub(crate) mod ceph_compat;
 mod drain;
+mod port_finder;
 mod qp_handle;
 mod qp_resources;
 pub(crate) mod rc;
 mod setup_queue;
+mod stall_check;
+mod timer;
 pub(crate) mod ud;
 
 pub(crate) use drain::DrainingQp;
-pub(crate) use qp_handle::LocalPort;
+pub(crate) use port_finder::PortFinder;
 pub(crate) use setup_queue::{SetupJob, SetupQueue};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::device::{CreditLease, Device, QpEventQueue};
-use crate::verbs::QueuePair;
+use crate::verbs::{CmId, QueuePair};
 
 /// An RC QP and what it holds of its device. A `QpHandle` owns this while the link is in use, and
 /// a `DrainingQp` afterwards.
@@ -11,6 +11,8 @@ use crate::verbs::QueuePair;
 /// Dropping this destroys the QP, then frees its buffers, and then returns its credits.
 pub(crate) struct QpResources {
     pub(super) qp: QueuePair,
+    /// The connection of a QP that rdma_cm has set up.
+    pub(super) cm_id: Option<Arc<CmId>>,
     pub(super) lease: CreditLease,
     pub(super) event_queue: Arc<QpEventQueue>,
     pub(super) device: Arc<Device>,

@@ -17,7 +17,7 @@ pub(crate) enum SetupJob {
     RunOnRouteThread(Call),
     /// Drains a QP, and then destroys it.
     Drain(Box<QpResources>),
-    /// Lists the ports again, because a device has reported a change.
+    /// Queries the ports again, because a device has reported a change.
     RecheckPorts,
     /// Ends the thread once the QPs that are draining and the route threads have finished.
     Stop,

@@ -17,6 +17,13 @@ pub(crate) enum Completion {
     Error { error: WcError, wr: Option<CompletedWr> },
 }
 
+impl Completion {
+    /// Returns whether this ends a WR of the QP's own receive queue, with or without success.
+    pub(crate) fn is_own_recv(&self) -> bool {
+        matches!(self, Self::Success(wr) | Self::Error { wr: Some(wr), .. } if wr.is_recv())
+    }
+}
+
 /// Proof that one WR of a QP has completed.
 ///
 /// Only [`Cq::poll`] creates this type, and a `QueuePair` releases or reveals a posted buffer only
@@ -25,6 +32,7 @@ pub(crate) struct CompletedWr {
     pub(super) qpn: u32,
     pub(super) wr_id: WrId,
     pub(super) byte_len: usize,
+    pub(crate) imm_data: Option<u32>,
 }
 
 impl CompletedWr {
@@ -47,9 +55,18 @@ pub(crate) struct Cq {
 }
 
 impl Cq {
-    /// Wraps the CQ of the device that `srq` belongs to.
+    /// Wraps the CQ of the device that `srq` belongs to, even if that has no buffers.
     pub(crate) fn new(srq: Arc<Srq>) -> Self {
         Self { srq, batch: Vec::new() }
+    }
+
+    /// Regains the SRQ buffers that a driver has lost with a QP, and returns their number.
+    ///
+    /// Call this only when a poll has just found the CQ empty, and every QP has either been destroyed
+    /// before that poll, or has completed the post with the sequence number `seq` or a later one.
+    pub(crate) fn regain_srq_buffers(&mut self, seq: u64) -> usize {
+        // SAFETY: a QP completes its buffers in order, so no live one holds an older buffer.
+        unsafe { self.srq.repost_lost(seq) }
     }
 
     /// Polls up to `max` completions, and yields each with the number of its QP.
@@ -72,7 +89,8 @@ impl Cq {
                     }
                 }
                 wr_id => {
-                    let wr = CompletedWr { qpn: wc.qpn, wr_id, byte_len: wc.byte_len as usize };
+                    let (byte_len, imm_data) = (wc.byte_len as usize, wc.imm_data);
+                    let wr = CompletedWr { qpn: wc.qpn, wr_id, byte_len, imm_data };
                     match wc.error {
                         None => Completion::Success(wr),
                         Some(error) => Completion::Error { error, wr: Some(wr) },

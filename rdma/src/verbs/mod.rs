@@ -15,10 +15,13 @@
 //! | `cq` | `Cq`, `Completion` | Nothing: a completion gives a buffer back, or allows its release |
 //!
 //! An open device has one protection domain (PD), one memory region (MR), one completion queue
-//! (CQ) and one shared receive queue (SRQ). All of its queue pairs (QPs) use these.
+//! (CQ) and, if it can, one shared receive queue (SRQ). All of its queue pairs (QPs) use these.
+//!
+//! The module `cm` wraps librdmacm, which only stock Ceph's second dialect needs.
 
 mod ah;
 mod attr;
+mod cm;
 mod cq;
 mod ibv;
 mod mw;
@@ -30,11 +33,13 @@ mod wr;
 
 pub use ah::{AddressHandle, AhAttr};
 pub(crate) use attr::QpAddr;
-pub use attr::{DeviceCaps, QpConnectAttr, QpInitAttr, QueueSizes, RNR_RETRY_FOREVER};
-pub(crate) use cq::{CompletedWr, Completion, Cq};
+pub use attr::{DeviceAttr, DeviceCaps, QpConnectAttr, QpInitAttr, RNR_RETRY_FOREVER, Retries};
+pub(crate) use cm::CmEvent;
+pub use cm::{CmId, CmStep};
+pub(crate) use cq::{Completion, Cq};
 pub use ibv::{Libibverbs, prepare_for_fork};
 pub(crate) use mw::RemoteBuf;
-pub use port::{Gid, Port, PortKind};
+pub use port::{Gid, Interface, Port, PortKind};
 pub(crate) use qp::QueuePair;
 pub use raw::{AsyncEvent, RawDevice, RawQp, Verbs};
 pub(crate) use srq::{RecvBuf, Srq};

@@ -11,9 +11,8 @@
 //!
 //! # The receive queue
 //!
-//! A QP that does not use the SRQ has a fixed set of receive buffers. For each receive completion,
-//! call [`received`](QueuePair::received) to read the bytes, and then
-//! [`repost_recv`](QueuePair::repost_recv).
+//! A QP that does not use the SRQ takes buffers with [`post_recv`](QueuePair::post_recv). It gives
+//! each back through [`complete_recv`](QueuePair::complete_recv), in the same order.
 
 use std::collections::VecDeque;
 use std::io;
@@ -22,15 +21,20 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::ah::AddressHandle;
-use super::attr::QpConnectAttr;
+use super::attr::{QpConnectAttr, QpInitAttr, Retries};
+use super::cm::{CmId, CmStep};
 use super::cq::CompletedWr;
 use super::mw::{MemoryWindows, RemoteBuf};
-use super::raw::RawQp;
+use super::raw::{RawDevice, RawQp};
 use super::wr::{SendOp, SendWr, WrId};
-use crate::memory::{Buffer, Sge};
+use crate::memory::{Buffer, MemoryRegion, Sge};
 
 /// After this many unsignaled WRs, the last WR of the list is signaled.
 const SIGNAL_INTERVAL: usize = 16;
+
+/// The inline sizes to try in turn, because no verb reports a card's limit. The first is enough for an
+/// OSD's reply to a write.
+const INLINE_SIZES: [u32; 4] = [256, 96, 32, 0];
 
 pub(crate) struct QueuePair {
     /// This field comes first, so that the QP is destroyed before any memory that it may use is
@@ -38,6 +42,8 @@ pub(crate) struct QueuePair {
     raw: Box<dyn RawQp>,
     /// The limit on `outstanding`, not counting the drain WR.
     send_depth: usize,
+    /// The length of the longest SEND that is posted inline.
+    max_inline_data: usize,
     /// The WRs that have been pushed and not yet posted.
     unposted: Vec<SendWr>,
     /// The memory of each WR that is not known to have finished, oldest first. The last entries
@@ -48,7 +54,10 @@ pub(crate) struct QueuePair {
     /// The number of WRs since the last signaled one.
     unsignaled: usize,
     windows: MemoryWindows,
-    recv_slots: Vec<RecvSlot>,
+    /// The buffers on the QP's own receive queue, oldest first.
+    posted_recvs: VecDeque<Buffer>,
+    /// The sequence number of the next receive to be posted.
+    next_recv_seq: u64,
 }
 
 /// What must stay alive until a WR of the send queue has finished.
@@ -64,35 +73,41 @@ enum WrMemory {
     Invalidated(Bytes),
 }
 
-/// One buffer of the QP's own receive queue.
-struct RecvSlot {
-    buffer: Buffer,
-    is_posted: bool,
-}
-
 impl QueuePair {
-    /// Wraps `raw`, and posts `recv_buffers` to its own receive queue.
+    /// Creates an RC QP with as large an inline size as the device grants, up to that of `attr`.
     ///
-    /// `max_send_wr` is the depth with which `raw` was created. One entry of that is kept for
-    /// [`post_drain_wr`](Self::post_drain_wr).
-    pub(crate) fn new(
-        raw: Box<dyn RawQp>,
-        max_send_wr: u32,
-        recv_buffers: Vec<Buffer>,
-    ) -> io::Result<Self> {
-        let slots = recv_buffers.into_iter().map(|buffer| RecvSlot { buffer, is_posted: false });
-        let mut qp = Self {
+    /// One entry of the send queue is kept for [`post_drain_wr`](Self::post_drain_wr).
+    pub(crate) fn new_rc(device: &Arc<dyn RawDevice>, attr: QpInitAttr) -> io::Result<Self> {
+        let mut created = Err(io::ErrorKind::InvalidInput.into());
+        for max_inline_data in INLINE_SIZES.into_iter().filter(|it| *it <= attr.max_inline_data) {
+            created = created
+                .or_else(|_| device.clone().create_rc_qp(QpInitAttr { max_inline_data, ..attr }));
+        }
+        Ok(Self::new(created?, attr))
+    }
+
+    /// Creates a UD QP in the RTS state.
+    pub(crate) fn new_ud(device: &Arc<dyn RawDevice>, attr: QpInitAttr) -> io::Result<Self> {
+        Ok(Self::new(device.clone().create_ud_qp(attr)?, attr))
+    }
+
+    fn new(raw: Box<dyn RawQp>, attr: QpInitAttr) -> Self {
+        Self {
             windows: MemoryWindows::new(raw.mw_rkeys()),
+            max_inline_data: raw.max_inline_data().min(attr.max_inline_data as usize),
             raw,
-            send_depth: max_send_wr as usize - 1,
+            send_depth: attr.max_send_wr as usize - 1,
             unposted: Vec::new(),
             outstanding: VecDeque::new(),
             oldest_seq: 0,
             unsignaled: 0,
-            recv_slots: slots.collect(),
-        };
-        (0..qp.recv_slots.len()).try_for_each(|index| qp.post_recv(index))?;
-        Ok(qp)
+            posted_recvs: VecDeque::new(),
+            next_recv_seq: 0,
+        }
+    }
+
+    pub(crate) fn max_inline_data(&self) -> usize {
+        self.max_inline_data
     }
 
     pub(crate) fn qpn(&self) -> u32 {
@@ -102,6 +117,21 @@ impl QueuePair {
     /// See [`RawQp::modify_to_rts`], which can block.
     pub(crate) fn modify_to_rts(&mut self, attr: &QpConnectAttr) -> io::Result<()> {
         self.raw.modify_to_rts(attr)
+    }
+
+    /// See [`RawQp::modify_by_cm`], which can block.
+    pub(crate) fn modify_by_cm(
+        &mut self,
+        id: &CmId,
+        step: CmStep,
+        retries: Retries,
+    ) -> io::Result<()> {
+        self.raw.modify_by_cm(id, step, retries)
+    }
+
+    /// See [`RawQp::bind_windows_to`], which is slow.
+    pub(crate) fn bind_windows_to(&mut self, region: &Arc<MemoryRegion>) -> io::Result<()> {
+        self.raw.bind_windows_to(region)
     }
 
     /// See [`RawQp::modify_to_error`].
@@ -126,10 +156,16 @@ impl QueuePair {
         self.windows.bound_count()
     }
 
+    /// Returns whether a window is bound, or its invalidation has not finished.
+    pub(crate) fn exposes_memory(&self) -> bool {
+        let is_invalidation = |memory: &WrMemory| matches!(memory, WrMemory::Invalidated(_));
+        self.bound_mw_count() > 0 || self.outstanding.iter().any(is_invalidation)
+    }
+
     /// Adds a SEND, which is inline if it is short enough. With no buffer, the SEND has no bytes.
     pub(crate) fn push_send(&mut self, buffer: Option<Buffer>, imm_data: Option<u32>) {
         let sge = buffer.as_ref().map_or(Sge::default(), Buffer::sge);
-        let inline = sge.length as usize <= self.raw.max_inline_data();
+        let inline = sge.length as usize <= self.max_inline_data;
         let memory = match buffer {
             None => WrMemory::None,
             Some(buffer) if inline => WrMemory::InlineSend(buffer),
@@ -195,7 +231,13 @@ impl QueuePair {
         self.unsignaled += 1;
     }
 
-    fn next_seq(&self) -> u64 {
+    /// Returns how many WRs of the send queue are known to have finished.
+    pub(crate) fn finished_wrs(&self) -> u64 {
+        self.oldest_seq
+    }
+
+    /// Returns how many WRs have ever been pushed to the send queue.
+    pub(crate) fn next_seq(&self) -> u64 {
         self.oldest_seq + self.outstanding.len() as u64
     }
 
@@ -249,30 +291,34 @@ impl QueuePair {
         })
     }
 
-    /// Returns the bytes that arrived, or `None` if `wr` is not of this QP's own receive queue.
-    pub(crate) fn received(&mut self, wr: &CompletedWr) -> Option<&[u8]> {
-        let WrId::Recv(index) = wr.wr_id else { return None };
-        let is_ours = wr.qpn == self.qpn();
-        let slot = self.recv_slots.get_mut(index as usize).filter(|_| is_ours)?;
-        slot.is_posted = false;
-        slot.buffer.get(..wr.byte_len)
+    /// Posts a buffer to the QP's own receive queue.
+    pub(crate) fn post_recv(&mut self, buffer: Buffer) -> io::Result<()> {
+        // SAFETY: `posted_recvs` owns the buffer until its `CompletedWr` comes, or `raw` is gone.
+        unsafe { self.raw.post_recv(WrId::Recv(self.next_recv_seq).pack(), buffer.sge()) }?;
+        self.posted_recvs.push_back(buffer);
+        self.next_recv_seq += 1;
+        Ok(())
     }
 
-    /// Posts the buffer of `wr` again. Unless [`received`](Self::received) has been called for
-    /// `wr`, this does nothing.
-    pub(crate) fn repost_recv(&mut self, wr: CompletedWr) -> io::Result<()> {
-        match wr.wr_id {
-            WrId::Recv(index) => self.post_recv(index as usize),
-            _ => Ok(()),
+    /// Returns how many buffers have been posted and not yet been given back.
+    pub(crate) fn posted_recvs(&self) -> usize {
+        self.posted_recvs.len()
+    }
+
+    /// Returns how many buffers have ever been posted.
+    pub(crate) fn total_recvs(&self) -> u64 {
+        self.next_recv_seq
+    }
+
+    /// Gives back the buffer of `wr`, with the number of bytes that arrived in it. Returns `None` unless
+    /// `wr` is the oldest of this QP's own receive queue.
+    pub(crate) fn complete_recv(&mut self, wr: &CompletedWr) -> Option<(Buffer, usize)> {
+        let oldest = WrId::Recv(self.next_recv_seq - self.posted_recvs.len() as u64);
+        if wr.wr_id != oldest || wr.qpn != self.qpn() {
+            return None;
         }
-    }
-
-    fn post_recv(&mut self, index: usize) -> io::Result<()> {
-        let Some(slot) = self.recv_slots.get_mut(index).filter(|slot| !slot.is_posted) else {
-            return Ok(());
-        };
-        slot.is_posted = true;
-        // SAFETY: the buffer is next read by `received`, which needs this WR's `CompletedWr`.
-        unsafe { self.raw.post_recv(WrId::Recv(index as u32).pack(), slot.buffer.sge()) }
+        let buffer = self.posted_recvs.pop_front()?;
+        let len = wr.byte_len.min(buffer.len());
+        Some((buffer, len))
     }
 }

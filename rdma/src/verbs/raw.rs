@@ -1,12 +1,14 @@
 //! The traits that libibverbs and the tests' fake device implement.
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::ah::{AddressHandle, AhAttr};
-use super::attr::{DeviceCaps, QpConnectAttr, QpInitAttr, QueueSizes};
-use super::port::Port;
+use super::attr::{DeviceAttr, QpConnectAttr, QpInitAttr, Retries};
+use super::cm::{CmId, CmStep};
+use super::port::{Interface, Port};
 use super::wr::{SendWr, WorkCompletion};
 use crate::memory::{MemoryRegion, Sge};
 
@@ -19,16 +21,22 @@ pub trait Verbs: Send + Sync + 'static {
     /// `Unsupported` means that the kernel has no RDMA support.
     fn ports(&self) -> io::Result<Vec<Port>>;
 
-    /// Opens a device, registers `region` for local access, and creates the CQ and the SRQ.
+    /// Describes the network interface that has this local address.
+    fn interface(&self, ip: IpAddr) -> Interface;
+
+    /// Returns how many bytes this process may pin in all, or `None` if it has no limit.
+    fn memlock(&self) -> Option<usize>;
+
+    /// Opens a device, registers `region` for local access, and creates the CQ and any SRQ.
     ///
     /// # Errors
-    /// `OutOfMemory` means that a smaller region may succeed, and `QuotaExceeded` that smaller
-    /// queues may. Any other error means that the device cannot be used.
+    /// `OutOfMemory` means that a smaller region may succeed. Any other error means that the device
+    /// cannot be used.
     fn open_device(
         &self,
         name: &str,
         region: Arc<MemoryRegion>,
-        sizes: QueueSizes,
+        attr: DeviceAttr,
     ) -> io::Result<Arc<dyn RawDevice>>;
 }
 
@@ -39,11 +47,15 @@ pub trait Verbs: Send + Sync + 'static {
 /// - The device touches memory only as posted WRs ask.
 /// - Each WR completes at most once, with its own `wr_id`, and only when the device has finished
 ///   with its memory.
-/// - The WRs of a send queue finish in the order in which they were posted.
+/// - The WRs of a QP's send queue, and of its receive queue, finish in the order of their posts.
+/// - Each QP takes the SRQ's buffers in the order of their posts, and completes them in that order.
 /// - The `byte_len` of a receive is no more than the length that was posted.
 pub unsafe trait RawDevice: Send + Sync {
-    /// Returns the device's optional features.
-    fn caps(&self) -> DeviceCaps;
+    /// Describes the device's ports, through the context that is already open.
+    ///
+    /// # Errors
+    /// Fails if a query does, which says nothing about the ports.
+    fn ports(&self) -> io::Result<Vec<Port>>;
 
     /// Creates a reliable connection (RC) QP with its memory windows, and moves it to INIT.
     ///
@@ -113,7 +125,7 @@ pub unsafe trait RawQp: Send {
     /// Returns the QP number, which is unique among the device's live QPs.
     fn qpn(&self) -> u32;
 
-    /// Returns the length of the longest SEND that may be posted inline.
+    /// Returns the inline size that the device has granted.
     fn max_inline_data(&self) -> usize;
 
     /// Returns the initial rkey of each memory window.
@@ -125,6 +137,22 @@ pub unsafe trait RawQp: Send {
     /// # Errors
     /// Fails if there is no path to the peer, or if the device rejects an attribute.
     fn modify_to_rts(&mut self, attr: &QpConnectAttr) -> io::Result<()>;
+
+    /// Gives the QP the attributes that rdma_cm has for this step. It can block like
+    /// [`modify_to_rts`](Self::modify_to_rts).
+    ///
+    /// # Errors
+    /// Fails if `id` is not ready for the step, or if the device rejects an attribute.
+    fn modify_by_cm(&mut self, _id: &CmId, _step: CmStep, _retries: Retries) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Makes the QP's memory windows cover another device's region instead of its own. The QPs of a
+    /// device share one registration of that region, which is charged to memlock again.
+    ///
+    /// # Errors
+    /// Fails if the region cannot be registered.
+    fn bind_windows_to(&mut self, region: &Arc<MemoryRegion>) -> io::Result<()>;
 
     /// Moves the QP to the error state, where every WR completes with `IBV_WC_WR_FLUSH_ERR`.
     ///
@@ -158,7 +186,7 @@ pub unsafe trait RawQp: Send {
 /// The kinds of `ibv_async_event` that the stack acts on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AsyncEvent {
-    /// A port went up or down, or its LID or one of its GIDs changed.
+    /// A port went up or down, or its LID, one of its GIDs or its P_Key table changed.
     PortChanged,
     /// The QP with this number has had an error that no completion reports.
     QpFatal(u32),

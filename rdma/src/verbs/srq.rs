@@ -4,7 +4,7 @@
 //! `RecvBuf`, and dropping that posts the buffer again, so no code path can leak a buffer.
 //!
 //! A driver can lose one, though: some never complete the buffer that a QP was filling when it
-//! failed. [`Srq::missing`] detects this.
+//! failed. [`Srq::missing`] detects this, and [`Srq::repost_lost`] mends it.
 
 use std::io;
 use std::ops::Deref;
@@ -35,7 +35,8 @@ pub(crate) struct Srq {
 }
 
 impl Srq {
-    /// Cuts `memory`, which must lie in the device's MR, into buffers and posts all of them.
+    /// Cuts `memory`, which must lie in the device's MR, into buffers and posts all of them. For a device
+    /// that has no SRQ, `memory` is empty.
     pub(crate) fn new(
         device: Arc<dyn RawDevice>,
         memory: Extent,
@@ -74,8 +75,32 @@ impl Srq {
     ///
     /// A device takes buffers in order. So each of these is being filled just now, or is lost.
     pub(crate) fn missing(&self) -> usize {
-        let max_completed = self.max_completed_seq.load(Ordering::Relaxed);
-        self.post_seqs.iter().filter(|seq| seq.load(Ordering::Relaxed) < max_completed).count()
+        self.posted_before(self.max_completed_seq()).count()
+    }
+
+    /// Returns the highest sequence number among the posts that have completed.
+    pub(crate) fn max_completed_seq(&self) -> u64 {
+        self.max_completed_seq.load(Ordering::Relaxed)
+    }
+
+    fn posted_before(&self, seq: u64) -> impl Iterator<Item = usize> {
+        (0..self.buffer_count())
+            .filter(move |index| self.post_seqs[*index].load(Ordering::Relaxed) < seq)
+    }
+
+    /// Posts each buffer again that is older than `seq` and has not completed. Returns their number.
+    ///
+    /// # Safety
+    /// Every QP that could have taken such a buffer must have been destroyed, and must have no
+    /// completion left in the CQ.
+    pub(super) unsafe fn repost_lost(&self, seq: u64) -> usize {
+        let repost = |index: &usize| {
+            let old_seq = self.post_seqs[*index].load(Ordering::Relaxed);
+            // SAFETY: the device has taken the buffer, and the caller guarantees that it is done with it.
+            let posted = unsafe { self.post(*index as u32) };
+            posted.inspect_err(|_| self.post_seqs[*index].store(old_seq, Ordering::Relaxed)).is_ok()
+        };
+        self.posted_before(seq.min(self.max_completed_seq())).filter(repost).count()
     }
 
     /// Takes ownership of the buffer that `wc` completes.
@@ -87,7 +112,7 @@ impl Srq {
         let seq = self.post_seqs[index as usize].swap(NOT_POSTED, Ordering::Relaxed);
         self.max_completed_seq.fetch_max(seq, Ordering::Relaxed);
         let len = self.buf_len.min(wc.byte_len as usize);
-        RecvBuf { srq: self.clone(), index, len, imm_data: wc.imm_data }
+        RecvBuf { srq: self.clone(), index, len, seq, imm_data: wc.imm_data }
     }
 
     /// # Safety
@@ -112,6 +137,8 @@ pub(crate) struct RecvBuf {
     srq: Arc<Srq>,
     index: u32,
     len: usize,
+    /// The sequence number of the post that has completed.
+    pub(crate) seq: u64,
     pub(crate) imm_data: Option<u32>,
 }
 

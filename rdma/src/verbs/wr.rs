@@ -81,9 +81,7 @@ pub enum WcError {
     #[error("the queue pair is in the error state")]
     WrFlush,
     /// `IBV_WC_RETRY_EXC_ERR`.
-    #[error(
-        "the peer's device does not answer: check the link, the MTU and any firewall on UDP 4791"
-    )]
+    #[error("the peer's device does not answer")]
     RetryExceeded,
     /// `IBV_WC_RNR_RETRY_EXC_ERR`.
     #[error("the peer had no receive buffer ready")]
@@ -108,8 +106,8 @@ pub(super) enum WrId {
     Send { seq: u64, signaled: bool },
     /// A receive on the SRQ, with the index of its buffer.
     SrqRecv(u32),
-    /// A receive on a QP's own receive queue, with the index of its buffer.
-    Recv(u32),
+    /// A receive on a QP's own receive queue, which counts its WRs from 0.
+    Recv(u64),
 }
 
 impl WrId {
@@ -117,14 +115,14 @@ impl WrId {
         match self {
             Self::Send { seq, signaled } => seq << 2 | u64::from(signaled),
             Self::SrqRecv(index) => u64::from(index) << 2 | 2,
-            Self::Recv(index) => u64::from(index) << 2 | 3,
+            Self::Recv(seq) => seq << 2 | 3,
         }
     }
 
     pub(super) fn unpack(wr_id: u64) -> Self {
         match wr_id & 3 {
             2 => Self::SrqRecv((wr_id >> 2) as u32),
-            3 => Self::Recv((wr_id >> 2) as u32),
+            3 => Self::Recv(wr_id >> 2),
             tag => Self::Send { seq: wr_id >> 2, signaled: tag == 1 },
         }
     }

@@ -9,6 +9,7 @@ mod depths;
 mod echo;
 mod micro;
 mod overheads;
+mod rails;
 mod rdma;
 mod versus_ceph;
 mod workloads;
@@ -17,7 +18,7 @@ use std::process::ExitCode;
 
 use osd_net_tests::wait::block_on;
 
-const SECTIONS: [(&str, fn()); 9] = [
+const SECTIONS: [(&str, fn()); 10] = [
     ("tcp", versus_ceph::tcp),
     ("depths", depths::run),
     ("workloads", workloads::run),
@@ -27,6 +28,7 @@ const SECTIONS: [(&str, fn()); 9] = [
     // These sections must run in the Soft-RoCE guest.
     ("rdma", versus_ceph::rdma),
     ("verbs", || block_on(rdma::per_message())),
+    ("rails", rails::run),
     ("heartbeats", || block_on(rdma::heartbeats())),
 ];
 

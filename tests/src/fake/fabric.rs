@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use osd_net_rdma::verbs::SendOp;
+use osd_net_rdma::verbs::{DeviceAttr, SendOp};
 
-use super::config::{Card, Faults};
+use super::card::Card;
+use super::faults::Faults;
 use super::shared::SharedState;
 use super::verbs::FakeHost;
 
@@ -22,7 +23,7 @@ impl FakeFabric {
 
     /// Returns a host on this fabric that has these cards.
     pub fn host(&self, cards: impl Into<Vec<Card>>) -> FakeHost {
-        FakeHost { shared: self.0.clone(), cards: cards.into() }
+        FakeHost { shared: self.0.clone(), cards: cards.into(), memlock: Arc::default() }
     }
 
     /// Turns faults on or off.
@@ -43,6 +44,11 @@ impl FakeFabric {
     /// Returns how many devices are open, on all hosts.
     pub fn open_devices(&self) -> usize {
         self.0.lock().devices.len()
+    }
+
+    /// Returns how each open device was created, and the address of its region.
+    pub fn device_attrs(&self) -> Vec<(DeviceAttr, usize)> {
+        self.0.lock().devices.values().map(|it| (it.attr, it.region.base().addr())).collect()
     }
 
     /// Returns how many memory windows are bound, on all QPs.

@@ -12,22 +12,26 @@
 //!
 //! | File | Holds |
 //! | --- | --- |
-//! | `config` | What a test chooses: the cards and the faults |
+//! | `card`, `faults` | What a test chooses |
 //! | `dma` | The copies that a card would do by DMA |
+//! | `memlock` | The limit on what a host pins |
 //! | `objects` | The state of one device, QP and memory window |
 //! | `state` | The state of the whole fabric, and the execution of WRs |
 //! | `shared` | The lock around that state, and the loop of the fabric's thread |
 //! | `verbs` | The verbs traits, which check each call |
 //! | `fabric` | The test's handle |
 
-mod config;
+mod card;
 mod dma;
 mod fabric;
+mod faults;
+mod memlock;
 mod objects;
 mod shared;
 mod state;
 mod verbs;
 
-pub use self::config::{Card, Faults};
+pub use self::card::{Card, Inline};
 pub use self::fabric::FakeFabric;
+pub use self::faults::Faults;
 pub use self::verbs::FakeHost;

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use osd_net_rdma::memory::{MemoryRegion, Sge};
 use osd_net_rdma::verbs::{
-    AsyncEvent, QpConnectAttr, QpInitAttr, QueueSizes, SendWr, WorkCompletion,
+    AsyncEvent, DeviceAttr, QpConnectAttr, QpInitAttr, SendWr, WorkCompletion,
 };
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::config::Card;
+use super::card::Card;
 
 /// A WR on an SRQ, or on a QP's own receive queue.
 pub(super) struct RecvWr {
@@ -62,7 +62,7 @@ impl EventFds {
 pub(super) struct DeviceState {
     pub(super) card: Card,
     pub(super) region: Arc<MemoryRegion>,
-    pub(super) sizes: QueueSizes,
+    pub(super) attr: DeviceAttr,
     pub(super) srq: VecDeque<RecvWr>,
     pub(super) cq: VecDeque<Cqe>,
     /// Whether the next completion raises a CQ event.
@@ -75,11 +75,11 @@ impl DeviceState {
     pub(super) fn new(
         card: Card,
         region: Arc<MemoryRegion>,
-        sizes: QueueSizes,
+        attr: DeviceAttr,
         fds: Arc<EventFds>,
     ) -> Self {
         let (srq, cq, async_events) = Default::default();
-        Self { card, region, sizes, srq, cq, is_armed: false, async_events, fds }
+        Self { card, region, attr, srq, cq, is_armed: false, async_events, fds }
     }
 
     /// Adds an entry to the CQ, and raises a CQ event if the CQ is armed.
@@ -125,6 +125,10 @@ pub(super) struct QpState {
     /// The QP's own receive queue, which stays empty if the QP uses the SRQ.
     pub(super) recv_queue: VecDeque<RecvWr>,
     pub(super) mws: Vec<MemoryWindow>,
+    /// The region to which the windows may be bound, if that is not the device's own.
+    pub(super) window_region: Option<Arc<MemoryRegion>>,
+    /// Whether the CQ has been polled since the WRs of the send queue were posted.
+    pub(super) is_polled: bool,
 }
 
 impl QpState {
@@ -140,6 +144,8 @@ impl QpState {
             undelivered_cqes: VecDeque::new(),
             recv_queue: VecDeque::new(),
             mws,
+            window_region: None,
+            is_polled: false,
         }
     }
 

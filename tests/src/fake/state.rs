@@ -3,11 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use osd_net_rdma::memory::Sge;
-use osd_net_rdma::verbs::{AsyncEvent, RNR_RETRY_FOREVER, SendOp, WcError, WorkCompletion};
+use osd_net_rdma::verbs::{
+    AsyncEvent, QpConnectAttr, RNR_RETRY_FOREVER, SendOp, WcError, WorkCompletion,
+};
 
-use super::config::Faults;
 use super::dma;
+use super::faults::Faults;
 use super::objects::{Cqe, DeviceState, MemoryWindow, PostedSend, QpState, RecvWr};
+
+const IBV_WC_MW_BIND_ERR: u32 = 6;
 
 pub(super) struct State {
     rng: fastrand::Rng,
@@ -98,7 +102,9 @@ impl State {
     /// Executes or flushes the WR at the head of the send queue. Returns whether that was possible.
     fn execute_next_wr(&mut self, qpn: u32) -> bool {
         let Some(posted) = self.qp(qpn).send_queue.front().cloned() else { return false };
-        let result = match (self.qps[&qpn].is_in_error, self.faults.suppress_flushes) {
+        let qp = &self.qps[&qpn];
+        let awaits_poll = self.devices[&qp.device_id].card.hides_flushes && !qp.is_polled;
+        let result = match (qp.is_in_error, self.faults.suppress_flushes || awaits_poll) {
             (true, true) => Err(WrError::Blocked),
             (true, false) => Err(WrError::Failed(WcError::WrFlush)),
             (false, _) => self.execute(qpn, &posted),
@@ -127,10 +133,19 @@ impl State {
         match posted.wr.op {
             SendOp::Send { sge, imm_data, .. } => {
                 let source = posted.inline_data.as_deref().map_or(sge, Sge::from_slice);
-                self.send(qpn, source, imm_data)?;
+                let zeros = vec![0; sge.length as usize];
+                let is_corrupt = self.faults.corrupt_inline && posted.inline_data.is_some();
+                self.send(
+                    qpn,
+                    if is_corrupt { Sge::from_slice(&zeros) } else { source },
+                    imm_data,
+                )?;
             }
             SendOp::RdmaRead { sge, remote_addr, rkey } => {
                 self.rdma_read(qpn, sge, remote_addr, rkey)?;
+            }
+            SendOp::BindMw { .. } if self.faults.fail_binds => {
+                return Err(WrError::Failed(WcError::Other(IBV_WC_MW_BIND_ERR)));
             }
             SendOp::BindMw { mw_index, rkey, range } => {
                 let old = self.qp(qpn).mws[mw_index];
@@ -152,6 +167,10 @@ impl State {
     fn send(&mut self, qpn: u32, source: Sge, imm_data: Option<u32>) -> Result<(), WrError> {
         let peer_qpn = self.reachable_peer(qpn)?;
         let device_id = self.qp(peer_qpn).device_id;
+        let rnr_retry = self.qp(qpn).connect_attr.unwrap().retries.rnr_retry;
+        if std::mem::take(&mut self.faults.rnr_naks) > rnr_retry {
+            return Err(WrError::Failed(WcError::RnrRetryExceeded));
+        }
         let recv_queue = if self.qp(peer_qpn).uses_srq() {
             &mut self.device(device_id).srq
         } else {
@@ -159,7 +178,7 @@ impl State {
         };
         let Some(RecvWr { wr_id, sge: target }) = recv_queue.pop_front() else {
             // A real card would answer with an RNR NAK.
-            if self.qp(qpn).connect_attr.unwrap().rnr_retry == RNR_RETRY_FOREVER {
+            if rnr_retry == RNR_RETRY_FOREVER {
                 return Err(WrError::Blocked);
             }
             self.check(false, "a SEND found no receive buffer");
@@ -213,7 +232,21 @@ impl State {
         let theirs = peer.connect_attr.ok_or(WrError::Blocked)?;
         let is_down =
             |qp: &QpState| self.down_cards.contains(self.devices[&qp.device_id].card.name);
-        if theirs.dest_qpn != qpn || is_down(qp) || is_down(peer) {
+        let card = |qp: &QpState| self.devices[&qp.device_id].card;
+        if [qp, peer].iter().any(|qp| self.faults.stall_card == Some(card(qp).name)) {
+            return Err(WrError::Blocked);
+        }
+        // A packet arrives only in the same partition, and with the same version of RoCE.
+        let network = |qp: &QpState, attr: QpConnectAttr| {
+            let pkey =
+                card(qp).pkeys.get(usize::from(qp.init_attr.pkey_index.unwrap_or(0))).copied();
+            (pkey, card(qp).gids()[usize::from(attr.ah_attr.sgid_index)].roce_v2)
+        };
+        if theirs.dest_qpn != qpn
+            || is_down(qp)
+            || is_down(peer)
+            || network(qp, ours) != network(peer, theirs)
+        {
             return Err(UNREACHABLE);
         }
         self.check(ours.path_mtu == theirs.path_mtu, "the two QPs have different path MTUs");
@@ -225,7 +258,7 @@ impl State {
     fn push_cqe(&mut self, device_id: u32, cqe: Cqe) {
         let device = self.device(device_id);
         device.push_cqe(cqe);
-        let fits = device.cq.len() <= device.sizes.cqe as usize;
+        let fits = device.cq.len() <= device.attr.cqe as usize;
         self.check(fits, "a CQ overran");
     }
 
@@ -243,7 +276,12 @@ impl State {
             let wc = WorkCompletion { wr_id, qpn, error, byte_len: 0, imm_data: None };
             self.push_cqe(device_id, Cqe::recv(wc));
         }
-        self.device(device_id).raise_async_event(AsyncEvent::QpLastWqeReached(qpn));
+        let (uses_srq, device) = (self.qp(qpn).uses_srq(), self.device(device_id));
+        if uses_srq && device.card.hides_flushes {
+            device.srq.pop_front();
+        } else if uses_srq {
+            device.raise_async_event(AsyncEvent::QpLastWqeReached(qpn));
+        }
     }
 
     pub(super) fn set_port_active(&mut self, card: &'static str, is_active: bool) {

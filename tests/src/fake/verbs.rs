@@ -2,62 +2,80 @@
 //! check it. A posted WR is only queued here, and the fabric's thread executes it.
 
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use osd_net_rdma::memory::{MemoryRegion, Sge};
 use osd_net_rdma::verbs::{
-    AsyncEvent, DeviceCaps, Gid, Port, PortKind, QpConnectAttr, QpInitAttr, QueueSizes, RawDevice,
-    RawQp, SendOp, SendWr, Verbs, WorkCompletion,
+    AsyncEvent, DeviceAttr, Interface, Port, QpConnectAttr, QpInitAttr, RawDevice, RawQp, SendOp,
+    SendWr, Verbs, WorkCompletion,
 };
 
-use super::config::Card;
+use super::card::{Card, Inline};
 use super::dma;
+use super::memlock::{Memlock, Pinned};
 use super::objects::{DeviceState, EventFds, MemoryWindow, PostedSend, QpState, RecvWr};
 use super::shared::SharedState;
 use super::state::State;
 use crate::wait::until;
 
-const MAX_INLINE_DATA: usize = 220;
-const MAX_RD_ATOMIC: u8 = 4;
+const CQE_BYTES: usize = 64;
 
 /// The cards of one host, which a dispatcher uses in place of libibverbs.
 pub struct FakeHost {
     pub(super) shared: Arc<SharedState>,
     pub(super) cards: Vec<Card>,
+    pub(super) memlock: Arc<Memlock>,
+}
+
+impl FakeHost {
+    /// Limits what all of the host's cards may pin together.
+    pub fn with_memlock(self, bytes: usize) -> Self {
+        Self { memlock: Arc::new(Memlock::new(bytes)), ..self }
+    }
 }
 
 impl Verbs for FakeHost {
     fn ports(&self) -> io::Result<Vec<Port>> {
         let state = self.shared.lock();
-        let to_port = |card: &Card| Port {
-            device: card.name.into(),
-            number: 1,
-            kind: PortKind::Roce,
-            active: !state.down_cards.contains(card.name),
-            mtu: card.mtu,
-            lid: 0,
-            gids: vec![Gid { index: 0, value: card.ip.to_ipv6_mapped(), roce_v2: true }],
+        let is_listed = |card: &&Card| {
+            !state.removed_cards.contains(card.name)
+                && state.faults.unlisted_card != Some(card.name)
         };
-        let present = self.cards.iter().filter(|card| !state.removed_cards.contains(card.name));
-        Ok(present.map(to_port).collect())
+        Ok(self
+            .cards
+            .iter()
+            .filter(is_listed)
+            .map(|it| it.port(!state.down_cards.contains(it.name)))
+            .collect())
+    }
+
+    fn interface(&self, _: IpAddr) -> Interface {
+        Interface::default()
+    }
+
+    fn memlock(&self) -> Option<usize> {
+        self.memlock.limit
     }
 
     fn open_device(
         &self,
         name: &str,
         region: Arc<MemoryRegion>,
-        sizes: QueueSizes,
+        attr: DeviceAttr,
     ) -> io::Result<Arc<dyn RawDevice>> {
-        let card = *self.cards.iter().find(|card| card.name == name).ok_or(ErrorKind::NotFound)?;
-        if region.size() > card.memlock {
-            return Err(ErrorKind::OutOfMemory.into());
-        }
+        let card =
+            *self.cards.iter().find(|it| it.name == name && it.opens).ok_or(ErrorKind::NotFound)?;
+        let _pinned = self.memlock.pin(region.size() + attr.cqe as usize * CQE_BYTES)?;
         let fds = Arc::new(EventFds::new()?);
         let mut state = self.shared.lock();
+        let fits = attr.srq_max_wr <= card.caps.max_srq_wr && attr.cqe <= card.caps.max_cqe;
+        require(&mut state, fits, "the SRQ or the CQ is longer than the card allows")?;
         let id = state.next_id();
-        state.devices.insert(id, DeviceState::new(card, region, sizes, fds.clone()));
-        Ok(Arc::new(FakeDevice { shared: self.shared.clone(), id, card, fds }))
+        state.devices.insert(id, DeviceState::new(card, region, attr, fds.clone()));
+        let (shared, memlock) = (self.shared.clone(), self.memlock.clone());
+        Ok(Arc::new(FakeDevice { shared, id, card, fds, memlock, _pinned }))
     }
 }
 
@@ -72,6 +90,8 @@ struct FakeDevice {
     id: u32,
     card: Card,
     fds: Arc<EventFds>,
+    memlock: Arc<Memlock>,
+    _pinned: Pinned,
 }
 
 impl FakeDevice {
@@ -84,8 +104,8 @@ impl FakeDevice {
 // SAFETY: `State` touches a WR's memory only between the post and the completion, and executes each
 // send queue in order.
 unsafe impl RawDevice for FakeDevice {
-    fn caps(&self) -> DeviceCaps {
-        DeviceCaps { memory_windows: self.card.windows, max_rd_atomic: MAX_RD_ATOMIC }
+    fn ports(&self) -> io::Result<Vec<Port>> {
+        Ok(vec![self.card.port(!self.shared.lock().down_cards.contains(self.card.name))])
     }
 
     fn create_rc_qp(self: Arc<Self>, attr: QpInitAttr) -> io::Result<Box<dyn RawQp>> {
@@ -93,7 +113,20 @@ unsafe impl RawDevice for FakeDevice {
         if state.faults.fail_create_qp {
             return Err(ErrorKind::OutOfMemory.into());
         }
-        let has_mws = self.card.windows || attr.mw_count == 0;
+        let max_inline_data = match self.card.inline {
+            Inline::RefusesAbove(limit) if attr.max_inline_data > limit => {
+                return Err(ErrorKind::InvalidInput.into());
+            }
+            Inline::RefusesAbove(limit) => limit,
+            Inline::ClampsTo(limit) => attr.max_inline_data.min(limit),
+            Inline::Ignores => 0,
+        } as usize;
+        let _pinned = self.memlock.pin(self.card.qp_bytes)?;
+        let has_queue = attr.max_recv_wr > 0 || state.device(self.id).attr.srq_max_wr > 0;
+        require(&mut state, has_queue, "a QP needs an SRQ, and the device has none")?;
+        let fits = attr.max_send_wr.max(attr.max_recv_wr) <= self.card.caps.max_qp_wr;
+        require(&mut state, fits, "a QP's queue is longer than the card allows")?;
+        let has_mws = self.card.caps.memory_windows || attr.mw_count == 0;
         require(&mut state, has_mws, "this card has no memory windows")?;
         // The low 8 bits of an rkey are left for each bind to change.
         let mws = (0..attr.mw_count)
@@ -102,7 +135,7 @@ unsafe impl RawDevice for FakeDevice {
         let qpn = state.next_id();
         state.qps.insert(qpn, QpState::new(self.id, attr, mws));
         drop(state);
-        Ok(Box::new(FakeQp { device: self, qpn }))
+        Ok(Box::new(FakeQp { device: self, qpn, max_inline_data, _pinned }))
     }
 
     unsafe fn post_srq_recv(&self, wr_id: u64, sge: Sge) -> io::Result<()> {
@@ -110,12 +143,21 @@ unsafe impl RawDevice for FakeDevice {
             self.require_registered(state, sge)?;
             let device = state.device(self.id);
             device.srq.push_back(RecvWr { wr_id, sge });
-            let fits = device.srq.len() <= device.sizes.srq_max_wr as usize;
+            let fits = device.srq.len() <= device.attr.srq_max_wr as usize;
             require(state, fits, "the SRQ overflowed")
         })
     }
 
     fn poll_cq(&self, out: &mut Vec<WorkCompletion>, max: usize) -> io::Result<()> {
+        if self.card.hides_flushes {
+            self.shared.update(|state| {
+                state
+                    .qps
+                    .values_mut()
+                    .filter(|qp| qp.device_id == self.id)
+                    .for_each(|qp| qp.is_polled = true);
+            });
+        }
         let mut state = self.shared.lock();
         for _ in 0..max {
             let Some(cqe) = state.device(self.id).cq.pop_front() else { break };
@@ -162,6 +204,8 @@ impl Drop for FakeDevice {
 struct FakeQp {
     device: Arc<FakeDevice>,
     qpn: u32,
+    max_inline_data: usize,
+    _pinned: Pinned,
 }
 
 impl FakeQp {
@@ -178,10 +222,15 @@ impl FakeQp {
         let mut inline_data = None;
         match wr.op {
             SendOp::Send { sge, inline: true, .. } => {
-                let fits = sge.length as usize <= MAX_INLINE_DATA;
+                let fits = sge.length as usize <= self.max_inline_data;
                 require(state, fits, "an inline SEND exceeds max_inline_data")?;
                 // SAFETY: the caller guarantees the bytes.
                 inline_data = Some(unsafe { dma::to_vec(sge) });
+            }
+            SendOp::BindMw { range, .. } if state.qp(self.qpn).window_region.is_some() => {
+                let is_registered =
+                    state.qp(self.qpn).window_region.iter().all(|it| it.contains(range));
+                require(state, is_registered, "a window is bound outside its MR")?;
             }
             SendOp::Send { sge, .. }
             | SendOp::RdmaRead { sge, .. }
@@ -191,6 +240,7 @@ impl FakeQp {
         }
         let qp = state.qp(self.qpn);
         qp.sq_entries_used += 1;
+        qp.is_polled = false;
         qp.send_queue.push_back(PostedSend { wr, inline_data });
         Ok(())
     }
@@ -203,7 +253,7 @@ unsafe impl RawQp for FakeQp {
     }
 
     fn max_inline_data(&self) -> usize {
-        MAX_INLINE_DATA
+        self.max_inline_data
     }
 
     fn mw_rkeys(&self) -> Vec<u32> {
@@ -215,6 +265,9 @@ unsafe impl RawQp for FakeQp {
         if let Some(peer_ip) = attr.ah_attr.dgid.to_ipv4_mapped() {
             until("the dead host is back", || shared.lock().faults.dead_host != Some(peer_ip));
         }
+        if attr.ah_attr.dgid.is_multicast() && !self.device.card.takes_multicast_gid {
+            return Err(ErrorKind::InvalidInput.into());
+        }
         shared.update(|state| {
             let mtu_fits = attr.path_mtu <= self.device.card.mtu;
             require(state, mtu_fits, "a path MTU exceeds the port's")?;
@@ -222,6 +275,11 @@ unsafe impl RawQp for FakeQp {
             state.path_mtus.push(attr.path_mtu);
             require(state, was_in_init, "a QP was connected twice")
         })
+    }
+
+    fn bind_windows_to(&mut self, region: &Arc<MemoryRegion>) -> io::Result<()> {
+        self.device.shared.lock().qp(self.qpn).window_region = Some(region.clone());
+        Ok(())
     }
 
     fn modify_to_error(&mut self) -> io::Result<()> {

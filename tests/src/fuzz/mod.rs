@@ -22,7 +22,7 @@ use osd_net_msgr::wire::control::ControlFrame;
 use osd_net_msgr::wire::frame::{Preamble, Revision};
 
 pub use self::msgr1::msgr1;
-pub use self::rdma::rdma_peer;
+pub use self::rdma::{rdma_peer, run_rdma_peer};
 pub use self::session::session;
 use crate::keys::{self, AES_KEY, AES256K_KEY};
 

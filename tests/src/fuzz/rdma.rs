@@ -1,8 +1,9 @@
 //! Fuzzes the RC transport, on the fake fabric, with a peer that claims any limits and then sends
 //! any bytes with any immediate data.
 //!
-//! If the input's first byte is 0, the rest is the peer's whole endpoint description. Otherwise the
-//! rest is the description's three limits, followed by the peer's SENDs.
+//! If the input's first byte is 0, the rest is the peer's whole endpoint description. Otherwise that
+//! byte is the description's version and its number of rails. Its three limits follow, and then the
+//! peer's SENDs.
 
 use std::future::poll_fn;
 use std::net::Ipv4Addr;
@@ -16,8 +17,8 @@ use osd_net_msgr::wire::OutBuffer;
 use osd_net_msgr::wire::codec::Encoder;
 use osd_net_rdma::memory::{Arena, MemoryRegion, Sge};
 use osd_net_rdma::verbs::{
-    AhAttr, QpConnectAttr, QpInitAttr, QueueSizes, RNR_RETRY_FOREVER, RawDevice, SendOp, SendWr,
-    Verbs,
+    AhAttr, DeviceAttr, QpConnectAttr, QpInitAttr, RNR_RETRY_FOREVER, RawDevice, Retries, SendOp,
+    SendWr, Verbs,
 };
 use osd_net_rdma::{CmMeta, Dispatcher, Settings};
 
@@ -48,14 +49,18 @@ struct Fixture {
 
 static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     let (fabric, (region, extent)) = (FakeFabric::new(0), MemoryRegion::map(1 << 20).unwrap());
-    let settings =
-        Settings { pinned_bytes: 8 << 20, bulk_threshold: RECV_BUF_LEN, ..Settings::default() };
+    let settings = Settings {
+        pinned_bytes: 8 << 20,
+        rails: vec![Ipv4Addr::LOCALHOST.into(); 3],
+        bulk_threshold: RECV_BUF_LEN,
+        ..Settings::default()
+    };
     let host = || fabric.host([Card::default()]);
-    let peer_sizes = QueueSizes { srq_max_wr: 0, cqe: 1000 };
+    let peer_attr = DeviceAttr { cqe: 1000, ..DeviceAttr::default() };
     Fixture {
-        runtime: tokio::runtime::Builder::new_current_thread().build().unwrap(),
+        runtime: tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap(),
         dispatcher: Dispatcher::new(host(), settings).unwrap(),
-        peer_device: host().open_device(Card::default().name, region, peer_sizes).unwrap(),
+        peer_device: host().open_device(Card::default().name, region, peer_attr).unwrap(),
         peer_memory: Arena::new(extent, RECV_BUF_LEN),
         _fabric: fabric,
     }
@@ -65,12 +70,18 @@ static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
 /// result, so only a panic or a hang is a finding.
 pub fn rdma_peer(bytes: &[u8]) {
     let _ = CmMeta::parse(bytes);
-    let _ = FIXTURE.runtime.block_on(run_peer(&FIXTURE, Input(bytes)));
+    let _ = run_rdma_peer(bytes);
+}
+
+/// Runs one input, and returns the error with which the stack has ended it.
+pub fn run_rdma_peer(bytes: &[u8]) -> Result<(), Error> {
+    FIXTURE.runtime.block_on(run_peer(&FIXTURE, Input(bytes)))
 }
 
 async fn run_peer(fixture: &Fixture, mut input: Input<'_>) -> Result<(), Error> {
     let endpoint = fixture.dispatcher.create_qp(Ipv4Addr::LOCALHOST.into()).await?;
-    if input.byte() == 0 {
+    let version = input.byte();
+    if version == 0 {
         return endpoint.connect(Bytes::copy_from_slice(input.0)).await.map(drop);
     }
     // The buffers are declared before the QP, so that they are dropped after it.
@@ -80,7 +91,7 @@ async fn run_peer(fixture: &Fixture, mut input: Input<'_>) -> Result<(), Error> 
         port_num: 1,
         max_send_wr: MAX_SENDS as u32 + 1,
         max_recv_wr: RECV_BUFS as u32,
-        mw_count: 0,
+        ..QpInitAttr::default()
     })?;
 
     let description = endpoint.describe();
@@ -91,7 +102,7 @@ async fn run_peer(fixture: &Fixture, mut input: Input<'_>) -> Result<(), Error> 
     peer_qp.modify_to_rts(&QpConnectAttr {
         ah_attr: AhAttr {
             port_num: 1,
-            sgid_index: 0,
+            sgid_index: 1,
             sl: 0,
             traffic_class: 0,
             dgid: gid,
@@ -102,15 +113,21 @@ async fn run_peer(fixture: &Fixture, mut input: Input<'_>) -> Result<(), Error> 
         rq_psn,
         sq_psn,
         max_rd_atomic: 4,
-        rnr_retry: RNR_RETRY_FOREVER,
+        retries: Retries {
+            timeout: 18,
+            retry_cnt: 7,
+            rnr_retry: RNR_RETRY_FOREVER,
+            min_rnr_timer: 12,
+        },
     })?;
     // SAFETY: nothing else touches the buffers, and they outlive the QP.
     recv_bufs.iter().try_for_each(|buffer| unsafe { peer_qp.post_recv(0, buffer.sge()) })?;
     let (max_send_len, max_rd_atomic, max_read_len) = (input.word(), input.byte(), input.word());
     let peer_description = Encoder::default()
-        .versioned(1, 1, |out| {
+        .versioned(version, 1, |out| {
             out.put(ROCE_V2).put(gid.octets()).put(lid).put(peer_qp.qpn()).put(sq_psn).put(MTU);
             out.put(max_send_len).put(max_rd_atomic).put(max_read_len);
+            out.put(1u8 << ROCE_V2).put(version);
         })
         .finish();
     let mut transport = endpoint.connect(peer_description).await?;

@@ -178,7 +178,8 @@ pub(crate) async fn a_sweep_uses_both_transports_and_perf_reset_covers_port_coun
             |(section, name)| dump[format!("AsyncMessenger::{section}")][name].as_u64().unwrap(),
         )
     };
-    assert_eq!(counts(), [50, packets_received()]);
+    // Each of the two connections has also read its probe.
+    assert_eq!(counts(), [52, packets_received()]);
     daemon.admin("perf reset all");
     assert_eq!(counts(), [0, 0]);
 }

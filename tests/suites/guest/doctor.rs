@@ -6,7 +6,7 @@ use osd_net_tests::daemon::{Daemon, command, expect_doctor_failure};
 use osd_net_tests::lab::{program, shell, succeed};
 use osd_net_tests::wait::until;
 
-use crate::support::{BlockedRdma, RDMA, RXE0, RXE1, RXE2, daemon_flags};
+use crate::support::{BlockedRdma, RDMA, RXE0, RXE1, RXE2, RXE3, RXE4, daemon_flags};
 
 pub(crate) async fn a_healthy_host_and_path_pass() {
     let daemon = Daemon::start(&daemon_flags(RXE0));
@@ -53,4 +53,33 @@ pub(crate) async fn a_port_that_is_down_low_memlock_and_blocked_rdma_are_named()
         "RDMA is blocked, though TCP passes",
         "4791",
     );
+}
+
+pub(crate) async fn qualify_passes_and_writes_its_report() {
+    let daemon = Daemon::start(&format!("{} --ms-async-rdma-rails {RXE4}", daemon_flags(RXE2)));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let flags = format!(
+        "qualify --ms-async-rdma-device-name rxe1 --ms-async-rdma-rails {RXE3} --addr {} --report {}",
+        daemon.addr,
+        file.path().display()
+    );
+    print!("{}", succeed(&mut command("osd-netctl", &flags)));
+    let report: serde_json::Value = serde_json::from_reader(file).unwrap();
+    let findings = report["findings"].as_array().unwrap();
+    assert!(
+        findings.iter().all(|it| it["verdict"] == "ok") && report["cards"]["rxe1"].is_object(),
+        "{report}"
+    );
+    for check in [
+        "card",
+        "inline",
+        "shared queue",
+        "memory windows",
+        "datagrams",
+        "rails",
+        "qp errors",
+        "cuts",
+    ] {
+        assert!(findings.iter().any(|it| it["check"] == check), "{check}: {report}");
+    }
 }

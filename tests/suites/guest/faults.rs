@@ -1,24 +1,16 @@
 //! Queue pairs, links and devices that fail under load.
 
-use osd_net::{Connection, Counter, Policy, Transport};
+use osd_net::{Counter, Transport};
 use osd_net_rdma::verbs::{Libibverbs, Port, Verbs};
 use osd_net_rdma::{Settings, Stat};
 use osd_net_tests::daemon::{Daemon, command};
 use osd_net_tests::faulty_verbs::{Fault, FaultyVerbs};
 use osd_net_tests::lab::{Process, shell};
 use osd_net_tests::numbered::{expect, send, stream};
-use osd_net_tests::rig::{Node, Rig};
+use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::until;
 
-use crate::support::{RDMA, RXE0, RXE1, RXE2, daemon_flags};
-
-async fn lossless_pair(from: &Rig, to: &Rig) -> (Node, Connection, Node) {
-    from.pair(
-        from.client().policy(Policy::lossless_client()),
-        to.osd(0).policy(Policy::stateful_server()),
-    )
-    .await
-}
+use crate::support::{RDMA, RXE0, daemon_flags, rigs_across_the_link};
 
 /// One message in a hundred is long enough for an RDMA READ.
 fn message_len(n: u64) -> usize {
@@ -28,7 +20,7 @@ fn message_len(n: u64) -> usize {
 pub(crate) async fn twenty_thousand_messages_survive_fifty_queue_pair_errors() {
     let verbs = FaultyVerbs::default();
     let rig = Rig::rdma(RXE0, verbs.clone(), Settings::default());
-    let (client, connection, server) = lossless_pair(&rig, &rig).await;
+    let (client, connection, server) = rig.lossless_pair(&rig).await;
     for round in 0..50 {
         let first = round * 400;
         until("the session is back on RDMA", || {
@@ -56,11 +48,8 @@ pub(crate) async fn twenty_thousand_messages_survive_fifty_queue_pair_errors() {
 
 /// TCP between two local addresses uses loopback, so taking the link down affects only RDMA.
 pub(crate) async fn a_lossless_session_falls_back_while_the_link_is_down_and_upgrades_again() {
-    let rig_on = |ip, device: &str| {
-        Rig::rdma(ip, Libibverbs, Settings { device: Some(device.into()), ..Settings::default() })
-    };
-    let (from, to) = (rig_on(RXE1, "rxe1"), rig_on(RXE2, "rxe2"));
-    let (client, connection, server) = lossless_pair(&from, &to).await;
+    let [from, to] = rigs_across_the_link(&Settings::default());
+    let (client, connection, server) = from.lossless_pair(&to).await;
 
     send(&connection, 0..3000, message_len).await;
     expect(&server, 0..100, message_len).await;

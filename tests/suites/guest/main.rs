@@ -1,14 +1,18 @@
 //! The RDMA stack on real verbs. When this program is run on the host, it boots the lab's guest and
 //! runs itself there.
 //!
-//! The guest has three Soft-RoCE devices: `rxe0` alone, and `rxe1` and `rxe2` at the two ends of
-//! a link.
+//! The guest has five Soft-RoCE devices: `rxe0` alone, `rxe1` and `rxe2` at the two ends of a link, and
+//! `rxe3` and `rxe4` at those of another.
 
+mod cards;
+mod ceph_peers;
 mod daemons;
 mod doctor;
 mod faults;
 mod heartbeats;
 mod kernel_client;
+mod loss;
+mod rails;
 mod support;
 mod transfers;
 
@@ -59,6 +63,16 @@ fn main() -> ExitCode {
         daemons::three_hundred_connections_fit_the_default_budget,
         daemons::an_unprivileged_daemon_works_with_8_mib_of_memlock,
         daemons::too_little_memlock_names_the_fix,
+        cards::the_inline_size_is_the_one_that_the_driver_grants,
+        cards::each_path_that_an_option_forces_verifies,
+        ceph_peers::a_server_on_its_default_gid_survives_our_dial,
+        ceph_peers::a_client_that_dials_the_msgr1_port_is_sent_no_banner,
+        ceph_peers::the_benchmark_runs_both_ways_over_rdma_cm,
+        rails::two_rails_share_the_work_and_cutting_one_loses_nothing,
+        rails::a_faster_rail_takes_more_of_the_work,
+        loss::a_lossless_session_delivers_everything_under_loss_delay_and_reordering,
+        loss::a_path_that_drops_everything_is_given_up_by_the_deadline,
+        doctor::qualify_passes_and_writes_its_report,
         kernel_client::rbd_writes_discards_and_reads_in_each_mode,
         transfers::payloads_from_the_pool_are_never_copied,
         transfers::small_messages_share_doorbells_and_completions,

@@ -13,6 +13,9 @@ pub(crate) const RXE0: &str = "192.0.2.1";
 pub(crate) const RXE1: &str = "198.51.100.1";
 /// The address of `rxe2`, which is at the other end of that link.
 pub(crate) const RXE2: &str = "198.51.100.2";
+/// The addresses of `rxe3` and `rxe4`, which are on the veth interfaces `vc` and `vd`.
+pub(crate) const RXE3: &str = "198.18.0.1";
+pub(crate) const RXE4: &str = "198.18.0.2";
 
 /// The flag that puts a program on the RDMA stack.
 pub(crate) const RDMA: &str = "--ms-type async+rdma";
@@ -20,6 +23,13 @@ pub(crate) const RDMA: &str = "--ms-type async+rdma";
 /// Returns a test process that uses the real device with the address `ip`.
 pub(crate) fn rig(ip: &str) -> Rig {
     Rig::rdma(ip, Libibverbs, Settings::default())
+}
+
+/// Returns a test process at each end of the first link. TCP between them uses loopback.
+pub(crate) fn rigs_across_the_link(settings: &Settings) -> [Rig; 2] {
+    [(RXE1, "rxe1"), (RXE2, "rxe2")].map(|(ip, device)| {
+        Rig::rdma(ip, Libibverbs, Settings { device: Some(device.into()), ..settings.clone() })
+    })
 }
 
 /// Returns the flags of a daemon that listens on `ip`, with RDMA and without cephx.

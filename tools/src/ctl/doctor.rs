@@ -1,13 +1,18 @@
-//! `osd-netctl doctor`, which prints the findings of [`osd_net::doctor`].
+//! `osd-netctl doctor` and `osd-netctl qualify`, which print the findings of [`osd_net::doctor`].
 
 use std::io::Write;
+use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use osd_net::doctor::{Finding, Verdict, examine_host, examine_path};
 use osd_net::{Config, EntityAddr, Network};
 use serde_json::{Value, json};
 
 use crate::table::printable;
+
+/// What identifies a card in its folder of sysfs.
+const CARD_FILES: [&str; 6] =
+    ["node_type", "hca_type", "board_id", "fw_ver", "device/vendor", "device/device"];
 
 /// Checks this host, and the path to `addr` if there is one. Fails if any check does.
 pub(super) async fn run(
@@ -15,10 +20,66 @@ pub(super) async fn run(
     addr: Option<EntityAddr>,
     json: bool,
 ) -> anyhow::Result<()> {
+    print(&examine(config, addr).await?, json)
+}
+
+/// Does the same over RDMA, then qualifies the card, and writes all that it has found to `report`.
+pub(super) async fn qualify(
+    config: &Config,
+    addr: EntityAddr,
+    report: &Path,
+    json: bool,
+) -> anyhow::Result<()> {
+    let cannot_write =
+        || format!("cannot write {}: name another file with --report", report.display());
+    let config = config.clone().with("ms_type", "async+rdma")?;
+    let mut findings = examine(&config, Some(addr)).await?;
+    let mut file = std::fs::File::create(report).with_context(cannot_write)?;
+    // The steps also run if RDMA has failed, since they show which of the card's features is to blame.
+    if findings.iter().any(|it| it.check == "authentication" && it.verdict == Verdict::Ok) {
+        findings.extend(osd_net::doctor::qualify(&config, addr).await);
+    }
+    let options =
+        Config::options().iter().map(|it| it.name).filter(|name| name.starts_with("ms_async_rdma"));
+    let content = json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "kernel": rustix::system::uname().release().to_string_lossy(),
+        "cards": cards(),
+        "options": options.map(|name| (name, config.get(name))).collect::<Value>(),
+        "findings": findings.iter().map(to_json).collect::<Value>(),
+    });
+    writeln!(file, "{content:#}").with_context(cannot_write)?;
+    eprintln!("The report is in {}.", report.display());
+    print(&findings, json)
+}
+
+async fn examine(config: &Config, addr: Option<EntityAddr>) -> anyhow::Result<Vec<Finding>> {
     let mut findings = examine_host(config);
     if let Some(addr) = addr {
         findings.extend(examine_path(&Network::new(config)?, addr).await);
     }
+    Ok(findings)
+}
+
+fn cards() -> Value {
+    let describe = |card: std::fs::DirEntry| {
+        let read =
+            |file| Some(std::fs::read_to_string(card.path().join(file)).ok()?.trim().to_owned());
+        (
+            card.file_name().to_string_lossy().into_owned(),
+            CARD_FILES.iter().map(|it| (*it, read(*it))).collect::<Value>(),
+        )
+    };
+    std::fs::read_dir("/sys/class/infiniband")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(describe)
+        .collect()
+}
+
+/// Prints the findings, and fails if one is a failure.
+fn print(findings: &[Finding], json: bool) -> anyhow::Result<()> {
     let text = match json {
         true => {
             format!("{}\n", json!({ "findings": findings.iter().map(to_json).collect::<Value>() }))

@@ -1,4 +1,4 @@
-//! `osd-netctl`, which runs admin commands, `top` and `doctor`.
+//! `osd-netctl`, which runs admin commands, `top`, `doctor` and `qualify`.
 
 pub(crate) mod client;
 mod doctor;
@@ -23,7 +23,7 @@ use crate::logging::Log;
 #[derive(Parser)]
 #[command(name = "osd-netctl", version, after_help = COMMANDS)]
 struct Args {
-    /// `top`, `doctor`, or an admin command
+    /// `top`, `doctor`, `qualify`, or an admin command
     #[arg(required = true, value_name = "COMMAND", value_parser = CommandWordParser, hide_possible_values = true)]
     words: Vec<String>,
     /// The daemon's admin socket. The default is admin_socket, as -c and --name give it
@@ -32,9 +32,12 @@ struct Args {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
-    /// For doctor: test the path to the OSD at this public address too
+    /// For doctor and qualify: test the path to the OSD at this public address
     #[arg(long)]
     addr: Option<EntityAddr>,
+    /// For qualify: the file for the report
+    #[arg(long, value_name = "FILE", default_value = "osd-net-qualify.json")]
+    report: PathBuf,
     /// For top: the time between two views
     #[arg(long, value_name = "S", default_value = "1", value_parser = cli::seconds)]
     interval: Duration,
@@ -46,6 +49,7 @@ struct Args {
 const COMMANDS: &str = "Commands:
   top             Show threads and connections, live
   doctor          Check devices, ports, GIDs, MTUs, memlock and permissions
+  qualify         Try each verb, transfers and faults against osd-netd on another host
   peers           Show each peer's state
   messenger dump  Show every connection
   dump_threads    List every thread, and flag one that is stuck
@@ -70,7 +74,7 @@ impl TypedValueParser for CommandWordParser {
     }
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
-        let words = "top doctor help version peers peer add rm dump_osd_network dump_threads messenger perf \
+        let words = "top doctor qualify help version peers peer add rm dump_osd_network dump_threads messenger perf \
                      dump schema reset histogram all rdma status config show get set log filter stats";
         Some(Box::new(words.split(' ').map(PossibleValue::new)))
     }
@@ -87,10 +91,17 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     if command == "doctor" {
         return doctor::run(&config, args.addr, args.json).await;
     }
+    if command == "qualify" {
+        let usage =
+            "qualify needs --addr: the address of `osd-netd --ms-type async+rdma` on another host";
+        let addr = args.addr.ok_or_else(|| Usage(usage.into()))?;
+        return doctor::qualify(&config, addr, &args.report, args.json).await;
+    }
     if args.addr.is_some() || args.json && command == "top" {
-        return Err(
-            Usage("--addr is only for doctor, and top has no --json; see --help".into()).into()
-        );
+        return Err(Usage(
+            "--addr is only for doctor and qualify, and top has no --json; see --help".into(),
+        )
+        .into());
     }
     let socket = args.socket.as_deref().or(config.admin_socket());
     let socket =

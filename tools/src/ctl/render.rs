@@ -64,6 +64,15 @@ const CONNECTIONS: Columns = &[
     ("latest fault", "/latest_fault"),
 ];
 
+const RAILS: Columns = &[
+    ("id", "/id"),
+    ("rail", "/addr"),
+    ("device", "/device"),
+    ("state", "/state"),
+    ("read bytes", "/read_bytes"),
+    ("reason", "/reason"),
+];
+
 /// Renders the reply to `command`. One without a table of its own gets a line for each value.
 pub(crate) fn render(command: &str, reply: &Value) -> String {
     let begins = |name: &str| command.starts_with(name);
@@ -82,7 +91,11 @@ pub(crate) fn render(command: &str, reply: &Value) -> String {
         Some(_) if begins("messenger dump") => {
             let messenger = |it: &Value| {
                 let title = Table::new(["label", "name", "addr"].map(|key| cell(&it[key])));
-                format!("{title}{}", list(CONNECTIONS, &it["connections"]))
+                format!(
+                    "{title}{}{}",
+                    list(CONNECTIONS, &it["connections"]),
+                    rails(&it["connections"])
+                )
             };
             items(&reply["messengers"]).iter().map(messenger).collect::<Vec<_>>().join("\n")
         }
@@ -92,6 +105,18 @@ pub(crate) fn render(command: &str, reply: &Value) -> String {
         Some(_) if begins("perf reset") => key_value_lines(&reply["success"]),
         _ => key_value_lines(reply),
     }
+}
+
+/// Renders the rails of these connections, if any has some.
+fn rails(connections: &Value) -> String {
+    let mut rows = Vec::new();
+    for connection in items(connections) {
+        for mut rail in items(&connection["rails"]).iter().filter_map(Value::as_object).cloned() {
+            rail.insert("id".into(), connection["id"].clone());
+            rows.push(Value::Object(rail));
+        }
+    }
+    if rows.is_empty() { String::new() } else { list(RAILS, &rows.into()) }
 }
 
 /// Returns the elements of an array. Any other value has none.

@@ -33,7 +33,14 @@ impl Session {
         }
     }
 
-    /// Does the same for the link's output, which lies in chunks only if it is encrypted.
+    /// Copies the messages that wait for the throttle out of whatever buffers they share.
+    pub(crate) fn copy_waiting_messages(&mut self) {
+        if let State::Ready(ready) = &mut self.state {
+            ready.in_queue.copy_all();
+        }
+    }
+
+    /// Copies the link's output out of the chunks, in which it lies only if it is encrypted.
     pub(crate) fn unshare_output(&mut self) {
         if let Some(link) = self.link.as_mut().filter(|link| link.writer.cipher.is_some()) {
             link.writer.out.unshare();

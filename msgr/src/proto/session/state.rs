@@ -10,6 +10,7 @@ use crate::proto::backoff::Backoff;
 use crate::proto::handshake::Handshake;
 use crate::proto::out_queue::OutQueue;
 use crate::proto::ready::Ready;
+use crate::proto::upgrade::UpgradeDelay;
 use crate::proto::{FEATURES, Link, LocalEntity};
 use crate::wire::compression::Algorithm;
 use crate::wire::control::Ident;
@@ -49,6 +50,7 @@ pub struct Session {
     pub(super) link: Option<Link>,
     pub(super) out_queue: OutQueue,
     backoff: Backoff,
+    upgrade_delay: UpgradeDelay,
     /// This is `None` until the session has been ready once.
     pub(super) peer: Option<PeerInfo>,
     /// The time at which the latest link became ready.
@@ -155,6 +157,7 @@ impl Session {
             link: None,
             out_queue: OutQueue::default(),
             backoff: Backoff::new(rng.u64(..)),
+            upgrade_delay: UpgradeDelay::default(),
             peer: None,
             ready_at: now,
             progress_when_ready: 0,
@@ -249,6 +252,9 @@ impl Session {
     pub(super) fn enter_standby(&mut self, now: Instant) {
         self.update_confirmed();
         let settings = &self.local.settings;
+        if let State::Ready(Ready { upgrade: Some(upgrade), .. }) = &self.state {
+            self.upgrade_delay.on_link_lost(upgrade, settings, now);
+        }
         // Only a link that was of some use resets the backoff. Otherwise we would reconnect in a
         // tight loop to a peer that accepts every link and drops it at once.
         let was_useful = self.out_queue.progress() != self.progress_when_ready
@@ -280,7 +286,7 @@ impl Session {
         self.progress_when_ready = self.out_queue.progress();
         self.out_queue.requeue_sent(peer_in_seq);
         self.ready_at = now;
-        let ready = Ready::new(peer.lossy, link, &self.local.settings, now);
+        let ready = Ready::new(peer.lossy, link, &self.local.settings, &self.upgrade_delay, now);
         self.set_state(State::Ready(ready));
         self.events.push_back(self.first_event.take().unwrap_or(Event::Resumed));
     }

@@ -52,7 +52,7 @@ impl Reporter {
         self.mailbox.update_status(|status| {
             let was_ready = matches!(std::mem::take(&mut status.phase), Phase::Ready);
             status.failed_connects += u64::from(!was_ready);
-            (status.latest_fault, status.addrs) = (Some(error.clone()), None);
+            (status.latest_fault, status.addrs, status.rails) = (Some(error.clone()), None, None);
         });
     }
 
@@ -71,7 +71,7 @@ impl Reporter {
         let is_settled = !peer_lacks_upgrade
             && link.is_some_and(|it| !(it.can_upgrade() && it.side() == Side::Connecting));
         self.mailbox.update_status(|status| {
-            (status.peer, status.addrs) = (peer, addrs);
+            (status.peer, status.addrs, status.rails) = (peer, addrs, None);
             (status.transport, status.buffer_pool) = (transport.unwrap_or_default(), None);
             status.phase = if is_settled { Phase::Ready } else { Phase::Connecting };
         });
@@ -87,6 +87,7 @@ impl Reporter {
         self.mailbox.update_status(|status| {
             (status.transport, status.fallback_reason) = (transport.kind(), None);
             status.buffer_pool = transport.buffer_pool().as_ref().map(Arc::downgrade);
+            status.rails = transport.rails();
             status.phase = Phase::Ready;
         });
     }

@@ -12,6 +12,7 @@ use crate::proto::Session;
 use crate::runtime::budget::{CHARGE_UNIT, STALLED};
 use crate::runtime::mailbox::Mailbox;
 use crate::runtime::messenger_state::MessengerState;
+use crate::transport::Transport;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
@@ -167,6 +168,14 @@ impl StallCheck {
         if self.busy.is_none() {
             session.unshare_input();
             io.unshare();
+        }
+        // A few paused connections would otherwise hold the whole pool, and all others would have to copy.
+        if self.busy.is_none()
+            && session.is_throttled()
+            && let Some(transport) = io.transport().filter(|it| it.buffer_pool().is_some())
+        {
+            transport.release_buffers();
+            session.copy_waiting_messages();
         }
         if io.bytes_moved() != self.bytes_at_check {
             session.unshare_output();

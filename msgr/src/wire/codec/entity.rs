@@ -141,7 +141,8 @@ impl AddrVec {
         same_family.or_else(|| self.msgr2().next())
     }
 
-    pub(crate) fn msgr1(&self) -> impl Iterator<Item = EntityAddr> {
+    /// Returns the msgr1 addresses.
+    pub fn msgr1(&self) -> impl Iterator<Item = EntityAddr> {
         self.0.iter().filter(|addr| addr.kind == ADDR_MSGR1).filter_map(|addr| addr.untyped())
     }
 

@@ -1,5 +1,9 @@
 //! The text message with which stock Ceph exchanges QP addresses over TCP.
 
+use osd_net_msgr::Error;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
 use crate::verbs::QpAddr;
 
 /// One message of stock Ceph's RDMA handshake, which Ceph calls `ib_cm_meta_t`.
@@ -34,6 +38,35 @@ impl CmMeta {
         let (peer_qpn, gid) = (next_field(8)? as u32, next_field(32)?.into());
         (bytes.len() == Self::ENCODED_LEN)
             .then_some(Self { sender: QpAddr { gid, lid, qpn, psn }, peer_qpn })
+    }
+}
+
+pub(super) async fn send_cm_meta(
+    socket: &mut TcpStream,
+    sender: QpAddr,
+    peer_qpn: u32,
+) -> Result<(), Error> {
+    // Ceph expects the whole message from one read, so it must go in one write.
+    Ok(socket.write_all(&CmMeta { sender, peer_qpn }.to_bytes()).await?)
+}
+
+/// Reads the rest of a message that begins with `prefix`, and returns its sender's address. The
+/// message's `peer_qpn` must be `expected_qpn`.
+pub(super) async fn recv_cm_meta(
+    socket: &mut TcpStream,
+    prefix: &[u8],
+    expected_qpn: u32,
+) -> Result<QpAddr, Error> {
+    let mut bytes = [0; CmMeta::ENCODED_LEN];
+    let (start, rest) = bytes.split_at_mut(prefix.len());
+    start.copy_from_slice(prefix);
+    socket.read_exact(rest).await?;
+    match CmMeta::parse(&bytes) {
+        Some(meta) if meta.peer_qpn == expected_qpn => Ok(meta.sender),
+        _ => Err(Error::Protocol(format!(
+            "a bad line of Ceph's RDMA set-up: \"{}\"",
+            bytes.escape_ascii()
+        ))),
     }
 }
 

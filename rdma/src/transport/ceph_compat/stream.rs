@@ -12,10 +12,13 @@ use osd_net_msgr::Error;
 use osd_net_msgr::transport::{BusyPoll, ReadBuffer, Transport, TransportKind};
 use osd_net_msgr::wire::OutBuffer;
 
+use super::cm_events::CmEvents;
 use crate::device::{QpEvents, SRQ_BUF_LEN, Stat};
+use crate::memory::Buffer;
 use crate::transport::qp_handle::QpHandle;
 use crate::transport::qp_resources::QpResources;
-use crate::verbs::{CompletedWr, Completion};
+use crate::transport::stall_check::StallCheck;
+use crate::verbs::Completion;
 
 pub(super) struct CephStream {
     handle: QpHandle,
@@ -24,6 +27,10 @@ pub(super) struct CephStream {
     read_buffer: ReadBuffer,
     /// This is empty between polls, and is kept for its allocation.
     events: QpEvents,
+    /// With rdma_cm, these take the place of a socket in reporting that the peer has closed.
+    cm_events: Option<CmEvents>,
+    is_disconnected: bool,
+    stall_check: StallCheck,
     end_of_stream_sent: bool,
     /// The first error that the QP's events reported, which every later poll returns.
     error: Option<Error>,
@@ -31,9 +38,12 @@ pub(super) struct CephStream {
 
 impl CephStream {
     /// Wraps a QP that is in the RTS state.
-    pub(super) fn new(handle: QpHandle) -> Self {
+    pub(super) fn new(handle: QpHandle, cm_events: Option<CmEvents>) -> Self {
         Self {
+            stall_check: StallCheck::new(handle.settings().stall_timeout),
             handle,
+            cm_events,
+            is_disconnected: false,
             unread: UnreadRecvs::default(),
             read_buffer: ReadBuffer::default(),
             events: QpEvents::default(),
@@ -44,21 +54,38 @@ impl CephStream {
 
     /// Handles the QP's pending events, and has the next event wake the task. Returns whether there
     /// is new input.
-    fn poll_events(&mut self, cx: &Context<'_>) -> Result<bool, Error> {
-        let unread_before = self.unread.wrs.len();
+    fn poll_events(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
+        let before = (self.unread.buffers.len(), self.is_disconnected);
+        if self.cm_events.take_if(|events| events.poll_next(cx).is_ready()).is_some() {
+            // The peer's last SENDs may still be in the CQ.
+            self.is_disconnected = true;
+            self.handle.device.empty_cq();
+        }
+        if self.error.is_none() {
+            self.error = self.handle_completions(cx).err();
+        }
+        self.error
+            .clone()
+            .map_or(Ok((self.unread.buffers.len(), self.is_disconnected) != before), Err)
+    }
+
+    fn handle_completions(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
         self.handle.event_queue.take(&mut self.events, cx.waker());
-        let mut cause = self.events.error.take();
         for completion in self.events.completions.drain(..) {
             match completion {
-                Completion::Success(wr) if wr.is_recv() => self.unread.wrs.push_back(wr),
+                Completion::Success(wr) if wr.is_recv() => {
+                    self.unread.buffers.extend(self.handle.qp.complete_recv(&wr));
+                }
                 Completion::Success(wr) => self.handle.qp.complete_sends(&wr).for_each(drop),
-                Completion::Error { error, .. } => _ = cause.get_or_insert(error.to_string()),
+                // On iWARP a disconnect flushes the QP.
+                Completion::Error { .. } if self.is_disconnected => {}
+                Completion::Error { error, .. } => return Err(self.handle.completion_error(error)),
                 // This QP does not use the SRQ.
                 Completion::SrqRecv(_) => {}
             }
         }
-        self.error = self.error.take().or(cause.map(|cause| self.handle.error(cause)));
-        self.error.clone().map_or(Ok(self.unread.wrs.len() > unread_before), Err)
+        self.stall_check.run(cx, &self.handle, false)?;
+        self.events.error.take().map_or(Ok(()), |reason| Err(self.handle.error(reason)))
     }
 }
 
@@ -78,11 +105,19 @@ impl Transport for CephStream {
         _max: usize,
     ) -> Poll<Result<Bytes, Error>> {
         self.poll_events(cx)?;
-        self.read_buffer.poll_fill(wanted, |chunk| self.unread.copy_to(chunk, &mut self.handle))
+        match self
+            .read_buffer
+            .poll_fill(wanted, |chunk| self.unread.copy_to(chunk, &mut self.handle))
+        {
+            Poll::Pending if self.is_disconnected && !self.has_input() => {
+                Poll::Ready(Err(Error::PeerClosed))
+            }
+            read => read,
+        }
     }
 
     fn has_input(&self) -> bool {
-        !self.unread.wrs.is_empty()
+        !self.unread.buffers.is_empty()
     }
 
     fn footprint(&self) -> usize {
@@ -98,10 +133,10 @@ impl Transport for CephStream {
         if self.poll_events(cx)? {
             cx.waker().wake_by_ref();
         }
-        let max_send_len = SRQ_BUF_LEN.min(self.handle.settings.ceph_buffer_len);
+        let max_send_len = SRQ_BUF_LEN.min(self.handle.settings().ceph_buffer_len);
         let QpResources { qp, device, .. } = &mut *self.handle;
         let send_pool = &device.pools.send;
-        // RNR retries never end, so a peer that stops receiving holds our buffers indefinitely.
+        // RNR retries never end, so a peer that stops receiving holds our buffers until the stall timeout.
         // Once half of the pool is in use, each Ceph peer therefore gets one buffer at a time.
         while !out.is_empty()
             && qp.send_queue_space() > 0
@@ -117,6 +152,7 @@ impl Transport for CephStream {
         // The loop may wait for an empty send queue, which only a completion can show.
         qp.signal_last();
         self.handle.post_send()?;
+        self.stall_check.schedule(cx, &self.handle, false);
         if out.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
@@ -125,9 +161,16 @@ impl Transport for CephStream {
         if !self.end_of_stream_sent && self.handle.qp.send_queue_space() > 0 {
             self.end_of_stream_sent = true;
             self.handle.qp.push_send(None, None);
+            self.handle.qp.signal_last();
             self.handle.post_send()?;
         }
-        if self.end_of_stream_sent { Poll::Ready(Ok(())) } else { Poll::Pending }
+        // With rdma_cm, dropping the stream disconnects at once, and flushes what has not been sent.
+        let is_sending = self.cm_events.is_some() && !self.handle.qp.is_send_queue_empty();
+        if self.end_of_stream_sent && !is_sending || self.is_disconnected {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
     }
 
     fn busy_poll(&self) -> Option<Arc<dyn BusyPoll>> {
@@ -138,7 +181,8 @@ impl Transport for CephStream {
 /// The completed receives whose bytes the session has not read in full.
 #[derive(Default)]
 struct UnreadRecvs {
-    wrs: VecDeque<CompletedWr>,
+    /// Each buffer comes with the number of bytes that have arrived in it.
+    buffers: VecDeque<(Buffer, usize)>,
     /// How many bytes of the first receive have been read.
     offset: usize,
 }
@@ -147,8 +191,8 @@ impl UnreadRecvs {
     /// Copies as many bytes as fit into `chunk`, and reposts each buffer that it empties.
     fn copy_to(&mut self, chunk: &mut BytesMut, handle: &mut QpHandle) -> Poll<Result<(), Error>> {
         let start = chunk.len();
-        while let Some(wr) = self.wrs.front() {
-            let bytes = handle.qp.received(wr).unwrap_or_default();
+        while let Some((buffer, len)) = self.buffers.front() {
+            let bytes = &buffer[..*len];
             // The empty SEND stays in the queue, and is reported after the bytes before it.
             let is_end_of_stream = bytes.is_empty();
             if is_end_of_stream && chunk.len() == start {
@@ -161,9 +205,7 @@ impl UnreadRecvs {
                 break;
             }
             self.offset = 0;
-            let reposted = self.wrs.pop_front().map_or(Ok(()), |wr| handle.qp.repost_recv(wr));
-            reposted
-                .map_err(|error| handle.error(format!("cannot post a receive buffer: {error}")))?;
+            self.buffers.pop_front().map_or(Ok(()), |(buffer, _)| handle.post_recv(buffer))?;
         }
         handle.device.stats.add(Stat::SendBytesCopied, chunk.len() - start);
         if chunk.len() > start { Poll::Ready(Ok(())) } else { Poll::Pending }

@@ -1,6 +1,6 @@
 //! Credit-based flow control for one RC QP. This module calls no verbs.
 //!
-//! All peers of a device send into one SRQ, with RNR retries turned off. So every SEND needs a
+//! All peers of a device send into one SRQ, with only a few RNR retries. So every SEND needs a
 //! credit, which is the receiver's promise of one SRQ buffer. The device's `CreditPool` decides how
 //! many buffers each peer is promised, and this module keeps the two sides' counts in step.
 //!
@@ -34,6 +34,9 @@
 //!
 //! The same immediate data also reports completed READs and the end of the stream. So those are
 //! queued here too, and leave with the next SEND.
+//!
+//! The second rule also shows whether a peer is alive. One that has been sent two control SENDs must
+//! answer, even while its session reads nothing.
 //!
 //! # The order of calls
 //!
@@ -166,9 +169,18 @@ impl Credits {
         ImmData { has_remote_buf, last_credit: self.data == 0, ..self.take_pending() }
     }
 
-    /// If a control SEND is both needed and allowed, uses a control credit and returns the
-    /// immediate data for that SEND.
-    pub(super) fn next_control_imm(&mut self, lease: &CreditLease) -> Option<ImmData> {
+    /// Returns whether the peer owes so many control credits that it must send them back.
+    pub(super) fn awaits_control_credits(&self) -> bool {
+        self.control < CONTROL_CREDITS - 1
+    }
+
+    /// If a control SEND is allowed, and is either needed here or `is_wanted` by the caller, uses a
+    /// control credit and returns the immediate data for that SEND.
+    pub(super) fn next_control_imm(
+        &mut self,
+        lease: &CreditLease,
+        is_wanted: bool,
+    ) -> Option<ImmData> {
         let pending = self.pending;
         let (peer_has, to_grant) = (usize::from(self.peer_data), usize::from(pending.data_granted));
         let total = lease.data_credits();
@@ -176,7 +188,8 @@ impl Credits {
         // it has under half of its total and the grant is at least a quarter.
         let peer_needs_grant =
             to_grant > 0 && (peer_has == 0 || peer_has * 2 < total && to_grant * 4 >= total);
-        let is_needed = peer_needs_grant
+        let is_needed = is_wanted
+            || peer_needs_grant
             || pending.recall
             || pending.end_of_stream
             || pending.control_returned >= 2
@@ -234,7 +247,7 @@ mod tests {
                     Some(self.credits.next_data_imm(false))
                 }
                 Action::SendData => None,
-                Action::SendControl => self.credits.next_control_imm(&self.lease),
+                Action::SendControl => self.credits.next_control_imm(&self.lease, false),
                 Action::Receive => {
                     let Some(imm) = self.in_flight.pop_front().map(ImmData::unpack) else {
                         return false;
@@ -261,7 +274,7 @@ mod tests {
     fn any_interleaving_delivers_everything_within_its_buffers_and_then_stops_sending() {
         for seed in 0..2000 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let pool = CreditPool::new(rng.usize(2 * BASE_CREDITS..400));
+            let pool = CreditPool::new(rng.usize(2 * BASE_CREDITS..400), true);
             let counts = [rng.usize(..200), rng.usize(..200)];
             let [mut a, mut b] = counts.map(|to_send| Side {
                 credits: Credits::new(),
@@ -291,7 +304,7 @@ mod tests {
 
     #[test]
     fn a_send_without_a_credit_is_a_violation() {
-        let (mut credits, mut lease) = (Credits::new(), CreditPool::new(8).lease().unwrap());
+        let (mut credits, mut lease) = (Credits::new(), CreditPool::new(8, true).lease().unwrap());
         assert!(credits.on_recv(ImmData::default(), &mut lease).is_ok());
         assert!(credits.on_recv(ImmData::default(), &mut lease).is_err());
     }

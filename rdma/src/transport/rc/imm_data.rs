@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct ImmData {
-    /// Bit 0: the SEND has no data and uses a control credit. Any other SEND uses a data credit.
+    /// Bit 0: the SEND has no stream bytes, and uses a control credit. Any other SEND uses a data credit.
     pub(super) control: bool,
     /// Bit 1: the SEND's last 16 bytes are a `RemoteBuf`.
     pub(super) has_remote_buf: bool,
@@ -14,6 +14,8 @@ pub(super) struct ImmData {
     pub(super) end_of_stream: bool,
     /// Bits 5 and 6: the control credits that the SEND's receiver gets back.
     pub(super) control_returned: u8,
+    /// Bit 7: a control SEND holds a message about a rail, or a `RemoteBuf` has the rails' keys before it.
+    pub(super) for_rails: bool,
     /// Bits 8 to 15: the data credits that the SEND's receiver may now use.
     pub(super) data_granted: u8,
     /// Bits 16 to 23: the unused data credits that the SEND's sender gives up, after a recall.
@@ -29,7 +31,8 @@ impl ImmData {
             | u8::from(self.last_credit) << 2
             | u8::from(self.recall) << 3
             | u8::from(self.end_of_stream) << 4
-            | self.control_returned << 5;
+            | self.control_returned << 5
+            | u8::from(self.for_rails) << 7;
         u32::from_le_bytes([flags, self.data_granted, self.data_released, self.reads_completed])
     }
 
@@ -43,6 +46,7 @@ impl ImmData {
             recall: is_set(3),
             end_of_stream: is_set(4),
             control_returned: flags >> 5 & 3,
+            for_rails: is_set(7),
             data_granted,
             data_released,
             reads_completed,

@@ -7,9 +7,17 @@ pub(super) const MAX_REMOTE_BUFS: usize = 8;
 /// SEND can always return credits.
 pub(super) const RESERVED_FOR_CONTROL: usize = 1;
 
-/// The limits on what this side sends. Each is the smaller of the two sides' values.
+/// A link has at most this many rails beside its own QP.
+pub const MAX_RAILS: usize = 7;
+
+/// The limits on what the two sides send. Each is the smaller of the two sides' values.
+#[derive(Clone, Copy)]
 pub(super) struct NegotiatedLimits {
     pub(super) max_send_len: usize,
     /// The length of the longest `RemoteBuf`, or 0 if the QP allows no RDMA READs.
     pub(super) max_read_len: usize,
+    /// The number of rails beside the link's own QP.
+    pub(super) rails: usize,
+    /// Whether the peer takes part in the probe of inline SENDs and READs.
+    pub(super) has_full_probe: bool,
 }

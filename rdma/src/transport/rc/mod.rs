@@ -36,15 +36,15 @@
 //! 3. The receiver posts the READ when the session has room for more input. The target buffer
 //!    later becomes part of the message's payload, without a copy.
 //! 4. When the READ has completed, the receiver says so in the immediate data of its next SEND.
-//!    READs complete in order, so a count is enough.
+//!    Pieces are reported in order, so a count is enough.
 //! 5. The sender invalidates its oldest window, which ends the peer's access.
 //! 6. The invalidation's completion drops the sender's reference to the piece.
 //!
 //! | Step | Code |
 //! | --- | --- |
 //! | 1 and 2 | `Sender::push_data`, which calls `QueuePair::push_bind_mw` |
-//! | 3 | `Receiver::on_data_send`, then `Receiver::push_reads` |
-//! | 4 | `RcStream::handle_events`, which calls `Credits::on_read_completed` |
+//! | 3 | `Receiver::on_data_send`, then `Reads::push` |
+//! | 4 | `Reads::on_event`, then `Receiver::report_reads` |
 //! | 5 | `Sender::on_reads_reported`, then `Sender::push_invalidations` |
 //! | 6 | `QueuePair::complete_sends` |
 //!
@@ -54,18 +54,25 @@
 //! step 1, the payload goes as SENDs. If the receiver's bulk pool is full, the READ goes to a
 //! bounce buffer and is copied to the heap.
 //!
+//! With [`rails`], step 1 also binds a window on each other card, and step 3 may use any of them.
+//!
 //! # Set-up
 //!
-//! [`endpoint`] exchanges the QPs' addresses and agrees on the [`limits`]. The result is a
-//! [`stream::RcStream`], which the session's task polls.
+//! [`endpoint`] exchanges the QPs' [`description`]s and agrees on the [`limits`]. The result is a
+//! [`stream::RcStream`], which the session's task polls once it has passed its [`probe`].
 
 mod credits;
+mod description;
 mod endpoint;
 mod imm_data;
 mod limits;
+mod probe;
+mod rails;
+mod reads;
 mod receiver;
 mod remote_buf;
 mod sender;
 mod stream;
 
 pub(crate) use endpoint::UnconnectedQp;
+pub use limits::MAX_RAILS;

@@ -1,18 +1,11 @@
-//! The receiving half of the RC transport. It posts the RDMA READs, and puts their results and the
-//! received SENDs back into one ordered byte stream.
+//! The receiving half of the RC transport. It puts the received SENDs and the results of the RDMA READs
+//! back into one ordered byte stream.
 //!
-//! Each `RemoteBuf` passes through three queues, in order:
-//!
-//! | Queue | Entered in | Holds |
-//! | --- | --- | --- |
-//! | `reads_to_post` | [`Receiver::on_data_send`] | The `RemoteBuf` |
-//! | `reads_in_flight` | [`Receiver::push_reads`] | The kind of target, which the QP owns |
-//! | `reads_completed` | [`Receiver::on_read_completed`] | The bytes |
-//!
-//! Meanwhile a [`StreamPart::Read`] keeps its place among the SENDs. [`Receiver::poll_read`] takes
-//! the bytes when that place reaches the front.
+//! Each `RemoteBuf` goes to [`Reads`]. Meanwhile a [`StreamPart::Read`] keeps its place among the SENDs,
+//! and [`Receiver::poll_read`] takes the bytes when that place reaches the front.
 
 use std::collections::VecDeque;
+use std::ops::Deref;
 use std::task::{Poll, Waker};
 
 use bytes::{Bytes, BytesMut};
@@ -21,27 +14,41 @@ use osd_net_msgr::transport::ReadBuffer;
 
 use super::credits::Credits;
 use super::imm_data::ImmData;
-use super::limits::RESERVED_FOR_CONTROL;
+use super::limits::{MAX_REMOTE_BUFS, NegotiatedLimits};
+use super::rails::Rails;
+use super::reads::Reads;
 use super::remote_buf;
-use crate::device::{Device, Stat};
+use crate::device::{SRQ_BUF_LEN, Stat};
 use crate::memory::Buffer;
 use crate::transport::qp_handle::QpHandle;
-use crate::verbs::{RecvBuf, RemoteBuf};
+use crate::verbs::RecvBuf;
 
-/// How many READs may be in flight or completed before the session has taken their bytes.
-const MAX_READ_AHEAD: usize = 4;
+/// The bytes of a SEND that has arrived.
+pub(super) enum Received {
+    /// Dropping the buffer posts it to the SRQ again.
+    FromSrq(RecvBuf),
+    /// Dropping the buffer frees it, and [`Receiver::refill_recv_queue`] posts another.
+    FromOwnQueue(Buffer),
+}
+
+impl Deref for Received {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::FromSrq(buf) => buf,
+            Self::FromOwnQueue(buffer) => buffer,
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Receiver {
     /// The parts of the stream that the session has not read, in order.
     stream: VecDeque<StreamPart>,
-    reads_to_post: VecDeque<RemoteBuf>,
-    reads_in_flight: VecDeque<ReadTarget>,
-    reads_completed: VecDeque<Bytes>,
-    /// The total length of `reads_in_flight` and `reads_completed`.
-    read_ahead_bytes: usize,
-    /// A READ is posted only while `read_ahead_bytes` is below this. `poll_read` sets the limit and
-    /// `push_reads` resets it to 0, so nothing more is fetched for a session that has paused.
+    pub(super) reads: Reads,
+    /// A further piece is read only while fewer bytes than this are read ahead. `poll_read` sets the
+    /// limit and `push_reads` resets it to 0, so nothing more is fetched for a session that has paused.
     read_ahead_limit: usize,
     /// SENDs are copied into this. It reads into a chunk of memory that the worker's links share.
     read_buffer: ReadBuffer,
@@ -55,47 +62,54 @@ pub(super) struct Receiver {
 enum StreamPart {
     /// A data SEND. Its first `data_len` bytes belong to the stream, and any others are a
     /// `RemoteBuf`.
-    Send { buf: RecvBuf, data_len: usize, imm: ImmData },
+    Send { buf: Received, data_len: usize, imm: ImmData },
     /// The bytes of the oldest READ that the session has not taken.
     Read,
 }
 
-/// The pool that a READ's target buffer came from.
-enum ReadTarget {
-    /// The buffer itself becomes part of the payload.
-    Bulk,
-    /// The bytes are copied to the heap, and the buffer is freed at once.
-    Bounce,
-}
-
 impl Receiver {
     /// Appends a data SEND to the stream. An error is a protocol violation.
-    ///
-    /// The peer may have at most `max_unread` `RemoteBuf`s whose READs have not completed, each of
-    /// at most `max_read_len` bytes.
     pub(super) fn on_data_send(
         &mut self,
-        buf: RecvBuf,
+        buf: Received,
         imm: ImmData,
-        max_unread: usize,
-        max_read_len: usize,
+        credits: &Credits,
+        limits: &NegotiatedLimits,
     ) -> Result<(), &'static str> {
-        let (data_len, remote) = match buf.split_last_chunk() {
-            _ if !imm.has_remote_buf => (buf.len(), None),
-            Some((data, encoded)) => (data.len(), Some(remote_buf::decode(*encoded))),
-            None => return Err("a SEND is too short for its remote buffer descriptor"),
-        };
-        self.stream.push_back(StreamPart::Send { buf, data_len, imm });
         self.has_new_input = true;
-        if let Some(remote) = remote {
-            if !(1..=max_read_len).contains(&(remote.length as usize)) {
-                return Err("a remote buffer is empty or longer than agreed");
-            }
-            if self.reads_to_post.len() + self.reads_in_flight.len() >= max_unread {
-                return Err("the peer has too many remote buffers outstanding");
-            }
-            self.stream.push_back(StreamPart::Read);
-            self.reads_to_post.push_back(remote);
+        if !imm.has_remote_buf {
+            self.stream.push_back(StreamPart::Send { data_len: buf.len(), buf, imm });
+            return Ok(());
+        }
+        let rails = if imm.for_rails { limits.rails } else { 0 };
+        let (remote, keys) = remote_buf::decode(&buf, rails)
+            .ok_or("a SEND is too short for its remote buffer descriptor")?;
+        if !(1..=limits.max_read_len).contains(&(remote.length as usize)) {
+            return Err("a remote buffer is empty or longer than agreed");
+        }
+        // The peer cannot reuse a window until it has been told that the READ has completed.
+        if self.reads.unfinished() + credits.unreported_reads() >= MAX_REMOTE_BUFS {
+            return Err("the peer has too many remote buffers outstanding");
+        }
+        let data_len = buf.len() - remote_buf::encoded_len(rails);
+        self.stream.extend([StreamPart::Send { buf, data_len, imm }, StreamPart::Read]);
+        self.reads.add(remote, keys);
+        Ok(())
+    }
+
+    /// On a card without an SRQ, posts a buffer for each credit that has none. Call this before any
+    /// credit is granted.
+    pub(super) fn refill_recv_queue(&self, handle: &mut QpHandle) -> Result<(), Error> {
+        if handle.device.has_srq() {
+            return Ok(());
+        }
+        let unread =
+            self.stream.iter().filter(|part| matches!(part, StreamPart::Send { .. })).count();
+        for _ in handle.qp.posted_recvs() + unread..handle.lease.buffers() {
+            let buffer = handle.device.pools.recv.alloc(SRQ_BUF_LEN, None);
+            handle.post_recv(
+                buffer.ok_or_else(|| handle.error("a leased receive buffer is missing"))?,
+            )?;
         }
         Ok(())
     }
@@ -104,41 +118,17 @@ impl Receiver {
         self.end_of_stream = true;
     }
 
-    /// Pushes READs for the queued `RemoteBuf`s, as far as the read-ahead limits and the send queue
-    /// allow. If both pools are full, the bounce pool wakes `waker` when it has room.
-    pub(super) fn push_reads(&mut self, handle: &mut QpHandle, waker: &Waker) {
-        let limit = std::mem::take(&mut self.read_ahead_limit);
-        while let Some(&remote) = self.reads_to_post.front()
-            && self.read_ahead_bytes < limit
-            && self.reads_in_flight.len() + self.reads_completed.len() < MAX_READ_AHEAD
-            && handle.qp.send_queue_space() > RESERVED_FOR_CONTROL
-        {
-            let (pools, len) = (&handle.device.pools, remote.length as usize);
-            let (buffer, target) = if let Some(buffer) = pools.bulk.alloc(len, None) {
-                (buffer, ReadTarget::Bulk)
-            } else if let Some(buffer) = pools.bounce.alloc(len, Some(waker)) {
-                (buffer, ReadTarget::Bounce)
-            } else {
-                break;
-            };
-            handle.device.stats.add(Stat::Reads, 1);
-            handle.qp.push_rdma_read(buffer, remote);
-            self.reads_to_post.pop_front();
-            self.reads_in_flight.push_back(target);
-            self.read_ahead_bytes += len;
-        }
+    /// Pushes the READs that the session has room for.
+    pub(super) fn push_reads(&mut self, handle: &mut QpHandle, rails: &mut Rails, waker: &Waker) {
+        self.reads.push(std::mem::take(&mut self.read_ahead_limit), handle, rails, waker);
     }
 
-    /// Takes the target buffer of the oldest READ in flight, which has completed.
-    pub(super) fn on_read_completed(&mut self, buffer: Buffer, device: &Device) {
-        self.has_new_input = true;
-        self.reads_completed.push_back(match self.reads_in_flight.pop_front() {
-            Some(ReadTarget::Bulk) => Bytes::from_owner(buffer),
-            Some(ReadTarget::Bounce) | None => {
-                device.stats.add(Stat::BulkBytesCopied, buffer.len());
-                Bytes::copy_from_slice(&buffer)
-            }
-        });
+    /// Has the next SEND report the pieces that have been read since the last call.
+    pub(super) fn report_reads(&mut self, credits: &mut Credits) {
+        for _ in 0..self.reads.take_newly_read() {
+            self.has_new_input = true;
+            credits.on_read_completed();
+        }
     }
 
     /// Returns the next bytes of the stream. The session has no use for fewer than `wanted` bytes,
@@ -160,9 +150,8 @@ impl Receiver {
             None => Poll::Pending,
             // Any bytes that `read_buffer` still holds come earlier in the stream.
             Some(StreamPart::Read) if !self.read_buffer.is_filling() => {
-                let Some(piece) = self.reads_completed.pop_front() else { return Poll::Pending };
+                let Some(piece) = self.reads.pop() else { return Poll::Pending };
                 stream.pop_front();
-                self.read_ahead_bytes -= piece.len();
                 // The piece uses up part of the room that the session offered.
                 self.read_ahead_limit = max.saturating_sub(piece.len());
                 Poll::Ready(Ok(piece))
@@ -202,7 +191,7 @@ impl Receiver {
 
     /// Returns the memory that is held for bytes which the session has not read yet.
     pub(super) fn footprint(&self) -> usize {
-        self.read_buffer.footprint() + self.read_ahead_bytes
+        self.read_buffer.footprint() + self.reads.begun_bytes
     }
 
     /// Stops sharing the worker's chunk until the next read.
@@ -226,7 +215,7 @@ fn copy_sends(
         && data_len <= chunk.capacity() - chunk.len()
     {
         chunk.extend_from_slice(&buf[..data_len]);
-        // Dropping the `RecvBuf` reposts it, which must happen before its credit is granted.
+        // Dropping the buffer gives it back, which must happen before its credit is granted.
         stream.pop_front();
         needs_recall |= credits.on_data_consumed(imm, &mut handle.lease);
     }

@@ -7,8 +7,10 @@ use bytes::Bytes;
 use osd_net_msgr::wire::OutBuffer;
 
 use super::credits::Credits;
+use super::imm_data::ImmData;
 use super::limits::{NegotiatedLimits, RESERVED_FOR_CONTROL};
-use super::remote_buf;
+use super::rails::Rails;
+use super::remote_buf::{self, RailKeys};
 use crate::device::{Device, Stat};
 use crate::memory::Sge;
 use crate::transport::qp_handle::QpHandle;
@@ -21,6 +23,13 @@ pub(super) struct Sender {
     /// The number of windows that the peer has read, and that wait for room in the send queue to be
     /// invalidated.
     pending_invalidations: usize,
+    /// The shortest buffer that the peer fetches with RDMA READs.
+    pub(super) bulk_threshold: usize,
+    /// How many pieces have been advertised, and how many of them the peer has read.
+    advertised: u64,
+    read: u64,
+    /// The next piece in the MR, with its keys, while the rails bind their windows to it.
+    staged: Option<(Bytes, RailKeys)>,
 }
 
 /// The part of the output that the peer should fetch with its next RDMA READ.
@@ -31,8 +40,15 @@ struct BulkPiece {
 }
 
 impl Sender {
-    pub(super) fn new(limits: NegotiatedLimits) -> Self {
-        Self { limits, pending_invalidations: 0 }
+    pub(super) fn new(limits: NegotiatedLimits, bulk_threshold: usize) -> Self {
+        Self {
+            limits,
+            pending_invalidations: 0,
+            bulk_threshold,
+            advertised: 0,
+            read: 0,
+            staged: None,
+        }
     }
 
     /// Records that the peer has read `count` more windows. An error is a protocol violation.
@@ -42,6 +58,7 @@ impl Sender {
         handle: &QpHandle,
     ) -> Result<(), &'static str> {
         self.pending_invalidations += usize::from(count);
+        self.read += u64::from(count);
         if self.pending_invalidations > handle.qp.bound_mw_count() {
             return Err("the peer reports more READs than there are bound memory windows");
         }
@@ -49,7 +66,8 @@ impl Sender {
     }
 
     /// Pushes as many of the pending invalidations as fit in the send queue.
-    pub(super) fn push_invalidations(&mut self, handle: &mut QpHandle) {
+    pub(super) fn push_invalidations(&mut self, handle: &mut QpHandle, rails: &mut Rails) {
+        rails.push_invalidations(self.read);
         let space = handle.qp.send_queue_space().saturating_sub(RESERVED_FOR_CONTROL);
         let count = self.pending_invalidations.min(space);
         if count > 0 {
@@ -60,13 +78,14 @@ impl Sender {
     }
 
     /// Pushes data SENDs until `out` is empty, or until the credits, the send queue, the memory
-    /// windows or the send pool run out. The pool wakes `waker`, and a completion ends the other
-    /// three waits.
+    /// windows or the send pool run out, or a rail is still binding. The pool wakes `waker`, and a
+    /// completion ends the other waits.
     pub(super) fn push_data(
-        &self,
+        &mut self,
         out: &mut OutBuffer,
         credits: &mut Credits,
         handle: &mut QpHandle,
+        rails: &mut Rails,
         waker: &Waker,
     ) {
         while !out.is_empty()
@@ -78,49 +97,65 @@ impl Sender {
             if !has_free_mw && matches!(bulk, Some(BulkPiece { offset: 0, .. })) {
                 break;
             }
+            if let Some(BulkPiece { bytes, .. }) = bulk.as_ref().filter(|_| has_free_mw) {
+                self.stage(bytes, &handle.device, rails);
+                if rails.is_binding() {
+                    break;
+                }
+            }
             let send_pool = &handle.device.pools.send;
             let Some(mut buffer) = send_pool.alloc(self.limits.max_send_len, Some(waker)) else {
                 break;
             };
-            let (max_copy_len, piece) = match bulk {
-                // The piece waits for a window, but the bytes before it can go now.
-                Some(BulkPiece { offset, .. }) if !has_free_mw => (offset, None),
-                Some(BulkPiece { offset, bytes }) => match to_registered(bytes, &handle.device) {
-                    Some(piece) => (offset, Some(piece)),
-                    // The bulk pool is full, so this SEND carries the start of the piece itself.
-                    None => (buffer.len(), None),
-                },
-                None => (buffer.len(), None),
+            let max_copy_len = match bulk {
+                // A piece that waits for a window does not hold up the bytes before it.
+                Some(BulkPiece { offset, .. }) if !has_free_mw || self.staged.is_some() => offset,
+                // If the bulk pool is full, this SEND carries the start of the piece itself.
+                _ => buffer.len(),
             };
             let mut len = out.move_to(&mut buffer[..max_copy_len]);
             handle.device.stats.add(Stat::SendBytesCopied, len);
-            let remote = piece.and_then(|piece| handle.qp.push_bind_mw(piece));
+            let (piece, keys) = self.staged.take().unzip();
+            let (remote, keys) =
+                (piece.and_then(|it| handle.qp.push_bind_mw(it)), keys.unwrap_or_default());
             if let Some(remote) = remote {
                 out.advance(remote.length as usize);
-                buffer[len..][..remote_buf::ENCODED_LEN]
-                    .copy_from_slice(&remote_buf::encode(remote));
-                len += remote_buf::ENCODED_LEN;
+                len += remote_buf::encode(remote, &keys, &mut buffer[len..]);
+                self.advertised += 1;
                 handle.device.stats.add(Stat::WindowBinds, 1);
             }
             buffer.truncate(len);
-            let imm = credits.next_data_imm(remote.is_some());
+            let imm =
+                ImmData { for_rails: !keys.is_empty(), ..credits.next_data_imm(remote.is_some()) };
             handle.qp.push_send(Some(buffer), Some(imm.pack()));
             handle.device.stats.add(Stat::Sends, 1);
+            if len <= handle.qp.max_inline_data() {
+                handle.device.stats.add(Stat::InlineSends, 1);
+            }
             if imm.last_credit {
                 handle.device.stats.add(Stat::CreditStalls, 1);
             }
         }
     }
 
+    /// Brings the next piece into the MR, if there is room, and has the rails bind their windows to it.
+    fn stage(&mut self, bytes: &Bytes, device: &Device, rails: &mut Rails) {
+        if self.staged.is_none() {
+            let piece = to_registered(bytes, device);
+            self.staged =
+                piece.map(|piece| (piece.clone(), rails.push_binds(self.advertised, &piece)));
+        }
+    }
+
     /// Returns the first piece of the next large buffer in `out`, provided that the bytes before it
     /// fit in one SEND together with a `RemoteBuf`.
     fn next_bulk_piece(&self, out: &OutBuffer, handle: &QpHandle) -> Option<BulkPiece> {
-        let NegotiatedLimits { max_send_len, max_read_len } = self.limits;
-        if max_read_len < max_send_len || !handle.device.raw.caps().memory_windows {
+        let NegotiatedLimits { max_send_len, max_read_len, rails, .. } = self.limits;
+        if max_read_len < max_send_len || !handle.device.caps.memory_windows {
             return None;
         }
-        let max_offset = max_send_len - remote_buf::ENCODED_LEN;
-        let (offset, bytes) = out.find_shared(handle.settings.bulk_threshold, max_offset)?;
+        let max_offset = max_send_len - remote_buf::encoded_len(rails);
+        let (offset, bytes) = out.find_shared(self.bulk_threshold, max_offset)?;
         // The pieces are of equal length, because a short remainder would have to be copied.
         let piece_count = bytes.len().div_ceil(max_read_len);
         Some(BulkPiece { offset, bytes: bytes.slice(..bytes.len().div_ceil(piece_count)) })
@@ -129,12 +164,12 @@ impl Sender {
 
 /// Returns `bytes` if they lie in the device's MR, and otherwise a copy in the bulk pool. Returns
 /// `None` if the pool has no room for the copy.
-fn to_registered(bytes: Bytes, device: &Device) -> Option<Bytes> {
-    if device.region.contains(Sge::from_slice(&bytes)) {
-        return Some(bytes);
+fn to_registered(bytes: &Bytes, device: &Device) -> Option<Bytes> {
+    if device.region.contains(Sge::from_slice(bytes)) {
+        return Some(bytes.clone());
     }
     let mut copy = device.pools.bulk.alloc(bytes.len(), None)?;
-    copy.copy_from_slice(&bytes);
+    copy.copy_from_slice(bytes);
     device.stats.add(Stat::BulkBytesCopied, bytes.len());
     Some(Bytes::from_owner(copy))
 }

@@ -15,11 +15,11 @@ use tokio::sync::mpsc;
 
 use super::qp::{Destination, Registration, TOKEN_LEN};
 use super::qp_set::UdQpSet;
-use crate::device::{PortGid, Settings};
-use crate::transport::qp_handle::LocalPort;
-use crate::transport::setup_queue::SetupQueue;
+use crate::device::PortGid;
+use crate::transport::port_finder::{LocalPort, PortFinder};
 
-const VERSION: u8 = 1;
+/// Version 2 adds the network types after the fields of [`EndpointInfo`].
+const VERSION: u8 = 2;
 
 /// One side's description of its UD QP, and the token that it expects on datagrams.
 struct EndpointInfo {
@@ -38,17 +38,16 @@ pub(crate) struct UnresolvedPeer {
     registration: Registration,
     datagrams: mpsc::Receiver<Bytes>,
     port_gid: PortGid,
-    setup: SetupQueue,
-    settings: Arc<Settings>,
+    finder: PortFinder,
 }
 
 impl UnresolvedPeer {
     /// Registers a peer on one of the UD QPs of `port`. The tasks of any new QPs run on `worker`.
     /// This can be slow, so call it on the set-up thread.
     pub(crate) fn register(port: LocalPort, qps: &UdQpSet, worker: &Handle) -> Result<Self, Error> {
-        let LocalPort { device, port_gid, setup, settings } = port;
+        let LocalPort { device, port_gid, finder } = port;
         let (registration, datagrams) = qps.least_loaded(&device, &port_gid, worker)?.register();
-        Ok(Self { registration, datagrams, port_gid, setup, settings })
+        Ok(Self { registration, datagrams, port_gid, finder })
     }
 }
 
@@ -64,18 +63,21 @@ impl UdEndpoint for UnresolvedPeer {
             mtu: port_gid.mtu,
             token: registration.token,
         };
-        Encoder::default().versioned(VERSION, 1, |out| _ = out.put(local)).finish()
+        Encoder::default()
+            .versioned(VERSION, 1, |out| _ = out.put(local).put(port_gid.network_types()))
+            .finish()
     }
 
     async fn create_ah(
         self: Box<Self>,
         peer: Bytes,
     ) -> Result<(Arc<dyn UdSender>, mpsc::Receiver<Bytes>), Error> {
-        let Self { registration, datagrams, port_gid, setup, settings } = *self;
-        let peer: EndpointInfo =
-            Decoder::new(&peer).versioned("a datagram endpoint", VERSION)?.1.get()?;
-        port_gid.check_peer(peer.network_type, peer.mtu)?;
-        let ah_attr = port_gid.ah_attr(peer.gid.into(), peer.lid, &settings);
+        let Self { registration, datagrams, port_gid, finder } = *self;
+        let mut peer = Decoder::new(&peer);
+        let (_, mut fields) = peer.versioned("a datagram endpoint", VERSION)?;
+        let peer: EndpointInfo = fields.get()?;
+        let port_gid = port_gid.agree_with((peer.network_type, fields.get().ok()), peer.mtu)?;
+        let ah_attr = port_gid.ah_attr(peer.gid.into(), peer.lid, &finder.settings);
         let max_datagram_len = usize::from(peer.mtu.min(port_gid.mtu)) - TOKEN_LEN;
         let resolve = move || {
             let ah = registration
@@ -85,7 +87,7 @@ impl UdEndpoint for UnresolvedPeer {
             let resolved = ResolvedPeer { registration, destination, max_datagram_len };
             Ok((Arc::new(resolved) as _, datagrams))
         };
-        setup.run_on_route_thread(resolve).await
+        finder.setup.run_on_route_thread(resolve).await
     }
 }
 

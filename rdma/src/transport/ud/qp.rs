@@ -51,19 +51,20 @@ impl UdQp {
             .ok_or_else(|| io::Error::other("raise ms_async_rdma_pinned_bytes"))?;
         let attr = QpInitAttr {
             port_num: port_gid.port,
+            pkey_index: Some(port_gid.pkey_index),
             max_send_wr: UD_MAX_SEND_WR as u32,
             max_recv_wr: count as u32,
-            mw_count: 0,
+            ..QpInitAttr::default()
         };
-        let raw = device.raw.clone().create_ud_qp(attr)?;
-        let qp = QueuePair::new(raw, attr.max_send_wr, recv_buffers)?;
+        let mut qp = QueuePair::new_ud(&device.raw, attr)?;
+        recv_buffers.into_iter().try_for_each(|buffer| qp.post_recv(buffer))?;
         let event_queue = device.register_qp(qp.qpn(), QpType::Ud, port_gid);
         let peers = Mutex::new(Some(HashMap::new()));
         Ok(Arc::new(Self { qp: Mutex::new(qp), peers, event_queue, device }))
     }
 
     pub(super) fn is_usable_on(&self, port_gid: &PortGid) -> bool {
-        self.event_queue.port_gid == *port_gid
+        self.event_queue.port_gid.is_same_path(port_gid)
             && !self.device.is_lost()
             && self.peers.lock().is_some()
     }
@@ -102,12 +103,13 @@ impl UdQp {
         for completion in events.completions.drain(..) {
             match completion {
                 Completion::Success(wr) if wr.is_recv() => {
-                    let stat = match self.deliver(qp.received(&wr).unwrap_or_default()) {
+                    let (buffer, len) = qp.complete_recv(&wr).ok_or("a receive is out of order")?;
+                    let stat = match self.deliver(&buffer[..len]) {
                         Some(()) => Stat::DatagramsReceived,
                         None => Stat::DatagramsDropped,
                     };
                     self.device.stats.add(stat, 1);
-                    qp.repost_recv(wr).map_err(|error| error.to_string())?;
+                    qp.post_recv(buffer).map_err(|error| error.to_string())?;
                 }
                 Completion::Success(wr) => qp.complete_sends(&wr).for_each(drop),
                 Completion::Error { error, .. } => return Err(error.to_string()),

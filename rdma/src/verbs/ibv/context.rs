@@ -9,7 +9,6 @@ use ibverbs::GidEntry;
 use ibverbs_sys as ffi;
 
 use super::object::{Owned, check};
-use crate::verbs::{Gid, Port, PortKind};
 
 pub(super) struct Context(Owned<ffi::ibv_context>);
 
@@ -52,9 +51,14 @@ impl Context {
         unsafe { &(*self.as_ptr()).ops }
     }
 
-    fn device(&self) -> &ffi::ibv_device {
+    pub(super) fn device(&self) -> &ffi::ibv_device {
         // SAFETY: a context holds a reference to its device, whose fields do not change.
         unsafe { &*(*self.as_ptr()).device }
+    }
+
+    pub(super) fn name(&self) -> String {
+        // SAFETY: libibverbs ends the name with a NUL, within the array.
+        unsafe { CStr::from_ptr(self.device().name.as_ptr()) }.to_string_lossy().into_owned()
     }
 
     /// Returns the device's directory in sysfs, which disappears when the device is removed.
@@ -71,42 +75,27 @@ impl Context {
         Ok(attr)
     }
 
-    /// Describes each port of this device, whose name is `device_name`.
-    pub(super) fn ports(&self, device_name: &str) -> io::Result<Vec<Port>> {
-        let ports: Vec<_> = (1..=self.query_device()?.phys_port_cnt)
-            .map(|port_num| Ok((port_num, self.query_port(port_num)?)))
-            .collect::<io::Result<_>>()?;
-        let table_len = ports.iter().map(|(_, attr)| attr.gid_tbl_len as usize).sum();
-        let gid_table = self.query_gid_table(table_len)?;
-        let describe = |(port_num, attr): (u8, ffi::ibv_port_attr)| Port {
-            device: device_name.to_owned(),
-            number: port_num,
-            kind: match (self.device().transport_type, u32::from(attr.link_layer)) {
-                (ffi::IBV_TRANSPORT_IWARP, _) => PortKind::Iwarp,
-                (_, ffi::IBV_LINK_LAYER_ETHERNET) => PortKind::Roce,
-                _ => PortKind::InfiniBand,
-            },
-            active: attr.state == ffi::ibv_port_state::IBV_PORT_ACTIVE,
-            // `enum ibv_mtu` counts from 1 for 256 bytes, and each step doubles the size.
-            mtu: 128 << attr.active_mtu.clamp(ffi::IBV_MTU_256, ffi::IBV_MTU_4096),
-            lid: attr.lid,
-            gids: gid_table
-                .iter()
-                .filter(|entry| entry.port_num == port_num.into())
-                .filter_map(to_gid)
-                .collect(),
-        };
-        Ok(ports.into_iter().map(describe).collect())
-    }
-
-    fn query_port(&self, port_num: u8) -> io::Result<ffi::ibv_port_attr> {
+    pub(super) fn query_port(&self, port_num: u8) -> io::Result<ffi::ibv_port_attr> {
         let mut attr = ffi::ibv_port_attr::default();
         // SAFETY: the exported function fills the older form of the struct, which is its prefix.
         check(unsafe { ffi::ibv_query_port(self.as_ptr(), port_num, (&raw mut attr).cast()) })?;
         Ok(attr)
     }
 
-    fn query_gid_table(&self, max_entries: usize) -> io::Result<Vec<GidEntry>> {
+    pub(super) fn query_pkey(&self, port_num: u8, index: u16) -> Option<u16> {
+        let mut pkey = 0;
+        // SAFETY: the context is open, and `pkey` is a valid place for the result.
+        check(unsafe { ffi::ibv_query_pkey(self.as_ptr(), port_num, index.into(), &mut pkey) })
+            .ok()?;
+        Some(u16::from_be(pkey))
+    }
+
+    pub(super) fn alloc_pd(&self) -> io::Result<Owned<ffi::ibv_pd>> {
+        // SAFETY: the context is open, and each caller drops the PD before it.
+        unsafe { Owned::new(ffi::ibv_alloc_pd(self.as_ptr()), ffi::ibv_dealloc_pd) }
+    }
+
+    pub(super) fn query_gid_table(&self, max_entries: usize) -> io::Result<Vec<GidEntry>> {
         let mut table = vec![ffi::ibv_gid_entry::default(); max_entries.max(1)];
         let (entries, entry_size) = (table.as_mut_ptr(), size_of::<ffi::ibv_gid_entry>());
         // SAFETY: the table has that many entries of that size.
@@ -117,14 +106,4 @@ impl Context {
             usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(-count as i32))?;
         Ok(table.into_iter().take(count).map(GidEntry::from).collect())
     }
-}
-
-/// Returns `None` for an index above 255, which does not fit in an address vector's `sgid_index`.
-fn to_gid(entry: &GidEntry) -> Option<Gid> {
-    Some(Gid {
-        index: entry.gid_index.try_into().ok()?,
-        value: (u128::from(entry.gid.subnet_prefix()) << 64 | u128::from(entry.gid.interface_id()))
-            .into(),
-        roce_v2: entry.gid_type == ffi::IBV_GID_TYPE_ROCE_V2,
-    })
 }

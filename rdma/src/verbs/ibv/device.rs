@@ -11,12 +11,13 @@ use ibverbs_sys::{self as ffi, ibv_wc_status};
 use super::ah::IbvAh;
 use super::context::Context;
 use super::object::{check, provider_op};
+use super::ports::query_ports;
 use super::qp::IbvQp;
 use super::resources::DeviceResources;
 use crate::memory::{MemoryRegion, Sge};
 use crate::verbs::{
-    AddressHandle, AhAttr, AsyncEvent, DeviceCaps, QpInitAttr, QueueSizes, RawDevice, RawQp,
-    WcError, WorkCompletion,
+    AddressHandle, AhAttr, AsyncEvent, DeviceAttr, Port, QpInitAttr, RawDevice, RawQp, WcError,
+    WorkCompletion,
 };
 
 /// The length of the array on the stack that one `ibv_poll_cq` fills.
@@ -30,9 +31,9 @@ impl IbvDevice {
     pub(super) fn new(
         context: Context,
         region: Arc<MemoryRegion>,
-        sizes: QueueSizes,
+        attr: DeviceAttr,
     ) -> io::Result<Self> {
-        let device = Self { resources: Arc::new(DeviceResources::new(context, region, sizes)?) };
+        let device = Self { resources: Arc::new(DeviceResources::new(context, region, attr)?) };
         // One thread serves several devices, so reading an event must never block.
         for fd in [device.comp_channel_fd(), device.async_fd()] {
             rustix::io::ioctl_fionbio(fd, true)?;
@@ -43,8 +44,8 @@ impl IbvDevice {
 
 // SAFETY: the verbs specification promises all that the trait asks.
 unsafe impl RawDevice for IbvDevice {
-    fn caps(&self) -> DeviceCaps {
-        self.resources.caps
+    fn ports(&self) -> io::Result<Vec<Port>> {
+        query_ports(&self.resources.context)
     }
 
     fn create_rc_qp(self: Arc<Self>, attr: QpInitAttr) -> io::Result<Box<dyn RawQp>> {
@@ -64,7 +65,7 @@ unsafe impl RawDevice for IbvDevice {
         let mut wr = ffi::ibv_recv_wr { wr_id, next: null_mut(), sg_list: &mut sge, num_sge: 1 };
         let post_srq_recv = provider_op(self.resources.context.ops().post_srq_recv)?;
         // SAFETY: the provider copies the WR, and the caller guarantees the buffer.
-        check(unsafe { post_srq_recv(self.resources.srq.as_ptr(), &mut wr, &mut null_mut()) })
+        check(unsafe { post_srq_recv(self.resources.srq()?, &mut wr, &mut null_mut()) })
     }
 
     fn poll_cq(&self, out: &mut Vec<WorkCompletion>, max: usize) -> io::Result<()> {
@@ -166,6 +167,7 @@ unsafe fn to_async_event(raw: &ffi::ibv_async_event) -> Option<AsyncEvent> {
         ffi::IBV_EVENT_PORT_ACTIVE
         | ffi::IBV_EVENT_PORT_ERR
         | ffi::IBV_EVENT_GID_CHANGE
+        | ffi::IBV_EVENT_PKEY_CHANGE
         | ffi::IBV_EVENT_LID_CHANGE => AsyncEvent::PortChanged,
         ffi::IBV_EVENT_DEVICE_FATAL | ffi::IBV_EVENT_CQ_ERR | ffi::IBV_EVENT_SRQ_ERR => {
             AsyncEvent::DeviceFatal

@@ -2,15 +2,19 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
 use ibverbs_sys as ffi;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::context::Context;
 use super::device::IbvDevice;
 use super::object::check;
+use super::ports::query_ports;
 use crate::memory::MemoryRegion;
-use crate::verbs::{Port, QueueSizes, RawDevice, Verbs};
+use crate::verbs::{DeviceAttr, Interface, Port, RawDevice, Verbs};
 
 /// The real RDMA devices of this host.
 pub struct Libibverbs;
@@ -24,7 +28,7 @@ impl Verbs for Libibverbs {
         let mut last_error = None;
         for device in &ibverbs::devices()? {
             let Some(name) = device.name().and_then(|name| name.to_str().ok()) else { continue };
-            match Context::open(name).and_then(|context| context.ports(name)) {
+            match Context::open(name).and_then(|context| query_ports(&context)) {
                 Ok(device_ports) => ports.extend(device_ports),
                 Err(error) => last_error = Some(error),
             }
@@ -33,13 +37,23 @@ impl Verbs for Libibverbs {
         last_error.filter(|_| ports.is_empty()).map_or(Ok(ports), Err)
     }
 
+    fn interface(&self, ip: IpAddr) -> Interface {
+        Interface::with_address(ip)
+    }
+
+    fn memlock(&self) -> Option<usize> {
+        let is_exempt =
+            capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+        getrlimit(Resource::Memlock).current.filter(|_| !is_exempt).map(|limit| limit as usize)
+    }
+
     fn open_device(
         &self,
         name: &str,
         region: Arc<MemoryRegion>,
-        sizes: QueueSizes,
+        attr: DeviceAttr,
     ) -> io::Result<Arc<dyn RawDevice>> {
-        Ok(Arc::new(IbvDevice::new(Context::open(name)?, region, sizes)?))
+        Ok(Arc::new(IbvDevice::new(Context::open(name)?, region, attr)?))
     }
 }
 

@@ -4,15 +4,17 @@
 //! `ibverbs-sys`. Whatever depends on the make of a card belongs in this module, and reaches the
 //! other layers only as `DeviceCaps`.
 //!
-//! Each file uses only those before it: `object`, `context`, `mw`, `resources`, `ah`, `qp`,
+//! Each file uses only those before it: `object`, `context`, `mw`, `ports`, `mr`, `resources`, `ah`, `qp`,
 //! `device`, `library`.
 
 mod ah;
 mod context;
 mod device;
 mod library;
+mod mr;
 mod mw;
 mod object;
+mod ports;
 mod qp;
 mod resources;
 

@@ -1,5 +1,4 @@
-//! [`RawQp`] on libibverbs, for RC and UD queue pairs. The QP attributes that never vary are the
-//! constants of this file.
+//! [`RawQp`] on libibverbs, for RC and UD queue pairs.
 
 use std::io;
 use std::ptr::null_mut;
@@ -11,26 +10,12 @@ use ibverbs_sys::{
 };
 
 use super::ah::to_ibv_ah_attr;
+use super::mr::Mr;
 use super::mw::alloc_mw;
 use super::object::{Owned, check, provider_op};
 use super::resources::DeviceResources;
-use crate::memory::Sge;
-use crate::verbs::{QpConnectAttr, QpInitAttr, RawQp, SendOp, SendWr};
-
-/// The values of `max_inline_data` to try in turn, because no verb reports a card's limit. The
-/// first is enough for an OSD's reply to a write.
-const MAX_INLINE_DATA_CANDIDATES: [u32; 3] = [256, 64, 0];
-
-/// Every QP uses the first entry of its port's P_Key table.
-const PKEY_INDEX: u16 = 0;
-
-/// The local ACK timeout is 4.096 µs × 2^16, or 0.27 s. With [`RETRY_CNT`] retries, a dead path is
-/// detected in about 2 s.
-const ACK_TIMEOUT: u8 = 16;
-const RETRY_CNT: u8 = 7;
-
-/// This code asks a sender to wait 0.64 ms after an RNR NAK.
-const MIN_RNR_TIMER: u8 = 12;
+use crate::memory::{MemoryRegion, Sge};
+use crate::verbs::{CmId, CmStep, QpConnectAttr, QpInitAttr, RawQp, Retries, SendOp, SendWr};
 
 /// The Q_Key of every UD QP. It keeps out other programs' datagrams, and is not a secret.
 const QKEY: u32 = 0x4f53_444e;
@@ -40,6 +25,8 @@ const QKEY: u32 = 0x4f53_444e;
 pub(super) struct IbvQp {
     mws: Vec<Owned<ffi::ibv_mw>>,
     qp: Owned<ffi::ibv_qp>,
+    /// The MR to which the windows are bound.
+    window_mr: Arc<Mr>,
     device: Arc<DeviceResources>,
     max_inline_data: usize,
     /// The list that `post_send` builds. The vector is kept to save an allocation for each post.
@@ -50,23 +37,19 @@ pub(super) struct IbvQp {
 unsafe impl Send for IbvQp {}
 
 impl IbvQp {
-    /// Creates an RC QP in the INIT state.
+    /// Creates an RC QP in the INIT state, or in RESET if it has no P_Key index.
     pub(super) fn new_rc(device: Arc<DeviceResources>, attr: QpInitAttr) -> io::Result<Self> {
-        let mut created = Err(io::ErrorKind::InvalidInput.into());
-        for max_inline_data in MAX_INLINE_DATA_CANDIDATES {
-            created = created
-                .or_else(|_| Self::create(&device, ibv_qp_type::IBV_QPT_RC, attr, max_inline_data));
-        }
-        let mut qp = created?;
+        let mut qp = Self::create(&device, ibv_qp_type::IBV_QPT_RC, attr)?;
         qp.mws = (0..attr.mw_count)
             .map(|_| alloc_mw(&device.context, &device.pd))
             .collect::<io::Result<_>>()?;
+        let Some(pkey_index) = attr.pkey_index else { return Ok(qp) };
 
         let remote_read = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
         qp.modify(
             ffi::ibv_qp_attr {
                 qp_state: ibv_qp_state::IBV_QPS_INIT,
-                pkey_index: PKEY_INDEX,
+                pkey_index,
                 port_num: attr.port_num,
                 qp_access_flags: if attr.mw_count > 0 { remote_read } else { 0 },
                 ..Default::default()
@@ -78,7 +61,7 @@ impl IbvQp {
 
     /// Creates a UD QP in the RTS state.
     pub(super) fn new_ud(device: Arc<DeviceResources>, attr: QpInitAttr) -> io::Result<Self> {
-        let mut qp = Self::create(&device, ibv_qp_type::IBV_QPT_UD, attr, 0)?;
+        let mut qp = Self::create(&device, ibv_qp_type::IBV_QPT_UD, attr)?;
         let init_mask = mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_QKEY;
         for (qp_state, attr_mask) in [
             (ibv_qp_state::IBV_QPS_INIT, init_mask),
@@ -88,7 +71,7 @@ impl IbvQp {
             qp.modify(
                 ffi::ibv_qp_attr {
                     qp_state,
-                    pkey_index: PKEY_INDEX,
+                    pkey_index: attr.pkey_index.unwrap_or(0),
                     port_num: attr.port_num,
                     qkey: QKEY,
                     ..Default::default()
@@ -104,19 +87,18 @@ impl IbvQp {
         device: &Arc<DeviceResources>,
         qp_type: ibv_qp_type::Type,
         attr: QpInitAttr,
-        max_inline_data: u32,
     ) -> io::Result<Self> {
         let uses_srq = attr.max_recv_wr == 0;
         let mut init_attr = ffi::ibv_qp_init_attr {
             send_cq: device.cq.as_ptr(),
             recv_cq: device.cq.as_ptr(),
-            srq: if uses_srq { device.srq.as_ptr() } else { null_mut() },
+            srq: if uses_srq { device.srq()? } else { null_mut() },
             cap: ffi::ibv_qp_cap {
                 max_send_wr: attr.max_send_wr,
                 max_recv_wr: attr.max_recv_wr,
                 max_send_sge: 1,
                 max_recv_sge: u32::from(!uses_srq),
-                max_inline_data,
+                max_inline_data: attr.max_inline_data,
             },
             qp_type,
             ..Default::default()
@@ -129,7 +111,9 @@ impl IbvQp {
             mws: Vec::new(),
             qp,
             device: device.clone(),
-            max_inline_data: max_inline_data as usize,
+            window_mr: device.mr.clone(),
+            // The provider has replaced the size that was asked for with the one that it grants.
+            max_inline_data: init_attr.cap.max_inline_data as usize,
             wr_list: Vec::new(),
         })
     }
@@ -173,7 +157,7 @@ impl IbvQp {
                 raw.__bindgen_anon_2.bind_mw.mw = self.mws[mw_index].as_ptr();
                 raw.__bindgen_anon_2.bind_mw.rkey = rkey;
                 raw.__bindgen_anon_2.bind_mw.bind_info = ffi::ibv_mw_bind_info {
-                    mr: self.device.mr.as_ptr(),
+                    mr: self.window_mr.raw.as_ptr(),
                     addr: range.addr,
                     length: range.length.into(),
                     mw_access_flags: ibv_access_flags::IBV_ACCESS_REMOTE_READ.0,
@@ -218,7 +202,7 @@ unsafe impl RawQp for IbvQp {
                 dest_qp_num: attr.dest_qpn,
                 rq_psn: attr.rq_psn,
                 max_dest_rd_atomic: attr.max_rd_atomic,
-                min_rnr_timer: MIN_RNR_TIMER,
+                min_rnr_timer: attr.retries.min_rnr_timer,
                 ..Default::default()
             },
             mask::IBV_QP_AV
@@ -232,9 +216,9 @@ unsafe impl RawQp for IbvQp {
             ffi::ibv_qp_attr {
                 qp_state: ibv_qp_state::IBV_QPS_RTS,
                 sq_psn: attr.sq_psn,
-                timeout: ACK_TIMEOUT,
-                retry_cnt: RETRY_CNT,
-                rnr_retry: attr.rnr_retry,
+                timeout: attr.retries.timeout,
+                retry_cnt: attr.retries.retry_cnt,
+                rnr_retry: attr.retries.rnr_retry,
                 max_rd_atomic: attr.max_rd_atomic,
                 ..Default::default()
             },
@@ -244,6 +228,32 @@ unsafe impl RawQp for IbvQp {
                 | mask::IBV_QP_RNR_RETRY
                 | mask::IBV_QP_MAX_QP_RD_ATOMIC,
         )
+    }
+
+    fn modify_by_cm(&mut self, id: &CmId, step: CmStep, retries: Retries) -> io::Result<()> {
+        let (given, attr_mask) = id.qp_attr(step)?;
+        // Ceph asks for no retries at all, and the manager's RNR timer is 655 ms. Each value counts
+        // only if the mask names it, which on iWARP it does not.
+        let attr = ffi::ibv_qp_attr {
+            qp_access_flags: 0,
+            max_rd_atomic: 0,
+            max_dest_rd_atomic: 0,
+            timeout: retries.timeout,
+            retry_cnt: retries.retry_cnt,
+            rnr_retry: retries.rnr_retry,
+            min_rnr_timer: retries.min_rnr_timer,
+            ..given
+        };
+        match attr_mask {
+            // On iWARP the manager moves the QP itself.
+            0 => Ok(()),
+            _ => self.modify(attr, mask(attr_mask as u32)),
+        }
+    }
+
+    fn bind_windows_to(&mut self, region: &Arc<MemoryRegion>) -> io::Result<()> {
+        self.window_mr = self.device.mr_of(region)?;
+        Ok(())
     }
 
     fn modify_to_error(&mut self) -> io::Result<()> {

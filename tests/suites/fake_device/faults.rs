@@ -13,42 +13,12 @@ use osd_net_rdma::{CmMeta, Settings, Stat};
 use osd_net_tests::fake::{Card, FakeFabric};
 use osd_net_tests::numbered::{expect, message, send, stream};
 use osd_net_tests::raw_peer::RawPeer;
-use osd_net_tests::rig::{Node, NodeBuilder, Rig};
+use osd_net_tests::rig::{Node, Rig};
 use osd_net_tests::wait::{until, with_timeout};
 
-const LOOPBACK: &str = "127.0.0.1";
-const MIB: usize = 1 << 20;
-
-/// Returns a process on `fabric` that has one card, and whose default settings `adjust` changes.
-fn host(fabric: &FakeFabric, card: Card, adjust: impl FnOnce(&mut Settings)) -> Rig {
-    let mut settings = Settings::default();
-    adjust(&mut settings);
-    Rig::rdma(LOOPBACK, fabric.host([card]), settings)
-}
-
-fn default_host(fabric: &FakeFabric) -> Rig {
-    host(fabric, Card::default(), |_| ())
-}
-
-/// The lengths cover an inline SEND, one SRQ buffer, several SRQ buffers, and an RDMA READ.
-fn mixed_len(n: u64) -> usize {
-    [10, 4096, 40_000, 300_000][n as usize % 4]
-}
-
-fn with_short_upgrade_timeout(builder: NodeBuilder<'_>) -> NodeBuilder<'_> {
-    builder.set(|settings| settings.upgrade_timeout = Duration::from_millis(300))
-}
-
-/// Connects, and checks that the connection falls back to TCP, works there, and gives a reason that
-/// contains `why`.
-async fn expect_fallback(client: &Node, server: &Node, why: &str) -> Connection {
-    let connection = client.connect(EntityType::OSD, server.addr()).await.unwrap();
-    let reason = connection.fallback_reason().unwrap();
-    assert!(connection.transport() == Transport::Tcp && reason.contains(why), "{reason}");
-    assert!(client.count(Counter::RdmaFallbacks) > 0);
-    stream(&connection, server, 0..8, mixed_len).await;
-    connection
-}
+use crate::support::{
+    LOOPBACK, MIB, default_host, expect_fallback, host, mixed_len, with_short_upgrade_timeout,
+};
 
 #[tokio::test]
 async fn polling_threads_started_by_a_worker_have_their_own_name_and_are_joined() {
@@ -200,7 +170,11 @@ async fn pinned_memory_stays_fixed_and_peers_beyond_it_use_tcp() {
     let fabric = FakeFabric::new(7);
     let (others, rig) = (
         default_host(&fabric),
-        host(&fabric, Card { memlock: 2 * MIB, ..Card::default() }, |_| ()),
+        Rig::rdma(
+            LOOPBACK,
+            fabric.host([Card::default()]).with_memlock(2 * MIB),
+            Settings::default(),
+        ),
     );
     let server = rig.osd(0).listen().await;
     let pinned = rig.device().pinned_bytes;

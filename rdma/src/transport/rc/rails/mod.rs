@@ -1,0 +1,19 @@
+//! Rails: further QPs on other cards, over which a link's RDMA READs are spread.
+//!
+//! The stream, the credits and the order stay on the link's own QP. The sender binds each piece on that
+//! QP and on every rail, and the receiver chooses where to READ it. So when a rail fails, the receiver
+//! can repeat its READs elsewhere without asking.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | [`message`] | What the two sides tell each other about a rail, over the link's own QP |
+//! | [`rail`] | One rail: its set-up, its failure and its return |
+//! | [`load`] | Measures how fast a QP reads |
+//! | [`set`] | All rails of a link, as the sender and the receiver use them |
+
+mod load;
+mod message;
+mod rail;
+mod set;
+
+pub(super) use set::{Rails, ReadEvent};

@@ -1,0 +1,186 @@
+//! All rails of one link. Where a QP has a number here, 0 is the link's own and the rails follow.
+
+use std::task::Context;
+use std::time::Instant;
+
+use bytes::Bytes;
+use osd_net_msgr::Error;
+use osd_net_msgr::proto::Side;
+use osd_net_msgr::transport::{RailStatus, RailStatuses};
+
+use super::load::ReadLoad;
+use super::message::RailMessage;
+use super::rail::{Link, Rail};
+use crate::memory::Buffer;
+use crate::transport::qp_handle::QpHandle;
+use crate::transport::rc::remote_buf::{RailKey, RailKeys};
+use crate::verbs::RemoteBuf;
+
+/// What has become of the READs of the QP with this number.
+pub(crate) enum ReadEvent {
+    /// The oldest has filled this buffer.
+    Completed(usize, Buffer),
+    /// The rail is down, and none of them will complete.
+    Lost(usize),
+}
+
+#[derive(Default)]
+pub(crate) struct Rails {
+    rails: Vec<Rail>,
+    /// This has an entry for each QP, unless the link has no rails.
+    loads: Vec<ReadLoad>,
+    statuses: Option<RailStatuses>,
+    /// The rails that have gone down since the last poll, whose READs must be repeated.
+    lost: Vec<usize>,
+}
+
+impl Rails {
+    /// Begins to set up the first `count` rails of the settings, for the link that has this QP.
+    pub(crate) fn start(handle: &QpHandle, count: usize, side: Side) -> Self {
+        if count == 0 {
+            return Self::default();
+        }
+        let region = handle.device.caps.memory_windows.then(|| handle.device.region.clone());
+        let link = Link { side, finder: handle.finder.clone(), region };
+        let addrs = &handle.settings().rails[..count];
+        let own = RailStatus {
+            device: Some(handle.device.name.clone()),
+            is_up: true,
+            ..RailStatus::new(handle.port_gid().gid.value.to_canonical())
+        };
+        let statuses = std::iter::once(own).chain(addrs.iter().copied().map(RailStatus::new));
+        Self {
+            rails: addrs.iter().map(|addr| Rail::new(*addr, link.clone())).collect(),
+            loads: vec![ReadLoad::default(); count + 1],
+            statuses: Some(RailStatuses::new(statuses.collect::<Vec<_>>().into())),
+            lost: Vec::new(),
+        }
+    }
+
+    pub(crate) fn statuses(&self) -> Option<RailStatuses> {
+        self.statuses.clone()
+    }
+
+    pub(crate) fn any_is_up(&self) -> bool {
+        self.rails.iter().any(Rail::is_up)
+    }
+
+    /// Runs a step of one rail, takes the rail down if that fails, and publishes any change.
+    fn update(
+        &mut self,
+        index: usize,
+        cx: &mut Context<'_>,
+        step: impl FnOnce(&mut Rail, &mut Context<'_>) -> Result<(), Error>,
+    ) {
+        let (rail, number) = (&mut self.rails[index], index + 1);
+        let was_up = rail.is_up();
+        let failed = step(rail, cx).inspect_err(|error| rail.take_down(error)).is_err();
+        if failed {
+            self.loads[number] = ReadLoad::default();
+            self.lost.push(number);
+            // The next turn repeats the READs, tells the peer, and starts the backoff.
+            cx.waker().wake_by_ref();
+        }
+        if let Some(statuses) = self.statuses.as_ref().filter(|_| failed || was_up != rail.is_up())
+        {
+            let status = &mut statuses.lock()[number];
+            (status.is_up, status.reason) = (rail.is_up(), rail.reason.clone());
+            status.device = rail.qp().map(|it| it.device.name.clone()).or(status.device.take());
+        }
+    }
+
+    /// Takes a control SEND that is about a rail.
+    pub(crate) fn on_message(&mut self, cx: &mut Context<'_>, bytes: &[u8]) {
+        if let Some(RailMessage { rail, attempt, step }) = RailMessage::decode(bytes)
+            && usize::from(rail) < self.rails.len()
+        {
+            self.update(rail.into(), cx, |rail, _| rail.on_message(attempt, step));
+        }
+    }
+
+    pub(crate) fn has_message(&self) -> bool {
+        self.rails.iter().any(|rail| rail.outgoing.is_some())
+    }
+
+    /// Takes a message that waits to be sent to the peer.
+    pub(crate) fn take_message(&mut self) -> Option<Bytes> {
+        self.rails.iter_mut().zip(0..).find_map(|(it, rail)| {
+            Some(RailMessage { rail, attempt: it.attempt, step: it.outgoing.take()? }.encode())
+        })
+    }
+
+    /// Handles each rail's completions and timers.
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>, mut on_event: impl FnMut(ReadEvent)) {
+        for index in 0..self.rails.len() {
+            let mut read_bytes = 0;
+            self.update(index, cx, |rail, cx| {
+                rail.poll(cx, |buffer| {
+                    read_bytes += buffer.len();
+                    on_event(ReadEvent::Completed(index + 1, buffer));
+                })
+            });
+            self.on_read_completed(index + 1, read_bytes);
+        }
+        self.lost.drain(..).map(ReadEvent::Lost).for_each(on_event);
+    }
+
+    /// Records that the QP with this number has read `len` more bytes.
+    pub(crate) fn on_read_completed(&mut self, number: usize, len: usize) {
+        if let Some(statuses) = self.statuses.as_ref().filter(|_| len > 0) {
+            self.loads[number].on_completed(len, Instant::now());
+            statuses.lock()[number].read_bytes += len as u64;
+        }
+    }
+
+    /// Records that a READ has been pushed to the QP with this number.
+    pub(crate) fn on_read_pushed(&mut self, number: usize, len: usize) {
+        self.loads.get_mut(number).into_iter().for_each(|load| load.on_posted(len, Instant::now()));
+    }
+
+    /// Pushes the READ to a rail, and returns that one's number. Returns `None` if the link's own QP
+    /// would finish it first, or if the best rail has no room.
+    pub(crate) fn push_read(&mut self, remote: RemoteBuf, keys: &[RailKey]) -> Option<usize> {
+        let (own, len) = (self.loads.first()?, remote.length as usize);
+        let now = Instant::now();
+        // A rail that has not been measured is taken to be as fast as the best.
+        let speeds = self.loads.iter().filter_map(|load| load.seconds_per_byte(now));
+        let assumed = speeds.min_by(f64::total_cmp).unwrap_or(1.0);
+        let (time, index) = (self.rails.iter().zip(keys).zip(0..))
+            .filter(|((rail, key), _)| rail.is_up() && rail.attempt == key.attempt)
+            .map(|(_, index)| (self.loads[index + 1].time_for(len, assumed, now), index))
+            .min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let is_better = time < own.time_for(len, assumed, now);
+        let handle =
+            self.rails[index].qp().filter(|it| is_better && it.qp.send_queue_space() > 0)?;
+        let target = handle.device.pools.bulk.alloc(len, None)?;
+        handle.push_rdma_read(target, RemoteBuf { rkey: keys[index].rkey, ..remote });
+        Some(index + 1)
+    }
+
+    /// Pushes a bind of the piece with this number to each rail that can take it. Returns no keys if none can.
+    pub(crate) fn push_binds(&mut self, number: u64, piece: &Bytes) -> RailKeys {
+        // The stream waits for each bind, and a bind completes only after the rail's earlier READs.
+        let keys = self.rails.iter_mut().zip(self.loads.iter().skip(1)).map(|(rail, load)| {
+            let is_free = load.queued_bytes <= piece.len();
+            is_free.then(|| rail.push_bind(number, piece)).flatten().unwrap_or_default()
+        });
+        Some(keys.collect::<RailKeys>())
+            .filter(|it| it.iter().any(|key| key.attempt != 0))
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn is_binding(&self) -> bool {
+        self.rails.iter().any(Rail::is_binding)
+    }
+
+    /// Pushes the invalidations of the pieces whose numbers are below `read`.
+    pub(crate) fn push_invalidations(&mut self, read: u64) {
+        self.rails.iter_mut().for_each(|rail| rail.push_invalidations(read));
+    }
+
+    pub(crate) fn post_sends(&mut self, cx: &mut Context<'_>) {
+        for index in 0..self.rails.len() {
+            self.update(index, cx, Rail::post_send);
+        }
+    }
+}
