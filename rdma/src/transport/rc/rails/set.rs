@@ -149,7 +149,8 @@ impl Rails {
             .filter(|((rail, key), _)| rail.is_up() && rail.attempt == key.attempt)
             .map(|(_, index)| (self.loads[index + 1].time_for(len, assumed, now), index))
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
-        let is_better = time < own.time_for(len, assumed, now);
+        // The next descriptors can wait behind the data on the link's own QP, so that must finish first.
+        let is_better = time < own.time_for(len + len / 2, assumed, now);
         let handle =
             self.rails[index].qp().filter(|it| is_better && it.qp.send_queue_space() > 0)?;
         let target = handle.device.pools.bulk.alloc(len, None)?;
