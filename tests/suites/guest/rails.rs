@@ -62,13 +62,22 @@ pub(crate) async fn two_rails_share_the_work_and_cutting_one_loses_nothing() {
     );
 
     // The first cut raises an event. The second only drops the packets.
-    for (cut, mend) in [
+    let cuts = [
         ("ip link set vc down", "ip link set vc up"),
         (
             "ip neigh replace 198.18.0.1 lladdr 02:00:00:00:00:01 dev vd",
             "ip neigh del 198.18.0.1 dev vd",
         ),
-    ] {
+    ];
+    let has_repeated_a_read = || {
+        let devices = daemon.admin("rdma status")["devices"].take();
+        devices.as_array().unwrap().iter().any(|it| it["counters"]["reads_repeated"] != 0)
+    };
+    // A cut may come while only the client reads, so the cuts go on until one has hit the daemon.
+    for (index, (cut, mend)) in cuts.iter().cycle().take(12).enumerate() {
+        if index >= cuts.len() && has_repeated_a_read() {
+            break;
+        }
         shell(cut);
         until("the rail is down", || rail(&daemon, 1)["state"] == "down");
         until_it_reads(&daemon, 0, 8);
@@ -76,7 +85,7 @@ pub(crate) async fn two_rails_share_the_work_and_cutting_one_loses_nothing() {
         until_it_reads(&daemon, 1, 4);
     }
     finish(load);
-    assert_ne!(daemon.admin("rdma status")["devices"][0]["counters"]["reads_repeated"], 0);
+    assert!(has_repeated_a_read());
 }
 
 pub(crate) async fn a_faster_rail_takes_more_of_the_work() {
