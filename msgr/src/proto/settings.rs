@@ -1,5 +1,6 @@
 //! A messenger's deadlines and limits.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::EntityType;
@@ -46,6 +47,8 @@ pub struct Settings {
     /// `ms_tcp_listen_backlog`.
     pub listen_backlog: u64,
 
+    /// The local address of the sockets that this side connects. Without it, the route decides.
+    pub source_ip: Option<IpAddr>,
     /// Whether a worker spins briefly before it sleeps.
     pub spins: bool,
     /// The authentication methods, keys and connection modes.
@@ -96,6 +99,7 @@ impl Default for Settings {
             send_queue_bytes: 64 << 20,
             listen_backlog: 4096,
 
+            source_ip: None,
             spins: true,
             auth: AuthConfig::default(),
             compression: Vec::new(),

@@ -30,7 +30,8 @@ pub(super) async fn connect(
     let give_up_at =
         tokio::time::Instant::now() + state.local.settings.handshake_timeout.mul_f64(0.9);
     let interval = state.local.settings.tcp_reconnect_timeout / 2;
-    let (mut tcp, addrs) = match TcpTransport::connect(addr, interval).await {
+    let source = state.local.settings.source_ip;
+    let (mut tcp, addrs) = match TcpTransport::connect(source, addr, interval).await {
         // With rdma_cm on RoCE, Ceph does not listen on TCP at all.
         Err(Error::Refused) if state.connection_manager().is_some() => {
             return connect_in_dialect(&state, addr, interval).await;
@@ -83,7 +84,8 @@ async fn connect_in_dialect(
     let (tcp, qp, addrs) = match (state.connection_manager(), state.dialect()) {
         (Some(manager), _) => manager.connect(addr).await.map(|(qp, addrs)| (None, qp, addrs))?,
         (None, Some(dialect)) => {
-            let (mut tcp, addrs) = TcpTransport::connect(addr, interval).await?;
+            let source = state.local.settings.source_ip;
+            let (mut tcp, addrs) = TcpTransport::connect(source, addr, interval).await?;
             let qp = dialect.connect(&mut tcp.stream, addrs.local.ip()).await?;
             (Some(tcp), qp, SocketAddrs { starts_on_rdma: true, ..addrs })
         }

@@ -1,7 +1,7 @@
 //! The TCP transport.
 
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use bytes::{BufMut, Bytes};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 use tokio::io::{AsyncReadExt, Interest};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 
 use super::{ReadBuffer, Transport, TransportKind};
 use crate::Error;
@@ -38,21 +38,26 @@ impl TcpTransport {
     /// Connects to `addr`. The kernel backs off between SYNs, so a fresh attempt begins in each
     /// `interval`. The first attempt stays, for a path whose round trip is longer than that.
     pub(crate) async fn connect(
+        source: Option<IpAddr>,
         addr: SocketAddr,
         interval: Duration,
     ) -> Result<(Self, SocketAddrs), Error> {
+        let attempt = async || {
+            let socket = if addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            source.iter().try_for_each(|ip| socket.bind(SocketAddr::new(*ip, 0)))?;
+            socket.connect(addr).await
+        };
         let later_attempts = async {
             tokio::time::sleep(interval).await;
             loop {
-                if let Ok(outcome) = tokio::time::timeout(interval, TcpStream::connect(addr)).await
-                {
+                if let Ok(outcome) = tokio::time::timeout(interval, attempt()).await {
                     break outcome;
                 }
             }
         };
         let (tcp, addrs) = Self::new(tokio::select! {
             biased;
-            outcome = TcpStream::connect(addr) => outcome?,
+            outcome = attempt() => outcome?,
             outcome = later_attempts => outcome?,
         })?;
         // A socket connects to itself if it is given the port of a local daemon that is down.

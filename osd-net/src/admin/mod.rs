@@ -23,7 +23,7 @@ mod membership;
 mod peers;
 mod rdma;
 mod socket;
-mod tcp_info;
+pub(crate) mod tcp_info;
 mod tell;
 mod threads;
 

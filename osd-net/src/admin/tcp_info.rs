@@ -1,4 +1,4 @@
-//! Reads the kernel's `TCP_INFO` for every socket, through `sock_diag(7)`.
+//! Reads the kernel's `TCP_INFO` for one socket or for all, through `sock_diag(7)`.
 //!
 //! `getsockopt` would need each socket's descriptor, which a worker could close at any moment.
 
@@ -22,6 +22,7 @@ const NLM_F_REQUEST: u16 = 0x001;
 const NLM_F_DUMP: u16 = 0x300;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_INFO: u16 = 2;
+const INET_DIAG_NOCOOKIE: [u8; 8] = [0xff; 8];
 const IPPROTO_TCP: u8 = 6;
 
 /// The length of an `nlmsghdr` with an `inet_diag_req_v2`.
@@ -32,7 +33,7 @@ const INET_DIAG_MSG_LEN: usize = 72;
 const TCP_STATES: u32 = !(1 << 6 | 1 << 10);
 
 /// The 32-bit fields of `struct tcp_info` that show a path's health, each with its offset.
-const FIELDS: [(&str, usize); 12] = [
+const FIELDS: [(&str, usize); 15] = [
     ("tcpi_rto", 8),
     ("tcpi_snd_mss", 16),
     ("tcpi_unacked", 24),
@@ -45,18 +46,26 @@ const FIELDS: [(&str, usize); 12] = [
     ("tcpi_rcv_space", 96),
     ("tcpi_total_retrans", 100),
     ("tcpi_notsent_bytes", 144),
+    ("tcpi_data_segs_out", 156),
+    ("tcpi_dsack_dups", 216),
+    ("tcpi_rcv_ooopack", 224),
 ];
 
 /// The TCP sockets of this network namespace, by their local and remote address.
 pub(super) type TcpSockets = HashMap<(SocketAddr, SocketAddr), TcpInfo>;
 
-pub(super) struct TcpInfo {
+pub(crate) struct TcpInfo {
     unread_bytes: u32,
     /// The value of each of `FIELDS`, or `None` if the kernel is too old to have it.
     fields: [Option<u32>; FIELDS.len()],
 }
 
 impl TcpInfo {
+    /// Returns the field of `struct tcp_info` with this name.
+    pub(crate) fn get(&self, name: &str) -> Option<u32> {
+        self.fields[FIELDS.iter().position(|(field, _)| *field == name)?]
+    }
+
     pub(super) fn to_json(&self) -> Value {
         let fields = FIELDS.iter().map(|(name, _)| *name).zip(self.fields);
         fields.chain([("unread_bytes", Some(self.unread_bytes))]).collect()
@@ -64,14 +73,19 @@ impl TcpInfo {
 }
 
 pub(super) fn read_all() -> io::Result<TcpSockets> {
-    let mut sockets = TcpSockets::new();
-    read_family(AddressFamily::INET, &mut sockets)?;
+    let mut sockets = query(AddressFamily::INET, None)?;
     // An error is ignored here, since the kernel may have no IPv6.
-    let _ = read_family(AddressFamily::INET6, &mut sockets);
+    sockets.extend(query(AddressFamily::INET6, None).unwrap_or_default());
     Ok(sockets)
 }
 
-fn read_family(family: AddressFamily, sockets: &mut TcpSockets) -> io::Result<()> {
+pub(crate) fn read_one(local: SocketAddr, remote: SocketAddr) -> Option<TcpInfo> {
+    let family = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    query(family, Some([local, remote])).ok()?.remove(&(local, remote))
+}
+
+/// Asks for the sockets of a family, or `only` for the one with this local and remote address.
+fn query(family: AddressFamily, only: Option<[SocketAddr; 2]>) -> io::Result<TcpSockets> {
     let protocol = Some(netlink::SOCK_DIAG);
     let kernel = net::socket_with(
         AddressFamily::NETLINK,
@@ -80,9 +94,9 @@ fn read_family(family: AddressFamily, sockets: &mut TcpSockets) -> io::Result<()
         protocol,
     )?;
     sockopt::set_socket_timeout(&kernel, Timeout::Recv, Some(Duration::from_secs(1)))?;
-    net::send(&kernel, &encode_request(family), SendFlags::empty())?;
+    net::send(&kernel, &encode_request(family, only), SendFlags::empty())?;
 
-    let mut buffer = vec![0; 64 << 10];
+    let (mut sockets, mut buffer) = (TcpSockets::new(), vec![0; 64 << 10]);
     loop {
         let (len, _) = net::recv(&kernel, &mut buffer[..], RecvFlags::empty())?;
         let message_len = |message: &[u8]| Some(u32_at(message, 0)? as usize);
@@ -90,25 +104,40 @@ fn read_family(family: AddressFamily, sockets: &mut TcpSockets) -> io::Result<()
             // The body of a final message begins with a negative errno, or with 0.
             let result = u32_at(message, NLMSG_HDRLEN).map_or(0, |result| result as i32);
             match u16_at(message, 4) {
-                Some(NLMSG_DONE) if result == 0 => return Ok(()),
+                Some(NLMSG_DONE) if result == 0 => return Ok(sockets),
                 Some(NLMSG_DONE | NLMSG_ERROR) => {
                     return Err(io::Error::from_raw_os_error(-result));
                 }
                 _ => sockets.extend(decode_socket(&message[NLMSG_HDRLEN..])),
             }
         }
+        // Only a dump has a final message.
+        if only.is_some() {
+            return Ok(sockets);
+        }
     }
 }
 
-/// Encodes the request for all TCP sockets of a family, each with its `tcp_info`.
-fn encode_request(family: AddressFamily) -> Bytes {
+fn encode_request(family: AddressFamily, only: Option<[SocketAddr; 2]>) -> Bytes {
     let mut out = Encoder::default();
     // This is the `nlmsghdr`, whose sequence number and port id stay 0.
     out.put(REQUEST_LEN.to_ne_bytes()).put(SOCK_DIAG_BY_FAMILY.to_ne_bytes());
-    out.put((NLM_F_REQUEST | NLM_F_DUMP).to_ne_bytes()).put([0; 8]);
-    // This is the `inet_diag_req_v2`, whose blank socket id matches every socket.
+    let flags = NLM_F_REQUEST | if only.is_some() { 0 } else { NLM_F_DUMP };
+    out.put(flags.to_ne_bytes()).put([0; 8]);
+    // This is the `inet_diag_req_v2`. A blank socket id matches every socket.
     out.put([family.as_raw() as u8, IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), 0]);
-    out.put(TCP_STATES.to_ne_bytes()).put([0; 48]).finish()
+    out.put(TCP_STATES.to_ne_bytes());
+    let Some(addrs) = only else { return out.put([0; 48]).finish() };
+    for addr in addrs {
+        out.put(addr.port().to_be_bytes());
+    }
+    for addr in addrs {
+        match addr.ip() {
+            IpAddr::V4(ip) => out.put(ip.octets()).put([0; 12]),
+            IpAddr::V6(ip) => out.put(ip.octets()),
+        };
+    }
+    out.put([0; 4]).put(INET_DIAG_NOCOOKIE).finish()
 }
 
 /// Decodes an `inet_diag_msg` and the attributes that follow it.

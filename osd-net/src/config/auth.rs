@@ -26,14 +26,15 @@ impl Config {
         let is_client = options.name.to_string().starts_with("client.");
         let own_methods =
             if is_client { options.auth_client_required } else { options.auth_cluster_required };
-        // A client has no service key with which to verify a ticket.
+        let connects_with_cephx = own_methods.cephx;
+        // A client reads its keyring only to connect with it, so only then can it verify a ticket.
+        let can_verify = connects_with_cephx || !is_client;
         let accepted = |required: AuthMethods| match options.keyring.is_empty() {
             true => AuthMethods::NONE,
-            false => AuthMethods { cephx: required.cephx && !is_client, ..required },
+            false => AuthMethods { cephx: required.cephx && can_verify, ..required },
         };
         let cluster_methods = accepted(options.auth_cluster_required);
         let service_methods = accepted(options.auth_service_required);
-        let connects_with_cephx = own_methods.cephx;
         let accepts_cephx = cluster_methods.cephx || service_methods.cephx;
         let credentials = match existing {
             None if connects_with_cephx || accepts_cephx => self.read_credentials()?,
@@ -62,16 +63,20 @@ impl Config {
         })
     }
 
-    /// Refuses to serve an address other than loopback without a keyring, unless
-    /// `auth_service_required` explicitly allows "none".
-    pub(super) fn check_exposure(&self, addr: EntityAddr) -> Result<(), ConfigError> {
+    /// Checks that a program may listen on `addr`. An [`OsdNetwork`](crate::OsdNetwork) does so
+    /// itself, but [`Messenger::bind`](crate::Messenger::bind) does not.
+    ///
+    /// # Errors
+    /// Fails for an address other than loopback, unless there is a keyring or
+    /// `auth_service_required` allows "none".
+    pub fn check_exposure(&self, addr: EntityAddr) -> Result<(), ConfigError> {
         let may_be_exposed =
             !self.options.keyring.is_empty() || self.options.auth_service_required.none;
         if may_be_exposed || addr.socket().ip().to_canonical().is_loopback() {
             return Ok(());
         }
         Err(ConfigError(format!(
-            "anyone who reaches {addr} could read and write without a key: pass --keyring, or if \
+            "anyone who reaches {addr} would be served without a key: pass --keyring, or if \
              that is intended, --auth-service-required none"
         )))
     }

@@ -67,6 +67,7 @@ impl Config {
             },
             compress_from_bytes: options.ms_osd_compress_min_size.0,
             compress_secure: options.ms_compress_secure,
+            source_ip: None,
             spins: options.ms_async_spin,
             offers_upgrade: true,
             requires_rdma: options.ms_async_rdma_required,

@@ -1,16 +1,18 @@
 //! The checks of `osd-netctl doctor`: [`examine_host`] for this host's RDMA set-up, and
 //! [`examine_path`] for the path to an OSD. [`qualify`] tries a card. Each [`Finding`] that is not
-//! good comes with a remedy.
+//! good comes with a remedy. [`PacketCounts`] shows whether a connection loses packets.
 
 mod finding;
 #[cfg(feature = "rdma")]
 mod host;
+mod packets;
 mod path;
 #[cfg(feature = "rdma")]
 mod qualification;
 mod test_client;
 
 pub use self::finding::{Finding, Verdict};
+pub use self::packets::PacketCounts;
 pub use self::path::examine_path;
 use crate::EntityAddr;
 use crate::config::Config;

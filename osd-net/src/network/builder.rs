@@ -1,6 +1,7 @@
 //! Builds a messenger on the stack that the options select.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use osd_net_msgr::messenger::MessengerConfig;
@@ -58,6 +59,13 @@ impl MessengerBuilder<'_> {
     /// Sets the messenger's label in `messenger dump`. The default is its entity name.
     pub fn label(self, label: &str) -> Self {
         Self { label: label.into(), ..self }
+    }
+
+    /// Connects from this address of the host, instead of the one that the route gives. The address
+    /// also selects the RDMA card, unless `ms_async_rdma_cm` does.
+    pub fn connect_from(mut self, ip: IpAddr) -> Self {
+        self.settings.source_ip = Some(ip);
+        self
     }
 
     /// Overrides the stack that the options give.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use osd_net_msgr::Workers;
@@ -107,6 +108,21 @@ impl Network {
     /// Runs a task on a worker until the returned guard is dropped.
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> TaskGuard {
         TaskGuard(self.workers.spawn(task).abort_handle())
+    }
+
+    /// Returns the retransmissions of the RDMA port that serves this local address.
+    pub(crate) fn rdma_retransmissions(&self, local: IpAddr) -> Option<u64> {
+        #[cfg(feature = "rdma")]
+        return self
+            .dispatcher
+            .choose_port(local, false)
+            .ok()
+            .and_then(|it| crate::perf::port_retransmissions(&it.device, it.port));
+        #[cfg(not(feature = "rdma"))]
+        {
+            let _ = local;
+            None
+        }
     }
 
     /// Returns the source of RDMA datagram endpoints, or `None` in a build without RDMA.

@@ -15,5 +15,5 @@ mod workers;
 pub(crate) use self::collection::PerfCollection;
 pub(crate) use self::dump::Filter;
 #[cfg(feature = "rdma")]
-pub(crate) use self::rdma::loss_counters;
+pub(crate) use self::rdma::{loss_counters, port_retransmissions};
 pub(crate) use self::section::{Reading, Section, SectionSource, Value};

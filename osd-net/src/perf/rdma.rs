@@ -26,6 +26,15 @@ pub(crate) fn loss_counters(device: &str) -> serde_json::Value {
     sorted_file_names(&folder).into_iter().map(of_port).collect()
 }
 
+/// Returns how often a port has had to send again. It leaves out what the port has received twice or
+/// out of sequence, which is the other direction's loss.
+pub(crate) fn port_retransmissions(device: &str, port: u8) -> Option<u64> {
+    let groups = group_counters(port_counters(&ports_folder(device).join(port.to_string())));
+    let is_own = |name: &str| !["dup", "out_of_seq", "oos"].iter().any(|part| name.contains(part));
+    let counters = groups["retransmissions"].as_object()?.iter().filter(|(name, _)| is_own(name));
+    counters.filter_map(|(_, count)| count.as_u64()).reduce(u64::saturating_add)
+}
+
 fn group_counters(counters: Vec<Reading>) -> serde_json::Value {
     let mut groups: serde_json::Value =
         LOSS_GROUPS.iter().map(|(group, _)| (*group, json!({}))).collect();
