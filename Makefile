@@ -6,7 +6,7 @@ SEEDS = 1000000
 FUZZ_SECONDS = 600
 # The cluster suite has a module for each of these. It mostly waits, so it runs apart, with more threads.
 CEPH_RELEASES = 16 18 20
-QUICK_SUITES = release conformance fake_device keys log reports tools
+QUICK_SUITES = release conformance fake_device habits keys log reports tools
 
 # The latest release, and where it is built from the history.
 COMMIT = $(file <tests/saved/release/commit)
@@ -78,12 +78,13 @@ bench: packages
 	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs rails heartbeats
 
 ## Run many simulator seeds, check that it notices a broken protocol, test heartbeats under load,
-## and run Ceph's model checker for longer.
+## run many meshes and a large one, and run Ceph's model checker for longer.
 soak: packages
 	cargo run --locked --release --example simulate -- $(SEEDS)
 	tests/mutations
 	cargo build --locked --workspace
 	SOAK_SECONDS=600 cargo test --locked --workspace --test peers -- --nocapture saturating
+	SOAK_RUNS=10 cargo test --locked --workspace --test mesh -- --nocapture --include-ignored healthy
 	SOAK_OPS=100000 cargo test --locked --workspace --test cluster -- --nocapture model_checker
 
 ## Run each fuzz target in turn. This needs cargo-fuzz and a nightly toolchain.

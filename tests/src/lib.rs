@@ -12,6 +12,7 @@ pub mod faulty_verbs;
 pub mod fuzz;
 pub mod keys;
 pub mod lab;
+pub mod mesh;
 pub mod namespaces;
 pub mod numbered;
 pub mod proxy;

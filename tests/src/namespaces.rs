@@ -1,6 +1,6 @@
-//! Simulates three hosts on a public and a cluster network, with network namespaces.
+//! Simulates hosts on a public and a cluster network, with network namespaces.
 //!
-//! A fourth namespace is the switch, and has a bridge for each network.
+//! One more namespace is the switch, and has a bridge for each network.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -10,38 +10,51 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::lab::{can_run, shell, succeed};
 
+/// The usual number of hosts.
 pub const HOSTS: usize = 3;
 
 /// Each network's name, and the prefix of its /24. Host `n` has the address `prefix.{n + 1}`.
 const NETWORKS: [(&str, &str); 2] = [("public", "192.0.2"), ("cluster", "198.51.100")];
 
-/// The namespaces, which are deleted on drop. The field is the name of the switch's namespace.
-pub struct Hosts(String);
+/// The namespaces, which are deleted on drop.
+pub struct Hosts {
+    /// The name of the switch's namespace. Each host's adds its number.
+    name: String,
+    count: usize,
+}
 
 impl Hosts {
     /// Creates the namespaces, and moves the calling thread into the switch's. Returns `None`,
     /// through [`can_run`], if namespaces cannot be created.
     pub fn new() -> Option<Self> {
-        let hosts = Self(format!("osd-net-{:08x}", fastrand::u32(..)));
-        let made = Command::new("ip").args(["netns", "add", &hosts.0]).output();
+        Self::with_count(HOSTS)
+    }
+
+    /// Does the same for up to 98 hosts.
+    pub fn with_count(count: usize) -> Option<Self> {
+        let hosts = Self { name: format!("osd-net-{:08x}", fastrand::u32(..)), count };
+        let made = Command::new("ip").args(["netns", "add", &hosts.name]).output();
         if !can_run(
             made.is_ok_and(|it| it.status.success()),
             "this needs root and iproute2, for namespaces",
         ) {
             return None;
         }
-        let switch = File::open(format!("/run/netns/{}", hosts.0)).unwrap();
+        let switch = File::open(format!("/run/netns/{}", hosts.name)).unwrap();
         move_into_link_name_space(switch.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
-        (0..HOSTS).for_each(|host| {
-            _ = shell(&format!("ip netns add {0}{host} && ip -n {0}{host} link set lo up", hosts.0))
+        (0..count).for_each(|host| {
+            _ = shell(&format!(
+                "ip netns add {0}{host} && ip -n {0}{host} link set lo up",
+                hosts.name
+            ))
         });
         shell("ip link set lo up");
         for (network, prefix) in NETWORKS {
             shell(&format!(
                 "ip link add {network} up type bridge && ip addr add {prefix}.99/24 dev {network}"
             ));
-            for host in 0..HOSTS {
-                let (name, port) = (format!("{}{host}", hosts.0), format!("{network}{host}"));
+            for host in 0..count {
+                let (name, port) = (format!("{}{host}", hosts.name), format!("{network}{host}"));
                 shell(&format!(
                     "ip link add {port} up master {network} type veth peer name {network} netns {name} && \
                      ip -n {name} addr add {prefix}.{}/24 dev {network} && ip -n {name} link set {network} up",
@@ -54,7 +67,7 @@ impl Hosts {
 
     /// Returns shell text that runs its arguments on one host.
     pub fn exec(&self, host: usize) -> String {
-        format!("exec ip netns exec {}{host}", self.0)
+        format!("exec ip netns exec {}{host}", self.name)
     }
 
     /// Runs a line of shell on one host.
@@ -62,11 +75,28 @@ impl Hosts {
         succeed(Command::new("ip").args([
             "netns",
             "exec",
-            &format!("{}{host}", self.0),
+            &format!("{}{host}", self.name),
             "sh",
             "-ec",
             line,
         ]))
+    }
+
+    /// Applies an nftables rule to the packets that arrive at one host.
+    pub fn filter(&self, host: usize, rule: &str) {
+        self.shell(host, &input_rule(rule));
+    }
+
+    /// Gives every host the others' MAC addresses. All namespaces share one limit on the entries that
+    /// ARP may make, which a few dozen hosts would exceed.
+    pub fn add_static_neighbours(&self) {
+        let entry = |host: usize| {
+            let mac = self.shell(host, "cat /sys/class/net/public/address");
+            format!("neigh add 192.0.2.{} lladdr {} dev public\n", host + 1, mac.trim())
+        };
+        let entries: String = (0..self.count).map(entry).collect();
+        (0..self.count)
+            .for_each(|host| _ = self.shell(host, &format!("echo '{entries}' | ip -batch -")));
     }
 
     /// Connects a host to a network, or cuts it off. The cut is inside the switch, so the host's
@@ -80,8 +110,8 @@ impl Hosts {
     pub fn limit_frames(&self, host: usize, network: &str, bytes: usize) {
         // GSO must be off, or the kernel would pass a whole burst as one frame, whatever its size.
         // The bridge's MTU is set so that it does not follow the MTU of its ports.
-        (0..HOSTS).for_each(|it| {
-            _ = shell(&format!("ip -n {}{it} link set {network} gso_max_segs 1", self.0))
+        (0..self.count).for_each(|it| {
+            _ = shell(&format!("ip -n {}{it} link set {network} gso_max_segs 1", self.name))
         });
         shell(&format!(
             "ip link set {network} gso_max_segs 1 mtu 1499 && ip link set {network}{host} mtu {bytes}"
@@ -89,9 +119,17 @@ impl Hosts {
     }
 }
 
+/// Returns shell text that applies an nftables rule to arriving packets, in the table `ip wall`.
+pub fn input_rule(rule: &str) -> String {
+    let chain = "nft add chain ip wall in '{ type filter hook input priority 0; }'";
+    format!("nft add table ip wall && {chain} && nft add rule ip wall in '{rule}'")
+}
+
 impl Drop for Hosts {
     fn drop(&mut self) {
-        for name in (0..HOSTS).map(|host| format!("{}{host}", self.0)).chain([self.0.clone()]) {
+        for name in
+            (0..self.count).map(|host| format!("{}{host}", self.name)).chain([self.name.clone()])
+        {
             let _ = Command::new("ip").args(["netns", "delete", &name]).output();
         }
     }

@@ -3,6 +3,7 @@
 
 use osd_net::osd::{Op, OsdOp};
 use osd_net_tests::fuzz;
+use serde_json::{Value, json};
 
 /// Feeds `target` random bytes, and copies of `sample` with a few bytes changed.
 fn run_mutated(target: fn(&[u8]), sample: &[u8], runs: u64) {
@@ -80,4 +81,24 @@ fn cluster_messages() {
         b"\x02allow rw pool=pool namespace='a*', allow class-read",
         20_000,
     );
+}
+
+#[test]
+fn mesh() {
+    let status = |from: usize, outcome: Value| {
+        let body = json!({ "Status": { "serial": 1, "has_rdma": false, "outcome": outcome } });
+        json!({ "flags_hash": 0, "from": from, "to": 0, "via": 0, "body": body })
+    };
+    let fault = json!({ "verdict": "mtu", "detail": "<script>\"\u{1b}[2J" });
+    let (latency, loss) =
+        (json!({ "min": -1, "p50": 1e308, "p99": 0 }), json!({ "lost": u64::MAX, "packets": 0 }));
+    let sample = json!({ "bytes_per_sec": 0, "latency": latency, "loss": loss, "overall_loss": 2 });
+    let input = format!(
+        "{}\n{}\n[::1]:1,a",
+        status(1, json!({ "Err": fault })),
+        status(2, json!({ "Ok": sample }))
+    );
+    let [text, page] = osd_net_tools::bench::read_mesh_input(input.as_bytes());
+    assert!(text.contains("LOSSY") && page.contains("&lt;script&gt;&quot;"), "{text}{page}");
+    run_mutated(fuzz::mesh, input.as_bytes(), 2000);
 }

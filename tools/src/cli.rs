@@ -11,6 +11,9 @@ use clap_complete::Shell;
 use osd_net::{Config, ConfigError};
 use tokio::signal::unix::{SignalKind, signal};
 
+/// The id of the flag `--id` in a program that is a client.
+pub(crate) const CLIENT_ID: &str = "client_id";
+
 /// A usage error. The program exits with code 2.
 #[derive(Debug)]
 pub(crate) struct Usage(pub(crate) String);
@@ -62,10 +65,30 @@ impl Options {
     }
 }
 
+/// The arguments of one program.
+pub(crate) trait Program: Parser {
+    /// Changes the command once it has Ceph's options, so that `--help` lists only what applies.
+    fn adjust(command: Command) -> Command {
+        command
+    }
+
+    /// Refuses what the parser alone cannot.
+    fn check(_: &ArgMatches) -> Result<(), Usage> {
+        Ok(())
+    }
+}
+
+/// Returns whether a flag is one of Ceph's options.
+pub(crate) fn is_option(id: &str) -> bool {
+    Config::options().iter().any(|option| option.name == id)
+}
+
 /// Parses the command line and runs `job`. An error is printed as one line, and gives exit code 2
 /// if it is a [`Usage`] and 1 otherwise.
-pub(crate) fn main<A: Parser>(job: impl AsyncFnOnce(A, Options) -> anyhow::Result<()>) -> ExitCode {
-    let command = with_options(A::command());
+pub(crate) fn main<A: Program>(
+    job: impl AsyncFnOnce(A, Options) -> anyhow::Result<()>,
+) -> ExitCode {
+    let command = A::adjust(with_options(A::command()));
     let program = command.get_name().to_owned();
     let outcome = parse(command).and_then(|parsed| {
         let Some((args, options)) = parsed else { return Ok(()) };
@@ -105,7 +128,11 @@ fn with_options(command: Command) -> Command {
         };
         let is_common =
             ["ms_type", "public_addr", "admin_socket", "keyring", "name"].contains(&option.name);
+        let short = [("name", 'n'), ("keyring", 'k'), ("mon_host", 'm')]
+            .into_iter()
+            .find(|it| it.0 == option.name);
         let flag = Arg::new(option.name)
+            .short(short.map(|it| it.1))
             .long(option.name.replace('_', "-"))
             .alias(option.name)
             .value_name(option.placeholder)
@@ -130,15 +157,24 @@ fn with_options(command: Command) -> Command {
         .action(ArgAction::SetTrue)
         .exclusive(true)
         .help("Print the manual page");
+    // A daemon has an `--id` of its own.
+    let client_id = command.get_arguments().all(|arg| arg.get_id() != "id").then(|| {
+        Arg::new(CLIENT_ID)
+            .long("id")
+            .alias("user")
+            .value_name("ID")
+            .conflicts_with("name")
+            .help("Short for --name client.ID")
+    });
     let global = |arg: Arg| arg.global(true);
     command
         .args_override_self(true)
         .args([global(file), completions, manual])
-        .args(flags.map(global))
+        .args(client_id.into_iter().chain(flags).map(global))
 }
 
 /// Parses the arguments. Returns `None` after printing completions or the manual page.
-fn parse<A: Parser>(mut command: Command) -> anyhow::Result<Option<(A, Options)>> {
+fn parse<A: Program>(mut command: Command) -> anyhow::Result<Option<(A, Options)>> {
     let matches = command.try_get_matches_from_mut(std::env::args_os()).map_err(usage)?;
     let mut description = Vec::new();
     if let Some(shell) = matches.get_one::<Shell>("completions") {
@@ -147,6 +183,7 @@ fn parse<A: Parser>(mut command: Command) -> anyhow::Result<Option<(A, Options)>
     } else if matches.get_flag("manual") {
         clap_mangen::Man::new(command).section("8").render(&mut description)?;
     } else {
+        A::check(&matches)?;
         return Ok(Some((A::from_arg_matches(&matches).map_err(usage)?, options(&matches))));
     }
     std::io::stdout().write_all(&description)?;
@@ -169,9 +206,15 @@ fn usage(error: clap::Error) -> Usage {
 
 fn options(matches: &ArgMatches) -> Options {
     let given = |name| Some((name, matches.get_one::<String>(name)?.clone()));
+    let client_id = matches.try_get_one::<String>(CLIENT_ID).ok().flatten();
+    let name = client_id.map(|id| ("name", format!("client.{id}")));
     Options {
         file: matches.get_one("conf").cloned(),
-        flags: Config::options().iter().filter_map(|option| given(option.name)).collect(),
+        flags: Config::options()
+            .iter()
+            .filter_map(|option| given(option.name))
+            .chain(name)
+            .collect(),
     }
 }
 
@@ -180,17 +223,33 @@ pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
     osd_net::parse_size(text).ok_or("expected a size such as 4096, 4K or 4MiB")
 }
 
-/// Parses a positive number, within bounds that keep a `Duration` made from it valid.
+/// These bounds keep a `Duration` made from a number valid.
+const POSITIVE: std::ops::RangeInclusive<f64> = 0.001..=1e9;
+
+/// Parses a positive number.
 pub(crate) fn positive(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
-        .filter(|number| (0.001..=1e9).contains(number))
+        .filter(|number| POSITIVE.contains(number))
         .ok_or("expected a number from 0.001 to 1e9")
 }
 
-/// Parses a positive number of seconds.
+/// Parses a positive number of seconds, or of the unit that follows it, as in fio's `--runtime 10m`.
 pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
-    positive(text).map(Duration::from_secs_f64)
+    let units = [("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
+    let with_unit =
+        units.iter().find_map(|(unit, factor)| Some((text.strip_suffix(unit)?, *factor)));
+    let (number, factor) = with_unit.unwrap_or((text, 1.0));
+    let seconds = number.parse::<f64>().map(|number| number * factor).ok();
+    let seconds = seconds.filter(|it| POSITIVE.contains(it));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("expected a number from 0.001 to 1e9, or a time such as 10m")
+}
+
+/// Does the same, but allows 0.
+pub(crate) fn seconds_or_zero(text: &str) -> Result<Duration, &'static str> {
+    if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) }
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future completes at the first of them.

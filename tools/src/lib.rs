@@ -6,4 +6,6 @@ mod cli;
 pub mod ctl;
 pub mod daemon;
 mod logging;
+mod output;
+mod probe;
 mod table;

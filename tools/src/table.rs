@@ -5,6 +5,7 @@ use std::fmt;
 #[derive(Default)]
 pub(crate) struct Table {
     rows: Vec<Vec<String>>,
+    is_aligned_right: bool,
 }
 
 /// Escapes control characters, and the Unicode characters that change the direction of text.
@@ -22,6 +23,11 @@ impl Table {
         let mut table = Self::default();
         table.add(headings);
         table
+    }
+
+    /// Aligns every column but the first to the right, even one that has words among its numbers.
+    pub(crate) fn aligned_right(self) -> Self {
+        Self { is_aligned_right: true, ..self }
     }
 
     pub(crate) fn add(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) {
@@ -46,10 +52,8 @@ impl fmt::Display for Table {
         };
         let layout = |index| {
             let width = self.column(index).map(|cell| cell.chars().count()).max().unwrap_or(0);
-            (
-                width.min(u16::MAX.into()),
-                index > 0 && self.rows.len() > 1 && self.column(index).skip(1).all(is_number),
-            )
+            let has_numbers = self.rows.len() > 1 && self.column(index).skip(1).all(is_number);
+            (width.min(u16::MAX.into()), index > 0 && (self.is_aligned_right || has_numbers))
         };
         let layouts: Vec<_> =
             (0..self.rows.iter().map(Vec::len).max().unwrap_or(0)).map(layout).collect();

@@ -35,7 +35,7 @@ pub(crate) const CRATES: &[Rules] = &[
     },
     Rules {
         folder: "tools",
-        layers: &["table", "logging", "cli", "daemon", "ctl", "bench"],
+        layers: &["table", "output", "logging", "cli", "probe", "daemon", "ctl", "bench"],
         pure: &[],
     },
 ];

@@ -11,6 +11,7 @@ mod pgs;
 mod protocol;
 mod rules;
 mod setup;
+mod survey;
 
 use std::process::Command;
 
@@ -40,6 +41,7 @@ macro_rules! common_cases {
             protocol::a_lossless_session_with_a_real_osd_survives_cuts,
             protocol::a_real_osd_and_ours_report_each_other_only_when_frozen,
             harm::our_osd_and_its_pool_leave_the_cluster_healthy,
+            survey::a_healthy_a_lossy_and_a_blocked_osd_are_told_apart,
             pgs::a_pg_is_served_only_if_no_other_osd_may_have_its_objects,
         );
     };
@@ -87,6 +89,7 @@ mod ceph_20 {
         setup::addresses_are_chosen_as_ceph_chooses_them,
         setup::the_cluster_is_found_through_variables_and_dns,
         setup::a_clock_that_is_hours_off_changes_nothing,
+        survey::osds_that_never_answer_do_not_hold_up_the_rest,
     );
 }
 

@@ -12,6 +12,7 @@ mod faults;
 mod heartbeats;
 mod kernel_client;
 mod loss;
+mod mesh;
 mod rails;
 mod support;
 mod transfers;
@@ -72,6 +73,7 @@ fn main() -> ExitCode {
         rails::a_faster_rail_takes_more_of_the_work,
         loss::a_lossless_session_delivers_everything_under_loss_delay_and_reordering,
         loss::a_path_that_drops_everything_is_given_up_by_the_deadline,
+        mesh::both_transports_are_measured_and_blocked_rdma_is_named,
         doctor::qualify_passes_and_writes_its_report,
         kernel_client::rbd_writes_discards_and_reads_in_each_mode,
         transfers::payloads_from_the_pool_are_never_copied,

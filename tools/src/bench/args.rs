@@ -2,11 +2,16 @@
 
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Parser, Subcommand};
 use osd_net::EntityAddr;
 
+use super::compare::Compare;
+use super::mesh::Mesh;
 use super::sweep::Sweep;
 use super::workload::Workload;
+use crate::cli::{self, Usage};
+use crate::output::FormatFlags;
 
 /// Measures an OSD with real object operations. With no --addr or --osd it starts a local osd-netd and
 /// measures that. It works on objects of its own, and removes them afterwards.
@@ -23,13 +28,12 @@ pub(super) struct Args {
     #[arg(conflicts_with_all = ["addr", "store", "dispatch"])]
     pub(super) osd: Vec<u32>,
     /// The pool to use with --osd
-    #[arg(long, global = true, value_name = "NAME", requires = "osd")]
+    #[arg(short, long, global = true, value_name = "NAME", requires = "osd")]
     pub(super) pool: Option<String>,
     #[command(flatten)]
     pub(super) workload: Workload,
-    /// Print one JSON object
-    #[arg(long, global = true)]
-    pub(super) json: bool,
+    #[command(flatten)]
+    pub(super) format: FormatFlags,
     /// Save the results, for `compare`
     #[arg(long, global = true, value_name = "FILE")]
     pub(super) save: Option<PathBuf>,
@@ -40,7 +44,7 @@ pub(super) struct Args {
     #[arg(long, global = true, value_parser = ["inline", "queued"], conflicts_with = "addr")]
     pub(super) dispatch: Option<String>,
     /// Afterwards, show the local daemon's threads
-    #[arg(long, conflicts_with_all = ["addr", "osd", "json"])]
+    #[arg(long, conflicts_with_all = ["addr", "osd", "json", "format"])]
     pub(super) dump_threads: bool,
 }
 
@@ -49,10 +53,69 @@ pub(super) enum Command {
     /// Run a grid of sizes and depths, over TCP and over RDMA where that works
     Sweep(Sweep),
     /// Compare two saved results
-    Compare {
-        /// The earlier file
-        before: PathBuf,
-        /// The later file
-        after: PathBuf,
-    },
+    Compare(Compare),
+    /// Measure every path between some hosts, and name the bad ones. Run the same command on each
+    #[command(after_help = MESH_KEYS)]
+    Mesh(Mesh),
+}
+
+const MESH_KEYS: &str =
+    "Give every host the same --keyring, or else pass --auth-service-required none.";
+
+/// Returns whether a flag of the program itself means something to one of its commands.
+fn applies(command: &str, flag: &str) -> bool {
+    let is_format = ["json", "format"].contains(&flag);
+    match command {
+        "compare" => is_format,
+        "mesh" => {
+            is_format || ["conf", "seconds", cli::CLIENT_ID].contains(&flag) || cli::is_option(flag)
+        }
+        _ => true,
+    }
+}
+
+/// Returns whether an option is about a cluster or an OSD, neither of which a mesh has.
+fn is_for_clusters(option: &str) -> bool {
+    let prefixes = [
+        "mon_",
+        "no_mon_",
+        "ms_mon_",
+        "client_mount_",
+        "osd_",
+        "ms_osd_",
+        "ms_bind_",
+        "cluster_",
+        "admin_",
+    ];
+    prefixes.iter().any(|prefix| option.starts_with(prefix))
+}
+
+impl cli::Program for Args {
+    /// A command inherits each global flag, unless it has a copy of its own, which can be hidden.
+    fn adjust(mut program: clap::Command) -> clap::Command {
+        for name in ["compare", "mesh"] {
+            let is_listed = |id: &str| applies(name, id) && !is_for_clusters(id);
+            let inherited = program
+                .get_arguments()
+                .filter(|it| it.is_global_set() && !is_listed(it.get_id().as_str()));
+            let hidden: Vec<Arg> = inherited.map(|flag| flag.clone().hide(true)).collect();
+            program = program.mut_subcommand(name, |command| command.args(hidden));
+        }
+        program
+    }
+
+    /// `compare` ignores the flags that do not apply, since released scripts may pass them.
+    fn check(matches: &ArgMatches) -> Result<(), Usage> {
+        let flags = <Self as clap::CommandFactory>::command();
+        let is_given = |flag: &&Arg| {
+            matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+        };
+        let mut given = flags.get_arguments().filter(is_given);
+        match given.find(|flag| !applies("mesh", flag.get_id().as_str())).and_then(Arg::get_long) {
+            Some(flag) if matches.subcommand_name() == Some("mesh") => {
+                Err(Usage(format!("mesh has no --{flag}; see `bench-osd mesh --help`")))
+            }
+            _ => Ok(()),
+        }
+    }
 }

@@ -1,8 +1,9 @@
-//! Renders a sweep as one HTML page, which needs no other file and runs no script.
+//! Renders a sweep as one HTML page.
 
 use std::collections::BTreeSet;
 
-use super::plot::{Line, Plot, escape};
+use super::page::{escape, page};
+use super::plot::{Line, Plot};
 use super::report::Report;
 use super::saved::SavedResults;
 use super::sweep::{HEADINGS, cells};
@@ -43,10 +44,7 @@ pub(super) fn render(saved: &SavedResults) -> String {
         let SavedResults { host, kernel, version, .. } = saved;
         format!("{op} to {addr} on {connections} connection(s) in {mode} mode, from {host} (Linux {kernel}), by bench-osd {version}.")
     });
-    let mut body = format!(
-        "<h1>osd-net sweep</h1>\n<p>Measured: {}</p>\n",
-        escape(&about.unwrap_or("nothing.".into()))
-    );
+    let mut body = format!("<p>Measured: {}</p>\n", escape(&about.unwrap_or("nothing.".into())));
     if transports.iter().all(|it| *it == "tcp") {
         body +=
             "<p>RDMA was not measured. <code>osd-netctl doctor --addr ADDR</code> says why.</p>\n";
@@ -67,7 +65,7 @@ pub(super) fn render(saved: &SavedResults) -> String {
         "<h2>Every run</h2>\n<div class=wide><table>\n{}{rows}</table></div>\n",
         row("th", &HEADINGS.map(Into::into))
     );
-    include_str!("template.html").replace("BODY\n", &body)
+    page("osd-net sweep", &body)
 }
 
 /// Renders one section, with a plot for each depth. The plots share their axes.

@@ -85,7 +85,7 @@ impl LocalDaemon {
             while let Ok(Some(line)) = lines.next_line().await {
                 // Skip the warning about a fallback to TCP, since the report gives the reason.
                 if !line.contains("TCP") {
-                    super::run::print_note(format_args!("osd-netd: {line}"));
+                    crate::output::print_note(format_args!("osd-netd: {line}"));
                 }
             }
         });

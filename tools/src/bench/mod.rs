@@ -3,14 +3,18 @@
 //! `args` and `workload` hold the flags. `target` finds each OSD, and `local_daemon` starts one if
 //! none is named. `run` takes one workload through its phases, with a `load` generator on each
 //! connection, and merges their `stats` into a `report`. `sweep` repeats that for a grid of
-//! workloads. `saved`, `compare`, `html` and `plot` store, compare and draw the reports.
+//! workloads. `saved`, `compare`, `html`, `plot` and `page` store, compare and draw the reports. `mesh`
+//! measures the paths between hosts instead of an OSD.
 
 mod args;
 mod compare;
 mod html;
 mod load;
 mod local_daemon;
+mod mesh;
+mod page;
 mod plot;
+mod progress;
 mod report;
 mod run;
 mod saved;
@@ -27,11 +31,14 @@ use anyhow::bail;
 
 use self::args::{Args, Command};
 use self::local_daemon::LocalDaemon;
-use self::run::{StopFlag, print_note};
+#[doc(hidden)]
+pub use self::mesh::fuzzing::read_mesh_input;
+use self::run::StopFlag;
 use self::saved::{OutputFile, SavedResults};
 use self::target::TargetSpec;
 use crate::cli::{self, Options, Usage};
 use crate::logging::Log;
+use crate::output::{Format, print_note};
 
 /// Runs `bench-osd` with the process's arguments.
 pub fn main() -> ExitCode {
@@ -39,8 +46,12 @@ pub fn main() -> ExitCode {
 }
 
 async fn measure(args: Args, options: Options) -> anyhow::Result<()> {
+    let format = args.format.get(Format::Json);
     let sweep = match &args.command {
-        Some(Command::Compare { before, after }) => return compare::run(before, after, args.json),
+        Some(Command::Compare(compare)) => return compare.run(format),
+        Some(Command::Mesh(mesh)) => {
+            return mesh::run(mesh, &options.config("client.admin")?, format).await;
+        }
         Some(Command::Sweep(sweep)) => Some(sweep),
         None => None,
     };
@@ -92,11 +103,9 @@ async fn measure(args: Args, options: Options) -> anyhow::Result<()> {
         .iter()
         .for_each(|why| print_note(format_args!("bench-osd: measured TCP, not RDMA: {why}")));
     // Try every output before returning an error, so that one failure loses no other output.
-    let printed = match (sweep, args.json) {
-        (None, true) => writeln!(out, "{}", serde_json::to_string(first)?),
-        (None, false) => write!(out, "{first}"),
-        (Some(_), true) => writeln!(out, "{}", serde_json::to_string(&saved)?),
-        (Some(_), false) => write!(out, "{}", sweep::table(&saved.runs)),
+    let printed = match sweep {
+        None => format.print(first, || first),
+        Some(_) => format.print(&saved, || sweep::table(&saved.runs)),
     };
     let page = page.map(|file| file.write(&html::render(&saved)));
     save.map(|file| file.write(&saved.to_json()?))

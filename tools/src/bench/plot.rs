@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::page::escape;
 use crate::table;
 
 const WIDTH: f64 = 380.0;
@@ -31,10 +32,6 @@ pub(super) struct Plot {
 }
 
 /// Escapes text for HTML.
-pub(super) fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
-}
-
 /// Formats a value of the y axis so that it fits in the margin.
 fn label(value: f64, decade: i32) -> String {
     match decade {

@@ -1,19 +1,19 @@
 //! One run of one workload: connect, fill the objects, warm up, measure and clean up.
 
-use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use bytes::Bytes;
-use indicatif::{ProgressBar, ProgressStyle};
 use osd_net::cluster::Monitor;
 use osd_net::{Config, Connection, EntityType, Messenger, Network};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::{Notify, watch};
 
 use super::load::{CONTENT_OFFSETS, LoadGenerator, Phase, Schedule};
+use super::progress::LoadProgress;
 use super::report::Report;
+use super::stats::Stats;
 use super::target::{Target, TargetSpec};
 use super::workload::{Operation, Workload};
 
@@ -49,7 +49,7 @@ impl StopFlag {
         *self.0.borrow()
     }
 
-    async fn wait(&self) {
+    pub(super) async fn wait(&self) {
         let _ = self.0.clone().wait_for(|is_set| *is_set).await;
     }
 }
@@ -93,7 +93,12 @@ pub(super) async fn run(
     }
     if !workload.warmup.is_zero() {
         run.measure(
-            &Workload { ops: None, seconds: workload.warmup, ..workload },
+            &Workload {
+                ops: None,
+                seconds: workload.warmup,
+                interval: Some(Duration::ZERO),
+                ..workload
+            },
             Instant::now(),
             "warming up",
         )
@@ -164,22 +169,16 @@ impl Run<'_> {
         if self.stop.is_set() {
             return;
         }
-        let (bar, total) = (progress_bar(workload), self.clients.len() as u64);
-        let show = |ops| {
-            bar.set_position(if workload.ops.is_some() {
-                ops
-            } else {
-                start.elapsed().as_millis() as u64
-            });
-            bar.set_message(format!("{ops} {what}"));
-        };
+        let (mut progress, total) = (LoadProgress::new(workload, start), self.clients.len() as u64);
+        let stats =
+            || self.clients.iter().map(|it| it.generator.stats()).fold(Stats::new(), Stats::merge);
+        let show = |ops| progress.show(ops, what, stats);
         self.phase(|index| Phase::Measure(schedule(workload, (index, total), start)), show).await;
-        bar.finish_and_clear();
     }
 
     /// Runs one phase on every connection, to its end. A stop signal cuts the phase short, unless
     /// the signal came before the phase began: the cleanup must still run in full.
-    async fn phase(&self, phase_of: impl Fn(u64) -> Phase, show_progress: impl Fn(u64)) {
+    async fn phase(&self, phase_of: impl Fn(u64) -> Phase, mut show_progress: impl FnMut(u64)) {
         for (client, n) in self.clients.iter().zip(0..) {
             client.generator.begin(phase_of(n), &self.content, &client.connection);
         }
@@ -215,18 +214,6 @@ async fn sleep_until(due: Option<Instant>) {
     }
 }
 
-/// The bar is drawn only if standard error is a terminal.
-fn progress_bar(workload: &Workload) -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:40} {percent:>3}%  {elapsed}  {msg}");
-    let length = workload.ops.unwrap_or(workload.seconds.as_millis() as u64);
-    ProgressBar::new(length).with_style(style.expect("a valid template"))
-}
-
 fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
-}
-
-/// Prints a line on standard error, so that it stays out of the results.
-pub(super) fn print_note(line: std::fmt::Arguments<'_>) {
-    let _ = writeln!(std::io::stderr(), "{line}");
 }

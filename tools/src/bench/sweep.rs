@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use osd_net::Config;
 
 use super::report::Report;
-use super::run::{self, StopFlag, print_note};
+use super::run::{self, StopFlag};
 use super::target::TargetSpec;
 use super::workload::{Workload, parse_object_size};
+use crate::output::print_note;
 use crate::table::{self, Table};
 
 #[derive(clap::Args)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use crate::cli::{self, positive, seconds};
+use crate::cli::{self, positive, seconds, seconds_or_zero};
 
 /// The largest object that a Ceph OSD accepts by default.
 const MAX_OBJECT_SIZE: u64 = 128 << 20;
@@ -15,10 +15,10 @@ pub(super) struct Workload {
     #[arg(long, global = true, value_enum, default_value_t = Operation::Write)]
     pub(super) op: Operation,
     /// The size of each operation
-    #[arg(long, default_value = "4K", value_parser = parse_object_size)]
+    #[arg(short = 'b', long, alias = "bs", default_value = "4K", value_parser = parse_object_size)]
     pub(super) size: usize,
     /// How many operations are in flight on each connection
-    #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=65_536))]
+    #[arg(short = 't', long, alias = "iodepth", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=65_536))]
     pub(super) depth: u32,
     /// How many connections to open to each target
     #[arg(long, global = true, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=65_536))]
@@ -27,10 +27,10 @@ pub(super) struct Workload {
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub(super) ops: Option<u64>,
     /// Stop after this long
-    #[arg(long, global = true, value_name = "S", default_value = "3", value_parser = seconds, conflicts_with = "ops")]
+    #[arg(long, alias = "runtime", global = true, value_name = "S", default_value = "3", value_parser = seconds, conflicts_with = "ops")]
     pub(super) seconds: Duration,
     /// First run for this long without measuring
-    #[arg(long, global = true, value_name = "S", default_value = "0", value_parser = parse_warmup)]
+    #[arg(long, global = true, value_name = "S", default_value = "0", value_parser = seconds_or_zero)]
     pub(super) warmup: Duration,
     /// Start this many operations a second. Latency then counts from when each was due
     #[arg(long, global = true, value_name = "R", value_parser = positive)]
@@ -44,6 +44,10 @@ pub(super) struct Workload {
     /// Give up on a connection that gets no reply for this long
     #[arg(long, global = true, value_name = "S", default_value = "30", value_parser = seconds)]
     pub(super) timeout: Duration,
+    /// Print a line of figures this often, or never with 0. By default a run longer than 3 s prints
+    /// one each second, if standard error is not a terminal
+    #[arg(long, global = true, value_name = "S", value_parser = seconds_or_zero)]
+    pub(super) interval: Option<Duration>,
 }
 
 impl Workload {
@@ -74,8 +78,4 @@ impl Operation {
 pub(super) fn parse_object_size(text: &str) -> Result<usize, &'static str> {
     let size = cli::size(text)?;
     if size <= MAX_OBJECT_SIZE { Ok(size as usize) } else { Err("an object has at most 128 MiB") }
-}
-
-fn parse_warmup(text: &str) -> Result<Duration, &'static str> {
-    if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) }
 }

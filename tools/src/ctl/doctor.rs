@@ -8,6 +8,7 @@ use osd_net::doctor::{Finding, Verdict, examine_host, examine_path};
 use osd_net::{Config, EntityAddr, Network};
 use serde_json::{Value, json};
 
+use crate::output::Format;
 use crate::table::printable;
 
 /// What identifies a card in its folder of sysfs.
@@ -18,9 +19,9 @@ const CARD_FILES: [&str; 6] =
 pub(super) async fn run(
     config: &Config,
     addr: Option<EntityAddr>,
-    json: bool,
+    format: Format,
 ) -> anyhow::Result<()> {
-    print(&examine(config, addr).await?, json)
+    print(&examine(config, addr).await?, format)
 }
 
 /// Does the same over RDMA, then qualifies the card, and writes all that it has found to `report`.
@@ -28,7 +29,7 @@ pub(super) async fn qualify(
     config: &Config,
     addr: EntityAddr,
     report: &Path,
-    json: bool,
+    format: Format,
 ) -> anyhow::Result<()> {
     let cannot_write =
         || format!("cannot write {}: name another file with --report", report.display());
@@ -50,7 +51,7 @@ pub(super) async fn qualify(
     });
     writeln!(file, "{content:#}").with_context(cannot_write)?;
     eprintln!("The report is in {}.", report.display());
-    print(&findings, json)
+    print(&findings, format)
 }
 
 async fn examine(config: &Config, addr: Option<EntityAddr>) -> anyhow::Result<Vec<Finding>> {
@@ -79,14 +80,9 @@ fn cards() -> Value {
 }
 
 /// Prints the findings, and fails if one is a failure.
-fn print(findings: &[Finding], json: bool) -> anyhow::Result<()> {
-    let text = match json {
-        true => {
-            format!("{}\n", json!({ "findings": findings.iter().map(to_json).collect::<Value>() }))
-        }
-        false => findings.iter().map(to_text).collect(),
-    };
-    write!(std::io::stdout(), "{text}")?;
+fn print(findings: &[Finding], format: Format) -> anyhow::Result<()> {
+    let value = json!({ "findings": findings.iter().map(to_json).collect::<Value>() });
+    format.print(&value, || findings.iter().map(to_text).collect::<String>())?;
     let mut failed: Vec<_> =
         findings.iter().filter(|it| it.verdict == Verdict::Failure).map(|it| it.check).collect();
     failed.dedup();

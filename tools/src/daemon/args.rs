@@ -65,6 +65,8 @@ pub(super) enum Dispatch {
     Queued,
 }
 
+impl cli::Program for Args {}
+
 impl Args {
     /// Checks the `--peer` flags, and returns each peer's public address by its id. This OSD's own
     /// entry is left out, so that every daemon can be given the same list.

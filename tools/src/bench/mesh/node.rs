@@ -1,0 +1,178 @@
+//! This host's part of a mesh: its place in the list, its listener, and the messengers that it dials with.
+
+use std::hash::Hasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::bail;
+use osd_net::{Config, EntityName, Error, Messenger, MessengerBuilder, Network, Policy};
+
+use super::args::Mesh;
+use super::hosts::{self, Host};
+use super::links::{Links, Queue};
+use super::protocol::{self, Order, Status, Transport};
+use crate::cli::Usage;
+use crate::output::print_note;
+use crate::probe::{Fault, Prober, Verdict};
+
+/// Opening a card may take many seconds. The messenger's own deadlines end a failed attempt sooner.
+const RDMA_CONNECT_TIMEOUT: Duration = Duration::from_secs(45);
+
+pub(super) struct Node {
+    pub(super) hosts: Vec<Host>,
+    /// This host's place in `hosts`.
+    pub(super) me: usize,
+    pub(super) seconds: Duration,
+    pub(super) wait: Duration,
+    pub(super) links: Arc<Links>,
+    /// Whether the options ask for RDMA, so that a host without it is at fault.
+    pub(super) requires_rdma: bool,
+    pub(super) is_tcp_only: bool,
+    /// Why this host cannot use RDMA on its listed address.
+    pub(super) why_no_rdma: Option<String>,
+    network: Network,
+    _listener: Arc<dyn Messenger>,
+}
+
+impl Node {
+    /// Listens on this host's address in the list, and begins to look for the others.
+    pub(super) async fn start(
+        args: &Mesh,
+        config: &Config,
+    ) -> anyhow::Result<(Self, Queue<Order>, Queue<Status>)> {
+        let hosts = hosts::resolve(&args.hosts).await?;
+        let is_set = |option, value| config.get(option).is_some_and(|it| it.contains(value));
+        let requires_rdma =
+            !args.tcp_only && (is_set("ms_type", "rdma") || is_set("ms_public_type", "rdma"));
+        let tries_rdma = requires_rdma || cfg!(feature = "rdma") && !args.tcp_only;
+        let network = Network::new(&mesh_config(config, tries_rdma)?)?;
+
+        let (links, orders, statuses) = Links::new(hosts.clone(), flags_hash(&hosts, args.seconds));
+        let listener =
+            network.messenger(EntityName::osd(0)).default_policy(Policy::stateless_server());
+        let listener = listener.build(links.clone());
+        let me = bind(&*listener, &hosts, config).await?;
+        print_note(format_args!(
+            "bench-osd: this is {}, host {} of {}, on {}",
+            hosts[me].name,
+            me + 1,
+            hosts.len(),
+            hosts[me].addr
+        ));
+        let mut node = Self {
+            hosts,
+            me,
+            seconds: args.seconds,
+            wait: args.wait,
+            links,
+            requires_rdma,
+            is_tcp_only: args.tcp_only,
+            why_no_rdma: Some("this build has no RDMA".into()),
+            network,
+            _listener: listener,
+        };
+        if tries_rdma {
+            // A connection to this host itself tries the card, and no part of the network.
+            let to_itself = node.connect(me, Transport::Rdma, RDMA_CONNECT_TIMEOUT).await;
+            node.why_no_rdma = to_itself.err().map(|fault| fault.detail);
+        }
+        node.links.start(me, &node.client(Transport::Tcp).build(node.links.clone()));
+        Ok((node, orders, statuses))
+    }
+
+    fn client(&self, transport: Transport) -> MessengerBuilder<'_> {
+        let name = EntityName::client(fastrand::i64(1..));
+        let builder = self.network.messenger(name).connect_from(self.hosts[self.me].addr.ip());
+        match transport {
+            Transport::Tcp => builder.on_cluster_network(),
+            Transport::Rdma => builder,
+        }
+    }
+
+    /// Opens a connection for one measurement.
+    pub(super) async fn connect(
+        &self,
+        to: usize,
+        transport: Transport,
+        time_limit: Duration,
+    ) -> Result<Prober, Fault> {
+        let (client, addr) = (self.client(transport), self.hosts[to].addr.into());
+        let connect_limit =
+            if transport == Transport::Rdma { RDMA_CONNECT_TIMEOUT } else { time_limit };
+        let mut prober =
+            Prober::connect(&self.network, client, addr, protocol::probe(), connect_limit).await?;
+        prober.set_time_limit(time_limit);
+        if transport == Transport::Rdma && prober.connection.transport() == osd_net::Transport::Tcp
+        {
+            let why = prober.connection.fallback_reason();
+            return Err(Fault::new(
+                Verdict::Fallback,
+                why.unwrap_or("this host measures only TCP".into()),
+            ));
+        }
+        Ok(prober)
+    }
+}
+
+/// Gives the public network the RDMA stack, which listens for both transports, and the cluster
+/// network the TCP one.
+fn mesh_config(config: &Config, tries_rdma: bool) -> anyhow::Result<Config> {
+    let options = [
+        ("ms_public_type", if tries_rdma { "async+rdma" } else { "async+posix" }),
+        ("ms_cluster_type", "async+posix"),
+        ("ms_async_rdma_required", "false"),
+        ("ms_async_rdma_ceph_peers", "false"),
+        ("ms_max_message_size", "1M"),
+    ];
+    Ok(options
+        .into_iter()
+        .try_fold(config.clone(), |config, (name, value)| config.with(name, value))?)
+}
+
+fn flags_hash(hosts: &[Host], seconds: Duration) -> u64 {
+    let mut hasher = twox_hash::XxHash64::with_seed(0);
+    hosts.iter().for_each(|host| hasher.write(format!("{},", host.name).as_bytes()));
+    hasher.write(&seconds.as_nanos().to_le_bytes());
+    hasher.finish()
+}
+
+/// Listens on the first free address of the list that is this machine's, and returns its place.
+/// So several copies on one machine each find their own. `public_addr` narrows the choice.
+async fn bind(listener: &dyn Messenger, hosts: &[Host], config: &Config) -> anyhow::Result<usize> {
+    let mut local = Vec::new();
+    for (place, host) in hosts.iter().enumerate() {
+        local.extend(host.is_local()?.then_some(place));
+    }
+    if config.get("public_addr").is_some_and(|it| !it.is_empty()) {
+        let wanted = config.public_addr()?.socket();
+        let is_wanted = |place: &usize| {
+            let addr = hosts[*place].addr;
+            addr.ip() == wanted.ip() && [0, addr.port()].contains(&wanted.port())
+        };
+        // A ceph.conf may give the address of a daemon, which is not on the list.
+        if local.iter().any(is_wanted) {
+            local.retain(is_wanted);
+        }
+    }
+    let mut taken = None;
+    for place in local {
+        let addr = hosts[place].addr.into();
+        config.check_exposure(addr).map_err(|error| Usage(error.to_string()))?;
+        match listener.bind(addr).await {
+            Ok(_) => return Ok(place),
+            Err(Error::Bind { cause, .. }) if cause.kind() == std::io::ErrorKind::AddrInUse => {
+                taken = Some(place)
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    match taken {
+        Some(place) => bail!(
+            "{} is in use: give this host another port in --hosts, as in NAME:7301",
+            hosts[place].addr
+        ),
+        None => bail!(Usage(
+            "no address in --hosts is this host's: add the one that `ip address` shows".into()
+        )),
+    }
+}

@@ -1,0 +1,129 @@
+//! Measures the path to one OSD with `MCommand`s, the messages of `ceph tell`.
+//!
+//! An OSD answers each at once, if only to refuse a read-only key, and touches no object. A heartbeat
+//! would not do, since Ceph sizes a table by its sender's number, and a client's can be billions.
+
+use std::time::Duration;
+
+use osd_net::{EntityAddr, EntityName, Message, Mode, Network, Payload, Transport};
+use tokio::time::{Instant, MissedTickBehavior, timeout_at};
+
+use crate::probe::{Fault, Latency, Loss, Prober, Verdict};
+
+const MSG_COMMAND: u16 = 97;
+
+/// The longest wait for the connection, and for any one reply.
+const TIME_LIMIT: Duration = Duration::from_secs(5);
+
+/// This many pings show a loss of 1% in either direction nearly every time.
+const PINGS: usize = 1000;
+const PING_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_PINGS_IN_FLIGHT: usize = 64;
+
+/// The large requests have 1 MiB in all.
+const LARGE_REQUESTS: usize = 64;
+const LARGE_PAYLOAD: usize = 16 << 10;
+
+/// An OSD sends the replies to a burst together, and this many fill a jumbo frame.
+const BURST: usize = 120;
+
+/// What has been measured. A fault may leave some of it out.
+#[derive(Default)]
+pub(super) struct Figures {
+    pub(super) mode: Option<Mode>,
+    pub(super) transport: Option<Transport>,
+    pub(super) latency: Option<Latency>,
+    pub(super) retransmits: Option<u64>,
+    pub(super) loss: Option<Loss>,
+    pub(super) large_frames_pass: Option<bool>,
+}
+
+/// Returns the command `version`. Its front has the cluster's id, which no OSD checks, and a list of
+/// one string.
+fn request() -> Message {
+    let json = br#"{"prefix": "version"}"#;
+    let front =
+        [&[0; 16][..], &1u32.to_le_bytes(), &(json.len() as u32).to_le_bytes(), json].concat();
+    Message::new(MSG_COMMAND).with_front(front)
+}
+
+pub(super) async fn measure(
+    network: &Network,
+    name: EntityName,
+    addr: EntityAddr,
+    deadline: Instant,
+    figures: &mut Figures,
+) -> Result<(), Fault> {
+    // With a short deadline, a silent step must still end in time to be named.
+    let time_limit = TIME_LIMIT.min(deadline.saturating_duration_since(Instant::now()) / 2);
+    let mut prober =
+        Prober::connect(network, network.messenger(name), addr, request(), time_limit).await?;
+    (figures.mode, figures.transport) =
+        (Some(prober.connection.mode()), Some(prober.connection.transport()));
+    let before = prober.counts();
+    let outcome = timeout_at(deadline, run_steps(&mut prober, figures)).await;
+    figures.retransmits = prober.rise(&before, |it| it.retransmitted);
+    let loss = figures.loss.and_then(Loss::fault);
+    match outcome {
+        // Heavy loss can stall any step, and is then the better explanation.
+        Ok(outcome) => loss.map_or(outcome, Err)?,
+        Err(_) => {
+            Err(loss.unwrap_or(Fault::new(Verdict::Slow, "it has not finished within --timeout")))?
+        }
+    }
+    prober
+        .connection
+        .fallback_reason()
+        .map_or(Ok(()), |why| Err(Fault::new(Verdict::Fallback, why)))
+}
+
+async fn run_steps(prober: &mut Prober, figures: &mut Figures) -> Result<(), Fault> {
+    // Pings that queue up share a packet, so a small MTU must be found before they are sent.
+    figures.latency = Some(Latency::of(&[prober.round_trip(Payload::new()).await?]));
+    let large_frames = check_large_frames(prober).await;
+    figures.large_frames_pass = Some(large_frames.is_ok());
+    large_frames?;
+
+    let before = prober.counts();
+    let pings = ping(prober).await;
+    // A ping has a packet to itself, so one that arrives out of order follows a lost one.
+    let lost_replies = prober.rise(&before, |it| it.received_out_of_order).unwrap_or(0);
+    let count_loss = |prober: &Prober| {
+        let packets = prober.rise(&before, |it| it.sent).unwrap_or(PINGS as u64) + PINGS as u64;
+        Some(Loss { lost: prober.lost_since(&before) + lost_replies, packets })
+    };
+    figures.loss = count_loss(prober);
+    figures.latency = Some(Latency::of(&pings?));
+
+    let payload = Payload::from(vec![0; LARGE_PAYLOAD]);
+    for _ in 0..LARGE_REQUESTS {
+        prober.round_trip(payload.clone()).await?;
+    }
+    figures.loss = count_loss(prober);
+    Ok(())
+}
+
+/// Checks the way to the OSD with large requests, and the way back with a burst of replies.
+async fn check_large_frames(prober: &mut Prober) -> Result<(), Fault> {
+    prober.check_large_frames().await?;
+    (0..BURST).for_each(|_| prober.send(Payload::new()));
+    while prober.in_flight() > 0 {
+        prober.reply().await.map_err(|fault| prober.blame_frame_size(fault))?;
+    }
+    Ok(())
+}
+
+/// Sends pings at a steady rate, without waiting for their replies. So the packet after a lost one
+/// reveals the loss at once, in either direction.
+async fn ping(prober: &mut Prober) -> Result<Vec<Duration>, Fault> {
+    let (mut ticks, mut round_trips) = (tokio::time::interval(PING_INTERVAL), Vec::new());
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    while round_trips.len() < PINGS {
+        let may_send = prober.in_flight() < MAX_PINGS_IN_FLIGHT.min(PINGS - round_trips.len());
+        tokio::select! {
+            reply = prober.reply(), if prober.in_flight() > 0 => round_trips.push(reply?),
+            _ = ticks.tick(), if may_send => prober.send(Payload::new()),
+        }
+    }
+    Ok(round_trips)
+}

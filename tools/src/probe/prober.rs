@@ -1,0 +1,151 @@
+//! One connection whose round trips are timed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use osd_net::doctor::PacketCounts;
+use osd_net::{
+    Connection, EntityAddr, EntityType, Message, Messenger, MessengerBuilder, Network, Payload,
+};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::verdict::{Fault, Verdict};
+
+/// No caller has more requests than this in flight, so only a peer's excess replies are dropped.
+const MAX_QUEUED_REPLIES: usize = 4096;
+
+/// A frame and a request's front add less than this to a payload.
+const FRAME_OVERHEAD: usize = 192;
+
+/// A payload of this size fills a packet of any MTU that Ethernet has.
+const LARGE_PAYLOAD: usize = 16 << 10;
+
+/// Sends copies of one request, each of which the peer answers under the same transaction id.
+pub(crate) struct Prober {
+    pub(crate) connection: Connection,
+    network: Network,
+    request: Message,
+    /// The longest wait for the connection, and for any one reply.
+    time_limit: Duration,
+    sent_at: HashMap<u64, Instant>,
+    /// The transaction id of each reply, and when the worker got it.
+    replies: mpsc::Receiver<(u64, Instant)>,
+    _messenger: Arc<dyn Messenger>,
+}
+
+impl Prober {
+    /// Connects with a messenger of its own, so that the counters of the socket start at zero.
+    pub(crate) async fn connect(
+        network: &Network,
+        messenger: MessengerBuilder<'_>,
+        addr: EntityAddr,
+        request: Message,
+        time_limit: Duration,
+    ) -> Result<Self, Fault> {
+        let (sender, replies) = mpsc::channel(MAX_QUEUED_REPLIES);
+        let messenger = messenger.build(move |_: &Connection, reply: Message| {
+            let _ = sender.try_send((reply.tid, Instant::now()));
+        });
+        let prober = Self {
+            connection: messenger.connection(EntityType::OSD, addr),
+            network: network.clone(),
+            request,
+            time_limit,
+            sent_at: HashMap::new(),
+            replies,
+            _messenger: messenger,
+        };
+        timeout(time_limit, prober.connection.ready()).await.map_err(|_| prober.silence())??;
+        Ok(prober)
+    }
+
+    pub(crate) fn set_time_limit(&mut self, time_limit: Duration) {
+        self.time_limit = time_limit;
+    }
+
+    pub(crate) fn counts(&self) -> PacketCounts {
+        PacketCounts::read(&self.network, &self.connection)
+    }
+
+    /// Returns how far one counter has risen since `before`.
+    pub(crate) fn rise(
+        &self,
+        before: &PacketCounts,
+        counter: fn(&PacketCounts) -> Option<u64>,
+    ) -> Option<u64> {
+        Some(counter(&self.counts())?.saturating_sub(counter(before)?))
+    }
+
+    /// Returns how many of our packets have been lost since `before`.
+    pub(crate) fn lost_since(&self, before: &PacketCounts) -> u64 {
+        let rise = |counter| self.rise(before, counter).unwrap_or(0);
+        rise(|it| it.retransmitted).saturating_sub(rise(|it| it.duplicates))
+    }
+
+    pub(crate) fn in_flight(&self) -> usize {
+        self.sent_at.len()
+    }
+
+    /// Sends a request. If the connection has ended, the next [`reply`](Self::reply) says why.
+    pub(crate) fn send(&mut self, data: Payload) {
+        self.request.tid += 1;
+        self.sent_at.insert(self.request.tid, Instant::now());
+        let _ = self.connection.try_send(self.request.clone().with_data(data));
+    }
+
+    /// Waits for the next reply, and returns the time of its round trip. Dropping the future loses
+    /// no reply.
+    pub(crate) async fn reply(&mut self) -> Result<Duration, Fault> {
+        let next = async {
+            loop {
+                let (tid, received_at) = tokio::select! {
+                    biased;
+                    Some(reply) = self.replies.recv() => reply,
+                    reason = self.connection.closed() => return Err(reason.into()),
+                };
+                if let Some(sent_at) = self.sent_at.remove(&tid) {
+                    return Ok(received_at - sent_at);
+                }
+            }
+        };
+        timeout(self.time_limit, next).await.unwrap_or_else(|_| Err(self.silence()))
+    }
+
+    pub(crate) async fn round_trip(&mut self, data: Payload) -> Result<Duration, Fault> {
+        self.send(data);
+        self.reply().await
+    }
+
+    /// Checks that packets of the full MTU get through. Call it once small ones have.
+    pub(crate) async fn check_large_frames(&mut self) -> Result<(), Fault> {
+        // A virtual switch passes a burst as one frame, whatever its MTU. So one packet goes alone.
+        let segment = self.counts().max_segment_bytes;
+        let one_packet = segment.map(|bytes| (bytes as usize).saturating_sub(FRAME_OVERHEAD));
+        for len in one_packet.into_iter().chain([LARGE_PAYLOAD]) {
+            let outcome = self.round_trip(vec![0; len].into()).await;
+            outcome.map_err(|fault| self.blame_frame_size(fault))?;
+        }
+        Ok(())
+    }
+
+    /// Explains a fault that came with the first large frames. If the connection has ended, its own
+    /// reason stands.
+    pub(crate) fn blame_frame_size(&self, fault: Fault) -> Fault {
+        match self.connection.is_closed() {
+            true => fault,
+            false => Fault::new(Verdict::Mtu, "small frames get through, and large ones do not"),
+        }
+    }
+
+    fn silence(&self) -> Fault {
+        Fault::new(Verdict::Unreachable, format!("no answer within {:.1?}", self.time_limit))
+    }
+}
+
+impl Drop for Prober {
+    fn drop(&mut self) {
+        self.connection.mark_down();
+    }
+}
