@@ -47,6 +47,9 @@ fn a_daemon_is_named_as_for_ceph_daemon() {
         1,
         "osd.4000.asok or /run/osd-net/4000/asok",
     );
+    assert_eq!(daemon.ctl("osd.4000 peers"), expected);
+    assert!(output("osd-netctl", "help").contains("Usage:"));
+    fails("osd-netctl", "survey --report page.html", 2, "only for qualify");
     fails("osd-netctl", "osd.3", 2, "add a command");
     fails("osd-netctl", "osd.3 doctor", 2, "runs on this host");
 }
@@ -107,6 +110,14 @@ fn compare_fails_past_its_threshold() {
     fails("bench-osd", &compare(&later, "--threshold 5 --figures ops_per_sec,p99_us"), 1, "p99");
     let failing = save("failing", &[&changed("/errors", json!(2)), &other]);
     fails("bench-osd", &compare(&failing, "--threshold 50"), 1, "errors");
+    let [single, deeper] =
+        [("single", &other), ("deeper", &run)].map(|(name, run)| save(name, &[run]));
+    fails(
+        "bench-osd",
+        &format!("compare {} {} --threshold 50", single.display(), deeper.display()),
+        1,
+        "differ",
+    );
     let missing =
         finish(&mut command("bench-osd", &compare(&save("short", &[&run]), "--threshold 50")));
     assert_eq!(missing.status.code(), Some(1));

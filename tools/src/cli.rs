@@ -88,7 +88,7 @@ pub(crate) fn is_option(id: &str) -> bool {
 pub(crate) fn main<A: Program>(
     job: impl AsyncFnOnce(A, Options) -> anyhow::Result<()>,
 ) -> ExitCode {
-    let command = A::adjust(with_options(A::command()));
+    let command = command::<A>();
     let program = command.get_name().to_owned();
     let outcome = parse(command).and_then(|parsed| {
         let Some((args, options)) = parsed else { return Ok(()) };
@@ -111,6 +111,11 @@ pub(crate) fn main<A: Program>(
         crate::table::printable(&format!("{error:#}"))
     );
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}
+
+/// Returns the program's whole command line.
+pub(crate) fn command<A: Program>() -> Command {
+    A::adjust(with_options(A::command()))
 }
 
 /// Adds `-c`, a flag for each Ceph option, `--completions` and `--manual`.
@@ -249,7 +254,7 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 /// Does the same, but allows 0.
 pub(crate) fn seconds_or_zero(text: &str) -> Result<Duration, &'static str> {
-    if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) }
+    if text.trim_end_matches('s').parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) }
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future completes at the first of them.

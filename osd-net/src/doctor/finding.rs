@@ -4,6 +4,9 @@ use std::fmt;
 
 use crate::config::Config;
 
+/// The fix for a GID index that does not fit the address.
+pub(super) const UNSET_GID_INDEX: &str = "ibv_devinfo -v | grep GID    # on both hosts; without ms_async_rdma_gid_idx, the address selects the GID";
+
 /// The result of one check.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

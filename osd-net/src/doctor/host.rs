@@ -7,10 +7,10 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use osd_net_rdma::verbs::{Libibverbs, Port, PortKind, Verbs};
-use osd_net_rdma::{DeviceStatus, Dispatcher, PortGid};
+use osd_net_rdma::{DeviceStatus, Dispatcher, PortGid, Settings};
 use rustix::fs::Access;
 
-use super::finding::{Finding, Verdict};
+use super::finding::{Finding, UNSET_GID_INDEX, Verdict};
 use crate::config::Config;
 
 const SYSFS_DEVICES: &str = "/sys/class/infiniband";
@@ -49,6 +49,27 @@ pub(super) fn is_on_infiniband(config: &Config, local: IpAddr) -> bool {
     let dispatcher = Dispatcher::new(Libibverbs, config.rdma_settings());
     dispatcher.is_ok_and(|it| {
         it.choose_port(local, false).is_ok_and(|port| port.kind == PortKind::InfiniBand)
+    })
+}
+
+/// Says so if `ms_async_rdma_gid_idx` selects another GID than the local address would.
+pub(super) fn explain_wrong_gid_index(config: &Config, local: IpAddr) -> Option<String> {
+    let settings = config.rdma_settings();
+    let index = settings.gid_index?;
+    let choose =
+        |settings| Dispatcher::new(Libibverbs, settings).ok()?.choose_port(local, false).ok();
+    let (by_address, by_index) =
+        (choose(Settings { gid_index: None, ..settings.clone() })?, choose(settings)?);
+    let describe = |PortGid { device, gid, .. }: &PortGid| {
+        let version = if gid.roce_v2 { " (RoCE v2)" } else { "" };
+        format!("{}{version} on {device}", gid.value.to_canonical())
+    };
+    (by_index.gid.index != by_address.gid.index).then(|| {
+        let (wrong, right) = (describe(&by_index), describe(&by_address));
+        format!(
+            "ms_async_rdma_gid_idx = {index} selects {wrong}, but {right} has the index {}",
+            by_address.gid.index
+        )
     })
 }
 
@@ -164,6 +185,15 @@ fn check_cards(config: &Config, dispatcher: &Dispatcher, severity: Verdict) -> V
         let choose = |ip| {
             dispatcher.choose_port(ip, is_rail).map(|port| (ip, port)).map_err(|it| it.to_string())
         };
+        // A stock Ceph peer may need such an index, so it is only a warning.
+        let wrong_index = ip
+            .as_ref()
+            .ok()
+            .filter(|_| !is_rail)
+            .and_then(|ip| explain_wrong_gid_index(config, *ip));
+        findings.extend(wrong_index.map(|why| {
+            Finding::problem("gid", Verdict::Warning, format!("{name}: {why}"), UNSET_GID_INDEX)
+        }));
         findings.push(match ip.and_then(choose) {
             Err(why) => Finding::problem(
                 "gid",

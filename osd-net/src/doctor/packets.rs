@@ -26,6 +26,7 @@ pub struct PacketCounts {
 
 impl PacketCounts {
     /// Reads the counters of one of `network`'s connections. They are all `None` while it has no link.
+    /// The call blocks for a moment, since it asks the kernel through netlink or sysfs.
     pub fn read(network: &Network, connection: &Connection) -> Self {
         let Some(addrs) = socket_addrs(connection) else { return Self::default() };
         if connection.transport() != Transport::Tcp {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::finding::{Finding, Verdict};
+use super::finding::{Finding, UNSET_GID_INDEX, Verdict};
 use super::test_client::TestClient;
 use crate::config::{Config, StackType};
 use crate::monitor::Monitor;
@@ -16,6 +16,8 @@ use crate::{Connection, EntityAddr, EntityName, Error, Transport};
 /// The size of the test payload. It fills many packets of the largest MTU, and is large enough to
 /// be pulled with an RDMA READ.
 const LARGE_PAYLOAD: usize = 256 << 10;
+
+const GID_INDEX: &str = "ms_async_rdma_gid_idx";
 
 /// Tests the path to an OSD's public address in four steps: TCP, authentication, RDMA and large
 /// frames. It reads and writes no object.
@@ -115,6 +117,9 @@ pub(super) fn client_name(monitor: Option<&Monitor>) -> EntityName {
 fn explain_connect_error(config: &Config, addr: EntityAddr, error: Error) -> Finding {
     match error {
         Error::Auth(_) => authentication_failure(config, error),
+        Error::Rdma(ref why) if why.contains(GID_INDEX) => {
+            Finding::failure("rdma", error, UNSET_GID_INDEX)
+        }
         Error::Rdma(_) => Finding::failure("rdma", error, "osd-netctl doctor    # on both hosts"),
         _ => {
             let fix = format!("ss -ltnp 'sport = {}'    # on the peer", addr.socket().port());
@@ -149,7 +154,11 @@ fn check_rdma(config: &Config, connection: &Connection) -> Finding {
     // The reason is only text. These phrases mean that both sides set up a queue pair, but that
     // no packet got through.
     let is_blocked = why.contains("though TCP works") || why.contains("does not answer");
-    let (detail, fix) = if is_blocked {
+    let (detail, fix) = if let Some(cause) = explain_wrong_gid_index(config, connection) {
+        (format!("{cause}; {why}"), UNSET_GID_INDEX)
+    } else if why.contains(GID_INDEX) {
+        (why, UNSET_GID_INDEX)
+    } else if is_blocked {
         let fix = if is_on_infiniband(config, connection) {
             "grep -v 0x0000 /sys/class/infiniband/*/ports/*/pkeys/*    # both hosts need the same partition"
         } else {
@@ -160,6 +169,19 @@ fn check_rdma(config: &Config, connection: &Connection) -> Finding {
         (why, "osd-netctl doctor --ms-type async+rdma    # on both hosts")
     };
     Finding::problem("rdma", Verdict::without_rdma(config), detail, fix)
+}
+
+#[cfg(feature = "rdma")]
+fn explain_wrong_gid_index(config: &Config, connection: &Connection) -> Option<String> {
+    super::host::explain_wrong_gid_index(
+        config,
+        osd_net_msgr::messenger::socket_addrs(connection)?.local.ip(),
+    )
+}
+
+#[cfg(not(feature = "rdma"))]
+fn explain_wrong_gid_index(_: &Config, _: &Connection) -> Option<String> {
+    None
 }
 
 #[cfg(feature = "rdma")]

@@ -62,7 +62,8 @@ impl MessengerBuilder<'_> {
     }
 
     /// Connects from this address of the host, instead of the one that the route gives. The address
-    /// also selects the RDMA card, unless `ms_async_rdma_cm` does.
+    /// also selects the RDMA card, unless `ms_async_rdma_cm` does. A peer of the other address
+    /// family can then not be reached.
     pub fn connect_from(mut self, ip: IpAddr) -> Self {
         self.settings.source_ip = Some(ip);
         self

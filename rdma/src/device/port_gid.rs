@@ -192,7 +192,15 @@ impl PortGid {
     /// Returns the error for an address vector that the device could not resolve.
     pub(crate) fn no_path_error(&self, ah_attr: &AhAttr, cause: &io::Error) -> Error {
         let (name, gid) = (&self.device, ah_attr.dgid.to_canonical());
-        Error::Rdma(format!("{name} finds no path to {gid} ({cause}): check the routes"))
+        let is_mismatch =
+            self.kind == PortKind::Roce && class_of(self.gid.value) != class_of(ah_attr.dgid);
+        let advice = match is_mismatch {
+            true => {
+                "the two GIDs are of different kinds, so check ms_async_rdma_gid_idx on both hosts"
+            }
+            false => "check the routes",
+        };
+        Error::Rdma(format!("{name} finds no path to {gid} ({cause}): {advice}"))
     }
 
     /// Says what to check if packets do not get through.

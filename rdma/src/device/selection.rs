@@ -170,13 +170,14 @@ fn pkey_index(port: &Port, pkey: Option<u16>) -> Option<u16> {
 fn no_port_with_address(ports: &[&Port], local: IpAddr, gid_index: Option<u8>) -> String {
     // A RoCE port loses its GIDs when it goes down, so one that is down may be the port meant.
     match (ports.iter().find(|port| !port.active), gid_index) {
-        (Some(port), _) => {
+        (down, Some(index)) => format!(
+            "no RDMA port has the GID of ms_async_rdma_gid_idx = {index}: unset that option, or \
+             choose an index that `ibv_devinfo -v` lists{}",
+            down.map(|port| format!("; also, {}", port_is_down(port))).unwrap_or_default()
+        ),
+        (Some(port), None) => {
             format!("no RDMA port has the address {local}, and {}", port_is_down(port))
         }
-        (None, Some(index)) => format!(
-            "no RDMA port has the GID of ms_async_rdma_gid_idx = {index}: unset that option, or \
-             choose an index that `ibv_devinfo -v` lists"
-        ),
         (None, None) => format!(
             "no RDMA port has the address {local}: use an address that `ibv_devinfo -v` lists as a \
              GID, or set ms_async_rdma_device_name"

@@ -94,5 +94,5 @@ pub(crate) async fn osds_that_never_answer_do_not_hold_up_the_rest(release: &'st
     cluster.signal("osd.0", Signal::STOP);
     assert_eq!(verdicts(&flags), json!(["unreachable", "ok", "unreachable"]));
     let text = String::from_utf8(finish(&mut command("osd-netctl", &flags)).stdout).unwrap();
-    assert!(text.contains("osd.2 is unreachable: it is down in the OSD map"), "{text}");
+    assert!(text.contains("osd.2: unreachable (it is down in the OSD map)"), "{text}");
 }

@@ -55,6 +55,33 @@ pub(crate) async fn a_port_that_is_down_low_memlock_and_blocked_rdma_are_named()
     );
 }
 
+/// Index 0 is a link-local GID, 1 is the IPv4 address, and no port has 7.
+pub(crate) async fn a_wrong_gid_index_is_named_on_either_side() {
+    let doctor = |flags: String| command("osd-netctl", &format!("{RDMA} {flags}"));
+    let (option, fix) = ("--ms-async-rdma-gid-idx", "without ms_async_rdma_gid_idx");
+    let daemon = Daemon::start(&daemon_flags(RXE2));
+    for (index, cause) in
+        [(0, "(RoCE v2) on rxe2 has the index 1"), (7, "ms_async_rdma_gid_idx = 7")]
+    {
+        expect_doctor_failure(
+            &mut doctor(format!("{option} {index} --addr {}", daemon.addr)),
+            "rdma",
+            cause,
+            fix,
+        );
+    }
+    let on_host = succeed(&mut doctor(format!("doctor {option} 0 --public-addr {RXE1}")));
+    assert!(on_host.contains("ms_async_rdma_gid_idx = 0 selects fe80::"), "{on_host}");
+
+    let daemon = Daemon::start(&format!("{} {option} 0", daemon_flags(RXE2)));
+    expect_doctor_failure(
+        &mut doctor(format!("--addr {}", daemon.addr)),
+        "rdma",
+        "ms_async_rdma_gid_idx",
+        fix,
+    );
+}
+
 pub(crate) async fn qualify_passes_and_writes_its_report() {
     let daemon = Daemon::start(&format!("{} --ms-async-rdma-rails {RXE4}", daemon_flags(RXE2)));
     let file = tempfile::NamedTempFile::new().unwrap();

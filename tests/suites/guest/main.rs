@@ -85,6 +85,7 @@ fn main() -> ExitCode {
         heartbeats::acknowledged_writes_are_on_every_replica_after_link_cuts,
         heartbeats::lost_datagrams_degrade_the_network_and_a_frozen_peer_is_down,
         heartbeats::two_hundred_peers_take_no_more_queue_pairs_or_memory_than_two,
+        doctor::a_wrong_gid_index_is_named_on_either_side,
         doctor::a_healthy_host_and_path_pass,
         doctor::a_port_that_is_down_low_memlock_and_blocked_rdma_are_named,
         daemons::a_sweep_uses_both_transports_and_perf_reset_covers_port_counters,

@@ -64,7 +64,7 @@ fn one_percent_of_loss_is_blamed_on_its_direction() {
 #[test]
 fn a_switch_port_that_drops_large_frames_is_named() {
     expect_after(
-        |_| _ = shell("ip link set public mtu 1499; ip link set public0 mtu 1200"),
+        |_| _ = shell("ip link set public mtu 1499; ip link set public0 mtu 1450"),
         host_suspect(0, "mtu"),
     );
 }
@@ -117,6 +117,18 @@ fn a_host_that_dies_or_freezes_is_named_and_the_rest_go_on() {
         let among_the_rest =
             paths(&report).filter(|it| it["from"] != ip(victim) && it["to"] != ip(victim));
         assert_eq!(among_the_rest.filter(|path| path["verdict"] == "ok").count(), 3 * 2);
+    }
+}
+
+#[test]
+fn a_first_host_that_is_cut_off_names_itself_as_the_others_do() {
+    let (_turn, Some(hosts)) = (take_turn(), Hosts::with_count(4)) else { return };
+    let mut members = start(&hosts, 4, &[], "--wait 5");
+    members[0].until_it_logs("rounds over TCP");
+    hosts.plug(0, "public", false);
+    let (first, others) = members.split_at_mut(1);
+    for members in [first, others] {
+        expect_suspects(members, &host_suspect(0, "unreachable"));
     }
 }
 

@@ -27,7 +27,9 @@ fn start(flags: &[&str]) -> (Vec<String>, Vec<Member>) {
 fn the_first_host_prints_a_matrix_and_writes_a_heat_map() {
     let (_turn, folder) = (take_turn(), tempfile::tempdir().unwrap());
     let page = folder.path().join("mesh.html");
-    let (ips, mut members) = start(&[&*format!("--report {}", page.display()); 3]);
+    let (ips, mut members) = start(
+        &[&*format!("-k unused --auth-service-required none --report {}", page.display()); 3],
+    );
     let text = members[0].finish(0);
     assert!(text.contains("TCP, in MiB/s") && text.contains("all 6 paths are ok"), "{text}");
     let row: Vec<_> =
@@ -56,9 +58,15 @@ fn hosts_that_share_a_key_measure_and_one_with_another_is_refused() {
 #[test]
 fn a_host_with_other_flags_is_told_so() {
     let _turn = take_turn();
-    let (ips, mut members) = start(&["--wait 4 --json", "--wait 4 --seconds 9"]);
-    expect_suspects(&mut members[..1], &json!([{ "host": ips[1], "verdict": "refused" }]));
-    members.iter().for_each(|member| member.until_it_logs("another --hosts or --seconds"));
+    let (ips, mut members) = start(&["--wait 4 --json --seconds 9", "--wait 4 --json", "--wait 4"]);
+    let suspects = json!([{ "host": ips[0], "verdict": "refused" }]);
+    let own_view = expect_suspects(&mut members[..1], &suspects);
+    assert!(
+        paths(&own_view).all(|path| path["from"] == ips[0] || path["to"] == ips[0]),
+        "{own_view}"
+    );
+    expect_suspects(&mut members[1..], &suspects);
+    members.iter().for_each(|member| member.until_it_logs("--hosts or --seconds differs"));
 }
 
 #[test]
@@ -78,6 +86,10 @@ fn a_bad_command_line_names_the_fix() {
         ("", "--hosts"),
         ("--hosts 127.0.0.1", "needs 2 to 256 hosts"),
         ("--hosts 203.0.113.1,203.0.113.2", "no address in --hosts is this host's"),
+        (
+            "--hosts 127.0.0.1 127.0.0.2 -k keyring --auth-client-required none",
+            "could not connect to each other",
+        ),
         ("--hosts 127.0.0.1,127.0.0.2 --ops 5", "mesh has no --ops"),
     ] {
         fails("bench-osd", &format!("mesh {flags}"), 2, advice);

@@ -55,12 +55,11 @@ pub(super) enum Command {
     /// Compare two saved results
     Compare(Compare),
     /// Measure every path between some hosts, and name the bad ones. Run the same command on each
-    #[command(after_help = MESH_KEYS)]
+    #[command(after_help = MESH_NOTES)]
     Mesh(Mesh),
 }
 
-const MESH_KEYS: &str =
-    "Give every host the same --keyring, or else pass --auth-service-required none.";
+const MESH_NOTES: &str = "Give every host the same --keyring, or else pass --auth-service-required none.\nIf several entries are this host's, --public-addr selects one. `bench-osd --help` lists all of Ceph's options.";
 
 /// Returns whether a flag of the program itself means something to one of its commands.
 fn applies(command: &str, flag: &str) -> bool {
@@ -74,18 +73,20 @@ fn applies(command: &str, flag: &str) -> bool {
     }
 }
 
-/// Returns whether an option is about a cluster or an OSD, neither of which a mesh has.
-fn is_for_clusters(option: &str) -> bool {
+/// Returns whether an option is one that users set for a mesh. It accepts the others too.
+fn is_usual_for_mesh(option: &str) -> bool {
     let prefixes = [
-        "mon_",
-        "no_mon_",
-        "ms_mon_",
-        "client_mount_",
-        "osd_",
-        "ms_osd_",
-        "ms_bind_",
-        "cluster_",
-        "admin_",
+        "ms_type",
+        "name",
+        "keyring",
+        "auth_service",
+        "ms_client_mode",
+        "ms_async_rdma_device",
+        "ms_async_rdma_gid",
+        "ms_async_rdma_rails",
+        "ms_async_rdma_sl",
+        "ms_async_rdma_dscp",
+        "debug_ms",
     ];
     prefixes.iter().any(|prefix| option.starts_with(prefix))
 }
@@ -94,7 +95,8 @@ impl cli::Program for Args {
     /// A command inherits each global flag, unless it has a copy of its own, which can be hidden.
     fn adjust(mut program: clap::Command) -> clap::Command {
         for name in ["compare", "mesh"] {
-            let is_listed = |id: &str| applies(name, id) && !is_for_clusters(id);
+            let is_listed =
+                |id: &str| applies(name, id) && (!cli::is_option(id) || is_usual_for_mesh(id));
             let inherited = program
                 .get_arguments()
                 .filter(|it| it.is_global_set() && !is_listed(it.get_id().as_str()));

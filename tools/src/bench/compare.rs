@@ -109,6 +109,10 @@ impl Compare {
             } else {
                 format!("{} → {}", name(old), name(new))
             };
+            if self.threshold.is_some() && name(old) != name(new) {
+                regressions
+                    .push(format!("{title}: the two runs differ in their flags or transport"));
+            }
             let mut row = Map::from_iter([("workload".into(), json!(title))]);
             let errors = (old.errors > 0 || new.errors > 0).then_some(&Figure::Errors);
             for (index, figure) in Figure::value_variants().iter().chain(errors).enumerate() {

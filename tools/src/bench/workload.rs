@@ -12,7 +12,7 @@ const MAX_OBJECT_SIZE: u64 = 128 << 20;
 #[derive(Clone, Copy, clap::Args)]
 pub(super) struct Workload {
     /// The kind of operation
-    #[arg(long, global = true, value_enum, default_value_t = Operation::Write)]
+    #[arg(long, alias = "rw", global = true, value_enum, default_value_t = Operation::Write)]
     pub(super) op: Operation,
     /// The size of each operation
     #[arg(short = 'b', long, alias = "bs", default_value = "4K", value_parser = parse_object_size)]
@@ -46,7 +46,7 @@ pub(super) struct Workload {
     pub(super) timeout: Duration,
     /// Print a line of figures this often, or never with 0. By default a run longer than 3 s prints
     /// one each second, if standard error is not a terminal
-    #[arg(long, global = true, value_name = "S", value_parser = seconds_or_zero)]
+    #[arg(short, long, global = true, value_name = "S", value_parser = seconds_or_zero)]
     pub(super) interval: Option<Duration>,
 }
 

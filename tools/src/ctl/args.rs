@@ -27,9 +27,9 @@ pub(super) struct Args {
     /// For doctor and qualify: test the path to the OSD at this public address
     #[arg(long)]
     pub(super) addr: Option<EntityAddr>,
-    /// For qualify: the file for the report
-    #[arg(long, value_name = "FILE", default_value = "osd-net-qualify.json")]
-    pub(super) report: PathBuf,
+    /// For qualify: the file for the report [default: osd-net-qualify.json]
+    #[arg(long, value_name = "FILE")]
+    pub(super) report: Option<PathBuf>,
     /// For top: the time between two views
     #[arg(long, value_name = "S", default_value = "1", value_parser = cli::seconds)]
     pub(super) interval: Duration,
@@ -112,6 +112,10 @@ const OWN_COMMANDS: [OwnCommand; 4] = [
     },
 ];
 
+/// The options that users set for a survey. It accepts the others too.
+const SURVEY_OPTIONS: [&str; 6] =
+    ["keyring", "mon_host", "ms_client_mode", "ms_type", "no_mon_config", "debug_ms"];
+
 impl cli::Program for Args {
     /// Any words can be a command, so the parser has no subcommands that could have a help of their own.
     fn adjust(program: Command) -> Command {
@@ -119,12 +123,16 @@ impl cli::Program for Args {
             std::env::args_os().find_map(|word| OWN_COMMANDS.iter().find(|it| word == it.name));
         let Some(command) = named else { return program };
         let connects = command.name != "top";
+        let is_about_connecting = |option: &str| match command.name {
+            "survey" => SURVEY_OPTIONS.contains(&option),
+            _ => cli::is_option(option),
+        };
         let applies = |id: &str| match id {
             "conf" | "name" => true,
             "admin_socket" => !connects,
             _ => {
                 command.flags.contains(&id)
-                    || connects && (id == cli::CLIENT_ID || cli::is_option(id))
+                    || connects && (id == cli::CLIENT_ID || is_about_connecting(id))
             }
         };
         let program =

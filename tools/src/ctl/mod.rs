@@ -9,6 +9,7 @@ mod socket;
 mod survey;
 mod top;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::bail;
@@ -40,9 +41,13 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
                 "{command} runs on this host, so no daemon's name may come before it"
             )))
         }
+        (command, _) if command != "qualify" && args.report.is_some() => {
+            bail!(usage("--report is only for qualify"))
+        }
         ("doctor", addr) => return doctor::run(&config, addr, format).await,
         ("qualify", Some(addr)) => {
-            return doctor::qualify(&config, addr, &args.report, format).await;
+            let report = args.report.unwrap_or("osd-net-qualify.json".into());
+            return doctor::qualify(&config, addr, &report, format).await;
         }
         ("qualify", None) => {
             bail!(usage(
@@ -54,11 +59,16 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         ("top", None) if format != Format::Plain => bail!(usage("top has no --json")),
         _ => {}
     }
-    let socket = match daemon {
-        Some(daemon) => socket::of_daemon(daemon, options)?,
-        None => args.socket.or(config.admin_socket().map(Into::into)).ok_or_else(|| {
-            usage("name the daemon, as in `osd-netctl osd.3 peers`, or its admin socket with --socket PATH")
-        })?,
+    // A flag overrides the search for a daemon's socket, but a variable that is always set does not.
+    let has_no_socket_flag =
+        args.socket.as_deref() == std::env::var_os("OSD_NET_SOCKET").as_ref().map(Path::new);
+    let socket = match (daemon, args.socket.or(config.admin_socket().map(Into::into))) {
+        (Some(daemon), _) if has_no_socket_flag => socket::of_daemon(daemon, options)?,
+        (_, Some(socket)) => socket,
+        _ if command == "help" => return Ok(cli::command::<Args>().print_help()?),
+        _ => bail!(usage(&format!(
+            "`{command}` would go to a daemon: name it, as in `osd-netctl osd.3 peers`, or its admin socket with --socket PATH"
+        ))),
     };
     if command == "top" {
         return top::run(&socket, args.interval, args.count).await;

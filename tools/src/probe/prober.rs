@@ -1,6 +1,7 @@
 //! One connection whose round trips are timed.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,8 +17,8 @@ use super::verdict::{Fault, Verdict};
 /// No caller has more requests than this in flight, so only a peer's excess replies are dropped.
 const MAX_QUEUED_REPLIES: usize = 4096;
 
-/// A frame and a request's front add less than this to a payload.
-const FRAME_OVERHEAD: usize = 192;
+/// A frame and a request's front add this much to a payload, depending on the mode.
+const FRAME_OVERHEAD: RangeInclusive<usize> = 80..=208;
 
 /// A payload of this size fills a packet of any MTU that Ethernet has.
 const LARGE_PAYLOAD: usize = 16 << 10;
@@ -120,10 +121,12 @@ impl Prober {
 
     /// Checks that packets of the full MTU get through. Call it once small ones have.
     pub(crate) async fn check_large_frames(&mut self) -> Result<(), Fault> {
-        // A virtual switch passes a burst as one frame, whatever its MTU. So one packet goes alone.
-        let segment = self.counts().max_segment_bytes;
-        let one_packet = segment.map(|bytes| (bytes as usize).saturating_sub(FRAME_OVERHEAD));
-        for len in one_packet.into_iter().chain([LARGE_PAYLOAD]) {
+        // A virtual switch passes a burst as one frame, whatever its MTU. So the first payloads have
+        // one packet each, and one of them nearly fills it.
+        let segment = self.counts().max_segment_bytes.map_or(0, |bytes| bytes as usize);
+        let single_packets =
+            FRAME_OVERHEAD.step_by(16).filter_map(|overhead| segment.checked_sub(overhead));
+        for len in single_packets.chain([LARGE_PAYLOAD]) {
             let outcome = self.round_trip(vec![0; len].into()).await;
             outcome.map_err(|fault| self.blame_frame_size(fault))?;
         }

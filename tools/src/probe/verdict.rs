@@ -70,6 +70,12 @@ impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         let verdict = match error {
             Error::Refused => return Self::new(Verdict::Refused, "connections are refused"),
+            Error::Io(ref cause) if cause.kind() == std::io::ErrorKind::HostUnreachable => {
+                return Self::new(
+                    Verdict::Unreachable,
+                    "there is no route, or a firewall prohibits the connection",
+                );
+            }
             Error::Auth(_) | Error::HandshakeCut | Error::Incompatible(_) | Error::WrongPeer(_) => {
                 Verdict::Refused
             }

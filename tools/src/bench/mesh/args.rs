@@ -9,10 +9,10 @@ use crate::cli::seconds;
 pub(in crate::bench) struct Mesh {
     /// Every host, as NAME or IP with an optional :PORT, in the same order on each. The first one
     /// prints the results. The default port is 7300
-    #[arg(long, required = true, value_name = "A,B,C")]
-    pub(super) hosts: String,
-    /// The length of one measurement. There are two for each host and transport
-    #[arg(long, global = true, value_name = "S", default_value = "1", value_parser = seconds)]
+    #[arg(long, required = true, value_name = "A,B,C", num_args = 1..)]
+    pub(super) hosts: Vec<String>,
+    /// The length of one measurement. Eight hosts take about 15 times this long, for each transport
+    #[arg(long, alias = "runtime", global = true, value_name = "S", default_value = "1", value_parser = seconds)]
     pub(super) seconds: Duration,
     /// Write the results as one HTML page, with a heat map
     #[arg(long, value_name = "FILE")]

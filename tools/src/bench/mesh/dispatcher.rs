@@ -70,13 +70,7 @@ impl<'a> Dispatcher<'a> {
 
     /// Returns why a host is not taking part, if it is not.
     pub(super) fn absence(&self, host: usize) -> Option<Fault> {
-        match self.members[host].latest {
-            _ if self.is_alive(host) => None,
-            Some(_) => {
-                Some(Fault::new(Verdict::Unreachable, "it stopped answering during the run"))
-            }
-            None => Some(self.node.links.absence(host)),
-        }
+        (!self.is_alive(host)).then(|| self.node.links.absence(host))
     }
 
     /// Waits until every host has come, or none has for `--wait`. `show` gets the hosts that are missing.

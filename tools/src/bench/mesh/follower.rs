@@ -93,24 +93,27 @@ impl<'a> Follower<'a> {
 
     /// Completes once no earlier host can be expected to lead.
     pub(super) async fn wait_for_turn_to_lead(&self) {
-        let Node { me, links, wait, hosts, .. } = self.node;
-        while *me > 0 {
-            let earlier = (0..*me).filter(|host| links.is_connected(*host)).count() as u32;
-            let silent_until = match *self.leader.borrow() {
-                // A later host leads only because it has waited for this one in vain.
-                Some((leader, _)) if leader > *me => break,
-                Some((_, at)) => at + DEAD_AFTER,
-                None => links.latest_arrival() + *wait,
-            };
-            if Instant::now() >= silent_until + TURN * earlier {
-                break;
-            }
+        while !self.may_lead() {
             tokio::time::sleep(RESEND_INTERVAL).await;
         }
+        let Node { me, hosts, .. } = self.node;
         if *me > 0 {
             print_note(format_args!("bench-osd: {} is missing, so this host leads", hosts[0].name));
         }
         self.leader.send_replace(Some((*me, Instant::now())));
+    }
+
+    fn may_lead(&self) -> bool {
+        let Node { me, links, wait, .. } = self.node;
+        let earlier = (0..*me).filter(|host| links.is_connected(*host)).count() as u32;
+        let silent_until = match *self.leader.borrow() {
+            _ if *me == 0 => return true,
+            // A later host leads only because it has waited for this one in vain.
+            Some((leader, _)) if leader > *me => return true,
+            Some((_, at)) => at + DEAD_AFTER,
+            None => links.latest_arrival() + *wait,
+        };
+        Instant::now() >= silent_until + TURN * earlier
     }
 
     /// Completes when an earlier host takes the lead from this one.

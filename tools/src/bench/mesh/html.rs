@@ -66,7 +66,7 @@ fn suspects(report: &Report) -> String {
         let advice: String = pieces
             .map(|(it, is_code)| if is_code { format!("<code>{it}</code>") } else { it.into() })
             .collect();
-        format!("<li><span class=bad>{name}</span> is {description}<br>{advice}</li>\n")
+        format!("<li><span class=bad>{name}</span>: {description}<br>{advice}</li>\n")
     });
     format!("<h2>Suspects</h2>\n<ul>\n{}</ul>\n", items.collect::<String>())
 }
@@ -137,7 +137,7 @@ fn tooltip(
             latency.p50,
             latency.p99
         );
-        text.extend(retransmits.map(|count| format!(", {count} retransmissions")));
+        text.extend(retransmits.map(|count| format!(", {count} retransmitted")));
     }
     text
 }

@@ -218,12 +218,30 @@ impl Leader<'_> {
         result
     }
 
+    /// Blames this host if it has lost all of several others, unless those plainly do not run a mesh.
+    fn own_isolation(&self, absent: &[Option<Fault>]) -> Option<Fault> {
+        let others = || (0..absent.len()).filter(|host| *host != self.node.me);
+        let faults: Vec<_> = others().map(|host| absent[host].as_ref()).collect::<Option<_>>()?;
+        if faults.len() < 2 || others().any(|host| self.node.links.is_not_running(host)) {
+            return None;
+        }
+        Some(match faults.iter().find(|fault| fault.verdict == Verdict::Refused) {
+            Some(fault) => {
+                Fault::new(Verdict::Refused, format!("no other host accepts it; {}", fault.detail))
+            }
+            None => {
+                Fault::new(Verdict::Unreachable, "no other host answers it, so it may be cut off")
+            }
+        })
+    }
+
     fn report(&mut self, was_interrupted: bool) -> Report {
         self.progress.clear();
         let (node, absent, mut paths) = (self.node, self.absent(), self.measurements.judge());
-        // An absent host is to blame for each of its paths that has no figures.
+        // An absent host is to blame for each of its paths that has no figures. Nothing is known of
+        // those between two absent hosts.
         for (from, to) in all_pairs(&Vec::from_iter(0..node.hosts.len())) {
-            let Some(fault) = absent[from].as_ref().or(absent[to].as_ref()) else { continue };
+            let Some(fault) = absent[from].as_ref().xor(absent[to].as_ref()) else { continue };
             paths.entry(PathId { transport: Transport::Tcp, from, to }).or_default();
             for transport in Transport::ALL {
                 let path = paths.get_mut(&PathId { transport, from, to });
@@ -234,9 +252,7 @@ impl Leader<'_> {
         }
 
         let mut suspects = suspects::find(&paths, &absent);
-        if node.hosts.len() > 2 && !node.links.has_reached_any_host() {
-            let fault =
-                Fault::new(Verdict::Unreachable, "no other host answers it, so it may be cut off");
+        if let Some(fault) = self.own_isolation(&absent) {
             suspects = vec![Suspect { subject: Subject::Host(node.me), transport: None, fault }];
         }
         for AllToOne { transport, to, fault, .. } in &self.all_to_one {
@@ -249,8 +265,9 @@ impl Leader<'_> {
             }));
         }
         let has_rdma_paths = paths.keys().any(|id| id.transport == Transport::Rdma);
-        let why_no_rdma =
-            node.why_no_rdma.clone().unwrap_or("no other host could be reached with it".into());
+        // The rest of the stack's reason is advice for a daemon.
+        let cause = node.why_no_rdma.as_ref().and_then(|why| why.split(": ").next());
+        let why_no_rdma = cause.unwrap_or("no other host could be reached with it").into();
         Report {
             hosts: node.hosts.iter().map(|host| host.name.clone()).collect(),
             seconds: node.seconds,

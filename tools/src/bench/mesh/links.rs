@@ -44,8 +44,8 @@ struct Peer {
     latest: Option<(Connection, Instant)>,
     first_heard_at: Option<Instant>,
     dial_fault: Option<Fault>,
-    /// Whether the peer runs, but does not accept our keys or flags.
-    has_rejected_us: bool,
+    /// Why the peer does not accept our keys or flags.
+    rejection: Option<Fault>,
 }
 
 impl Peer {
@@ -101,10 +101,7 @@ impl Links {
     /// Records a refusal that the user can mend, and says so at once.
     fn note_rejection(&self, host: usize, why: impl ToString) {
         let fault = Fault::new(Verdict::Refused, why);
-        let mut peers = self.peers.lock();
-        let is_first = !std::mem::replace(&mut peers[host].has_rejected_us, true);
-        peers[host].dial_fault = Some(fault.clone());
-        drop(peers);
+        let is_first = self.peers.lock()[host].rejection.replace(fault.clone()).is_none();
         if is_first {
             print_note(format_args!("bench-osd: {}: {}", self.hosts[host].name, fault.detail));
         }
@@ -153,27 +150,23 @@ impl Links {
         self.peers.lock().iter().filter_map(|it| it.first_heard_at).max().unwrap_or(self.started_at)
     }
 
-    /// Returns why a host never took part.
+    /// Returns why a host that does not answer is not taking part.
     pub(super) fn absence(&self, host: usize) -> Fault {
-        let peer = &self.peers.lock()[host];
-        match &peer.dial_fault {
-            Some(fault) if peer.has_rejected_us && fault.verdict == Verdict::Refused => {
-                fault.clone()
-            }
-            Some(fault) => {
-                Fault::new(Verdict::Unreachable, format!("it never came: {}", fault.detail))
-            }
-            None => Fault::new(Verdict::Unreachable, "it never came, and does not answer"),
-        }
+        let why = match &self.peers.lock()[host] {
+            Peer { first_heard_at: Some(_), .. } => "it stopped answering during the run".into(),
+            Peer { rejection: Some(fault), .. } => return fault.clone(),
+            Peer { dial_fault: Some(fault), .. } => format!("it never came; {}", fault.detail),
+            _ => "it never came, and does not answer".into(),
+        };
+        Fault::new(Verdict::Unreachable, why)
     }
 
-    /// Returns whether any other machine has answered, if only with a refusal.
-    pub(super) fn has_reached_any_host(&self) -> bool {
-        let has_answered = |peer: &Peer| {
-            peer.first_heard_at.is_some()
-                || Fault::verdict_of(peer.dial_fault.as_ref()) == Verdict::Refused
-        };
-        self.peers.lock().iter().any(has_answered)
+    /// Returns whether a host's machine has always answered that nothing listens there.
+    pub(super) fn is_not_running(&self, host: usize) -> bool {
+        let Peer { first_heard_at, rejection, dial_fault, .. } = &self.peers.lock()[host];
+        first_heard_at.is_none()
+            && rejection.is_none()
+            && Fault::verdict_of(dial_fault.as_ref()) == Verdict::Refused
     }
 
     /// Sends what is queued, so that the last status reaches the leader.
@@ -204,7 +197,7 @@ impl Handler for Links {
             if let Some(host) = self.hosts.iter().position(is_peer).filter(|_| was_dialled_here) {
                 self.note_rejection(
                     host,
-                    "it runs with another --hosts or --seconds: use one command everywhere",
+                    "--hosts or --seconds differs between the hosts, so use one command everywhere",
                 );
                 connection.mark_down();
             }

@@ -40,7 +40,7 @@ impl Node {
         args: &Mesh,
         config: &Config,
     ) -> anyhow::Result<(Self, Queue<Order>, Queue<Status>)> {
-        let hosts = hosts::resolve(&args.hosts).await?;
+        let hosts = hosts::resolve(&args.hosts.join(",")).await?;
         let is_set = |option, value| config.get(option).is_some_and(|it| it.contains(value));
         let requires_rdma =
             !args.tcp_only && (is_set("ms_type", "rdma") || is_set("ms_public_type", "rdma"));
@@ -117,7 +117,20 @@ impl Node {
 /// Gives the public network the RDMA stack, which listens for both transports, and the cluster
 /// network the TCP one.
 fn mesh_config(config: &Config, tries_rdma: bool) -> anyhow::Result<Config> {
+    let lists = |option, method| config.get(option).is_some_and(|it| it.contains(method));
+    let keyring = config
+        .get("keyring")
+        .filter(|_| lists("auth_service_required", "cephx"))
+        .unwrap_or_default();
+    if !keyring.is_empty()
+        && !lists("auth_client_required", "cephx")
+        && !lists("auth_service_required", "none")
+    {
+        bail!(Usage("the hosts could not connect to each other: auth_client_required must list cephx, as auth_service_required does".into()));
+    }
     let options = [
+        // A host that accepts no keys must not connect with one, since the others are like it.
+        ("keyring", &*keyring),
         ("ms_public_type", if tries_rdma { "async+rdma" } else { "async+posix" }),
         ("ms_cluster_type", "async+posix"),
         ("ms_async_rdma_required", "false"),
@@ -152,6 +165,11 @@ async fn bind(listener: &dyn Messenger, hosts: &[Host], config: &Config) -> anyh
         // A ceph.conf may give the address of a daemon, which is not on the list.
         if local.iter().any(is_wanted) {
             local.retain(is_wanted);
+        } else {
+            print_note(format_args!(
+                "bench-osd: public_addr, {}, is not this host's entry in --hosts, and is ignored",
+                wanted.ip()
+            ));
         }
     }
     let mut taken = None;

@@ -47,15 +47,15 @@ impl Report {
         }
     }
 
-    /// Describes a suspect in one sentence, without its name.
+    /// Describes a suspect, without its name.
     pub(super) fn describe(&self, Suspect { transport, fault, .. }: &Suspect) -> String {
         let over = transport.map(|it| format!(" over {}", it.name())).unwrap_or_default();
-        format!("{}{over}: {}.", fault.verdict, fault.detail)
+        format!("{}{over} ({})", fault.verdict, fault.detail)
     }
 
     pub(super) fn describe_all_to_one(&self, transport: Transport) -> Option<String> {
         let round = self.all_to_one.iter().find(|it| it.transport == transport)?;
-        let retransmits = round.retransmits.map(|count| format!(", {count} retransmissions"));
+        let retransmits = round.retransmits.map(|count| format!(", {count} retransmitted"));
         Some(format!(
             "{} hosts to {} at once: {} MiB/s{}, {}.",
             round.senders,

@@ -27,7 +27,7 @@ pub(super) fn render(report: &Report) -> String {
     text += "Suspects:\n";
     for suspect in &report.suspects {
         let line =
-            printable(&format!("{} is {}", report.name(suspect.subject), report.describe(suspect)));
+            printable(&format!("{}: {}", report.name(suspect.subject), report.describe(suspect)));
         text += &format!("  {line}\n    {}\n", suspect.fault.verdict.advice());
     }
     text

@@ -15,13 +15,11 @@ const MSG_COMMAND: u16 = 97;
 /// The longest wait for the connection, and for any one reply.
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 
-/// This many pings show a loss of 1% in either direction nearly every time.
-const PINGS: usize = 1000;
 const PING_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_PINGS_IN_FLIGHT: usize = 64;
 
-/// The large requests have 1 MiB in all.
-const LARGE_REQUESTS: usize = 64;
+/// The large requests have as many KiB in all as there are pings.
+const PINGS_PER_LARGE_REQUEST: usize = 16;
 const LARGE_PAYLOAD: usize = 16 << 10;
 
 /// An OSD sends the replies to a burst together, and this many fill a jumbo frame.
@@ -47,13 +45,30 @@ fn request() -> Message {
     Message::new(MSG_COMMAND).with_front(front)
 }
 
-pub(super) async fn measure(
-    network: &Network,
-    name: EntityName,
-    addr: EntityAddr,
-    deadline: Instant,
-    figures: &mut Figures,
-) -> Result<(), Fault> {
+/// What all OSDs are measured with.
+#[derive(Clone)]
+pub(super) struct Plan {
+    pub(super) network: Network,
+    pub(super) client_name: EntityName,
+    pub(super) pings: usize,
+    pub(super) deadline: Instant,
+}
+
+pub(super) async fn measure(plan: &Plan, addr: EntityAddr) -> (Figures, Option<Fault>) {
+    let attempt = async || {
+        let mut figures = Figures::default();
+        let fault = measure_once(plan, addr, &mut figures).await.err();
+        (figures, fault)
+    };
+    match attempt().await {
+        // Heavy loss or an OSD that stalls can look like a small MTU, but hardly twice.
+        (_, Some(Fault { verdict: Verdict::Mtu, .. })) => attempt().await,
+        outcome => outcome,
+    }
+}
+
+async fn measure_once(plan: &Plan, addr: EntityAddr, figures: &mut Figures) -> Result<(), Fault> {
+    let Plan { ref network, client_name: name, pings, deadline } = *plan;
     // With a short deadline, a silent step must still end in time to be named.
     let time_limit = TIME_LIMIT.min(deadline.saturating_duration_since(Instant::now()) / 2);
     let mut prober =
@@ -61,11 +76,11 @@ pub(super) async fn measure(
     (figures.mode, figures.transport) =
         (Some(prober.connection.mode()), Some(prober.connection.transport()));
     let before = prober.counts();
-    let outcome = timeout_at(deadline, run_steps(&mut prober, figures)).await;
+    let outcome = timeout_at(deadline, run_steps(&mut prober, pings, figures)).await;
     figures.retransmits = prober.rise(&before, |it| it.retransmitted);
     let loss = figures.loss.and_then(Loss::fault);
     match outcome {
-        // Heavy loss can stall any step, and is then the better explanation.
+        // Heavy loss can stall a step, and is then the better explanation.
         Ok(outcome) => loss.map_or(outcome, Err)?,
         Err(_) => {
             Err(loss.unwrap_or(Fault::new(Verdict::Slow, "it has not finished within --timeout")))?
@@ -77,7 +92,7 @@ pub(super) async fn measure(
         .map_or(Ok(()), |why| Err(Fault::new(Verdict::Fallback, why)))
 }
 
-async fn run_steps(prober: &mut Prober, figures: &mut Figures) -> Result<(), Fault> {
+async fn run_steps(prober: &mut Prober, pings: usize, figures: &mut Figures) -> Result<(), Fault> {
     // Pings that queue up share a packet, so a small MTU must be found before they are sent.
     figures.latency = Some(Latency::of(&[prober.round_trip(Payload::new()).await?]));
     let large_frames = check_large_frames(prober).await;
@@ -85,18 +100,18 @@ async fn run_steps(prober: &mut Prober, figures: &mut Figures) -> Result<(), Fau
     large_frames?;
 
     let before = prober.counts();
-    let pings = ping(prober).await;
+    let round_trips = ping(prober, pings).await;
     // A ping has a packet to itself, so one that arrives out of order follows a lost one.
     let lost_replies = prober.rise(&before, |it| it.received_out_of_order).unwrap_or(0);
     let count_loss = |prober: &Prober| {
-        let packets = prober.rise(&before, |it| it.sent).unwrap_or(PINGS as u64) + PINGS as u64;
+        let packets = prober.rise(&before, |it| it.sent).unwrap_or(pings as u64) + pings as u64;
         Some(Loss { lost: prober.lost_since(&before) + lost_replies, packets })
     };
     figures.loss = count_loss(prober);
-    figures.latency = Some(Latency::of(&pings?));
+    figures.latency = Some(Latency::of(&round_trips?));
 
     let payload = Payload::from(vec![0; LARGE_PAYLOAD]);
-    for _ in 0..LARGE_REQUESTS {
+    for _ in 0..pings / PINGS_PER_LARGE_REQUEST {
         prober.round_trip(payload.clone()).await?;
     }
     figures.loss = count_loss(prober);
@@ -115,11 +130,11 @@ async fn check_large_frames(prober: &mut Prober) -> Result<(), Fault> {
 
 /// Sends pings at a steady rate, without waiting for their replies. So the packet after a lost one
 /// reveals the loss at once, in either direction.
-async fn ping(prober: &mut Prober) -> Result<Vec<Duration>, Fault> {
+async fn ping(prober: &mut Prober, count: usize) -> Result<Vec<Duration>, Fault> {
     let (mut ticks, mut round_trips) = (tokio::time::interval(PING_INTERVAL), Vec::new());
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-    while round_trips.len() < PINGS {
-        let may_send = prober.in_flight() < MAX_PINGS_IN_FLIGHT.min(PINGS - round_trips.len());
+    while round_trips.len() < count {
+        let may_send = prober.in_flight() < MAX_PINGS_IN_FLIGHT.min(count - round_trips.len());
         tokio::select! {
             reply = prober.reply(), if prober.in_flight() > 0 => round_trips.push(reply?),
             _ = ticks.tick(), if may_send => prober.send(Payload::new()),

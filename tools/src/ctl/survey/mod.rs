@@ -4,6 +4,7 @@ mod measure;
 mod report;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -13,13 +14,18 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-use self::measure::{Figures, measure};
+use self::measure::{Figures, Plan, measure};
 use self::report::Row;
 use crate::output::{Format, print_note};
 use crate::probe::{Fault, Verdict, quantile};
 
 /// The OSDs start this far apart, so that only about twenty are measured at a time.
 const MAX_STAGGER: Duration = Duration::from_millis(50);
+
+/// The most pings show a loss of 1% in either direction nearly every time. OSDs that must start closer
+/// together get fewer, so that all pings together keep to a rate.
+const PINGS: RangeInclusive<f64> = 100.0..=1000.0;
+const PINGS_PER_SECOND: f64 = 30_000.0;
 
 /// Prints a verdict for each OSD within `time_limit`, and fails unless all are `ok`.
 pub(super) async fn run(
@@ -50,22 +56,22 @@ pub(super) async fn run(
     // The last OSD still gets half of the time.
     let stagger =
         MAX_STAGGER.min(deadline.saturating_duration_since(Instant::now()) / 2 / osds.len() as u32);
+    let pings =
+        (stagger.as_secs_f64() * PINGS_PER_SECOND).clamp(*PINGS.start(), *PINGS.end()) as usize;
+    let plan = Plan { network, client_name: monitor.client_name(), pings, deadline };
     let (map, mut tasks) = (monitor.osd_map(), JoinSet::new());
     for ((osd, host), index) in osds.into_iter().zip(0..) {
         let addr = map.osd(osd).and_then(|it| it.addrs).map(|it| it.public);
         let host = host.or(addr.map(|it| it.socket().ip().to_string()));
-        let (network, monitor, is_up) =
-            (network.clone(), monitor.clone(), map.osd(osd).is_some_and(|it| it.up));
+        let (plan, is_up) = (plan.clone(), map.osd(osd).is_some_and(|it| it.up));
         tasks.spawn(async move {
             tokio::time::sleep(stagger * index).await;
-            let mut figures = Figures::default();
-            let fault = match addr.filter(|_| is_up) {
-                Some(addr) => {
-                    measure(&network, monitor.client_name(), addr, deadline, &mut figures)
-                        .await
-                        .err()
-                }
-                None => Some(Fault::new(Verdict::Unreachable, "it is down in the OSD map")),
+            let (figures, fault) = match addr.filter(|_| is_up) {
+                Some(addr) => measure(&plan, addr).await,
+                None => (
+                    Figures::default(),
+                    Some(Fault::new(Verdict::Unreachable, "it is down in the OSD map")),
+                ),
             };
             Row { osd, addr, host, figures, fault }
         });

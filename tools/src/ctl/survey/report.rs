@@ -77,7 +77,7 @@ fn describe_suspects(of_host: &[Row]) -> String {
     let describe = |name: String, Fault { verdict, detail }: &Fault| {
         format!(
             "  {}\n    {}\n",
-            printable(&format!("{name} is {verdict}: {detail}.")),
+            printable(&format!("{name}: {verdict} ({detail})")),
             verdict.advice()
         )
     };
@@ -86,7 +86,7 @@ fn describe_suspects(of_host: &[Row]) -> String {
         [first @ Row { host: Some(host), fault: Some(fault), .. }, _, ..]
             if of_host.iter().all(|row| verdict(row) == verdict(first)) =>
         {
-            describe(format!("{host}, with all {} of its OSDs,", of_host.len()), fault)
+            describe(format!("{host}, with all {} of its OSDs", of_host.len()), fault)
         }
         rows => rows
             .iter()
