@@ -87,18 +87,6 @@ impl Hosts {
         self.shell(host, &input_rule(rule));
     }
 
-    /// Gives every host the others' MAC addresses. All namespaces share one limit on the entries that
-    /// ARP may make, which a few dozen hosts would exceed.
-    pub fn add_static_neighbours(&self) {
-        let entry = |host: usize| {
-            let mac = self.shell(host, "cat /sys/class/net/public/address");
-            format!("neigh add 192.0.2.{} lladdr {} dev public\n", host + 1, mac.trim())
-        };
-        let entries: String = (0..self.count).map(entry).collect();
-        (0..self.count)
-            .for_each(|host| _ = self.shell(host, &format!("echo '{entries}' | ip -batch -")));
-    }
-
     /// Connects a host to a network, or cuts it off. The cut is inside the switch, so the host's
     /// own link stays up.
     pub fn plug(&self, host: usize, network: &str, plugged: bool) {

@@ -91,8 +91,8 @@ fn a_closed_firewall_is_named_even_on_the_first_host() {
 
 #[test]
 fn a_host_that_the_first_cannot_reach_is_still_measured() {
-    let suspects = json!([path_suspect(0, 1, "unreachable"), path_suspect(1, 0, "unreachable")]);
-    expect_after(|hosts| hosts.filter(1, &format!("ip saddr {} drop", ip(0))), suspects);
+    let suspects = json!([path_suspect(0, 5, "unreachable"), path_suspect(5, 0, "unreachable")]);
+    expect_after(|hosts| hosts.filter(5, &format!("ip saddr {} drop", ip(0))), suspects);
 }
 
 #[test]
@@ -103,6 +103,15 @@ fn a_host_that_never_comes_is_named_and_the_rest_go_on() {
         let report = expect_suspects(&mut members, &host_suspect(missing, "unreachable"));
         assert_eq!(paths(&report).filter(|path| path["verdict"] == "ok").count(), 7 * 6);
     }
+}
+
+#[test]
+fn the_rest_go_on_without_the_first_three_hosts() {
+    let (_turn, Some(hosts)) = (take_turn(), Hosts::with_count(6)) else { return };
+    let suspects = (0..3).map(|host| host_suspect(host, "unreachable")[0].take()).collect();
+    let report =
+        expect_suspects(&mut start(&hosts, 6, &[0, 1, 2], "--seconds 0.2 --wait 3"), &suspects);
+    assert_eq!(paths(&report).filter(|path| path["verdict"] == "ok").count(), 3 * 2);
 }
 
 #[test]
@@ -153,7 +162,6 @@ fn a_port_that_collapses_under_many_senders_is_named() {
 #[ignore = "it takes minutes, so `make soak` runs it"]
 fn sixty_four_healthy_hosts_have_no_suspect() {
     let (_turn, Some(hosts)) = (take_turn(), Hosts::with_count(64)) else { return };
-    hosts.add_static_neighbours();
     let began = std::time::Instant::now();
     let report = expect_suspects(&mut start(&hosts, 64, &[], ""), &json!([]));
     assert_eq!(paths(&report).count(), 64 * 63);

@@ -45,6 +45,7 @@ impl Member {
 
 impl<'a> Dispatcher<'a> {
     pub(super) fn new(node: &'a Node, statuses: &'a mut Queue<Status>) -> Self {
+        node.links.dial_all();
         // The clock keeps the serial numbers rising if this host is started again.
         let serial = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let member = Member { order: Order { serial, task: Task::Wait }, latest: None };

@@ -18,6 +18,9 @@ use crate::output::print_note;
 /// Each earlier host that is connected gets this long to take the lead first.
 const TURN: Duration = Duration::from_secs(2);
 
+/// Every earlier host gets this long, since this host is not connected to all that run.
+const SHORT_TURN: Duration = Duration::from_millis(250);
+
 pub(super) struct Follower<'a> {
     node: &'a Node,
     /// The leader, and when its latest order came.
@@ -113,7 +116,7 @@ impl<'a> Follower<'a> {
             Some((_, at)) => at + DEAD_AFTER,
             None => links.latest_arrival() + *wait,
         };
-        Instant::now() >= silent_until + TURN * earlier
+        Instant::now() >= silent_until + TURN * earlier + SHORT_TURN * *me as u32
     }
 
     /// Completes when an earlier host takes the lead from this one.

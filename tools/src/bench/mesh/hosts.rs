@@ -9,7 +9,7 @@ use crate::cli::Usage;
 /// the start of that range, where OSDs take theirs.
 const DEFAULT_PORT: u16 = 7300;
 
-/// Each host keeps a connection to every other, and the report grows with the square of their number.
+/// The report grows with the square of the number of hosts.
 const MAX_HOSTS: usize = 256;
 
 #[derive(Clone)]

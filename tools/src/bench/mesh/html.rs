@@ -5,7 +5,7 @@ use super::protocol::{Sample, Transport};
 use super::report::Report;
 use super::suspects::Subject;
 use crate::bench::page::{escape, page};
-use crate::probe::{Fault, quantile};
+use crate::probe::{Fault, Verdict, quantile};
 
 /// With more hosts than this, a cell has only its colour, and its figures appear under the pointer.
 const MAX_HOSTS_WITH_FIGURES: usize = 16;
@@ -81,8 +81,12 @@ fn heat_map(report: &Report, transport: Transport, figure: &Figure) -> String {
     let cell = |id: PathId| {
         let Some(path) = paths.get(&id) else { return "<td class=none></td>".into() };
         let value = path.sample.map(figure.read);
+        let loss = path.sample.map_or(0.0, |it| it.loss.share() * 100.0);
         let text = match (value.map(figure.format), &path.fault) {
             _ if !has_figures => String::new(),
+            (_, Some(Fault { verdict: Verdict::Lossy, .. })) if loss > 0.0 => {
+                format!("{loss:.1}%<br>lossy")
+            }
             (Some(value), Some(fault)) => format!("{value}<br>{}", fault.verdict),
             (None, Some(fault)) => fault.verdict.to_string(),
             (value, None) => value.unwrap_or_default(),

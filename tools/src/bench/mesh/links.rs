@@ -1,8 +1,9 @@
 //! The connections that carry orders and statuses.
 //!
-//! The network under test may be broken anywhere. So each pair of hosts uses a connection from either
-//! side, and a third host passes messages on if they have none that works.
+//! The network under test may be broken anywhere. So two hosts use a connection from either side, and
+//! a third host passes messages on if they have none that works.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -15,11 +16,14 @@ use super::protocol::{self, Body, Envelope, Order, Status};
 use crate::output::print_note;
 use crate::probe::{Fault, Verdict};
 
+/// This many hosts at the start of the list are connected to all others, as is a leader. If every
+/// pair were, many hosts in one machine's namespaces would overflow its ARP table.
+const WELL_CONNECTED: usize = 3;
+
 const REDIAL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A connection that has brought nothing for this long may be cut, so other hosts get copies too.
 const DOUBT_AFTER: Duration = Duration::from_secs(2);
-const RELAYS: usize = 2;
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_QUEUED_MESSAGES: usize = 4096;
@@ -32,6 +36,7 @@ pub(super) struct Links {
     /// This host's place in the list. It is known only once the listener has been bound.
     me: OnceLock<usize>,
     flags_hash: u64,
+    dials_all: AtomicBool,
     peers: Mutex<Vec<Peer>>,
     started_at: Instant,
     orders: mpsc::Sender<(usize, Order)>,
@@ -67,19 +72,28 @@ impl Links {
         let (statuses, status_queue) = mpsc::channel(MAX_QUEUED_MESSAGES);
         let peers = Mutex::new(vec![Peer::default(); hosts.len()]);
         let (me, started_at) = (OnceLock::new(), Instant::now());
-        let links = Self { hosts, me, flags_hash, peers, started_at, orders, statuses };
+        let dials_all = AtomicBool::new(false);
+        let links = Self { hosts, me, flags_hash, dials_all, peers, started_at, orders, statuses };
         (Arc::new(links), order_queue, status_queue)
     }
 
-    /// Begins to dial every other host, as the one at place `me`.
+    /// Begins to dial, as the one at place `me`.
     pub(super) fn start(self: &Arc<Self>, me: usize, dialer: &Arc<dyn Messenger>) {
         self.me.get_or_init(|| me);
+        self.dials_all.store(me < WELL_CONNECTED, Ordering::Relaxed);
         for host in (0..self.hosts.len()).filter(|host| *host != me) {
             tokio::spawn(self.clone().keep_connected(host, dialer.clone()));
         }
     }
 
+    pub(super) fn dial_all(&self) {
+        self.dials_all.store(true, Ordering::Relaxed);
+    }
+
     async fn keep_connected(self: Arc<Self>, host: usize, dialer: Arc<dyn Messenger>) {
+        while host >= WELL_CONNECTED && !self.dials_all.load(Ordering::Relaxed) {
+            tokio::time::sleep(REDIAL_INTERVAL).await;
+        }
         loop {
             let existing = self.peers.lock()[host].connection().cloned();
             let connection = existing.unwrap_or_else(|| {
@@ -115,10 +129,9 @@ impl Links {
         let peers = self.peers.lock();
         let mut connections = Vec::from_iter(peers[to].connection());
         if !peers[to].is_in_direct_contact() {
-            connections.extend(fastrand::choose_multiple(
-                peers.iter().filter_map(Peer::connection),
-                RELAYS,
-            ));
+            let others =
+                peers.iter().enumerate().take(WELL_CONNECTED).filter(|(host, _)| *host != to);
+            connections.extend(others.filter_map(|(_, peer)| peer.connection()));
         }
         connections.into_iter().for_each(|connection| self.post(connection, to, body.clone()));
     }
