@@ -79,7 +79,7 @@ bench: packages
 
 ## Run many simulator seeds, check that it notices a broken protocol, test heartbeats under load,
 ## run many meshes and a large one, and run Ceph's model checker for longer.
-soak: packages
+soak: lab
 	cargo run --locked --release --example simulate -- $(SEEDS)
 	tests/mutations
 	cargo build --locked --workspace
