@@ -89,6 +89,8 @@ soak: lab
 
 ## Run each fuzz target in turn. This needs cargo-fuzz and a nightly toolchain.
 fuzz: packages
+	mkdir -p tests/fuzz/corpus
+	cp -r tests/fuzz/seeds/. tests/fuzz/corpus
 	for target in $$(cargo +nightly fuzz list --fuzz-dir tests/fuzz); do \
 		cargo +nightly fuzz run --fuzz-dir tests/fuzz $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -malloc_limit_mb=32 || exit; \

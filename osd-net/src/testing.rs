@@ -1,6 +1,7 @@
 //! Gives the fuzz targets and the simulator access to private parsers and state machines.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use crate::config::Config;
 pub use crate::heartbeat::{Action, FailureDetector, Interface, PingTransport};
@@ -13,10 +14,6 @@ pub fn decode_daemon_message(message: Message) {
     if let Ok(OsdPing::Ping(ping)) = OsdPing::decode(&message.front) {
         ping.encode_reply(0);
     }
-    if let Ok(mut map) = OsdMap::decode(&message.front) {
-        let _ = map.pg_mapping(PgId::new(map.pools().first().map_or(0, |pool| pool.id), 0));
-        let _ = map.apply_incremental(&message.data.clone().into_bytes());
-    }
     let with_magic = [b"osd-net", &message.front[..]].concat();
     ExtensionMessage::decode(&message.clone().with_front(with_magic));
     let _ = (Command::decode(&message), PeeringMessage::decode(&message));
@@ -26,6 +23,18 @@ pub fn decode_daemon_message(message: Message) {
 /// Decodes a file from `ceph osd getmap` or `osdmaptool`.
 pub fn decode_osd_map(bytes: &Bytes) -> Result<OsdMap, DecodeError> {
     OsdMap::decode(bytes)
+}
+
+/// Advances a map by one epoch, and reads the result as a daemon would.
+pub fn apply_incremental(mut map: OsdMap, bytes: &Bytes) -> Result<OsdMap, DecodeError> {
+    let old = map.clone();
+    map.apply_incremental(bytes)?;
+    for pool in map.pools().iter().take(4) {
+        let _ = (map.candidates(pool), map.places_like(&old, pool));
+        let _ = map.pg_mapping(PgId::new(pool.id, pool.pg_num / 2));
+    }
+    let _ = (map.has_noup(0), map.is_blocklisted(SocketAddr::from(([192, 0, 2, 1], 0)).into()));
+    Ok(map)
 }
 
 /// Reads the keyring that a configuration names.

@@ -83,6 +83,28 @@ fn cluster_messages() {
     );
 }
 
+/// These are a Ceph 20 monitor's whole map of epoch 18, and its incremental maps up to epoch 26.
+/// Random bytes would never get as far as placement.
+const OSD_MAPS: &[u8] = include_bytes!("../fuzz/seeds/osd_maps/ceph-20.bin");
+
+#[test]
+fn osd_maps() {
+    assert_eq!(fuzz::osd_maps(OSD_MAPS).unwrap().epoch(), 26);
+    run_mutated(|bytes| _ = fuzz::osd_maps(bytes), OSD_MAPS, 4000);
+}
+
+#[test]
+fn a_whole_map_that_claims_more_osd_ids_than_it_lists_is_refused() {
+    let max_osd_and_count_of_states = [3u32, 3].map(u32::to_le_bytes).concat();
+    let flags = fuzz::osd_maps(OSD_MAPS).unwrap().flags().to_le_bytes();
+    let fields = [&flags[..], &max_osd_and_count_of_states].concat();
+    let at = OSD_MAPS.windows(fields.len()).position(|window| window == fields).unwrap();
+    let mut bytes = OSD_MAPS.to_vec();
+    bytes[at + 4..][..4].copy_from_slice(&(1u32 << 18).to_le_bytes());
+    let error = osd_net::testing::decode_osd_map(&bytes.into()).unwrap_err();
+    assert!(error.to_string().contains("a state for each OSD id"), "{error}");
+}
+
 #[test]
 fn mesh() {
     let status = |from: usize, outcome: Value| {

@@ -12,7 +12,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
+use osd_net::cluster::OsdMap;
 use osd_net::osd::{Capabilities, Op, OsdOp, OsdOpReply, Stat};
+use osd_net::testing::{apply_incremental, decode_osd_map};
 use osd_net::{AdminSocket, Config, EntityAddr, Message, Network, Payload};
 use osd_net_msgr::auth::Credentials;
 use osd_net_msgr::wire::FrameReader;
@@ -150,6 +152,21 @@ pub fn cluster_messages(bytes: &[u8]) {
     if let Ok(capabilities) = String::from_utf8_lossy(&rest).parse::<Capabilities>() {
         capabilities.allow(&OsdOp::new(1, "object", Op::Stat), Some("pool"));
     }
+}
+
+/// Decodes the input as a whole OSD map, followed by incremental ones. Returns the last good map.
+pub fn osd_maps(bytes: &[u8]) -> Option<OsdMap> {
+    let mut input = Input(bytes);
+    let mut next_map = || {
+        // A versioned structure has two bytes of versions, and then the length of its body.
+        let len = Input(input.0.get(2..).unwrap_or_default()).word();
+        Bytes::copy_from_slice(input.take(6 + len as usize))
+    };
+    let mut map = decode_osd_map(&next_map()).ok()?;
+    while let Ok(next) = apply_incremental(map.clone(), &next_map()) {
+        map = next;
+    }
+    Some(map)
 }
 
 /// Sends the input to an admin socket, and checks that the reply is JSON.

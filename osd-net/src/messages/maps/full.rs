@@ -1,10 +1,12 @@
 //! Decodes a whole OSD map, as `ceph osd getmap` gives it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{AddrVec, Decoder};
 
+use super::osd_info::OsdInfo;
 use super::osd_map::OsdMap;
 use super::pool::{UnnamedPool, pool_name};
 use super::skip::{ANY_VERSION, Profiles, Skipped, SnapshotChanges, Snapshots, enter_part};
@@ -23,6 +25,10 @@ impl OsdMap {
         Ok(map)
     }
 
+    fn osds_mut(&mut self) -> impl Iterator<Item = &mut OsdInfo> {
+        self.osds.iter_mut().map(Arc::make_mut)
+    }
+
     /// Decodes what clients need. Returns the OSDs' public addresses.
     fn decode_client_part(&mut self, input: &mut Decoder<'_>) -> Result<Vec<AddrVec>, DecodeError> {
         let (version, mut part) = enter_part(input, 9)?;
@@ -33,13 +39,16 @@ impl OsdMap {
         self.pools = pools.into_iter().map(|(id, pool)| pool.named(id, name(id))).collect();
         let (_pool_max, (flags, max_osd)): (i32, (_, u32)) = part.get()?;
         let states: Vec<u32> = part.get()?;
+        if states.len() != max_osd as usize {
+            return Err(DecodeError::Invalid("the OSD map does not have a state for each OSD id"));
+        }
         (self.flags, self.reweights) = (flags, part.get()?);
         self.set_max_osd(max_osd as usize)?;
-        self.osds.iter_mut().zip(states).for_each(|(osd, state)| osd.set_state(state));
+        self.osds_mut().zip(states).for_each(|(osd, state)| osd.set_state(state));
         let public = part.get()?;
         (self.overrides.pg_temp, self.overrides.primary_temp) = part.get()?;
         let affinities: Vec<u32> = part.get()?;
-        self.osds.iter_mut().zip(affinities).for_each(|(osd, it)| osd.primary_affinity = it);
+        self.osds_mut().zip(affinities).for_each(|(osd, it)| osd.primary_affinity = it);
         self.set_crush(&part.get()?);
         part.get::<Profiles>()?;
         (self.overrides.pg_upmap, self.overrides.pg_upmap_items) = part.get()?;
@@ -72,7 +81,7 @@ impl OsdMap {
             let _stretch_mode: [u8; 17] = part.get()?;
             self.blocklist.ranges.add(&mut part)?;
         }
-        for (id, osd) in self.osds.iter_mut().enumerate() {
+        for (id, osd) in self.osds_mut().enumerate() {
             let lists = [public, &cluster, &front, &back];
             osd.set_addrs(lists.map(|by_osd| by_osd.get(id).cloned().unwrap_or_default()));
             osd.uuid = uuids.get(id).copied().unwrap_or_default();

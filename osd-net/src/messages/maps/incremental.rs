@@ -1,6 +1,7 @@
 //! Applies an incremental map, which has only what one epoch has changed.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{AddrVec, Decode, Decoder};
@@ -76,7 +77,7 @@ impl OsdMap {
     }
 
     fn osd_mut(&mut self, id: u32) -> Result<&mut OsdInfo, DecodeError> {
-        self.osds.get_mut(id as usize).ok_or(NO_SUCH_OSD)
+        self.osds.get_mut(id as usize).map(Arc::make_mut).ok_or(NO_SUCH_OSD)
     }
 
     fn apply_pools(&mut self, part: &mut Decoder<'_>) -> Result<(), DecodeError> {

@@ -33,8 +33,9 @@ pub struct OsdMap {
     pub(super) class_flags: BTreeMap<i32, u32>,
     /// The pools, in the order of their ids.
     pub(super) pools: Vec<Pool>,
-    /// This has an entry for each id, whether or not an OSD has it.
-    pub(super) osds: Vec<OsdInfo>,
+    /// This has an entry for each id, whether or not an OSD has it. Unused ids share one entry, so that
+    /// a few bytes which raise `max_osd` cost little memory. Epochs share the entries that stay the same.
+    pub(super) osds: Vec<Arc<OsdInfo>>,
     /// For each id, the share of its PGs that the OSD keeps. It is 0 for one that is out.
     pub(super) reweights: Vec<u32>,
     /// An error here only stops placement, since the OSDs' addresses are still of use.
@@ -89,7 +90,7 @@ impl OsdMap {
 
     /// Returns the OSD with this id, if the map has one.
     pub fn osd(&self, id: u32) -> Option<&OsdInfo> {
-        self.osds.get(id as usize).filter(|osd| osd.state() & EXISTS != 0)
+        self.osds.get(id as usize).map(Arc::as_ref).filter(|osd| osd.state() & EXISTS != 0)
     }
 
     /// Returns the cluster's flags, which are Ceph's `CEPH_OSDMAP_*`.
@@ -152,12 +153,25 @@ impl OsdMap {
         if max_osd > MAX_OSDS {
             return Err(DecodeError::Invalid("the OSD map has more than 262,144 OSD ids"));
         }
-        self.osds.resize(max_osd, OsdInfo::unused());
+        self.osds.resize(max_osd, Arc::new(OsdInfo::unused()));
         self.reweights.resize(max_osd, 0);
         Ok(())
     }
 
     pub(super) fn set_crush(&mut self, encoded: &Bytes) {
         self.crush = Some(Decoder::new(encoded).get().map(Arc::new));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unused_ids_share_one_entry_up_to_the_limit() {
+        let mut map = OsdMap::default();
+        map.set_max_osd(MAX_OSDS).unwrap();
+        assert_eq!(Arc::strong_count(&map.osds[0]), MAX_OSDS);
+        assert!(map.set_max_osd(MAX_OSDS + 1).is_err());
     }
 }

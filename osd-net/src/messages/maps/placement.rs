@@ -72,7 +72,7 @@ impl OsdMap {
 
     /// Returns whether each PG of this pool is certain to have the same OSDs in `other`.
     pub(crate) fn places_like(&self, other: &Self, pool: &Pool) -> bool {
-        let osd_key = |osd: &OsdInfo| (osd.state(), osd.primary_affinity);
+        let osd_key = |osd: &Arc<OsdInfo>| (osd.state(), osd.primary_affinity);
         matches!((&self.crush, &other.crush), (Some(Ok(ours)), Some(Ok(theirs))) if Arc::ptr_eq(ours, theirs))
             && other
                 .pool(pool.id)
