@@ -5,8 +5,9 @@ use super::hash::hash2;
 use super::map::CrushMap;
 
 /// A run may weigh this many items. That is fifty times what the widest usual rule needs when every
-/// try fails, and ends a run through a cyclic hierarchy in under a second.
-const MAX_WORK: usize = 20_000_000;
+/// try fails, and ends a run through a cyclic hierarchy in under a second. The fuzzer's build is
+/// far slower, and would take such a run for a hang.
+const MAX_WORK: usize = if cfg!(fuzzing) { 20_000 } else { 20_000_000 };
 
 /// An OSD with this reweight is fully in.
 const FULLY_IN: u32 = 0x1_0000;

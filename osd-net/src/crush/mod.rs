@@ -26,5 +26,5 @@ mod msr;
 mod rule;
 
 pub(crate) use self::hash::hash2;
-pub(crate) use self::input::Input;
+pub(crate) use self::input::{CrushError, Input};
 pub(crate) use self::map::CrushMap;

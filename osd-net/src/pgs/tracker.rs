@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use osd_net_msgr::log_limited;
 
@@ -14,8 +15,9 @@ use super::own::{OwnPg, OwnPgs, PgRole};
 use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{OsdMap, PgId, PgMapping, PgNotify, Pool};
 
-/// The tracker yields after this many PGs, since it shares a worker with connections.
-const PGS_PER_TURN: u32 = 16;
+/// The tracker yields after placing PGs for this long, since it shares a worker with connections. A
+/// count of PGs would not do, because a rule's tries decide how long each takes.
+const TURN: Duration = Duration::from_micros(200);
 
 /// This many notifications are kept. It is far more than the PGs of one OSD give.
 const MAX_NOTIFIES: usize = 1 << 16;
@@ -165,9 +167,8 @@ async fn record_members(
     whoami: u32,
     if_none: &BTreeSet<u32>,
 ) {
-    let mut candidates = None;
-    for pg in pool.pgs() {
-        let mapping = map.pg_mapping(pg);
+    let (mut candidates, mut turn_start) = (None, Instant::now());
+    for (pg, mapping) in map.pg_mappings(pool) {
         let members = match &mapping {
             Ok(mapping) if mapping.members().next().is_none() => if_none,
             Ok(mapping) => &mapping.members().collect(),
@@ -185,10 +186,13 @@ async fn record_members(
         if !was_primary && history.has_primary(whoami) {
             history.resend_epoch = map.epoch();
         }
-        if pg.seed % PGS_PER_TURN == 0 {
+        if turn_start.elapsed() >= TURN {
             tokio::task::yield_now().await;
+            turn_start = Instant::now();
         }
     }
+    // Many small pools must not add up to one long turn.
+    tokio::task::yield_now().await;
 }
 
 /// A PG that splits off inherits its parent's history, and one that merges leaves it to its target.

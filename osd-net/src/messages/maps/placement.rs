@@ -11,7 +11,8 @@ use std::sync::Arc;
 use super::osd_info::{FULL_AFFINITY, OsdInfo};
 use super::osd_map::OsdMap;
 use super::pool::Pool;
-use crate::crush::{CrushMap, Input, hash2};
+use crate::DecodeError;
+use crate::crush::{CrushError, CrushMap, Input, hash2};
 use crate::messages::error::ClusterError;
 use crate::messages::pg_id::PgId;
 
@@ -42,6 +43,21 @@ impl PgMapping {
     }
 }
 
+/// The reason why a PG cannot be placed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum PlacementError {
+    #[error("the map has no such PG")]
+    NoPg,
+    #[error("there is no CRUSH map")]
+    NoCrushMap,
+    #[error("the CRUSH map cannot be read: {0}")]
+    UnreadableCrushMap(DecodeError),
+    #[error("CRUSH rule {0}: {1}")]
+    Rule(u8, CrushError),
+    #[error("this release cannot read the pg_temp of a pool with ec_optimizations")]
+    OptimizedPgTemp,
+}
+
 impl OsdMap {
     /// Computes the OSDs of a placement group, as `ceph pg map` does.
     ///
@@ -49,9 +65,27 @@ impl OsdMap {
     /// Fails if the map has no such PG, or if its placement needs something that this release does
     /// not know. The result is never a guess.
     pub fn pg_mapping(&self, pg: PgId) -> Result<PgMapping, ClusterError> {
-        self.place(pg).map_err(|why| {
-            ClusterError(format!("PG {pg} cannot be placed at epoch {}: {why}", self.epoch))
+        self.place(pg).map_err(|why| self.cannot_place(pg, &why))
+    }
+
+    /// Places each PG of a pool. Once the rule has reached its limit on work, the later PGs fail
+    /// without a run, since each could take as long.
+    pub(crate) fn pg_mappings(
+        &self,
+        pool: &Pool,
+    ) -> impl Iterator<Item = (PgId, Result<PgMapping, ClusterError>)> {
+        let mut endless_rule = None;
+        pool.pgs().map(move |pg| {
+            let mapping = endless_rule.clone().map_or_else(|| self.place(pg), Err);
+            if let Err(why @ PlacementError::Rule(_, CrushError::TooMuchWork)) = &mapping {
+                endless_rule = Some(why.clone());
+            }
+            (pg, mapping.map_err(|why| self.cannot_place(pg, &why)))
         })
+    }
+
+    fn cannot_place(&self, pg: PgId, why: &PlacementError) -> ClusterError {
+        ClusterError(format!("PG {pg} cannot be placed at epoch {}: {why}", self.epoch))
     }
 
     /// Returns the OSDs that may get a PG of this pool, whatever their weights and states. This is
@@ -82,14 +116,14 @@ impl OsdMap {
     }
 
     /// Returns the CRUSH map, or the reason why nothing can be placed.
-    pub(crate) fn crush(&self) -> Result<&CrushMap, String> {
-        let crush = self.crush.as_ref().ok_or("there is no CRUSH map")?.as_deref();
-        crush.map_err(|error| format!("the CRUSH map cannot be read: {error}"))
+    pub(crate) fn crush(&self) -> Result<&CrushMap, PlacementError> {
+        let crush = self.crush.as_ref().ok_or(PlacementError::NoCrushMap)?.as_deref();
+        crush.map_err(|error| PlacementError::UnreadableCrushMap(error.clone()))
     }
 
-    fn place(&self, pg: PgId) -> Result<PgMapping, String> {
+    fn place(&self, pg: PgId) -> Result<PgMapping, PlacementError> {
         let pool = self.pool(pg.pool).filter(|pool| pg.seed < pool.pg_num);
-        let pool = pool.ok_or("the map has no such PG")?;
+        let pool = pool.ok_or(PlacementError::NoPg)?;
         let x = pool.crush_input(pg.seed);
         let mut chosen = self.run_crush(pool, x)?;
         self.apply_upmaps(pg, &mut chosen);
@@ -99,11 +133,7 @@ impl OsdMap {
 
         let temp = self.overrides.pg_temp.get(&pg).map(|temp| self.keep_up(pool, temp));
         let (acting, first) = match temp.filter(|temp| !temp.is_empty()) {
-            Some(_) if pool.has_ec_optimizations() => {
-                return Err(
-                    "this release cannot read the pg_temp of a pool with ec_optimizations".into()
-                );
-            }
+            Some(_) if pool.has_ec_optimizations() => return Err(PlacementError::OptimizedPgTemp),
             Some(temp) => (temp.clone(), temp.into_iter().flatten().next()),
             None => (up.clone(), up_primary),
         };
@@ -113,10 +143,10 @@ impl OsdMap {
     }
 
     /// Returns the OSDs that the pool's rule chooses, as far as they exist.
-    fn run_crush(&self, pool: &Pool, x: u32) -> Result<Vec<i32>, String> {
+    fn run_crush(&self, pool: &Pool, x: u32) -> Result<Vec<i32>, PlacementError> {
         let chosen = Input::new(self.crush()?, x, pool.id, &self.reweights)
             .run_rule(pool.crush_rule, pool.size);
-        let chosen = chosen.map_err(|error| format!("CRUSH rule {}: {error}", pool.crush_rule))?;
+        let chosen = chosen.map_err(|error| PlacementError::Rule(pool.crush_rule, error))?;
         let existing =
             chosen.into_iter().map(|item| item.filter(|id| self.osd(*id as u32).is_some()));
         Ok(close_gaps(pool, existing).map(|osd| osd.unwrap_or(CRUSH_ITEM_NONE)).collect())
@@ -177,4 +207,37 @@ fn close_gaps<T>(
     osds: impl Iterator<Item = Option<T>>,
 ) -> impl Iterator<Item = Option<T>> {
     osds.filter(|osd| osd.is_some() || pool.is_erasure_coded)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Encodes a CRUSH map whose only bucket contains itself.
+    fn cyclic_crush_map() -> Vec<u8> {
+        let magic_and_counts: &[i32] = &[0x1_0000, 1, 1, 1];
+        let straw2_bucket = &[5, -1, 5 << 16 | 1, 0x1_0000, 1, -1, 0x1_0000];
+        let take_choose_and_emit = &[1, 3, 1 << 8, 1, -1, 0, 2, 0, 0, 4, 0, 0];
+        let words = [magic_and_counts, straw2_bucket, take_choose_and_emit].concat();
+        let empty_names_tunables_and_classes = [0; 51];
+        words
+            .into_iter()
+            .flat_map(i32::to_le_bytes)
+            .chain(empty_names_tunables_and_classes)
+            .collect()
+    }
+
+    /// A run for each of these PGs would take hours.
+    #[test]
+    fn a_rule_that_does_not_end_runs_once_for_a_whole_pool() {
+        let mut map = OsdMap::default();
+        map.pools.push(Pool::replicated(1, "pool", 1));
+        map.pools[0].pg_num = 1 << 16;
+        map.set_crush(&cyclic_crush_map().into());
+        let errors: Vec<_> =
+            map.pg_mappings(&map.pools[0]).map(|(_, it)| it.unwrap_err().to_string()).collect();
+        assert_eq!(errors.len(), 1 << 16);
+        assert!(errors.iter().all(|error| error.contains("look for a cycle")), "{}", errors[0]);
+        assert!(errors[0xffff].starts_with("PG 1.ffff cannot be placed"), "{}", errors[0xffff]);
+    }
 }
