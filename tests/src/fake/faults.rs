@@ -11,6 +11,8 @@ pub struct Faults {
     pub stall_packets: bool,
     /// As `stall_packets`, but only to and from the card with this name.
     pub stall_card: Option<&'static str>,
+    /// As `stall_packets`, but only to a QP that has failed or is gone.
+    pub stall_dead_qps: bool,
     /// Each listing of the ports leaves this card out, as if it could not be opened again.
     pub unlisted_card: Option<&'static str>,
     /// A bind of a memory window completes with an error.

@@ -227,7 +227,8 @@ impl State {
         let qp = &self.qps[&qpn];
         let ours = qp.connect_attr.unwrap();
         let peer = self.qps.get(&ours.dest_qpn).filter(|peer| !peer.is_in_error);
-        let peer = peer.ok_or(UNREACHABLE)?;
+        let peer =
+            peer.ok_or(if self.faults.stall_dead_qps { WrError::Blocked } else { UNREACHABLE })?;
         // A real card would retransmit until the peer's QP has reached RTR.
         let theirs = peer.connect_attr.ok_or(WrError::Blocked)?;
         let is_down =

@@ -67,6 +67,8 @@ async fn a_broken_verb_fails_the_probe_until_an_option_avoids_it() {
     for (fault, why, avoid) in cases {
         let fabric = FakeFabric::new(3);
         fabric.set_faults(fault);
+        // A card retries for seconds, so the reason of the side that failed first always arrives first.
+        fabric.set_faults(|it| it.stall_dead_qps = true);
         let rig = default_host(&fabric);
         expect_fallback(&rig.client().start(), &rig.osd(0).listen().await, why).await;
         let rig = host(&fabric, Card::default(), avoid);
