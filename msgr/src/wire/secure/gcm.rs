@@ -1,8 +1,8 @@
 //! Streaming AES-128-GCM, from one buffer into another.
 //!
 //! `aws-lc-rs` encrypts only a whole buffer, so each side would first have to copy a payload into
-//! one. This module calls the same library's streaming functions instead. At 4 MiB, secure mode
-//! then reaches about 0.74 of crc mode's rate, against 0.47.
+//! one. This module calls the same library's streaming functions instead. At 4 MiB, that makes
+//! secure mode about 1.6 times as fast.
 
 use std::ptr::{NonNull, null, null_mut};
 
