@@ -59,7 +59,9 @@ impl Config {
         let Some(path) = existing.or(paths.first()) else { return Ok(None) };
         let credentials = Credentials::new(name.clone(), read_keyring(Path::new(path))?);
         credentials.map(Some).ok_or_else(|| {
-            ConfigError(format!("{path} has no key for {name}: check --name and --keyring"))
+            ConfigError(format!(
+                "{path} has no key for {name}: check --name, and --keyring or CEPH_KEYRING"
+            ))
         })
     }
 
