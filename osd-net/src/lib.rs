@@ -13,6 +13,9 @@
 //! | An OSD's messengers, heartbeats and failure reports | [`OsdNetwork`] and [`Peer`] |
 //! | `AdminSocket`, `PerfCounters` | [`AdminSocket`] and [`Network::export_metrics`] |
 //!
+//! This example serves requests by hand. An OSD in a cluster uses [`osd::Requests`] instead, which
+//! also checks placement and knows a write that is sent again.
+//!
 //! ```no_run
 #![doc = include_str!("../examples/embed.rs")]
 //! ```

@@ -115,8 +115,8 @@ impl Payload {
     }
 }
 
-/// These methods measure and limit the memory that a payload keeps alive. To *unshare* a payload is
-/// to copy it out of the worker's [chunks](super::chunks).
+// These methods measure and limit the memory that a payload keeps alive. To unshare a payload is to
+// copy it out of the worker's chunks.
 impl Payload {
     /// Adds a slice of a worker's chunk.
     pub(crate) fn push_shared(&mut self, slice: Bytes) {

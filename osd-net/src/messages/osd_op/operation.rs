@@ -41,7 +41,7 @@ pub enum Operation {
     Truncate { size: u64, truncation: Option<Truncation> },
     /// Clears the part of a range that lies within the object. For a missing object it does nothing.
     Zero { offset: u64, len: u64 },
-    /// Removes the object.
+    /// Removes the object, or fails with `ENOENT` if it is missing.
     Delete,
     /// Says how the object will be used, which a store may ignore. It still creates the object.
     AllocationHint { object_size: u64, write_size: u64, flags: u32 },
@@ -106,7 +106,8 @@ pub enum Operation {
     Other { code: u16, arguments: [u8; 28], data: Payload },
 }
 
-/// CephFS's latest truncation of the file that an object is a part of.
+/// CephFS's latest truncation of the file that an object is a part of. A store that does not
+/// serve CephFS can refuse an operation that has one with `EOPNOTSUPP`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Truncation {
     /// The number of the truncation.
