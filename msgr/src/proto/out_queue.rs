@@ -56,6 +56,9 @@ pub struct QueueStatus {
     pub queued: u64,
     /// The number of messages that are kept for replay.
     pub unacked: u64,
+    /// The most messages that have been queued or sent without the peer's acknowledgement, at any one
+    /// time. It counts on a lossy session too, whose peer acknowledges in each message of its own.
+    pub max_in_flight: u64,
     /// Whether a received message waits for the throttle.
     pub is_throttled: bool,
 }
@@ -70,6 +73,10 @@ pub(super) struct OutQueue {
     /// This many messages at the front of `unacked` have been framed on the current link.
     framed_on_link: usize,
     out_seq: u64,
+    /// The highest number that the peer has acknowledged.
+    acked_seq: u64,
+    /// This is [`QueueStatus::max_in_flight`].
+    max_in_flight: u64,
     /// The number of the latest message that was dispatched. It is kept here because it outlives
     /// the link, and every message that we write carries it as the ack.
     in_seq: u64,
@@ -92,6 +99,8 @@ struct Unwritten {
 impl OutQueue {
     pub(super) fn push(&mut self, message: Message, limit: QueueLimit) {
         self.pending.push(message.priority, message.weight(), (message, limit));
+        let in_flight = self.out_seq.saturating_sub(self.acked_seq) + self.pending.len() as u64;
+        self.max_in_flight = self.max_in_flight.max(in_flight);
     }
 
     /// Returns whether no message waits to be framed or acknowledged.
@@ -110,7 +119,8 @@ impl OutQueue {
 
     pub(super) fn status(&self, is_throttled: bool) -> QueueStatus {
         let (queued, unacked) = (self.pending.len() as u64, self.unacked.len() as u64);
-        QueueStatus { out_seq: self.out_seq, in_seq: self.in_seq, queued, unacked, is_throttled }
+        let Self { out_seq, in_seq, max_in_flight, .. } = *self;
+        QueueStatus { out_seq, in_seq, queued, unacked, max_in_flight, is_throttled }
     }
 
     pub(super) fn in_seq(&self) -> u64 {
@@ -129,6 +139,7 @@ impl OutQueue {
 
     /// Releases the messages up to `seq`, which the peer has received.
     pub(super) fn handle_ack(&mut self, seq: u64) {
+        self.acked_seq = self.acked_seq.max(seq.min(self.out_seq));
         let outstanding = self.out_seq.saturating_sub(seq).min(self.unacked.len() as u64) as usize;
         let count = self.unacked.len() - outstanding;
         for (message, limit) in self.unacked.drain(..count) {
@@ -207,6 +218,17 @@ impl OutQueue {
 mod tests {
     use super::*;
     use crate::wire::secure::Cipher;
+
+    #[test]
+    fn a_lossy_session_knows_the_most_that_its_peer_has_not_acknowledged() {
+        let (mut queue, mut writer) = (OutQueue::default(), FrameWriter::default());
+        for (count, ack, most) in [(3, 3, 3), (2, 3, 3), (4, 9, 6), (1, 10, 6)] {
+            (0..count).for_each(|_| queue.push(Message::new(1), QueueLimit::Reply));
+            while queue.write_message(&mut writer, true) {}
+            queue.handle_ack(ack);
+            assert_eq!(queue.status(false).max_in_flight, most);
+        }
+    }
 
     #[test]
     fn a_written_message_is_released_while_the_next_is_being_encrypted() {

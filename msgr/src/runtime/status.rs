@@ -40,20 +40,20 @@ pub(crate) enum Phase {
 /// A session's [`QueueStatus`] at the end of its latest turn. That changes with every message, so
 /// it is published without a lock.
 #[derive(Default)]
-pub(crate) struct Gauges([AtomicU64; 5]);
+pub(crate) struct Gauges([AtomicU64; 6]);
 
 impl Gauges {
     pub(crate) fn set(
         &self,
-        QueueStatus { out_seq, in_seq, queued, unacked, is_throttled }: QueueStatus,
+        QueueStatus { out_seq, in_seq, queued, unacked, max_in_flight, is_throttled }: QueueStatus,
     ) {
-        let values = [out_seq, in_seq, queued, unacked, is_throttled.into()];
+        let values = [out_seq, in_seq, queued, unacked, max_in_flight, is_throttled.into()];
         self.0.iter().zip(values).for_each(|(gauge, value)| gauge.store(value, Ordering::Relaxed));
     }
 
     pub(crate) fn get(&self) -> QueueStatus {
-        let [out_seq, in_seq, queued, unacked, throttled] =
+        let [out_seq, in_seq, queued, unacked, max_in_flight, throttled] =
             self.0.each_ref().map(|it| it.load(Ordering::Relaxed));
-        QueueStatus { out_seq, in_seq, queued, unacked, is_throttled: throttled != 0 }
+        QueueStatus { out_seq, in_seq, queued, unacked, max_in_flight, is_throttled: throttled != 0 }
     }
 }
