@@ -205,6 +205,14 @@ options! {
     osd_client_message_size_cap: Size<0, { 1024 * GIB }> = "500M";
     /// The number of client messages that a daemon holds at once. 0 means no limit.
     osd_client_message_cap: Number<0, 1_000_000_000> = "65536";
+    /// In a cluster, the most data that one request may carry, in MiB. 0 means no limit.
+    osd_max_write_size: Number<0, 1_000_000> = "90";
+    /// The longest name or locator key that an object may have.
+    osd_max_object_name_len: Number<1, { u64::MAX }> = "2048";
+    /// The longest namespace that an object may have.
+    osd_max_object_namespace_len: Number<0, { u64::MAX }> = "256";
+    /// The object classes that the capability x allows. With * it allows all.
+    osd_class_default_list: Vec<String> = "2pc_queue cas cephfs cmpomap fifo hello journal lock log numops otp queue rbd refcount rgw rgw_gc sem_set timeindex user version";
 
     /// The time between two heartbeats to a peer.
     osd_heartbeat_interval: Duration = "6";
