@@ -16,5 +16,7 @@ pub use crate::clients::{
 };
 pub use crate::messages::{
     Backoff, BackoffAction, ChecksumKind, Comparison, Errno, ObjectId, Op, Operation, OsdOp,
-    OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, WatchAction, WatchEvent, Watcher,
+    OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, Usage, WatchAction, WatchEvent,
+    Watcher,
 };
+pub use crate::pgs::Support;

@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 
 use crate::config::Config;
 pub use crate::heartbeat::{Action, FailureDetector, Interface, PingTransport};
-use crate::messages::mon::MonMessage;
-use crate::messages::{Command, ExtensionMessage, OsdMap, OsdPing, PeeringMessage, PgId};
+use crate::messages::mon::{self, MonMessage};
+use crate::messages::{
+    Command, EncodedOsdMaps, ExtensionMessage, OsdMap, OsdPing, PeeringMessage, PgId,
+};
 use crate::{Bytes, DecodeError, Message};
 
 /// Decodes a message in every way that the monitor client and the heartbeat handler would.
@@ -17,6 +19,7 @@ pub fn decode_daemon_message(message: Message) {
     let with_magic = [b"osd-net", &message.front[..]].concat();
     ExtensionMessage::decode(&message.clone().with_front(with_magic));
     let _ = (Command::decode(&message), PeeringMessage::decode(&message));
+    let _ = (EncodedOsdMaps::from_peer(&message), mon::pgs_to_create(&message));
     let _ = MonMessage::decode(message);
 }
 
@@ -33,7 +36,11 @@ pub fn apply_incremental(mut map: OsdMap, bytes: &Bytes) -> Result<OsdMap, Decod
         let _ = (map.candidates(pool), map.places_like(&old, pool));
         let _ = map.pg_mapping(PgId::new(pool.id, pool.pg_num / 2));
     }
-    let _ = (map.has_noup(0), map.is_blocklisted(SocketAddr::from(([192, 0, 2, 1], 0)).into()));
+    let _ = (
+        map.has_noup(0),
+        map.after_boot_of(0),
+        map.is_blocklisted(SocketAddr::from(([192, 0, 2, 1], 0)).into()),
+    );
     Ok(map)
 }
 

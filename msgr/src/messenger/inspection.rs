@@ -70,8 +70,8 @@ pub fn socket_addrs(connection: &Connection) -> Option<SocketAddrs> {
     connection.0.status(|status| status.addrs)
 }
 
-/// Returns the most messages that the connection's peer has left unacknowledged at any one time, as of
-/// the session's latest turn. No fault has lost more than these.
-pub fn max_in_flight(connection: &Connection) -> u64 {
-    connection.0.gauges.get().max_in_flight
+/// Returns a connection's sequence numbers and queue lengths, as of its session's latest turn.
+#[inline]
+pub fn queue_status(connection: &Connection) -> QueueStatus {
+    connection.0.gauges.get()
 }

@@ -13,6 +13,6 @@ pub use buffer::Buffer;
 pub use connection::Connection;
 pub use handler::Handler;
 pub use inbox::{Inbox, Received};
-pub use inspection::{Inspection, link_secret, max_in_flight, socket_addrs};
+pub use inspection::{Inspection, link_secret, queue_status, socket_addrs};
 pub use stack::{MessengerConfig, PosixStack, Stack};
 pub use traits::Messenger;

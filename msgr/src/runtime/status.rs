@@ -54,6 +54,13 @@ impl Gauges {
     pub(crate) fn get(&self) -> QueueStatus {
         let [out_seq, in_seq, queued, unacked, max_in_flight, throttled] =
             self.0.each_ref().map(|it| it.load(Ordering::Relaxed));
-        QueueStatus { out_seq, in_seq, queued, unacked, max_in_flight, is_throttled: throttled != 0 }
+        QueueStatus {
+            out_seq,
+            in_seq,
+            queued,
+            unacked,
+            max_in_flight,
+            is_throttled: throttled != 0,
+        }
     }
 }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::socket::AdminSocket;
 use crate::membership::MembershipView;
+use crate::monitor::View;
 
 pub(crate) fn register_membership_commands(admin: &AdminSocket, view: &MembershipView) {
     let register = |usage, help, run: fn(&MembershipView) -> Value| {
@@ -16,7 +17,7 @@ pub(crate) fn register_membership_commands(admin: &AdminSocket, view: &Membershi
 
 /// The keys are those of Ceph's OSD, and `reason`.
 fn status(view: &MembershipView) -> Value {
-    let ((map, pgs), state) = (view.monitor.map_and_pgs(), view.state.borrow().clone());
+    let (View { map, pgs, .. }, state) = (&*view.monitor.view(), view.state.borrow().clone());
     let oldest_epoch = view.monitor.read(|state| state.oldest_epoch);
     json!({
         "cluster_fsid": map.fsid().to_string(),
@@ -32,13 +33,12 @@ fn status(view: &MembershipView) -> Value {
 }
 
 fn list_pgs(view: &MembershipView) -> Value {
-    let (map, pgs) = view.monitor.map_and_pgs();
+    let View { map, pgs, .. } = &*view.monitor.view();
     let pgs = pgs.by_id.iter().map(|(id, pg)| {
-        let is_served = pg.role.is_served();
         json!({
             "pgid": id.to_string(),
-            "served": is_served,
-            "reason": (!is_served).then(|| pg.role.to_string()),
+            "served": pg.role.is_served(),
+            "reason": map.pool(id.pool).and_then(|pool| pg.role.reason(pool, view.support)),
             "up": pg.mapping.up,
             "acting": pg.mapping.acting,
         })

@@ -1,19 +1,14 @@
 //! Decides whether a client's request may be served.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr};
 use std::sync::OnceLock;
 
-use dashmap::{DashMap, Entry};
-use osd_net_msgr::log_limited;
-use osd_net_msgr::messenger::socket_addrs;
-
-use super::caps::{Capabilities, Needs};
-use super::grant::Context;
-use super::map_sharing::SharedEpochs;
-use crate::messages::{Errno, OsdMap, OsdOp, Pool};
-use crate::monitor::{MonSubscription, Monitor};
-use crate::{Connection, Principal};
+use super::caps::Needs;
+use super::placement::find_pool;
+use super::session::Sessions;
+use crate::messages::{Errno, OsdOp};
+use crate::monitor::{MonSubscription, Monitor, View};
+use crate::{Config, Connection};
 
 /// Checks each request against the client's [`Capabilities`] and, in a cluster, against the OSD
 /// map. [`Requests`](crate::osd::Requests) does all this and more, and needs none of these calls.
@@ -27,11 +22,9 @@ use crate::{Connection, Principal};
 ///
 /// A client that was let in without a key has no capabilities to check, and may do anything.
 pub struct AccessControl {
-    /// The parsed capabilities of each authenticated client, by the id of its connection.
-    capabilities: DashMap<u64, Capabilities>,
-    pub(super) shared_epochs: SharedEpochs,
+    sessions: Sessions,
     is_in_cluster: bool,
-    monitor: OnceLock<MonSubscription>,
+    monitor: OnceLock<(MonSubscription, Config)>,
 }
 
 /// What [`AccessControl::check`] found out about a request that may be served.
@@ -47,12 +40,7 @@ impl AccessControl {
     /// Makes the access control of an OSD without monitors. No pool has a name there, so a grant
     /// that names a pool allows nothing.
     pub fn standalone() -> Self {
-        Self {
-            capabilities: DashMap::new(),
-            shared_epochs: SharedEpochs::default(),
-            is_in_cluster: false,
-            monitor: OnceLock::new(),
-        }
+        Self { sessions: Sessions::new(None), is_in_cluster: false, monitor: OnceLock::new() }
     }
 
     /// Makes the access control of an OSD that [joins](crate::OsdBuilder::join) a cluster. It
@@ -64,7 +52,7 @@ impl AccessControl {
     /// Takes the OSD map from `monitor` from now on, without keeping that monitor client alive.
     /// Only the first call has an effect, and none has on a standalone OSD.
     pub fn set_monitor(&self, monitor: &Monitor) {
-        self.monitor.get_or_init(|| monitor.subscribe());
+        self.monitor.get_or_init(|| (monitor.subscribe(), monitor.network().config().clone()));
     }
 
     /// Decides whether the client on `connection` may make `request`. A client whose OSD map is older
@@ -79,15 +67,16 @@ impl AccessControl {
     /// - [`Errno::BLOCKLISTED`] if the OSD map has the client's address on its blocklist.
     /// - [`Errno::NO_ENTRY`] if the OSD map has no such pool.
     pub fn check(&self, connection: &Connection, request: &OsdOp) -> Result<Admitted, Errno> {
-        let needs = Needs::at_most(request);
+        let (session, needs) = (self.sessions.of(connection), Needs::at_most(request));
         if !self.is_in_cluster {
-            self.check_capabilities(connection, request, &needs, None)?;
+            session.check_capabilities(request, &needs, None, None)?;
             return Ok(Admitted { pool_size: None });
         }
-        let (map, pgs) = self.monitor.get().ok_or(Errno::TRY_AGAIN)?.map_and_pgs();
-        self.shared_epochs.share(&map, connection, request.epoch());
-        let pool = check_against_map(&map, connection, request)?;
-        self.check_capabilities(connection, request, &needs, Some(pool))?;
+        let (monitor, config) = self.monitor.get().ok_or(Errno::TRY_AGAIN)?;
+        let View { map, pgs, .. } = &*monitor.view();
+        session.share_map(map, request.epoch());
+        let pool = find_pool(map, &session, request)?;
+        session.check_capabilities(request, &needs, Some(pool), Some(config))?;
         if let Some(pg) = pgs.by_id.get(&pool.pg_of(request.hash())).filter(|_| needs.is_write()) {
             pg.mark_written();
         }
@@ -96,99 +85,12 @@ impl AccessControl {
 
     /// Frees what is cached for a connection that has closed.
     pub fn forget(&self, connection: &Connection) {
-        self.capabilities.remove(&connection.id());
-        self.shared_epochs.forget(connection);
+        self.sessions.forget(connection);
     }
-
-    pub(super) fn check_capabilities(
-        &self,
-        connection: &Connection,
-        request: &OsdOp,
-        needs: &Needs,
-        pool: Option<&Pool>,
-    ) -> Result<(), Errno> {
-        let Some(principal) = connection.principal() else { return Ok(()) };
-        let context = Context {
-            pool_name: pool.map(|pool| &*pool.name),
-            pool,
-            client_ip: Some(&|| client_ip(connection)),
-        };
-        let is_allowed = match self.capabilities.entry(connection.id()) {
-            Entry::Occupied(cached) => cached.get().meet(request, needs, context),
-            // A queued request can outlive its connection, and nothing would remove a new entry.
-            Entry::Vacant(_) if connection.is_closed() => {
-                parse_capabilities(&principal).meet(request, needs, context)
-            }
-            Entry::Vacant(entry) => {
-                entry.insert(parse_capabilities(&principal)).meet(request, needs, context)
-            }
-        };
-        if is_allowed { Ok(()) } else { Err(Errno::NOT_PERMITTED) }
-    }
-}
-
-/// Returns the address that the client's socket has. The one that it claims proves nothing.
-pub(crate) fn client_ip(connection: &Connection) -> IpAddr {
-    socket_addrs(connection)
-        .map_or(Ipv4Addr::UNSPECIFIED.into(), |addrs| addrs.remote.ip().to_canonical())
-}
-
-/// Checks that the cluster admits the client at all, and returns the request's pool.
-pub(super) fn check_against_map<'a>(
-    map: &'a OsdMap,
-    connection: &Connection,
-    request: &OsdOp,
-) -> Result<&'a Pool, Errno> {
-    // Only monitors assign global ids. A client without one was authenticated from the local
-    // keyring, in the moment before the monitor client started.
-    if connection.principal().is_some_and(|principal| principal.global_id() == 0) {
-        return Err(Errno::NOT_PERMITTED);
-    }
-    if map.is_blocklisted(connection.peer_addr()) {
-        return Err(Errno::BLOCKLISTED);
-    }
-    find_pool(map, request)
-}
-
-/// Finds the request's pool. A client may learn of a new pool, or of this OSD's boot, before this
-/// OSD does, so a client with a newer map is told to send the request again.
-fn find_pool<'a>(map: &'a OsdMap, request: &OsdOp) -> Result<&'a Pool, Errno> {
-    if map.epoch() < request.epoch() {
-        return Err(Errno::TRY_AGAIN);
-    }
-    map.pool(request.pool()).ok_or(Errno::NO_ENTRY)
-}
-
-/// A string that cannot be interpreted allows nothing, because a part that we skipped might have
-/// been a restriction.
-pub(crate) fn parse_capabilities(principal: &Principal) -> Capabilities {
-    principal.capabilities().parse().unwrap_or_else(|error| {
-        log_limited!(WARN, "{} may do nothing: {error}", principal.name());
-        Capabilities::default()
-    })
 }
 
 impl fmt::Debug for AccessControl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("AccessControl")
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::messages::Op;
-
-    #[test]
-    fn a_pool_is_missing_only_in_a_map_as_new_as_the_clients() {
-        let map = OsdMap::with_pools(7, vec![Pool::replicated(1, "images", 3)]);
-        let find = |pool, epoch| {
-            let request = OsdOp::new(pool, "object", Op::Stat).placed(0, 0, epoch);
-            find_pool(&map, &request).map(|pool| pool.size)
-        };
-        assert_eq!(find(1, 6), Ok(3));
-        assert_eq!(find(1, 7), Ok(3));
-        assert_eq!(find(2, 7), Err(Errno::NO_ENTRY));
-        assert_eq!(find(2, 8), Err(Errno::TRY_AGAIN));
     }
 }

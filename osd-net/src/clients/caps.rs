@@ -1,15 +1,16 @@
 //! Decides whether a client's OSD capabilities, such as `allow rw pool=images`, allow a request.
 
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use bytes::Bytes;
 
 use super::caps_grammar;
 use super::grant::{ALL, CLASS_READ, CLASS_WRITE, Context, Grant, READ, Scope, WRITE};
+use crate::config::Config;
 use crate::messages::{Op, Operation, OsdOp};
 
-/// The classes that `x` allows. This is the default of Ceph's `osd_class_default_list`.
-const DEFAULT_CLASSES: &str = "2pc_queue cas cephfs cmpomap fifo hello journal lock log numops otp queue rbd refcount rgw rgw_gc sem_set timeindex user version";
+static DEFAULTS: LazyLock<Config> = LazyLock::new(Config::new);
 
 /// What a client may do on an OSD, like Ceph's `OSDCap`. The default allows nothing.
 ///
@@ -108,7 +109,10 @@ impl Capabilities {
             })
         };
         fitting().next().is_some()
-            && needs.calls.iter().all(|call| fitting().any(|grant| allows_call(grant, call)))
+            && needs
+                .calls
+                .iter()
+                .all(|call| fitting().any(|grant| allows_call(grant, call, context)))
     }
 
     /// Returns whether some grant is `allow *` for every object, which `ceph tell` needs.
@@ -121,15 +125,16 @@ impl Capabilities {
     }
 }
 
-fn allows_call(grant: &Grant, Call { class, method, does }: &Call) -> bool {
+fn allows_call(grant: &Grant, Call { class, method, does }: &Call, context: Context<'_>) -> bool {
     let rights =
         if does.reads { CLASS_READ } else { 0 } | if does.writes { CLASS_WRITE } else { 0 };
     let is_named = |(name, only): &(String, Option<String>)| {
         name == class && only.as_ref().is_none_or(|only| only == method)
     };
+    let listed = &context.config.unwrap_or_else(|| &DEFAULTS).options.osd_class_default_list;
     grant.rights == ALL
         || grant.class.as_ref().is_some_and(is_named)
-        || (rights & !grant.rights == 0 && DEFAULT_CLASSES.split(' ').any(|name| name == class))
+        || (rights & !grant.rights == 0 && listed.iter().any(|name| name == class || name == "*"))
 }
 
 #[cfg(test)]
@@ -166,6 +171,22 @@ mod tests {
             };
             assert_eq!(["get", "set"].map(allows), expected, "{caps}");
         }
+    }
+
+    #[test]
+    fn the_operators_list_says_which_classes_x_allows() {
+        let call = Operation::Call { class: "rbd".into(), method: "get".into(), input: "".into() };
+        let request = OsdOp::with_operations(1, "object", [call]);
+        let allows = |list| {
+            let config = Config::new().with("osd_class_default_list", list).unwrap();
+            let context = Context { config: Some(&config), ..Context::default() };
+            "allow rwx".parse::<Capabilities>().unwrap().meet(
+                &request,
+                &Needs::at_most(&request),
+                context,
+            )
+        };
+        assert_eq!(["lock rbd", "lock", "", "*"].map(allows), [true, false, false, true]);
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use crate::config::Config;
 use crate::messages::{OsdOp, Pool};
 
 // These are the rights.
@@ -41,6 +42,8 @@ pub(super) struct Context<'a> {
     pub(super) pool: Option<&'a Pool>,
     /// This is a function, since few grants need its result.
     pub(super) client_ip: Option<&'a dyn Fn() -> IpAddr>,
+    /// Without this, the options have their defaults.
+    pub(super) config: Option<&'a Config>,
 }
 
 impl Grant {

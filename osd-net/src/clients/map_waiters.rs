@@ -21,7 +21,8 @@ const REQUEST_OVERHEAD: usize = 4096;
 #[derive(Default)]
 pub(super) struct MapWaiters {
     /// A connection has an entry for as long as a task is passing its requests on.
-    queues: DashMap<u64, VecDeque<OsdOp>>,
+    /// Each request has the epoch that it waits for.
+    queues: DashMap<u64, VecDeque<(u32, OsdOp)>>,
     /// This includes the request that is being passed on, so 0 means that none can be overtaken.
     bytes: AtomicUsize,
 }
@@ -46,9 +47,9 @@ impl MapWaiters {
         &self,
         connection: &Connection,
         request: OsdOp,
-        our_epoch: u32,
+        (epoch, our_epoch): (u32, u32),
     ) -> Queued {
-        let has_map = request.epoch() <= our_epoch;
+        let has_map = epoch <= our_epoch;
         if has_map && self.bytes.load(Ordering::Acquire) == 0 {
             return Queued::No(request);
         }
@@ -63,7 +64,7 @@ impl MapWaiters {
             return Queued::Later;
         }
         self.bytes.fetch_add(cost(&request), Ordering::AcqRel);
-        entry.or_default().push_back(request);
+        entry.or_default().push_back((epoch, request));
         if is_first { Queued::First } else { Queued::Later }
     }
 
@@ -74,19 +75,19 @@ impl MapWaiters {
         monitor: MonSubscription,
         admit: impl Fn(OsdOp),
     ) {
-        while let Some(request) = self.next(connection) {
+        while let Some((epoch, request)) = self.next(connection) {
             let bytes = cost(&request);
             tokio::select! {
                 biased;
                 _ = connection.closed() => {}
-                _ = monitor.clone().wait_for_epoch(request.epoch()) => admit(request),
+                _ = monitor.clone().wait_for_epoch(epoch) => admit(request),
                 () = tokio::time::sleep(MAX_WAIT) => connection.mark_down(),
             }
             self.bytes.fetch_sub(bytes, Ordering::AcqRel);
         }
     }
 
-    fn next(&self, connection: &Connection) -> Option<OsdOp> {
+    fn next(&self, connection: &Connection) -> Option<(u32, OsdOp)> {
         let Entry::Occupied(mut queue) = self.queues.entry(connection.id()) else { return None };
         let next = queue.get_mut().pop_front();
         if next.is_none() {

@@ -1,16 +1,25 @@
 //! [`Request`]: a client's request that has been admitted, and awaits its reply.
 
 use std::fmt;
+use std::hash::{BuildHasher, Hash};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use foldhash::quality::FixedState;
 
 use super::dispatch::send_reply;
-use super::write_log::WriteLog;
-use crate::membership::StoreStatus;
+use super::limits;
+use super::placement::{Refusal, find_pg};
+use super::session::Session;
+use super::write_log::RunningWrite;
+use crate::handle::OsdHandle;
+use crate::membership::Hold;
 use crate::messages::{
     Errno, ObjectId, OsdMap, OsdOp, OsdOpReply, Output, PgId, Pool, RequestId, SnapContext,
 };
-use crate::{Connection, EntityName};
+use crate::monitor::View;
+use crate::{Connection, EntityType};
 
 /// The most objects in one reply. This is the default of Ceph's `osd_max_pgls`.
 const MAX_LISTED: u64 = 1024;
@@ -24,24 +33,35 @@ const ALL_NAMESPACES: &[u8] = b"\x01";
 /// Dropping it without an answer marks its connection down, so that the client sends it again.
 #[must_use]
 pub struct Request {
-    pub(super) op: OsdOp,
-    pub(super) connection: Connection,
-    /// This is `None` for a standalone OSD.
-    cluster: Option<InCluster>,
+    op: OsdOp,
+    session: Arc<Session>,
+    /// The map and the PGs by which the request was admitted. A standalone OSD has none.
+    view: Option<Arc<View>>,
+    write: Option<RunningWrite>,
+    /// Once a request has been called void it stays so, since its service will not run it.
+    was_void: AtomicBool,
     is_settled: bool,
 }
 
-pub(super) struct InCluster {
-    pub(super) map: Arc<OsdMap>,
-    pub(super) store: Arc<StoreStatus>,
-    /// The log in which this write is running.
-    pub(super) log: Option<Arc<WriteLog>>,
+/// Returns a hash that tells one of a client's objects or writes from another.
+#[inline]
+pub(super) fn fingerprint(value: impl Hash) -> u64 {
+    FixedState::default().hash_one(value)
 }
 
 impl Request {
     #[inline]
-    pub(super) fn new(op: OsdOp, connection: &Connection, cluster: Option<InCluster>) -> Self {
-        Self { op, connection: connection.clone(), cluster, is_settled: false }
+    pub(super) fn new(
+        op: OsdOp,
+        session: Arc<Session>,
+        view: Option<Arc<View>>,
+        write: Option<RunningWrite>,
+    ) -> Self {
+        Self { op, session, view, write, was_void: AtomicBool::new(false), is_settled: false }
+    }
+
+    fn in_cluster(&self) -> Option<(&OsdHandle, &Arc<View>)> {
+        self.session.osd.as_ref().zip(self.view.as_ref())
     }
 
     /// Returns the request as the client has sent it.
@@ -51,13 +71,13 @@ impl Request {
 
     /// Returns the client's connection.
     pub fn connection(&self) -> &Connection {
-        &self.connection
+        &self.session.connection
     }
 
     /// Returns the id, which each attempt of a request has. A store that outlasts its process can
     /// keep the ids of its latest writes, to know one that is sent again after a restart.
     pub fn id(&self) -> RequestId {
-        id_of(&self.op, &self.connection)
+        self.op.id(self.session.name)
     }
 
     /// Returns whether the request may change its object.
@@ -65,25 +85,77 @@ impl Request {
         self.op.is_admitted_as_write
     }
 
-    /// Returns whether the request must not run after all, because its client will send it again behind
-    /// an earlier one that has not run. A service that queues requests must ask this just before it runs
-    /// one, and [`discard`](Self::discard) it if so.
+    /// Returns whether the request must not run after all. Its client has been fenced, its PG is no longer
+    /// served here, or it would overtake an earlier request that has to be sent again.
+    ///
+    /// A service that queues requests must ask this just before it runs one, and [`discard`](Self::discard)
+    /// it if so.
     pub fn is_void(&self) -> bool {
-        self.cluster.as_ref().is_some_and(|cluster| {
-            // A held connection is closed before it is released, so this order misses neither.
-            (self.may_wait() && cluster.store.holds_writes_of(&self.connection))
-                || self.connection.is_closed()
-        })
+        let Some((osd, view)) = self.in_cluster() else { return false };
+        // A client's connection is closed before its hold ends, or its PG is served again. So the
+        // connection is looked at last.
+        let is_void = self.was_void.load(Ordering::Relaxed)
+            || self.is_held(osd)
+            || self.check_again(osd, view).is_err()
+            || self.connection().is_closed();
+        self.was_void.store(is_void, Ordering::Relaxed);
+        is_void
+    }
+
+    /// Checks that a later map has not changed what admitted the request.
+    #[inline]
+    fn check_again(&self, osd: &OsdHandle, admitted: &View) -> Result<(), Refusal> {
+        let newest = (!admitted.is_current()).then(|| newest_view(osd)).flatten();
+        let view = newest.as_deref().unwrap_or(admitted);
+        if osd.0.liveness.died_after(view.map.epoch()).is_some() {
+            return Err(Refusal::Reconnect);
+        }
+        // A client that keeps no map is not told by its epoch that the PG has been away.
+        if newest.is_some()
+            && find_pg(view, osd.id(), &self.session, &self.op)?.1.resend_epoch
+                > admitted.map.epoch()
+        {
+            return Err(Refusal::NotServed);
+        }
+        Ok(())
+    }
+
+    /// Returns whether this write must wait behind one that has not fit.
+    fn is_held(&self, osd: &OsdHandle) -> bool {
+        let overflow = &osd.0.store.overflow;
+        overflow.is_holding()
+            && self.may_wait()
+            && overflow.stops(self.hold(), limits::frees_room(&self.op))
+    }
+
+    fn hold(&self) -> Hold<'_> {
+        let Self { op, session, .. } = self;
+        Hold {
+            connection: &session.connection,
+            object: fingerprint((op.pool(), op.namespace(), op.object())),
+        }
     }
 
     /// Returns whether this is a write whose client expects it to wait for space.
     fn may_wait(&self) -> bool {
-        self.is_write() && self.op.tries_and_forces_when_full() == (false, false)
+        let is_mds = self.session.name.kind() == EntityType::MDS;
+        self.is_write() && (is_mds || !self.op.tries_and_forces_when_full().0)
+    }
+
+    /// Says whether a write may create its object, or leave it larger than it was. One with `FULL_TRY` is
+    /// admitted to a full pool, but must then be undone and fail with this error if it does either.
+    ///
+    /// # Errors
+    /// Returns `ENOSPC`, or `EDQUOT` if the pool has reached its quota.
+    pub fn may_grow(&self) -> Result<(), Errno> {
+        let (_, forces) = self.op.tries_and_forces_when_full();
+        let is_exempt = forces || self.session.name.kind() == EntityType::MDS;
+        self.pool().and_then(Pool::fullness).filter(|_| !is_exempt).map_or(Ok(()), Err)
     }
 
     /// Returns the OSD map by which the request was admitted. A standalone OSD has none.
     pub fn osd_map(&self) -> Option<&Arc<OsdMap>> {
-        Some(&self.cluster.as_ref()?.map)
+        Some(&self.view.as_ref()?.map)
     }
 
     fn pool(&self) -> Option<&Pool> {
@@ -96,7 +168,7 @@ impl Request {
     }
 
     /// Returns the snapshots that a write must keep the object's old state for: those of the pool, or
-    /// else those that the client manages. A store without snapshots must refuse a write that has any.
+    /// else those that the client manages. There are none unless the service [supports](crate::osd::Support) them.
     pub fn snap_context(&self) -> &SnapContext {
         let of_pool =
             self.pool().map(|pool| &pool.snap_context).filter(|it| !it.snapshots.is_empty());
@@ -134,23 +206,33 @@ impl Request {
 
     /// Sends the reply, which never waits. Answer the requests for one object in their order.
     ///
-    /// In a cluster whose map calls the store near full, a write that fails with [`Errno::NO_SPACE`] waits
-    /// instead, as Ceph's clients expect. The client sends it again once there is room. That needs
-    /// [`with_store_usage`](crate::OsdBuilder::with_store_usage).
+    /// In a cluster, a write that fails with [`Errno::NO_SPACE`] waits for room instead, as Ceph's clients
+    /// expect. It gets the error only if [the store](crate::OsdBuilder::with_store_usage) is not near full,
+    /// or if its client goes on to remove the object.
     #[inline]
     pub fn reply(mut self, mut reply: OsdOpReply) {
         self.is_settled = true;
-        if let Some(InCluster { map, store, log }) = &self.cluster {
-            if self.may_wait()
-                && reply.result() == Err(Errno::NO_SPACE)
-                && store.overflow(&self.connection, map)
-            {
+        if let Some((osd, view)) = self.in_cluster() {
+            reply.epoch = view.map.epoch();
+            if reply.result() == Err(Errno::NO_SPACE) && self.may_wait() {
+                osd.0.store.overflow.hold(self.hold(), reply.encode());
                 return self.abandon();
             }
-            log.iter().for_each(|log| log.finish(self.id(), &self.op, &reply));
-            reply.epoch = map.epoch();
+            if !view.is_current() && self.is_write() && osd.osd_map().pool(self.op.pool()).is_none()
+            {
+                osd.0.store.written_after_removal.lock().insert(self.op.pool());
+            }
         }
-        send_reply(&self.connection, &self.op, reply);
+        match &self.write {
+            // The client sends such a write again, and it must then run.
+            Some(write) if reply.result() == Err(Errno::TRY_AGAIN) => write.abandon(),
+            Some(write) => {
+                let interruptions = self.view.as_ref().map_or(0, |view| view.pgs.interruptions);
+                write.finish(self.connection(), &reply, interruptions);
+            }
+            None => {}
+        }
+        send_reply(self.connection(), &self.op, reply);
     }
 
     /// Answers with an error for the whole request.
@@ -159,29 +241,53 @@ impl Request {
         self.reply(reply);
     }
 
-    /// Gives no answer, and leaves the connection open. This is for a request that the client will
-    /// send again by itself, as after a [`Backoff`](crate::osd::Backoff) or a change of the primary.
-    pub fn discard(mut self) {
+    /// Gives up a request that has not run: one that is void, or one that its client will send again by
+    /// itself, as after a [`Backoff`](crate::osd::Backoff).
+    ///
+    /// The client is told what it needs to go on. That is the newest map, or `EBLOCKLISTED` if it has been
+    /// fenced. Its connection is marked down where nothing else would make it send the request again.
+    pub fn discard(self) {
+        let refusal = self.in_cluster().and_then(|(osd, view)| match self.check_again(osd, view) {
+            Err(refusal) => Some(refusal),
+            // The end of the hold, or of the connection, has the request sent again.
+            Ok(()) if self.is_held(osd) || self.connection().is_closed() => None,
+            Ok(()) if self.was_void.load(Ordering::Relaxed) => Some(Refusal::Reconnect),
+            // The service may have seen a map that is not published yet.
+            Ok(()) => (self.op.epoch() > 0).then_some(Refusal::NotServed),
+        });
+        self.settle(refusal);
+    }
+
+    pub(super) fn refuse(self, refusal: Refusal) {
+        match refusal {
+            Refusal::Answer(errno) => self.fail(errno),
+            silent => self.settle(Some(silent)),
+        }
+    }
+
+    fn settle(mut self, refusal: Option<Refusal>) {
         self.is_settled = true;
         self.abandon();
+        if let Some((refusal, view)) = refusal.zip(self.session.osd.as_ref().and_then(newest_view))
+        {
+            refusal.carry_out(&view, &self.session, &self.op);
+        }
     }
 
     fn abandon(&self) {
-        if let Some(InCluster { log: Some(log), .. }) = &self.cluster {
-            log.abandon(self.id(), &self.op);
-        }
+        self.write.iter().for_each(RunningWrite::abandon);
     }
 }
 
-pub(super) fn id_of(op: &OsdOp, connection: &Connection) -> RequestId {
-    op.id(connection.peer_name().unwrap_or(EntityName::client(-1)))
+fn newest_view(osd: &OsdHandle) -> Option<Arc<View>> {
+    Some(osd.0.monitor.get()?.view())
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
         if !self.is_settled {
             self.abandon();
-            self.connection.mark_down();
+            self.connection().mark_down();
         }
     }
 }

@@ -1,103 +1,197 @@
 //! Remembers the results of recent writes, so that one which is sent again does not run again.
 //!
-//! Ceph keeps the same in each PG's log. This log is in memory, so it ends with the process.
+//! Ceph keeps the same in each PG's log. Here each client has a log of its own, which no other client's
+//! writes can shorten. The logs are in memory, so they end with the process.
 
-use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use osd_net_msgr::log_limited;
+use osd_net_msgr::messenger::queue_status;
 use parking_lot::Mutex;
 
+use super::client_log::{ClientLog, Found, RESERVED_BYTES, WriteId};
 use super::dispatch::send_reply;
-use crate::Connection;
-use crate::messages::{KeptReply, OsdOp, OsdOpReply, RequestId};
+use crate::messages::{OsdOp, OsdOpReply};
+use crate::{Connection, EntityName};
 
-/// An object's writes all fall into one shard, which holds about as many as a PG's log in Ceph: 3,000.
-const SHARDS: usize = 64;
-const SHARD_BYTES: usize = 640 << 10;
+/// The memory that connected clients share, for the logs that outgrow their own part. It holds the results
+/// of 200,000 writes in flight.
+const SHARED_BYTES: usize = 32 << 20;
 
-/// The bytes that an entry takes besides its reply.
-const ENTRY_OVERHEAD: usize = 144;
+/// The memory for the logs of clients without a connection. Nothing tells one that has exited from one
+/// that is cut off, so each is kept until this is full. It holds 10,000 that had 32 writes in flight.
+const DEPARTED_BYTES: usize = 64 << 20;
 
-pub(super) struct WriteLog([Mutex<Shard>; SHARDS]);
+/// The bytes that a departed client takes besides its results.
+const CLIENT_OVERHEAD: usize = 512;
 
-/// A client chooses its ids, so the pool and the hash keep one from matching another object's write.
-type Key = (i64, u32, RequestId);
-
-fn key(id: RequestId, request: &OsdOp) -> Key {
-    (request.pool(), request.hash(), id)
+#[derive(Default)]
+pub(super) struct WriteLog {
+    clients: Mutex<Clients>,
+    /// How much of [`SHARED_BYTES`] has been granted.
+    granted_bytes: AtomicUsize,
 }
 
 #[derive(Default)]
-struct Shard {
-    writes: HashMap<Key, Write>,
-    /// The writes that are done, oldest first.
-    done: VecDeque<Key>,
-    bytes: usize,
+struct Clients {
+    by_name: HashMap<EntityName, Client>,
+    /// The clients without a lease, in the order in which they left, each with its bytes.
+    departed: BTreeMap<u64, (EntityName, usize)>,
+    departed_bytes: usize,
+    departures: u64,
 }
 
-enum Write {
-    /// This holds the latest attempt that has arrived meanwhile. Its client awaits only that one.
-    Running(Option<Box<(Connection, OsdOp)>>),
-    Done(KeptReply),
+#[derive(Default)]
+struct Client {
+    log: Arc<Mutex<ClientLog>>,
+    leases: usize,
+    /// The client's key in `departed`, while it has no lease.
+    departure: u64,
+}
+
+/// Keeps a client's log whole. Its session holds one, and so does each of its writes that is running.
+pub(super) struct Lease {
+    logs: Arc<WriteLog>,
+    name: EntityName,
+    log: Arc<Mutex<ClientLog>>,
+}
+
+/// A write that is running.
+pub(super) struct RunningWrite {
+    lease: Arc<Lease>,
+    id: WriteId,
 }
 
 impl WriteLog {
-    pub(super) fn new() -> Self {
-        Self(std::array::from_fn(|_| Mutex::default()))
+    pub(super) fn lease(self: &Arc<Self>, name: EntityName) -> Arc<Lease> {
+        let Clients { by_name, departed, departed_bytes, .. } = &mut *self.clients.lock();
+        let client = by_name.entry(name).or_default();
+        *departed_bytes -= departed.remove(&client.departure).map_or(0, |(_, bytes)| bytes);
+        client.leases += 1;
+        Arc::new(Lease { logs: self.clone(), name, log: client.log.clone() })
     }
 
-    fn shard(&self, request: &OsdOp) -> &Mutex<Shard> {
-        &self.0[request.hash() as usize % SHARDS]
+    /// Gives a log that has outgrown its memory more, as far as there is any.
+    #[cold]
+    fn grow(&self, name: EntityName, log: &mut ClientLog) {
+        let more =
+            (log.bytes() - log.granted_bytes).next_multiple_of(RESERVED_BYTES) - RESERVED_BYTES;
+        let with_more = |granted: usize| Some(granted + more).filter(|sum| *sum <= SHARED_BYTES);
+        if self.granted_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, with_more).is_ok()
+        {
+            log.granted_bytes += more;
+        } else {
+            log_limited!(
+                WARN,
+                "{name} has more writes in flight than can be remembered: lower its queue depth"
+            );
+            log.fit();
+        }
     }
+}
 
-    /// Returns the request if it is new. Otherwise it gets the first attempt's reply, now or later.
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Clients { by_name, departed, departed_bytes, departures } =
+            &mut *self.logs.clients.lock();
+        let Some(client) = by_name.get_mut(&self.name) else { return };
+        client.leases -= 1;
+        if client.leases > 0 {
+            return;
+        }
+        let mut log = self.log.lock();
+        log.shrink();
+        self.logs
+            .granted_bytes
+            .fetch_sub(std::mem::take(&mut log.granted_bytes), Ordering::Relaxed);
+        *departures += 1;
+        client.departure = *departures;
+        departed.insert(client.departure, (self.name, CLIENT_OVERHEAD + log.bytes()));
+        *departed_bytes += CLIENT_OVERHEAD + log.bytes();
+        while *departed_bytes > DEPARTED_BYTES
+            && let Some((_, (name, bytes))) = departed.pop_first()
+        {
+            by_name.remove(&name);
+            *departed_bytes -= bytes;
+        }
+    }
+}
+
+impl RunningWrite {
+    /// Returns `None` if the write is not new. It then gets the first attempt's reply, now or later.
+    #[inline]
     pub(super) fn begin(
-        &self,
-        id: RequestId,
+        lease: Arc<Lease>,
+        id: WriteId,
+        interruptions: u32,
         connection: &Connection,
-        request: OsdOp,
-    ) -> Option<OsdOp> {
-        match self.shard(&request).lock().writes.entry(key(id, &request)) {
-            Entry::Vacant(entry) => {
-                entry.insert(Write::Running(None));
-                return Some(request);
+        request: &OsdOp,
+    ) -> Option<Self> {
+        let mut log = lease.log.lock();
+        log.note_interruptions(interruptions);
+        match log.begin(id, request.attempt() > 0) {
+            None => {
+                drop(log);
+                return Some(Self { lease, id });
             }
-            Entry::Occupied(mut entry) => match entry.get_mut() {
-                Write::Done(kept) => {
-                    send_reply(connection, &request, OsdOpReply::repeating(&request, kept))
-                }
-                Write::Running(Some(latest)) if latest.1.attempt() > request.attempt() => {}
-                Write::Running(latest) => *latest = Some(Box::new((connection.clone(), request))),
-            },
+            Some(Found::Done(kept)) => {
+                send_reply(connection, request, OsdOpReply::repeating(request, kept))
+            }
+            Some(Found::Running(Some(latest))) if latest.1.attempt() > request.attempt() => {}
+            Some(Found::Running(latest)) => {
+                *latest = Some(Box::new((connection.clone(), request.clone())))
+            }
         }
         None
     }
 
-    /// Records a write's reply, and gives it to an attempt that waits.
-    pub(super) fn finish(&self, id: RequestId, request: &OsdOp, reply: &OsdOpReply) {
-        let (kept, mut shard) = (reply.to_kept(), self.shard(request).lock());
-        shard.bytes += ENTRY_OVERHEAD + kept.cost();
-        shard.done.push_back(key(id, request));
-        if let Some(Write::Running(Some(latest))) =
-            shard.writes.insert(key(id, request), Write::Done(kept.clone()))
-        {
+    /// Records the write's reply, and gives it to an attempt that waits. `interruptions` is the count at
+    /// which the write was admitted.
+    #[inline]
+    pub(super) fn finish(&self, connection: &Connection, reply: &OsdOpReply, interruptions: u32) {
+        let (kept, queue) = (reply.to_kept(), queue_status(connection));
+        let mut log = self.lease.log.lock();
+        if let Some(latest) = log.end(self.id) {
             send_reply(&latest.0, &latest.1, OsdOpReply::repeating(&latest.1, &kept));
         }
-        while shard.bytes > SHARD_BYTES
-            && let Some(oldest) = shard.done.pop_front()
-        {
-            if let Some(Write::Done(kept)) = shard.writes.remove(&oldest) {
-                shard.bytes -= ENTRY_OVERHEAD + kept.cost();
-            }
+        log.measure_depth(queue.out_seq + queue.queued, queue.max_in_flight);
+        let is_current = log.note_interruptions(interruptions);
+        log.record(self.id, kept, is_current);
+        if log.bytes() > RESERVED_BYTES + log.granted_bytes {
+            self.lease.logs.grow(self.lease.name, &mut log);
         }
     }
 
     /// Forgets a write that has not run. An attempt that waits for it must be sent again.
-    pub(super) fn abandon(&self, id: RequestId, request: &OsdOp) {
-        if let Some(Write::Running(Some(latest))) =
-            self.shard(request).lock().writes.remove(&key(id, request))
-        {
+    pub(super) fn abandon(&self) {
+        if let Some(latest) = self.lease.log.lock().end(self.id) {
             latest.0.mark_down();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clients::client_log::tests::{id, write};
+
+    #[test]
+    fn a_client_that_is_cut_off_outlasts_thousands_that_come_and_go_and_memory_is_bounded() {
+        let logs = Arc::new(WriteLog::default());
+        let runs = |client, tids: std::ops::Range<u64>| {
+            let lease = logs.lease(EntityName::client(client));
+            let mut log = lease.log.lock();
+            tids.filter(|tid| write(&mut log, id(*tid), 32)).count()
+        };
+        assert_eq!(runs(0, 1..33), 32);
+        assert!((1..10_000).all(|client| runs(client, 1..70) == 69));
+        assert_eq!(runs(0, 1..33), 0);
+
+        let connected = logs.lease(EntityName::client(0));
+        assert!((10_000..30_000).all(|client| runs(client, 1..70) == 69));
+        assert!(logs.clients.lock().by_name.len() < 15_000);
+        assert!(!write(&mut connected.log.lock(), id(1), 32));
     }
 }

@@ -25,6 +25,8 @@ pub(crate) struct CrushMap {
     /// Every OSD of the hierarchy has a lower id than this.
     pub(super) max_devices: i32,
     pub(super) tunables: Tunables,
+    /// The level of the hierarchy that is named `host`.
+    host_kind: Option<i32>,
     /// The device class of each OSD that has one.
     pub(crate) classes: BTreeMap<i32, i32>,
     /// The choose args by pool, and then by the index of their bucket.
@@ -84,6 +86,13 @@ impl CrushMap {
         seen.range(0..).map(|osd| *osd as u32).collect()
     }
 
+    /// Returns the host bucket that holds this OSD. The monitors count one reporter of a failure for each.
+    pub(crate) fn host_of(&self, osd: u32) -> Option<i32> {
+        // The hierarchy of a device class has its own copy of each host, with a lower id.
+        let mut hosts = self.buckets.iter().flatten().filter(|it| Some(it.kind) == self.host_kind);
+        hosts.find(|host| host.items.contains(&(osd as i32))).map(|host| host.id)
+    }
+
     pub(super) fn choose_arg(&self, pool: i64, bucket: &Bucket) -> Option<&ChooseArg> {
         let args = self.choose_args.get(&pool).or(self.choose_args.get(&DEFAULT_CHOOSE_ARGS))?;
         args.get(&(!bucket.id as u32))
@@ -98,7 +107,9 @@ impl Decode for CrushMap {
         let ((max_buckets, max_rules), max_devices) = input.get()?;
         let buckets = sparse_list(input, max_buckets)?;
         let rules = sparse_list(input, max_rules)?;
-        let _type_item_and_rule_names: Vec<Vec<(i32, Bytes)>> = input.get_many(3)?;
+        let type_names: Vec<(i32, Bytes)> = input.get()?;
+        let host_kind = type_names.iter().find(|(_, name)| name == "host").map(|(kind, _)| *kind);
+        let _item_and_rule_names: Vec<Vec<(i32, Bytes)>> = input.get_many(2)?;
 
         let ((local_tries, local_fallback_tries), retries): (_, u32) = input.get()?;
         let (descend_once, vary_r): (u32, u8) = input.get()?;
@@ -129,7 +140,7 @@ impl Decode for CrushMap {
             msr_descents,
             msr_collision_tries,
         };
-        Ok(Self { buckets, rules, max_devices, tunables, classes, choose_args })
+        Ok(Self { buckets, rules, max_devices, tunables, host_kind, classes, choose_args })
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::questions::{Answer, AskError, Questions};
 use crate::heartbeat::Liveness;
@@ -12,7 +12,7 @@ use crate::membership::{MgrSession, StoreStatus};
 use crate::messages::{OsdMap, PgId, mono_now};
 use crate::monitor::MonSubscription;
 use crate::peers::{Peer, PeerTableSlot};
-use crate::{Connection, Error, Message};
+use crate::{Config, Connection, Error, Message};
 
 /// A handle to an OSD, for its own handlers and threads. [`OsdBuilder::handle`](crate::OsdBuilder::handle)
 /// gives it before the OSD starts.
@@ -25,8 +25,9 @@ pub struct OsdHandle(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     id: u32,
     pub(crate) table: PeerTableSlot,
-    /// This is set before the OSD listens.
+    /// These two are set before the OSD listens.
     pub(crate) is_in_cluster: OnceLock<bool>,
+    pub(crate) config: OnceLock<Config>,
     /// This is set before the OSD boots.
     pub(crate) monitor: OnceLock<MonSubscription>,
     pub(crate) manager: Arc<MgrSession>,
@@ -41,6 +42,7 @@ impl OsdHandle {
             id,
             table: PeerTableSlot::default(),
             is_in_cluster: OnceLock::new(),
+            config: OnceLock::new(),
             monitor: OnceLock::new(),
             manager: Arc::default(),
             store: Arc::default(),
@@ -56,7 +58,7 @@ impl OsdHandle {
 
     /// Returns the newest OSD map. It is empty before the boot, and for a standalone OSD.
     pub fn osd_map(&self) -> Arc<OsdMap> {
-        self.0.monitor.get().map(|monitor| monitor.map_and_pgs().0).unwrap_or_default()
+        self.0.monitor.get().map(MonSubscription::osd_map).unwrap_or_default()
     }
 
     /// Waits for an OSD map of at least this epoch, and returns the newest. It has no time limit.
@@ -73,7 +75,7 @@ impl OsdHandle {
         let table = self.0.table.get()?;
         let Some(monitor) = self.0.monitor.get() else { return table.get(id) };
         // The caller may have seen a map that the table has not.
-        table.apply_osd_map(&monitor.map_and_pgs().0);
+        table.apply_osd_map(&monitor.osd_map());
         table.request_from_map(id)
     }
 
@@ -116,7 +118,20 @@ impl OsdHandle {
     ///
     /// Only an OSD [with its own peering](crate::OsdBuilder::with_own_peering) needs this.
     pub fn report_pg(&self, pg: PgId, state: u32, last_epoch_clean: u32) {
-        self.0.store.pg_reports.lock().insert(pg, (state, last_epoch_clean));
+        self.0.store.pg_reports.lock().entry(pg).or_default().state =
+            Some((state, last_epoch_clean));
+    }
+
+    /// Names the OSDs that lack no object of a PG. While the PG is degraded, `ceph osd ok-to-stop` counts
+    /// only those. Until this is called, it counts only this OSD.
+    pub fn report_complete_copies(&self, pg: PgId, osds: Vec<u32>) {
+        self.0.store.pg_reports.lock().entry(pg).or_default().complete_copies = Some(osds);
+    }
+
+    /// Says when all of a PG's objects were last read and checked. Until this is called, the PG counts as
+    /// unscrubbed since its pool was made, and Ceph warns of that in time.
+    pub fn report_scrub(&self, pg: PgId, time: SystemTime) {
+        self.0.store.pg_reports.lock().entry(pg).or_default().scrubbed = Some(time);
     }
 
     /// Says whether the OSD can serve. While it cannot, as when its disk hangs, it answers no

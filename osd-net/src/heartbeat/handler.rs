@@ -14,11 +14,11 @@ use osd_net_msgr::proto::Side;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
-use super::liveness::Liveness;
+use super::liveness::{Liveness, osd_of};
 use super::map_sharing::MapSharing;
 use super::ud::{self, UdChannel, UdSetup, UdSource};
 use crate::messages::{ExtensionMessage, OsdPing, Ping, UdParams};
-use crate::{Connection, EntityType, Error, Event, Handler, Message};
+use crate::{Connection, Error, Event, Handler, Message};
 
 /// Each offer costs an address handle, so one session's offers are accepted no faster than this.
 const MIN_OFFER_INTERVAL: Duration = Duration::from_millis(100);
@@ -68,7 +68,10 @@ impl HeartbeatHandler {
                 self.liveness.record_clock(connection, bounds);
                 self.forward_to_pinger(connection, Response::PingReply(round_trip));
             }
-            Ok(OsdPing::Other) => {}
+            Ok(OsdPing::YouDied(epoch)) if self.pingers.contains_key(&connection.id()) => {
+                self.liveness.record_you_died(epoch)
+            }
+            Ok(_) => {}
             Err(error) => {
                 let peer = connection.peer_addr();
                 log_limited!(WARN, "{peer}: dropped for a bad MOSDPing: {error}");
@@ -77,19 +80,14 @@ impl HeartbeatHandler {
         }
     }
 
-    /// Sends the `PING_REPLY`, and then a `YOU_DIED` if our map shows the sender down.
     fn answer_ping(&self, connection: &Connection, ping: Ping) {
-        let sender = connection.peer_name().and_then(|name| name.id().try_into().ok());
-        let map = self.liveness.osd_map.get();
-        let you_died = sender.and_then(|sender| ping.encode_you_died(sender, &map));
-        for front in self.liveness.answer(connection, ping).into_iter().chain(you_died) {
-            let _ = connection.reply(OsdPing::message(front));
+        if let Some(reply) = self.liveness.answer(connection, ping) {
+            let _ = connection.reply(OsdPing::message(reply));
         }
-        if let Some(sender) =
-            sender.filter(|id| connection.peer_type() == EntityType::OSD && map.is_up(*id))
-        {
+        let map = self.liveness.osd_map.get();
+        self.map_sharing.answer(&map, connection, ping);
+        if let Some(sender) = osd_of(connection).filter(|id| map.is_up(*id)) {
             self.last_pings.insert(sender, Instant::now());
-            self.map_sharing.share(&map, sender, ping.map_epoch, connection);
         }
     }
 
@@ -111,6 +109,7 @@ impl HeartbeatHandler {
             let (sender, receiver) = watch::channel(UdParams::default());
             tokio::spawn(answer_datagrams(
                 self.liveness.clone(),
+                self.map_sharing.clone(),
                 source.clone(),
                 connection.clone(),
                 receiver,
@@ -144,6 +143,7 @@ impl Handler for HeartbeatHandler {
 /// replaces the channel.
 async fn answer_datagrams(
     liveness: Arc<Liveness>,
+    map_sharing: Arc<MapSharing>,
     source: UdSource,
     session: Connection,
     mut offers: watch::Receiver<UdParams>,
@@ -168,6 +168,7 @@ async fn answer_datagrams(
                     && let Some(reply) = liveness.answer(&session, ping)
                 {
                     channel.send(&reply);
+                    map_sharing.answer(&liveness.osd_map.get(), &session, ping);
                 }
             }
         }

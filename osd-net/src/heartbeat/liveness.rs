@@ -1,13 +1,18 @@
 //! What an OSD's pings and replies say about it, and what those of its peers say about their clocks.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use dashmap::DashMap;
+use parking_lot::Mutex;
 
 use super::osd_map::SharedOsdMap;
 use crate::messages::{ClockBounds, Ping, Sender};
 use crate::{Connection, EntityType};
+
+/// A peer repeats `YOU_DIED` for each ping, so one that has stopped for ten of them no longer means it.
+const YOU_DIED_LIFETIME: Duration = Duration::from_secs(60);
 
 pub(crate) struct Liveness {
     whoami: u32,
@@ -16,6 +21,9 @@ pub(crate) struct Liveness {
     pub(crate) is_healthy: AtomicBool,
     /// The bounds of each OSD of the map, with the `up_from` of the process that they hold for.
     clocks: DashMap<u32, (u32, ClockBounds)>,
+    /// The epoch of the latest `YOU_DIED`, and when that came.
+    died_at: AtomicU32,
+    told_at: Mutex<Instant>,
 }
 
 impl Liveness {
@@ -25,7 +33,21 @@ impl Liveness {
             osd_map: SharedOsdMap::default(),
             is_healthy: true.into(),
             clocks: DashMap::new(),
+            died_at: AtomicU32::new(0),
+            told_at: Mutex::new(Instant::now()),
         }
+    }
+
+    pub(super) fn record_you_died(&self, epoch: u32) {
+        *self.told_at.lock() = Instant::now();
+        self.died_at.store(epoch, Ordering::Release);
+    }
+
+    /// Returns an epoch after ours in which a peer has seen this OSD down. Its PGs may be another's by
+    /// then, so nothing may be served until that map is here.
+    pub(crate) fn died_after(&self, our_epoch: u32) -> Option<u32> {
+        Some(self.died_at.load(Ordering::Acquire))
+            .filter(|epoch| *epoch > our_epoch && self.told_at.lock().elapsed() < YOU_DIED_LIFETIME)
     }
 
     pub(crate) fn clock_of(&self, osd: u32) -> Option<ClockBounds> {
@@ -62,6 +84,6 @@ impl Liveness {
     }
 }
 
-fn osd_of(session: &Connection) -> Option<u32> {
+pub(super) fn osd_of(session: &Connection) -> Option<u32> {
     session.peer_name().filter(|name| name.kind() == EntityType::OSD)?.id().try_into().ok()
 }

@@ -7,7 +7,8 @@ use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
 
-use crate::messages::{OsdMap, maps_after};
+use super::liveness::osd_of;
+use crate::messages::{OsdMap, OsdPing, Ping, maps_after};
 use crate::{Connection, EntityType, Messenger};
 
 pub(crate) struct MapSharing {
@@ -24,14 +25,17 @@ impl MapSharing {
         })
     }
 
+    /// Tells the sender of a ping what its epoch shows it to lack: the newer maps, or that it is down.
+    pub(super) fn answer(&self, map: &OsdMap, heartbeats: &Connection, ping: Ping) {
+        let Some(sender) = osd_of(heartbeats) else { return };
+        match ping.encode_you_died(sender, map) {
+            Some(you_died) => _ = heartbeats.reply(OsdPing::message(you_died)),
+            None => _ = self.share(map, sender, ping.map_epoch, heartbeats),
+        }
+    }
+
     /// Sends `osd` the maps after `its_epoch`, unless they have been sent or either of us is down.
-    pub(super) fn share(
-        &self,
-        map: &OsdMap,
-        osd: u32,
-        its_epoch: u32,
-        heartbeats: &Connection,
-    ) -> Option<()> {
+    fn share(&self, map: &OsdMap, osd: u32, its_epoch: u32, heartbeats: &Connection) -> Option<()> {
         let info = map.osd(osd).filter(|info| info.up && its_epoch < map.epoch())?;
         let messenger =
             self.cluster_messenger.upgrade().filter(|it| map.is_up(it.name().id() as u32))?;

@@ -1,20 +1,24 @@
 //! Boots an OSD into the cluster, and has it marked down at the end. The CRUSH map is never changed.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::census::CensusThread;
 use super::lifecycle::{Lifecycle, OsdState};
 use super::metadata;
 use super::mgr_client::{MgrClient, MgrSession};
 use super::mon_reports::MonReporter;
+use super::neighbours::{Neighbours, OsdKinds};
 use super::store::StoreStatus;
+use crate::Messenger;
 use crate::messages::ClusterError;
 use crate::messages::osd_state::OsdIdentity;
 use crate::monitor::{MonSubscription, Monitor};
-use crate::network::{Network, TaskGuard};
+use crate::network::TaskGuard;
+use crate::pgs::Support;
 
 /// How long a stopping OSD waits for the monitors to mark it down.
 const MARK_DOWN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,14 +31,16 @@ const MARK_DOWN_INTERVAL: Duration = Duration::from_secs(2);
 pub(crate) struct Membership {
     pub(crate) view: MembershipView,
     monitor: Monitor,
-    network: Network,
-    tasks: [TaskGuard; 2],
+    tasks: [TaskGuard; 3],
+    _census: Option<CensusThread>,
 }
 
 /// Shows the membership, without keeping it alive.
 #[derive(Clone)]
 pub(crate) struct MembershipView {
     pub(crate) osd: OsdIdentity,
+    pub(crate) support: Support,
+    pub(crate) kinds: OsdKinds,
     pub(crate) monitor: MonSubscription,
     pub(crate) state: watch::Receiver<OsdState>,
 }
@@ -43,37 +49,57 @@ impl Membership {
     /// Begins to boot. `ceph osd new` must have made the OSD with this UUID, and each address should
     /// have a nonce that differs from the last run's. No `MOSDBoot` is sent while `is_healthy`
     /// returns false.
+    ///
+    /// # Errors
+    /// Fails if the id is a stock OSD's, or if a thread cannot be started.
     pub(crate) async fn start(
-        network: &Network,
         monitor: &Monitor,
         osd: OsdIdentity,
         store: Arc<StoreStatus>,
         manager: Arc<MgrSession>,
+        cluster_messenger: Weak<dyn Messenger>,
         is_healthy: impl Fn() -> bool + Send + 'static,
-    ) -> Self {
+    ) -> Result<Self, ClusterError> {
+        metadata::check_id(monitor, &osd).await?;
+        let (network, support, kinds) = (monitor.network(), store.support(), OsdKinds::default());
+        let census = store
+            .service()
+            .map(|_| CensusThread::start(osd.clone(), monitor.clone(), store.clone()));
+        let census = census
+            .transpose()
+            .map_err(|error| ClusterError(format!("cannot start a thread: {error}")))?;
+        let neighbours = Neighbours {
+            whoami: osd.id,
+            monitor: monitor.clone(),
+            cluster_messenger,
+            kinds: kinds.clone(),
+        };
         let (sender, state) = watch::channel(OsdState::Booting);
         let reporter = MonReporter {
             lifecycle: Lifecycle::new(osd.clone()),
             metadata: metadata::collect(monitor, &osd).await,
             config: network.live_config.clone(),
             store: store.clone(),
+            support,
+            complaints: Default::default(),
             is_healthy,
             state: sender,
         };
         let mgr_client = MgrClient::new(network, monitor.subscribe(), osd.clone(), store, manager);
-        Self {
-            view: MembershipView { osd, monitor: monitor.subscribe(), state },
+        Ok(Self {
+            view: MembershipView { osd, support, kinds, monitor: monitor.subscribe(), state },
             monitor: monitor.clone(),
-            network: network.clone(),
             tasks: [
                 network.spawn(reporter.run(monitor.subscribe())),
                 network.spawn(mgr_client.run()),
+                network.spawn(neighbours.run()),
             ],
-        }
+            _census: census,
+        })
     }
 
-    /// Waits until the map shows the OSD up. The time limit does not hold under `noup`, which an
-    /// operator sets to make OSDs wait.
+    /// Waits until the map shows the OSD up. The time limit does not hold under `noup` or while the OSD
+    /// is misplaced, since only an operator ends those.
     pub(crate) async fn booted(&self) -> Result<(), ClusterError> {
         loop {
             let mut states = self.view.state.clone();
@@ -85,7 +111,7 @@ impl Membership {
             return match (outcome, &state) {
                 (_, OsdState::Stopping(why)) => Err(ClusterError(why.clone())),
                 (Ok(()), _) | (_, OsdState::Active) => Ok(()),
-                (Err(_), OsdState::HeldByNoup) => continue,
+                (Err(_), OsdState::HeldByNoup | OsdState::Misplaced(_)) => continue,
                 (Err(error), _) => {
                     Err(ClusterError(format!("{error}; {}", state.reason().unwrap_or_default())))
                 }
@@ -99,7 +125,7 @@ impl Membership {
         drop(self.tasks);
         let id = self.view.osd.id;
         let marked_down = async { timeout(MARK_DOWN_TIMEOUT, self.view.ask_until_down()).await };
-        match self.network.workers.spawn(marked_down).await {
+        match self.monitor.network().workers.spawn(marked_down).await {
             Ok(Ok(())) => Ok(()),
             _ => Err(ClusterError(format!(
                 "no monitor has marked osd.{id} down within {MARK_DOWN_TIMEOUT:?}"
@@ -126,14 +152,14 @@ impl MembershipView {
         // A boot that is on its way would leave a dead process marked up.
         if *self.state.borrow() == OsdState::Booting {
             let marked_up = async {
-                while !self.osd.is_up_in(&self.monitor.map_and_pgs().0) {
+                while !self.osd.is_up_in(&self.monitor.osd_map()) {
                     self.monitor.changed().await;
                 }
             };
             let _ = timeout(MARK_DOWN_INTERVAL, marked_up).await;
         }
         loop {
-            let (map, _) = self.monitor.map_and_pgs();
+            let map = self.monitor.osd_map();
             if !self.osd.is_up_in(&map) {
                 return;
             }

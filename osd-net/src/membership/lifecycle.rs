@@ -3,6 +3,7 @@
 //! | State | Holds when |
 //! | --- | --- |
 //! | Stopping | The cluster has no place for this process. This state is final. |
+//! | Misplaced | A stock OSD would wait in vain to peer with this one. It then has itself marked down. |
 //! | Active | The map shows the OSD up at this process's addresses. |
 //! | Held by `noup` | That flag is set for the cluster, the OSD, or a group that it is in. |
 //! | Waiting for healthy | Too few peers answer heartbeats. |
@@ -15,6 +16,7 @@ use super::metadata::NEWEST_RELEASE;
 use crate::config::Config;
 use crate::messages::osd_state::{BootHistory, OsdIdentity};
 use crate::messages::{OsdInfo, OsdMap};
+use crate::monitor::View;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum OsdState {
@@ -22,6 +24,8 @@ pub(crate) enum OsdState {
     WaitingForHealthy,
     HeldByNoup,
     Active,
+    /// The text names a PG that the OSD would block.
+    Misplaced(String),
     /// The text says why.
     Stopping(String),
 }
@@ -32,7 +36,7 @@ impl OsdState {
         match self {
             Self::Booting => "booting",
             Self::WaitingForHealthy => "waiting_for_healthy",
-            Self::HeldByNoup => "preboot",
+            Self::HeldByNoup | Self::Misplaced(_) => "preboot",
             Self::Active => "active",
             Self::Stopping(_) => "stopping",
         }
@@ -51,7 +55,7 @@ impl OsdState {
                 "this OSD stays down until the flag noup is unset: see `ceph health detail`"
             }
             Self::Active => return None,
-            Self::Stopping(why) => why,
+            Self::Misplaced(why) | Self::Stopping(why) => why,
         })
     }
 }
@@ -60,17 +64,35 @@ pub(super) struct Lifecycle {
     pub(super) osd: OsdIdentity,
     pub(super) history: BootHistory,
     was_up: bool,
+    /// Whether the OSD has asked to be marked down, which then does not count against it.
+    is_withdrawing: bool,
     /// When the OSD was marked down, within `osd_max_markdown_period`.
     mark_downs: VecDeque<Instant>,
 }
 
 impl Lifecycle {
     pub(super) fn new(osd: OsdIdentity) -> Self {
-        Self { osd, history: BootHistory::default(), was_up: false, mark_downs: VecDeque::new() }
+        Self {
+            osd,
+            history: BootHistory::default(),
+            was_up: false,
+            is_withdrawing: false,
+            mark_downs: VecDeque::new(),
+        }
     }
 
-    pub(super) fn advance(&mut self, map: &OsdMap, config: &Config, is_healthy: bool) -> OsdState {
-        match self.check(map, config) {
+    pub(super) fn advance(
+        &mut self,
+        View { map, pgs, .. }: &View,
+        config: &Config,
+        is_healthy: bool,
+    ) -> OsdState {
+        let outcome = self.check(map, config);
+        if let Some((pg, role)) = pgs.misplaced().filter(|_| outcome.is_ok()) {
+            self.is_withdrawing = self.was_up;
+            return OsdState::Misplaced(format!("this OSD stays down while PG {pg} is {role}"));
+        }
+        match outcome {
             Err(why) => OsdState::Stopping(why),
             Ok(()) if self.was_up => OsdState::Active,
             Ok(()) if map.has_noup(self.osd.id) => OsdState::HeldByNoup,
@@ -94,7 +116,7 @@ impl Lifecycle {
                 "another process has booted as osd.{id}, at {}",
                 info.public_addr_vec()
             ));
-        } else if was_up {
+        } else if was_up && !std::mem::take(&mut self.is_withdrawing) {
             self.count_mark_down(config)?;
         }
         Ok(())

@@ -1,8 +1,9 @@
 //! The metadata of an OSD, which `ceph osd metadata` and `ceph versions` show.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::config::short_hostname;
+use crate::messages::ClusterError;
 use crate::messages::osd_state::OsdIdentity;
 use crate::monitor::Monitor;
 
@@ -10,6 +11,52 @@ use crate::monitor::Monitor;
 pub(super) const NEWEST_RELEASE: (u8, &str) = (20, "tentacle");
 
 pub(super) type Metadata = Vec<(&'static str, String)>;
+
+const OBJECT_STORE: &str = "osd-net";
+
+/// What an OSD's metadata says that it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum OsdKind {
+    Stock,
+    /// It is built on osd-net, and its embedder peers.
+    WithOwnPeering,
+    WithoutPeering,
+}
+
+/// Asks the monitors what last booted under this id.
+pub(super) async fn kind_of(monitor: &Monitor, osd: u32) -> Result<OsdKind, ClusterError> {
+    let command = json!({ "prefix": "osd metadata", "id": osd, "format": "json" });
+    let output = monitor.command(&command.to_string()).await?;
+    let metadata: Value = serde_json::from_slice(&output).unwrap_or_default();
+    Ok(if metadata["osd_objectstore"] != OBJECT_STORE {
+        OsdKind::Stock
+    } else if metadata["osd_net_own_peering"] == "true" {
+        OsdKind::WithOwnPeering
+    } else {
+        OsdKind::WithoutPeering
+    })
+}
+
+/// Fails if the id is a stock OSD's. Its PGs would take this OSD's store for theirs, and the monitors
+/// would declare its disk lost.
+pub(super) async fn check_id(
+    monitor: &Monitor,
+    OsdIdentity { id, .. }: &OsdIdentity,
+) -> Result<(), ClusterError> {
+    let map = monitor.osd_map();
+    if map.osd(*id).is_none_or(|info| info.is_new() || info.is_destroyed()) {
+        return Ok(());
+    }
+    match kind_of(monitor, *id).await {
+        Ok(OsdKind::Stock) => Err(ClusterError(format!(
+            "osd.{id} is a stock OSD, whose data this one does not have: make an id of its own with `ceph osd new`"
+        ))),
+        Ok(_) => Ok(()),
+        Err(error) => Err(ClusterError(format!(
+            "cannot tell whether osd.{id} is a stock OSD: {error}; check that its key has the mon caps `allow profile osd`"
+        ))),
+    }
+}
 
 /// The version is that of the monitors, whose release we speak to them. Any other would raise the
 /// warning `DAEMON_OLD_VERSION`, and would look to cephadm and Rook like an unfinished upgrade.
@@ -23,7 +70,8 @@ pub(super) async fn collect(monitor: &Monitor, osd: &OsdIdentity) -> Metadata {
         ("ceph_version", version),
         ("ceph_version_short", short),
         ("ceph_release", release),
-        ("osd_objectstore", "osd-net".into()),
+        ("osd_objectstore", OBJECT_STORE.into()),
+        ("osd_net_own_peering", osd.has_own_peering.to_string()),
         ("osd_net_version", env!("CARGO_PKG_VERSION").into()),
         ("hostname", short_hostname()),
         ("front_addr", public),

@@ -9,11 +9,11 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::store::StoreStatus;
-use crate::messages::mgr::{self, OsdStat, PgStat};
+use super::store::{PgReport, StoreStatus};
+use crate::messages::mgr::{self, OsdStat, PG_REMAPPED, PgStat};
 use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{OsdMap, PgId};
-use crate::monitor::MonSubscription;
+use crate::monitor::{MonSubscription, View};
 use crate::network::Network;
 use crate::pgs::{OwnPg, OwnPgs};
 use crate::{Connection, EntityAddr, EntityName, EntityType, Event, Handler, Message, Messenger};
@@ -34,6 +34,8 @@ pub(super) struct MgrClient {
     reports: u32,
     /// Each PG as it was last reported, with the epoch and the time since which it has been so.
     unchanged_since: BTreeMap<PgId, (OwnPg, (u32, SystemTime))>,
+    /// The bytes that the store holds of each pool. The manager keeps a pool's figure until it is replaced.
+    pool_bytes: BTreeMap<i64, u64>,
 }
 
 /// The session with the manager, and the handler of its messages.
@@ -85,6 +87,7 @@ impl MgrClient {
             store,
             reports: 0,
             unchanged_since,
+            pool_bytes: BTreeMap::new(),
         }
     }
 
@@ -137,30 +140,49 @@ impl MgrClient {
 
     /// Returns `None` while the OSD is down, since its PGs are then another's to report.
     fn encode_stats(&mut self) -> Option<Message> {
-        let (map, pgs) = self.monitor.map_and_pgs();
-        let up_from = map.osd(self.osd.id).filter(|_| self.osd.is_up_in(&map))?.up_from;
+        let View { map, pgs, .. } = &*self.monitor.view();
+        let up_from = map.osd(self.osd.id).filter(|_| self.osd.is_up_in(map))?.up_from;
         // The manager compares the times with its own clock, which is that of the monitors.
         let now =
             self.network.auth.connect_with.as_ref().map_or_else(SystemTime::now, |it| it.now());
-        self.record_changes(&map, &pgs, now);
+        self.record_changes(map, pgs, now);
         self.reports = self.reports.wrapping_add(1);
 
-        let reported = (map.epoch(), self.reports);
-        let peered = self.store.pg_reports.lock().clone();
+        let (reports, no_report) = (self.store.pg_reports.lock().clone(), PgReport::default());
+        self.pool_bytes.retain(|pool, _| map.pool(*pool).is_some());
+        self.pool_bytes.values_mut().for_each(|bytes| *bytes = 0);
+        for (pg, usage) in reports.iter().filter_map(|(pg, report)| Some((pg, report.usage?))) {
+            let bytes = self.pool_bytes.entry(pg.pool).or_default();
+            *bytes = bytes.saturating_add(usage.bytes);
+        }
+
+        let (reported, only_ours) = ((map.epoch(), self.reports), [self.osd.id]);
         let pg_stats =
             self.unchanged_since.iter().filter_map(|(id, (OwnPg { role, mapping, .. }, since))| {
+                let report = reports.get(id).unwrap_or(&no_report);
                 let of_embedder =
-                    peered.get(id).filter(|_| mapping.acting_primary == Some(self.osd.id));
-                Some((
-                    *id,
-                    PgStat {
-                        state: role.state().or(of_embedder.map(|(state, _)| *state))?,
-                        mapping,
-                        reported,
-                        since: *since,
-                        now,
-                    },
-                ))
+                    report.state.filter(|_| mapping.acting_primary == Some(self.osd.id));
+                let remapped = if mapping.up == mapping.acting { 0 } else { PG_REMAPPED };
+                // The monitors prune nothing of a pool that reports a snapshot which they have pruned.
+                let purged = report
+                    .purged_snaps
+                    .as_ref()
+                    .filter(|it| Some(*it) == map.removed_snaps(id.pool));
+                let stat = PgStat {
+                    state: role
+                        .state()
+                        .map(|state| state | remapped)
+                        .or(of_embedder.map(|(state, _)| state))?,
+                    mapping,
+                    reported,
+                    since: *since,
+                    now,
+                    scrubbed: report.scrubbed.unwrap_or(map.pool(id.pool)?.created),
+                    usage: report.usage,
+                    purged_snaps: purged.map(Arc::as_ref),
+                    complete_copies: report.complete_copies.as_deref().unwrap_or(&only_ours),
+                };
+                Some((*id, stat))
             });
         let (total_bytes, used_bytes) = self.store.total_and_used().unwrap_or_default();
         let osd_stat = OsdStat {
@@ -170,7 +192,7 @@ impl MgrClient {
             sequence: self.reports,
             pg_count: pgs.by_id.len() as u32,
         };
-        Some(mgr::pg_stats(&map, osd_stat, pg_stats.collect()))
+        Some(mgr::pg_stats(map, osd_stat, pg_stats.collect(), &self.pool_bytes))
     }
 
     fn record_changes(&mut self, map: &OsdMap, pgs: &OwnPgs, now: SystemTime) {

@@ -7,24 +7,28 @@
 //! | Active | `MOSDAlive` | While `up_thru` is from before a served PG became ours |
 //! | Active | `MOSDPGCreated` | For each served PG of a pool that is being created |
 //! | Active | `MOSDFull` | While the map does not show how full the store is |
+//! | Active | `MOSDPGTemp` | While a PG is not where its objects are |
+//! | Active | `MMonSubscribe` | Once, to hear of `force-create-pg` |
+//! | Misplaced | `MOSDPGTemp`, `MOSDMarkMeDown` | While the map shows the OSD up |
 //! | No longer active | `MOSDMarkMeDead` | Once |
 //!
 //! A monitor may lose a message with its session, so a new session gets each again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
+use super::complaints::Complaints;
 use super::lifecycle::{Lifecycle, OsdState};
 use super::metadata::Metadata;
 use super::store::{FULLNESS_BITS, StoreStatus};
 use crate::Connection;
 use crate::config::LiveConfig;
 use crate::messages::{MonRequest, OsdMap, PgId, Pool, osd_state};
-use crate::monitor::MonSubscription;
-use crate::pgs::{OwnPgs, PgRole};
+use crate::monitor::{MonSubscription, View};
+use crate::pgs::{PgRole, Support};
 
 /// The state is also checked this often, since the peers' health changes without notice.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -45,6 +49,8 @@ pub(super) struct MonReporter<F> {
     pub(super) metadata: Metadata,
     pub(super) config: Arc<LiveConfig>,
     pub(super) store: Arc<StoreStatus>,
+    pub(super) support: Support,
+    pub(super) complaints: Complaints,
     pub(super) is_healthy: F,
     pub(super) state: watch::Sender<OsdState>,
 }
@@ -61,6 +67,9 @@ struct Sent {
     alive: Repeated<Option<u32>>,
     fullness: Repeated<u32>,
     pg_created: Repeated<Vec<PgId>>,
+    pg_temps: Repeated<BTreeMap<PgId, Option<u32>>>,
+    mark_down: Repeated<()>,
+    has_subscribed: bool,
 }
 
 /// The content of a message that is repeated, and when it was last sent.
@@ -89,8 +98,10 @@ impl<F: Fn() -> bool> MonReporter<F> {
     }
 
     fn step(&mut self, monitor: &MonSubscription, sent: &mut Sent) {
-        let ((map, pgs), session) = (monitor.map_and_pgs(), monitor.session());
-        let state = self.lifecycle.advance(&map, &self.config.current(), (self.is_healthy)());
+        let (view, session) = (monitor.view(), monitor.session());
+        let (map, fullness) = (&view.map, self.store.check_fullness(&view.map));
+        self.complaints.update((&self.lifecycle.osd, self.support), &view, session.as_ref());
+        let state = self.lifecycle.advance(&view, &self.config.current(), (self.is_healthy)());
         let previous = self.state.borrow().clone();
         let session_id = session.as_ref().map(Connection::id);
         if state != previous || session_id != sent.session_id {
@@ -104,13 +115,24 @@ impl<F: Fn() -> bool> MonReporter<F> {
                 && sent.dead.replace((session.id(), last_up_epoch))
                     != Some((session.id(), last_up_epoch))
             {
-                let _ = session.try_send(osd.mark_me_dead(&map));
+                let _ = session.try_send(osd.mark_me_dead(map));
             }
             match state {
-                OsdState::Booting => self.send_boot(session, &map, sent),
+                // Whether a boot would block a PG depends on what its other OSDs are.
+                OsdState::Booting if view.duties.strangers.is_empty() => {
+                    self.send_boot(session, map, sent)
+                }
                 OsdState::Active => {
-                    self.send_pgs(session, &map, &pgs, sent);
-                    self.send_fullness(session, &map, sent);
+                    send_pg_temps(session, &view, sent);
+                    self.send_pgs(session, &view, sent);
+                    self.send_beacon(session, &view, sent);
+                    self.send_fullness(session, map, fullness, sent);
+                }
+                OsdState::Misplaced(_) if osd.is_up_in(map) => {
+                    send_pg_temps(session, &view, sent);
+                    if sent.mark_down.is_due(&(), RESEND_INTERVAL) {
+                        let _ = session.try_send(osd.mark_me_down(map));
+                    }
                 }
                 _ => {}
             }
@@ -120,7 +142,10 @@ impl<F: Fn() -> bool> MonReporter<F> {
                 (OsdState::Booting, _) if previous == OsdState::Active => {
                     tracing::warn!("the monitors have marked this OSD down, so it boots again")
                 }
-                (OsdState::HeldByNoup | OsdState::WaitingForHealthy, Some(reason)) => {
+                (
+                    OsdState::HeldByNoup | OsdState::WaitingForHealthy | OsdState::Misplaced(_),
+                    Some(reason),
+                ) => {
                     tracing::warn!("{reason}")
                 }
                 _ => {}
@@ -146,35 +171,51 @@ impl<F: Fn() -> bool> MonReporter<F> {
         }
     }
 
-    fn send_pgs(&self, session: &Connection, map: &OsdMap, pgs: &OwnPgs, sent: &mut Sent) {
-        let served: BTreeSet<_> = pgs.with_role(PgRole::Sole).collect();
+    /// An embedder that peers sends all this by itself.
+    fn send_pgs(
+        &self,
+        session: &Connection,
+        View { map, pgs, duties, .. }: &View,
+        sent: &mut Sent,
+    ) {
+        if self.lifecycle.osd.has_own_peering {
+            return;
+        }
+        let send = |request: MonRequest| _ = session.try_send(request.encode(map.epoch()));
+        if !std::mem::replace(&mut sent.has_subscribed, true) {
+            send(MonRequest::Subscribe("osd_pg_creates".into(), 0));
+        }
         // Each `MOSDAlive` costs the cluster an epoch, so none is sent that the map does not need.
         let up_thru = map.osd(self.lifecycle.osd.id).map_or(0, |info| info.up_thru);
         let needed =
             pgs.by_id.values().filter(|pg| pg.role == PgRole::Sole).map(|pg| pg.resend_epoch).max();
-        if needed > Some(up_thru) && sent.alive.is_due(&needed, RESEND_INTERVAL) {
-            let _ = session.try_send(MonRequest::Alive(map.epoch()).encode(map.epoch()));
+        if needed > Some(up_thru)
+            && !duties.is_contested
+            && sent.alive.is_due(&needed, RESEND_INTERVAL)
+        {
+            send(MonRequest::Alive(map.epoch()));
         }
-        let creating = served
-            .iter()
-            .copied()
-            .filter(|pg| map.pool(pg.pool).is_some_and(Pool::is_creating))
-            .collect();
+        let creating =
+            pgs.complete().filter(|pg| map.pool(pg.pool).is_some_and(Pool::is_creating)).collect();
         if sent.pg_created.is_due(&creating, PG_CREATED_INTERVAL) {
-            creating
-                .into_iter()
-                .for_each(|pg| _ = session.try_send(MonRequest::PgCreated(pg).encode(map.epoch())));
+            creating.into_iter().for_each(|pg| send(MonRequest::PgCreated(pg)));
         }
+    }
 
-        let mut peered = self.store.pg_reports.lock();
-        peered.retain(|pg, _| {
-            pgs.by_id
-                .get(pg)
-                .is_some_and(|pg| pg.mapping.acting_primary == Some(self.lifecycle.osd.id))
+    /// A PG that is declined counts as clean here, since it needs no old map and must not keep the
+    /// monitors from trimming them.
+    fn send_beacon(&self, session: &Connection, View { map, pgs, .. }: &View, sent: &mut Sent) {
+        let (osd, mut clean_epoch) = (&self.lifecycle.osd, map.epoch());
+        let mut listed: BTreeSet<_> = pgs.complete().filter(|_| !osd.has_own_peering).collect();
+        self.store.pg_reports.lock().retain(|id, report| {
+            let Some(pg) = pgs.by_id.get(id) else { return false };
+            report.state.take_if(|_| pg.mapping.acting_primary != Some(osd.id));
+            if let Some((_, last_clean)) = report.state {
+                clean_epoch = clean_epoch.min(last_clean);
+                listed.insert(*id);
+            }
+            true
         });
-        let clean_epoch =
-            peered.values().map(|(_, clean_epoch)| *clean_epoch).fold(map.epoch(), u32::min);
-        let listed: BTreeSet<_> = served.into_iter().chain(peered.keys().copied()).collect();
         let interval = self.config.current().options.osd_beacon_report_interval;
         if sent.beacon.is_due(&listed, interval) {
             let _ = session.try_send(osd_state::beacon(
@@ -186,12 +227,26 @@ impl<F: Fn() -> bool> MonReporter<F> {
         }
     }
 
-    fn send_fullness(&self, session: &Connection, map: &OsdMap, sent: &mut Sent) {
+    fn send_fullness(
+        &self,
+        session: &Connection,
+        map: &OsdMap,
+        fullness: Option<u32>,
+        sent: &mut Sent,
+    ) {
         let in_map = map.osd(self.lifecycle.osd.id).map(|info| info.state() & FULLNESS_BITS);
-        if let Some(fullness) = self.store.fullness(map).filter(|bits| Some(*bits) != in_map)
+        if let Some(fullness) = fullness.filter(|bits| Some(*bits) != in_map)
             && sent.fullness.is_due(&fullness, RESEND_INTERVAL)
         {
             let _ = session.try_send(osd_state::full(map.epoch(), fullness));
         }
+    }
+}
+
+fn send_pg_temps(session: &Connection, View { duties, .. }: &View, sent: &mut Sent) {
+    if sent.pg_temps.is_due(&duties.pg_temps, RESEND_INTERVAL) && !duties.pg_temps.is_empty() {
+        let acting_sets = duties.pg_temps.iter().map(|(pg, osd)| (*pg, Vec::from_iter(*osd)));
+        // The epoch 0 leaves our `up_thru` as it is.
+        let _ = session.try_send(osd_state::pg_temp(0, acting_sets.collect(), true));
     }
 }

@@ -1,11 +1,12 @@
 //! The messages between an OSD and the manager.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use osd_net_msgr::wire::codec::{Decoder, Encode, Encoder, UTime};
 
 use super::header::{message, paxos_header};
-use super::maps::{OsdMap, PgMapping};
+use super::maps::{OsdMap, PgMapping, SnapIntervals};
 use super::pg_id::PgId;
 use crate::Message;
 use crate::config::{Config, Source};
@@ -17,7 +18,10 @@ const MSG_MGR_CONFIGURE: u16 = 0x701;
 // These are Ceph's `PG_STATE_*`.
 pub(crate) const PG_ACTIVE: u32 = 1 << 1;
 pub(crate) const PG_CLEAN: u32 = 1 << 2;
+const PG_DEGRADED: u32 = 1 << 10;
+pub(crate) const PG_PEERING: u32 = 1 << 12;
 pub(crate) const PG_INCOMPLETE: u32 = 1 << 16;
+pub(crate) const PG_REMAPPED: u32 = 1 << 18;
 pub(crate) const PG_UNDERSIZED: u32 = 1 << 23;
 
 /// This marks a shard without an OSD.
@@ -50,6 +54,50 @@ pub(crate) fn stats_period(message: &Message) -> Option<Duration> {
     (message.kind == MSG_MGR_CONFIGURE && seconds > 0).then(|| Duration::from_secs(seconds.into()))
 }
 
+/// How much a store holds of some objects. `ceph df` shows it, and the monitors enforce quotas by it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The number of the objects.
+    pub objects: u64,
+    /// The sum of their sizes.
+    pub bytes: u64,
+}
+
+impl Usage {
+    /// Makes a `Usage` with these values.
+    pub fn new(objects: u64, bytes: u64) -> Self {
+        Self { objects, bytes }
+    }
+}
+
+impl std::iter::Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| {
+            Self::new(
+                sum.objects.saturating_add(part.objects),
+                sum.bytes.saturating_add(part.bytes),
+            )
+        })
+    }
+}
+
+/// A `store_statfs_t` with no reserve, and nothing compressed, in omap or in metadata.
+struct Statfs {
+    total: u64,
+    used: u64,
+}
+
+impl Encode for Statfs {
+    fn encode(&self, out: &mut Encoder) {
+        let Self { total, used } = *self;
+        out.versioned(1, 1, |out| {
+            out.put(total).put(total.saturating_sub(used)).put(0u64);
+            out.put(used).put(used).put([0; 40]);
+        });
+    }
+}
+
 /// The fields of an `osd_stat_t` that are not zero.
 pub(crate) struct OsdStat {
     pub(crate) total_bytes: u64,
@@ -69,13 +117,27 @@ pub(crate) struct PgStat<'a> {
     /// The epoch and the time at which the PG entered this state.
     pub(crate) since: (u32, SystemTime),
     pub(crate) now: SystemTime,
+    /// The time from which the manager counts until it warns that the PG has not been scrubbed.
+    pub(crate) scrubbed: SystemTime,
+    /// This is `None` if the objects have not been counted.
+    pub(crate) usage: Option<Usage>,
+    pub(crate) purged_snaps: Option<&'a SnapIntervals>,
+    /// The OSDs that lack no object, which `ceph osd ok-to-stop` counts while the PG is degraded.
+    pub(crate) complete_copies: &'a [u32],
 }
 
-/// Encodes an `MPGStats`, with the PGs whose primary the OSD is.
-pub(crate) fn pg_stats(map: &OsdMap, osd: OsdStat, pgs: Vec<(PgId, PgStat<'_>)>) -> Message {
+/// Encodes an `MPGStats`, with the PGs whose primary the OSD is, and the bytes that it holds of each pool.
+pub(crate) fn pg_stats(
+    map: &OsdMap,
+    osd: OsdStat,
+    pgs: Vec<(PgId, PgStat<'_>)>,
+    pools: &BTreeMap<i64, u64>,
+) -> Message {
+    let pools: Vec<_> =
+        pools.iter().map(|(id, used)| (id, Statfs { total: 0, used: *used })).collect();
     let mut out = paxos_header(0);
-    // The last two fields are an unused time and the statistics by pool.
-    out.put(map.fsid()).put(osd).put(pgs).put(map.epoch()).put(0u64).put(0u32);
+    // The field before the pools is an unused time.
+    out.put(map.fsid()).put(osd).put(pgs).put(map.epoch()).put(0u64).put(pools);
     message(MSG_PGSTATS, (2, 1), &mut out)
 }
 
@@ -92,10 +154,7 @@ impl Encode for OsdStat {
             // `ceph osd last-stat-seq` has the number of the report below the epoch.
             out.put(self.up_from).put(self.sequence).put(self.up_from).put(self.pg_count);
             out.put(used >> 10).put([0; 16]);
-            // A `store_statfs_t` has no reserve here, and nothing compressed, in omap or in metadata.
-            out.versioned(1, 1, |out| {
-                _ = out.put(total).put(available).put(0u64).put(used).put(used).put([0; 40])
-            });
+            out.put(Statfs { total, used });
             // There are no alerts or repairs. If one OSD did not say that it counts by pool, `ceph df`
             // would change its method for the whole cluster.
             out.put([0; 12]).put(1u32).put(1u32).put(1u32).put(0u32);
@@ -105,13 +164,21 @@ impl Encode for OsdStat {
 
 impl Encode for PgStat<'_> {
     fn encode(&self, out: &mut Encoder) {
-        let Self { state, mapping, reported: (epoch, sequence), since: (since_epoch, since), now } =
-            *self;
+        let Self {
+            state,
+            mapping,
+            reported: (epoch, sequence),
+            since: (since_epoch, since),
+            now,
+            ..
+        } = *self;
         let osds = |osds: &[Option<u32>]| {
             osds.iter().map(|osd| osd.unwrap_or(CRUSH_ITEM_NONE)).collect::<Vec<_>>()
         };
         let primary = |osd: Option<u32>| osd.map_or(-1, |id| id as i32);
         let (since, now) = (&UTime(since), &UTime(now));
+        let (scrubbed, Usage { objects, bytes }) =
+            (&UTime(self.scrubbed), self.usage.unwrap_or_default());
         // The manager calls a PG stuck if it has not been active, or clean, for too long.
         let is_clean = state & PG_CLEAN != 0;
         let (last_clean, last_epoch_clean) = if is_clean { (now, epoch) } else { (since, 0) };
@@ -120,22 +187,37 @@ impl Encode for PgStat<'_> {
         out.versioned(26, 22, |out| {
             out.put(NO_VERSION).put(u64::from(sequence)).put(epoch).put(state);
             out.put(NO_VERSION).put(NO_VERSION).put(since_epoch).put(last_epoch_clean);
-            // The parent's id and bits are unused. A single copy has nothing to be scrubbed against,
-            // so the scrub stamps are always fresh.
-            out.put(PgId::new(0, 0)).put(0u32).put(NO_VERSION).put(now);
+            // The parent's id and bits are unused.
+            out.put(PgId::new(0, 0)).put(0u32).put(NO_VERSION).put(scrubbed);
             out.versioned(2, 2, |out| {
-                _ = out.versioned(20, 14, |out| _ = out.put([0; STAT_SUM_LEN])).put(0u32)
+                let copies = objects.saturating_mul(mapping.acting.len() as u64);
+                out.versioned(20, 14, |out| {
+                    out.put(bytes).put(objects).put(0u64).put(copies).put([0; STAT_SUM_LEN - 32]);
+                });
+                out.put(0u32);
             });
             out.put([0; 16]).put(osds(&mapping.up)).put(osds(&mapping.acting));
             // These are `last_fresh`, `last_change`, `last_active`, `last_clean` and `last_unstale`.
             out.put(now).put(since).put(last_clean).put(last_clean).put(now).put(since_epoch);
-            // The objects are not counted, which `stats_invalid` says.
-            out.put(NO_VERSION).put(now).put(true).put(now).put(since).put(false);
+            let stats_invalid = self.usage.is_none();
+            out.put(NO_VERSION)
+                .put(scrubbed)
+                .put(stats_invalid)
+                .put(scrubbed)
+                .put(since)
+                .put(false);
             out.put(primary(mapping.up_primary)).put(primary(mapping.acting_primary)).put([0; 6]);
             // These are `last_undegraded`, `last_fullsized`, `last_peered` and `last_became_peered`.
             out.put(last_clean).put(last_clean).put(false).put(last_clean).put(since);
-            // The rest concerns cache tiers, snapshots and recovery.
-            out.put([0; 22]);
+            // No statistics of a cache tier are invalid, no snapshot waits, and the state has 32 bits.
+            out.put([0; 9]).put(self.purged_snaps.unwrap_or(&SnapIntervals::default())).put(false);
+            let complete = if state & PG_DEGRADED != 0 { self.complete_copies } else { &[] };
+            out.put(complete.len() as u32);
+            for osd in complete {
+                // In an erasure-coded pool this should be the OSD's shard, but the manager ignores it.
+                out.versioned(1, 1, |out| _ = out.put(osd).put(-1i8));
+            }
+            out.put(0u32);
         });
     }
 }

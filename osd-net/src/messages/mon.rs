@@ -9,6 +9,7 @@ use osd_net_msgr::wire::codec::{AddrVec, Decoder, Encoder};
 use super::header::{PAXOS_HEADER_LEN, message, paxos_header};
 use super::maps::MonMap;
 use super::osd_maps::{CEPH_MSG_OSD_MAP, EncodedOsdMaps};
+use super::pg_id::PgId;
 use super::uuid::Uuid;
 use crate::{DecodeError, Message};
 
@@ -19,6 +20,7 @@ const CEPH_MSG_AUTH_REPLY: u16 = 18;
 const MSG_MON_COMMAND: u16 = 50;
 const MSG_MON_COMMAND_ACK: u16 = 51;
 const MSG_CONFIG: u16 = 62;
+const MSG_OSD_PG_CREATE2: u16 = 120;
 const MSG_MGR_MAP: u16 = 0x704;
 
 const CEPH_AUTH_CEPHX: u32 = 2;
@@ -49,6 +51,24 @@ pub(crate) fn rotating_keys_request() -> Message {
 /// Encodes an `MMonCommand`.
 pub(crate) fn command(fsid: Uuid, json: &str) -> Message {
     message(MSG_MON_COMMAND, (1, 1), paxos_header(0).put(fsid).put(1u32).put(json))
+}
+
+/// If the message is an `MOSDPGCreate2`, returns the monitor's epoch and the PGs, each with the epoch of
+/// its creation.
+pub(crate) fn pgs_to_create(
+    message: &Message,
+) -> Result<Option<(u32, Vec<(PgId, u32)>)>, DecodeError> {
+    if message.kind != MSG_OSD_PG_CREATE2 {
+        return Ok(None);
+    }
+    let mut front = Decoder::new(&message.front);
+    let (epoch, count): (u32, u32) = front.get()?;
+    let pgs = (0..count).map(|_| {
+        let pg = front.versioned("a placement group", 1)?.1.get()?;
+        let (created, _time): (u32, [u8; 8]) = front.get()?;
+        Ok((pg, created))
+    });
+    Ok(Some((epoch, pgs.collect::<Result<_, DecodeError>>()?)))
 }
 
 /// A message from a monitor.

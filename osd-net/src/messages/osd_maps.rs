@@ -12,8 +12,9 @@ use crate::{DecodeError, Message};
 
 pub(super) const CEPH_MSG_OSD_MAP: u16 = 41;
 
-/// Encodes the `MOSDMap` that brings a peer from `epoch` to `map`. Returns `None` if the maps between
-/// them are not at hand, or if a peer with these features could not decode them.
+/// Encodes the `MOSDMap` that brings a peer from `epoch` to `map`. If the peer is further behind than
+/// our maps reach, the gap makes it ask the monitors. Returns `None` if no map is at hand that a peer with
+/// these features could decode.
 pub(crate) fn maps_after(map: &OsdMap, epoch: u32, features: u64) -> Option<Message> {
     let mut out = Encoder::default();
     out.put(map.fsid()).put(map.incrementals_after(epoch, features)?).put(0u32);
@@ -49,6 +50,13 @@ impl Decode for EncodedOsdMaps {
 }
 
 impl EncodedOsdMaps {
+    /// Returns `None` for any other message, and for a malformed one.
+    pub(crate) fn from_peer(message: &Message) -> Option<Self> {
+        let maps = (message.kind == CEPH_MSG_OSD_MAP).then(|| Decoder::new(&message.front).get());
+        // Only the monitors may make us skip epochs, as a full map would.
+        Some(Self { full: BTreeMap::new(), ..maps?.ok()? })
+    }
+
     /// Returns whether [`map_after`](Self::map_after) would apply an incremental map.
     pub(crate) fn has_incremental_after(&self, current: &OsdMap) -> bool {
         self.incremental.contains_key(&current.epoch().wrapping_add(1))

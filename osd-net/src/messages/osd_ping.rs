@@ -45,7 +45,9 @@ pub(crate) enum OsdPing {
     Ping(Ping),
     /// A reply, with the round-trip time. That is `None` if the echoed stamp lies in the future.
     Reply(Option<Duration>, ClockBounds),
-    /// Any other `op`. `YOU_DIED` needs no handling, since our monitor client gets every new map.
+    /// A `YOU_DIED`: the sender's map of this epoch shows the receiver down.
+    YouDied(u32),
+    /// Any other `op`.
     Other,
 }
 
@@ -92,6 +94,7 @@ impl OsdPing {
             PING_REPLY => {
                 Self::Reply(mono_now().checked_sub(Duration::new(seconds.into(), nanos)), bounds)
             }
+            YOU_DIED => Self::YouDied(map_epoch),
             _ => Self::Other,
         })
     }

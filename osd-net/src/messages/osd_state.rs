@@ -1,17 +1,18 @@
 //! The messages with which an OSD tells the monitors about itself, its PGs and its peers.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use osd_net_msgr::proto::FEATURES;
-use osd_net_msgr::wire::codec::AddrVec;
+use osd_net_msgr::wire::codec::{AddrVec, UTime};
 
 use super::header::{message, paxos_header};
 use super::maps::OsdMap;
 use super::mon::{self, Extent};
 use super::pg_id::PgId;
 use super::uuid::Uuid;
-use crate::Message;
+use crate::{EntityName, Message};
 
+const MSG_LOG: u16 = 52;
 const MSG_OSD_BOOT: u16 = 71;
 const MSG_OSD_FAILURE: u16 = 72;
 const MSG_OSD_ALIVE: u16 = 73;
@@ -21,6 +22,8 @@ const MSG_OSD_PGTEMP: u16 = 78;
 const MSG_OSD_BEACON: u16 = 79;
 const MSG_OSD_PG_CREATED: u16 = 116;
 const MSG_OSD_MARK_ME_DEAD: u16 = 123;
+
+const CLOG_WARN: u16 = 3;
 
 // The flags of an `MOSDFailure`.
 const FLAG_ALIVE: u8 = 0;
@@ -34,10 +37,19 @@ pub(crate) struct OsdIdentity {
     pub(crate) uuid: Uuid,
     /// All addresses of its messengers, in the order of the fields of `OsdAddrs`.
     pub(crate) addr_vecs: [AddrVec; 4],
-    /// Whether the store began without anything that the OSD's earlier processes wrote.
-    pub(crate) is_store_new: bool,
+    pub(crate) store: StoreKind,
     /// Whether the embedder peers, and so decides which PGs it serves.
     pub(crate) has_own_peering: bool,
+}
+
+/// What became of the objects that an OSD's earlier processes wrote.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StoreKind {
+    Kept,
+    /// They are gone.
+    New,
+    /// The store discards all that it is sent, so there are none to lose.
+    Null,
 }
 
 /// An OSD's past, as an `MOSDBoot` tells it.
@@ -66,7 +78,8 @@ impl OsdIdentity {
         let mut out = paxos_header(map.epoch());
         // This is an `OSDSuperblock`. Its oldest and newest map are 0 in a new store, and the
         // monitors then record in `lost_at` that the old one is gone.
-        let stored = if self.is_store_new && history.boot_epoch == 0 { 0 } else { map.epoch() };
+        let is_new = self.store == StoreKind::New && history.boot_epoch == 0;
+        let stored = if is_new { 0 } else { map.epoch() };
         out.versioned(9, 5, |out| {
             out.put(map.fsid()).put(self.id).put(stored).put(stored).put(stored).put(0u64);
             // The three feature sets of its `CompatSet` are empty.
@@ -86,6 +99,18 @@ impl OsdIdentity {
         let mut out = paxos_header(map.epoch());
         out.put(map.fsid()).put(self.id).put(&self.addr_vecs[0]).put(map.epoch());
         message(MSG_OSD_MARK_ME_DOWN, (4, 3), out.put(false).put(true))
+    }
+
+    /// Encodes an `MLog` with a warning for the cluster's log. The monitors drop one whose time and
+    /// `sequence` they have seen.
+    pub(crate) fn warning(&self, map: &OsdMap, sequence: u64, text: &str) -> Message {
+        let (name, mut out) = (EntityName::osd(self.id), paxos_header(0));
+        out.put(map.fsid()).put(1u32).versioned(5, 5, |out| {
+            out.put(u32::from(name.kind().code())).put(self.id.to_string()).put(name);
+            out.put(&self.addr_vecs[0]).put(UTime(SystemTime::now())).put(sequence);
+            out.put(CLOG_WARN).put(text).put("cluster");
+        });
+        message(MSG_LOG, (1, 1), &mut out)
     }
 
     /// Encodes an `MOSDMarkMeDead`, which says that the OSD knows that it is down, and serves nothing.
@@ -131,13 +156,19 @@ impl MonRequest {
         match self {
             Self::Alive(up_thru) => message(MSG_OSD_ALIVE, (1, 1), out.put(up_thru)),
             Self::PgTemp(pg, osds) => {
-                let osds: Vec<_> = osds.iter().map(|osd| osd.unwrap_or(i32::MAX as u32)).collect();
-                message(MSG_OSD_PGTEMP, (2, 1), out.put(epoch).put(vec![(pg, osds)]).put(false))
+                let osds = osds.iter().map(|osd| osd.unwrap_or(i32::MAX as u32)).collect();
+                pg_temp(epoch, vec![(*pg, osds)], false)
             }
             Self::PgCreated(pg) => message(MSG_OSD_PG_CREATED, (1, 1), out.put(pg)),
             Self::Subscribe(name, start) => mon::subscribe(&[name], *start, Extent::Continuous, ""),
         }
     }
+}
+
+/// Encodes an `MOSDPGTemp`, which also raises the OSD's `up_thru` to `epoch`. Unless it is `forced`, the
+/// monitors take it only from a PG's primary.
+pub(crate) fn pg_temp(epoch: u32, acting_sets: Vec<(PgId, Vec<u32>)>, forced: bool) -> Message {
+    message(MSG_OSD_PGTEMP, (2, 1), paxos_header(epoch).put(epoch).put(acting_sets).put(forced))
 }
 
 /// Encodes an `MOSDFull`, with the bits of an OSD's state that say how full it is.

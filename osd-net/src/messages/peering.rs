@@ -18,6 +18,8 @@ const MSG_OSD_PG_QUERY2: u16 = 131;
 /// The type of a query for a `pg_info_t`. The others ask for a log, and go to no OSD without a copy.
 const QUERY_INFO: i32 = 0;
 
+const NO_SHARD: i8 = -1;
+
 pub(crate) enum PeeringMessage {
     Notify(PgNotify),
     Query(PgQuery),
@@ -40,6 +42,12 @@ pub(crate) struct PgQuery {
 }
 
 impl PeeringMessage {
+    /// Returns the epoch of the sender's map.
+    pub(crate) fn epoch(&self) -> u32 {
+        let (Self::Notify(PgNotify { epoch, .. }) | Self::Query(PgQuery { epoch, .. })) = self;
+        *epoch
+    }
+
     /// Returns `None` for any other message.
     pub(crate) fn decode(message: &Message) -> Result<Option<Self>, DecodeError> {
         if !matches!(message.kind, MSG_OSD_PG_NOTIFY2 | MSG_OSD_PG_QUERY2) {
@@ -62,6 +70,17 @@ impl PeeringMessage {
 }
 
 impl PgQuery {
+    /// Encodes the query of a replicated PG's primary, whose map has this epoch. No other OSD may send
+    /// one, because a stock primary aborts on it.
+    pub(crate) fn encode(pg: PgId, epoch: u32) -> Message {
+        let mut out = Encoder::default();
+        out.versioned(1, 1, |out| _ = out.put(pg).put(NO_SHARD));
+        out.versioned(3, 3, |out| {
+            blank_history(out.put(QUERY_INFO).put([0; 12])).put(epoch).put(NO_SHARD).put(NO_SHARD);
+        });
+        message(MSG_OSD_PG_QUERY2, (1, 1), &mut out)
+    }
+
     /// Encodes the answer of an OSD that has no copy of the PG, and whose map has this epoch.
     pub(crate) fn answer_no_copy(&self, epoch: u32) -> Message {
         let (ours, theirs) = self.shards;
@@ -76,6 +95,11 @@ impl PgQuery {
     }
 }
 
+/// Encodes a `pg_history_t` that tells its receiver nothing.
+fn blank_history(out: &mut Encoder) -> &mut Encoder {
+    out.versioned(10, 4, |out| _ = out.put([0; 100]))
+}
+
 /// Encodes the `pg_info_t` of a PG that does not exist here. All its versions and epochs are zero,
 /// and its `last_backfill` says that no backfill is under way.
 fn blank_info(out: &mut Encoder, pg: PgId, shard: i8) {
@@ -83,9 +107,19 @@ fn blank_info(out: &mut Encoder, pg: PgId, shard: i8) {
         &PgMapping { up: Vec::new(), up_primary: None, acting: Vec::new(), acting_primary: None };
     let never = SystemTime::UNIX_EPOCH;
     out.put(pg).put([0; 36]).put(ObjectId::MAX);
-    out.put(PgStat { state: 0, mapping, reported: (0, 0), since: (0, never), now: never });
-    // The history comes first here, and the hit sets of a cache tier come last.
-    out.versioned(10, 4, |out| _ = out.put([0; 100])).put([0; 16]);
+    out.put(PgStat {
+        state: 0,
+        mapping,
+        reported: (0, 0),
+        since: (0, never),
+        now: never,
+        scrubbed: never,
+        usage: None,
+        purged_snaps: None,
+        complete_copies: &[],
+    });
+    // The hit sets of a cache tier come last.
+    blank_history(out).put([0; 16]);
     out.versioned(1, 1, |out| {
         _ = out.put([0; 20]).versioned(2, 1, |out| _ = out.put([0; 29])).put(0u32)
     });

@@ -11,11 +11,12 @@ use tokio::sync::oneshot;
 
 use super::discovery::find_monitors;
 use super::map_follower::MapFollower;
-use super::map_queue::MapQueue;
+use super::map_queue::{Input, MapQueue};
 use super::mon_client::{MonClient, Purpose};
 use super::state::{MonState, MonSubscription};
 use crate::messages::{ClusterError, OsdMap, mon};
 use crate::network::{Network, TaskGuard};
+use crate::pgs::News;
 use crate::{EntityAddr, EntityName};
 
 /// A client of the cluster's monitors, like Ceph's `MonClient`. It keeps a session with one of
@@ -73,7 +74,7 @@ impl Monitor {
         }
         // A monitor takes a booting OSD's public addresses from its session.
         let (name, my_addrs) = match &purpose {
-            Purpose::Osd(osd, _) => (EntityName::osd(osd.id), Some(osd.addr_vecs[0].clone())),
+            Purpose::Osd(osd, ..) => (EntityName::osd(osd.id), Some(osd.addr_vecs[0].clone())),
             // The monitors match an option's mask by an OSD's own place and class in the CRUSH map.
             Purpose::Config => {
                 (network.config().osd_id().map_or(EntityName::client(-1), EntityName::osd), None)
@@ -90,13 +91,28 @@ impl Monitor {
             network: network.clone(),
             timeout: network.config().options.client_mount_timeout.0,
         };
-        let outcome = monitor.wait_for("a monitor", move |state| match &state.last_error {
-            Some(error) if state.auth_refused => {
-                Some(Err(ClusterError(format!("the monitor at {error}"))))
+        monitor.wait_until_ready().await.map(|()| monitor)
+    }
+
+    /// An OSD reads every map that the monitors have kept, which may take far longer than the time
+    /// limit. So the limit begins again whenever it has got further.
+    async fn wait_until_ready(&self) -> Result<(), ClusterError> {
+        let next_epoch = || self.client.next_epoch.load(Ordering::Relaxed);
+        loop {
+            let (client, before) = (self.client.clone(), next_epoch());
+            let outcome = self.wait_for("a monitor", move |state| match &state.last_error {
+                Some(error) if state.auth_refused => {
+                    Some(Err(ClusterError(format!("the monitor at {error}"))))
+                }
+                _ => client.is_ready(state).then_some(Ok(())),
+            });
+            match outcome.await {
+                Err(_) if next_epoch() > before && self.osd_map().epoch() == 0 => {
+                    tracing::info!("still reading the OSD maps, now at epoch {}", next_epoch())
+                }
+                outcome => return outcome?,
             }
-            _ => client.is_ready(state).then_some(Ok(())),
-        });
-        outcome.await?.map(|()| monitor)
+        }
     }
 
     /// Returns the name that this client's messengers must use towards OSDs: `client.` and the
@@ -114,7 +130,7 @@ impl Monitor {
 
     /// Returns the newest OSD map that has arrived.
     pub fn osd_map(&self) -> Arc<OsdMap> {
-        self.client.state.borrow().osd_map.clone()
+        self.client.state.borrow().view.map.clone()
     }
 
     /// Waits for an OSD map of at least this epoch, and returns the newest. It has no time limit.
@@ -166,6 +182,15 @@ impl Monitor {
         let output = self.command(&command.to_string()).await?;
         Placement::from_json(&serde_json::from_slice(&output).unwrap_or_default())
             .ok_or_else(|| ClusterError("the monitor's answer to `osd map` cannot be read".into()))
+    }
+
+    /// Gives an OSD's tracker news. A full queue drops it, so the caller must repeat it.
+    pub(crate) fn tell_tracker(&self, news: News) {
+        let _ = self.client.map_queue.try_send(Input::News(0, news));
+    }
+
+    pub(crate) fn network(&self) -> &Network {
+        &self.network
     }
 
     pub(crate) fn subscribe(&self) -> MonSubscription {

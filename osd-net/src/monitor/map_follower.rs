@@ -11,10 +11,10 @@ use tokio::sync::mpsc;
 
 use super::map_queue::{Input, MAX_QUEUED};
 use super::mon_client::{MonClient, Purpose, request_osd_maps};
+use super::state::View;
 use crate::messages::mon::Extent;
-use crate::messages::osd_state::OsdIdentity;
-use crate::messages::{EncodedOsdMaps, OsdMap, PeeringMessage, PgQuery};
-use crate::pgs::{OwnPgs, PgTracker};
+use crate::messages::{EncodedMap, EncodedOsdMaps, OsdMap, PeeringMessage, PgQuery};
+use crate::pgs::PgTracker;
 use crate::{Connection, DecodeError};
 
 pub(super) struct MapFollower {
@@ -25,15 +25,15 @@ pub(super) struct MapFollower {
     /// The id of the session that brings each new map unasked.
     continuous_session: Option<u64>,
     /// This is `None` unless the client is an OSD's.
-    osd: Option<(OsdIdentity, PgTracker)>,
-    /// The queries that wait for the map of their epoch.
-    queries: Vec<(Connection, PgQuery)>,
+    tracker: Option<PgTracker>,
+    /// The inputs that wait for the map of their epoch.
+    early: Vec<Input>,
 }
 
 impl MapFollower {
     pub(super) fn new(client: Arc<MonClient>) -> Self {
-        let osd = match &client.purpose {
-            Purpose::Osd(osd, _) => Some((osd.clone(), PgTracker::new(osd))),
+        let tracker = match &client.purpose {
+            Purpose::Osd(osd, support, _) => Some(PgTracker::new(osd.clone(), *support)),
             _ => None,
         };
         Self {
@@ -41,8 +41,8 @@ impl MapFollower {
             map: Arc::default(),
             monitors_have: (0, 0),
             continuous_session: None,
-            osd,
-            queries: Vec::new(),
+            tracker,
+            early: Vec::new(),
         }
     }
 
@@ -56,13 +56,18 @@ impl MapFollower {
                             self.client.fail_session(&session, &error.into());
                         }
                     }
-                    Input::Peering(sender, message) => self.handle_peering(sender, message),
+                    Input::PeerMaps(maps) => self.apply_from_peer(&maps).await,
+                    Input::Peering(sender, _) if self.early.len() >= MAX_QUEUED => {
+                        sender.mark_down()
+                    }
+                    other => self.early.push(other),
                 }
             }
             // An OSD begins at the monitors' oldest map, and must not act on any but their newest.
             if self.map.epoch() >= self.monitors_have.1 {
-                self.publish();
-                self.answer_queries();
+                let queries = self.pass_on_news();
+                self.publish().await;
+                self.answer(queries);
             }
         }
     }
@@ -92,15 +97,7 @@ impl MapFollower {
                 }
                 Err(error) => return Err(error),
             };
-            if let Some((_, tracker)) = &mut self.osd {
-                tracker.advance(&self.map, &next).await;
-            }
-            self.client.next_epoch.store(next.epoch().saturating_add(1), Ordering::Relaxed);
-            self.map = Arc::new(next);
-            if let Purpose::Osd(_, hooks) = &self.client.purpose {
-                hooks.announce(&self.map, &encoded);
-            }
-            tokio::task::yield_now().await;
+            self.advance(next, &encoded).await;
         }
         // A monitor would send a continuous subscriber its whole history at once, so that waits until
         // we have caught up.
@@ -115,59 +112,73 @@ impl MapFollower {
         Ok(())
     }
 
-    fn handle_peering(&mut self, sender: Connection, message: PeeringMessage) {
-        let (Some((OsdIdentity { has_own_peering: false, .. }, tracker)), Some(name)) =
-            (&mut self.osd, sender.peer_name())
-        else {
-            return;
+    /// Applies those of a peer's maps that follow ours. The first ones must come from the monitors.
+    async fn apply_from_peer(&mut self, maps: &EncodedOsdMaps) {
+        while self.map.epoch() > 0
+            && let Ok(Some((next, encoded))) = maps.map_after(&self.map)
+        {
+            self.advance(next, &encoded).await;
+        }
+    }
+
+    async fn advance(&mut self, next: OsdMap, encoded: &EncodedMap) {
+        if let Some(tracker) = &mut self.tracker {
+            tracker.advance(&self.map, &next).await;
+        }
+        self.client.next_epoch.store(next.epoch().saturating_add(1), Ordering::Relaxed);
+        self.map = Arc::new(next);
+        if let Purpose::Osd(.., hooks) = &self.client.purpose {
+            hooks.announce(&self.map, encoded);
+        }
+        tokio::task::yield_now().await;
+    }
+
+    /// Gives the tracker the inputs whose epoch has come. Returns the queries among them.
+    fn pass_on_news(&mut self) -> Vec<(Connection, PgQuery)> {
+        let (map, mut queries) = (&self.map, Vec::new());
+        let Some(tracker) = self.tracker.as_mut().filter(|it| !it.osd().has_own_peering) else {
+            self.early.clear();
+            return queries;
         };
-        match message {
-            PeeringMessage::Notify(notify) => tracker.handle_notify(name.id() as u32, notify),
-            PeeringMessage::Query(query) if self.queries.len() < MAX_QUEUED => {
-                self.queries.push((sender, query))
+        for input in std::mem::take(&mut self.early) {
+            match input {
+                Input::News(epoch, news) if epoch <= map.epoch() => tracker.handle_news(news, map),
+                Input::Peering(sender, message) if message.epoch() <= map.epoch() => {
+                    match (message, sender.peer_name()) {
+                        (PeeringMessage::Query(query), _) => queries.push((sender, query)),
+                        (PeeringMessage::Notify(notify), Some(name)) => {
+                            tracker.handle_notify(name.id() as u32, &notify)
+                        }
+                        _ => {}
+                    }
+                }
+                later => self.early.push(later),
             }
-            PeeringMessage::Query(_) => sender.mark_down(),
+        }
+        queries
+    }
+
+    /// A PG that was placed here cannot become active elsewhere until we have said that we have no copy.
+    /// This comes after the new view, so that no write is admitted behind the answer's back.
+    fn answer(&self, queries: Vec<(Connection, PgQuery)>) {
+        let Some(tracker) = &self.tracker else { return };
+        for (primary, query) in queries.iter().filter(|(_, query)| tracker.has_no_copy(query.pg)) {
+            let _ = primary.reply(query.answer_no_copy(self.map.epoch()));
         }
     }
 
-    /// A PG that was placed here by mistake cannot become active again until we have said that we have
-    /// no copy. If we may have one, saying that would lose its objects, so the PG stays blocked.
-    fn answer_queries(&mut self) {
-        let (Some((_, tracker)), epoch) = (&self.osd, self.map.epoch()) else { return };
-        for (primary, query) in self.queries.extract_if(.., |(_, query)| query.epoch <= epoch) {
-            if tracker.has_part_in(query.pg) {
-                log_limited!(
-                    WARN,
-                    "PG {} cannot peer while it is placed here, or has objects only here",
-                    query.pg
-                );
-            } else {
-                let _ = primary.reply(query.answer_no_copy(epoch));
-            }
-        }
-    }
-
-    fn publish(&self) {
-        let up_osd = self.osd.as_ref().filter(|(osd, _)| osd.is_up_in(&self.map));
-        let new = up_osd.map(|(_, tracker)| tracker.own_pgs(&self.map)).unwrap_or_default();
-        let old = self.client.state.borrow().pgs.clone();
-        let pgs = if new.by_id == old.by_id { old.clone() } else { Arc::new(new) };
-        warn_of_unserved(&old, &pgs);
+    async fn publish(&self) {
+        let old = self.client.state.borrow().view.clone();
+        let (by_id, duties) = match &self.tracker {
+            Some(tracker) => tracker.assess(&self.map).await,
+            None => Default::default(),
+        };
         self.client.state.send_modify(|state| {
-            (state.osd_map, state.pgs) = (self.map.clone(), pgs);
+            old.is_replaced.store(true, Ordering::SeqCst);
+            let is_same = by_id == old.pgs.by_id;
+            let pgs = if is_same { old.pgs.clone() } else { Arc::new(old.pgs.change_to(by_id)) };
+            state.view = Arc::new(View { map: self.map.clone(), pgs, duties, ..View::default() });
             state.oldest_epoch = self.monitors_have.0;
         });
-    }
-}
-
-fn warn_of_unserved(old: &OwnPgs, new: &OwnPgs) {
-    let mut changed =
-        new.by_id.iter().filter(|(id, pg)| !pg.role.is_served() && old.by_id.get(id) != Some(pg));
-    if let Some((id, pg)) = changed.next() {
-        let others = changed.count();
-        tracing::warn!(
-            "PG {id} is {} ({others} more PGs have just become unserved: see `pgs`)",
-            pg.role
-        );
     }
 }

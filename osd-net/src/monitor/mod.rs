@@ -25,4 +25,4 @@ pub use self::handle::{Monitor, Placement};
 pub(crate) use self::hooks::MonHooks;
 pub(crate) use self::map_queue::MapQueue;
 pub(crate) use self::mon_client::Purpose;
-pub(crate) use self::state::MonSubscription;
+pub(crate) use self::state::{MonSubscription, View};

@@ -27,6 +27,7 @@ use crate::messages::mon::{self, Extent, MonMessage};
 use crate::messages::osd_state::OsdIdentity;
 use crate::messages::{ClusterError, Errno};
 use crate::network::Network;
+use crate::pgs::{News, Support};
 use crate::{Connection, EntityAddr, EntityType, Error, Event, Handler, Message, Messenger};
 
 /// The delay after every monitor has been tried. It is also the shortest time between two renewals
@@ -43,7 +44,7 @@ pub(crate) enum Purpose {
     /// It follows the OSD map from the current epoch on.
     Client,
     /// It follows every OSD map that the monitors have, their options, and the manager map.
-    Osd(OsdIdentity, MonHooks),
+    Osd(OsdIdentity, Support, MonHooks),
 }
 
 /// The monitor client. It is also the handler of its own messenger.
@@ -55,7 +56,7 @@ pub(super) struct MonClient {
     pub(super) credentials: Option<Arc<Credentials>>,
     /// The epoch from which a new session asks for OSD maps.
     pub(super) next_epoch: AtomicU32,
-    map_queue: mpsc::Sender<Input>,
+    pub(super) map_queue: mpsc::Sender<Input>,
     config: Arc<LiveConfig>,
 }
 
@@ -74,7 +75,7 @@ impl MonClient {
 
     fn embedder(&self) -> Option<&dyn Handler> {
         match &self.purpose {
-            Purpose::Osd(_, hooks) => hooks.handler.as_deref(),
+            Purpose::Osd(.., hooks) => hooks.handler.as_deref(),
             _ => None,
         }
     }
@@ -90,7 +91,7 @@ impl MonClient {
             Purpose::Config => state.config.is_some(),
             _ => {
                 state.mon_map.is_some()
-                    && state.osd_map.epoch() > 0
+                    && state.view.map.epoch() > 0
                     && (state.has_rotating_keys || !self.needs_rotating_keys())
             }
         }
@@ -189,7 +190,15 @@ impl MonClient {
         session.mark_down();
     }
 
+    fn enqueue(&self, input: Input) -> Result<(), Error> {
+        let queued = self.map_queue.try_send(input);
+        queued.map_err(|_| Error::Protocol("its maps come faster than they can be applied".into()))
+    }
+
     fn handle_message(&self, connection: &Connection, message: Message) -> Result<(), Error> {
+        if let Some((epoch, pgs)) = mon::pgs_to_create(&message)? {
+            self.enqueue(Input::News(epoch, News::Created(pgs)))?;
+        }
         match MonMessage::decode(message)? {
             MonMessage::MonMap(map) => {
                 // A monmap arrives in every new session, and also when an operator wipes the
@@ -199,12 +208,7 @@ impl MonClient {
                 }
                 self.state.send_modify(|state| state.mon_map = Some(map));
             }
-            MonMessage::OsdMaps(maps) => {
-                let queued = self.map_queue.try_send(Input::Maps(connection.clone(), maps));
-                queued.map_err(|_| {
-                    Error::Protocol("its maps come faster than they can be applied".into())
-                })?;
-            }
+            MonMessage::OsdMaps(maps) => self.enqueue(Input::Maps(connection.clone(), maps))?,
             MonMessage::MgrMap(addrs) => self.state.send_modify(|state| state.manager = addrs),
             MonMessage::Config(values) => {
                 if matches!(self.purpose, Purpose::Osd(..))

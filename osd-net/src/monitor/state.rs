@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use osd_net_msgr::wire::codec::AddrVec;
 use tokio::sync::watch;
 
 use crate::Connection;
 use crate::messages::{MonMap, OsdMap};
-use crate::pgs::OwnPgs;
+use crate::pgs::{Duties, OwnPgs};
 
 /// What the monitor client knows at present.
 #[derive(Default)]
@@ -16,10 +17,8 @@ pub(crate) struct MonState {
     /// The session with a monitor, which is `None` while the client is hunting.
     pub(crate) connection: Option<Connection>,
     pub(super) mon_map: Option<MonMap>,
-    /// This is the empty map until the client has caught up with the monitors.
-    pub(crate) osd_map: Arc<OsdMap>,
-    /// An OSD's PGs in that map.
-    pub(crate) pgs: Arc<OwnPgs>,
+    /// This has the empty map until the client has caught up with the monitors.
+    pub(crate) view: Arc<View>,
     /// The oldest epoch that the monitors still have.
     pub(crate) oldest_epoch: u32,
     /// The active manager's addresses.
@@ -33,6 +32,22 @@ pub(crate) struct MonState {
     pub(super) auth_refused: bool,
 }
 
+/// An OSD map, and an OSD's PGs in it. Each request is admitted by one of these.
+#[derive(Default)]
+pub(crate) struct View {
+    pub(crate) map: Arc<OsdMap>,
+    pub(crate) pgs: Arc<OwnPgs>,
+    pub(crate) duties: Duties,
+    pub(super) is_replaced: AtomicBool,
+}
+
+impl View {
+    /// Returns whether this is still the newest. It takes no lock, since each request asks.
+    pub(crate) fn is_current(&self) -> bool {
+        !self.is_replaced.load(Ordering::SeqCst)
+    }
+}
+
 /// Follows the state, without keeping the monitor client alive.
 #[derive(Clone)]
 pub(crate) struct MonSubscription(pub(super) watch::Receiver<MonState>);
@@ -43,9 +58,12 @@ impl MonSubscription {
         look(&self.0.borrow())
     }
 
-    /// Returns the newest OSD map, and the OSD's PGs in it.
-    pub(crate) fn map_and_pgs(&self) -> (Arc<OsdMap>, Arc<OwnPgs>) {
-        self.read(|state| (state.osd_map.clone(), state.pgs.clone()))
+    pub(crate) fn view(&self) -> Arc<View> {
+        self.read(|state| state.view.clone())
+    }
+
+    pub(crate) fn osd_map(&self) -> Arc<OsdMap> {
+        self.read(|state| state.view.map.clone())
     }
 
     pub(crate) fn session(&self) -> Option<Connection> {
@@ -54,9 +72,9 @@ impl MonSubscription {
 
     pub(crate) async fn wait_for_epoch(mut self, epoch: u32) -> Arc<OsdMap> {
         loop {
-            match self.map_and_pgs() {
-                (map, _) if map.epoch() >= epoch => return map,
-                _ => {}
+            let map = self.osd_map();
+            if map.epoch() >= epoch {
+                return map;
             }
             self.changed().await;
         }

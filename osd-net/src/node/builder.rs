@@ -15,7 +15,7 @@ use crate::config::ConfigError;
 use crate::handle::OsdHandle;
 use crate::heartbeat::{HeartbeatMessenger, MapSharing, PeerEvent};
 use crate::membership::Membership;
-use crate::messages::osd_state::OsdIdentity;
+use crate::messages::osd_state::{OsdIdentity, StoreKind};
 use crate::messages::{ClusterError, EncodedMap, OsdAddrs, OsdMap, Uuid};
 use crate::monitor::{self, MapQueue, MonHooks, Monitor, Purpose};
 use crate::network::Network;
@@ -32,7 +32,7 @@ pub struct OsdBuilder {
     name: EntityName,
     /// This is set if the OSD is to join a cluster.
     uuid: Option<Uuid>,
-    is_store_new: bool,
+    store: StoreKind,
     has_own_peering: bool,
     handle: OsdHandle,
     mon_hooks: MonHooks,
@@ -65,7 +65,7 @@ impl Network {
             network: self.clone(),
             name: EntityName::osd(id),
             uuid: None,
-            is_store_new: false,
+            store: StoreKind::Kept,
             has_own_peering: false,
             handle: OsdHandle::new(id),
             mon_hooks: MonHooks::default(),
@@ -88,13 +88,20 @@ impl OsdBuilder {
     }
 
     /// Tells the cluster that the store has nothing of what this OSD held before. The monitors then
-    /// mark that data as lost, so that no PG waits for it.
+    /// mark that data as lost. A PG that had its only copy here is `incomplete`, and serves nothing until
+    /// `ceph osd force-create-pg` gives its objects up.
     ///
     /// Every write must then pass [`Requests`](crate::osd::Requests) or
     /// [`AccessControl`](crate::osd::AccessControl), since a PG that has had none
     /// is reported to other OSDs as empty.
     pub fn with_empty_store(self) -> Self {
-        Self { is_store_new: true, ..self }
+        Self { store: StoreKind::New, ..self }
+    }
+
+    /// Tells the cluster that the store discards what it is sent, as a benchmark's does. It promises
+    /// nothing, so its PGs are never lost, and move wherever they are placed.
+    pub fn with_null_store(self) -> Self {
+        Self { store: StoreKind::Null, ..self }
     }
 
     /// Gives the store's size and use, for `ceph df` and for the cluster's full ratios. `used_bytes` is
@@ -160,7 +167,8 @@ impl OsdBuilder {
     ///
     /// # Errors
     /// [`StartError`] lists the causes. Without a keyring, an address other than loopback is an
-    /// error unless `auth_service_required` is `none`. In a cluster, so is a wildcard address.
+    /// error unless `auth_service_required` is `none`. In a cluster, so is a wildcard address, and
+    /// the id of a stock OSD.
     pub async fn start(
         mut self,
         clients: impl Handler,
@@ -175,6 +183,7 @@ impl OsdBuilder {
             monitors = monitor::find_monitors(&self.network).await.map_err(StartError::Join)?;
         }
         let network = &self.network;
+        let _ = self.handle.0.config.set(network.config().clone());
         let plans = network.config().listen_plans(&monitors).map_err(StartError::Config)?;
         let admin_path = network.config().admin_socket();
         let admin = (in_cluster || admin_path.is_some())
@@ -213,13 +222,13 @@ impl OsdBuilder {
                 id: osd.table.whoami(),
                 uuid,
                 addr_vecs,
-                is_store_new: self.is_store_new,
+                store: self.store,
                 has_own_peering: self.has_own_peering,
             };
             let monitor = Monitor::start(
                 network,
                 monitors,
-                Purpose::Osd(identity.clone(), self.mon_hooks),
+                Purpose::Osd(identity.clone(), self.handle.0.store.support(), self.mon_hooks),
                 map_queue,
             )
             .await;
@@ -311,8 +320,9 @@ async fn boot(
             && (!needs_peers.load(Ordering::Relaxed) || has_peers())
     };
     let (store, manager) = (handle.0.store.clone(), handle.0.manager.clone());
+    let cluster = Arc::downgrade(&osd.table.cluster_messenger);
     let membership =
-        Membership::start(network, &monitor, identity, store, manager, is_healthy).await;
+        Membership::start(&monitor, identity, store, manager, cluster, is_healthy).await?;
     if let Some(admin) = &osd.admin {
         admin::register_membership_commands(admin, &membership.view);
     }
@@ -320,7 +330,11 @@ async fn boot(
     has_booted.store(true, Ordering::Relaxed);
     // The first map is applied here, so that the peers exist when `start` returns.
     osd.table.apply_osd_map(&monitor.osd_map());
-    let reporter = peers::run_failure_reporter(Arc::downgrade(&osd.table), monitor.subscribe());
+    let reporter = peers::run_failure_reporter(
+        Arc::downgrade(&osd.table),
+        monitor.subscribe(),
+        membership.view.kinds.clone(),
+    );
     osd.cluster = Some((monitor, membership.view.clone()));
     *osd.joined.get_mut() = Some(Joined { _failure_reporter: network.spawn(reporter), membership });
     Ok(())

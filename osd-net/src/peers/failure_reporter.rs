@@ -20,6 +20,7 @@ use super::peer::Peer;
 use super::table::PeerTable;
 use crate::Connection;
 use crate::heartbeat::{Cause, Interface};
+use crate::membership::OsdKinds;
 use crate::messages::OsdMap;
 use crate::messages::osd_state::{self, FailureReport};
 use crate::monitor::MonSubscription;
@@ -31,13 +32,17 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const QUICK_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Runs until it is aborted, or until the table is dropped.
-pub(crate) async fn run_failure_reporter(table: Weak<PeerTable>, mut monitor: MonSubscription) {
+pub(crate) async fn run_failure_reporter(
+    table: Weak<PeerTable>,
+    mut monitor: MonSubscription,
+    kinds: OsdKinds,
+) {
     let mut suspicions = Suspicions::default();
     while let Some(table) = table.upgrade() {
-        let (map, _) = monitor.map_and_pgs();
+        let map = monitor.osd_map();
         table.apply_osd_map(&map);
         if let Some(session) = monitor.session() {
-            suspicions.update(&table, &map, &session);
+            suspicions.update(&table, (&map, &kinds), &session);
         }
         // The task must not keep the table alive while it waits.
         let context = Arc::clone(&table.context);
@@ -75,7 +80,12 @@ impl Suspicion {
 
 impl Suspicions {
     /// Sends the reports and cancellations that bring the monitor up to date.
-    fn update(&mut self, table: &PeerTable, map: &OsdMap, session: &Connection) {
+    fn update(
+        &mut self,
+        table: &PeerTable,
+        (map, kinds): (&OsdMap, &OsdKinds),
+        session: &Connection,
+    ) {
         if std::mem::replace(&mut self.session_id, session.id()) != session.id() {
             self.by_osd.values_mut().for_each(|suspicion| suspicion.reported = None);
         }
@@ -109,7 +119,12 @@ impl Suspicions {
                     "osd.{id} is not reported, since too few other OSDs answer: check this host's network and firewall"
                 );
             }
-            let report = failure.report(&table.context).filter(|_| is_credible);
+            let report = failure.report(&table.context).filter(|report| {
+                // One immediate report is enough by itself, so it is no vote.
+                is_credible
+                    && (matches!(report, FailureReport::Immediate)
+                        || has_vote(map, kinds, table.whoami(), id))
+            });
             if report.as_ref().map(discriminant) != suspicion.reported.as_ref().map(discriminant) {
                 send(id, &suspicion.public, report.unwrap_or(FailureReport::StillAlive));
                 suspicion.reported = report;
@@ -121,6 +136,22 @@ impl Suspicions {
             send(*id, &suspicion.public, FailureReport::StillAlive);
         }
     }
+}
+
+/// Returns whether this OSD may report that `target` is silent.
+///
+/// The monitors want reports from two CRUSH hosts, so that one machine's fault marks no healthy OSD down.
+/// But they count an OSD without a host as a host of its own, and ours is often under a root of its own. So
+/// of the hosts on one machine only one votes: that of a stock OSD, or else that of the lowest id.
+fn has_vote(map: &OsdMap, kinds: &OsdKinds, whoami: u32, target: u32) -> bool {
+    let host_of = |osd| map.crush().ok()?.host_of(osd);
+    let beside: Vec<_> = map.osds_beside(whoami).map(|(osd, _)| osd).collect();
+    let voter =
+        beside.iter().copied().chain([whoami]).min_by_key(|osd| (!kinds.is_stock(*osd), *osd));
+    beside.contains(&target)
+        || voter.is_some_and(|voter| {
+            voter == whoami || host_of(voter).is_some_and(|it| Some(it) == host_of(whoami))
+        })
 }
 
 /// The most definite failure of one of a peer's interfaces.

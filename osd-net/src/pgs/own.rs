@@ -1,27 +1,36 @@
 //! The placement groups that an OSD map gives to this OSD.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::support::{Need, Support};
 use super::waiters::Waiters;
-use crate::messages::mgr::{PG_ACTIVE, PG_CLEAN, PG_INCOMPLETE, PG_UNDERSIZED};
-use crate::messages::{PgId, PgMapping};
+use crate::messages::mgr::{PG_ACTIVE, PG_CLEAN, PG_INCOMPLETE, PG_PEERING, PG_UNDERSIZED};
+use crate::messages::{PgId, PgMapping, Pool};
 
-/// What this OSD is to a PG that it is a member of.
+/// What this OSD is to a PG. It is the primary, unless a variant says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PgRole {
     /// The pool calls for one copy, and no other OSD has one.
     Sole,
-    /// No other OSD has a copy, but the pool calls for more than one.
-    Undersized,
-    /// This OSD is the primary, but that one is a member too, or may have objects from when it was.
+    /// The embedder peers, and so decides whether the PG is served. Any member has this role.
+    Peered,
+    /// No other OSD has a copy, but the pool needs more than this OSD supports.
+    Declined(Need),
+    /// That OSD is a member too, or may have objects from when it was.
     SharedWith(u32),
+    /// The only copy was in a store of that OSD which is gone.
+    Lost(u32),
+    /// The PG could be served, but this OSD may be about to find itself misplaced.
+    Peering,
     /// Another OSD is the primary.
     Replica,
-    /// The embedder peers, and so decides whether the PG is served.
-    Peered,
+    /// This OSD is no member, but may have objects.
+    Stray,
+    /// That OSD needs the PG, and would wait in vain to peer with this one. So this one stays down.
+    Misplaced(u32),
 }
 
 impl PgRole {
@@ -29,13 +38,22 @@ impl PgRole {
         matches!(self, Self::Sole | Self::Peered)
     }
 
+    /// Returns what an operator should know of a PG of this pool, unless it is served in full.
+    pub(crate) fn reason(self, pool: &Pool, support: Support) -> Option<String> {
+        match self.is_served() {
+            true => support.restriction_in(pool).map(String::from),
+            false => Some(self.to_string()),
+        }
+    }
+
     /// Returns the state to report to the manager. Only a PG's primary reports one.
     pub(crate) fn state(self) -> Option<u32> {
         match self {
             Self::Sole => Some(PG_ACTIVE | PG_CLEAN),
-            Self::Undersized => Some(PG_UNDERSIZED | PG_INCOMPLETE),
-            Self::SharedWith(_) => Some(PG_INCOMPLETE),
-            Self::Replica | Self::Peered => None,
+            Self::Declined(Need::Replicas) => Some(PG_UNDERSIZED | PG_INCOMPLETE),
+            Self::Declined(_) | Self::SharedWith(_) | Self::Lost(_) => Some(PG_INCOMPLETE),
+            Self::Peering => Some(PG_PEERING),
+            Self::Peered | Self::Replica | Self::Stray | Self::Misplaced(_) => None,
         }
     }
 }
@@ -45,14 +63,21 @@ impl fmt::Display for PgRole {
         let advice = "give this OSD a CRUSH root and a pool of its own";
         match self {
             Self::Sole | Self::Peered => f.write_str("served"),
-            Self::Undersized => {
-                f.write_str("not served, since its pool calls for replicas: set its size to 1")
-            }
+            Self::Declined(need) => write!(f, "not served, since {need}"),
             Self::SharedWith(osd) => {
                 write!(f, "not served, since osd.{osd} may have its objects: {advice}")
             }
-            Self::Replica => {
-                write!(f, "not served, and its primary cannot peer with this OSD: {advice}")
+            Self::Lost(osd) => write!(
+                f,
+                "not served, since its objects were lost with the store of osd.{osd}: give them up with `ceph osd force-create-pg`, or make a new pool"
+            ),
+            Self::Peering => f.write_str("not served until other OSDs have said what they hold"),
+            Self::Replica => f.write_str("not served here, since another OSD is its primary"),
+            Self::Stray => {
+                f.write_str("placed on other OSDs, although this one may have its objects")
+            }
+            Self::Misplaced(osd) => {
+                write!(f, "shared with osd.{osd}, which cannot peer with this OSD: {advice}")
             }
         }
     }
@@ -78,7 +103,7 @@ impl OwnPg {
     /// Records that a write to this PG has been admitted.
     pub(crate) fn mark_written(&self) {
         // The load keeps the workers from taking the cache line from each other.
-        if !self.is_written.load(Ordering::Relaxed) {
+        if !self.is_written.load(Ordering::SeqCst) {
             self.is_written.store(true, Ordering::SeqCst);
         }
     }
@@ -92,20 +117,55 @@ impl PartialEq for OwnPg {
     }
 }
 
-/// This is empty while the map does not show this process up. It is replaced only when it changes.
+/// This is replaced only when it changes. While the map does not show this process up, it has only the
+/// PGs for whose sake the OSD stays down.
 #[derive(Default)]
 pub(crate) struct OwnPgs {
     pub(crate) by_id: BTreeMap<PgId, OwnPg>,
     /// The clients that wait for these PGs to change.
     pub(crate) waiters: Waiters,
+    /// How often a PG has ceased to be served here.
+    pub(crate) interruptions: u32,
 }
 
 impl OwnPgs {
-    pub(super) fn new(by_id: BTreeMap<PgId, OwnPg>) -> Self {
-        Self { by_id, waiters: Waiters::default() }
+    /// Returns the PGs that follow these, and releases the clients that have waited for that.
+    pub(crate) fn change_to(&self, by_id: BTreeMap<PgId, OwnPg>) -> Self {
+        self.waiters.release();
+        let goes_on = |id, old: &OwnPg| {
+            by_id.get(id).is_some_and(|new: &OwnPg| {
+                (new.role, new.mapping.acting_primary) == (old.role, old.mapping.acting_primary)
+            })
+        };
+        let is_interrupted =
+            self.by_id.iter().any(|(id, old)| old.role.is_served() && !goes_on(id, old));
+        let interruptions = self.interruptions.wrapping_add(is_interrupted.into());
+        Self { by_id, waiters: Waiters::default(), interruptions }
     }
 
-    pub(crate) fn with_role(&self, role: PgRole) -> impl Iterator<Item = PgId> {
-        self.by_id.iter().filter(move |(_, pg)| pg.role == role).map(|(id, _)| *id)
+    /// Returns the PGs of which this OSD, if it does not peer, is known to have all objects.
+    pub(crate) fn complete(&self) -> impl Iterator<Item = PgId> {
+        let is_complete = |role| matches!(role, PgRole::Sole | PgRole::Declined(_));
+        self.by_id.iter().filter(move |(_, pg)| is_complete(pg.role)).map(|(id, _)| *id)
     }
+
+    /// Returns a PG for whose sake the OSD must stay down.
+    pub(crate) fn misplaced(&self) -> Option<(PgId, PgRole)> {
+        let mut roles = self.by_id.iter().map(|(id, pg)| (*id, pg.role));
+        roles.find(|(_, role)| matches!(role, PgRole::Misplaced(_)))
+    }
+}
+
+/// What the OSD's PGs need from the cluster at one epoch.
+#[derive(Default)]
+pub(crate) struct Duties {
+    /// The `pg_temp` that some PGs should have: the OSD that has their objects, or none any more.
+    pub(crate) pg_temps: BTreeMap<PgId, Option<u32>>,
+    /// The OSDs to ask about their copies of PGs whose primary this OSD is.
+    pub(crate) queries: Vec<(u32, PgId)>,
+    /// The OSDs, each with its `up_from`, that share a PG with this one and are not known to peer or not.
+    pub(crate) strangers: BTreeSet<(u32, u32)>,
+    /// Whether the OSD may be about to find itself misplaced. It must not raise its `up_thru` then, or
+    /// the PGs that it leaves would wait for it.
+    pub(crate) is_contested: bool,
 }

@@ -73,7 +73,10 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let builder = match args.osd_uuid {
         Some(uuid) => {
             let store = store.clone();
-            let builder = network.osd(args.id).join(uuid).with_empty_store();
+            let builder = match args.store {
+                StoreKind::Memory => network.osd(args.id).join(uuid).with_empty_store(),
+                StoreKind::Null => network.osd(args.id).join(uuid).with_null_store(),
+            };
             builder.with_store_usage(args.store_size, move || store.used_bytes())
         }
         // Ending the session with a peer that is down fails the writes that wait for its acks.

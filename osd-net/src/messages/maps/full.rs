@@ -9,12 +9,13 @@ use osd_net_msgr::wire::codec::{AddrVec, Decoder};
 use super::osd_info::OsdInfo;
 use super::osd_map::OsdMap;
 use super::pool::{UnnamedPool, pool_name};
-use super::skip::{ANY_VERSION, Profiles, Skipped, SnapshotChanges, Snapshots, enter_part};
+use super::skip::{ANY_VERSION, Profiles, Skipped, SnapshotChanges, enter_part};
+use super::snap_intervals::SnapIntervals;
 use crate::DecodeError;
 use crate::messages::uuid::Uuid;
 
-/// An `osd_info_t`: its version and last clean interval, `up_from`, `up_thru`, and two more epochs.
-type OsdEpochs = ([u8; 9], ((u32, u32), [u8; 8]));
+/// An `osd_info_t`: its version and last clean interval, `up_from`, `up_thru`, `down_at` and `lost_at`.
+type OsdEpochs = ([u8; 9], ((u32, u32), (u32, u32)));
 
 impl OsdMap {
     pub(crate) fn decode(bytes: &Bytes) -> Result<Self, DecodeError> {
@@ -37,7 +38,8 @@ impl OsdMap {
         let (pools, names): (BTreeMap<i64, UnnamedPool>, BTreeMap<i64, Bytes>) = part.get()?;
         let name = |id| names.get(&id).map(pool_name).unwrap_or_default();
         self.pools = pools.into_iter().map(|(id, pool)| pool.named(id, name(id))).collect();
-        let (_pool_max, (flags, max_osd)): (i32, (_, u32)) = part.get()?;
+        let (pool_max, (flags, max_osd)): (i32, (_, u32)) = part.get()?;
+        self.pool_max = pool_max.into();
         let states: Vec<u32> = part.get()?;
         if states.len() != max_osd as usize {
             return Err(DecodeError::Invalid("the OSD map does not have a state for each OSD id"));
@@ -75,7 +77,8 @@ impl OsdMap {
         self.set_full_ratios(&mut part)?;
         let _client_release: u8 = part.get()?;
         self.require_osd_release = part.get()?;
-        let _removed_snapshots: Vec<(i64, Snapshots)> = part.get()?;
+        let removed_snaps: Vec<(i64, SnapIntervals)> = part.get()?;
+        self.removed_snaps = removed_snaps.into_iter().map(|(id, it)| (id, it.into())).collect();
         (self.bucket_flags, self.class_flags) = part.get()?;
         if version >= 11 {
             let _stretch_mode: [u8; 17] = part.get()?;
@@ -85,7 +88,8 @@ impl OsdMap {
             let lists = [public, &cluster, &front, &back];
             osd.set_addrs(lists.map(|by_osd| by_osd.get(id).cloned().unwrap_or_default()));
             osd.uuid = uuids.get(id).copied().unwrap_or_default();
-            (osd.up_from, osd.up_thru) = epochs.get(id).map_or((0, 0), |(_, (up, _))| *up);
+            ((osd.up_from, osd.up_thru), (_, osd.lost_at)) =
+                epochs.get(id).map(|(_, epochs)| *epochs).unwrap_or_default();
         }
         Ok(())
     }

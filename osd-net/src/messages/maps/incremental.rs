@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{AddrVec, Decode, Decoder};
 
-use super::osd_info::{EXISTS, OsdInfo, STOP, UP};
+use super::osd_info::{AUTOOUT, EXISTS, NEW, OsdInfo, STOP, UP};
 use super::osd_map::OsdMap;
 use super::pool::{UnnamedPool, pool_name};
 use super::skip::{ANY_VERSION, Profiles, Skipped, SnapshotChanges, enter_part};
@@ -34,7 +34,8 @@ impl OsdMap {
             return Err(DecodeError::Invalid("an incremental map does not follow the current map"));
         }
         self.epoch = epoch;
-        let (_modified_and_pool_max, flags): ([u8; 16], i32) = part.get()?;
+        let (_modified, (pool_max, flags)): ([u8; 8], (i64, i32)) = part.get()?;
+        self.pool_max = self.pool_max.max(pool_max);
         let (full_map, crush): (Bytes, Bytes) = part.get()?;
         if !full_map.is_empty() {
             return Self::decode(&full_map).map(|map| *self = map);
@@ -55,7 +56,7 @@ impl OsdMap {
             // A new OSD comes to exist through its weight.
             if reweight > 0 {
                 let osd = self.osd_mut(id)?;
-                osd.set_state(osd.state() | EXISTS);
+                osd.set_state((osd.state() | EXISTS) & !(AUTOOUT | NEW));
             }
         }
         self.apply_temps(&mut part)?;
@@ -65,7 +66,8 @@ impl OsdMap {
         let (_new_profiles, _old_profiles): (Profiles, Vec<Bytes>) = part.get()?;
         add_and_remove(&mut self.overrides.pg_upmap, &mut part)?;
         add_and_remove(&mut self.overrides.pg_upmap_items, &mut part)?;
-        let (_snapshots, _last_up_and_in): (SnapshotChanges, [u8; 16]) = part.get()?;
+        let (snapshots, _last_up_and_in): (_, [u8; 16]) = part.get()?;
+        self.apply_snapshots(snapshots);
         if version >= 9 {
             add_and_remove(&mut self.overrides.pg_upmap_primaries, &mut part)?;
         }
@@ -97,6 +99,18 @@ impl OsdMap {
         part.get::<Vec<i64>>()?.iter().for_each(|id| _ = pools.remove(id));
         self.pools.extend(pools.into_values());
         Ok(())
+    }
+
+    fn apply_snapshots(&mut self, (removed, purged): SnapshotChanges) {
+        for (pool, ids) in removed {
+            let queue = Arc::make_mut(self.removed_snaps.entry(pool).or_default());
+            ids.ranges().for_each(|range| queue.insert(range));
+        }
+        for (pool, ids) in purged {
+            let queue = Arc::make_mut(self.removed_snaps.entry(pool).or_default());
+            ids.ranges().for_each(|range| queue.remove(range));
+        }
+        self.removed_snaps.retain(|_, queue| !queue.is_empty());
     }
 
     /// An empty `pg_temp`, or a `primary_temp` of -1, removes that PG's entry.
@@ -134,7 +148,10 @@ impl OsdMap {
         for (id, up_thru) in part.get::<ByOsd<u32>>()? {
             self.osd_mut(id)?.up_thru = up_thru;
         }
-        let (_last_clean, _lost): (ByOsd<u64>, ByOsd<u32>) = part.get()?;
+        let (_last_clean, lost): (ByOsd<u64>, ByOsd<u32>) = part.get()?;
+        for (id, lost_at) in lost {
+            self.osd_mut(id)?.lost_at = lost_at;
+        }
         self.blocklist.addrs.change(&mut part)?;
         let mut cluster: ByOsd<AddrVec> = part.get()?;
         let (_cluster_snapshot, uuids): (Bytes, ByOsd<Uuid>) = part.get()?;

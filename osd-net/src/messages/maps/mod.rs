@@ -7,6 +7,7 @@
 //! | `full`, `incremental` | `OSDMap::decode`, `OSDMap::apply_incremental` |
 //! | `placement` | `OSDMap::pg_to_up_acting_osds` |
 //! | `blocklist` | `OSDMap::is_blocklisted` |
+//! | `snap_intervals` | `snap_interval_set_t` |
 //! | `recent` | An OSD's cache of incremental maps |
 
 mod blocklist;
@@ -19,9 +20,11 @@ mod placement;
 mod pool;
 mod recent;
 mod skip;
+mod snap_intervals;
 
 pub(crate) use self::mon_map::MonMap;
 pub use self::osd_info::{OsdAddrs, OsdInfo};
 pub use self::osd_map::OsdMap;
 pub use self::placement::PgMapping;
 pub use self::pool::Pool;
+pub(crate) use self::snap_intervals::SnapIntervals;

@@ -10,6 +10,8 @@ use crate::messages::uuid::Uuid;
 // These are the bits of an OSD's state, Ceph's `CEPH_OSD_*`.
 pub(super) const EXISTS: u32 = 1;
 pub(super) const UP: u32 = 1 << 1;
+pub(super) const AUTOOUT: u32 = 1 << 2;
+pub(super) const NEW: u32 = 1 << 3;
 const DESTROYED: u32 = 1 << 7;
 pub(super) const NOUP: u32 = 1 << 8;
 pub(super) const STOP: u32 = 1 << 12;
@@ -31,6 +33,8 @@ pub struct OsdInfo {
     pub up_from: u32,
     /// The latest epoch at which the OSD has told the monitors that it was up.
     pub up_thru: u32,
+    /// This rises when the OSD's store is given up, by `ceph osd lost` or by a boot with an empty one.
+    pub(crate) lost_at: u32,
     pub(super) primary_affinity: u32,
     state: u32,
     /// The whole lists that `addrs` are taken from, in the order of its fields.
@@ -47,6 +51,7 @@ impl OsdInfo {
             addrs: None,
             up_from: 0,
             up_thru: 0,
+            lost_at: 0,
             primary_affinity: FULL_AFFINITY,
             state: 0,
             addr_vecs,
@@ -81,6 +86,11 @@ impl OsdInfo {
     /// Returns all public addresses, by which the monitors identify the OSD's process.
     pub(crate) fn public_addr_vec(&self) -> &AddrVec {
         &self.addr_vecs[0]
+    }
+
+    /// Returns whether no process has booted since `ceph osd new` made this OSD.
+    pub(crate) fn is_new(&self) -> bool {
+        self.up_from == 0 || self.state & NEW != 0
     }
 
     /// Returns whether `ceph osd destroy` has been run for this OSD.

@@ -7,9 +7,10 @@ use bytes::Bytes;
 use osd_net_msgr::wire::codec::Decoder;
 
 use super::blocklist::Blocklist;
-use super::osd_info::{EXISTS, NOUP, OsdInfo};
+use super::osd_info::{AUTOOUT, EXISTS, NEW, NOUP, OsdInfo, UP};
 use super::pool::Pool;
 use super::recent::RecentIncrementals;
+use super::snap_intervals::SnapIntervals;
 use crate::crush::CrushMap;
 use crate::messages::pg_id::PgId;
 use crate::messages::uuid::Uuid;
@@ -18,7 +19,12 @@ use crate::{DecodeError, EntityAddr};
 /// A map with more OSD ids is refused. Ceph's own default limit is 10,000.
 const MAX_OSDS: usize = 1 << 18;
 
-/// This is `CEPH_OSDMAP_NOUP`.
+/// The reweight of an OSD that keeps all its PGs, `CEPH_OSD_IN`.
+const FULL_REWEIGHT: u32 = 0x1_0000;
+
+// These are Ceph's `CEPH_OSDMAP_*`.
+const FLAG_PAUSE_READS: u32 = 1 << 2;
+const FLAG_PAUSE_WRITES: u32 = 1 << 3;
 const FLAG_NOUP: u32 = 1 << 5;
 
 /// The cluster's OSDs, pools and placement at one epoch: the part of Ceph's `OSDMap` that a network
@@ -33,6 +39,10 @@ pub struct OsdMap {
     pub(super) class_flags: BTreeMap<i32, u32>,
     /// The pools, in the order of their ids.
     pub(super) pools: Vec<Pool>,
+    /// The highest id that a pool has had. No id is given twice.
+    pub(crate) pool_max: i64,
+    /// Each pool's snapshots that are removed, and that some PG has yet to purge.
+    pub(super) removed_snaps: BTreeMap<i64, Arc<SnapIntervals>>,
     /// This has an entry for each id, whether or not an OSD has it. Unused ids share one entry, so that
     /// a few bytes which raise `max_osd` cost little memory. Epochs share the entries that stay the same.
     pub(super) osds: Vec<Arc<OsdInfo>>,
@@ -103,6 +113,35 @@ impl OsdMap {
         self.pools.get(self.pools.binary_search_by_key(&id, |pool| pool.id).ok()?)
     }
 
+    /// Returns a pool's entry in Ceph's `removed_snaps_queue`, unless that is empty.
+    pub(crate) fn removed_snaps(&self, pool: i64) -> Option<&Arc<SnapIntervals>> {
+        self.removed_snaps.get(&pool)
+    }
+
+    /// Returns whether `ceph osd pause` tells clients to hold back their writes, or their reads.
+    pub(crate) fn pauses(&self, writes: bool) -> bool {
+        self.flags & if writes { FLAG_PAUSE_WRITES } else { FLAG_PAUSE_READS } != 0
+    }
+
+    /// Returns the map as a boot of this OSD would leave it. A boot also marks an OSD in, unless an
+    /// operator has marked it out.
+    pub(crate) fn after_boot_of(&self, id: u32) -> Self {
+        let (mut map, index) = (self.clone(), id as usize);
+        if let Some((osd, reweight)) = map.osds.get_mut(index).zip(map.reweights.get_mut(index)) {
+            let state = osd.state();
+            Arc::make_mut(osd).set_state(state | UP);
+            if *reweight == 0 && state & (AUTOOUT | NEW) != 0 {
+                *reweight = FULL_REWEIGHT;
+            }
+        }
+        map
+    }
+
+    /// Returns whether the PG has a `pg_temp`.
+    pub(crate) fn has_pg_temp(&self, pg: PgId) -> bool {
+        self.overrides.pg_temp.contains_key(&pg)
+    }
+
     pub(crate) fn is_up(&self, id: u32) -> bool {
         self.osd(id).is_some_and(|osd| osd.up)
     }
@@ -126,13 +165,20 @@ impl OsdMap {
         (0..self.osds.len() as u32).filter_map(|id| Some((id, self.osd(id)?)))
     }
 
+    /// Returns the other OSDs that are up at the same public IP address as this one.
+    pub(crate) fn osds_beside(&self, id: u32) -> impl Iterator<Item = (u32, &OsdInfo)> {
+        let ip_of = |info: &OsdInfo| Some(info.addrs.filter(|_| info.up)?.public.socket().ip());
+        let ip = self.osd(id).and_then(ip_of);
+        self.osds().filter(move |(other, info)| *other != id && ip.is_some() && ip_of(info) == ip)
+    }
+
     /// Returns whether a client at this address is fenced, by itself, by its host or by a range.
     pub fn is_blocklisted(&self, client: EntityAddr) -> bool {
         self.blocklist.contains(client)
     }
 
-    /// Returns the incremental maps that bring a peer from `epoch` to this map, if they are at hand
-    /// and the peer's features can decode them.
+    /// Returns the incremental maps after `epoch` that are at hand, if a peer with these features can
+    /// decode them. They end with this map's, and may begin after a gap.
     pub(crate) fn incrementals_after(
         &self,
         epoch: u32,

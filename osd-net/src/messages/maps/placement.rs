@@ -39,7 +39,12 @@ pub struct PgMapping {
 impl PgMapping {
     /// Returns the OSDs of the up set and of the acting set. One that is in both comes twice.
     pub(crate) fn members(&self) -> impl Iterator<Item = u32> {
-        self.up.iter().chain(&self.acting).chain([&self.acting_primary]).flatten().copied()
+        self.up.iter().flatten().copied().chain(self.acting_members())
+    }
+
+    /// Returns the OSDs that may take the PG's writes. The primary may come twice.
+    pub(crate) fn acting_members(&self) -> impl Iterator<Item = u32> {
+        self.acting.iter().chain([&self.acting_primary]).flatten().copied()
     }
 }
 
@@ -106,7 +111,7 @@ impl OsdMap {
 
     /// Returns whether each PG of this pool is certain to have the same OSDs in `other`.
     pub(crate) fn places_like(&self, other: &Self, pool: &Pool) -> bool {
-        let osd_key = |osd: &Arc<OsdInfo>| (osd.state(), osd.primary_affinity);
+        let osd_key = |osd: &Arc<OsdInfo>| (osd.state(), osd.up_from, osd.primary_affinity);
         matches!((&self.crush, &other.crush), (Some(Ok(ours)), Some(Ok(theirs))) if Arc::ptr_eq(ours, theirs))
             && other
                 .pool(pool.id)

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::SystemTime;
 
 use bytes::Bytes;
-use osd_net_msgr::wire::codec::{Decode, Decoder};
+use osd_net_msgr::wire::codec::{Decode, Decoder, UTime};
 
-use super::skip::{ANY_VERSION, Skipped, Snapshots};
+use super::skip::{ANY_VERSION, Skipped};
+use super::snap_intervals::SnapIntervals;
 use crate::DecodeError;
 use crate::crush::hash2;
 use crate::messages::osd_op::{Errno, ObjectId, SnapContext};
@@ -21,6 +23,7 @@ const TYPE_ERASURE: u8 = 3;
 const FLAG_HASHPSPOOL: u64 = 1;
 const FLAG_FULL: u64 = 1 << 1;
 const FLAG_FULL_QUOTA: u64 = 1 << 10;
+const FLAG_SELFMANAGED_SNAPS: u64 = 1 << 13;
 const FLAG_CREATING: u64 = 1 << 15;
 const FLAG_EIO: u64 = 1 << 16;
 const FLAG_EC_OPTIMIZATIONS: u64 = 1 << 19;
@@ -50,6 +53,9 @@ pub struct Pool {
     pub(crate) snap_context: SnapContext,
     /// The tags of each application that uses the pool, which capabilities can name.
     pub(crate) applications: BTreeMap<String, BTreeMap<String, String>>,
+    pub(crate) created: SystemTime,
+    /// Whether the pool is a cache tier of another, or has one.
+    pub(crate) is_tiered: bool,
     /// Clients send their requests from before this epoch again. This is `last_force_op_resend`.
     pub(crate) resend_epoch: u32,
     /// The latest epoch at which the pool was seen to become full. Clients send their earlier writes again.
@@ -75,12 +81,13 @@ impl Decode for UnnamedPool {
         }
         let (_localized_pgs_and_last_change, (sequence, _epoch)): ([u8; 12], (_, u32)) =
             pool.get()?;
-        let (snapshots, _removed): (BTreeMap<u64, Skipped>, Snapshots) = pool.get()?;
+        let (snapshots, _removed): (BTreeMap<u64, Skipped>, SnapIntervals) = pool.get()?;
         let snap_context =
             SnapContext { sequence, snapshots: snapshots.into_keys().rev().collect() };
         let ((_owner, flags), (_replay_interval, min_size)): ((u64, _), (u32, _)) = pool.get()?;
-        skip_quotas_and_tiering(&mut pool)?;
-        let (applications, _creation_and_pg_targets): (_, [u8; 28]) = pool.get()?;
+        let (_quotas, (tiers, tier_of)): ([u8; 16], (Vec<u64>, i64)) = pool.get()?;
+        skip_cache_settings_and_options(&mut pool)?;
+        let (applications, (UTime(created), _pg_targets)): (_, (_, [u8; 20])) = pool.get()?;
         let resend_epoch = pool.get()?;
         let (id, name, is_erasure_coded) = (0, String::new(), kind == TYPE_ERASURE);
         Ok(Self(Pool {
@@ -95,14 +102,16 @@ impl Decode for UnnamedPool {
             min_size,
             snap_context,
             applications,
+            created,
+            is_tiered: tier_of >= 0 || !tiers.is_empty(),
             resend_epoch,
             full_epoch: 0,
         }))
     }
 }
 
-fn skip_quotas_and_tiering(pool: &mut Decoder<'_>) -> Result<(), DecodeError> {
-    let (_quotas, (_tiers, _tier_ids)): ([u8; 16], (Vec<u64>, [u8; 25])) = pool.get()?;
+fn skip_cache_settings_and_options(pool: &mut Decoder<'_>) -> Result<(), DecodeError> {
+    let _cache_mode_and_overlays: [u8; 17] = pool.get()?;
     let _properties: Vec<(Bytes, Bytes)> = pool.get()?;
     let (_hit_set, _cache_limits): (Skipped, [u8; 44]) = pool.get()?;
     let (_erasure_code_profile, _recencies): (Bytes, [u8; 34]) = pool.get()?;
@@ -147,6 +156,11 @@ impl Pool {
         (self.flags & FLAG_FULL != 0).then_some(errno)
     }
 
+    /// Returns whether a client, such as rbd, has ever made a snapshot of its own in the pool.
+    pub(crate) fn has_self_managed_snaps(&self) -> bool {
+        self.flags & FLAG_SELFMANAGED_SNAPS != 0
+    }
+
     /// Returns whether an operator has made all I/O fail.
     pub(crate) fn has_eio(&self) -> bool {
         self.flags & FLAG_EIO != 0
@@ -187,6 +201,8 @@ impl Pool {
             min_size: 1,
             snap_context: SnapContext::default(),
             applications: BTreeMap::new(),
+            created: SystemTime::UNIX_EPOCH,
+            is_tiered: false,
             resend_epoch: 0,
             full_epoch: 0,
         }

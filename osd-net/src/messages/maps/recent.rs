@@ -35,10 +35,9 @@ impl RecentIncrementals {
         }
     }
 
-    /// Returns every map after `epoch`, if they are all here and a peer with these features can
-    /// decode them.
+    /// Returns every map after `epoch`, if there is one and a peer with these features can decode them.
     pub(super) fn after(&self, epoch: u32, features: u64) -> Option<Vec<(u32, Bytes)>> {
-        let start = self.0.iter().position(|it| it.epoch - 1 == epoch)?;
+        let start = self.0.iter().position(|it| it.epoch > epoch)?;
         self.0
             .range(start..)
             .map(|it| (it.features & !features == 0).then(|| (it.epoch, it.bytes.clone())))

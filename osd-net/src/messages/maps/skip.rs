@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decode, Decoder};
 
+use super::snap_intervals::SnapIntervals;
 use crate::DecodeError;
 
 /// Any version of a structure is accepted, because only its leading fields are read, and later
@@ -21,11 +22,8 @@ impl Decode for Skipped {
 /// The erasure code profiles, each a name and its settings.
 pub(super) type Profiles = Vec<(Bytes, Vec<(Bytes, Bytes)>)>;
 
-/// An `interval_set` of snapshot ids.
-pub(super) type Snapshots = Vec<[u8; 16]>;
-
 /// The snapshots that an epoch has removed, and those that it has purged, by pool.
-pub(super) type SnapshotChanges = (Vec<(i64, Snapshots)>, Vec<(i64, Snapshots)>);
+pub(super) type SnapshotChanges = (Vec<(i64, SnapIntervals)>, Vec<(i64, SnapIntervals)>);
 
 /// Enters one of the two parts of a whole or an incremental map, and returns its version too.
 /// Versions before `oldest` are from before Ceph 14, and have other address encodings.

@@ -33,6 +33,8 @@ impl Errno {
     pub const NO_DATA: Self = Self(61);
     /// `EOVERFLOW`: the object's version is below the asserted one, or a write has too much output.
     pub const OVERFLOW: Self = Self(75);
+    /// `EMSGSIZE`: the request has more data than the OSD takes at once.
+    pub const MESSAGE_TOO_LONG: Self = Self(90);
     /// `EOPNOTSUPP`: this OSD does not implement the operation.
     pub const NOT_SUPPORTED: Self = Self(95);
     /// `ESHUTDOWN`, which Ceph calls `EBLOCKLISTED`: the OSD map has the client on its blocklist.

@@ -59,9 +59,9 @@ pub(crate) struct KeptReply {
 }
 
 impl KeptReply {
-    /// Returns about how much memory this takes.
-    pub(crate) fn cost(&self) -> usize {
-        size_of::<Self>() + self.outputs.len() * (size_of::<Output>() + MAX_KEPT_OUTPUT)
+    /// Returns about how much memory the outputs take.
+    pub(crate) fn heap_bytes(&self) -> usize {
+        self.outputs.len() * (size_of::<Output>() + MAX_KEPT_OUTPUT)
     }
 }
 
