@@ -6,7 +6,7 @@ SEEDS = 1000000
 FUZZ_SECONDS = 600
 # The cluster suite has a module for each of these. It mostly waits, so it runs apart, with more threads.
 CEPH_RELEASES = 16 18 20
-QUICK_SUITES = release conformance fake_device habits keys log reports tools
+QUICK_SUITES = release conformance fake_device habits keys log reports resends tools
 
 # The latest release, and where it is built from the history.
 COMMIT = $(file <tests/saved/release/commit)

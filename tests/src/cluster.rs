@@ -173,7 +173,19 @@ impl Cluster {
 
     /// Does the same with more flags, and with the prefix that [`Daemon::start_under`] takes.
     pub fn join_under(&self, prefix: &str, flags: &str) -> Daemon {
-        Daemon::start_under(prefix, &format!("{} {flags}", self.join_flags(&self.file("osd.1"))))
+        self.join_with(prefix, &self.file("osd.1"), flags)
+    }
+
+    /// Creates a further OSD, which is in no CRUSH bucket, and starts `osd-netd` as that.
+    pub fn join_as(&self, id: u32, prefix: &str, flags: &str) -> Daemon {
+        let uuid = format!("{}{id:04}", &UUID[..32]);
+        self.ceph(&format!("osd new {uuid} {id}"));
+        let keyring = self.add_key(&format!("osd.{id}"), "allow profile osd", "allow *");
+        self.join_with(prefix, &keyring, &format!("-i {id} --osd-uuid {uuid} {flags}"))
+    }
+
+    fn join_with(&self, prefix: &str, keyring: &Path, flags: &str) -> Daemon {
+        Daemon::start_under(prefix, &format!("{} {flags}", self.join_flags(keyring)))
     }
 
     pub fn bench(&self, flags: &str) -> Value {

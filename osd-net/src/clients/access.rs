@@ -7,7 +7,7 @@ use super::caps::Needs;
 use super::placement::find_pool;
 use super::session::Sessions;
 use crate::messages::{Errno, OsdOp};
-use crate::monitor::{MonSubscription, Monitor, View};
+use crate::monitor::{MonSubscription, Monitor};
 use crate::{Config, Connection};
 
 /// Checks each request against the client's [`Capabilities`] and, in a cluster, against the OSD
@@ -73,13 +73,10 @@ impl AccessControl {
             return Ok(Admitted { pool_size: None });
         }
         let (monitor, config) = self.monitor.get().ok_or(Errno::TRY_AGAIN)?;
-        let View { map, pgs, .. } = &*monitor.view();
-        session.share_map(map, request.epoch());
-        let pool = find_pool(map, &session, request)?;
+        let map = monitor.osd_map();
+        session.share_map(&map, request.epoch());
+        let pool = find_pool(&map, &session, request)?;
         session.check_capabilities(request, &needs, Some(pool), Some(config))?;
-        if let Some(pg) = pgs.by_id.get(&pool.pg_of(request.hash())).filter(|_| needs.is_write()) {
-            pg.mark_written();
-        }
         Ok(Admitted { pool_size: Some(pool.size) })
     }
 

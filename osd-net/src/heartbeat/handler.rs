@@ -69,7 +69,14 @@ impl HeartbeatHandler {
                 self.forward_to_pinger(connection, Response::PingReply(round_trip));
             }
             Ok(OsdPing::YouDied(epoch)) if self.pingers.contains_key(&connection.id()) => {
-                self.liveness.record_you_died(epoch)
+                self.liveness.record_you_died(epoch);
+                if self.liveness.died_after(self.liveness.osd_map.get().epoch()).is_some() {
+                    let peer = connection.peer_addr();
+                    log_limited!(
+                        WARN,
+                        "{peer} has seen this OSD down, so nothing is served until the map of epoch {epoch} is here"
+                    );
+                }
             }
             Ok(_) => {}
             Err(error) => {

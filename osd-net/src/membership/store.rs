@@ -54,7 +54,7 @@ pub(crate) struct PgReport {
 }
 
 impl StoreStatus {
-    pub(super) fn service(&self) -> Option<Arc<dyn PgStore>> {
+    pub(crate) fn service(&self) -> Option<Arc<dyn PgStore>> {
         self.service.lock().as_ref()?.upgrade()
     }
 

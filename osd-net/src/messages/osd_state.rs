@@ -38,6 +38,8 @@ pub(crate) struct OsdIdentity {
     /// All addresses of its messengers, in the order of the fields of `OsdAddrs`.
     pub(crate) addr_vecs: [AddrVec; 4],
     pub(crate) store: StoreKind,
+    /// Whether its clients' writes pass `Requests`. If not, any PG that it has served may have objects.
+    pub(crate) sees_writes: bool,
     /// Whether the embedder peers, and so decides which PGs it serves.
     pub(crate) has_own_peering: bool,
 }

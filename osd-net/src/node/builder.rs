@@ -90,10 +90,6 @@ impl OsdBuilder {
     /// Tells the cluster that the store has nothing of what this OSD held before. The monitors then
     /// mark that data as lost. A PG that had its only copy here is `incomplete`, and serves nothing until
     /// `ceph osd force-create-pg` gives its objects up.
-    ///
-    /// Every write must then pass [`Requests`](crate::osd::Requests) or
-    /// [`AccessControl`](crate::osd::AccessControl), since a PG that has had none
-    /// is reported to other OSDs as empty.
     pub fn with_empty_store(self) -> Self {
         Self { store: StoreKind::New, ..self }
     }
@@ -223,6 +219,7 @@ impl OsdBuilder {
                 uuid,
                 addr_vecs,
                 store: self.store,
+                sees_writes: self.handle.0.store.service().is_some(),
                 has_own_peering: self.has_own_peering,
             };
             let monitor = Monitor::start(

@@ -89,6 +89,9 @@ impl Assessment<'_> {
             let is_new = |pg: &&mut OwnPg| pg.role == PgRole::Sole && pg.resend_epoch > up_thru;
             own.values_mut().filter(is_new).for_each(|pg| pg.role = PgRole::Peering);
         }
+        if !self.tracker.osd.sees_writes {
+            own.values().filter(|pg| pg.role == PgRole::Sole).for_each(OwnPg::mark_written);
+        }
         own
     }
 

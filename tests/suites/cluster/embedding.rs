@@ -13,7 +13,7 @@ use osd_net::osd::{
 use osd_net::{AskError, Connection, Event, Inbox, Message, Network, Received};
 use osd_net_msgr::wire::codec::Encoder;
 use osd_net_tests::cluster::{Cluster, UUID};
-use osd_net_tests::lab::{Process, program, succeed};
+use osd_net_tests::lab::{Process, finish, program, succeed};
 use osd_net_tests::wait::{WAIT_TIMEOUT, until, with_timeout};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -28,27 +28,20 @@ pub(crate) fn cluster_and_network(release: &'static str, lines: &[&str]) -> (Clu
     (cluster, Network::new(&config.unwrap()).unwrap())
 }
 
+/// Starts the example as `osd.1`, with its store in the cluster's folder `objects`.
+pub(crate) fn start_file_osd(cluster: &Cluster) -> Process {
+    let mut command = Command::new(program("examples").join("file_osd"));
+    command.args(["1", UUID]).arg(cluster.file("objects"));
+    command.env("CEPH_CONF", cluster.file("ceph.conf")).env("CEPH_KEYRING", cluster.file("osd.1"));
+    let mut osd = Process::spawn(command.stdout(Stdio::piped()));
+    let first_line = BufReader::new(osd.0.stdout.take().unwrap()).lines().next();
+    assert!(first_line.unwrap().unwrap().starts_with("ready"));
+    osd
+}
+
 pub(crate) async fn the_file_osd_keeps_its_objects_across_a_restart(release: &'static str) {
     let (cluster, _) = cluster_and_network(release, &[]);
-    let start = || {
-        let mut command = Command::new(program("examples").join("file_osd"));
-        command
-            .args(["1", UUID])
-            .arg(cluster.file("objects"))
-            .env("CEPH_CONF", cluster.file("ceph.conf"));
-        let mut osd = Process::spawn(
-            command.env("CEPH_KEYRING", cluster.file("osd.1")).stdout(Stdio::piped()),
-        );
-        assert!(
-            BufReader::new(osd.0.stdout.take().unwrap())
-                .lines()
-                .next()
-                .unwrap()
-                .unwrap()
-                .starts_with("ready")
-        );
-        osd
-    };
+    let start = || start_file_osd(&cluster);
     let rados = |args: &str| succeed(&mut cluster.rados(&format!("-p ours {args}")));
     let osd = start();
     rados("bench 5 write -b 4096 --max-objects 100 --no-cleanup");
@@ -125,6 +118,20 @@ pub(crate) async fn an_osd_that_peers_gets_maps_sessions_and_a_say_in_heartbeats
     until("the PG has a pg_temp", || {
         osd.osd_map().pg_mapping(PgId::new(2, 0)).unwrap().acting == [Some(1), Some(0)]
     });
+
+    // The manager must not approve stopping the last good copy of a degraded PG.
+    const DEGRADED: u32 = 1 << 10;
+    let may_stop = || finish(&mut cluster.program("ceph", "osd ok-to-stop 1")).status.success();
+    for pg in (0..4).map(|seed| PgId::new(2, seed)) {
+        osd.report_pg(pg, ACTIVE_AND_CLEAN | DEGRADED, epoch);
+    }
+    cluster.ceph("osd pool set ours min_size 1");
+    until("the PGs are degraded", || {
+        cluster.ceph("pg ls-by-pool ours").matches("degraded").count() == 4
+    });
+    assert!(!may_stop());
+    (0..4).for_each(|seed| osd.report_complete_copies(PgId::new(2, seed), vec![0, 1]));
+    until("another OSD has good copies", may_stop);
 
     // An async admin command asks the stock OSD something.
     let (asker, peer) = (osd.clone(), osd.peer(0).unwrap().connection().unwrap());

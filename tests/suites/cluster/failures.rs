@@ -1,7 +1,7 @@
 //! When our OSD reports another as failed, and when it blames itself.
 
 use osd_net::{Connection, EntityType, Network};
-use osd_net_tests::cluster::{Cluster, UUID};
+use osd_net_tests::cluster::{Cluster, UUID, loopback_ip};
 use osd_net_tests::namespaces::Hosts;
 use osd_net_tests::wait::{until, with_timeout};
 use rustix::process::Signal;
@@ -68,4 +68,28 @@ pub(crate) async fn a_killed_osd_is_reported_at_once_and_its_session_ends(releas
     until("the log has our report", || {
         cluster.log().contains("connection refused reported by osd.1")
     });
+}
+
+pub(crate) async fn the_osds_of_one_machine_have_one_vote(release: &'static str) {
+    let lines = [
+        "osd heartbeat interval = 1",
+        "osd heartbeat grace = 4",
+        "mon osd adjust heartbeat grace = false",
+    ];
+    let cluster = Cluster::start_with(&loopback_ip(), release, &lines, &[("MGR", "false")]);
+    let join = |id, ip: &str| {
+        cluster.join_as(id, "exec", &format!("--public-addr {ip} --cluster-addr {ip}"))
+    };
+    let machine = loopback_ip();
+    let pair = [join(1, &machine), join(2, &machine)];
+    let other = join(3, &loopback_ip());
+    let all = || pair.iter().chain([&other]);
+    until("all hear from osd.0", || all().all(|daemon| daemon.peer(0)["state"] == "up"));
+
+    // Neither of the pair has a CRUSH host, so the monitors would take their word as that of two.
+    other.process.signal(Signal::STOP);
+    until("both have noticed", || pair.iter().all(|daemon| daemon.peer(3)["state"] == "down"));
+    until("the stock OSD's report makes it two", || !cluster.is_up(3));
+    let reports = |by| cluster.log().contains(&format!("osd.3 reported failed by osd.{by}"));
+    assert_eq!([0, 1, 2].map(reports), [true, true, false], "{}", cluster.log());
 }

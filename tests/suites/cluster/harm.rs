@@ -111,7 +111,7 @@ pub(crate) async fn blocklisted_addresses_and_ranges_are_refused(release: &'stat
         cluster.ceph(&format!("osd blocklist {kind} rm {entry}"));
     }
     daemon.stop();
-    daemon = cluster.join();
+    daemon = cluster.join_under("exec", "--store null");
     succeed(&mut put());
     assert_eq!(daemon.log(), "");
 }

@@ -3,14 +3,18 @@
 mod captures;
 mod client;
 mod conformance;
+mod declined;
 mod embedding;
 mod failures;
 mod harm;
 mod lifecycle;
+mod maps;
+mod moves;
 mod pgs;
 mod protocol;
 mod rules;
 mod setup;
+mod space;
 mod survey;
 
 use std::process::Command;
@@ -43,17 +47,29 @@ macro_rules! common_cases {
             harm::our_osd_and_its_pool_leave_the_cluster_healthy,
             survey::a_healthy_a_lossy_and_a_blocked_osd_are_told_apart,
             pgs::a_pg_is_served_only_if_no_other_osd_may_have_its_objects,
+            moves::a_misplaced_osd_stays_down_and_returns_with_its_store,
+            moves::a_lost_store_is_reported_until_its_objects_are_given_up,
         );
     };
 }
 
 mod ceph_16 {
     common_cases!("16");
+    against!("16":
+        declined::an_mds_outlives_a_file_that_is_overwritten_in_our_pool,
+        declined::an_images_snapshot_fails_only_that_images_writes,
+        space::a_pool_is_counted_and_gives_its_room_back,
+    );
 }
 
 mod ceph_18 {
     common_cases!("18");
     against!("18":
+        declined::a_tier_or_a_snapshot_makes_requests_wait_until_it_is_undone,
+        declined::a_service_gets_the_pools_that_it_supports,
+        maps::a_client_that_is_far_behind_or_older_still_learns_of_new_maps,
+        maps::an_osd_without_monitors_learns_from_its_peers,
+        moves::a_stock_osds_id_is_refused_until_it_is_destroyed,
         protocol::each_compression_is_exchanged_with_a_real_osd,
         captures::captured_requests_are_encoded_again_byte_for_byte,
         conformance::the_librados_suites_pass,
@@ -68,10 +84,16 @@ mod ceph_20 {
         conformance::each_operation_gets_a_stock_osds_answer,
         conformance::capabilities_mean_what_they_mean_to_ceph,
         rules::a_request_waits_for_its_map_and_a_write_runs_once,
-        rules::a_write_to_a_full_store_waits_and_one_with_a_snapshot_fails,
+        rules::names_and_sizes_have_a_stock_osds_limits,
         rules::a_wait_for_a_map_is_limited_in_bytes_and_in_time,
         rules::a_write_to_a_full_pool_gets_no_answer,
-        rules::a_queued_request_is_void_if_it_would_overtake,
+        rules::a_queued_request_is_void_once_its_pg_moves_or_its_client_is_fenced,
+        space::a_write_that_does_not_fit_waits_for_room,
+        space::a_write_that_does_not_fit_holds_back_only_its_own_object,
+        space::the_file_osd_frees_a_pool_that_was_deleted_while_it_was_down,
+        moves::a_pg_stays_with_its_objects_wherever_it_is_placed,
+        maps::a_long_history_of_maps_is_read_past_the_time_limit,
+        failures::the_osds_of_one_machine_have_one_vote,
         embedding::the_file_osd_keeps_its_objects_across_a_restart,
         embedding::an_osd_that_peers_gets_maps_sessions_and_a_say_in_heartbeats,
         embedding::a_stock_client_takes_our_backoffs_and_watch_events,

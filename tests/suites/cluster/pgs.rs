@@ -1,22 +1,20 @@
 //! Which placement groups `osd-netd` serves, and what a request for any other gets.
 
-use std::process::Stdio;
-
 use osd_net::cluster::Monitor;
 use osd_net::osd::{Op, OsdOp, OsdOpReply};
 use osd_net::{EntityType, Inbox, Network, Received};
 use osd_net_tests::daemon::Daemon;
-use osd_net_tests::lab::{Process, succeed};
+use osd_net_tests::lab::succeed;
 use osd_net_tests::wait::{until, with_timeout};
 use rustix::process::Signal;
-use serde_json::Value;
 
+use crate::declined::{send, until_all_say};
 use crate::joined;
 
-fn unserved(daemon: &Daemon) -> Vec<Value> {
-    let mut pgs = daemon.admin("pgs")["pgs"].as_array().unwrap().clone();
-    pgs.retain(|pg| pg["served"] == false);
-    pgs
+fn unserved_for(daemon: &Daemon, reason: &str) -> usize {
+    let pgs = daemon.admin("pgs")["pgs"].take();
+    let unserved = pgs.as_array().unwrap().iter().filter(|pg| pg["served"] == false);
+    unserved.filter(|pg| pg["reason"].as_str().unwrap().contains(reason)).count()
 }
 
 pub(crate) async fn a_pg_is_served_only_if_no_other_osd_may_have_its_objects(
@@ -24,44 +22,32 @@ pub(crate) async fn a_pg_is_served_only_if_no_other_osd_may_have_its_objects(
 ) {
     let (cluster, daemon) = joined(release, &[]);
     succeed(&mut cluster.rados("-p bench put theirs /etc/passwd"));
-    let pg = cluster.ceph_json("osd map bench theirs")["pgid"].take();
 
-    // This is the CRUSH mistake. The PGs that osd.0 reports as empty may be served, but not that one.
-    cluster.ceph("osd pool set bench crush_rule apart");
-    cluster.until_pgs_are(&[("active+clean", 11), ("incomplete", 1)]);
-    assert_eq!(unserved(&daemon)[0]["pgid"], pg);
-    assert!(daemon.log().contains("osd.0 may have its objects"), "{}", daemon.log());
-
-    // A new process finds the same in the old maps, even if osd.0 says nothing.
+    // The PGs of a pool that is moved here are not served while their last OSD says nothing.
+    cluster.ceph("osd pool create moving 2 2");
+    cluster.until_pgs_are(&[("active+clean", 14)]);
     cluster.signal("osd.0", Signal::STOP);
+    for pool in ["bench", "moving"] {
+        cluster.ceph(&format!("osd pool set {pool} crush_rule apart"));
+    }
+    until_all_say(&cluster, &daemon, "osd.0 may have its objects");
+
+    // A new process finds the same in the old maps.
     daemon.stop();
-    let daemon = cluster.join();
-    assert_eq!(unserved(&daemon).len(), 8);
-    cluster.signal("osd.0", Signal::CONT);
-    until("osd.0 has reported its empty PGs", || unserved(&daemon).len() == 1);
+    let daemon = cluster.join_under("exec", "--store null");
+    assert_eq!(unserved_for(&daemon, "osd.0 may have its objects"), 10);
 
     // The request waits, where an answer would have been "no such object".
     // Neither may a key that this daemon cannot interpret get an error.
     let keyring = cluster.add_key("client.rbd", "profile rbd", "profile rbd");
     let stat = format!("--id rbd --keyring {} -p bench stat theirs", keyring.display());
-    let mut stat = Process::spawn(cluster.rados(&stat).stdout(Stdio::null()));
-    until("the client has connected", || {
-        daemon.admin("messenger dump public")["messengers"][0]["connections"][0]["received_messages"]
-            == 1
-    });
+    let mut stat = send(&daemon, cluster.rados(&stat));
     cluster.ceph("osd pool set bench crush_rule replicated_rule");
+    cluster.signal("osd.0", Signal::CONT);
     assert!(stat.wait().success());
-    cluster.until_pgs_are(&[("active+clean", 12)]);
-
-    // A PG that has taken a write here must not become active, and empty, anywhere else.
-    cluster.ceph("osd pool create moving 1 1");
-    cluster.until_pgs_are(&[("active+clean", 13)]);
-    cluster.ceph("osd pool set moving crush_rule apart");
-    succeed(&mut cluster.rados("-p moving put ours /etc/passwd"));
-    cluster.ceph("osd pool set moving crush_rule replicated_rule");
-    until("the daemon refuses to disown it", || daemon.log().contains("has objects only here"));
-    cluster.ceph("osd pool set moving crush_rule apart");
-    succeed(&mut cluster.rados("-p moving stat ours"));
+    // The pool that osd.0 reports as empty stays here.
+    cluster.until_pgs_are(&[("active+clean", 14)]);
+    assert_eq!(daemon.admin("status")["num_pgs"], 6);
 
     cluster.ceph("osd pool set ours size 2");
     until("the PGs call for replicas", || {

@@ -1,19 +1,20 @@
 //! The rules that `Requests` applies for every OSD.
 
-use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use osd_net::osd::{Errno, Operation, OsdOp, Request, Requests};
+use osd_net::osd::{Errno, Op, Operation, OsdOp, Request, Requests};
 use osd_net::{Connection, Message};
-use osd_net_tests::cluster::{Cluster, UUID};
-use osd_net_tests::lab::{Process, succeed};
+use osd_net_tests::cluster::UUID;
 use osd_net_tests::wait::{until, with_timeout};
 
 use crate::client::Client;
 use crate::embedding::cluster_and_network;
-use crate::{error_of, joined};
+use crate::joined;
+
+/// This is `CEPH_OSD_FLAG_BALANCE_READS`.
+const BALANCE_READS: u32 = 0x100;
 
 pub(crate) async fn a_request_waits_for_its_map_and_a_write_runs_once(release: &'static str) {
     let (cluster, daemon) = joined(release, &[]);
@@ -65,36 +66,27 @@ pub(crate) async fn a_request_waits_for_its_map_and_a_write_runs_once(release: &
     assert_eq!(client.reply().await.result(), Err(Errno::BLOCKLISTED));
 }
 
-pub(crate) async fn a_write_to_a_full_store_waits_and_one_with_a_snapshot_fails(
-    release: &'static str,
-) {
-    let cluster = Cluster::start(release, &[]);
-    cluster.create_osd_1();
-    let daemon = cluster.join_under("exec", "--store-size 1M");
-    std::fs::write(cluster.file("data"), vec![1; 900 << 10]).unwrap();
-    let put = |name: &str| {
-        cluster.rados(&format!("-p ours put {name} {}", cluster.file("data").display()))
-    };
-    // A write that could never fit must not wait.
-    succeed(&mut cluster.rados("-p ours create huge"));
-    assert!(error_of(cluster.rados("-p ours truncate huge 2000000")).contains("No space"));
-    succeed(&mut put("first"));
-    until("the OSD is marked near full", || {
-        cluster.ceph("osd dump").contains("hashpspool,nearfull")
-    });
-    let mut second = Process::spawn(put("second").stderr(Stdio::null()));
-    until("the write has arrived", || {
-        daemon.admin("messenger dump public")["messengers"][0]["connections"][0]["received_messages"]
-            == 1
-    });
-    succeed(&mut cluster.rados("-p ours put small /etc/passwd"));
-    assert_eq!(second.0.try_wait().unwrap(), None);
-    succeed(&mut cluster.rados("-p ours rm first"));
-    assert!(second.wait().success());
-
-    succeed(&mut cluster.rados("-p ours mksnap before"));
-    assert!(error_of(cluster.rados("-p ours rm second")).contains("not supported"));
-    assert!(succeed(&mut cluster.rados("-p ours ls")).contains("second"));
+pub(crate) async fn names_and_sizes_have_a_stock_osds_limits(release: &'static str) {
+    let (cluster, _daemon) = joined(release, &["osd max write size = 1"]);
+    cluster.until_pgs_are(&[("active+clean", 12)]);
+    let mut results = Vec::new();
+    for pool in ["bench", "ours"] {
+        let (client, mut of_pool) = (Client::new(&cluster, pool).await, Vec::new());
+        let (group, hash, epoch) = (client.place.group, client.place.hash, client.place.epoch);
+        let id = client.request(0, [Operation::Stat]).pool();
+        let lens =
+            [(2048, 256, 1 << 20), (2049, 0, 1), (1, 257, 1), (0, 0, 1), (1, 0, (1 << 20) + 1)];
+        for ((name, namespace, data), tid) in lens.into_iter().zip(1..) {
+            let request = OsdOp::new(id, vec![b'n'; name], Op::write_full(vec![0; data]));
+            let request = request.in_namespace(vec![b's'; namespace]).placed(group, hash, epoch);
+            of_pool.push(client.run(request.with_tid(tid)).await.result());
+        }
+        results.push(of_pool);
+    }
+    let errors =
+        [Errno::NAME_TOO_LONG, Errno::NAME_TOO_LONG, Errno::INVALID, Errno::MESSAGE_TOO_LONG];
+    assert!(results[0][0].is_ok() && results[0][1..] == errors.map(Err), "{results:?}");
+    assert_eq!(results[0], results[1]);
 }
 
 pub(crate) async fn a_wait_for_a_map_is_limited_in_bytes_and_in_time(release: &'static str) {
@@ -151,24 +143,45 @@ pub(crate) async fn a_write_to_a_full_pool_gets_no_answer(release: &'static str)
     assert!(is_dropped(&client, from_before).await);
 }
 
-pub(crate) async fn a_queued_request_is_void_if_it_would_overtake(release: &'static str) {
+pub(crate) async fn a_queued_request_is_void_once_its_pg_moves_or_its_client_is_fenced(
+    release: &'static str,
+) {
     let (cluster, network) = cluster_and_network(release, &[]);
-    let builder = network.osd(1).join(UUID.parse().unwrap()).with_store_usage(100, || 88);
-    let (queue, mut queued) = tokio::sync::mpsc::unbounded_channel();
-    let clients = Requests::new(&builder.handle(), move |it: Request| _ = queue.send(it));
-    let _osd = builder.start(clients, |_: &Connection, _: Message| ()).await.unwrap();
-    cluster.until_pgs_are(&[("active+clean", 12)]);
-    let client = Client::new(&cluster, "ours").await;
-    let mut submit = async |tid, operation| {
-        client.connection.send(client.request(tid, [operation]).encode()).await.unwrap();
+    let builder = network.osd(1).join(UUID.parse().unwrap()).with_own_peering();
+    let (osd, (queue, mut queued)) = (builder.handle(), tokio::sync::mpsc::unbounded_channel());
+    let clients = Requests::new(&osd, move |it: Request| _ = queue.send(it));
+    let _running = builder.start(clients, |_: &Connection, _: Message| ()).await.unwrap();
+    let mut client = Client::new(&cluster, "ours").await;
+    let mut submit = async |client: &Client, tid| {
+        let append = client.request(tid, [Operation::Append { data: "a".into() }]);
+        client.connection.send(append.encode()).await.unwrap();
         with_timeout("the request is queued", queued.recv()).await.unwrap()
     };
-    let append = || Operation::Append { data: "a".into() };
-    let (first, second) = (submit(1, append()).await, submit(2, append()).await);
-    let read = submit(3, Operation::Stat).await;
-    assert!(!second.is_void());
-    first.fail(Errno::NO_SPACE);
-    assert_eq!((second.is_void(), read.is_void()), (true, false));
-    client.connection.mark_down();
-    until("the read of a closed connection is void", || read.is_void());
+    let change = async |command: &str| {
+        cluster.ceph(command);
+        osd.wait_for_epoch(cluster.ceph_json("osd stat")["epoch"].as_u64().unwrap() as u32).await;
+    };
+    let (moved, returned) = (submit(&client, 1).await, submit(&client, 2).await);
+    change("osd set noout").await;
+    assert!(!moved.is_void());
+
+    // This OSD stays a member, but is no longer the primary.
+    let pg = moved.pg();
+    change("osd pool set ours size 2").await;
+    change(&format!("osd pg-temp {pg} 0 1")).await;
+    assert!(moved.is_void());
+    moved.discard();
+    let read = client.request(3, [Operation::Stat]).with_flags(BALANCE_READS);
+    assert_eq!(client.run(read).await.result(), Err(Errno::TRY_AGAIN));
+    change("osd pool set ours size 1 --yes-i-really-mean-it").await;
+    assert_eq!(osd.osd_map().pg_mapping(pg).unwrap().acting_primary, Some(1));
+    assert!(returned.is_void());
+
+    client.reconnect();
+    client.follow_the_map().await;
+    let fenced = submit(&client, 4).await;
+    change("osd blocklist add 127.0.0.1").await;
+    assert!(fenced.is_void());
+    fenced.discard();
+    assert_eq!(client.reply().await.result(), Err(Errno::BLOCKLISTED));
 }
