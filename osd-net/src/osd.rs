@@ -15,8 +15,8 @@ pub use crate::clients::{
     UnknownCapability, decode_request, send_reply,
 };
 pub use crate::messages::{
-    Backoff, BackoffAction, ChecksumKind, Comparison, Errno, ObjectId, Op, Operation, OsdOp,
-    OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, Usage, WatchAction, WatchEvent,
-    Watcher,
+    Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ObjectId, Op, Operation,
+    OsdOp, OsdOpReply, Output, RequestId, SnapContext, Stat, Transaction, Truncation, Usage,
+    WatchAction, WatchEvent, Watcher,
 };
 pub use crate::pgs::Support;

@@ -38,8 +38,9 @@ pub use self::osd_maps::EncodedMap;
 pub(crate) use self::osd_maps::{EncodedOsdMaps, maps_after};
 pub(crate) use self::osd_op::KeptReply;
 pub use self::osd_op::{
-    Backoff, BackoffAction, ChecksumKind, Comparison, Errno, ObjectId, Op, Operation, OsdOp,
-    OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, WatchAction, WatchEvent, Watcher,
+    Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ObjectId, Op, Operation,
+    OsdOp, OsdOpReply, Output, RequestId, SnapContext, Stat, Transaction, Truncation, WatchAction,
+    WatchEvent, Watcher,
 };
 pub(crate) use self::osd_ping::{ClockBounds, OsdPing, Ping, Sender, mono_now};
 pub use self::osd_state::MonRequest;

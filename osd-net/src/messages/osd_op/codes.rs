@@ -6,6 +6,7 @@ pub(super) const SPARSE_READ: u16 = 0x1205;
 pub(super) const NOTIFY: u16 = 0x1206;
 pub(super) const NOTIFY_ACK: u16 = 0x1207;
 pub(super) const ASSERT_VER: u16 = 0x1208;
+pub(super) const LIST_SNAPS: u16 = 0x120a;
 pub(super) const OMAP_GET_KEYS: u16 = 0x1211;
 pub(super) const OMAP_GET_VALS: u16 = 0x1212;
 pub(super) const OMAP_GET_HEADER: u16 = 0x1213;
@@ -24,6 +25,7 @@ pub(super) const TRUNCATE: u16 = 0x2203;
 pub(super) const ZERO: u16 = 0x2204;
 pub(super) const DELETE: u16 = 0x2205;
 pub(super) const APPEND: u16 = 0x2206;
+pub(super) const TRIM_TRUNC: u16 = 0x2209;
 pub(super) const CREATE: u16 = 0x220d;
 pub(super) const WATCH: u16 = 0x220f;
 pub(super) const OMAP_SET_VALS: u16 = 0x2215;
@@ -36,6 +38,27 @@ pub(super) const OMAP_RM_KEY_RANGE: u16 = 0x222c;
 pub(super) const SET_XATTR: u16 = 0x2301;
 pub(super) const RM_XATTR: u16 = 0x2304;
 
+/// Ceph's `do_osd_ops` sets no result for these operations if they succeed, so a positive one of the
+/// operation before them stands.
+pub(super) const KEEPS_RESULT: [u16; 7] = [
+    STAT,
+    ASSERT_VER,
+    OMAP_GET_KEYS,
+    OMAP_GET_VALS,
+    OMAP_GET_HEADER,
+    OMAP_GET_VALS_BY_KEYS,
+    OMAP_CMP,
+];
+
+/// These bits of a code give the type of the operation.
+pub(super) const TYPE_MASK: u16 = 0x0f00;
+/// The type of the operations that call an object class.
+pub(super) const TYPE_CALL: u16 = 0x0400;
+/// The type of the operations that address a placement group.
+pub(super) const TYPE_PG: u16 = 0x0500;
+
+/// These bits of a code say how the operation accesses its object.
+pub(super) const MODE_MASK: u16 = 0xf000;
 /// These bits of a code are set if the operation reads the object, and if it changes it.
 pub(super) const MODE_READ: u16 = 0x1000;
 pub(super) const MODE_WRITE: u16 = 0x2000;

@@ -11,6 +11,9 @@ use crate::{DecodeError, Payload};
 const INVALID: DecodeError =
     DecodeError::Invalid("an operation has an argument that it cannot have");
 
+/// A key, how its value must compare, and with what.
+type Assertion = (Bytes, Option<Comparison>, Bytes);
+
 impl Operation {
     pub(super) fn decode(header: &OpHeader, data: &Payload) -> Self {
         let OpHeader { code, arguments, .. } = *header;
@@ -46,6 +49,19 @@ fn comparison(number: u64) -> Result<Comparison, DecodeError> {
     Comparison::ALL.into_iter().find(|it| *it as u64 == number).ok_or(INVALID)
 }
 
+/// Decodes the input of an `OMAP_CMP`. A comparison is `None` if Ceph has none of that number.
+pub(super) fn omap_assertions(data: &Payload) -> Result<Vec<Assertion>, DecodeError> {
+    let assertions = input::<Vec<(Bytes, (Bytes, u32))>>(data)?.into_iter();
+    Ok(assertions.map(|(key, (value, how))| (key, comparison(how.into()).ok(), value)).collect())
+}
+
+/// Makes the checksum of the range and the chunks that a `CHECKSUM`'s header gives.
+pub(super) fn checksum_of_range(header: &OpHeader, kind: ChecksumKind, seed: u64) -> Operation {
+    let (offset, len) = (number::<8>(&header.arguments, 0), number::<8>(&header.arguments, 8));
+    let chunk_len = number::<4>(&header.arguments, 16) as u32;
+    Operation::Checksum { offset, len, chunk_len, kind, seed }
+}
+
 fn decode_known(header: &OpHeader, data: &Payload) -> Result<Operation, DecodeError> {
     use Operation::*;
     let arguments = &header.arguments;
@@ -55,27 +71,31 @@ fn decode_known(header: &OpHeader, data: &Payload) -> Result<Operation, DecodeEr
         |at| number::<8>(arguments, at),
     );
     let (offset, len) = (long(0), long(8));
-    let truncation = Some(Truncation { size: long(16), sequence: word(24) as u32 })
-        .filter(|it| (it.size, it.sequence) != (0, 0));
+    let latest = Truncation { size: long(16), sequence: word(24) as u32 };
+    let truncation = Some(latest).filter(|it| (it.size, it.sequence) != (0, 0));
     let whole_input = || (data.len() as u64 == len).then(|| data.clone()).ok_or(INVALID);
     let xattr = || pieces(data, [word(0), word(4)]).map(|pair| pair.map(Payload::into_bytes));
     Ok(match header.code {
         READ => Read { offset, len, truncation },
         SPARSE_READ => SparseRead { offset, len, truncation },
         STAT => Stat,
+        LIST_SNAPS => ListSnapshots,
         CHECKSUM => {
             let kind = *ChecksumKind::ALL.get(byte(20) as usize).ok_or(INVALID)?;
             let seed = if kind.width() == 8 { input(data)? } else { input::<u32>(data)?.into() };
-            Checksum { offset, len, chunk_len: word(16) as u32, kind, seed }
+            checksum_of_range(header, kind, seed)
         }
+        // Old clients send a category, which means nothing any more.
+        CREATE if !data.is_empty() && input::<Bytes>(data).is_err() => return Err(INVALID),
         CREATE => Create { exclusive: header.flags & FLAG_EXCLUSIVE != 0 },
-        WRITE => Write { offset, data: data.clone(), truncation },
-        WRITE_FULL => WriteFull { data: data.clone() },
-        WRITE_SAME if long(16) == data.len() as u64 => {
+        WRITE => Write { offset, data: whole_input()?, truncation },
+        WRITE_FULL => WriteFull { data: whole_input()? },
+        WRITE_SAME if len == 0 || long(16) == data.len() as u64 => {
             WriteSame { offset, len, pattern: data.clone() }
         }
         APPEND => Append { data: whole_input()? },
         TRUNCATE => Truncate { size: offset, truncation },
+        TRIM_TRUNC => TrimTruncate { truncation: latest },
         ZERO => Zero { offset, len },
         DELETE => Delete,
         SET_ALLOC_HINT => {
@@ -108,10 +128,9 @@ fn decode_known(header: &OpHeader, data: &Payload) -> Result<Operation, DecodeEr
             }
         }
         OMAP_CMP => {
-            let assertions = input::<Vec<(Bytes, (Bytes, u32))>>(data)?.into_iter();
-            let typed =
-                assertions.map(|(key, (value, how))| Ok((key, comparison(how.into())?, value)));
-            OmapCompare { assertions: typed.collect::<Result<_, DecodeError>>()? }
+            let assertions = omap_assertions(data)?.into_iter();
+            let typed = assertions.map(|(key, how, value)| Some((key, how?, value)));
+            OmapCompare { assertions: typed.collect::<Option<_>>().ok_or(INVALID)? }
         }
         PG_NLS => List { cursor: input(data)?, max: long(0), first_epoch: word(8) as u32 },
         CALL => {

@@ -47,6 +47,7 @@ impl Operation {
                 bare(SPARSE_READ, extent(offset, len, truncation))
             }
             Stat => bare(STAT, Bytes::new()),
+            ListSnapshots => bare(LIST_SNAPS, Bytes::new()),
             Checksum { offset, len, chunk_len, kind, seed } => (
                 CHECKSUM,
                 encoded(((offset, len), (chunk_len, kind as u8))),
@@ -62,6 +63,7 @@ impl Operation {
             }
             Append { data } => with_input(APPEND, data),
             Truncate { size, truncation } => bare(TRUNCATE, extent(size, 0, truncation)),
+            TrimTruncate { truncation } => bare(TRIM_TRUNC, extent(0, 0, Some(truncation))),
             Zero { offset, len } => bare(ZERO, extent(offset, len, None)),
             Delete => bare(DELETE, Bytes::new()),
             AllocationHint { object_size, write_size, flags } => {

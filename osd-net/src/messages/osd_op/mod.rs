@@ -5,7 +5,9 @@
 //! | `request`, `request_codec`, `reply` | The two messages |
 //! | `operation`, `decode_operation`, `encode_operation`, `codes` | The typed operations |
 //! | `op` | An operation's header, and the five simplest operations |
-//! | `output`, `errno` | What an operation gives back |
+//! | `validity` | The requests and operations that no store need see |
+//! | `transaction` | A store's side of one request |
+//! | `output`, `omap_page`, `errno` | What an operation gives back |
 //! | `object_id` | An object's full name |
 //! | `unsolicited` | Watch events and backoffs |
 
@@ -15,22 +17,26 @@ mod decode_operation;
 mod encode_operation;
 mod errno;
 mod object_id;
+mod omap_page;
 mod op;
 mod operation;
 mod output;
 mod reply;
 mod request;
 mod request_codec;
+mod transaction;
 mod unsolicited;
+mod validity;
 
 pub use self::errno::Errno;
 pub use self::object_id::ObjectId;
 pub use self::op::{Op, Stat};
 pub use self::operation::{ChecksumKind, Comparison, Operation, Truncation, WatchAction};
-pub use self::output::Output;
+pub use self::output::{CloneInfo, Output};
 pub(crate) use self::reply::KeptReply;
 pub use self::reply::OsdOpReply;
 pub use self::request::{OsdOp, RequestId, SnapContext};
+pub use self::transaction::Transaction;
 pub use self::unsolicited::{Backoff, BackoffAction, WatchEvent, Watcher};
 
 #[cfg(test)]
@@ -82,6 +88,36 @@ mod tests {
         assert_eq!(outcome(true, 0, 65), Ok(0));
         assert_eq!(outcome(true, common::FLAG_RETURN_VEC, 64), Ok(64));
         assert_eq!(outcome(true, common::FLAG_RETURN_VEC, 65), Err(Errno::OVERFLOW));
+    }
+
+    #[test]
+    fn every_pg_operation_names_no_object_and_shares_its_request_with_no_other_kind() {
+        for code in [0x1501, 0x1502, 0x1503, 0x1504, 0x1505, 0x1506, 0x1507] {
+            let other = Operation::Other { code, arguments: [0; 28], data: Payload::new() };
+            let request = OsdOp::with_operations(1, "", [other]);
+            assert_eq!((request.is_listing(), request.check_flags()), (true, Ok(())));
+            assert_eq!(request.and(Op::Stat).check_flags(), Err(Errno::INVALID));
+        }
+    }
+
+    #[test]
+    fn a_listing_of_snapshots_addresses_the_head() {
+        let request = OsdOp::with_operations(1, "name", [Operation::ListSnapshots]);
+        assert_eq!((request.snapshot(), request.check_flags()), (None, Ok(())));
+        assert_eq!(request.and(Op::Stat).check_flags(), Err(Errno::INVALID));
+    }
+
+    #[test]
+    fn a_reply_gives_up_halves_of_its_page_until_one_entry_is_left() {
+        let list = Operation::OmapGetKeys { after: "".into(), max: 9 };
+        let request = OsdOp::with_operations(1, "name", [list]);
+        let page = |count, has_more| {
+            let output = Output::omap_keys(vec!["key".into(); count], has_more);
+            OsdOpReply::performing(&request, |_| Ok(output.clone()))
+        };
+        let shorter = page(3, false).with_shorter_page().unwrap();
+        assert_eq!(shorter.clone().encode().data.to_vec(), page(1, true).encode().data.to_vec());
+        assert_eq!(shorter.with_shorter_page(), None);
     }
 
     #[test]

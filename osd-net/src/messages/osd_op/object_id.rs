@@ -9,6 +9,8 @@ use crate::DecodeError;
 
 /// The snapshot id of an object's current state, its head.
 pub(super) const CEPH_NOSNAP: u64 = u64::MAX - 1;
+/// The snapshot id that stands for an object with all its snapshots.
+pub(super) const CEPH_SNAPDIR: u64 = u64::MAX;
 
 /// The full name of an object. It suits a store as a key.
 ///

@@ -5,13 +5,10 @@ use std::time::SystemTime;
 use osd_net_msgr::encoded_as_fields;
 use osd_net_msgr::wire::codec::{Decoder, Encoder, UTime};
 
-use super::codes::{DELETE, MODE_WRITE, READ, SET_ALLOC_HINT, STAT, WRITE, WRITE_FULL};
+use super::codes::{
+    DELETE, MODE_WRITE, READ, SET_ALLOC_HINT, STAT, TYPE_CALL, TYPE_MASK, WRITE, WRITE_FULL,
+};
 use crate::{DecodeError, Payload};
-
-/// These bits of a code give the type of the operation.
-const TYPE_MASK: u16 = 0x0f00;
-/// The type of the operations that call an object class.
-const TYPE_CALL: u16 = 0x0400;
 
 /// One operation on an object, like Ceph's `OSDOp`. This has types for only the five simplest, and
 /// [`Operation`](super::Operation) for all the common ones.
@@ -144,14 +141,13 @@ impl Op {
         let (offset, len) = (field(0), field(8));
         // Ceph's own benchmark states a write's length only in its extent.
         let input_len = match code {
-            WRITE | WRITE_FULL if data_len == 0 || u64::from(data_len) == len => len,
-            WRITE | WRITE_FULL => return Err(DecodeError::Invalid("a write has two lengths")),
+            WRITE | WRITE_FULL if data_len == 0 && len <= data.len() as u64 => len,
             _ => data_len.into(),
         };
         let data = take_op_data(data, input_len)?;
         Ok(match code {
-            WRITE => Self::Write { offset, data },
-            WRITE_FULL => Self::WriteFull { data },
+            WRITE if input_len == len => Self::Write { offset, data },
+            WRITE_FULL if input_len == len => Self::WriteFull { data },
             READ => Self::Read { offset, len },
             STAT => Self::Stat,
             DELETE => Self::Delete,

@@ -12,6 +12,9 @@ use crate::Payload;
 ///
 /// Unless a variant says otherwise, a read of a missing object fails with `ENOENT`, and a write
 /// creates it. Names, keys and values are slices of the request, so copy those that you keep.
+///
+/// Ceph applies a request's writes at its end. A later operation of the same request sees whether the
+/// object exists and its new size, but the data, attributes and omap from before the request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant explains its fields")]
@@ -19,27 +22,36 @@ pub enum Operation {
     /// Reads the part of a range that lies within the object. A `len` of 0 reads to the end. It calls
     /// for `data`.
     Read { offset: u64, len: u64, truncation: Option<Truncation> },
-    /// Does the same, except that a `len` of 0 reads nothing. It calls for `sparse`.
+    /// Reads the allocated extents in a range. A `len` of 0 reads nothing. It calls for `sparse`.
     SparseRead { offset: u64, len: u64, truncation: Option<Truncation> },
     /// Asks for the size and the time. It calls for `stat`, and also asserts that the object exists.
     Stat,
     /// Asks for a checksum of each `chunk_len` bytes of a range, or of all of it if that is 0. A
-    /// range of 0 and 0 is the whole object. It calls for `checksums`.
+    /// range of 0 and 0 is the whole object. It calls for `checksums`, or for no output if any other
+    /// range starts at or past the end. A range is cut at the end, and fails with `EINVAL` if that
+    /// leaves a part of a chunk.
     Checksum { offset: u64, len: u64, chunk_len: u32, kind: ChecksumKind, seed: u64 },
+    /// Asks for the object's clones and its head. It calls for `head_only` or `snapshots`. `rbd diff`
+    /// and `rbd du` need it even for an image that has no snapshots.
+    ListSnapshots,
 
     /// Creates the object. If it exists and this is `exclusive`, that fails with `EEXIST`.
     Create { exclusive: bool },
-    /// Writes at an offset.
+    /// Writes at an offset. Even an empty write extends the object to that offset.
     Write { offset: u64, data: Payload, truncation: Option<Truncation> },
     /// Replaces the object's data, and keeps its attributes and omap.
     WriteFull { data: Payload },
-    /// Fills a range with copies of `pattern`, whose length must divide `len`.
+    /// Fills a range with copies of `pattern`, whose length divides `len`. A `len` of 0 does nothing.
     WriteSame { offset: u64, len: u64, pattern: Payload },
     /// Writes at the end.
     Append { data: Payload },
     /// Sets the size. For a missing object it does nothing.
     Truncate { size: u64, truncation: Option<Truncation> },
-    /// Clears the part of a range that lies within the object. For a missing object it does nothing.
+    /// Sets the size to that of a CephFS truncation, unless the object has had that one or a later one.
+    /// For a missing object it does nothing.
+    TrimTruncate { truncation: Truncation },
+    /// Clears a range. One that reaches the end shortens the object to `offset` instead. For a missing
+    /// object, or past the end, it does nothing.
     Zero { offset: u64, len: u64 },
     /// Removes the object, or fails with `ENOENT` if it is missing.
     Delete,
@@ -57,7 +69,7 @@ pub enum Operation {
 
     /// Reads up to `max` keys after `after`. It calls for `omap_keys`.
     OmapGetKeys { after: Bytes, max: u64 },
-    /// Does the same for the keys with a prefix, and their values. It calls for `omap_values`.
+    /// Reads up to `max` keys after `after` that have a prefix, with their values. It calls for `omap_values`.
     OmapGetValues { after: Bytes, max: u64, prefix: Bytes },
     /// Reads those of `keys` that exist. It calls for `pairs`.
     OmapGetByKeys { keys: Vec<Bytes> },
@@ -85,7 +97,7 @@ pub enum Operation {
     /// the result 1.
     CompareXattr { name: Bytes, comparison: Comparison, value: Bytes, as_number: bool },
     /// Compares each key's stored value, which is empty if it is missing, with the given one. It
-    /// fails with `ECANCELED`.
+    /// fails with `ECANCELED`. Only `Equal`, `Less` and `Greater` are valid.
     OmapCompare { assertions: Vec<(Bytes, Comparison, Bytes)> },
 
     /// Lists up to `max` objects of the request's placement group, from `cursor` on. It calls for

@@ -4,7 +4,8 @@ use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Encode, Encoder};
 
 use super::errno::Errno;
-use super::object_id::ObjectId;
+use super::object_id::{CEPH_NOSNAP, ObjectId};
+use super::omap_page;
 use super::op::Stat;
 use super::operation::ChecksumKind;
 use crate::Payload;
@@ -15,6 +16,19 @@ pub struct Output {
     /// This is negative for an error.
     pub(super) result: i32,
     pub(super) data: Payload,
+}
+
+/// Ceph's `clone_info`: an old state of an object, which is kept for some snapshots.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CloneInfo {
+    /// The id of the clone.
+    pub id: u64,
+    /// The snapshots that it is kept for, oldest first.
+    pub snapshots: Vec<u64>,
+    /// The offset and the length of each range that it shares with the next newer state.
+    pub overlap: Vec<(u64, u64)>,
+    /// The clone's size in bytes.
+    pub size: u64,
 }
 
 impl Output {
@@ -40,6 +54,30 @@ impl Output {
         output
     }
 
+    /// Gives the snapshots of an object that has none, and whose size is this.
+    pub fn head_only(size: u64) -> Self {
+        Self::snapshots(Vec::new(), Some(size), 0)
+    }
+
+    /// Gives an object's clones, oldest first, and the size of its head unless that has been removed.
+    /// `sequence` is that of the newest [`SnapContext`](super::SnapContext) that it was written with.
+    pub fn snapshots(mut clones: Vec<CloneInfo>, head_size: Option<u64>, sequence: u64) -> Self {
+        clones.extend(head_size.map(|size| CloneInfo {
+            id: CEPH_NOSNAP,
+            size,
+            ..Default::default()
+        }));
+        let mut out = Encoder::default();
+        out.versioned(2, 1, |out| {
+            out.put(clones.len() as u32);
+            for CloneInfo { id, snapshots, overlap, size } in &clones {
+                out.versioned(1, 1, |out| _ = out.put(id).put(snapshots).put(overlap).put(size));
+            }
+            out.put(sequence);
+        });
+        Self::data(out.finish())
+    }
+
     /// Gives the checksum of each chunk.
     pub fn checksums(kind: ChecksumKind, checksums: &[u64]) -> Self {
         let mut out = Encoder::default();
@@ -54,13 +92,15 @@ impl Output {
     }
 
     /// Gives keys in order. With `has_more`, the client asks again for those after the last.
+    /// Keys that would not fit a reply are left for that next request.
     pub fn omap_keys(keys: Vec<Bytes>, has_more: bool) -> Self {
-        Self::encoding((keys, has_more))
+        Self::data(omap_page::encode(keys.into_iter().map(|key| [key]).collect(), has_more))
     }
 
-    /// Does the same for keys with their values.
+    /// Gives keys in order, each with its value. With `has_more`, the client asks again for those after
+    /// the last. Entries that would not fit a reply are left for that next request.
     pub fn omap_values(entries: Vec<(Bytes, Bytes)>, has_more: bool) -> Self {
-        Self::encoding((entries, has_more))
+        Self::data(omap_page::encode(entries.into_iter().map(Into::into).collect(), has_more))
     }
 
     /// Gives the id that the OSD has chosen for a notification.

@@ -4,13 +4,19 @@ use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decoder, Encoder};
 use smallvec::SmallVec;
 
-use super::codes::FLAG_FAIL_OK;
-use super::common::{FLAG_ACK, FLAG_ON_DISK, FLAG_RETURN_VEC, NO_TRACE, VERSION, check_header};
+use super::codes::{FLAG_FAIL_OK, KEEPS_RESULT, OMAP_GET_KEYS, OMAP_GET_VALS};
+use super::common::{
+    FLAG_ACK, FLAG_FLUSH, FLAG_ON_DISK, FLAG_RETURN_VEC, FLAG_SKIP_RW_LOCKS, NO_TRACE, VERSION,
+    check_header,
+};
 use super::errno::Errno;
+use super::omap_page;
 use super::op::{Op, OpHeader, take_op_data};
 use super::operation::Operation;
 use super::output::Output;
 use super::request::OsdOp;
+use super::transaction::{Performer, Transaction};
+use super::validity::perform_if_valid;
 use crate::messages::pg_id::PgId;
 use crate::{DecodeError, Message, Payload, Priority};
 
@@ -81,25 +87,70 @@ impl OsdOpReply {
         Self::from_outputs(request, 0, || ops.next().map(|op| perform(op).map(Output::data)))
     }
 
-    /// Does the same with typed operations, and by all of Ceph's rules:
+    /// Builds the reply to `request` by calling `perform` once for each typed operation, in order and by
+    /// Ceph's rules:
     ///
     /// - An error ends the request, unless the client has allowed that operation to fail.
     /// - The request's result is that of its last operation.
+    /// - An operation that is malformed, or has arguments that Ceph refuses, fails with
+    ///   [`Errno::INVALID`]. `perform` gets a valid one in its place, which tells whether another error
+    ///   comes first.
     /// - A write that succeeds gives nothing back, unless the client has asked for that. It then fails
     ///   with [`Errno::OVERFLOW`] if an operation gives more than 64 bytes.
     ///
-    /// If [`result`](Self::result) is an error, the store must undo the request's changes.
+    /// If [`result`](Self::result) is an error, the store must undo the request's changes. That can be
+    /// so although every operation has succeeded. [`OsdOp::may_need_undo`] says when.
     pub fn performing(
         request: &OsdOp,
-        mut perform: impl FnMut(Operation) -> Result<Output, Errno>,
+        perform: impl FnMut(Operation) -> Result<Output, Errno>,
     ) -> Self {
-        let mut operations = request.operations();
-        let mut reply =
-            Self::from_outputs(request, FLAG_FAIL_OK, || operations.next().map(&mut perform));
-        if reply.result >= 0 && (request.is_admitted_as_write || request.reads_and_writes().1) {
+        let writes = request.ops().iter().map(Op::is_write);
+        Self::transacting(request, &mut Performer { perform, writes, has_changes: false })
+    }
+
+    /// Builds the reply by the rules of [`performing`](Self::performing), for a store that knows whether
+    /// a write has changed anything. Commit the transaction if it has, unless the result is an error.
+    #[inline]
+    pub fn transacting(request: &OsdOp, transaction: &mut impl Transaction) -> Self {
+        // This request claims to be a part of a cache tier's flush, and none is running.
+        if request.flags & (FLAG_FLUSH | FLAG_SKIP_RW_LOCKS) == FLAG_FLUSH && !request.is_listing()
+        {
+            return Self::failing(request, Errno::INVALID);
+        }
+        let mut operations = request.headers.iter().zip(request.operations());
+        let mut last_result = 0;
+        let mut reply = Self::from_outputs(request, FLAG_FAIL_OK, || {
+            let (header, operation) = operations.next()?;
+            let mut outcome = perform_if_valid(header, operation, |it| transaction.perform(it));
+            if let Ok(output @ Output { result: 0, .. }) = &mut outcome
+                && last_result > 0
+                && KEEPS_RESULT.contains(&header.code)
+            {
+                output.result = last_result;
+            }
+            last_result = outcome.as_ref().map_or(0, |output| output.result);
+            Some(outcome)
+        });
+        if reply.result >= 0
+            && transaction.has_changes()
+            && (request.is_admitted_as_write || request.reads_and_writes().1)
+        {
             reply.limit_outputs_of_write(request.flags & FLAG_RETURN_VEC != 0);
         }
         reply
+    }
+
+    /// Halves the longest page of an omap's listing, for a reply that is too large to send. Its client
+    /// asks for the rest. Returns `None` if no page has more than one entry.
+    pub fn with_shorter_page(mut self) -> Option<Self> {
+        let halves = self.ops.iter_mut().filter_map(|op| {
+            let fields =
+                [OMAP_GET_KEYS, OMAP_GET_VALS].iter().position(|it| *it == op.header.code)?;
+            Some((omap_page::first_half(&op.output.data, fields + 1)?, op))
+        });
+        let (half, op) = halves.max_by_key(|(_, op)| op.output.data.len())?;
+        (op.header, op.output.data) = (op.header.for_reply(&half), half);
+        Some(self)
     }
 
     /// A write that is sent again must get the same reply, so it may give only what can be kept.

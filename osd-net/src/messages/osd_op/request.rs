@@ -6,12 +6,12 @@ use bytes::Bytes;
 use osd_net_msgr::Permit;
 use smallvec::{SmallVec, smallvec};
 
-use super::codes::{CALL, FLAG_FAIL_OK, MODE_READ, PG_NLS, WATCH};
+use super::codes::{CALL, FLAG_FAIL_OK, MODE_READ, TYPE_MASK, TYPE_PG, WATCH};
 use super::common::{
     FLAG_BALANCE_READS, FLAG_FULL_FORCE, FLAG_FULL_TRY, FLAG_LOCALIZE_READS, FLAG_ON_DISK,
-    FLAG_PG_OP, FLAG_READ, FLAG_WRITE,
+    FLAG_PG_OP, FLAG_READ, FLAG_RETURN_VEC, FLAG_WRITE,
 };
-use super::object_id::{CEPH_NOSNAP, ObjectId};
+use super::object_id::{CEPH_NOSNAP, CEPH_SNAPDIR, ObjectId};
 use super::op::{Op, OpHeader};
 use super::operation::{Operation, WatchAction};
 use crate::messages::pg_id::PgId;
@@ -130,6 +130,9 @@ impl OsdOp {
                         "the name of a class or a method is too long"
                     );
                 }
+                if operation == Operation::ListSnapshots {
+                    request.snapshot = CEPH_SNAPDIR;
+                }
                 let (header, data) = operation.encode();
                 let other = || Op::Other {
                     code: header.code,
@@ -182,7 +185,8 @@ impl OsdOp {
         if op.is_write() {
             (self.flags, self.modified) = (self.flags | FLAG_WRITE, SystemTime::now());
         } else {
-            self.flags |= if header.code == PG_NLS { FLAG_READ | FLAG_PG_OP } else { FLAG_READ };
+            self.flags |=
+                if header.code & TYPE_MASK == TYPE_PG { FLAG_READ | FLAG_PG_OP } else { FLAG_READ };
         }
         self.ops.push(op);
         self.headers.push(header);
@@ -190,9 +194,34 @@ impl OsdOp {
 
     /// Lets the last operation fail without failing the request. This is Ceph's `FAILOK`.
     #[must_use]
-    pub fn may_fail(mut self) -> Self {
-        self.headers.last_mut().into_iter().for_each(|header| header.flags |= FLAG_FAIL_OK);
+    pub fn may_fail(self) -> Self {
+        let last = self.ops.len().saturating_sub(1);
+        self.with_operation_flags(last, FLAG_FAIL_OK)
+    }
+
+    /// Adds `CEPH_OSD_OP_FLAG_*` to the operation at `index`, if there is one.
+    #[must_use]
+    pub fn with_operation_flags(mut self, index: usize, flags: u32) -> Self {
+        self.headers.get_mut(index).into_iter().for_each(|header| header.flags |= flags);
         self
+    }
+
+    /// Replaces the request's `CEPH_OSD_FLAG_*`. To add some, include its [`flags`](Self::flags).
+    #[must_use]
+    pub fn with_flags(self, flags: u32) -> Self {
+        Self { flags, ..self }
+    }
+
+    /// Sets the modification time that a write gives the object. By default it is the present.
+    #[must_use]
+    pub fn with_modified(self, modified: SystemTime) -> Self {
+        Self { modified, ..self }
+    }
+
+    /// Addresses the snapshot with this id, instead of the object's head.
+    #[must_use]
+    pub fn at_snapshot(self, snapshot: u64) -> Self {
+        Self { snapshot, ..self }
     }
 
     /// Says how often the request has been sent before. Its reply repeats that.
@@ -257,13 +286,31 @@ impl OsdOp {
     }
 
     /// Returns the id of the snapshot that the request addresses, or `None` for the object's head.
+    /// [`Operation::ListSnapshots`] addresses the head.
     pub fn snapshot(&self) -> Option<u64> {
-        (self.snapshot != CEPH_NOSNAP).then_some(self.snapshot)
+        (![CEPH_NOSNAP, CEPH_SNAPDIR].contains(&self.snapshot)).then_some(self.snapshot)
     }
 
-    /// Returns the modification time that a write gives the object.
+    /// Returns the modification time as the client has sent it. A store wants
+    /// [`new_modified`](Self::new_modified).
     pub fn modified(&self) -> SystemTime {
         self.modified
+    }
+
+    /// Returns the modification time that a write gives the object. A client sends 0 to keep the
+    /// object's time, and this is then `None`.
+    pub fn new_modified(&self) -> Option<SystemTime> {
+        (self.modified != SystemTime::UNIX_EPOCH).then_some(self.modified)
+    }
+
+    /// Returns whether the request can fail after one of its writes has succeeded. If not, a store
+    /// whose single operations are atomic may write in place. An allocation hint for an object that
+    /// `exists` leaves nothing to undo.
+    pub fn may_need_undo(&self, exists: bool) -> bool {
+        let Some((last, earlier)) = self.ops.split_last() else { return false };
+        // With `RETURNVEC`, any output that is too long fails the request after its last operation.
+        let may_overflow = self.flags & FLAG_RETURN_VEC != 0 && last.is_write();
+        may_overflow || earlier.iter().any(|op| op.is_write() && !(exists && op.is_hint()))
     }
 
     /// Returns the operations, in order.
@@ -283,9 +330,11 @@ impl OsdOp {
         self.headers.iter().map(|header| header.flags)
     }
 
-    /// Returns whether this is an [`Operation::List`], which addresses a placement group and no object.
+    /// Returns whether the request addresses a placement group, and names no object. That holds for
+    /// [`Operation::List`], and for Ceph's other PG operations, such as a filtered listing. Those come
+    /// as [`Operation::Other`]. Never answer one with `ENOENT`, which reads as an empty pool.
     pub fn is_listing(&self) -> bool {
-        matches!(self.headers[..], [OpHeader { code: PG_NLS, .. }])
+        self.headers.iter().any(|header| header.code & TYPE_MASK == TYPE_PG)
     }
 
     /// Returns the request's `CEPH_OSD_FLAG_*`.
