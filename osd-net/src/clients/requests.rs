@@ -107,6 +107,7 @@ impl<S: Service> Inner<S> {
         needs: Option<&Needs>,
         pool: Option<&Pool>,
     ) -> Result<(), Errno> {
+        op.check_flags()?;
         let config = self.osd.0.config.get();
         session.check_capabilities(op, needs.ok_or(Errno::NOT_SUPPORTED)?, pool, config)?;
         if let Some(config) = config {
