@@ -5,18 +5,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use osd_net::osd::{Errno, ObjectId, Op, Operation, OsdOp, OsdOpReply, Output, Request};
+use osd_net::osd::{Errno, ObjectId, Op, Operation, OsdOp, OsdOpReply, Request};
 use parking_lot::Mutex;
 
-use super::object::{MAX_OBJECT_SIZE, Object};
-use super::reads;
-use super::writes::Writer;
+use super::draft;
+use super::object::Object;
 
 /// The bytes that each object is charged for its bookkeeping, on top of its names and its content.
 const OBJECT_OVERHEAD: u64 = 512;
-
-/// The most bytes that one request may fill or read through, beyond those that it carries or gets back.
-const MAX_WORK: u64 = 4 * MAX_OBJECT_SIZE;
 
 const SHARDS: usize = 32;
 
@@ -47,7 +43,7 @@ impl MemStore {
                     Ok(request
                         .listing(cursor, max, |range, count| self.first_objects(range, count)))
                 }
-                _ => Err(Errno::INVALID),
+                _ => Err(Errno::NOT_SUPPORTED),
             });
         }
         let mut id = op.object_id();
@@ -88,44 +84,16 @@ impl MemStore {
     /// Runs the operations. The object is charged `overhead` besides its content.
     fn transact(&self, op: &OsdOp, object: &mut Option<Object>, overhead: u64) -> OsdOpReply {
         let cost = |object: &Option<Object>| object.as_ref().map_or(0, |it| overhead + it.cost());
-        // An operation that fails changes nothing, so only a write before the last may need undoing.
-        let needs_undo = op
-            .ops()
-            .iter()
-            .rev()
-            .skip(1)
-            .any(|it| it.is_write() && (!it.is_hint() || object.is_none()));
-        let original = needs_undo.then(|| object.clone());
-        // One request can have thousands of reads, so their total output is limited too.
-        let (mut charged, mut output_left, mut has_written) =
-            (cost(object), MAX_OBJECT_SIZE, false);
-        let (mut kinds, mut work_left) = (op.ops().iter(), MAX_WORK);
-        let reply = OsdOpReply::performing(op, |operation| {
-            work_left = work_left
-                .checked_sub(work_of(&operation, object.as_ref()))
-                .ok_or(Errno::TOO_LARGE)?;
-            if kinds.next().is_some_and(Op::is_write) {
-                let reserve = |content| self.charge(&mut charged, overhead + content);
-                Writer { object: &mut *object, reserve }.perform(operation)?;
-                has_written = true;
-                return Ok(Output::default());
-            }
-            let output = reads::perform(object.as_ref(), operation)?;
-            output_left =
-                output_left.checked_sub(output.payload().len() as u64).ok_or(Errno::TOO_LARGE)?;
-            Ok(output)
-        });
-
+        let mut charged = cost(object);
+        let (reply, is_changed) =
+            draft::run(op, object, |content| self.charge(&mut charged, overhead + content));
         let mut version = object.as_ref().map_or(0, |it| it.version);
-        match (reply.result(), original) {
-            (Err(_), Some(original)) => *object = original,
-            (Ok(()), _) if has_written => {
-                version = self.last_version.fetch_add(1, Ordering::Relaxed) + 1;
-                object
-                    .iter_mut()
-                    .for_each(|it| (it.version, it.modified) = (version, Some(op.modified())));
+        if is_changed {
+            version = self.last_version.fetch_add(1, Ordering::Relaxed) + 1;
+            if let Some(object) = object {
+                (object.version, object.modified) =
+                    (version, op.new_modified().or(object.modified));
             }
-            _ => {}
         }
         let unused = charged - cost(object);
         if unused > 0 {
@@ -143,17 +111,6 @@ impl MemStore {
             .free_bytes
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(more));
         taken.map(|_| *charged += more).map_err(|_| Errno::NO_SPACE)
-    }
-}
-
-/// Returns at most how many bytes an operation touches that are neither its input nor its output.
-fn work_of(operation: &Operation, object: Option<&Object>) -> u64 {
-    match operation {
-        Operation::Checksum { len: 0, .. } => object.map_or(0, Object::size),
-        Operation::Checksum { len, .. }
-        | Operation::WriteSame { len, .. }
-        | Operation::Zero { len, .. } => MAX_OBJECT_SIZE.min(*len),
-        _ => 0,
     }
 }
 
@@ -197,6 +154,43 @@ mod tests {
             (run(&store, "a", Op::read(0, 0)), store.used_bytes()),
             (Ok(b"old".into()), used)
         );
+    }
+
+    #[test]
+    fn a_write_whose_outputs_overflow_is_undone() {
+        const RETURN_VEC: u32 = 0x400_0000;
+        let store = MemStore::new(1 << 20);
+        run(&store, "a", Op::write_full(vec![1; 100])).unwrap();
+        let request = OsdOp::new(1, "a", Op::read(0, 100)).and(Op::write_full("new"));
+        assert_eq!(execute(&store, request.with_flags(RETURN_VEC)).result(), Err(Errno::OVERFLOW));
+        assert_eq!(run(&store, "a", Op::read(0, 0)), Ok(vec![1; 100]));
+    }
+
+    #[test]
+    fn whatever_can_be_written_can_be_read_back() {
+        use Operation::*;
+        let store = MemStore::new(1 << 30);
+        let perform = |operation| {
+            execute(&store, OsdOp::with_operations(1, "a", [operation]))
+                .into_data()
+                .map(|it| it.len())
+        };
+        let value = bytes::Bytes::from(vec![0; 70 << 20]);
+        let set_xattr = |name: &'static str| SetXattr { name: name.into(), value: value.clone() };
+        assert_eq!(
+            ["a", "a", "b"].map(set_xattr).map(perform),
+            [Ok(0), Ok(0), Err(Errno::TOO_LARGE)]
+        );
+        assert_eq!(perform(GetXattrs), Ok(13 + value.len()));
+
+        let entries = ["a", "b", "c", "d"].map(|key| (key.into(), value.clone())).into();
+        perform(OmapSet { entries }).unwrap();
+        let page =
+            |after: &'static str| OmapGetValues { after: after.into(), max: 9, prefix: "".into() };
+        assert_eq!(["", "c"].map(page).map(perform), [3, 1].map(|n| Ok(5 + n * (9 + value.len()))));
+
+        run(&store, "a", Op::write((128 << 20) - 1, "x")).unwrap();
+        assert!(perform(SparseRead { offset: 0, len: 128 << 20, truncation: None }).is_ok());
     }
 
     #[test]

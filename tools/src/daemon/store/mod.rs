@@ -4,10 +4,12 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `memory` | Finds a request's object, and keeps or undoes the request as a whole. |
+//! | `memory` | Finds a request's object, and accounts for its room. |
+//! | `draft` | Keeps or undoes the request as a whole. |
 //! | `object`, `object_data` | Hold one object. |
 //! | `reads`, `writes` | Perform one operation on it. |
 
+mod draft;
 mod memory;
 mod object;
 mod object_data;

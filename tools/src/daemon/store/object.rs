@@ -24,6 +24,8 @@ pub(super) struct Object {
     pub(super) version: u64,
     /// The number of the latest of CephFS's truncations that has been applied.
     pub(super) truncations: u32,
+    /// Ceph's `FLAG_OMAP`: the omap has been written since it was last cleared.
+    pub(super) has_omap: bool,
 }
 
 #[derive(Clone, Default)]
@@ -41,7 +43,7 @@ pub(super) struct Table {
     cost: u64,
 }
 
-static NO_METADATA: LazyLock<Metadata> = LazyLock::new(Metadata::default);
+pub(super) static NO_METADATA: LazyLock<Metadata> = LazyLock::new(Metadata::default);
 
 /// The bytes that the tables of an object take even if they are empty.
 pub(super) const METADATA_OVERHEAD: u64 = 128;
@@ -51,11 +53,16 @@ impl Object {
         self.data.len() as u64
     }
 
-    /// If a client knows of a truncation that has not reached this object, returns the size after it.
-    pub(super) fn size_after(&self, truncation: Option<Truncation>) -> Option<u64> {
-        effective(truncation)
-            .filter(|it| it.sequence > self.truncations)
-            .map(|it| it.size.min(self.size()))
+    /// Returns the size for a read that ends at `end`. A client may know of a truncation that has not
+    /// reached this object yet.
+    pub(super) fn size_for(&self, end: u64, truncation: Option<Truncation>) -> u64 {
+        let pending = truncation.filter(|it| it.sequence > self.truncations && end > it.size);
+        pending.map_or(self.size(), |it| it.size.min(self.size()))
+    }
+
+    /// Drops the data, the attributes and the omap.
+    pub(super) fn clear(&mut self) {
+        (self.data, self.metadata) = Default::default();
     }
 
     pub(super) fn metadata(&self) -> &Metadata {
@@ -80,20 +87,28 @@ impl Table {
         ENTRY_OVERHEAD + (key.len() + value.len()) as u64
     }
 
+    /// Returns the bytes that the table would take if `key` had this value.
+    pub(super) fn cost_with(&self, key: &[u8], value: &[u8]) -> u64 {
+        self.cost_without(key) + Self::cost_of(key, value)
+    }
+
+    fn cost_without(&self, key: &[u8]) -> u64 {
+        self.cost - self.entries.get(key).map_or(0, |value| Self::cost_of(key, value))
+    }
+
     /// The bytes are copied, since they would otherwise keep their whole request in memory.
     pub(super) fn insert(&mut self, key: &[u8], value: &[u8]) {
-        self.remove(key);
-        self.cost += Self::cost_of(key, value);
+        self.cost = self.cost_with(key, value);
         self.entries.insert_mut(Bytes::copy_from_slice(key), Bytes::copy_from_slice(value));
     }
 
     pub(super) fn remove(&mut self, key: &[u8]) {
-        self.cost -= self.entries.get(key).map_or(0, |value| Self::cost_of(key, value));
+        self.cost = self.cost_without(key);
         self.entries.remove_mut(key);
     }
 }
 
 /// Drops the value by which CephFS says that a file was never truncated.
 pub(super) fn effective(truncation: Option<Truncation>) -> Option<Truncation> {
-    truncation.filter(|it| it.size != u64::MAX)
+    truncation.filter(|it| (it.sequence, it.size) != (1, u64::MAX))
 }

@@ -7,10 +7,10 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 use osd_net::Payload;
-use osd_net::osd::{ChecksumKind, Comparison, Errno, Operation, Output, Truncation};
+use osd_net::osd::{ChecksumKind, Comparison, Errno, Operation, Output};
 use twox_hash::{XxHash32, XxHash64};
 
-use super::object::Object;
+use super::object::{Metadata, NO_METADATA, Object};
 
 /// This is the default of Ceph's `osd_max_omap_entries_per_request`.
 const MAX_OMAP_ENTRIES: u64 = 1024;
@@ -18,94 +18,149 @@ const MAX_OMAP_ENTRIES: u64 = 1024;
 /// One operation gives at most this many checksums.
 const MAX_CHECKSUMS: usize = 1 << 20;
 
-/// Performs an operation on an object that may be missing. That happens only within a write.
-pub(super) fn perform(found: Option<&Object>, operation: Operation) -> Result<Output, Errno> {
-    use Operation::*;
-    let missing = Object::default();
-    let (object, existing) = (found.unwrap_or(&missing), found.ok_or(Errno::NO_ENTRY));
-    let pairs = |(key, value): (&Bytes, &Bytes)| (key.clone(), value.clone());
-    let omap = &object.metadata().omap.entries;
-    Ok(match operation {
-        Read { offset, len, truncation } => {
-            Output::data(read(object, offset, if len == 0 { u64::MAX } else { len }, truncation))
-        }
-        SparseRead { offset, len, truncation } => {
-            Output::sparse([(offset, read(object, offset, len, truncation))])
-        }
-        Stat => Output::stat(osd_net::osd::Stat::new(
-            existing?.size(),
-            object.modified.unwrap_or(SystemTime::UNIX_EPOCH),
-        )),
-        Checksum { offset, len, chunk_len, kind, seed } => {
-            let data =
-                read(object, offset, if (offset, len) == (0, 0) { u64::MAX } else { len }, None)
-                    .into_bytes();
-            checksums(&data, chunk_len as usize, kind, seed)?
-        }
-        GetXattr { name } => Output::data(
-            existing?.metadata().xattrs.entries.get(&name).ok_or(Errno::NO_DATA)?.clone(),
-        ),
-        GetXattrs => Output::pairs(existing?.metadata().xattrs.entries.iter().map(pairs).collect()),
-        OmapGetKeys { after, max } => {
-            let (keys, has_more) =
-                first_of(omap.range((Excluded(after), Unbounded)).map(|(key, _)| key.clone()), max);
-            Output::omap_keys(keys, has_more)
-        }
-        OmapGetValues { after, max, prefix } => {
-            let start = if prefix > after { Included(prefix.clone()) } else { Excluded(after) };
-            let matching =
-                omap.range((start, Unbounded)).take_while(|(key, _)| key.starts_with(&prefix));
-            let (entries, has_more) = first_of(matching.map(pairs), max);
-            Output::omap_values(entries, has_more)
-        }
-        OmapGetByKeys { mut keys } => {
-            keys.sort();
-            keys.dedup();
-            Output::pairs(
-                keys.iter().filter_map(|key| omap.get_key_value(key)).map(pairs).collect(),
-            )
-        }
-        OmapGetHeader => Output::data(object.metadata().omap_header.clone()),
-        AssertVersion { version } => match version.cmp(&object.version) {
-            _ if version == 0 => return Err(Errno::INVALID),
-            Ordering::Less => return Err(Errno::OUT_OF_RANGE),
-            Ordering::Greater => return Err(Errno::OVERFLOW),
-            Ordering::Equal => Output::default(),
-        },
-        CompareExtent { offset, data, truncation } => {
-            let stored = read(object, offset, data.len() as u64, truncation).to_vec();
-            let difference = data
-                .chunks()
-                .flatten()
-                .zip(stored.iter().chain(std::iter::repeat(&0)))
-                .position(|(a, b)| a != b);
-            difference.map_or(Ok(Output::default()), |at| Err(Errno::mismatch_at(at)))?
-        }
-        CompareXattr { name, comparison, value, as_number } => {
-            let stored =
-                existing?.metadata().xattrs.entries.get(&name).cloned().unwrap_or_default();
-            let ordering = if as_number {
-                compare_numbers(&value, &stored).ok_or(Errno::INVALID)?
-            } else {
-                value.cmp(&stored)
-            };
-            require(comparison, ordering)?.with_result(1)
-        }
-        OmapCompare { assertions } => {
-            existing?;
-            for (key, comparison, value) in assertions {
-                require(comparison, omap.get(&key).unwrap_or(&Bytes::new()).cmp(&value))?;
-            }
-            Output::default()
-        }
-        _ => return Err(Errno::NOT_SUPPORTED),
-    })
+/// What an operation sees. As in Ceph, a request's own writes show in the object's size and in whether
+/// it exists, but not in its content.
+pub(super) struct Reader<'a> {
+    /// The object after the request's writes so far.
+    pub(super) object: &'a Object,
+    pub(super) exists: bool,
+    /// The object before the request. It can be missing only within a write.
+    pub(super) stored: Option<&'a Object>,
+    /// Whether the client has allowed the operation to fail.
+    pub(super) may_fail: bool,
 }
 
-fn read(object: &Object, offset: u64, len: u64, truncation: Option<Truncation>) -> Payload {
-    let end =
-        offset.saturating_add(len).min(object.size_after(truncation).unwrap_or(object.size()));
-    object.data.read(offset.min(end) as usize..end as usize)
+impl Reader<'_> {
+    #[inline]
+    pub(super) fn perform(&self, operation: Operation) -> Result<Output, Errno> {
+        use Operation::*;
+        let existing = self.exists.then_some(self.object).ok_or(Errno::NO_ENTRY);
+        let xattrs = || self.stored().map(|it| &it.metadata().xattrs.entries);
+        let omap = || self.omap().unwrap_or(&NO_METADATA);
+        let pairs = |(key, value): (&Bytes, &Bytes)| (key.clone(), value.clone());
+        Ok(match operation {
+            Read { offset, len, truncation } => {
+                let size = self.object.size_for(offset.saturating_add(len), truncation);
+                Output::data(self.read(offset, if len == 0 { size } else { len }, size)?)
+            }
+            SparseRead { offset, len, truncation } => {
+                let size = self.object.size_for(offset.saturating_add(len), truncation);
+                Output::sparse([(offset, self.stored().and(self.read(offset, len, size))?)])
+            }
+            Stat => Output::stat(osd_net::osd::Stat::new(
+                existing?.size(),
+                self.object.modified.unwrap_or(SystemTime::UNIX_EPOCH),
+            )),
+            ListSnapshots => Output::head_only(existing?.size()),
+            Checksum { offset, len, chunk_len, kind, seed } => {
+                self.checksum(offset, len, chunk_len, kind, seed)?
+            }
+            GetXattr { name } => Output::data(xattrs()?.get(&name).ok_or(Errno::NO_DATA)?.clone()),
+            GetXattrs => match xattrs() {
+                Ok(xattrs) => Output::pairs(xattrs.iter().map(pairs).collect()),
+                Err(errno) => Output::pairs(Vec::new()).with_error(errno),
+            },
+            OmapGetKeys { after, max } => {
+                let keys = omap().omap.entries.range((Excluded(after), Unbounded));
+                let (keys, has_more) = first_of(keys.map(|(key, _)| key.clone()), max);
+                Output::omap_keys(keys, has_more)
+            }
+            OmapGetValues { after, max, prefix } => {
+                let start = if prefix > after { Included(prefix.clone()) } else { Excluded(after) };
+                let entries = omap().omap.entries.range((start, Unbounded));
+                let matching = entries.take_while(|(key, _)| key.starts_with(&prefix));
+                let (entries, has_more) = first_of(matching.map(pairs), max);
+                Output::omap_values(entries, has_more)
+            }
+            OmapGetByKeys { mut keys } => {
+                keys.sort();
+                keys.dedup();
+                let omap = &omap().omap.entries;
+                Output::pairs(
+                    keys.iter().filter_map(|key| omap.get_key_value(key)).map(pairs).collect(),
+                )
+            }
+            OmapGetHeader => Output::data(omap().omap_header.clone()),
+            AssertVersion { version } => match version.cmp(&self.object.version) {
+                Ordering::Less => return Err(Errno::OUT_OF_RANGE),
+                Ordering::Greater => return Err(Errno::OVERFLOW),
+                Ordering::Equal => Output::default(),
+            },
+            CompareExtent { offset, data, truncation } => {
+                let len = data.len() as u64;
+                let size = self.object.size_for(offset.saturating_add(len), truncation);
+                let stored = self.read(offset, len, size).unwrap_or_default().to_vec();
+                let difference = data
+                    .chunks()
+                    .flatten()
+                    .zip(stored.iter().chain(std::iter::repeat(&0)))
+                    .position(|(a, b)| a != b);
+                difference.map_or(Ok(Output::default()), |at| Err(Errno::mismatch_at(at)))?
+            }
+            CompareXattr { name, comparison, value, as_number } => {
+                let stored = xattrs()?.get(&name).cloned().unwrap_or_default();
+                let ordering = if as_number {
+                    compare_numbers(&value, &stored).ok_or(Errno::INVALID)?
+                } else {
+                    value.cmp(&stored)
+                };
+                require(comparison, ordering)?.with_result(1)
+            }
+            OmapCompare { assertions } => {
+                let omap = &existing.and(self.omap())?.omap.entries;
+                for (key, comparison, value) in assertions {
+                    require(comparison, omap.get(&key).unwrap_or(&Bytes::new()).cmp(&value))?;
+                }
+                Output::default()
+            }
+            _ => return Err(Errno::NOT_SUPPORTED),
+        })
+    }
+
+    fn stored(&self) -> Result<&Object, Errno> {
+        self.stored.ok_or(Errno::NO_ENTRY)
+    }
+
+    /// Returns the tables from which the omap is read.
+    fn omap(&self) -> Result<&Metadata, Errno> {
+        if self.object.has_omap { self.stored().map(Object::metadata) } else { Ok(&NO_METADATA) }
+    }
+
+    /// Reads the part of a range that lies below `size`.
+    fn read(&self, offset: u64, len: u64, size: u64) -> Result<Payload, Errno> {
+        let end = offset.saturating_add(len).min(size);
+        if offset >= end {
+            return Ok(Payload::new());
+        }
+        Ok(self.stored()?.data.read(offset as usize..end as usize))
+    }
+
+    fn checksum(
+        &self,
+        offset: u64,
+        len: u64,
+        chunk_len: u32,
+        kind: ChecksumKind,
+        seed: u64,
+    ) -> Result<Output, Errno> {
+        let size = self.object.size();
+        let len = match (offset, len) {
+            (0, 0) => size,
+            _ if offset >= size => return Ok(Output::default()),
+            _ => len.min(size - offset),
+        };
+        if chunk_len > 0 && !len.is_multiple_of(chunk_len.into()) {
+            return Err(Errno::INVALID);
+        }
+        // An earlier write of the request may have created or extended the object. Ceph lets the read
+        // fail if the checksum may, and then finds it too short.
+        let data = self.read(offset, len, size);
+        let data = if self.may_fail { data.unwrap_or_default() } else { data? }.into_bytes();
+        if data.len() as u64 != len {
+            return Err(Errno::INVALID);
+        }
+        checksums(&data, chunk_len as usize, kind, seed)
+    }
 }
 
 /// Returns up to `max` items, and whether there are more.
@@ -131,8 +186,8 @@ fn checksums(
     seed: u64,
 ) -> Result<Output, Errno> {
     let chunk_len = if chunk_len == 0 { data.len().max(1) } else { chunk_len };
-    if !data.len().is_multiple_of(chunk_len) || data.len() / chunk_len > MAX_CHECKSUMS {
-        return Err(Errno::INVALID);
+    if data.len() / chunk_len > MAX_CHECKSUMS {
+        return Err(Errno::TOO_LARGE);
     }
     let checksum = |chunk| match kind {
         ChecksumKind::XxHash32 => Ok(XxHash32::oneshot(seed as u32, chunk).into()),

@@ -1,4 +1,4 @@
-//! The operations that change an object. One that fails changes nothing.
+//! The operations that change an object. One that fails changes nothing, unless it may fail.
 
 use std::ops::Bound::{Excluded, Included};
 
@@ -12,67 +12,81 @@ use super::object_data::zeros;
 /// This is the default of Ceph's `osd_max_attr_name_len`.
 const MAX_XATTR_NAME_LEN: usize = 100;
 
-/// An object that may be missing, and the function that makes room for it to cost this many bytes.
-pub(super) struct Writer<'a, F> {
-    pub(super) object: &'a mut Option<Object>,
-    pub(super) reserve: F,
+/// An object as a request's writes leave it.
+pub(super) struct Writer<F> {
+    /// As in Ceph, a removed object keeps its version, time and truncations until the request ends.
+    pub(super) object: Object,
+    pub(super) exists: bool,
+    pub(super) has_written: bool,
+    /// Makes room for the object to cost this many bytes.
+    reserve: F,
 }
 
-impl<F: FnMut(u64) -> Result<(), Errno>> Writer<'_, F> {
-    pub(super) fn perform(&mut self, operation: Operation) -> Result<(), Errno> {
+impl<F: FnMut(u64) -> Result<(), Errno>> Writer<F> {
+    pub(super) fn new(object: Option<Object>, reserve: F) -> Self {
+        Self {
+            exists: object.is_some(),
+            object: object.unwrap_or_default(),
+            has_written: false,
+            reserve,
+        }
+    }
+
+    /// Performs a write. Any other operation is handed back.
+    #[inline]
+    pub(super) fn perform(
+        &mut self,
+        operation: Operation,
+        may_fail: bool,
+    ) -> Result<Option<Operation>, Errno> {
         use Operation::*;
-        let size = self.object.as_ref().map(Object::size);
         match operation {
-            Create { exclusive: true } if size.is_some() => return Err(Errno::EXISTS),
+            Create { exclusive: true } if self.exists => return Err(Errno::EXISTS),
             Create { .. } | AllocationHint { .. } => _ = self.grow(0)?,
             Write { offset, data, truncation } => {
-                self.write_after(effective(truncation), offset, data)?
+                self.write(offset, data, effective(truncation), may_fail)?
             }
-            WriteFull { data } => self.sized(data.len() as u64)?.data.replace(&data),
+            WriteFull { data } if data.is_empty() && self.exists && self.object.size() == 0 => {}
+            WriteFull { data } => self.sized(end_of(0, data.len() as u64)?)?.data.replace(&data),
             WriteSame { len: 0, .. } => {}
-            WriteSame { len, pattern, .. }
-                if pattern.is_empty() || len % pattern.len() as u64 != 0 =>
-            {
-                return Err(Errno::INVALID);
-            }
-            WriteSame { len, .. } if len > MAX_OBJECT_SIZE => return Err(Errno::TOO_LARGE),
             WriteSame { offset, len, pattern } => {
-                self.write(offset, &pattern.to_vec().repeat(len as usize / pattern.len()).into())?
+                end_of(0, len)?;
+                let data = pattern.to_vec().repeat(len as usize / pattern.len());
+                self.write(offset, data.into(), None, may_fail)?
             }
-            Append { data } => self.write(size.unwrap_or(0), &data)?,
-            Truncate { .. } | Zero { .. } if size.is_none() => {}
-            Truncate { size, truncation } => {
-                let (sequence, applied) = (
-                    effective(truncation).map_or(0, |it| it.sequence),
-                    self.existing()?.truncations,
-                );
-                if sequence == 0 || sequence > applied {
-                    let object = self.sized(size)?;
-                    object.data.resize(size as usize);
-                    object.truncations = sequence.max(applied);
-                }
+            Append { data } => {
+                let offset = self.object.size();
+                self.sized(end_of(offset, data.len() as u64)?)?.data.write(offset as usize, &data)
             }
-            // As in Ceph, clearing the end of an object shortens it.
-            Zero { offset, len } if len > 0 && Some(offset.saturating_add(len)) >= size => {
-                let object = self.existing()?;
-                object.data.resize(offset.min(object.size()) as usize);
+            Truncate { size, truncation } => self.truncate(size, effective(truncation))?,
+            TrimTruncate { truncation } => {
+                let truncation = effective(Some(truncation));
+                self.truncate(truncation.map_or(0, |it| it.size), truncation)?
             }
-            Zero { offset, len } => self.write(offset, &zeros(len as usize))?,
-            Delete => _ = self.object.take().ok_or(Errno::NO_ENTRY)?,
+            Zero { offset, len } => self.zero(offset, len)?,
+            Delete => {
+                self.existing()?.clear();
+                self.exists = false;
+            }
             SetXattr { name, .. } if name.len() > MAX_XATTR_NAME_LEN => {
                 return Err(Errno::NAME_TOO_LONG);
             }
             SetXattr { name, value } => {
+                // The attributes cannot be read in pages, so all of them must fit one reply.
+                check_readable(self.object.metadata().xattrs.cost_with(&name, &value))?;
                 self.metadata(Table::cost_of(&name, &value))?.xattrs.insert(&name, &value)
             }
             OmapSet { entries } => {
-                let omap = &mut self
-                    .metadata(entries.iter().map(|(key, value)| Table::cost_of(key, value)).sum())?
-                    .omap;
+                let costs = entries.iter().map(|(key, value)| Table::cost_of(key, value));
+                check_readable(costs.clone().max().unwrap_or(0))?;
+                let omap = &mut self.metadata(costs.sum())?.omap;
                 entries.iter().for_each(|(key, value)| omap.insert(key, value));
+                self.object.has_omap = true;
             }
             OmapSetHeader { header } => {
-                self.metadata(header.len() as u64)?.omap_header = Bytes::copy_from_slice(&header)
+                check_readable(header.len() as u64)?;
+                self.metadata(header.len() as u64)?.omap_header = Bytes::copy_from_slice(&header);
+                self.object.has_omap = true;
             }
             RemoveXattr { name } => {
                 self.shrink_metadata(|metadata| metadata.xattrs.remove(&name))?
@@ -88,60 +102,93 @@ impl<F: FnMut(u64) -> Result<(), Errno>> Writer<'_, F> {
                     keys.iter().for_each(|key| omap.remove(key));
                 })?
             }
-            OmapClear => self.shrink_metadata(|metadata| {
-                (metadata.omap, metadata.omap_header) = Default::default()
-            })?,
-            _ => return Err(Errno::NOT_SUPPORTED),
+            OmapClear if self.exists && !self.object.has_omap => {}
+            OmapClear => {
+                self.shrink_metadata(|it| (it.omap, it.omap_header) = Default::default())?;
+                self.object.has_omap = false;
+            }
+            other => return Ok(Some(other)),
         }
-        Ok(())
+        Ok(None)
     }
 
+    /// Returns the object in order to change it.
     fn existing(&mut self) -> Result<&mut Object, Errno> {
-        self.object.as_mut().ok_or(Errno::NO_ENTRY)
+        self.has_written |= self.exists;
+        self.exists.then_some(&mut self.object).ok_or(Errno::NO_ENTRY)
     }
 
     /// Makes room for this many more bytes, and creates the object if it is missing.
     fn grow(&mut self, bytes: u64) -> Result<&mut Object, Errno> {
-        (self.reserve)(self.object.as_ref().map_or(0, Object::cost) + bytes)?;
-        Ok(self.object.get_or_insert_default())
+        (self.reserve)(self.object.cost() + bytes)?;
+        self.exists = true;
+        self.existing()
     }
 
     /// Makes room for data of this size.
     fn sized(&mut self, size: u64) -> Result<&mut Object, Errno> {
-        if size > MAX_OBJECT_SIZE {
-            return Err(Errno::TOO_LARGE);
-        }
-        self.grow(size.saturating_sub(self.object.as_ref().map_or(0, Object::size)))
-    }
-
-    fn write(&mut self, offset: u64, data: &Payload) -> Result<(), Errno> {
-        // An empty write creates the object, but does not extend it to the offset.
-        let offset = if data.is_empty() { 0 } else { offset };
-        self.sized(offset.saturating_add(data.len() as u64))?.data.write(offset as usize, data);
-        Ok(())
+        self.grow(size.saturating_sub(self.object.size()))
     }
 
     /// A write from before the object's latest truncation may not extend it. One from after a truncation
     /// that has not arrived yet applies that first.
-    fn write_after(
+    #[inline]
+    fn write(
         &mut self,
-        truncation: Option<Truncation>,
         offset: u64,
         mut data: Payload,
+        truncation: Option<Truncation>,
+        may_fail: bool,
     ) -> Result<(), Errno> {
-        let sequence = truncation.map_or(0, |it| it.sequence);
-        if let Some(object) = self.object.as_ref().filter(|it| it.truncations > sequence) {
-            data = data
-                .take_front(object.size().saturating_sub(offset).min(data.len() as u64) as usize);
+        let (size, applied) = (self.object.size(), self.object.truncations);
+        if applied > truncation.map_or(0, |it| it.sequence) {
+            let Some(room) = size.checked_sub(offset) else {
+                end_of(offset, 0)?;
+                return if self.exists { Ok(()) } else { self.grow(0).map(drop) };
+            };
+            data = data.take_front(room.min(data.len() as u64) as usize);
         }
-        // Room is made before anything changes.
-        let object =
-            self.sized(if data.is_empty() { 0 } else { offset.saturating_add(data.len() as u64) })?;
-        if let Some(size) = object.size_after(truncation) {
-            object.data.resize(size as usize);
-            object.truncations = sequence;
+        let end = end_of(offset, data.len() as u64);
+        // Ceph checks the range only after it has truncated, which shows if the write may fail.
+        let is_due = |it: &Truncation| it.sequence > applied && (end.is_ok() || may_fail);
+        if let Some(truncation) = truncation.filter(is_due) {
+            // Room is made before anything changes.
+            if let Ok(end) = end {
+                (self.reserve)(self.object.cost() + end.saturating_sub(size))?;
+            }
+            self.truncate(truncation.size, None)?;
+            self.object.truncations = truncation.sequence;
         }
-        self.write(offset, &data)
+        self.sized(end?)?.data.write(offset as usize, &data);
+        Ok(())
+    }
+
+    fn truncate(&mut self, size: u64, truncation: Option<Truncation>) -> Result<(), Errno> {
+        if self.exists {
+            end_of(size, 0)?;
+            let (sequence, applied) =
+                (truncation.map_or(0, |it| it.sequence), self.object.truncations);
+            if sequence == 0 || sequence > applied {
+                self.sized(size)?.data.resize(size as usize);
+                self.object.truncations = sequence.max(applied);
+            }
+        }
+        Ok(())
+    }
+
+    fn zero(&mut self, offset: u64, len: u64) -> Result<(), Errno> {
+        let size = self.object.size();
+        let reaches_end = self.exists && len > 0 && end_of(offset, 0)? + end_of(0, len)? >= size;
+        if reaches_end && offset >= size {
+            return Ok(());
+        }
+        end_of(offset, len)?;
+        if reaches_end {
+            self.truncate(offset, None)?;
+        } else if self.exists && len > 0 {
+            self.existing()?.data.write(offset as usize, &zeros(len as usize));
+        }
+        Ok(())
     }
 
     fn metadata(&mut self, more_bytes: u64) -> Result<&mut Metadata, Errno> {
@@ -156,4 +203,16 @@ impl<F: FnMut(u64) -> Result<(), Errno>> Writer<'_, F> {
         }
         Ok(())
     }
+}
+
+/// Returns the end of a range, which must start below the largest size and end within it.
+fn end_of(offset: u64, len: u64) -> Result<u64, Errno> {
+    let end =
+        offset.checked_add(len).filter(|end| offset < MAX_OBJECT_SIZE && *end <= MAX_OBJECT_SIZE);
+    end.ok_or(Errno::TOO_LARGE)
+}
+
+/// Refuses to store what a client could read only as a whole, if that is larger than any object.
+fn check_readable(bytes: u64) -> Result<(), Errno> {
+    end_of(0, bytes).map(drop)
 }
