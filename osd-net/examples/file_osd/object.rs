@@ -28,7 +28,8 @@ type StoredId = (i64, u32, [Vec<u8>; 3]);
 type Header = (StoredId, Vec<(Vec<u8>, Vec<u8>)>, u64, Duration, Vec<(String, u64)>);
 
 impl Object {
-    /// Performs one operation on an object that may be missing.
+    /// Performs one operation on an object that may be missing. One that fails changes nothing, since
+    /// its client may have allowed it to fail.
     pub(crate) fn perform(
         object: &mut Option<Self>,
         operation: Operation,
@@ -39,19 +40,25 @@ impl Object {
                 _ = object.get_or_insert_default()
             }
             Operation::Write { offset, data, truncation: None } => {
-                object.get_or_insert_default().write(offset, &data)?
+                Self::write(object, offset, &data)?
             }
-            Operation::WriteFull { data } => object.get_or_insert_default().data = data.to_vec(),
+            Operation::WriteFull { data } => {
+                checked_size(data.len() as u64)?;
+                object.get_or_insert_default().data = data.to_vec();
+            }
             Operation::Append { data } => {
-                let object = object.get_or_insert_default();
-                object.write(object.data.len() as u64, &data)?;
+                Self::write(object, object.as_ref().map_or(0, |it| it.data.len() as u64), &data)?
             }
             Operation::Truncate { size, truncation: None } => {
                 let size = checked_size(size)?;
                 object.iter_mut().for_each(|object| object.data.resize(size, 0));
             }
             Operation::SetXattr { name, value } => {
-                _ = object.get_or_insert_default().xattrs.insert(name.into(), value.into())
+                // All attributes must fit the one reply that lists them.
+                let others = object.iter().flat_map(|it| &it.xattrs).filter(|it| *it.0 != name);
+                let len: usize = others.map(|(name, value)| 8 + name.len() + value.len()).sum();
+                checked_size((len + name.len() + value.len()) as u64)?;
+                object.get_or_insert_default().xattrs.insert(name.into(), value.into());
             }
             Operation::RemoveXattr { name } => {
                 _ = object.as_mut().ok_or(Errno::NO_ENTRY)?.xattrs.remove(&name[..])
@@ -74,6 +81,7 @@ impl Object {
                 object?.data.len() as u64,
                 SystemTime::UNIX_EPOCH + object?.modified,
             )),
+            Operation::ListSnapshots => Output::head_only(object?.data.len() as u64),
             Operation::GetXattr { name } => {
                 Output::data(object?.xattrs.get(&name[..]).ok_or(Errno::NO_DATA)?.clone())
             }
@@ -90,10 +98,11 @@ impl Object {
         })
     }
 
-    fn write(&mut self, offset: u64, data: &Payload) -> Result<(), Errno> {
+    fn write(object: &mut Option<Self>, offset: u64, data: &Payload) -> Result<(), Errno> {
         let end = checked_size(offset.saturating_add(data.len() as u64))?;
-        self.data.resize(self.data.len().max(end), 0);
-        self.data[offset as usize..end].copy_from_slice(&data.to_vec());
+        let stored = &mut object.get_or_insert_default().data;
+        stored.resize(stored.len().max(end), 0);
+        stored[offset as usize..end].copy_from_slice(&data.to_vec());
         Ok(())
     }
 
@@ -102,14 +111,16 @@ impl Object {
         self.writes.iter().find(|(id, _)| id == write_id).map(|(_, version)| *version)
     }
 
-    pub(crate) fn after_write(mut self, write_id: String, version: u64, time: SystemTime) -> Self {
-        self.writes.insert(0, (write_id, version));
+    pub(crate) fn after_write(
+        mut self,
+        write_id: Option<String>,
+        version: u64,
+        time: Option<SystemTime>,
+    ) -> Self {
+        self.writes.splice(..0, write_id.map(|id| (id, version)));
         self.writes.truncate(REMEMBERED_WRITES);
-        Self {
-            version,
-            modified: time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
-            ..self
-        }
+        let time = time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Self { version, modified: time.unwrap_or(self.modified), ..self }
     }
 
     pub(crate) fn encode(self, id: &ObjectId) -> Vec<u8> {

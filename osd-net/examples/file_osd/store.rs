@@ -64,13 +64,21 @@ impl Store {
             .transpose()?
             .map(|(_, object)| object);
 
-        // The library knows a write that is sent again only if this process has run it.
-        let write_id = format!("{:?}", request.id());
-        let earlier = object.as_ref().and_then(|object| object.version_after(&write_id));
-        if let Some(version) = earlier.filter(|_| request.is_write()) {
+        if object.is_none() && !request.is_write() && !op.is_listing() {
+            return Ok(OsdOpReply::failing(op, Errno::NO_ENTRY));
+        }
+
+        // The library knows a write that is sent again only if this process has run it. A client
+        // whose transaction id is 0 does not number its requests, so each of them is new.
+        let write_id = Some(request.id()).filter(|id| request.is_write() && id.tid != 0);
+        let write_id = write_id.map(|id| format!("{id:?}"));
+        let earlier = object.as_ref().zip(write_id.as_ref());
+        if let Some(version) = earlier.and_then(|(object, id)| object.version_after(id)) {
             return Ok(OsdOpReply::performing(op, |_| Ok(Default::default())).with_version(version));
         }
 
+        // The operations change only this copy, so a request that fails leaves the file as it was.
+        let old_version = object.as_ref().map_or(0, |object| object.version);
         let reply = OsdOpReply::performing(op, |operation| match operation {
             Operation::List { cursor, max, .. } => {
                 Ok(request.listing(cursor, max, |range, count| {
@@ -79,13 +87,15 @@ impl Store {
             }
             other => Object::perform(&mut object, other),
         });
-        if !request.is_write() || reply.result().is_err() {
-            return Ok(reply.with_version(object.map_or(0, |object| object.version)));
+        let has_written =
+            op.ops().iter().zip(reply.outputs()).any(|(op, it)| op.is_write() && it.is_ok());
+        if !has_written || reply.result().is_err() {
+            return Ok(reply.with_version(old_version));
         }
         let version = self.next_version.fetch_add(1, Ordering::Relaxed);
         let path = path.unwrap_or_else(|| self.folder.join(format!("{version}.object")));
-        let bytes =
-            object.map(|object| object.after_write(write_id, version, op.modified()).encode(&id));
+        let bytes = object
+            .map(|object| object.after_write(write_id, version, op.new_modified()).encode(&id));
         self.save(id, path, bytes)?;
         Ok(reply.with_version(version))
     }
