@@ -86,6 +86,7 @@ soak: lab
 	SOAK_SECONDS=600 cargo test --locked --workspace --test peers -- --nocapture saturating
 	SOAK_RUNS=10 cargo test --locked --workspace --test mesh -- --nocapture --include-ignored healthy
 	SOAK_OPS=100000 cargo test --locked --workspace --test cluster -- --nocapture model_checker
+	SOAK_REQUESTS=200000 SOAK_SEED=random cargo test --locked --workspace --test cluster -- --nocapture random_requests
 
 ## Run each fuzz target in turn. This needs cargo-fuzz and a nightly toolchain.
 fuzz: packages

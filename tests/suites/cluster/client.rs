@@ -11,7 +11,7 @@ use osd_net_tests::wait::with_timeout;
 /// Addresses the object named `object` in one pool.
 pub(crate) struct Client {
     pub(crate) place: Placement,
-    pool: i64,
+    pub(crate) pool: i64,
     messenger: Arc<dyn Messenger>,
     pub(crate) connection: Connection,
     inbox: Inbox,
@@ -41,11 +41,12 @@ impl Client {
         tid: u64,
         operations: impl IntoIterator<Item = Operation>,
     ) -> OsdOp {
-        OsdOp::with_operations(self.pool, "object", operations).with_tid(tid).placed(
-            self.place.group,
-            self.place.hash,
-            self.place.epoch,
-        )
+        self.addressed(tid, OsdOp::with_operations(self.pool, "object", operations))
+    }
+
+    /// Gives a request the place of `object`, whatever its name. An OSD does not check the hash.
+    pub(crate) fn addressed(&self, tid: u64, request: OsdOp) -> OsdOp {
+        request.with_tid(tid).placed(self.place.group, self.place.hash, self.place.epoch)
     }
 
     pub(crate) async fn reply(&self) -> OsdOpReply {

@@ -4,6 +4,7 @@ mod captures;
 mod client;
 mod conformance;
 mod declined;
+mod differential;
 mod embedding;
 mod failures;
 mod harm;
@@ -12,9 +13,11 @@ mod maps;
 mod moves;
 mod pgs;
 mod protocol;
+mod random_requests;
 mod rules;
 mod setup;
 mod space;
+mod stores;
 mod survey;
 
 use std::process::Command;
@@ -59,6 +62,7 @@ mod ceph_16 {
         declined::an_mds_outlives_a_file_that_is_overwritten_in_our_pool,
         declined::an_images_snapshot_fails_only_that_images_writes,
         space::a_pool_is_counted_and_gives_its_room_back,
+        stores::rbd_sizes_copies_and_shrinks_an_image_whose_data_we_hold,
     );
 }
 
@@ -72,6 +76,7 @@ mod ceph_18 {
         moves::a_stock_osds_id_is_refused_until_it_is_destroyed,
         protocol::each_compression_is_exchanged_with_a_real_osd,
         captures::captured_requests_are_encoded_again_byte_for_byte,
+        differential::random_requests_get_a_stock_osds_answers,
         conformance::the_librados_suites_pass,
         conformance::the_model_checker_passes_with_cut_links_and_changing_maps,
     );
@@ -83,6 +88,8 @@ mod ceph_20 {
         protocol::aes256k_keys_work_both_ways,
         conformance::each_operation_gets_a_stock_osds_answer,
         conformance::capabilities_mean_what_they_mean_to_ceph,
+        differential::random_requests_get_a_stock_osds_answers,
+        stores::both_stores_keep_the_rules_for_odd_requests,
         rules::a_request_waits_for_its_map_and_a_write_runs_once,
         rules::names_and_sizes_have_a_stock_osds_limits,
         rules::a_wait_for_a_map_is_limited_in_bytes_and_in_time,
