@@ -130,7 +130,7 @@ impl Dice {
         match self.rng.u8(..8) {
             0 => self.data(),
             1 => self.pick(["007", "7x", " 7", "-7", "+7", "99999999999999999999"]).into(),
-            _ => self.pick(["", "7", "12", "a"]).into(),
+            _ => self.pick(["", "7", "12", "a", "é"]).into(),
         }
     }
 

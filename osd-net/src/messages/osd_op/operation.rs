@@ -97,7 +97,8 @@ pub enum Operation {
     /// the result 1.
     CompareXattr { name: Bytes, comparison: Comparison, value: Bytes, as_number: bool },
     /// Compares each key's stored value, which is empty if it is missing, with the given one. It
-    /// fails with `ECANCELED`. Only `Equal`, `Less` and `Greater` are valid.
+    /// fails with `ECANCELED`. Only `Equal`, `Less` and `Greater` are valid. Ceph orders these
+    /// bytes as signed numbers.
     OmapCompare { assertions: Vec<(Bytes, Comparison, Bytes)> },
 
     /// Lists up to `max` objects of the request's placement group, from `cursor` on. It calls for

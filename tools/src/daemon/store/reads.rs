@@ -109,7 +109,10 @@ impl Reader<'_> {
             OmapCompare { assertions } => {
                 let omap = &existing.and(self.omap())?.omap.entries;
                 for (key, comparison, value) in assertions {
-                    require(comparison, omap.get(&key).unwrap_or(&Bytes::new()).cmp(&value))?;
+                    require(
+                        comparison,
+                        signed(omap.get(&key).map_or(&[], |it| it)).cmp(signed(&value)),
+                    )?;
                 }
                 Output::default()
             }
@@ -166,6 +169,11 @@ impl Reader<'_> {
 /// Returns up to `max` items, and whether there are more.
 fn first_of<T>(mut items: impl Iterator<Item = T>, max: u64) -> (Vec<T>, bool) {
     (items.by_ref().take(max.min(MAX_OMAP_ENTRIES) as usize).collect(), items.next().is_some())
+}
+
+/// Yields the bytes as Ceph's `bufferlist` orders them on x86.
+fn signed(bytes: &[u8]) -> impl Iterator<Item = i8> {
+    bytes.iter().map(|byte| *byte as i8)
 }
 
 fn require(comparison: Comparison, ordering: Ordering) -> Result<Output, Errno> {
