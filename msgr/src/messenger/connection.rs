@@ -63,13 +63,16 @@ impl Connection {
         self.0.post(message, QueueLimit::Reply)
     }
 
-    /// Returns a buffer of `len` bytes for a payload. On RDMA it comes from registered memory while
+    /// Returns a buffer of `len` zeros for a payload. On RDMA it comes from registered memory while
     /// the pool has room, and a large payload is then sent without a copy.
-    ///
-    /// Fill all of the buffer, because it may hold the bytes of earlier messages.
     pub fn buffer(&self, len: usize) -> Buffer {
-        let pool = self.0.status(|status| status.buffer_pool.as_ref()?.upgrade());
-        Buffer::new(pool.and_then(|pool| pool.allocate(len)), len)
+        self.buffer_with_capacity(len).padded()
+    }
+
+    /// Returns an empty buffer to append a payload to. It comes from the same memory as a
+    /// [`buffer`](Self::buffer), and saves the time that clearing registered memory takes.
+    pub fn buffer_with_capacity(&self, capacity: usize) -> Buffer {
+        Buffer::empty(self.0.status(|status| status.buffer_pool.as_ref()?.upgrade()), capacity)
     }
 
     /// Waits until the session has a link, and any first attempt to upgrade that to RDMA is over.

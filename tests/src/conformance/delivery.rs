@@ -1,10 +1,12 @@
 //! Cases for the content and the order of messages, and for back-pressure.
 
+use std::io::{Seek, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use osd_net::{
-    Connection, Counter, EntityType, Message, Payload, Policy, Priority, Received, SendError,
+    Buffer, Connection, Counter, EntityType, Message, Payload, Policy, Priority, Received,
+    SendError, Transport,
 };
 
 use crate::numbered::{self, expect, message, random_bytes, send, stream};
@@ -51,6 +53,46 @@ pub(super) async fn every_field_and_segment_of_an_unknown_type_passes_through(ri
             (rng.u16(..), rng.u16(..), rng.u16(..));
         connection.send(sent.clone()).await.unwrap();
         assert_eq!(client.message().await.1, sent);
+    }
+}
+
+pub(super) async fn a_buffer_sends_nothing_of_an_earlier_message(rig: &Rig) {
+    const LEN: usize = 200 * KIB;
+    let (client, connection, _server) = rig.pair(rig.client(), rig.osd(0).echo()).await;
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&[1; LEN / 2]).unwrap();
+    file.rewind().unwrap();
+    let (zeroed, empty) = (|| connection.buffer(LEN), || connection.buffer_with_capacity(LEN));
+    let filled = |mut buffer: Buffer, fill: &dyn Fn(&mut Buffer)| {
+        fill(&mut buffer);
+        buffer
+    };
+    let cases: [(&dyn Fn() -> Buffer, Vec<u8>); 7] = [
+        (&zeroed, vec![0; LEN]),
+        (&|| filled(zeroed(), &|it| it[..9].fill(1)), [vec![1; 9], vec![0; LEN - 9]].concat()),
+        (&empty, Vec::new()),
+        (&|| filled(empty(), &|it| it.write_all(&[1; 9]).unwrap()), vec![1; 9]),
+        (&|| filled(empty(), &|it| _ = it.write_all(&[1; LEN + 1]).unwrap_err()), vec![1; LEN]),
+        (&|| filled(empty(), &|it| _ = it.read_at(&file, 7).unwrap()), vec![1; LEN / 2 - 7]),
+        (&|| filled(empty(), &|it| _ = it.read_from(&file).unwrap()), vec![1; LEN / 2]),
+    ];
+    let echo = async |buffer: Buffer| {
+        assert_eq!(buffer.is_registered(), rig.transport() == Transport::Rdma);
+        connection.send(Message::new(numbered::KIND).with_data(buffer)).await.unwrap();
+        client.message().await.1.data.to_vec()
+    };
+    let pool_is_idle = || rig.devices().iter().all(|device| device.bulk_bytes_in_use == 0);
+    for (n, (make, expected)) in cases.into_iter().enumerate() {
+        // An idle pool gives out the same memory each time, so the next buffer lies on this secret.
+        until("the pool is idle", pool_is_idle);
+        let secret = filled(zeroed(), &|it| it.fill(0x55));
+        let secret_at = secret.as_ptr();
+        assert!(echo(secret).await == [0x55; LEN]);
+        until("the pool is idle", pool_is_idle);
+        let buffer = make();
+        assert!(!buffer.is_registered() || buffer.as_ptr() == secret_at);
+        assert!(*buffer == expected, "case {n} shows other bytes");
+        assert!(echo(buffer).await == expected, "case {n} sends other bytes");
     }
 }
 

@@ -35,6 +35,7 @@ pub fn trials<V: FnOnce()>(
     cases!(stack, rig:
         delivery::payloads_from_nothing_to_64_mib_arrive_byte_for_byte,
         delivery::every_field_and_segment_of_an_unknown_type_passes_through,
+        delivery::a_buffer_sends_nothing_of_an_earlier_message,
         delivery::each_of_many_senders_keeps_its_order,
         delivery::the_last_message_of_a_burst_always_arrives,
         delivery::an_inline_handler_runs_on_a_worker,

@@ -8,6 +8,7 @@
 
 mod args;
 mod compare;
+mod content;
 mod html;
 mod load;
 mod local_daemon;

@@ -10,6 +10,7 @@ use osd_net::{Config, Connection, EntityType, Messenger, Network};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::{Notify, watch};
 
+use super::content::random_bytes;
 use super::load::{CONTENT_OFFSETS, LoadGenerator, Phase, Schedule};
 use super::progress::LoadProgress;
 use super::report::Report;
@@ -84,9 +85,8 @@ pub(super) async fn run(
         connected = connect(&network, specs, workload, &wake_main, &mut monitor) => connected?,
         () = stop.wait() => anyhow::bail!("interrupted"),
     };
-    let mut content = clients[0].connection.buffer(workload.size + CONTENT_OFFSETS);
-    fastrand::fill(&mut content);
-    let run = Run { clients, content: content.into(), wake_main, stop };
+    let content = random_bytes(&clients[0].connection, workload.size + CONTENT_OFFSETS);
+    let run = Run { clients, content, wake_main, stop };
 
     if workload.op != Operation::Write {
         run.phase(|_| Phase::Fill, |_| ()).await;

@@ -6,6 +6,7 @@ use osd_net::Payload;
 
 use super::node::Node;
 use super::protocol::{Measurement, Outcome, Purpose, Sample};
+use crate::bench::content::random_bytes;
 use crate::probe::{Fault, Latency, Loss, Prober};
 
 /// The longest wait for a reply in a path's first measurement, and in any other.
@@ -72,7 +73,8 @@ async fn latency(prober: &mut Prober, length: Duration) -> Result<Latency, Fault
 
 /// Counts lost packets under a light load. Under full load a slow port would drop packets too.
 async fn loss(prober: &mut Prober, length: Duration, min_payloads: usize) -> Result<Loss, Fault> {
-    let (payload, before) = (random_payload(prober, LIGHT_PAYLOAD), prober.counts());
+    let (payload, before) =
+        (Payload::from(random_bytes(&prober.connection, LIGHT_PAYLOAD)), prober.counts());
     let (start, mut payloads) = (Instant::now(), 0);
     while start.elapsed()
         < length + if payloads < min_payloads { RETEST_EXTRA_TIME } else { Duration::ZERO }
@@ -88,7 +90,7 @@ async fn loss(prober: &mut Prober, length: Duration, min_payloads: usize) -> Res
 
 /// Returns the bytes per second that the peer has confirmed.
 async fn throughput(prober: &mut Prober, length: Duration, latency: Latency) -> Result<f64, Fault> {
-    let payload = random_payload(prober, BULK_PAYLOAD);
+    let payload = Payload::from(random_bytes(&prober.connection, BULK_PAYLOAD));
     let acceptable = MAX_QUEUEING + 2 * Duration::from_micros(latency.min as u64);
     let (start, mut depth, mut bytes) = (Instant::now(), 2, 0);
     loop {
@@ -115,11 +117,4 @@ fn has_replied(reply: Result<Duration, Fault>, prober: &Prober) -> Result<bool, 
         Err(fault) if prober.connection.is_closed() => Err(fault),
         reply => Ok(reply.is_ok()),
     }
-}
-
-/// The bytes are random, so that no link can compress them.
-fn random_payload(prober: &Prober, len: usize) -> Payload {
-    let mut buffer = prober.connection.buffer(len);
-    fastrand::fill(&mut buffer);
-    buffer.into()
 }

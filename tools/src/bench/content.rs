@@ -1,0 +1,18 @@
+//! Makes the payloads that the benchmarks send.
+
+use std::io::Write;
+
+use bytes::Bytes;
+use osd_net::Connection;
+
+/// Returns `len` bytes that `connection` can send without a copy. They are random, so that no link can
+/// compress them.
+pub(super) fn random_bytes(connection: &Connection, len: usize) -> Bytes {
+    let (mut buffer, mut block) = (connection.buffer_with_capacity(len), [0; 4096]);
+    loop {
+        fastrand::fill(&mut block);
+        if buffer.write_all(&block).is_err() {
+            return buffer.into();
+        }
+    }
+}
