@@ -285,9 +285,9 @@ options! {
     ms_async_rdma_ceph_handshakes: Number<1, 1_000_000> = "8";
     /// The size of a stock Ceph peer's RDMA buffers, which must be the same here.
     ms_async_rdma_buffer_size: Size<{ 4 * KIB }, { 16 * MIB }> = "128K";
-    /// Ask a stock Ceph peer for its GID before dialling it over RoCE. Without this, a dial needs
-    /// ms_async_rdma_gid_idx.
-    ms_async_rdma_ceph_gid_probe: bool = "true";
+    /// Ask a stock Ceph peer for its GID before dialling it over RoCE, which its card must allow.
+    /// Without this, a dial needs ms_async_rdma_gid_idx.
+    ms_async_rdma_ceph_gid_probe: bool = "false";
     /// Reach stock Ceph peers through the RDMA connection manager, rdma_cm, and listen with it too.
     ms_async_rdma_cm: bool = "false";
     /// Ceph's kind of device: ib or iwarp. iwarp needs ms_async_rdma_cm.

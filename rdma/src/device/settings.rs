@@ -119,7 +119,7 @@ impl Default for Settings {
             stall_timeout: Duration::from_secs(10),
             inject_failures: 0,
             use_cm: false,
-            ceph_gid_probe: true,
+            ceph_gid_probe: false,
             ceph_peers: true,
             ceph_buffer_len: 128 << 10,
             pollers: 1,

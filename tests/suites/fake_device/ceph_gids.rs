@@ -46,11 +46,12 @@ async fn dial(rig: &Rig) -> Vec<String> {
 #[tokio::test]
 async fn a_listener_is_sent_no_gid_that_may_not_fit() {
     let fabric = FakeFabric::new(1);
-    assert_eq!(dial(&default_host(&fabric)).await, ["ff"]);
+    assert!(dial(&default_host(&fabric)).await.is_empty());
     assert!(dial(&host(&fabric, Card::HFI1, |_| ())).await.is_empty());
+    let probing = |card| host(&fabric, card, |it| it.ceph_gid_probe = true);
+    assert_eq!(dial(&probing(Card::default())).await, ["ff"]);
     let refuses_multicast = Card { takes_multicast_gid: false, ..Card::default() };
-    assert!(dial(&host(&fabric, refuses_multicast, |_| ())).await.is_empty());
-    assert!(dial(&host(&fabric, Card::default(), |it| it.ceph_gid_probe = false)).await.is_empty());
+    assert!(dial(&probing(refuses_multicast)).await.is_empty());
 }
 
 #[tokio::test]

@@ -19,13 +19,13 @@ pub(crate) async fn a_server_on_its_default_gid_survives_our_dial() {
         let default_gid = ["--ms-async-rdma-gid-idx=0", "--ms-async-rdma-local-gid="];
         let (mut server, addr) =
             CephBenchmark { release, ..CephBenchmark::RDMA }.server_with(RXE0, &default_gid);
-        fails(
-            "bench-osd",
-            &format!("{RDMA} --addr {addr} --ms-async-rdma-gid-idx 1"),
-            1,
-            "ms_async_rdma_gid_idx",
-        );
-        assert_eq!(bench(&format!("{RDMA} --addr {addr} --ops 50"))["transport"], "rdma-ceph");
+        let (dial, probe) = (format!("{RDMA} --addr {addr}"), "--ms-async-rdma-ceph-gid-probe");
+        for refused in [String::new(), format!("{probe} --ms-async-rdma-gid-idx 1")] {
+            fails("bench-osd", &format!("{dial} {refused}"), 1, "ms_async_rdma_gid_idx");
+        }
+        for choice in ["--ms-async-rdma-gid-idx 0", probe] {
+            assert_eq!(bench(&format!("{dial} --ops 50 {choice}"))["transport"], "rdma-ceph");
+        }
         assert_eq!(server.0.try_wait().unwrap(), None);
     }
 }

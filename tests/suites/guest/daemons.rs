@@ -77,7 +77,8 @@ pub(crate) async fn one_listening_port_serves_all_three_transports_at_once() {
 pub(crate) async fn bench_osd_detects_a_ceph_server_on_rdma() {
     let (_server, addr) = CephBenchmark::RDMA.server(RXE0);
     for workload in ["--ops 1000", "--ops 20 --size 1M --depth 4"] {
-        assert_eq!(bench(&format!("{RDMA} --addr {addr} {workload}"))["transport"], "rdma-ceph");
+        let flags = format!("{RDMA} --ms-async-rdma-gid-idx 1 --addr {addr} {workload}");
+        assert_eq!(bench(&flags)["transport"], "rdma-ceph");
     }
 }
 

@@ -1,9 +1,12 @@
-//! Finds out which GID a stock Ceph listener uses, without making it abort.
+//! Chooses the GID that is sent to a stock Ceph listener.
 //!
 //! The connecting side must send its GID first. Ceph then connects a QP to it from its one configured
-//! GID, and aborts if that fails, as it does between an IPv4 GID and an IPv6 one. Only a multicast GID
-//! passes from any source, because the kernel resolves no route for it. So a first socket names such a
-//! GID, reads Ceph's own from the answer, and closes. Ceph sends no packet before the third message.
+//! GID, and aborts if that fails, as it does between an IPv4 GID and an IPv6 one. So by default no GID
+//! is sent unless the operator has named one.
+//!
+//! `ms_async_rdma_ceph_gid_probe` finds Ceph's GID instead. The kernel resolves no route for a multicast
+//! GID, so a first socket names one, reads Ceph's own from the answer, and closes. Ceph sends no packet
+//! before the third message. Only the operator can know that the peer's card accepts such a GID.
 
 use std::io::ErrorKind;
 use std::net::{Ipv6Addr, SocketAddr};
@@ -40,8 +43,8 @@ pub(super) async fn choose_gid(port: &LocalPort, addr: SocketAddr) -> Result<Por
         return match settings.gid_index {
             Some(_) => port.port_gid.for_ceph_peer(None),
             None => Err(Error::Rdma(
-                "Ceph aborts on a GID that does not fit its own, and cannot be asked for that: set \
-                 ms_async_rdma_gid_idx to the same kind of GID on both sides"
+                "Ceph aborts on a GID that does not fit its own, so none was sent: set \
+                 ms_async_rdma_gid_idx to the kind of GID that Ceph uses, by default 0"
                     .into(),
             )),
         };
