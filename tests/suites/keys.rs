@@ -16,7 +16,7 @@ use osd_net_tests::numbered::{message, send, stream};
 use osd_net_tests::proxy::{Damage, Fault, Proxy};
 use osd_net_tests::raw_peer::RawPeer;
 use osd_net_tests::rig::{NodeBuilder, Rig};
-use osd_net_tests::wait::{until, with_timeout};
+use osd_net_tests::wait::until;
 
 const ENTITIES: [[&str; 3]; 5] = [
     ["osd.0", AES_KEY, ""],
@@ -267,9 +267,12 @@ async fn compressed_messages_are_throttled_and_limited_by_their_true_size() {
             rig.osd(id).set(|it| (it.compression, it.compress_secure) = (vec![algorithm], true))
         };
         let server = osd(0)
-            .policy(Policy::stateless_server().throttle(1 << 20, 100))
+            .policy(Policy::stateful_server().throttle(1 << 20, 100))
             .set(|it| it.max_message_bytes = 1 << 20);
-        let (_client, connection, server) = rig.pair(osd(1), server).await;
+        let client = || osd(1).policy(Policy::lossless_client());
+        let (_client, to_public_addr, _server) = rig.pair(client(), osd(0)).await;
+        assert_eq!(to_public_addr.compression(), None);
+        let (_client, connection, server) = rig.pair(client(), server).await;
         assert_eq!(connection.compression(), Some(name));
         stream(&connection, &server, 0..20, |n| n as usize * 1000).await;
 
@@ -281,7 +284,7 @@ async fn compressed_messages_are_throttled_and_limited_by_their_true_size() {
             assert_eq!(server.message().await.1, zeros(600_000));
         }
         connection.try_send(zeros(2 << 20)).unwrap();
-        let (_, event) = with_timeout("the connection ends", server.event(Event::is_final)).await;
-        assert!(matches!(event, Event::Closed(Error::OverLimit { .. })), "{event:?}");
+        until("the message is refused", || server.count(Counter::OverLimit) > 0);
+        connection.mark_down();
     }
 }

@@ -165,7 +165,8 @@ impl Connection {
         self.0.status(|status| status.peer.as_ref().map(|peer| peer.mode).unwrap_or_default())
     }
 
-    /// Returns the name of the algorithm that compresses the frames, if there is one.
+    /// Returns the name of the algorithm with which this side compresses its frames, if there is
+    /// one. Only a lossless session between OSDs has one.
     pub fn compression(&self) -> Option<&'static str> {
         self.0.status(|status| Some(status.peer.as_ref()?.compression?.name()))
     }

@@ -129,7 +129,7 @@ options! {
     ms_cluster_mode: Vec<Mode> = "crc secure";
     /// The connection modes towards monitors and managers.
     ms_mon_client_mode: Vec<Mode> = "secure crc";
-    /// With force, the frames between OSDs are compressed.
+    /// With force, the frames of lossless sessions between OSDs are compressed.
     ms_osd_compress_mode: CompressMode = "none";
     /// The compression algorithms, in order of preference.
     ms_osd_compression_algorithm: Vec<Algorithm> = "snappy";

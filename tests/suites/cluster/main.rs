@@ -75,6 +75,7 @@ mod ceph_18 {
         maps::an_osd_without_monitors_learns_from_its_peers,
         moves::a_stock_osds_id_is_refused_until_it_is_destroyed,
         protocol::each_compression_is_exchanged_with_a_real_osd,
+        setup::forced_compression_spares_a_stock_osds_public_address,
         captures::captured_requests_are_encoded_again_byte_for_byte,
         differential::random_requests_get_a_stock_osds_answers,
         conformance::the_librados_suites_pass,

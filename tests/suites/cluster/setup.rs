@@ -4,13 +4,15 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
-use osd_net::{Connection, Network};
+use osd_net::cluster::Monitor;
+use osd_net::osd::{Op, OsdOp, OsdOpReply};
+use osd_net::{Connection, EntityName, EntityType, Inbox, Network, Policy, Received};
 use osd_net_msgr::wire::codec::Encoder;
 use osd_net_tests::cluster::{Cluster, UUID};
 use osd_net_tests::daemon::{Daemon, fails};
 use osd_net_tests::lab::{Process, shell, succeed};
 use osd_net_tests::namespaces::Hosts;
-use osd_net_tests::wait::until;
+use osd_net_tests::wait::{until, with_timeout};
 use serde_json::json;
 
 use crate::error_of;
@@ -276,4 +278,28 @@ pub(crate) async fn a_clock_that_is_hours_off_changes_nothing(release: &'static 
         assert!(!daemon.log().starts_with(shell("date -u +%FT%H").trim()), "{}", daemon.log());
         daemon.stop();
     }
+}
+
+pub(crate) async fn forced_compression_spares_a_stock_osds_public_address(release: &'static str) {
+    let cluster = Cluster::start(release, &["ms osd compress mode = force"]);
+    cluster.create_osd_1();
+    succeed(&mut cluster.rados("-p bench put object /etc/passwd"));
+    let config = cluster.config("osd.1").with("keyring", cluster.file("osd.1").to_str().unwrap());
+    let network = Network::new(&config.unwrap()).unwrap();
+    let monitor = Monitor::connect(&network).await.unwrap();
+    let (place, map) = (monitor.locate("bench", "object").await.unwrap(), monitor.osd_map());
+    let (handler, inbox) = Inbox::new();
+    let builder = network.messenger(EntityName::osd(1));
+    let messenger = builder.default_policy(Policy::lossless_client()).build(handler);
+    let public_addr = map.osd(0).unwrap().addrs.unwrap().public;
+    let connection = messenger.connect(EntityType::OSD, public_addr).await.unwrap();
+    for tid in 1..=3 {
+        let write = OsdOp::new(map.pools()[0].id, "object", [Op::write_full(vec![0; 1 << 20])]);
+        let write = write.with_tid(tid).placed(place.group, place.hash, place.epoch);
+        connection.send(write.encode()).await.unwrap();
+        let is_reply = |it| matches!(it, Received::Message(_, it) if it.kind == OsdOpReply::KIND);
+        while !is_reply(with_timeout("a reply", inbox.recv()).await.unwrap()) {}
+    }
+    assert_eq!(connection.compression(), None);
+    succeed(&mut cluster.rados("-p bench stat object"));
 }

@@ -279,7 +279,12 @@ impl Session {
 
     /// Begins to carry messages on the link. The peer has all of ours up to `peer_in_seq`.
     pub(super) fn enter_ready(&mut self, peer_in_seq: u64, now: Instant) {
-        let (Some(link), Some(peer)) = (&self.link, &mut self.peer) else { return };
+        let (Some(link), Some(peer)) = (&mut self.link, &mut self.peer) else { return };
+        // Ceph 18 charges a compressed message to its throttle at one size, releases it at another,
+        // and aborts. Its sessions with a throttle are all lossy, and the accepting side decides that.
+        if peer.lossy {
+            link.writer.compression = None;
+        }
         (peer.mode, peer.compression) = (link.mode, link.compression());
         (peer.secret, peer.is_msgr1) = (link.secret.clone(), link.writer.msgr1.is_some());
         peer.principal = link.principal.clone().or(peer.principal.take());
