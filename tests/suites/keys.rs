@@ -4,6 +4,7 @@ use std::net::{TcpListener, TcpStream};
 
 use bytes::Bytes;
 use osd_net::{Counter, EntityAddr, EntityType, Error, Event, Message, Mode, Policy};
+use osd_net_msgr::auth::AuthConfig;
 use osd_net_msgr::proto::Settings;
 use osd_net_msgr::wire::banner::REVISION_1;
 use osd_net_msgr::wire::codec::{Decoder, Encoder};
@@ -286,5 +287,42 @@ async fn compressed_messages_are_throttled_and_limited_by_their_true_size() {
         connection.try_send(zeros(2 << 20)).unwrap();
         until("the message is refused", || server.count(Counter::OverLimit) > 0);
         connection.mark_down();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn only_an_authenticated_peers_oversized_request_is_delivered_without_its_data() {
+    const REQUEST: u16 = 42;
+    const LIMIT: usize = 1 << 20;
+    let in_crc_mode = |name| AuthConfig {
+        client_modes: vec![Mode::Crc],
+        service_modes: vec![Mode::Crc],
+        ..keys::secure(name)
+    };
+    let request = |len| Message::new(REQUEST).with_front("front").with_data(vec![7; len]);
+    let keyless = Rig::posix("127.0.0.1");
+    let with_keys = [in_crc_mode, keys::secure].map(|auth| keyless.clone().with_auth(auth));
+    let pair = async |rig: &Rig| {
+        let policy = Policy::stateless_server().discard_oversized_data(REQUEST);
+        let server = rig.osd(0).policy(policy).set(|it| it.max_message_bytes = LIMIT as u64);
+        rig.pair(rig.client(), server).await
+    };
+    let mut refused = vec![(&keyless, request(LIMIT))];
+    for rig in &with_keys {
+        let (_client, connection, server) = pair(rig).await;
+        for (len, kept) in [(LIMIT - 5, LIMIT - 5), (LIMIT - 4, 0), (40 * LIMIT, 0), (9, 9)] {
+            connection.send(request(len)).await.unwrap();
+            let (_, message) = server.message().await;
+            assert_eq!(message.discarded_len(), len - kept);
+            assert_eq!((message.front, message.data), (request(0).front, request(kept).data));
+        }
+        refused.push((rig, Message::new(REQUEST + 1).with_data(vec![7; LIMIT + 1])));
+        refused.push((rig, request(1).with_front(vec![7; LIMIT + 1])));
+    }
+    for (rig, message) in refused {
+        let (_client, connection, server) = pair(rig).await;
+        connection.send(message).await.unwrap();
+        let (_, event) = server.event(Event::is_final).await;
+        assert!(matches!(event, Event::Closed(Error::OverLimit { .. })), "{event:?}");
     }
 }

@@ -10,10 +10,10 @@ use super::link::check_control_size;
 use super::out_queue::OutQueue;
 use super::upgrade::{Upgrade, UpgradeDelay};
 use super::{Action, Link, Settings};
-use crate::Error;
 use crate::wire::control::ControlFrame;
 use crate::wire::frame::{Frame, MESSAGE_TAG, Preamble};
 use crate::wire::{Body, message};
+use crate::{Error, Policy};
 
 /// Messages are framed no further ahead of the transport than this, so that an urgent one can still
 /// overtake the rest. With a quarter of this, the rate at 64 KiB falls by a fifth.
@@ -65,6 +65,8 @@ struct Mark {
 
 pub(super) struct Ready {
     lossy: bool,
+    /// The type of message whose data is discarded if it is too large, if this peer has one.
+    oversized_kind: Option<u16>,
     pub in_queue: InQueue,
     /// This is present if both banners offer the upgrade to RDMA.
     pub upgrade: Option<Box<Upgrade>>,
@@ -84,6 +86,7 @@ pub(super) struct Ready {
 impl Ready {
     pub(super) fn new(
         lossy: bool,
+        policy: &Policy,
         link: &Link,
         settings: &Settings,
         delay: &UpgradeDelay,
@@ -91,6 +94,7 @@ impl Ready {
     ) -> Self {
         Self {
             lossy,
+            oversized_kind: policy.oversized_kind.filter(|_| link.principal.is_some()),
             in_queue: InQueue::default(),
             upgrade: link
                 .can_upgrade()
@@ -138,8 +142,15 @@ impl Ready {
                 return Ok(None);
             }
             let Some(preamble) = link.reader.preamble()? else { break };
+            let discards_data =
+                self.oversized_kind.is_some() && has_excess_data(&preamble, settings);
             if preamble.tag == MESSAGE_TAG {
-                let size = check_message(&preamble, link, settings)?;
+                let mut kept = preamble;
+                if discards_data {
+                    link.reader.discard_data();
+                    kept.lengths[3] = 0;
+                }
+                let size = check_message(&kept, link, settings)?;
                 let read_ahead = self.in_queue.read_ahead_cost() as u64 + size;
                 if is_throttled && read_ahead > settings.send_queue_bytes {
                     self.pause_reading(now);
@@ -151,8 +162,21 @@ impl Ready {
             let Some(body) = link.reader.body()? else { break };
             (self.frame_began, self.throttled_since) = (None, None);
             self.frames_read += 1;
-            if let Body::Complete(frame) = body {
-                self.handle_frame(frame, link, out_queue, now)?;
+            match body {
+                Body::Complete(frame) if frame.tag == MESSAGE_TAG => {
+                    let (mut message, numbers) = message::read(frame)?;
+                    if discards_data {
+                        // The type is known only now, and any other has to keep the limit.
+                        if Some(message.kind) != self.oversized_kind {
+                            check_message(&preamble, link, settings)?;
+                        }
+                        message.discarded_len = preamble.lengths[3];
+                    }
+                    out_queue.handle_ack(numbers.ack_seq);
+                    self.in_queue.push(numbers.seq, message);
+                }
+                Body::Complete(frame) => self.handle_control_frame(&frame, link, out_queue, now)?,
+                Body::Aborted => {}
             }
         }
         self.throttled_since = None;
@@ -183,19 +207,13 @@ impl Ready {
         out_queue.unacked_bytes() as u64 >= full_at
     }
 
-    fn handle_frame(
+    fn handle_control_frame(
         &mut self,
-        frame: Frame,
+        frame: &Frame,
         link: &mut Link,
         out_queue: &mut OutQueue,
         now: Instant,
     ) -> Result<(), Error> {
-        if frame.tag == MESSAGE_TAG {
-            let (message, numbers) = message::read(frame)?;
-            out_queue.handle_ack(numbers.ack_seq);
-            self.in_queue.push(numbers.seq, message);
-            return Ok(());
-        }
         match (ControlFrame::decode(frame.tag, &frame.head[0])?, &mut self.upgrade) {
             (ControlFrame::Ack { seq }, _) => out_queue.handle_ack(seq),
             (ControlFrame::Keepalive2 { stamp }, _) => self.keepalive_to_ack = Some(stamp),
@@ -288,6 +306,14 @@ impl Ready {
 /// At least three keepalives fit into the idle timeout, so that a healthy link never reaches it.
 fn keepalive_interval(settings: &Settings) -> Duration {
     settings.keepalive_interval.min(settings.idle_timeout / 3)
+}
+
+/// Returns whether a message is over the limit, and would not be without its data. The size of a
+/// compressed one is not known yet.
+fn has_excess_data(preamble: &Preamble, settings: &Settings) -> bool {
+    let [_, front, middle, data] = preamble.lengths.map(u64::from);
+    let room = settings.max_message_bytes.checked_sub(front + middle);
+    !preamble.compressed && room.is_some_and(|room| data > room)
 }
 
 /// Checks a `MESSAGE` frame's preamble before any of its body is read. Returns the message's size.

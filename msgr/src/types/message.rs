@@ -42,6 +42,7 @@ pub struct Message {
     pub middle: Bytes,
     /// The bulk data.
     pub data: Payload,
+    pub(crate) discarded_len: u32,
     pub(crate) permit: Permit,
 }
 
@@ -58,6 +59,7 @@ impl Message {
             front: Bytes::new(),
             middle: Bytes::new(),
             data: Payload::new(),
+            discarded_len: 0,
             permit: Permit::default(),
         }
     }
@@ -89,6 +91,12 @@ impl Message {
     /// Returns the total length of the three segments.
     pub fn size(&self) -> usize {
         self.front.len() + self.middle.len() + self.data.len()
+    }
+
+    /// Returns the length of the data that this message has lost to
+    /// [`Policy::discard_oversized_data`](crate::Policy::discard_oversized_data), or 0 if it is whole.
+    pub fn discarded_len(&self) -> usize {
+        self.discarded_len as usize
     }
 
     /// Returns the bytes that the message counts for when priorities share a link or an inbox.

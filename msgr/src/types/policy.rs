@@ -15,6 +15,8 @@ pub struct Policy {
     pub(crate) standby: bool,
     pub(crate) throttle_bytes: usize,
     pub(crate) throttle_messages: usize,
+    /// The type of message that is delivered without its data if it is too large.
+    pub(crate) oversized_kind: Option<u16>,
 }
 
 impl Policy {
@@ -24,6 +26,7 @@ impl Policy {
         standby: false,
         throttle_bytes: 500 << 20,
         throttle_messages: 65_536,
+        oversized_kind: None,
     };
 
     /// A fault closes the connection, and the embedder decides what to send again.
@@ -58,6 +61,18 @@ impl Policy {
     #[must_use]
     pub const fn throttle(self, bytes: usize, messages: usize) -> Self {
         Self { throttle_bytes: bytes, throttle_messages: messages, ..self }
+    }
+
+    /// Lets the handler answer a message of type `kind` whose data takes it over
+    /// `ms_max_message_size`. A Ceph client whose connection is dropped instead sends the message
+    /// again for ever.
+    ///
+    /// The data is verified and discarded as it arrives. The message is delivered without it, and
+    /// [`Message::discarded_len`](crate::Message::discarded_len) tells it from the others. This holds
+    /// only for peers that have connected with cephx, and every other limit stays as it is.
+    #[must_use]
+    pub const fn discard_oversized_data(self, kind: u16) -> Self {
+        Self { oversized_kind: Some(kind), ..self }
     }
 }
 

@@ -11,7 +11,7 @@ use super::frame::{
 use super::input::Input;
 use super::msgr1::{self, Msgr1Reader};
 use super::secure::{Cipher, SecureReader};
-use crate::types::chunks::SHARE_FROM;
+use crate::types::chunks::{CHUNK, SHARE_FROM};
 use crate::{Error, Payload};
 
 /// Turns bytes into frames, wherever the reads cut them. It allocates only for bytes that have
@@ -38,6 +38,8 @@ struct PartialFrame {
     preamble: Preamble,
     step: Step,
     frame: Frame,
+    /// How many bytes of the data have been dropped, if it is being discarded.
+    discarded: Option<usize>,
     data_crc: u32,
     first_crc: u32,
     first_is_copied: bool,
@@ -89,7 +91,7 @@ impl FrameReader {
     pub fn data_wanted(&self) -> usize {
         match &self.current {
             Some(current) if current.step == Step::Data => (current.preamble.lengths[3] as usize)
-                .saturating_sub(current.frame.data.len() + self.input.len()),
+                .saturating_sub(current.data_read() + self.input.len()),
             _ => self.secure.as_ref().map_or(0, |it| it.missing().saturating_sub(self.input.len())),
         }
     }
@@ -102,13 +104,29 @@ impl FrameReader {
         self.input.footprint() + plain + self.secure.as_ref().map_or(0, |it| it.footprint())
     }
 
-    /// Returns about how many bytes the current frame still needs.
+    /// Returns about how much more memory the current frame needs. Data that is discarded passes
+    /// through one chunk.
     pub(crate) fn missing(&self) -> usize {
-        let Some(PartialFrame { preamble, frame, .. }) = &self.current else {
-            return self.data_wanted();
+        let (missing, to_discard) = match &self.current {
+            Some(current @ PartialFrame { preamble, frame, discarded, .. }) => {
+                let taken = frame.head.iter().map(Bytes::len).sum::<usize>() + current.data_read();
+                let missing =
+                    (preamble.total_len() as usize).saturating_sub(taken + self.input.len());
+                (missing, discarded.map_or(0, |done| preamble.lengths[3] as usize - done))
+            }
+            None => (self.data_wanted(), self.secure.as_ref().map_or(0, |it| it.left_to_discard())),
         };
-        let taken = frame.head.iter().map(Bytes::len).sum::<usize>() + frame.data.len();
-        (preamble.total_len() as usize).saturating_sub(taken + self.input.len())
+        missing.saturating_sub(to_discard) + to_discard.min(CHUNK)
+    }
+
+    /// Makes the current frame come without its data, which is still verified. Call this after
+    /// [`preamble`](Self::preamble) has returned one, and before [`body`](Self::body).
+    pub(crate) fn discard_data(&mut self) {
+        if let Some(current) = &mut self.current {
+            current.discarded.get_or_insert(0);
+        } else if let Some(secure) = &mut self.secure {
+            secure.discard_data();
+        }
     }
 
     /// Copies the unfinished frame out of the chunks that it uses little of.
@@ -199,6 +217,7 @@ impl PartialFrame {
             preamble,
             step: Step::First,
             frame: Frame { tag: preamble.tag, ..Frame::default() },
+            discarded: None,
             data_crc: SEGMENT_SEED,
             first_crc: SEGMENT_SEED,
             first_is_copied: false,
@@ -210,6 +229,10 @@ impl PartialFrame {
         let mut partial = Self { step: Step::Front, data_crc: msgr1::SEED, ..Self::new(preamble) };
         partial.frame.head[0] = first;
         partial
+    }
+
+    fn data_read(&self) -> usize {
+        self.discarded.unwrap_or(self.frame.data.len())
     }
 
     /// Returns `None` until all segments have arrived.
@@ -234,17 +257,20 @@ impl PartialFrame {
                     self.frame.head[2] = input.take_unshared(lengths[2])?;
                     Step::Data
                 }
-                Step::Data if (1..SHARE_FROM).contains(&lengths[3]) => {
+                Step::Data if (1..SHARE_FROM).contains(&lengths[3]) && self.discarded.is_none() => {
                     let data = input.take_unshared(lengths[3])?;
                     self.data_crc = crc32c(self.data_crc, &data);
                     self.frame.data.push(data);
                     Step::Epilogue
                 }
-                Step::Data if self.frame.data.len() < lengths[3] => {
+                Step::Data if self.data_read() < lengths[3] => {
                     // The piece is checksummed now, while it is still in the cache.
-                    let piece = input.take_piece(lengths[3] - self.frame.data.len())?;
+                    let piece = input.take_piece(lengths[3] - self.data_read())?;
                     self.data_crc = crc32c(self.data_crc, &piece);
-                    self.frame.data.push_shared(piece);
+                    match &mut self.discarded {
+                        Some(discarded) => *discarded += piece.len(),
+                        None => self.frame.data.push_shared(piece),
+                    }
                     Step::Data
                 }
                 Step::Data => Step::Epilogue,
@@ -257,7 +283,9 @@ impl PartialFrame {
     fn finish(&self, input: &mut Input, revision: Revision) -> Option<Result<bool, Error>> {
         let epilogue = self.read_epilogue(input, revision)?;
         // The data keeps its checksum, in case it is sent on.
-        self.frame.data.crc_or_init(|| self.data_crc);
+        if self.discarded.is_none() {
+            self.frame.data.crc_or_init(|| self.data_crc);
+        }
         Some(self.verify(&epilogue, revision))
     }
 
@@ -370,6 +398,50 @@ mod tests {
                     assert_eq!(read, [Body::Complete(frame())], "seed {seed}, bit {bit}");
                 }
             }
+        }
+    }
+
+    #[test]
+    fn discarded_data_is_verified_and_takes_no_memory() {
+        const LEN: usize = 20 * CHUNK + 5;
+        let head = ["header", "front", "middle"].map(Bytes::from);
+        let frame = |len| Frame { tag: 17, head: head.clone(), data: vec![7; len].into() };
+        for (is_secure, is_damaged) in [(false, false), (false, true), (true, false), (true, true)]
+        {
+            let (mut writer, mut reader) = (FrameWriter::default(), FrameReader::default());
+            if is_secure {
+                let ciphers = |is_connecting| Cipher::pair(&[1; 40], is_connecting).unwrap();
+                let ([_, sending], [receiving, _]) = (ciphers(true), ciphers(false));
+                writer.cipher = Some(Box::new(sending));
+                reader.enter_secure_mode(receiving);
+            }
+            for len in [LEN, 9] {
+                writer.frame(17, &head[0], [&head[1], &head[2]], &frame(len).data);
+                while writer.is_mid_frame() {
+                    writer.continue_frame();
+                }
+            }
+            let mut stream: Vec<u8> = writer.out.slices().flatten().copied().collect();
+            stream[LEN / 2] ^= u8::from(is_damaged);
+            let (mut stream, mut rng) = (Bytes::from(stream), fastrand::Rng::with_seed(1));
+            let mut read_all = || {
+                let mut bodies = Vec::new();
+                while !stream.is_empty() {
+                    let longest = [3, 100, 5000, 100_000][rng.usize(..4)];
+                    reader.feed(stream.split_to(rng.usize(1..=longest).min(stream.len())));
+                    while reader.preamble()?.is_some() {
+                        if bodies.is_empty() {
+                            reader.discard_data();
+                        }
+                        let Some(body) = reader.body()? else { break };
+                        bodies.push(body);
+                    }
+                    assert!(reader.footprint() + reader.missing() < 5 * CHUNK);
+                }
+                Ok::<_, Error>(bodies)
+            };
+            let expected = Vec::from([0, 9].map(|len| Body::Complete(frame(len))));
+            assert_eq!(read_all().ok(), Some(expected).filter(|_| !is_damaged));
         }
     }
 

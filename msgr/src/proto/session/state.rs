@@ -291,7 +291,14 @@ impl Session {
         self.progress_when_ready = self.out_queue.progress();
         self.out_queue.requeue_sent(peer_in_seq);
         self.ready_at = now;
-        let ready = Ready::new(peer.lossy, link, &self.local.settings, &self.upgrade_delay, now);
+        let ready = Ready::new(
+            peer.lossy,
+            &self.policy,
+            link,
+            &self.local.settings,
+            &self.upgrade_delay,
+            now,
+        );
         self.set_state(State::Ready(ready));
         self.events.push_back(self.first_event.take().unwrap_or(Event::Resumed));
     }

@@ -20,11 +20,23 @@ pub(in crate::wire) struct SecureReader {
     first_is_copied: bool,
     /// The length of the block that is being decrypted, and its plaintext so far.
     block: Option<(usize, Payload)>,
+    /// The part of the current frame's last block that is dropped once it has been decrypted.
+    gap: Option<Gap>,
+}
+
+/// The data segment of a frame, with its padding, while it is being discarded.
+#[derive(Clone, Copy)]
+struct Gap {
+    /// The length of the plaintext before the gap.
+    start: usize,
+    len: usize,
+    /// How many of its bytes have not been decrypted yet.
+    left: usize,
 }
 
 impl SecureReader {
     pub(crate) fn new(cipher: Cipher) -> Self {
-        Self { cipher, current: None, first_is_copied: false, block: None }
+        Self { cipher, current: None, first_is_copied: false, block: None, gap: None }
     }
 
     pub(crate) fn is_mid_frame(&self) -> bool {
@@ -33,7 +45,19 @@ impl SecureReader {
 
     /// Returns how many bytes the current block still needs.
     pub(crate) fn missing(&self) -> usize {
-        self.block.as_ref().map_or(0, |(len, plain)| len - plain.len())
+        self.block.as_ref().map_or(0, |(len, plain)| len - plain.len()) + self.left_to_discard()
+    }
+
+    pub(crate) fn left_to_discard(&self) -> usize {
+        self.gap.map_or(0, |gap| gap.left)
+    }
+
+    /// Makes the current frame come without its data.
+    pub(crate) fn discard_data(&mut self) {
+        if let Some((Preamble { lengths, .. }, _)) = &self.current {
+            let [_, front, middle, len] = lengths.map(padded);
+            self.gap.get_or_insert(Gap { start: front + middle, len, left: len });
+        }
     }
 
     pub(crate) fn footprint(&self) -> usize {
@@ -47,14 +71,28 @@ impl SecureReader {
     }
 
     /// Returns the plaintext of a block of `len` bytes, once its tag has been verified. Each piece
-    /// is decrypted as it arrives, while it is in the cache.
-    fn decrypt_block(&mut self, input: &mut Input, len: usize) -> Result<Option<Payload>, Error> {
+    /// is decrypted as it arrives, while it is in the cache. The gap of a frame's last block counts
+    /// towards neither `len` nor the plaintext.
+    fn decrypt_block(
+        &mut self,
+        input: &mut Input,
+        len: usize,
+        is_last: bool,
+    ) -> Result<Option<Payload>, Error> {
         let (_, plain) = self.block.get_or_insert_with(|| {
             self.cipher.begin();
             (len, Payload::new())
         });
         while plain.len() < len {
-            let (before, Some(piece)) = (plain.len(), input.take_piece(len - plain.len())) else {
+            let gap = self.gap.as_mut().filter(|gap| is_last && gap.left > 0);
+            let end = gap.as_ref().map_or(len, |gap| gap.start);
+            if let Some(gap) = gap.filter(|_| plain.len() == end) {
+                let Some(piece) = input.take_piece(gap.left) else { return Ok(None) };
+                Sink::new(piece.len(), drop).pass(&mut self.cipher.gcm, &piece);
+                gap.left -= piece.len();
+                continue;
+            }
+            let (before, Some(piece)) = (plain.len(), input.take_piece(end - plain.len())) else {
                 return Ok(None);
             };
             // A short piece in the middle is copied. It could keep a whole chunk alive, which
@@ -82,7 +120,7 @@ impl SecureReader {
     pub(crate) fn preamble(&mut self, input: &mut Input) -> Result<Option<Preamble>, Error> {
         if self.current.is_none()
             && (input.len() > 0 || self.block.is_some())
-            && let Some(block) = self.decrypt_block(input, PREAMBLE_LEN + INLINE_LEN)?
+            && let Some(block) = self.decrypt_block(input, PREAMBLE_LEN + INLINE_LEN, false)?
         {
             let mut block = block.into_bytes();
             let preamble = Preamble::parse(&std::array::from_fn(|n| block[n]))?;
@@ -104,7 +142,8 @@ impl SecureReader {
         let Some((preamble, first)) = &self.current else { return Ok(None) };
         let (preamble, lengths) = (*preamble, preamble.lengths);
         if first.len() < padded(lengths[0]) {
-            let Some(rest) = self.decrypt_block(input, padded(lengths[0]) - INLINE_LEN)? else {
+            let Some(rest) = self.decrypt_block(input, padded(lengths[0]) - INLINE_LEN, false)?
+            else {
                 return Ok(None);
             };
             self.current
@@ -114,7 +153,8 @@ impl SecureReader {
         let (mut frame, mut status) =
             (Frame { tag: preamble.tag, ..Frame::default() }, STATUS_COMPLETE);
         if preamble.segment_count() > 1 {
-            let Some(mut block) = self.decrypt_block(input, last_block_len(&preamble))? else {
+            let kept_len = last_block_len(&preamble) - self.gap.map_or(0, |gap| gap.len);
+            let Some(mut block) = self.decrypt_block(input, kept_len, true)? else {
                 return Ok(None);
             };
             let mut segment = |len: u32| {
@@ -125,7 +165,9 @@ impl SecureReader {
             for n in [1, 2] {
                 frame.head[n] = segment(lengths[n]).to_vec().into();
             }
-            frame.data = segment(lengths[3]);
+            if self.gap.take().is_none() {
+                frame.data = segment(lengths[3]);
+            }
             status = block.chunks().next().map_or(0, |epilogue| epilogue[0] & 0x0f);
         }
         frame.head[0] = self.current.take().map(|(_, first)| first).unwrap_or_default();
