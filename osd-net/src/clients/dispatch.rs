@@ -9,7 +9,7 @@ use crate::{Connection, DecodeError, Message, SendError};
 ///
 /// Returns `None` if there is nothing to serve. A message of another type is ignored. A malformed
 /// request cannot be answered, so the connection is marked down. Both cases are logged, at a
-/// limited rate.
+/// limited rate. A request that is larger than `ms_max_message_size` is answered with `EMSGSIZE`.
 #[inline]
 pub fn decode_request(connection: &Connection, message: Message) -> Option<OsdOp> {
     if message.kind != OsdOp::KIND {
@@ -17,7 +17,25 @@ pub fn decode_request(connection: &Connection, message: Message) -> Option<OsdOp
         log_limited!(DEBUG, "{peer}: ignoring a message of type {kind}");
         return None;
     }
+    if message.discarded_len() > 0 {
+        refuse_oversized(connection, message);
+        return None;
+    }
     OsdOp::decode(message).inspect_err(|error| drop_for_bad_request(connection, error)).ok()
+}
+
+/// Answers `EMSGSIZE` to a request whose data the messenger has discarded.
+#[cold]
+pub(super) fn refuse_oversized(connection: &Connection, mut message: Message) {
+    let (peer, len) = (connection.peer_addr(), message.discarded_len());
+    log_limited!(WARN, "{peer}: refused a request of {len} bytes: raise ms_max_message_size");
+    // Decoding needs data of the right length, so one block of zeros stands in for all of it.
+    let zeros = bytes::Bytes::from(vec![0; 1 << 20]);
+    message.data = std::iter::repeat_n(zeros.clone(), len.div_ceil(zeros.len())).collect();
+    match OsdOp::decode(message) {
+        Ok(op) => send_reply(connection, &op, OsdOpReply::failing(&op, Errno(90))),
+        Err(error) => drop_for_bad_request(connection, &error),
+    }
 }
 
 #[cold]

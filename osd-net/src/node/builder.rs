@@ -242,7 +242,9 @@ impl OsdBuilder {
         self.network
             .messenger(self.name)
             .label("public")
-            .default_policy(config.client_policy())
+            .default_policy(
+                config.client_policy().discard_oversized_data(crate::messages::OsdOp::KIND),
+            )
             // OSDs get a throttle of their own, so that busy clients cannot delay an address
             // lookup.
             .policy(EntityType::OSD, config.client_policy())

@@ -303,3 +303,19 @@ pub(crate) async fn forced_compression_spares_a_stock_osds_public_address(releas
     assert_eq!(connection.compression(), None);
     succeed(&mut cluster.rados("-p bench stat object"));
 }
+
+pub(crate) async fn a_request_over_the_largest_message_gets_emsgsize(release: &'static str) {
+    let cluster = Cluster::start(release, &[]);
+    cluster.create_osd_1();
+    let daemon = cluster.join_under("exec", "--ms-max-message-size 1M");
+    let file = cluster.file("large");
+    std::fs::write(&file, vec![7; 3 << 20]).unwrap();
+    for flags in ["--ms-client-mode crc", "--ms-client-mode secure"] {
+        let said =
+            error_of(cluster.rados(&format!("{flags} -p ours put large {}", file.display())));
+        assert!(said.contains("(90) Message too long"), "{flags}: {said}");
+    }
+    assert!(error_of(cluster.rados("-p ours stat large")).contains("No such file"));
+    assert!(daemon.log().contains("raise ms_max_message_size"), "{}", daemon.log());
+    assert_eq!(daemon.count("msgr_over_limit"), 0);
+}

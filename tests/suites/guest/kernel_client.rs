@@ -10,7 +10,7 @@ pub(crate) async fn rbd_writes_discards_and_reads_in_each_mode() {
     ));
     let cluster = Cluster::start_with("127.0.0.1", "16", &[], &[("MGR", "false")]);
     cluster.create_osd_1();
-    let daemon = cluster.join();
+    let daemon = cluster.join_under("exec", "--ms-max-message-size 2M");
     // The image's header needs object classes, so only its data can lie in our pool.
     succeed(
         &mut cluster.program(
@@ -35,6 +35,10 @@ pub(crate) async fn rbd_writes_discards_and_reads_in_each_mode() {
              dd if=/dev/zero of={file} bs=256K seek=1 count=1 conv=notrunc && truncate -s 5M {file} && \
              dd if=/dev/rbd0 bs=1M count=5 iflag=direct | cmp - {file}"
         ));
+        // A write that is larger than a message fails, where the kernel would send it again for ever.
+        let said =
+            shell("dd if=/dev/zero of=/dev/rbd0 bs=4M seek=3 count=1 oflag=direct 2>&1 || true");
+        assert!(said.contains("Input/output error"), "{said}");
         let dump = daemon.admin("messenger dump public");
         let connection = dump["messengers"][0]["connections"].as_array().unwrap().last().unwrap();
         assert_eq!([&connection["protocol"], &connection["mode"]], expected);
