@@ -152,3 +152,31 @@ fn help_lists_only_the_flags_that_apply() {
         assert!(!unlisted.split(' ').any(|flag| flags.contains(&flag)), "{help}");
     }
 }
+
+#[test]
+fn no_program_is_silent_about_a_cluster_that_it_cannot_use() {
+    let said = |program: &str, flags: &str, args: &str| {
+        let output = finish(command(program, flags).env("CEPH_ARGS", args));
+        (output.status.code(), String::from_utf8(output.stderr).unwrap())
+    };
+    let join = "--join --volatile-ok --osd-uuid 0f0e0d0c-0b0a-4908-8706-050403020100";
+    for (program, flags) in [
+        ("bench-osd", "--osd 0 --pool p"),
+        ("osd-netd", join),
+        ("osd-netctl", "survey"),
+        ("osd-netctl", "doctor"),
+        ("osd-netctl", "osd.0 peers"),
+    ] {
+        let on_command_line = format!("{flags} --cluster absent");
+        for (code, text) in
+            [said(program, flags, "--cluster absent"), said(program, &on_command_line, "")]
+        {
+            assert!(
+                code == Some(2) && text.contains("\"absent\" has no ceph.conf"),
+                "{flags}: {text}"
+            );
+        }
+    }
+    let (code, text) = said("bench-osd", "--ops 5", "--ms-client-mode secure");
+    assert_eq!((code, text.matches("CEPH_ARGS is not read").count()), (Some(0), 1), "{text}");
+}

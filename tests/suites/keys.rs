@@ -326,3 +326,29 @@ async fn only_an_authenticated_peers_oversized_request_is_delivered_without_its_
         assert!(matches!(event, Event::Closed(Error::OverLimit { .. })), "{event:?}");
     }
 }
+
+#[test]
+fn a_key_or_a_keyfile_serves_without_a_keyring_and_is_never_shown() {
+    let (file, keyfile) = (keyring(&ENTITIES), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&keyfile, format!("{AES_KEY}\n")).unwrap();
+    let daemon = Daemon::start(&format!(
+        "--keyring {} --key {OTHER_KEY} --debug-ms 5",
+        file.path().display()
+    ));
+    for flag in [format!("--key {AES_KEY}"), format!("-K {}", keyfile.path().display())] {
+        assert_eq!(
+            daemon.bench(&format!("{flag} --ms-client-mode secure --ops 5"))["mode"],
+            "secure"
+        );
+    }
+    let wrong =
+        format!("--addr {} --keyring {} --key {OTHER_KEY}", daemon.addr, file.path().display());
+    fails("bench-osd", &wrong, 1, "key");
+    let shown = format!(
+        "{} {} {}",
+        daemon.admin("config show"),
+        daemon.ctl("config get key"),
+        daemon.log()
+    );
+    assert!(shown.contains("(hidden)") && !shown.contains(OTHER_KEY), "{shown}");
+}

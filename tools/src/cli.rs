@@ -8,8 +8,13 @@ use std::time::Duration;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command, Parser};
 use clap_complete::Shell;
-use osd_net::{Config, ConfigError};
+use osd_net::Config;
 use tokio::signal::unix::{SignalKind, signal};
+
+use crate::output::print_note;
+
+/// The environment variables with which Ceph's programs choose a cluster, a key and options.
+pub(crate) const CEPH_VARIABLES: [&str; 3] = ["CEPH_ARGS", "CEPH_CONF", "CEPH_KEYRING"];
 
 /// The id of the flag `--id` in a program that is a client.
 pub(crate) const CLIENT_ID: &str = "client_id";
@@ -33,36 +38,53 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    /// Builds the configuration of the entity `name`, or of the one that `--name` gives. Flags
-    /// override the file.
+    /// Builds the configuration of a program that uses no cluster, as the entity `name` or the one that
+    /// `--name` gives. Flags override the file. Unless `--cluster` names a cluster after all, Ceph's
+    /// variables are not read, and a note says so.
     ///
     /// # Errors
     ///
     /// Fails if the file cannot be read, or an option has an invalid value.
     pub(crate) fn config(&self, name: &str) -> Result<Config, Usage> {
-        let name = self.name_flag().unwrap_or(name);
-        let mut config =
-            Config::new().with("name", name).map_err(|error| Usage(error.to_string()))?;
-        let read = self.file.iter().try_for_each(|file| config.read_file(file, name));
-        self.with_flags(read.map(|()| config))
+        if let Some(variable) = set_ceph_variable().filter(|_| !self.has("cluster")) {
+            print_note(format_args!(
+                "{variable} is not read, since no cluster is used: pass flags instead"
+            ));
+        }
+        self.config_from_flags(name)
     }
 
-    /// Does the same for a program that uses a cluster. Like Ceph's own, that also reads
-    /// `CEPH_CONF` and `CEPH_ARGS`, and has a default file.
+    /// Builds the configuration as [`config`](Self::config) does, without its note.
+    pub(crate) fn config_from_flags(&self, name: &str) -> Result<Config, Usage> {
+        if self.has("cluster") {
+            return self.cluster_config(Some(name));
+        }
+        let name = self.flags.iter().find(|it| it.0 == "name").map_or(name, |it| &it.1);
+        let build = || {
+            let mut config = Config::new().with("name", name)?;
+            self.file.iter().try_for_each(|file| config.read_file(file, name))?;
+            self.flags.iter().try_fold(config, |config, (name, value)| config.with(name, value))
+        };
+        build().map_err(|error| Usage(error.to_string()))
+    }
+
+    /// Builds the configuration of a program that uses a cluster. Like Ceph's own, that also reads
+    /// `CEPH_CONF`, `CEPH_ARGS` and `CEPH_KEYRING`, and has a default file.
     pub(crate) fn cluster_config(&self, name: Option<&str>) -> Result<Config, Usage> {
-        self.with_flags(Config::load(self.file.as_deref(), self.name_flag().or(name)))
-    }
-
-    fn name_flag(&self) -> Option<&str> {
-        Some(&self.flags.iter().find(|(option, _)| *option == "name")?.1)
-    }
-
-    fn with_flags(&self, config: Result<Config, ConfigError>) -> Result<Config, Usage> {
-        let set = |config: Config, (name, value): &(&str, String)| config.with(name, value);
-        config
-            .and_then(|config| self.flags.iter().try_fold(config, set))
+        let given = self.flags.iter().map(|(name, value)| (*name, value.as_str()));
+        let flags: Vec<_> = name.map(|name| ("name", name)).into_iter().chain(given).collect();
+        Config::load_with_flags(self.file.as_deref(), &flags)
             .map_err(|error| Usage(error.to_string()))
     }
+
+    fn has(&self, option: &str) -> bool {
+        self.flags.iter().any(|(name, _)| *name == option)
+    }
+}
+
+/// Returns the first of [`CEPH_VARIABLES`] that has a value.
+pub(crate) fn set_ceph_variable() -> Option<&'static str> {
+    CEPH_VARIABLES.into_iter().find(|name| std::env::var_os(name).is_some_and(|it| !it.is_empty()))
 }
 
 /// The arguments of one program.
@@ -133,7 +155,7 @@ fn with_options(command: Command) -> Command {
         };
         let is_common =
             ["ms_type", "public_addr", "admin_socket", "keyring", "name"].contains(&option.name);
-        let short = [("name", 'n'), ("keyring", 'k'), ("mon_host", 'm')]
+        let short = [("name", 'n'), ("keyring", 'k'), ("keyfile", 'K'), ("mon_host", 'm')]
             .into_iter()
             .find(|it| it.0 == option.name);
         let flag = Arg::new(option.name)

@@ -4,11 +4,30 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::error::ConfigError;
-use super::file;
+use super::file::{self, EntityView, Entry};
 use super::options::{OptionInfo, Options, TABLE};
 use super::source::Source;
+use super::unsupported;
 use super::value::StackType;
 use crate::Policy;
+
+pub(super) const DEFAULT_CLUSTER: &str = "ceph";
+
+/// Ceph's default keyrings for any entity, in order.
+const DEFAULT_KEYRINGS: [&str; 5] = [
+    "/var/lib/ceph/$type/$cluster-$id/keyring",
+    "/etc/ceph/$cluster.$name.keyring",
+    "/etc/ceph/$cluster.keyring",
+    "/etc/ceph/keyring",
+    "/etc/ceph/keyring.bin",
+];
+
+/// Returns the names that are looked for in a ceph.conf. Those that choose the file and its sections
+/// are not among them.
+pub(super) fn names_in_file() -> impl Iterator<Item = &'static str> {
+    let names = TABLE.iter().map(|option| option.name).chain(unsupported::NAMES);
+    names.filter(|name| !["name", "cluster", "no_config_file"].contains(name))
+}
 
 /// The values of all options. Names and values are written as in a ceph.conf.
 ///
@@ -49,8 +68,12 @@ impl Config {
         value: &str,
     ) -> Result<(), ConfigError> {
         let name = file::normalize_name(name);
-        match self.options.set(&name, value.trim()) {
+        let outcome = self.options.set(&name, value.trim());
+        match outcome.or_else(|| unsupported::check(&name, value.trim(), &self.options)) {
             Some(Ok(())) => Ok(_ = self.sources.insert(name, source)),
+            Some(Err(advice)) if name == "key" => {
+                Err(ConfigError(format!("key is not valid: {advice}")))
+            }
             Some(Err(advice)) => Err(ConfigError(format!("{name} cannot be {value:?}: {advice}"))),
             None => Err(ConfigError(format!("there is no option {name:?}"))),
         }
@@ -84,7 +107,8 @@ impl Config {
         self.set(name, value).map(|()| self)
     }
 
-    /// Returns an option's value as text, or `None` if there is no such option.
+    /// Returns an option's value as text, or `None` if there is no such option. The value of `key` is
+    /// hidden.
     pub fn get(&self, name: &str) -> Option<String> {
         self.options.show(&file::normalize_name(name))
     }
@@ -92,47 +116,51 @@ impl Config {
     /// Sets the options that a ceph.conf gives to the entity `name`, such as `osd.3`.
     ///
     /// `[osd.3]` overrides `[osd]`, which overrides `[global]`. Options of other programs are
-    /// ignored. If monitors are named but no keyring is, Ceph's default keyring paths are tried.
+    /// ignored, unless they choose a cluster in a way that osd-net cannot follow.
+    /// If monitors are named but no keyring is, Ceph's default keyring paths are tried.
     ///
     /// # Errors
     /// Fails if `name` is not an entity's name, or if the file cannot be read or has a bad line or
     /// value. The configuration is then unchanged.
     pub fn read_file(&mut self, path: impl AsRef<Path>, name: &str) -> Result<(), ConfigError> {
-        let path = path.as_ref();
-        let entries = file::read(path)?;
-        let cluster = path
-            .file_name()
-            .and_then(|name| name.to_str()?.strip_suffix(".conf"))
-            .unwrap_or("ceph");
         let mut config = self.clone().with("name", name)?;
-        let view = file::EntityView { entries: &entries, cluster, name };
-        for option in TABLE.iter().filter(|option| option.name != "name") {
-            if let Some(entry) = view.find(option.name) {
-                let result = config.set_from(Source::File, option.name, &view.expand(&entry.value));
-                result.map_err(|error| file::error_at(path, entry.line, &error))?;
-            }
-        }
+        let entries = config.apply_file(path.as_ref())?;
         if !config.options.mon_host.is_empty() {
-            config.use_default_keyring(cluster);
+            config.use_default_keyring(&entries);
         }
         *self = config;
         Ok(())
     }
 
-    /// If no keyring is named, takes the first of Ceph's default paths that exists.
-    pub(super) fn use_default_keyring(&mut self, cluster: &str) {
+    /// Sets the options that a ceph.conf gives to this entity, and returns all of its lines.
+    pub(super) fn apply_file(&mut self, path: &Path) -> Result<Vec<Entry>, ConfigError> {
+        let entries = file::read(path)?;
+        if self.source("cluster") == Source::Default {
+            let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".conf"));
+            self.options.cluster = stem.unwrap_or(DEFAULT_CLUSTER).into();
+        }
+        let (name, cluster) = (self.options.name.to_string(), self.options.cluster.clone());
+        let view = EntityView { entries: &entries, cluster: &cluster, name: &name };
+        for entry in names_in_file().filter_map(|option| view.find(option)) {
+            let result = self.set_from(Source::File, &entry.name, &view.expand(&entry.value));
+            result.map_err(|error| file::error_at(path, entry.line, &error))?;
+        }
+        Ok(entries)
+    }
+
+    /// Replaces the `$variables` in `text`, which may name the options in `entries`.
+    pub(super) fn expand(&self, text: &str, entries: &[Entry]) -> String {
         let name = self.options.name.to_string();
-        let (entity_type, id) = name.split_once('.').unwrap_or((&name, ""));
-        let default_paths = [
-            format!("/var/lib/ceph/{entity_type}/{cluster}-{id}/keyring"),
-            format!("/etc/ceph/{cluster}.{name}.keyring"),
-            format!("/etc/ceph/{cluster}.keyring"),
-            "/etc/ceph/keyring".into(),
-        ];
-        if self.options.keyring.is_empty() {
-            self.options
-                .keyring
-                .extend(default_paths.into_iter().find(|path| Path::new(path).exists()));
+        EntityView { entries, cluster: &self.options.cluster, name: &name }.expand(text)
+    }
+
+    /// If no key is named, takes the first of Ceph's default keyrings that exists.
+    pub(super) fn use_default_keyring(&mut self, entries: &[Entry]) {
+        if !self.has_key() {
+            let in_data_folder = self.osd_id().map(|_| "$osd_data/keyring");
+            let paths = in_data_folder.into_iter().chain(DEFAULT_KEYRINGS);
+            let found = paths.map(|it| self.expand(it, entries)).find(|it| Path::new(it).exists());
+            self.options.keyring.extend(found);
         }
     }
 

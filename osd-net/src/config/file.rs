@@ -75,6 +75,8 @@ impl EntityView<'_> {
             ("type", _) => self.type_and_id().0.into(),
             ("id" | "num", _) => self.type_and_id().1.into(),
             ("pid", _) => std::process::id().to_string(),
+            // The value that it would be expanded into may be shown.
+            ("key", _) => return None,
             (_, Some(entry)) => entry.value.clone(),
             ("host", _) => short_hostname(),
             ("run_dir", _) => "/var/run/ceph".into(),

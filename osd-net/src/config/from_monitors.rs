@@ -2,15 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use super::configuration::Config;
+use super::configuration::{Config, names_in_file};
 use super::error::ConfigError;
-use super::file::EntityView;
 use super::options::TABLE;
 use super::source::Source;
 
 /// These options are needed to reach the monitors, so the monitors cannot give them.
-const BOOTSTRAP_OPTIONS: [&str; 5] =
-    ["name", "keyring", "mon_host", "mon_dns_srv_name", "no_mon_config"];
+const BOOTSTRAP_OPTIONS: [&str; 8] = [
+    "keyring",
+    "key",
+    "keyfile",
+    "mon_host",
+    "mon_host_override",
+    "monmap",
+    "mon_dns_srv_name",
+    "no_mon_config",
+];
 
 impl Config {
     /// Replaces the values that came from the monitors. An option that is set in any other way
@@ -20,16 +27,13 @@ impl Config {
         values: &BTreeMap<String, String>,
     ) -> Vec<ConfigError> {
         self.has_mon_config = true;
-        let name = self.options.name.to_string();
-        let view = EntityView { entries: &[], cluster: "ceph", name: &name };
         let mut errors = Vec::new();
-        for option in TABLE.iter().filter(|option| !BOOTSTRAP_OPTIONS.contains(&option.name)) {
-            if self.source(option.name) > Source::Mon {
-                continue;
-            }
-            let outcome = match values.get(option.name) {
-                Some(value) => self.set_from(Source::Mon, option.name, &view.expand(value)),
-                None => self.set_from(Source::Default, option.name, option.default),
+        for name in names_in_file().filter(|name| !BOOTSTRAP_OPTIONS.contains(name)) {
+            let outcome = match (values.get(name), TABLE.iter().find(|it| it.name == name)) {
+                _ if self.source(name) > Source::Mon => continue,
+                (Some(value), _) => self.set_from(Source::Mon, name, &self.expand(value, &[])),
+                (None, Some(option)) => self.set_from(Source::Default, name, option.default),
+                (None, None) => continue,
             };
             errors.extend(outcome.err().map(|error| {
                 ConfigError(format!("in the monitors' configuration, {error}; change it there, or set the option on this host"))
@@ -68,5 +72,9 @@ mod tests {
 
         config.set_from_monitors(&values(&[]));
         assert_eq!(shown(&config, "ms_service_mode"), ("crc,secure".into(), Source::Default));
+
+        config.set("name", "osd.0").unwrap();
+        let errors = config.set_from_monitors(&values(&[("ms_bind_msgr2", "false")]));
+        assert!(errors[0].to_string().contains("always listens for msgr2"));
     }
 }

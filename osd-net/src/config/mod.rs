@@ -3,12 +3,14 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `options`, `value`, `configuration` | Declare every option, parse their values, and hold them. |
-//! | `file`, `environment`, `from_monitors`, `source` | Take values from a ceph.conf, from variables and from the monitors, and rank those. |
+//! | `file`, `environment`, `ceph_args`, `from_monitors`, `source` | Take values from a ceph.conf, from variables and from the monitors, and rank those. |
+//! | `unsupported` | Refuses the options of Ceph that must not be ignored and cannot be followed. |
 //! | `live` | Holds the values of a running daemon, some of which can change. |
 //! | `listening`, `interfaces`, `mon_host` | Find this host's addresses and those of the monitors. |
 //! | `auth`, `settings` | Turn the options into the forms that the messenger and RDMA crates take. |
 
 mod auth;
+mod ceph_args;
 mod configuration;
 mod environment;
 mod error;
@@ -21,6 +23,7 @@ mod mon_host;
 mod options;
 mod settings;
 mod source;
+mod unsupported;
 mod value;
 
 pub use self::configuration::Config;

@@ -6,8 +6,8 @@ use osd_net_msgr::auth::{AuthMethods, AuthName};
 use osd_net_msgr::wire::compression::Algorithm;
 
 use super::value::{
-    CompressMode, LogLevel, Number, OptionalTimeout, PartitionKey, Probability, RailAddrs, Size,
-    StackType, Value,
+    CompressMode, LogLevel, Number, OptionalTimeout, PartitionKey, Probability, RailAddrs,
+    SecretKey, Size, StackType, Value,
 };
 use crate::{EntityAddr, EntityType, Mode};
 
@@ -70,6 +70,12 @@ macro_rules! options {
     };
 }
 
+impl Options {
+    pub(super) fn is_client(&self) -> bool {
+        self.name.to_string().starts_with("client.")
+    }
+}
+
 options! {
     /// The stack: async+posix or async+rdma.
     ms_type: StackType = "async+posix";
@@ -109,10 +115,21 @@ options! {
     /// What the tools log: 0 for warnings, 1 to add notices, 5 to add every connection.
     debug_ms: LogLevel = "0";
 
+    /// The cluster's name, which selects /etc/ceph/NAME.conf and the default keyrings. Unless it is a
+    /// flag, it follows from the name of the ceph.conf.
+    cluster: String = "ceph";
+    /// Read no ceph.conf unless one is named.
+    no_config_file: bool = "false";
     /// The entity whose key is used. osd-netd derives it from its id.
     name: AuthName = "client.admin";
     /// The keyring: the first of these files that exists.
     keyring: Vec<String> = "";
+    /// The entity's key in base64, which overrides the keyring's. It is never shown.
+    key: Option<SecretKey> = "";
+    /// A file that holds only that key.
+    keyfile: Option<String> = "";
+    /// If this is set, it replaces the three auth_*_required options.
+    auth_supported: Option<AuthMethods> = "";
     /// The authentication that a daemon accepts from clients: cephx, none or both. Without a
     /// keyring, the tools serve an address other than loopback only if this lists none.
     auth_service_required: AuthMethods = "cephx";
@@ -127,8 +144,10 @@ options! {
     ms_service_mode: Vec<Mode> = "crc secure";
     /// The connection modes between daemons.
     ms_cluster_mode: Vec<Mode> = "crc secure";
-    /// The connection modes towards monitors and managers.
+    /// The connection modes of a client towards monitors and managers.
     ms_mon_client_mode: Vec<Mode> = "secure crc";
+    /// The connection modes of a daemon towards monitors and managers.
+    ms_mon_cluster_mode: Vec<Mode> = "secure crc";
     /// With force, the frames of lossless sessions between OSDs are compressed.
     ms_osd_compress_mode: CompressMode = "none";
     /// The compression algorithms, in order of preference.

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use osd_net_msgr::auth::{AuthMethods, AuthName};
+use osd_net_msgr::auth::{AuthMethods, AuthName, Key};
 use osd_net_msgr::wire::compression::Algorithm;
 
 use crate::{EntityAddr, EntityType, Mode};
@@ -270,6 +270,23 @@ impl Value for AuthMethods {
             .flatten()
             .collect::<Vec<_>>()
             .join(",")
+    }
+}
+
+/// A cephx key. It is the one value that cannot be read back, so that no dump or report has it.
+#[derive(Clone, Debug)]
+pub(crate) struct SecretKey(pub(crate) Key);
+
+impl Value for SecretKey {
+    const PLACEHOLDER: &'static str = "KEY";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let advice = |_| "expected a key as `ceph auth get-key` prints it".into();
+        Key::from_base64(text).map(Self).map_err(advice)
+    }
+
+    fn show(&self) -> String {
+        "(hidden)".into()
     }
 }
 

@@ -119,6 +119,7 @@ mod ceph_20 {
         setup::addresses_are_chosen_as_ceph_chooses_them,
         setup::the_cluster_is_found_through_variables_and_dns,
         setup::a_request_over_the_largest_message_gets_emsgsize,
+        setup::a_named_cluster_is_joined_with_the_key_and_mode_in_ceph_args,
         setup::a_clock_that_is_hours_off_changes_nothing,
         survey::osds_that_never_answer_do_not_hold_up_the_rest,
     );

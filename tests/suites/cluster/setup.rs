@@ -9,8 +9,8 @@ use osd_net::osd::{Op, OsdOp, OsdOpReply};
 use osd_net::{Connection, EntityName, EntityType, Inbox, Network, Policy, Received};
 use osd_net_msgr::wire::codec::Encoder;
 use osd_net_tests::cluster::{Cluster, UUID};
-use osd_net_tests::daemon::{Daemon, fails};
-use osd_net_tests::lab::{Process, shell, succeed};
+use osd_net_tests::daemon::{Daemon, command, fails};
+use osd_net_tests::lab::{Process, finish, shell, succeed};
 use osd_net_tests::namespaces::Hosts;
 use osd_net_tests::wait::{until, with_timeout};
 use serde_json::json;
@@ -294,7 +294,7 @@ pub(crate) async fn forced_compression_spares_a_stock_osds_public_address(releas
     let public_addr = map.osd(0).unwrap().addrs.unwrap().public;
     let connection = messenger.connect(EntityType::OSD, public_addr).await.unwrap();
     for tid in 1..=3 {
-        let write = OsdOp::new(map.pools()[0].id, "object", [Op::write_full(vec![0; 1 << 20])]);
+        let write = OsdOp::new(map.pools()[0].id, "object", Op::write_full(vec![0; 1 << 20]));
         let write = write.with_tid(tid).placed(place.group, place.hash, place.epoch);
         connection.send(write.encode()).await.unwrap();
         let is_reply = |it| matches!(it, Received::Message(_, it) if it.kind == OsdOpReply::KIND);
@@ -318,4 +318,31 @@ pub(crate) async fn a_request_over_the_largest_message_gets_emsgsize(release: &'
     assert!(error_of(cluster.rados("-p ours stat large")).contains("No such file"));
     assert!(daemon.log().contains("raise ms_max_message_size"), "{}", daemon.log());
     assert_eq!(daemon.count("msgr_over_limit"), 0);
+}
+
+pub(crate) async fn a_named_cluster_is_joined_with_the_key_and_mode_in_ceph_args(
+    release: &'static str,
+) {
+    let cluster = Cluster::start(release, &["[mon]", "ms mon service mode = secure"]);
+    cluster.create_osd_1();
+    std::fs::create_dir(cluster.file(".ceph")).unwrap();
+    std::fs::write(cluster.file(".ceph/second.conf"), format!("mon host = {}", cluster.ip))
+        .unwrap();
+    let (home, key) = (cluster.file(""), cluster.ceph("auth get-key osd.1"));
+    let args = format!("--cluster second --key {key} --ms-mon-client-mode crc");
+    let prefix = format!("exec env HOME={} CEPH_ARGS='{args}'", home.display());
+    let flags = format!("-i 1 --join --volatile-ok --osd-uuid {UUID}");
+
+    let mut in_crc_mode = command("osd-netd", &format!("{flags} --ms-mon-cluster-mode crc"));
+    in_crc_mode.env("HOME", &home).env("CEPH_ARGS", &args);
+    let said = error_of(in_crc_mode);
+    assert!(said.contains("mode"), "{said}");
+
+    let daemon = Daemon::start_under(&prefix, &flags);
+    put(&cluster);
+    let shown = || {
+        String::from_utf8(finish(&mut cluster.program("ceph", "config show osd.1")).stdout).unwrap()
+    };
+    until("the manager has our options", || shown().contains("(hidden)"));
+    assert!(!shown().contains(&key) && !daemon.log().contains(&key));
 }

@@ -12,7 +12,7 @@ use tokio::process::{Child, Command};
 
 use super::args::Args;
 use super::sweep::Sweep;
-use crate::cli::Options;
+use crate::cli::{CEPH_VARIABLES, Options};
 use crate::ctl::{client, render};
 
 const PROGRAM: &str = "osd-netd";
@@ -60,9 +60,13 @@ impl LocalDaemon {
             options
                 .flags
                 .iter()
-                .filter(|(name, _)| *name != "name")
+                .filter(|(name, _)| !["name", "key", "keyfile"].contains(name))
                 .map(|(name, value)| format!("--{name}={value}")),
         );
+        // This program has said already that it does not read Ceph's variables.
+        if flag("cluster").is_none() {
+            CEPH_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        }
         // A sweep measures both transports, and the RDMA stack serves TCP clients too.
         command
             .args(sweep.filter(|_| cfg!(feature = "rdma")).map(|_| "--ms-public-type=async+rdma"));

@@ -27,10 +27,11 @@ pub fn main() -> ExitCode {
 async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let (daemon, words) = socket::split_daemon(&args.words);
     let (command, format) = (words.join(" "), args.format.get(Format::Json));
-    let config = if command == "survey" {
-        options.cluster_config(None)
-    } else {
-        options.config("client.admin")
+    let config = match &*command {
+        "survey" => options.cluster_config(None),
+        // These fetch tickets from the monitors, if a file, a flag or a variable names any.
+        "doctor" | "qualify" if cli::set_ceph_variable().is_some() => options.cluster_config(None),
+        _ => options.config_from_flags("client.admin"),
     }?;
     let _log = Log::start(&config, tracing::Level::ERROR)?;
     let usage = |text: &str| Usage(format!("{text}; see --help"));

@@ -25,12 +25,15 @@ fn osd_id(word: &str) -> Option<u32> {
 }
 
 /// Returns the first socket that exists: the one that the ceph.conf gives this OSD, that of our
-/// systemd unit, or Ceph's default.
+/// systemd unit, or Ceph's default. The unit has no cluster's name, so it counts as the default cluster's.
 pub(super) fn of_daemon(daemon: &str, mut options: Options) -> anyhow::Result<PathBuf> {
     let Some(id) = osd_id(daemon) else { return Ok(daemon.into()) };
     options.flags.retain(|(option, _)| *option != "name");
-    let configured = options.cluster_config(Some(daemon))?.admin_socket().map(PathBuf::from);
-    let defaults = [format!("/run/osd-net/{id}/asok"), format!("/var/run/ceph/ceph-osd.{id}.asok")];
+    let config = options.cluster_config(Some(daemon))?;
+    let cluster = config.get("cluster").unwrap_or_default();
+    let of_unit = (cluster == "ceph").then(|| format!("/run/osd-net/{id}/asok"));
+    let defaults = of_unit.into_iter().chain([format!("/var/run/ceph/{cluster}-osd.{id}.asok")]);
+    let configured = config.admin_socket().map(PathBuf::from);
     let paths: Vec<_> = configured.into_iter().chain(defaults.map(PathBuf::from)).collect();
     // A path that this user may not look at is kept, so that the error names the permissions.
     paths.iter().find(|path| path.try_exists().unwrap_or(true)).cloned().ok_or_else(|| {
