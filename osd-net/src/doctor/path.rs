@@ -118,7 +118,13 @@ fn explain_connect_error(config: &Config, addr: EntityAddr, error: Error) -> Fin
     match error {
         Error::Auth(_) => authentication_failure(config, error),
         Error::Rdma(ref why) if why.contains(GID_INDEX) => {
-            Finding::failure("rdma", error, UNSET_GID_INDEX)
+            let fix = match config.options.ms_async_rdma_gid_idx {
+                Some(_) => UNSET_GID_INDEX,
+                None => {
+                    "ceph config show osd.N ms_async_rdma_gid_idx    # a stock OSD needs the same kind of GID here"
+                }
+            };
+            Finding::failure("rdma", error, fix)
         }
         Error::Rdma(_) => Finding::failure("rdma", error, "osd-netctl doctor    # on both hosts"),
         _ => {
