@@ -26,18 +26,8 @@ const ALIASES: [(&str, &str); 11] = [
 
 /// Ceph's options have names of several words, apart from ours and these. So any other flag of one
 /// word is a typing error, or belongs on one program's command line.
-const FOREIGN_WORDS: [&str; 10] = [
-    "d",
-    "f",
-    "chdir",
-    "daemonize",
-    "foreground",
-    "fsid",
-    "host",
-    "lockdep",
-    "setgroup",
-    "setuser",
-];
+const FOREIGN_WORDS: [&str; 9] =
+    ["d", "f", "chdir", "daemonize", "foreground", "host", "lockdep", "setgroup", "setuser"];
 
 /// Returns each flag's long name with its value, in their order. As in Ceph, the text is split at
 /// white space, and has no quoting.

@@ -8,7 +8,8 @@ use super::options::TABLE;
 use super::source::Source;
 
 /// These options are needed to reach the monitors, so the monitors cannot give them.
-const BOOTSTRAP_OPTIONS: [&str; 8] = [
+const BOOTSTRAP_OPTIONS: [&str; 9] = [
+    "fsid",
     "keyring",
     "key",
     "keyfile",

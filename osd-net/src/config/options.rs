@@ -157,6 +157,8 @@ options! {
     /// Compress in secure mode too, although compressed lengths can reveal secrets.
     ms_compress_secure: bool = "false";
 
+    /// The cluster's UUID. If it is set, monitors of any other cluster are refused.
+    fsid: Option<String> = "";
     /// The monitors: addresses or host names.
     mon_host: String = "";
     /// Without mon_host, the DNS SRV records that name the monitors: SERVICE or SERVICE_DOMAIN.

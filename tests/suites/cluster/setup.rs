@@ -338,6 +338,11 @@ pub(crate) async fn a_named_cluster_is_joined_with_the_key_and_mode_in_ceph_args
     let said = error_of(in_crc_mode);
     assert!(said.contains("mode"), "{said}");
 
+    let other_cluster = format!("{} --fsid {UUID}", cluster.conf_flag());
+    fails("bench-osd", &format!("{other_cluster} --osd 0 --pool bench"), 1, "but fsid is");
+    let daemon_flags = format!("{other_cluster} {}", identity_flags(&cluster));
+    fails("osd-netd", &daemon_flags, 1, "but fsid is");
+
     let daemon = Daemon::start_under(&prefix, &flags);
     put(&cluster);
     let shown = || {
