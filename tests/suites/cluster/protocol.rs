@@ -339,16 +339,9 @@ pub(crate) async fn a_real_osd_and_ours_report_each_other_only_when_frozen(relea
 }
 
 pub(crate) async fn each_compression_is_exchanged_with_a_real_osd(release: &'static str) {
-    // Ceph 18 takes a message's compressed size from its throttle, but returns the full size, and
-    // then aborts. So the throttle must be off.
-    let no_throttle = "osd client message size cap = 0";
     let cluster = Cluster::start(
         release,
-        &[
-            "ms osd compress mode = force",
-            "ms osd compression algorithm = snappy zlib zstd lz4",
-            no_throttle,
-        ],
+        &["ms osd compress mode = force", "ms osd compression algorithm = snappy zlib zstd lz4"],
     );
     cluster.create_osd_1();
     let bytes_on_the_wire = || {
@@ -373,8 +366,11 @@ pub(crate) async fn each_compression_is_exchanged_with_a_real_osd(release: &'sta
             &[("ms_osd_compress_mode", "force"), ("ms_osd_compression_algorithm", algorithm)],
         );
         let monitor = Monitor::connect(&network).await.unwrap();
-        let osd = messenger_with_inbox(&network, EntityName::osd(1), Policy::lossy_client());
-        let mut object = Object::new(&monitor, osd).await;
+        let osd = messenger_with_inbox(&network, EntityName::osd(1), Policy::lossless_client());
+        // Only the lossless sessions of the cluster network are compressed.
+        let addr = monitor.osd_map().osd(0).unwrap().addrs.unwrap().cluster;
+        let connection = osd.0.connection(EntityType::OSD, addr);
+        let mut object = Object { connection, ..Object::new(&monitor, osd).await };
         let (content, before) =
             (Payload::from(random_bytes(seed, 1000).repeat(4000)), bytes_on_the_wire());
         object.run(Op::write_full(content.clone())).await.unwrap();
