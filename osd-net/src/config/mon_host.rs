@@ -19,6 +19,10 @@ pub(crate) fn resolve_mon_host(list: &str) -> Result<Vec<EntityAddr>, String> {
         let host = host.split_once('/').map_or(host, |(host, _nonce)| host);
         let found = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
             Ok(ip) => Ok(vec![SocketAddr::new(ip, MSGR2_PORT)].into_iter()),
+            // Ceph allows brackets around an IPv4 address too.
+            Err(_) if host.matches(':').count() == 1 => {
+                host.replace(['[', ']'], "").to_socket_addrs()
+            }
             Err(_) if host.contains(':') => host.to_socket_addrs(),
             Err(_) => (host, MSGR2_PORT).to_socket_addrs(),
         };
@@ -89,6 +93,7 @@ mod tests {
     #[test]
     fn every_spelling_of_mon_host_gives_its_msgr2_addresses() {
         for (list, expected) in [
+            ("[192.0.2.1]:7", "v2:192.0.2.1:7"),
             ("[192.0.2.1:3300,192.0.2.2:6789]", "v2:192.0.2.1:3300 v2:192.0.2.2:3300"),
             (
                 "192.0.2.1, 192.0.2.2:6789;192.0.2.3:40",
