@@ -16,7 +16,7 @@ use osd_net_tests::namespaces::{HOSTS, Hosts};
 use osd_net_tests::numbered::message;
 use osd_net_tests::replicas::{Writer, add_as_peers, pairs, until_all};
 use osd_net_tests::rig::Rig;
-use osd_net_tests::wait::{WAIT_TIMEOUT, block_on, until};
+use osd_net_tests::wait::{WAIT_TIMEOUT, block_on, until, with_timeout};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -201,6 +201,19 @@ async fn an_osd_that_claims_the_address_of_another_gets_no_session_there() {
     let connection = peer.connection().unwrap();
     connection.ready().await.unwrap();
     assert_eq!(connection.peer_name(), Some(EntityName::osd(1)));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_cluster_handler_hears_only_from_osds() {
+    let (network, (handler, inbox)) = (Network::new(&Config::new()).unwrap(), Inbox::new());
+    let osd = network.osd(0).start(|_: &Connection, _| (), handler).await.unwrap();
+    let rig = Rig::posix("127.0.0.1");
+    let (client, other_osd) = (rig.client().start(), rig.osd(1).start());
+    let _ = client.connection(EntityType::OSD, osd.addrs().cluster).try_send(Message::new(112));
+    client.event(Event::is_final).await;
+    let _session = other_osd.connection(EntityType::OSD, osd.addrs().cluster);
+    let first = with_timeout("an event arrives", inbox.recv()).await.unwrap();
+    assert!(matches!(&first, Received::Event(from, _) if from.peer_type() == EntityType::OSD));
 }
 
 #[tokio::test]

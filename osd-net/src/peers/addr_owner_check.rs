@@ -10,7 +10,7 @@ use super::table::PeerTableSlot;
 use crate::{Connection, EntityType, Event, Handler, Message};
 
 /// Wraps the embedder's handler on the cluster messenger, and marks a connection down if its OSD
-/// claims the address of another.
+/// claims the address of another. A peer that is no OSD is marked down too, and never reaches the handler.
 pub(crate) struct AddrOwnerCheck<H> {
     pub(crate) inner: H,
     pub(crate) table: PeerTableSlot,
@@ -30,10 +30,19 @@ impl<H> AddrOwnerCheck<H> {
 
 impl<H: Handler> Handler for AddrOwnerCheck<H> {
     fn message(&self, connection: &Connection, message: Message) {
-        self.inner.message(connection, message);
+        if connection.peer_type() == EntityType::OSD {
+            self.inner.message(connection, message);
+        }
     }
 
     fn event(&self, connection: &Connection, event: Event) {
+        if connection.peer_type() != EntityType::OSD {
+            if !event.is_final() {
+                let addr = connection.peer_addr();
+                log_limited!(WARN, "{addr} is no OSD, and must use the public address instead");
+            }
+            return connection.mark_down();
+        }
         // These events come before any queued message is written to the new socket, so the wrong
         // OSD receives nothing.
         if matches!(event, Event::Connected | Event::Accepted | Event::Resumed)
