@@ -10,11 +10,12 @@
 mod object;
 mod store;
 
+use std::ops::Range;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, bail};
 use osd_net::cluster::fetch_config;
-use osd_net::osd::{Errno, Request, Requests};
+use osd_net::osd::{Errno, ObjectId, Request, Requests, Service, Support, Usage};
 use osd_net::serde_json::json;
 use osd_net::{Config, Connection, Message, Network, OsdHandle};
 use tokio::signal::unix::{SignalKind, signal};
@@ -33,6 +34,8 @@ async fn main() -> anyhow::Result<()> {
     };
     let store =
         Arc::new(Store::open(folder.as_ref()).with_context(|| format!("cannot open {folder}"))?);
+    let uuid = uuid.parse()?;
+    let is_new = store.is_new(uuid).with_context(|| format!("cannot use {folder}"))?;
     let mut terminated = signal(SignalKind::terminate())?;
 
     // The threads end when the OSD drops its handler. They are declared first, to be joined last.
@@ -42,22 +45,21 @@ async fn main() -> anyhow::Result<()> {
     let counted = store.clone();
     let builder = network
         .osd(id.parse()?)
-        .join(uuid.parse()?)
+        .join(uuid)
         .with_store_usage(CAPACITY, move || counted.used_bytes());
+    let builder = if is_new { builder.with_empty_store() } else { builder };
 
     // Files block, so each shard has a thread. The clients' throttle bounds the queues.
-    let mut shards = Vec::new();
+    let mut queues = Vec::new();
     for _ in 0..SHARDS {
         let ((queue, requests), store, osd) = (mpsc::channel(), store.clone(), builder.handle());
         threads.push(osd_net::spawn_thread("osd-op", move || serve(requests, &store, &osd))?);
-        shards.push(queue);
+        queues.push(queue);
     }
-    // An object keeps its hash when its PG splits, so its requests stay in order.
-    let clients = Requests::new(&builder.handle(), move |request: Request| {
-        let _ = shards[request.op().hash() as usize % SHARDS].send(request);
-    });
+    let clients = Requests::new(&builder.handle(), Shards { queues, store: store.clone() });
 
     let osd = builder.start(clients, |_: &Connection, _: Message| ()).await?;
+    store.claim(uuid)?;
     if let Some(admin) = osd.admin_socket() {
         admin.register("store usage", "show the bytes that the files take", move |_| {
             Ok(json!({ "bytes": store.used_bytes() }))
@@ -71,10 +73,37 @@ async fn main() -> anyhow::Result<()> {
     Ok(osd.shutdown().await?)
 }
 
+/// Passes each request to a shard's thread, and the questions about whole PGs and pools to the store.
+struct Shards {
+    queues: Vec<mpsc::Sender<Request>>,
+    store: Arc<Store>,
+}
+
+impl Service for Shards {
+    fn request(&self, request: Request) {
+        // An object keeps its hash when its PG splits, so its requests stay in order.
+        let _ = self.queues[request.op().hash() as usize % SHARDS].send(request);
+    }
+
+    fn support(&self) -> Support {
+        Support::default().with_growth_check()
+    }
+
+    fn usage(&self, objects: Range<ObjectId>) -> Option<Usage> {
+        Some(self.store.usage(objects))
+    }
+
+    fn pool_removed(&self, pool: i64) {
+        if let Err(error) = self.store.remove_pool(pool) {
+            eprintln!("cannot remove the objects of pool {pool}: {error}");
+        }
+    }
+}
+
 /// Answers one shard's requests in order.
 fn serve(requests: mpsc::Receiver<Request>, store: &Store, osd: &OsdHandle) {
     for request in requests {
-        // While this request was queued, an earlier one of its client may have been given up.
+        // While this request was queued, its client may have been fenced, or its PG may have moved.
         if request.is_void() {
             request.discard();
             continue;

@@ -106,6 +106,10 @@ impl Object {
         Ok(())
     }
 
+    pub(crate) fn size(&self) -> u64 {
+        self.data.len() as u64
+    }
+
     /// If the write with this id has run, returns the version that it gave the object.
     pub(crate) fn version_after(&self, write_id: &str) -> Option<u64> {
         self.writes.iter().find(|(id, _)| id == write_id).map(|(_, version)| *version)

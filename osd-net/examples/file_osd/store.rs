@@ -3,19 +3,32 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
-use osd_net::osd::{Errno, ObjectId, Operation, OsdOpReply, Request};
-use parking_lot::Mutex;
+use osd_net::cluster::Uuid;
+use osd_net::osd::{Errno, ObjectId, Operation, OsdOpReply, Request, Usage};
+use parking_lot::{Mutex, RwLock};
 
 use crate::object::Object;
 
+/// This file names the OSD that the folder belongs to.
+const OWNER_FILE: &str = "osd_uuid";
+
+struct Entry {
+    path: PathBuf,
+    file_len: u64,
+    object_size: u64,
+}
+
 pub(crate) struct Store {
     folder: PathBuf,
-    /// Each object's file, and its length. The order is that of a listing.
-    index: Mutex<BTreeMap<ObjectId, (PathBuf, u64)>>,
+    /// The order is that of a listing.
+    index: Mutex<BTreeMap<ObjectId, Entry>>,
+    /// Each request shares this, so that no pool's removal takes a file from under it.
+    removal: RwLock<()>,
     used_bytes: AtomicU64,
     next_version: AtomicU64,
 }
@@ -32,15 +45,54 @@ impl Store {
                 let bytes = fs::read(&path)?;
                 let (id, object) = Object::decode(&bytes)?;
                 next_version = next_version.max(object.version + 1);
-                index.insert(id, (path, bytes.len() as u64));
+                index.insert(
+                    id,
+                    Entry { path, file_len: bytes.len() as u64, object_size: object.size() },
+                );
             }
         }
-        let used_bytes = index.values().map(|(_, len)| len).sum::<u64>().into();
+        let used_bytes = index.values().map(|entry| entry.file_len).sum::<u64>().into();
         Ok(Self {
             folder: folder.into(),
             index: index.into(),
+            removal: RwLock::new(()),
             used_bytes,
             next_version: next_version.into(),
+        })
+    }
+
+    /// Returns whether no OSD has used the folder. Fails if another has, since this cluster's pools would
+    /// then decide which of its objects are removed.
+    pub(crate) fn is_new(&self, uuid: Uuid) -> io::Result<bool> {
+        match fs::read_to_string(self.folder.join(OWNER_FILE)) {
+            Ok(owner) if owner.trim() == uuid.to_string() => Ok(false),
+            Ok(owner) => Err(io::Error::other(format!("it belongs to the OSD {}", owner.trim()))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Ok(self.index.lock().is_empty())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Records the folder's OSD. That must wait for the boot, which tells the cluster of a new store.
+    pub(crate) fn claim(&self, uuid: Uuid) -> io::Result<()> {
+        self.replace(&self.folder.join(OWNER_FILE), format!("{uuid}\n").as_bytes())
+    }
+
+    pub(crate) fn usage(&self, objects: Range<ObjectId>) -> Usage {
+        self.index.lock().range(objects).map(|(_, entry)| Usage::new(1, entry.object_size)).sum()
+    }
+
+    pub(crate) fn remove_pool(&self, pool: i64) -> io::Result<()> {
+        let ids = self
+            .index
+            .lock()
+            .range(ObjectId::all_in(pool))
+            .map(|(id, _)| id.clone())
+            .collect::<Vec<_>>();
+        ids.iter().try_for_each(|id| {
+            let _alone = self.removal.write();
+            self.remove(id)
         })
     }
 
@@ -50,14 +102,9 @@ impl Store {
 
     /// Runs a request. Two requests for one object must not run at once.
     pub(crate) fn execute(&self, request: &Request) -> io::Result<OsdOpReply> {
-        let op = request.op();
-        if op.snapshot().is_some()
-            || (request.is_write() && !request.snap_context().snapshots.is_empty())
-        {
-            return Ok(OsdOpReply::failing(op, Errno::NOT_SUPPORTED));
-        }
+        let (op, _shared) = (request.op(), self.removal.read());
         let id = op.object_id();
-        let path = self.index.lock().get(&id).map(|(path, _)| path.clone());
+        let path = self.index.lock().get(&id).map(|entry| entry.path.clone());
         let mut object = path
             .as_ref()
             .map(|path| Object::decode(&fs::read(path)?))
@@ -79,6 +126,7 @@ impl Store {
 
         // The operations change only this copy, so a request that fails leaves the file as it was.
         let old_version = object.as_ref().map_or(0, |object| object.version);
+        let old_size = object.as_ref().map(Object::size);
         let reply = OsdOpReply::performing(op, |operation| match operation {
             Operation::List { cursor, max, .. } => {
                 Ok(request.listing(cursor, max, |range, count| {
@@ -92,30 +140,43 @@ impl Store {
         if !has_written || reply.result().is_err() {
             return Ok(reply.with_version(old_version));
         }
+        if let Err(errno) = request.may_grow()
+            && object.as_ref().map(Object::size) > old_size
+        {
+            return Ok(OsdOpReply::failing(op, errno));
+        }
         let version = self.next_version.fetch_add(1, Ordering::Relaxed);
-        let path = path.unwrap_or_else(|| self.folder.join(format!("{version}.object")));
-        let bytes = object
-            .map(|object| object.after_write(write_id, version, op.new_modified()).encode(&id));
-        self.save(id, path, bytes)?;
+        match object {
+            Some(object) => {
+                let path = path.unwrap_or_else(|| self.folder.join(format!("{version}.object")));
+                self.save(id, path, object.after_write(write_id, version, op.new_modified()))?;
+            }
+            None => self.remove(&id).and_then(|()| File::open(&self.folder)?.sync_all())?,
+        }
         Ok(reply.with_version(version))
     }
 
-    /// Replaces or removes an object's file. A client takes a reply to mean that this is on the disk.
-    fn save(&self, id: ObjectId, path: PathBuf, bytes: Option<Vec<u8>>) -> io::Result<()> {
-        let old = match bytes {
-            Some(bytes) => {
-                let mut file = File::create(path.with_extension("new"))?;
-                file.write_all(&bytes).and_then(|()| file.sync_all())?;
-                fs::rename(path.with_extension("new"), &path)?;
-                self.used_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-                self.index.lock().insert(id, (path, bytes.len() as u64))
-            }
-            None if path.exists() => {
-                fs::remove_file(path).map(|()| self.index.lock().remove(&id))?
-            }
-            None => None,
-        };
-        self.used_bytes.fetch_sub(old.map_or(0, |(_, len)| len), Ordering::Relaxed);
+    fn save(&self, id: ObjectId, path: PathBuf, object: Object) -> io::Result<()> {
+        let (object_size, bytes) = (object.size(), object.encode(&id));
+        self.replace(&path, &bytes)?;
+        self.used_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        let old =
+            self.index.lock().insert(id, Entry { path, file_len: bytes.len() as u64, object_size });
+        self.used_bytes.fetch_sub(old.map_or(0, |entry| entry.file_len), Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn remove(&self, id: &ObjectId) -> io::Result<()> {
+        let Some(entry) = self.index.lock().remove(id) else { return Ok(()) };
+        self.used_bytes.fetch_sub(entry.file_len, Ordering::Relaxed);
+        fs::remove_file(entry.path)
+    }
+
+    /// Replaces a file at once. A client takes a reply to mean that this is on the disk.
+    fn replace(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let mut file = File::create(path.with_extension("new"))?;
+        file.write_all(bytes).and_then(|()| file.sync_all())?;
+        fs::rename(path.with_extension("new"), path)?;
         File::open(&self.folder)?.sync_all()
     }
 }

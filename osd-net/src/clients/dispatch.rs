@@ -33,7 +33,7 @@ pub(super) fn refuse_oversized(connection: &Connection, mut message: Message) {
     let zeros = bytes::Bytes::from(vec![0; 1 << 20]);
     message.data = std::iter::repeat_n(zeros.clone(), len.div_ceil(zeros.len())).collect();
     match OsdOp::decode(message) {
-        Ok(op) => send_reply(connection, &op, OsdOpReply::failing(&op, Errno(90))),
+        Ok(op) => send_reply(connection, &op, OsdOpReply::failing(&op, Errno::MESSAGE_TOO_LONG)),
         Err(error) => drop_for_bad_request(connection, &error),
     }
 }

@@ -184,11 +184,8 @@ impl Request {
         first_objects: impl FnOnce(Range<ObjectId>, usize) -> Vec<ObjectId>,
     ) -> Output {
         let PgId { pool, seed } = self.pg();
-        let whole_pool = || {
-            ObjectId::first_at(pool, 0, false)..ObjectId::first_at(pool.saturating_add(1), 0, false)
-        };
         let Range { start, end } =
-            self.pool().map_or_else(whole_pool, |pool| pool.objects_of(seed));
+            self.pool().map_or_else(|| ObjectId::all_in(pool), |pool| pool.objects_of(seed));
         let max = max.clamp(1, MAX_LISTED) as usize;
         let mut objects = first_objects(cursor.clamp(start, end.clone())..end.clone(), max + 1);
         let next = objects.get(max).cloned();

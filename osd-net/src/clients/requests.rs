@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::caps::Needs;
 use super::client_log::WriteId;
-use super::dispatch::{drop_for_bad_request, send_reply};
+use super::dispatch::{drop_for_bad_request, refuse_oversized, send_reply};
 use super::limits;
 use super::map_waiters::{MapWaiters, Queued};
 use super::placement::{Refusal, find_pg};
@@ -253,6 +253,9 @@ impl<S: Service> Handler for Requests<S> {
     fn message(&self, connection: &Connection, message: Message) {
         if message.kind != OsdOp::KIND {
             return self.0.service.message(connection, message);
+        }
+        if message.discarded_len() > 0 {
+            return refuse_oversized(connection, message);
         }
         let is_standalone = self.0.osd.0.is_in_cluster.get() == Some(&false);
         match OsdOp::decode(message) {

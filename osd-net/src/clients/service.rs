@@ -56,7 +56,7 @@ pub trait Service: Send + Sync + 'static {
         let _ = pg;
     }
 
-    /// Removes all objects of a pool that has been deleted. After the boot this is called for each pool that
+    /// Removes all objects of a pool that has been deleted, which are [`ObjectId::all_in`] it. After the boot this is called for each pool that
     /// the cluster no longer has, so the store may have nothing of it.
     fn pool_removed(&self, pool: i64) {
         let _ = pool;

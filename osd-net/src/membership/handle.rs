@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::census::CensusThread;
+use super::given_up;
 use super::lifecycle::{Lifecycle, OsdState};
 use super::metadata;
 use super::mgr_client::{MgrClient, MgrSession};
@@ -31,7 +32,7 @@ const MARK_DOWN_INTERVAL: Duration = Duration::from_secs(2);
 pub(crate) struct Membership {
     pub(crate) view: MembershipView,
     monitor: Monitor,
-    tasks: [TaskGuard; 3],
+    tasks: [TaskGuard; 4],
     _census: Option<CensusThread>,
 }
 
@@ -61,6 +62,8 @@ impl Membership {
         is_healthy: impl Fn() -> bool + Send + 'static,
     ) -> Result<Self, ClusterError> {
         metadata::check_id(monitor, &osd).await?;
+        given_up::load(monitor, osd.id).await;
+        let save_given_up = given_up::save_changes(monitor.clone(), osd.id);
         let (network, support, kinds) = (monitor.network(), store.support(), OsdKinds::default());
         let census = store
             .service()
@@ -93,6 +96,7 @@ impl Membership {
                 network.spawn(reporter.run(monitor.subscribe())),
                 network.spawn(mgr_client.run()),
                 network.spawn(neighbours.run()),
+                network.spawn(save_given_up),
             ],
             _census: census,
         })

@@ -8,6 +8,7 @@
 //! | `complaints` | Tells the log and the cluster's log why PGs are not served. |
 //! | `mgr_client` | Sends the manager the state of the OSD's store and PGs. |
 //! | `neighbours` | Asks what other OSDs are, and what they hold. |
+//! | `given_up` | Remembers which losses an operator has accepted. |
 //! | `store` | Holds what the embedder has said about its store and its PGs. |
 //! | `census` | Has the store count its PGs, and remove what the cluster has deleted. |
 //! | `overflow` | Holds back the writes that have not fit into the store. |
@@ -15,6 +16,7 @@
 
 mod census;
 mod complaints;
+mod given_up;
 mod handle;
 mod lifecycle;
 mod metadata;

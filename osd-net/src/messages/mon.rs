@@ -53,11 +53,8 @@ pub(crate) fn command(fsid: Uuid, json: &str) -> Message {
     message(MSG_MON_COMMAND, (1, 1), paxos_header(0).put(fsid).put(1u32).put(json))
 }
 
-/// If the message is an `MOSDPGCreate2`, returns the monitor's epoch and the PGs, each with the epoch of
-/// its creation.
-pub(crate) fn pgs_to_create(
-    message: &Message,
-) -> Result<Option<(u32, Vec<(PgId, u32)>)>, DecodeError> {
+/// If the message is an `MOSDPGCreate2`, returns the monitor's epoch and the PGs.
+pub(crate) fn pgs_to_create(message: &Message) -> Result<Option<(u32, Vec<PgId>)>, DecodeError> {
     if message.kind != MSG_OSD_PG_CREATE2 {
         return Ok(None);
     }
@@ -65,8 +62,8 @@ pub(crate) fn pgs_to_create(
     let (epoch, count): (u32, u32) = front.get()?;
     let pgs = (0..count).map(|_| {
         let pg = front.versioned("a placement group", 1)?.1.get()?;
-        let (created, _time): (u32, [u8; 8]) = front.get()?;
-        Ok((pg, created))
+        let _first_asked_for: [u8; 12] = front.get()?;
+        Ok(pg)
     });
     Ok(Some((epoch, pgs.collect::<Result<_, DecodeError>>()?)))
 }

@@ -14,7 +14,7 @@ use super::map_follower::MapFollower;
 use super::map_queue::{Input, MapQueue};
 use super::mon_client::{MonClient, Purpose};
 use super::state::{MonState, MonSubscription};
-use crate::messages::{ClusterError, OsdMap, mon};
+use crate::messages::{ClusterError, OsdMap, Uuid, mon};
 use crate::network::{Network, TaskGuard};
 use crate::pgs::News;
 use crate::{EntityAddr, EntityName};
@@ -91,7 +91,24 @@ impl Monitor {
             network: network.clone(),
             timeout: network.config().options.client_mount_timeout.0,
         };
-        monitor.wait_until_ready().await.map(|()| monitor)
+        monitor.wait_until_ready().await?;
+        monitor.check_fsid().map(|()| monitor)
+    }
+
+    /// Refuses a cluster other than the one that the option `fsid` names. Nothing has been sent to it
+    /// but subscriptions. A client that only fetches options has no map, and is not checked.
+    fn check_fsid(&self) -> Result<(), ClusterError> {
+        let Some(text) = &self.network.config().options.fsid else { return Ok(()) };
+        let wanted: Uuid =
+            text.parse().map_err(|why| ClusterError(format!("fsid cannot be {text:?}: {why}")))?;
+        let found = self.osd_map().fsid();
+        if found == wanted || [found, wanted].contains(&Uuid::default()) {
+            return Ok(());
+        }
+        Err(ClusterError(format!(
+            "the monitors are those of cluster {found}, but fsid is {wanted}: check mon_host and \
+             the ceph.conf"
+        )))
     }
 
     /// An OSD reads every map that the monitors have kept, which may take far longer than the time

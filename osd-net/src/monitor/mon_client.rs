@@ -197,7 +197,8 @@ impl MonClient {
 
     fn handle_message(&self, connection: &Connection, message: Message) -> Result<(), Error> {
         if let Some((epoch, pgs)) = mon::pgs_to_create(&message)? {
-            self.enqueue(Input::News(epoch, News::Created(pgs)))?;
+            let created = pgs.into_iter().map(|pg| (pg, epoch)).collect();
+            self.enqueue(Input::News(epoch, News::Created(created)))?;
         }
         match MonMessage::decode(message)? {
             MonMessage::MonMap(map) => {

@@ -71,6 +71,7 @@ impl Assessment<'_> {
         let (mut own, mut turns) = (BTreeMap::new(), Turns::new());
         for (pool, histories) in self.tracker.pools(self.map) {
             for (pg, history) in histories {
+                self.duties.given_up.extend(history.given_up_at.map(|epoch| (*pg, epoch)));
                 if let Some(mapping) = &history.mapping
                     && let Some(role) = self.role(*pg, pool, mapping, history)
                 {
@@ -128,8 +129,8 @@ impl Assessment<'_> {
             return Some(PgRole::SharedWith(*other));
         }
         let has_replicas = pool.size > 1 || pool.is_erasure_coded;
-        Some(match history.lost_with.filter(|_| keeps_objects) {
-            Some(osd) => PgRole::Lost(osd),
+        Some(match history.lost.filter(|_| keeps_objects) {
+            Some((_, osd)) => PgRole::Lost(osd),
             None if has_replicas => PgRole::Declined(Need::Replicas),
             None => lack.map_or(PgRole::Sole, PgRole::Declined),
         })

@@ -21,8 +21,10 @@ pub(super) struct History {
     pub(super) other_primary: Option<u32>,
     /// This is [`OwnPg::resend_epoch`](super::OwnPg::resend_epoch).
     pub(super) resend_epoch: u32,
-    /// The OSD with whose store objects may have been lost.
-    pub(super) lost_with: Option<u32>,
+    /// The latest epoch at which objects may have been lost, and the OSD whose store had them.
+    pub(super) lost: Option<(u32, u32)>,
+    /// The latest epoch at which an operator has given such objects up.
+    pub(super) given_up_at: Option<u32>,
     /// Whether this process has admitted a write, or has found objects. PGs that have split share the flag.
     pub(super) is_written: Arc<AtomicBool>,
     earlier: EarlierProcess,
@@ -36,25 +38,27 @@ pub(super) struct Holder {
     pub(super) has_objects: bool,
 }
 
-/// What an earlier process has done with the PG, as far as the maps show, if our store is from then.
+/// What an earlier process was to the PG, as far as the maps show, if our store is from then.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum EarlierProcess {
+    /// It has not served the PG.
     #[default]
-    HasNotServed,
+    Absent,
     /// It was the primary after another OSD, which may or may not have said that its copy was empty.
-    MayHaveServed,
-    HasServed,
+    Successor,
+    /// It was the PG's only OSD, and so has served it.
+    Sole,
 }
 
 impl History {
     /// Returns whether our store has objects of the PG, or is likely to.
     pub(super) fn is_ours(&self) -> bool {
-        self.is_written.load(Ordering::SeqCst) || self.earlier == EarlierProcess::HasServed
+        self.is_written.load(Ordering::SeqCst) || self.earlier == EarlierProcess::Sole
     }
 
     /// Returns whether our store is certain to have no object of the PG.
     pub(super) fn is_empty_here(&self) -> bool {
-        !self.is_written.load(Ordering::SeqCst) && self.earlier == EarlierProcess::HasNotServed
+        !self.is_written.load(Ordering::SeqCst) && self.earlier == EarlierProcess::Absent
     }
 
     pub(super) fn primary(&self) -> Option<u32> {
@@ -85,16 +89,16 @@ impl History {
             self.resend_epoch = map.epoch();
         }
         if others.is_empty() && pool.size == 1 && !osd.is_up_in(map) {
-            self.note_earlier_process(osd);
+            self.note_earlier_process(osd, map.epoch());
         }
     }
 
-    fn note_earlier_process(&mut self, osd: &OsdIdentity) {
+    fn note_earlier_process(&mut self, osd: &OsdIdentity, epoch: u32) {
         match osd.store {
             StoreKind::Null => {}
-            StoreKind::New => self.lost_with = Some(osd.id),
-            StoreKind::Kept if self.holders.is_empty() => self.earlier = EarlierProcess::HasServed,
-            StoreKind::Kept => self.earlier = self.earlier.max(EarlierProcess::MayHaveServed),
+            StoreKind::New => self.lost = Some((epoch, osd.id)),
+            StoreKind::Kept if self.holders.is_empty() => self.earlier = EarlierProcess::Sole,
+            StoreKind::Kept => self.earlier = self.earlier.max(EarlierProcess::Successor),
         }
     }
 
@@ -102,10 +106,14 @@ impl History {
         osds.for_each(|osd| self.holders.entry(osd).or_default().epoch = epoch);
     }
 
-    /// Takes in that another OSD's store is gone.
-    pub(super) fn lose_store_of(&mut self, osd: u32) {
-        if self.holders.remove(&osd).is_some() {
-            self.lost_with = Some(osd);
+    /// Takes in that an OSD's store is gone at `epoch`. If it is our own, the present store began after it.
+    pub(super) fn lose_store_of(&mut self, osd: u32, is_own: bool, epoch: u32) {
+        let had_objects = match is_own {
+            true => std::mem::take(&mut self.earlier) != EarlierProcess::Absent,
+            false => self.holders.remove(&osd).is_some(),
+        };
+        if had_objects {
+            self.lost = Some((epoch, osd));
         }
     }
 
@@ -123,16 +131,21 @@ impl History {
     /// Takes in that the monitors have had the PG created at `epoch`, as `force-create-pg` does. That
     /// gives up what is lost, and what is on OSDs that are down. One that is up is still asked.
     pub(super) fn handle_create(&mut self, epoch: u32, map: &OsdMap) {
-        self.lost_with = None;
-        self.holders.retain(|osd, holder| holder.epoch >= epoch || map.is_up(*osd));
+        let holders = self.holders.len();
+        self.holders.retain(|osd, holder| holder.epoch > epoch || map.is_up(*osd));
+        if self.lost.take_if(|(lost_at, _)| *lost_at <= epoch).is_some()
+            || self.holders.len() < holders
+        {
+            self.given_up_at = self.given_up_at.max(Some(epoch));
+        }
     }
 
     /// Takes in whether our store has objects of the PG. If it has, no other can have had them alone.
     pub(super) fn handle_count(&mut self, has_objects: bool) {
-        self.earlier = EarlierProcess::HasNotServed;
+        self.earlier = EarlierProcess::Absent;
         if has_objects {
             self.is_written.store(true, Ordering::SeqCst);
-            self.lost_with = None;
+            self.lost = None;
         }
     }
 
@@ -140,7 +153,7 @@ impl History {
     pub(super) fn merge(&mut self, source: Self) {
         self.is_written.fetch_or(source.is_written.load(Ordering::SeqCst), Ordering::SeqCst);
         self.earlier = self.earlier.max(source.earlier);
-        self.lost_with = self.lost_with.or(source.lost_with);
+        self.lost = self.lost.max(source.lost);
         for (osd, Holder { epoch, has_objects }) in source.holders {
             let holder = self.holders.entry(osd).or_default();
             holder.epoch = holder.epoch.max(epoch);

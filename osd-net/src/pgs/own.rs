@@ -165,6 +165,8 @@ pub(crate) struct Duties {
     pub(crate) queries: Vec<(u32, PgId)>,
     /// The OSDs, each with its `up_from`, that share a PG with this one and are not known to peer or not.
     pub(crate) strangers: BTreeSet<(u32, u32)>,
+    /// The PGs whose lost objects an operator has given up, each with the epoch of that.
+    pub(crate) given_up: BTreeMap<PgId, u32>,
     /// Whether the OSD may be about to find itself misplaced. It must not raise its `up_thru` then, or
     /// the PGs that it leaves would wait for it.
     pub(crate) is_contested: bool,

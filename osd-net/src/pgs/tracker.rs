@@ -48,7 +48,7 @@ impl PgTracker {
         self.pools.retain(|id, _| new.pool(*id).is_some());
         for gone in stores_gone(old, new) {
             let histories = self.pools.values_mut().flat_map(BTreeMap::values_mut);
-            histories.for_each(|history| history.lose_store_of(gone));
+            histories.for_each(|history| history.lose_store_of(gone, gone == osd.id, new.epoch()));
         }
         for pool in new.pools() {
             let is_tracked = self.pools.contains_key(&pool.id);

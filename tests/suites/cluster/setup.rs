@@ -17,10 +17,11 @@ use serde_json::json;
 
 use crate::error_of;
 
-/// Returns the flags with which `osd-netd` joins, apart from those that find the cluster.
+/// Returns the flags with which `osd-netd` joins, apart from those that find the cluster. These tests restart
+/// it often, and the null store loses nothing by that.
 fn identity_flags(cluster: &Cluster) -> String {
     format!(
-        "-i 1 --keyring {} --join --volatile-ok --osd-uuid {UUID}",
+        "-i 1 --keyring {} --join --volatile-ok --osd-uuid {UUID} --store null",
         cluster.file("osd.1").display()
     )
 }
@@ -270,7 +271,7 @@ pub(crate) async fn a_clock_that_is_hours_off_changes_nothing(release: &'static 
             &format!(
                 "exec env LD_PRELOAD={library} FAKETIME={offset} FAKETIME_DONT_FAKE_MONOTONIC=1"
             ),
-            "--debug-ms 1",
+            "--debug-ms 1 --store null",
         );
         put(&cluster);
         until("heartbeats work", || daemon.log().contains("osd.0 is up"));

@@ -81,8 +81,20 @@ pub(crate) async fn the_file_osd_frees_a_pool_that_was_deleted_while_it_was_down
     // An empty folder is a new store, so what was acknowledged is lost and not missing.
     drop(osd);
     std::fs::remove_dir_all(cluster.file("objects")).unwrap();
+    let losses = || cluster.log().matches("were lost with the store").count();
+    let osd = start_file_osd(&cluster);
+    until("the loss is reported", || losses() == 1);
+    drop(osd);
+    let osd = start_file_osd(&cluster);
+    until("the next process reports it too", || losses() == 2);
+
+    // Once it has been given up, a restart does not report it again.
+    cluster.ceph("osd force-create-pg 3.0 --yes-i-really-mean-it");
+    until("that is on record", || cluster.ceph("config-key ls").contains("given-up"));
+    drop(osd);
     let _osd = start_file_osd(&cluster);
-    cluster.until_pgs_are(&[("active+clean", 8), ("incomplete", 1)]);
+    assert!(error_of(cluster.rados("-p other stat kept")).contains("No such file"));
+    assert_eq!(losses(), 2);
 }
 
 pub(crate) async fn a_write_that_does_not_fit_waits_for_room(release: &'static str) {

@@ -1,14 +1,13 @@
 //! What real clients need of the memory store and of `file_osd`, beyond single operations.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
 use osd_net::osd::{Errno, Operation, OsdOp, Output, Stat};
-use osd_net_tests::cluster::{Cluster, UUID};
-use osd_net_tests::lab::{Process, program, succeed};
+use osd_net_tests::cluster::Cluster;
+use osd_net_tests::lab::succeed;
 
 use crate::client::Client;
+use crate::embedding::start_file_osd;
 use crate::joined;
 
 pub(crate) async fn rbd_sizes_copies_and_shrinks_an_image_whose_data_we_hold(
@@ -36,12 +35,7 @@ pub(crate) async fn both_stores_keep_the_rules_for_odd_requests(release: &'stati
 
     let cluster = Cluster::start(release, &[]);
     cluster.create_osd_1();
-    let mut command = Command::new(program("examples").join("file_osd"));
-    command.args(["1", UUID]).arg(cluster.file("objects")).stdout(Stdio::piped());
-    command.env("CEPH_CONF", cluster.file("ceph.conf")).env("CEPH_KEYRING", cluster.file("osd.1"));
-    let mut osd = Process::spawn(&mut command);
-    let greeting = BufReader::new(osd.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-    assert!(greeting.starts_with("ready"));
+    let _osd = start_file_osd(&cluster);
     check_odd_requests(&cluster).await;
 }
 

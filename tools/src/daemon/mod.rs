@@ -58,10 +58,10 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     }
     let max_message_size = config.get("ms_max_message_size").unwrap_or_default().parse()?;
 
-    let store = Arc::new(match args.store {
+    let store = match args.store {
         StoreKind::Memory => Store::memory(args.store_size),
         StoreKind::Null => Store::Null,
-    });
+    };
     // The thread ends only once the messengers have dropped its inbox's handler. It is declared
     // before them, so that it is joined after them.
     let _op_thread;
@@ -86,8 +86,8 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
             }
         }),
     };
-    let (handle, served) = (builder.handle(), store.clone());
-    let requests = Requests::new(&handle, move |request: Request| served.serve(request));
+    let handle = builder.handle();
+    let requests = Requests::new(&handle, store.clone());
     let handler: Arc<dyn Handler> = match args.dispatch {
         Dispatch::Inline => Arc::new(requests),
         Dispatch::Queued => {

@@ -13,7 +13,7 @@
 
 use std::time::Duration;
 
-use osd_net::osd::{Errno, Operation, OsdOpReply, Request};
+use osd_net::osd::{Errno, Operation, OsdOpReply, Request, Service};
 use osd_net::{Answer, AskError, Connection, OsdHandle, Peer, Priority};
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -39,7 +39,7 @@ impl Replicator<'_> {
             if request.is_write() {
                 self.serve_write(request).await;
             } else {
-                self.store.serve(request);
+                self.store.request(request);
             }
         }
     }

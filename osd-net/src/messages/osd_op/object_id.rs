@@ -1,6 +1,7 @@
 //! Ceph's `hobject_t`, which names an object and gives it a place in its pool's order.
 
 use std::cmp::Ordering;
+use std::ops::Range;
 
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decode, Decoder, Encode, Encoder};
@@ -40,6 +41,11 @@ impl ObjectId {
     /// Names the head of an object in the default namespace.
     pub fn new(pool: i64, hash: u32, name: impl Into<Bytes>) -> Self {
         Self { name: name.into(), snapshot: CEPH_NOSNAP, ..Self::first_at(pool, hash, false) }
+    }
+
+    /// Returns the range that has all objects of a pool.
+    pub fn all_in(pool: i64) -> Range<Self> {
+        Self::first_at(pool, 0, false)..Self::first_at(pool.saturating_add(1), 0, false)
     }
 
     /// Returns what comes before every object with this hash.

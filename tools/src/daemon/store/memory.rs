@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use osd_net::osd::{Errno, ObjectId, Op, Operation, OsdOp, OsdOpReply, Request};
+use osd_net::osd::{Errno, ObjectId, Op, Operation, OsdOp, OsdOpReply, Request, Usage};
 use parking_lot::Mutex;
 
 use super::draft;
@@ -15,6 +15,10 @@ use super::object::Object;
 const OBJECT_OVERHEAD: u64 = 512;
 
 const SHARDS: usize = 32;
+
+/// A count or a removal holds a shard's lock for this many objects at a time, which is about as long as a
+/// large write does.
+const BATCH: usize = 256;
 
 pub(in crate::daemon) struct MemStore {
     /// An object's shard follows from its name, since only a cluster's clients give it a hash.
@@ -49,7 +53,40 @@ impl MemStore {
         let mut id = op.object_id();
         // Outside a cluster, one client may give an object a hash and another none.
         id.hash = request.osd_map().map_or(0, |_| id.hash);
-        self.execute_on_object(id, op)
+        self.execute_on_object(id, op, request.may_grow())
+    }
+
+    pub(super) fn usage(&self, Range { start, end }: Range<ObjectId>) -> Usage {
+        let mut usage = Usage::default();
+        for shard in &self.shards {
+            let mut next = Some(start.clone());
+            while let Some(first) = next {
+                let shard = shard.lock();
+                let mut objects = shard.range(&first..&end);
+                for (_, object) in objects.by_ref().take(BATCH) {
+                    (usage.objects, usage.bytes) = (usage.objects + 1, usage.bytes + object.size());
+                }
+                next = objects.next().map(|(id, _)| id.clone());
+            }
+        }
+        usage
+    }
+
+    pub(super) fn remove_pool(&self, pool: i64) {
+        for shard in &self.shards {
+            loop {
+                let mut shard = shard.lock();
+                let ids = shard.range(ObjectId::all_in(pool)).take(BATCH).map(|(id, _)| id.clone());
+                let ids: Vec<_> = ids.collect();
+                let removed: Vec<_> = ids.iter().filter_map(|id| shard.remove_entry(id)).collect();
+                drop(shard);
+                if removed.is_empty() {
+                    break;
+                }
+                let bytes = removed.iter().map(|(id, object)| overhead(id) + object.cost()).sum();
+                self.free_bytes.fetch_add(bytes, Ordering::Relaxed);
+            }
+        }
     }
 
     fn first_objects(&self, range: Range<ObjectId>, count: usize) -> Vec<ObjectId> {
@@ -62,7 +99,12 @@ impl MemStore {
         ids
     }
 
-    fn execute_on_object(&self, id: ObjectId, op: &OsdOp) -> OsdOpReply {
+    fn execute_on_object(
+        &self,
+        id: ObjectId,
+        op: &OsdOp,
+        may_grow: Result<(), Errno>,
+    ) -> OsdOpReply {
         let mut shard = self.shards[self.hasher.hash_one(&id.name) as usize % SHARDS].lock();
         let Some(mut stored) =
             Some(shard.get_mut(&id)).filter(|it| it.is_some() || op.ops().iter().any(Op::is_write))
@@ -70,9 +112,8 @@ impl MemStore {
             return OsdOpReply::failing(op, Errno::NO_ENTRY)
                 .with_version(self.last_version.load(Ordering::Relaxed));
         };
-        let overhead = OBJECT_OVERHEAD + (id.namespace.len() + id.key.len() + id.name.len()) as u64;
         let mut object = stored.as_deref_mut().map(std::mem::take);
-        let reply = self.transact(op, &mut object, overhead);
+        let reply = self.transact(op, &mut object, overhead(&id), may_grow);
         match (stored, object) {
             (Some(stored), Some(object)) => *stored = object,
             (None, Some(object)) => _ = shard.insert(id, object),
@@ -82,11 +123,23 @@ impl MemStore {
     }
 
     /// Runs the operations. The object is charged `overhead` besides its content.
-    fn transact(&self, op: &OsdOp, object: &mut Option<Object>, overhead: u64) -> OsdOpReply {
+    fn transact(
+        &self,
+        op: &OsdOp,
+        object: &mut Option<Object>,
+        overhead: u64,
+        may_grow: Result<(), Errno>,
+    ) -> OsdOpReply {
         let cost = |object: &Option<Object>| object.as_ref().map_or(0, |it| overhead + it.cost());
         let mut charged = cost(object);
-        let (reply, is_changed) =
+        let limit = may_grow.err().map(|errno| (errno, object.clone()));
+        let (mut reply, mut is_changed) =
             draft::run(op, object, |content| self.charge(&mut charged, overhead + content));
+        let size = |object: &Option<Object>| object.as_ref().map(Object::size);
+        if let Some((errno, original)) = limit.filter(|(_, original)| size(object) > size(original))
+        {
+            (reply, is_changed, *object) = (OsdOpReply::failing(op, errno), false, original);
+        }
         let mut version = object.as_ref().map_or(0, |it| it.version);
         if is_changed {
             version = self.last_version.fetch_add(1, Ordering::Relaxed) + 1;
@@ -114,12 +167,17 @@ impl MemStore {
     }
 }
 
+/// Returns the bytes that an object is charged besides its content.
+fn overhead(id: &ObjectId) -> u64 {
+    OBJECT_OVERHEAD + (id.namespace.len() + id.key.len() + id.name.len()) as u64
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn execute(store: &MemStore, op: OsdOp) -> OsdOpReply {
-        store.execute_on_object(op.object_id(), &op)
+        store.execute_on_object(op.object_id(), &op, Ok(()))
     }
 
     fn run(store: &MemStore, name: &'static str, op: Op) -> Result<Vec<u8>, Errno> {
@@ -136,6 +194,22 @@ mod tests {
         assert_eq!(run(&store, "b", Op::Stat), Err(Errno::NO_ENTRY));
         run(&store, "a", Op::Delete).unwrap();
         run(&store, "b", Op::write_full(vec![3; 700])).unwrap();
+    }
+
+    #[test]
+    fn a_pool_is_counted_and_removed_apart_from_its_neighbours() {
+        let (store, count) = (MemStore::new(1 << 30), 3 * (SHARDS * BATCH) as u64);
+        for (pool, n) in (1..=3).flat_map(|pool| (0..count).map(move |n| (pool, n))) {
+            execute(
+                &store,
+                OsdOp::new(pool, n.to_string(), Op::write_full("ab")).placed(0, n as u32, 0),
+            );
+        }
+        let used = store.used_bytes();
+        store.remove_pool(2);
+        let usage = [1, 2, 3].map(|pool| store.usage(ObjectId::all_in(pool)));
+        assert_eq!(usage, [count, 0, count].map(|objects| Usage::new(objects, 2 * objects)));
+        assert_eq!(store.used_bytes(), used / 3 * 2);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The daemon's object stores, which have just what real clients need.
 //!
-//! Neither has snapshots, object classes or watches. Each refuses those with `EOPNOTSUPP`.
+//! Neither has snapshots, object classes or watches.
 //!
 //! | Module | Job |
 //! | --- | --- |
@@ -16,25 +16,29 @@ mod object_data;
 mod reads;
 mod writes;
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use osd_net::Payload;
-use osd_net::osd::{Errno, Op, OsdOpReply, Request, Stat};
+use osd_net::osd::{Errno, ObjectId, Op, OsdOpReply, Request, Service, Stat, Support, Usage};
 
 use self::memory::MemStore;
 use self::object::MAX_OBJECT_SIZE;
 use self::object_data::zeros;
 
+/// Clones share their objects.
+#[derive(Clone)]
 pub(super) enum Store {
     /// This store discards writes, and reads zeros.
     Null,
-    Memory(Box<MemStore>),
+    Memory(Arc<MemStore>),
 }
 
 impl Store {
     /// Makes an empty memory store that holds at most `capacity` bytes.
     pub(super) fn memory(capacity: u64) -> Self {
-        Self::Memory(Box::new(MemStore::new(capacity)))
+        Self::Memory(Arc::new(MemStore::new(capacity)))
     }
 
     pub(super) fn used_bytes(&self) -> u64 {
@@ -44,26 +48,38 @@ impl Store {
         }
     }
 
-    /// Runs a request, and sends its reply.
-    pub(super) fn serve(&self, request: Request) {
-        let reply = self.execute(&request);
-        request.reply(reply);
-    }
-
     /// Runs a request, and returns its reply without sending it.
     pub(super) fn execute(&self, request: &Request) -> OsdOpReply {
-        let op = request.op();
-        if op.snapshot().is_some()
-            || (request.is_write() && !request.snap_context().snapshots.is_empty())
-        {
-            return OsdOpReply::failing(op, Errno::NOT_SUPPORTED);
-        }
         match self {
             Self::Memory(memory) => memory.execute(request),
             Self::Null => {
                 let mut output_left = MAX_OBJECT_SIZE;
-                OsdOpReply::answering(op, |op| perform_on_nothing(op, &mut output_left))
+                OsdOpReply::answering(request.op(), |op| perform_on_nothing(op, &mut output_left))
             }
+        }
+    }
+}
+
+impl Service for Store {
+    fn request(&self, request: Request) {
+        let reply = self.execute(&request);
+        request.reply(reply);
+    }
+
+    fn support(&self) -> Support {
+        Support::default().with_growth_check()
+    }
+
+    fn usage(&self, objects: Range<ObjectId>) -> Option<Usage> {
+        Some(match self {
+            Self::Null => Usage::default(),
+            Self::Memory(memory) => memory.usage(objects),
+        })
+    }
+
+    fn pool_removed(&self, pool: i64) {
+        if let Self::Memory(memory) = self {
+            memory.remove_pool(pool);
         }
     }
 }
