@@ -72,10 +72,10 @@ impl Object {
     fn read(object: Result<&Self, Errno>, operation: Operation) -> Result<Output, Errno> {
         Ok(match operation {
             Operation::Read { offset, len, truncation: None } => {
-                let rest = object?.data.get(offset as usize..).unwrap_or_default();
-                Output::data(
-                    if len == 0 { rest } else { &rest[..rest.len().min(len as usize)] }.to_vec(),
-                )
+                Output::data(object?.range(offset, if len == 0 { u64::MAX } else { len }))
+            }
+            Operation::SparseRead { offset, len, truncation: None } => {
+                Output::sparse([(offset, object?.range(offset, len))])
             }
             Operation::Stat => Output::stat(Stat::new(
                 object?.data.len() as u64,
@@ -96,6 +96,11 @@ impl Object {
             // An operation that is ignored would look to its client as if it had run.
             _ => return Err(Errno::NOT_SUPPORTED),
         })
+    }
+
+    fn range(&self, offset: u64, len: u64) -> Payload {
+        let rest = self.data.get(offset as usize..).unwrap_or_default();
+        rest[..rest.len().min(len as usize)].to_vec().into()
     }
 
     fn write(object: &mut Option<Self>, offset: u64, data: &Payload) -> Result<(), Errno> {

@@ -40,7 +40,7 @@ pub(crate) async fn both_stores_keep_the_rules_for_odd_requests(release: &'stati
 }
 
 async fn check_odd_requests(cluster: &Cluster) {
-    use Operation::{Append, ListSnapshots, Other, Read, Write, WriteFull};
+    use Operation::{Append, ListSnapshots, Other, Read, SparseRead, Write, WriteFull};
     const RETURN_VEC: u32 = 0x400_0000;
     let client = Client::new(cluster, "ours").await;
     // The transaction id 0 says that a client does not number its requests.
@@ -70,5 +70,7 @@ async fn check_odd_requests(cluster: &Cluster) {
     let overflowing = request(&[read, WriteFull { data: "new".into() }]).with_flags(RETURN_VEC);
     assert_eq!(run(overflowing).await, Err(Errno::OVERFLOW));
     assert_eq!(stat().await, Ok(Stat::new(100, time)));
+    let end = run(request(&[SparseRead { offset: 98, len: 9, truncation: None }])).await;
+    assert_eq!(end, Ok(Output::sparse([(98, "xx".into())]).payload().to_vec()));
     assert_eq!(run(request(&[ListSnapshots])).await, Ok(Output::head_only(100).payload().to_vec()));
 }
