@@ -14,7 +14,7 @@ use crate::{Bytes, DecodeError, Message};
 /// Decodes a message in every way that the monitor client and the heartbeat handler would.
 pub fn decode_daemon_message(message: Message) {
     if let Ok(OsdPing::Ping(ping)) = OsdPing::decode(&message.front) {
-        ping.encode_reply(0);
+        ping.encode_reply(0, 0);
     }
     let with_magic = [b"osd-net", &message.front[..]].concat();
     ExtensionMessage::decode(&message.clone().with_front(with_magic));

@@ -95,3 +95,20 @@ fn a_write_that_was_told_to_try_again_runs_the_next_time() {
         assert!(replies.iter().map(OsdOpReply::result).eq([Err(Errno::TRY_AGAIN), Ok(())]));
     });
 }
+
+#[test]
+fn a_page_of_an_omap_is_cut_to_the_largest_message() {
+    block_on(async {
+        let daemon = Daemon::start("--ms-max-message-size 1M");
+        let client = Client::new(daemon.addr);
+        let request = |operation| OsdOp::with_operations(1, "omap", [operation]);
+        let entry = |key: u8| (vec![b'a' + key].into(), vec![key; 400 << 10].into());
+        client
+            .run((0..8).map(|key| request(Operation::OmapSet { entries: vec![entry(key)] })))
+            .await;
+        let list = Operation::OmapGetValues { after: "".into(), max: 8, prefix: "".into() };
+        let page = client.run([request(list)]).await.remove(0).into_data().unwrap();
+        let expected = Output::omap_values(vec![entry(0), entry(1)], true);
+        assert!(page.to_vec() == expected.payload().to_vec());
+    });
+}

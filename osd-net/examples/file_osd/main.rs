@@ -24,9 +24,6 @@ use crate::store::Store;
 
 const SHARDS: usize = 4;
 
-/// The cluster marks the OSD full as its files approach this size.
-const CAPACITY: u64 = 10 << 30;
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let [_, id, uuid, folder] = &std::env::args().collect::<Vec<_>>()[..] else {
@@ -46,7 +43,7 @@ async fn main() -> anyhow::Result<()> {
     let builder = network
         .osd(id.parse()?)
         .join(uuid)
-        .with_store_usage(CAPACITY, move || counted.used_bytes());
+        .with_store_usage(store.capacity()?, move || counted.used_bytes());
     let builder = if is_new { builder.with_empty_store() } else { builder };
 
     // Files block, so each shard has a thread. The clients' throttle bounds the queues.

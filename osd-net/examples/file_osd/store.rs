@@ -49,6 +49,8 @@ impl Store {
                     id,
                     Entry { path, file_len: bytes.len() as u64, object_size: object.size() },
                 );
+            } else if path.extension().is_some_and(|it| it == "new") {
+                fs::remove_file(path)?;
             }
         }
         let used_bytes = index.values().map(|entry| entry.file_len).sum::<u64>().into();
@@ -94,6 +96,12 @@ impl Store {
             let _alone = self.removal.write();
             self.remove(id)
         })
+    }
+
+    /// Returns the bytes that the files may take. The cluster marks the OSD full as they approach that.
+    pub(crate) fn capacity(&self) -> io::Result<u64> {
+        let disk = rustix::fs::statvfs(&self.folder)?;
+        Ok(self.used_bytes() + disk.f_bavail * disk.f_frsize)
     }
 
     pub(crate) fn used_bytes(&self) -> u64 {
@@ -174,9 +182,11 @@ impl Store {
 
     /// Replaces a file at once. A client takes a reply to mean that this is on the disk.
     fn replace(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        let mut file = File::create(path.with_extension("new"))?;
-        file.write_all(bytes).and_then(|()| file.sync_all())?;
-        fs::rename(path.with_extension("new"), path)?;
+        let new = path.with_extension("new");
+        let mut file = File::create(&new)?;
+        let written = file.write_all(bytes).and_then(|()| file.sync_all());
+        written.inspect_err(|_| _ = fs::remove_file(&new))?;
+        fs::rename(new, path)?;
         File::open(&self.folder)?.sync_all()
     }
 }

@@ -46,13 +46,25 @@ pub(super) fn drop_for_bad_request(connection: &Connection, error: &DecodeError)
 
 /// Queues the reply to `request` with [`Connection::reply`], which never waits.
 ///
-/// If the reply is larger than `ms_max_message_size`, the client gets [`Errno::TOO_LARGE`] instead.
+/// If the reply is larger than `ms_max_message_size`, the client gets a shorter page of its omap, or else
+/// [`Errno::TOO_LARGE`].
 /// If that cannot be sent either, the connection is marked down. A reply for a connection that has
 /// closed is dropped.
 #[inline]
 pub fn send_reply(connection: &Connection, request: &OsdOp, reply: OsdOpReply) {
-    if let Err(SendError::TooLarge(_)) = connection.reply(reply.encode()) {
-        let refusal = OsdOpReply::answering(request, |_| Err(Errno::TOO_LARGE));
-        connection.reply(refusal.encode()).unwrap_or_else(|_| connection.mark_down());
+    if let Err(SendError::TooLarge(message)) = connection.reply(reply.encode()) {
+        send_shorter_reply(connection, request, *message);
     }
+}
+
+#[cold]
+fn send_shorter_reply(connection: &Connection, request: &OsdOp, mut too_large: Message) {
+    while let Some(shorter) =
+        OsdOpReply::decode(too_large).ok().and_then(OsdOpReply::with_shorter_page)
+    {
+        let Err(SendError::TooLarge(message)) = connection.reply(shorter.encode()) else { return };
+        too_large = *message;
+    }
+    let refusal = OsdOpReply::answering(request, |_| Err(Errno::TOO_LARGE));
+    connection.reply(refusal.encode()).unwrap_or_else(|_| connection.mark_down());
 }

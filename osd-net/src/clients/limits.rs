@@ -55,9 +55,8 @@ pub(super) fn writes_data(op: &OsdOp) -> bool {
     })
 }
 
-/// Returns whether the request removes its object, or some of its data.
+/// Returns whether the request removes its object, or all of its data. A write that waits for room
+/// then has no effect that could last.
 pub(super) fn frees_room(op: &OsdOp) -> bool {
-    op.operations().any(|it| {
-        matches!(it, Operation::Delete | Operation::Truncate { .. } | Operation::Zero { .. })
-    })
+    op.operations().any(|it| matches!(it, Operation::Delete | Operation::Truncate { size: 0, .. }))
 }

@@ -107,7 +107,7 @@ impl Request {
     fn check_again(&self, osd: &OsdHandle, admitted: &View) -> Result<(), Refusal> {
         let newest = (!admitted.is_current()).then(|| newest_view(osd)).flatten();
         let view = newest.as_deref().unwrap_or(admitted);
-        if osd.0.liveness.died_after(view.map.epoch()).is_some() {
+        if osd.died_after(view.map.epoch()).is_some() {
             return Err(Refusal::Reconnect);
         }
         // A client that keeps no map is not told by its epoch that the PG has been away.

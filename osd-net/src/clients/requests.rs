@@ -66,7 +66,7 @@ impl<S: Service> Requests<S> {
         let Some(monitor) = self.0.osd.0.monitor.get() else { return connection.mark_down() };
         let view = monitor.view();
         let our_epoch = view.map.epoch();
-        let epoch = op.epoch().max(self.0.osd.0.liveness.died_after(our_epoch).unwrap_or(0));
+        let epoch = op.epoch().max(self.0.osd.died_after(our_epoch).unwrap_or(0));
         match self.0.map_waiters.enqueue(connection, op, (epoch, our_epoch)) {
             Queued::No(op) => self.0.admit(monitor, view, connection, op),
             Queued::Later => {}

@@ -51,6 +51,11 @@ impl OsdHandle {
         }))
     }
 
+    /// Returns an epoch after ours in which a peer has seen this OSD down.
+    pub(crate) fn died_after(&self, our_epoch: u32) -> Option<u32> {
+        self.0.liveness.died_after(our_epoch, || self.monitor_session().is_some())
+    }
+
     /// Returns the OSD's id.
     pub fn id(&self) -> u32 {
         self.0.id

@@ -70,7 +70,8 @@ impl HeartbeatHandler {
             }
             Ok(OsdPing::YouDied(epoch)) if self.pingers.contains_key(&connection.id()) => {
                 self.liveness.record_you_died(epoch);
-                if self.liveness.died_after(self.liveness.osd_map.get().epoch()).is_some() {
+                if self.liveness.died_after(self.liveness.osd_map.get().epoch(), || false).is_some()
+                {
                     let peer = connection.peer_addr();
                     log_limited!(
                         WARN,

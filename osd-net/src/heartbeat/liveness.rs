@@ -11,7 +11,8 @@ use super::osd_map::SharedOsdMap;
 use crate::messages::{ClockBounds, Ping, Sender};
 use crate::{Connection, EntityType};
 
-/// A peer repeats `YOU_DIED` for each ping, so one that has stopped for ten of them no longer means it.
+/// A peer repeats `YOU_DIED` for each ping. If it has stopped for ten of them, and the monitors still have
+/// not sent its epoch, then that epoch does not exist.
 const YOU_DIED_LIFETIME: Duration = Duration::from_secs(60);
 
 pub(crate) struct Liveness {
@@ -45,9 +46,14 @@ impl Liveness {
 
     /// Returns an epoch after ours in which a peer has seen this OSD down. Its PGs may be another's by
     /// then, so nothing may be served until that map is here.
-    pub(crate) fn died_after(&self, our_epoch: u32) -> Option<u32> {
-        Some(self.died_at.load(Ordering::Acquire))
-            .filter(|epoch| *epoch > our_epoch && self.told_at.lock().elapsed() < YOU_DIED_LIFETIME)
+    pub(crate) fn died_after(
+        &self,
+        our_epoch: u32,
+        has_monitor: impl FnOnce() -> bool,
+    ) -> Option<u32> {
+        let is_false = || self.told_at.lock().elapsed() >= YOU_DIED_LIFETIME && has_monitor();
+        let epoch = self.died_at.load(Ordering::Acquire);
+        (epoch > our_epoch && !is_false()).then_some(epoch)
     }
 
     pub(crate) fn clock_of(&self, osd: u32) -> Option<ClockBounds> {
@@ -73,7 +79,7 @@ impl Liveness {
         self.record_clock(session, ping.bounds);
         self.is_healthy
             .load(Ordering::Relaxed)
-            .then(|| ping.encode_reply(self.up_from(self.whoami)))
+            .then(|| ping.encode_reply(self.osd_map.get().epoch(), self.up_from(self.whoami)))
     }
 
     pub(super) fn record_clock(&self, session: &Connection, bounds: ClockBounds) {
@@ -86,4 +92,20 @@ impl Liveness {
 
 pub(super) fn osd_of(session: &Connection) -> Option<u32> {
     session.peer_name().filter(|name| name.kind() == EntityType::OSD)?.id().try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_monitors_can_show_that_a_peers_word_of_our_death_is_false() {
+        let liveness = Liveness::new(1);
+        liveness.record_you_died(9);
+        assert_eq!(liveness.died_after(8, || true), Some(9));
+        assert_eq!(liveness.died_after(9, || false), None);
+        *liveness.told_at.lock() -= YOU_DIED_LIFETIME;
+        assert_eq!(liveness.died_after(8, || false), Some(9));
+        assert_eq!(liveness.died_after(8, || true), None);
+    }
 }

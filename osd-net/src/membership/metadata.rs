@@ -44,7 +44,7 @@ pub(super) async fn check_id(
     OsdIdentity { id, .. }: &OsdIdentity,
 ) -> Result<(), ClusterError> {
     let map = monitor.osd_map();
-    if map.osd(*id).is_none_or(|info| info.is_new() || info.is_destroyed()) {
+    if map.osd(*id).is_none_or(|info| !info.up && (info.is_new() || info.is_destroyed())) {
         return Ok(());
     }
     match kind_of(monitor, *id).await {

@@ -116,11 +116,12 @@ impl Ping {
     }
 
     /// Encodes the `PING_REPLY`. It has the ping's padding, so that a path which drops large frames
-    /// is detected in both directions.
-    pub(crate) fn encode_reply(self, up_from: u32) -> Bytes {
+    /// is detected in both directions. A Ceph OSD sends us no map up to `map_epoch`, so that must be ours.
+    pub(crate) fn encode_reply(self, map_epoch: u32, up_from: u32) -> Bytes {
         // The reply must be no longer than the ping, which may just fill a datagram.
         let padding = self.padding.saturating_sub(if self.bounds.upper.is_some() { 0 } else { 8 });
-        Self { padding, ..self }.encode(PING_REPLY, Sender { up_from, bounds: Some(self.bounds) })
+        Self { map_epoch, padding, ..self }
+            .encode(PING_REPLY, Sender { up_from, bounds: Some(self.bounds) })
     }
 
     /// Encodes a `YOU_DIED` if our map is newer than the sender's and shows the sender down. A Ceph

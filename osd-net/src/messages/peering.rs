@@ -100,8 +100,10 @@ fn blank_history(out: &mut Encoder) -> &mut Encoder {
     out.versioned(10, 4, |out| _ = out.put([0; 100]))
 }
 
-/// Encodes the `pg_info_t` of a PG that does not exist here. All its versions and epochs are zero,
-/// and its `last_backfill` says that no backfill is under way.
+/// Encodes the `pg_info_t` of a PG that does not exist here. All its versions and epochs are zero.
+///
+/// Its `last_backfill` calls the copy incomplete. A primary that lacks replicas would otherwise take this OSD
+/// into the acting set, whatever CRUSH says, and then wait for it to peer.
 fn blank_info(out: &mut Encoder, pg: PgId, shard: i8) {
     let mapping =
         &PgMapping { up: Vec::new(), up_primary: None, acting: Vec::new(), acting_primary: None };
@@ -123,5 +125,5 @@ fn blank_info(out: &mut Encoder, pg: PgId, shard: i8) {
     out.versioned(1, 1, |out| {
         _ = out.put([0; 20]).versioned(2, 1, |out| _ = out.put([0; 29])).put(0u32)
     });
-    out.put(shard).put(ObjectId::MAX).put(true).put(0u32);
+    out.put(shard).put(ObjectId::MIN).put(true).put(0u32);
 }

@@ -24,6 +24,8 @@ pub(super) struct MapFollower {
     monitors_have: (u32, u32),
     /// The id of the session that brings each new map unasked.
     continuous_session: Option<u64>,
+    /// The id of the session that was last asked for one message of maps, and the first epoch asked for.
+    requested: Option<(u64, u32)>,
     /// This is `None` unless the client is an OSD's.
     tracker: Option<PgTracker>,
     /// The inputs that wait for the map of their epoch.
@@ -41,6 +43,7 @@ impl MapFollower {
             map: Arc::default(),
             monitors_have: (0, 0),
             continuous_session: None,
+            requested: None,
             tracker,
             early: Vec::new(),
         }
@@ -80,7 +83,6 @@ impl MapFollower {
         maps: &EncodedOsdMaps,
     ) -> Result<(), DecodeError> {
         self.monitors_have = (maps.oldest, maps.newest);
-        let first_epoch = self.map.epoch();
         loop {
             let (next, encoded) = match maps.map_after(&self.map) {
                 Ok(Some(next)) => next,
@@ -106,7 +108,8 @@ impl MapFollower {
         if !is_continuous && epoch >= maps.newest {
             self.continuous_session = Some(session.id());
             request_osd_maps(session, epoch.saturating_add(1), Extent::Continuous);
-        } else if !is_continuous && epoch > first_epoch {
+        } else if !is_continuous && self.requested != Some((session.id(), epoch + 1)) {
+            self.requested = Some((session.id(), epoch + 1));
             request_osd_maps(session, epoch + 1, Extent::OneMessage);
         }
         Ok(())

@@ -28,6 +28,8 @@ pub(super) struct History {
     /// Whether this process has admitted a write, or has found objects. PGs that have split share the flag.
     pub(super) is_written: Arc<AtomicBool>,
     earlier: EarlierProcess,
+    /// Whether the last placement had the PG on an earlier process, whose store is gone.
+    is_in_lost_store: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -81,6 +83,10 @@ impl History {
         let others: Vec<_> = others.collect();
         self.add_holders(others.iter().copied(), map.epoch());
         self.mapping = mapping;
+        // That process may have taken writes up to its end, also after an earlier loss was given up.
+        if std::mem::take(&mut self.is_in_lost_store) {
+            self.lost = Some((map.epoch(), osd.id));
+        }
         if self.primary() != Some(osd.id) {
             self.other_primary = self.primary().or(self.other_primary);
             return;
@@ -88,15 +94,17 @@ impl History {
         if !was_primary {
             self.resend_epoch = map.epoch();
         }
-        if others.is_empty() && pool.size == 1 && !osd.is_up_in(map) {
-            self.note_earlier_process(osd, map.epoch());
+        if others.is_empty() && !osd.is_up_in(map) {
+            self.note_earlier_process(osd, pool, map.epoch());
         }
     }
 
-    fn note_earlier_process(&mut self, osd: &OsdIdentity, epoch: u32) {
+    fn note_earlier_process(&mut self, osd: &OsdIdentity, pool: &Pool, epoch: u32) {
         match osd.store {
             StoreKind::Null => {}
-            StoreKind::New => self.lost = Some((epoch, osd.id)),
+            // A larger pool may have had the size 1 in maps that the monitors have trimmed.
+            StoreKind::New => (self.lost, self.is_in_lost_store) = (Some((epoch, osd.id)), true),
+            StoreKind::Kept if pool.size > 1 => {}
             StoreKind::Kept if self.holders.is_empty() => self.earlier = EarlierProcess::Sole,
             StoreKind::Kept => self.earlier = self.earlier.max(EarlierProcess::Successor),
         }
@@ -125,6 +133,10 @@ impl History {
             && self.holders.get(&osd).is_some_and(|holder| holder.epoch < notify.epoch)
         {
             self.holders.remove(&osd);
+            // No other OSD has objects, so any that the PG has are ours.
+            if self.holders.is_empty() && self.earlier == EarlierProcess::Successor {
+                self.earlier = EarlierProcess::Sole;
+            }
         }
     }
 

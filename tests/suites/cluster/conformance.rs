@@ -221,8 +221,8 @@ pub(crate) async fn each_operation_gets_a_stock_osds_answer(release: &'static st
 pub(crate) async fn capabilities_mean_what_they_mean_to_ceph(release: &'static str) {
     let (cluster, _daemon) = joined(release, &["paxos propose interval = 0.1"]);
     for pool in ["bench", "ours"] {
-        cluster.ceph(&format!("osd pool application enable {pool} cephfs"));
-        cluster.ceph(&format!("osd pool application set {pool} cephfs data files"));
+        cluster.ceph(&format!("osd pool application enable {pool} archive"));
+        cluster.ceph(&format!("osd pool application set {pool} archive data files"));
         for name in ["rbd_info", "name"] {
             succeed(&mut cluster.rados(&format!("-p {pool} put {name} /etc/passwd")));
         }
@@ -233,8 +233,8 @@ pub(crate) async fn capabilities_mean_what_they_mean_to_ceph(release: &'static s
         "profile rbd-read-only",
         "profile read-write namespace=space",
         "profile unknown",
-        "allow rw tag cephfs data=files",
-        "allow r tag cephfs * = other; allow w namespace sp* tag cephfs all=*",
+        "allow rw tag archive data=files",
+        "allow r tag archive * = other; allow w namespace sp* tag archive all=*",
         "allow rw network 127.0.0.0/8",
         "allow rw network 192.0.2.0/24",
         "allow object_prefix 'na' r class-read",
@@ -244,7 +244,7 @@ pub(crate) async fn capabilities_mean_what_they_mean_to_ceph(release: &'static s
         "allow r pool",
         "allow r object_prefix=na",
         "allow r namespace=a pool=b",
-        "allow r tag cephfs data=files object_prefix na",
+        "allow r tag archive data=files object_prefix na",
     ];
     for (caps, id) in samples.into_iter().zip(0..) {
         let keyring = cluster.file(&format!("user{id}"));

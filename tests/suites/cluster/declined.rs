@@ -114,7 +114,9 @@ pub(crate) async fn a_tier_or_a_snapshot_makes_requests_wait_until_it_is_undone(
 pub(crate) async fn an_images_snapshot_fails_only_that_images_writes(release: &'static str) {
     let (cluster, daemon) = joined(release, &[]);
     let rbd = |args: &str| cluster.program("rbd", args);
-    let write = |image| rbd(&format!("bench bench/{image} --io-type write --io-total 4K"));
+    let write = |image| {
+        rbd(&format!("bench bench/{image} --io-type write --io-total 4K --rbd-cache=false"))
+    };
     for image in ["one", "two"] {
         succeed(&mut rbd(&format!("create bench/{image} --size 4M --data-pool ours")));
     }

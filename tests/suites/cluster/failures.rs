@@ -91,5 +91,6 @@ pub(crate) async fn the_osds_of_one_machine_have_one_vote(release: &'static str)
     until("both have noticed", || pair.iter().all(|daemon| daemon.peer(3)["state"] == "down"));
     until("the stock OSD's report makes it two", || !cluster.is_up(3));
     let reports = |by| cluster.log().contains(&format!("osd.3 reported failed by osd.{by}"));
+    until("the log has caught up", || reports(0));
     assert_eq!([0, 1, 2].map(reports), [true, true, false], "{}", cluster.log());
 }

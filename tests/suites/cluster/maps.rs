@@ -40,13 +40,18 @@ pub(crate) async fn an_osd_without_monitors_learns_from_its_peers(release: &'sta
     let client = Client::new(&cluster, "ours").await;
     hosts.filter(0, "tcp sport { 3300, 6789 } drop");
 
-    cluster.ceph("osd blocklist range add 192.0.2.96/29");
+    // The monitors give each map to one OSD, which may be the one that is cut off.
+    let change_the_map = |command| {
+        cluster.ceph(command);
+        cluster.ceph("tell osd.0 get_latest_osdmap");
+    };
+    change_the_map("osd blocklist range add 192.0.2.96/29");
     assert!(error_of(put()).contains("(108)"));
-    cluster.ceph("osd blocklist range rm 192.0.2.96/29");
+    change_the_map("osd blocklist range rm 192.0.2.96/29");
     succeed(&mut put());
 
     // Nobody sends maps to an OSD that is down. A client with an old map must still get no answer.
-    cluster.ceph("osd down 1");
+    change_the_map("osd down 1");
     until("osd.0 has said that we are down", || daemon.log().contains("has seen this OSD down"));
     let write = client.request(1, [Operation::WriteFull { data: "late".into() }]);
     client.connection.send(write.encode()).await.unwrap();
@@ -70,12 +75,10 @@ pub(crate) async fn a_client_that_is_far_behind_or_older_still_learns_of_new_map
     let name = osd_net::cluster::Monitor::connect(&network).await.unwrap().client_name();
     let messenger = network.messenger(name).build(handler);
     messenger.connection(EntityType::OSD, daemon.addr).send(stale.encode()).await.unwrap();
-    let first = loop {
-        if let Some(Received::Message(_, message)) = with_timeout("a message", inbox.recv()).await {
-            break message;
-        }
-    };
-    assert_eq!(first.kind, OSD_MAP);
+    while !matches!(
+        with_timeout("the maps", inbox.recv()).await,
+        Some(Received::Message(_, message)) if message.kind == OSD_MAP
+    ) {}
     drop(monitor);
 
     // Ceph 16 cannot be sent these maps, and a client that gets its replies never asks for one.

@@ -64,7 +64,8 @@ pub(crate) async fn a_misplaced_osd_stays_down_and_returns_with_its_store(releas
 
 pub(crate) async fn a_stock_osds_id_is_refused_until_it_is_destroyed(release: &'static str) {
     let cluster = Cluster::start(release, &[]);
-    until("osd.0 is up", || cluster.is_up(0));
+    // A PG that the monitors are still creating has nothing to lose.
+    until("the PGs are created", || !cluster.ceph("osd pool ls detail").contains("creating"));
     let uuid = cluster.osd(0)["uuid"].take();
     cluster.signal("osd.0", Signal::KILL);
     cluster.ceph("osd down 0");
@@ -134,6 +135,12 @@ pub(crate) async fn a_lost_store_is_reported_until_its_objects_are_given_up(rele
     cluster.ceph(&format!("osd force-create-pg {} --yes-i-really-mean-it", pg.as_str().unwrap()));
     assert!(put.wait().success());
     cluster.until_pgs_are(&[("active+clean", 10), ("incomplete", 3)]);
+
+    // What was written after the loss was given up is lost in its turn.
+    until("that is on record", || cluster.ceph("config-key ls").contains("given-up"));
+    drop(daemon);
+    let daemon = cluster.join();
+    cluster.until_pgs_are(&[("active+clean", 8), ("incomplete", 5)]);
 
     daemon.stop();
     let _null = cluster.join_under("exec", "--store null");

@@ -65,7 +65,11 @@ pub(crate) async fn stock_rados_uses_osd_netd_in_both_modes(release: &'static st
     assert!(error_of(cluster.rados("-p ours listwatchers kept")).contains("not supported"));
     assert_eq!(daemon.log(), "");
     cluster.ceph("osd pool set ours size 2");
-    assert!(error_of(cluster.rados("-p ours rm kept")).contains("not supported"));
+    let mut removal = crate::declined::send(&daemon, cluster.rados("-p ours rm kept"));
+    crate::declined::until_all_say(&cluster, &daemon, "calls for replicas");
+    assert_eq!(removal.0.try_wait().unwrap(), None);
+    cluster.ceph("osd pool set ours size 1 --yes-i-really-mean-it");
+    assert!(removal.wait().success());
 
     daemon.stop();
     assert!(!cluster.is_up(1));

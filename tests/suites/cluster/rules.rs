@@ -67,7 +67,7 @@ pub(crate) async fn a_request_waits_for_its_map_and_a_write_runs_once(release: &
 }
 
 pub(crate) async fn names_and_sizes_have_a_stock_osds_limits(release: &'static str) {
-    let (cluster, _daemon) = joined(release, &["osd max write size = 1"]);
+    let (cluster, _daemon) = joined(release, &["osd max write size = 4"]);
     cluster.until_pgs_are(&[("active+clean", 12)]);
     let mut results = Vec::new();
     for pool in ["bench", "ours"] {
@@ -75,7 +75,7 @@ pub(crate) async fn names_and_sizes_have_a_stock_osds_limits(release: &'static s
         let (group, hash, epoch) = (client.place.group, client.place.hash, client.place.epoch);
         let id = client.request(0, [Operation::Stat]).pool();
         let lens =
-            [(2048, 256, 1 << 20), (2049, 0, 1), (1, 257, 1), (0, 0, 1), (1, 0, (1 << 20) + 1)];
+            [(2048, 256, 4 << 20), (2049, 0, 1), (1, 257, 1), (0, 0, 1), (1, 0, (4 << 20) + 1)];
         for ((name, namespace, data), tid) in lens.into_iter().zip(1..) {
             let request = OsdOp::new(id, vec![b'n'; name], Op::write_full(vec![0; data]));
             let request = request.in_namespace(vec![b's'; namespace]).placed(group, hash, epoch);

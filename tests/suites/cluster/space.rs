@@ -28,13 +28,13 @@ fn used_kib(cluster: &Cluster) -> u64 {
 }
 
 /// Fills the pool `ours` to its quota, and checks what the cluster and `FULL_TRY` make of that.
-fn fill_to_quota(cluster: &Cluster) {
+async fn fill_to_quota(cluster: &Cluster) {
+    const FULL_TRY: u32 = 0x80_0000;
     let rados = |args: &str| cluster.rados(&format!("-p ours {args}"));
-    for (name, len) in [("data", 100_000), ("more", 100_001)] {
-        std::fs::write(cluster.file(name), vec![1; len]).unwrap();
+    std::fs::write(cluster.file("data"), vec![1; 100_000]).unwrap();
+    for object in ["object", "a", "b", "c", "d", "e"] {
+        succeed(&mut rados(&format!("put {object} {}", cluster.file("data").display())));
     }
-    let put = |object: &str, file| format!("put {object} {}", cluster.file(file).display());
-    (0..6).for_each(|n| _ = succeed(&mut rados(&put(&format!("o{n}"), "data"))));
     cluster.ceph("osd pool set ours pg_num 7");
     until("`ceph df` has the pool's objects and bytes", || {
         let stats = cluster.ceph_json("df")["pools"][1]["stats"].take();
@@ -42,18 +42,24 @@ fn fill_to_quota(cluster: &Cluster) {
     });
     cluster.ceph("osd pool set-quota ours max_bytes 500000");
     until("the pool is full", || cluster.ceph("osd pool ls detail").contains("full_quota"));
-    succeed(&mut rados(&format!("--force-full {}", put("o0", "data"))));
-    succeed(&mut rados("--force-full setxattr o0 name value"));
-    for growing in [put("o0", "more"), "create new".into()] {
-        assert!(error_of(rados(&format!("--force-full {growing}"))).contains("quota"));
+    let client = Client::new(cluster, "ours").await;
+    let write = |len| Operation::WriteFull { data: vec![2; len].into() };
+    let create = client.request(4, [Operation::Create { exclusive: false }]).in_namespace("new");
+    for (request, result) in [
+        (client.request(1, [write(100_000)]), Ok(())),
+        (client.request(2, [Operation::SetXattr { name: "a".into(), value: "b".into() }]), Ok(())),
+        (client.request(3, [write(100_001)]), Err(Errno::OVER_QUOTA)),
+        (create, Err(Errno::OVER_QUOTA)),
+    ] {
+        assert_eq!(client.run(request.with_flags(FULL_TRY)).await.result(), result);
     }
-    assert!(succeed(&mut rados("stat o0")).contains("size 100000"));
+    assert!(succeed(&mut rados("stat object")).contains("size 100000"));
     until("the OSD's use is reported", || used_kib(cluster) > 500);
 }
 
 pub(crate) async fn a_pool_is_counted_and_gives_its_room_back(release: &'static str) {
     let (cluster, _daemon) = joined(release, &QUICK_STATS);
-    fill_to_quota(&cluster);
+    fill_to_quota(&cluster).await;
     // Nothing scrubs the PGs, and their stamps must not say otherwise.
     let created = cluster.ceph_json("osd pool ls detail")[1]["create_time"].take();
     assert_eq!(
@@ -69,7 +75,7 @@ pub(crate) async fn the_file_osd_frees_a_pool_that_was_deleted_while_it_was_down
 ) {
     let (cluster, _) = cluster_and_network(release, &QUICK_STATS);
     let osd = start_file_osd(&cluster);
-    fill_to_quota(&cluster);
+    fill_to_quota(&cluster).await;
     cluster.ceph("osd pool create other 1 1 replicated apart");
     succeed(&mut cluster.rados("-p other create kept"));
     drop(osd);
@@ -145,6 +151,16 @@ pub(crate) async fn a_write_that_does_not_fit_holds_back_only_its_own_object(
     drop(store);
     let elsewhere = submit(append(4).in_namespace("other")).await;
     assert_eq!([&second, &read, &elsewhere].map(Request::is_void), [true, false, false]);
+
+    // A guest's discard is no reason to fail the write that it follows.
+    client
+        .connection
+        .send(client.request(6, [Operation::Zero { offset: 0, len: 1 }]).encode())
+        .await
+        .unwrap();
+    client.connection.send(client.request(7, [Operation::Stat]).encode()).await.unwrap();
+    let behind_it = with_timeout("the read is queued", queued.recv()).await.unwrap();
+    assert!(!behind_it.is_write() && !behind_it.is_void());
 
     // The removal must not wait for good behind the write, nor overtake it.
     client.connection.send(client.request(5, [Operation::Delete]).encode()).await.unwrap();

@@ -38,6 +38,9 @@ impl ObjectId {
     /// This comes after every object.
     pub const MAX: Self = Self::first_at(i64::MIN, 0, true);
 
+    /// The position before every object.
+    pub(crate) const MIN: Self = Self::first_at(i64::MIN, 0, false);
+
     /// Names the head of an object in the default namespace.
     pub fn new(pool: i64, hash: u32, name: impl Into<Bytes>) -> Self {
         Self { name: name.into(), snapshot: CEPH_NOSNAP, ..Self::first_at(pool, hash, false) }

@@ -142,7 +142,7 @@ impl OsdOpReply {
 
     /// Halves the longest page of an omap's listing, for a reply that is too large to send. Its client
     /// asks for the rest. Returns `None` if no page has more than one entry.
-    pub fn with_shorter_page(mut self) -> Option<Self> {
+    pub(crate) fn with_shorter_page(mut self) -> Option<Self> {
         let halves = self.ops.iter_mut().filter_map(|op| {
             let fields =
                 [OMAP_GET_KEYS, OMAP_GET_VALS].iter().position(|it| *it == op.header.code)?;
