@@ -55,6 +55,16 @@ pub(super) fn writes_data(op: &OsdOp) -> bool {
     })
 }
 
+/// Returns whether the request reads or writes a CephFS file, and so names the file's latest truncation.
+pub(super) fn is_file_io(op: &OsdOp) -> bool {
+    op.operations().any(|operation| match operation {
+        Operation::Read { truncation, .. }
+        | Operation::SparseRead { truncation, .. }
+        | Operation::Write { truncation, .. } => truncation.is_some(),
+        _ => false,
+    })
+}
+
 /// Returns whether the request removes its object, or all of its data. A write that waits for room
 /// then has no effect that could last.
 pub(super) fn frees_room(op: &OsdOp) -> bool {

@@ -186,7 +186,9 @@ impl<S: Service> Inner<S> {
             return Err(Refusal::Reconnect);
         }
         let (pool, pg) = find_pg(view, self.osd.id(), session, op)?;
-        if session.connection.peer_type() == EntityType::MDS && !self.support.cephfs {
+        let is_of_cephfs = session.connection.peer_type() == EntityType::MDS
+            || (pool.belongs_to_cephfs() && limits::is_file_io(op));
+        if is_of_cephfs && !self.support.cephfs {
             log_limited!(
                 WARN,
                 "{} gets no answer, since this OSD does not support CephFS",

@@ -28,7 +28,8 @@ impl Support {
     }
 
     /// The service performs every operation of CephFS, with its truncations and omaps. That includes
-    /// snapshots, since any of a file system's users can make one.
+    /// snapshots, since any of a file system's users can make one. Without this, an MDS and the readers
+    /// and writers of files get no answer. The pool's other clients are served.
     #[must_use]
     pub fn with_cephfs(self) -> Self {
         Self { cephfs: true, ..self.with_snapshots() }
@@ -52,7 +53,6 @@ impl Support {
     pub(super) fn lacks_for(self, pool: &Pool) -> Option<Need> {
         let needs = [
             (pool.is_tiered && !self.tiering, Need::Tiering),
-            (pool.applications.contains_key("cephfs") && !self.cephfs, Need::CephFs),
             (!pool.snap_context.snapshots.is_empty() && !self.snapshots, Need::Snapshots),
         ];
         needs.into_iter().find_map(|(is_lacking, need)| is_lacking.then_some(need))
@@ -60,6 +60,11 @@ impl Support {
 
     /// Returns what the clients of a pool that is served may still be refused.
     pub(super) fn restriction_in(self, pool: &Pool) -> Option<&'static str> {
+        if pool.belongs_to_cephfs() && !self.cephfs {
+            return Some(
+                "not served to CephFS, which this OSD does not support: give the file system another pool",
+            );
+        }
         (pool.has_self_managed_snaps() && !self.snapshots).then_some(
             "served without snapshots, so a write to an rbd image that has one fails: remove that snapshot",
         )
@@ -71,7 +76,6 @@ impl Support {
 pub(crate) enum Need {
     Replicas,
     Tiering,
-    CephFs,
     /// Only writes need this, so the heads of the objects can still be read.
     Snapshots,
 }
@@ -82,9 +86,6 @@ impl fmt::Display for Need {
             Self::Replicas => "its pool calls for replicas: use a replicated pool of size 1",
             Self::Tiering => {
                 "its pool is a cache tier or has one, which this OSD does not support: undo that with `ceph osd tier`"
-            }
-            Self::CephFs => {
-                "its pool belongs to CephFS, which this OSD does not support: give the file system another pool"
             }
             Self::Snapshots => {
                 "its pool has a snapshot, which this OSD does not support: writes wait until `rados rmsnap`"

@@ -43,7 +43,8 @@ pub(crate) async fn an_mds_outlives_a_file_that_is_overwritten_in_our_pool(relea
     for line in ["osd pool create meta 2 2", "fs new fs meta bench", "fs add_data_pool fs ours"] {
         cluster.ceph(line);
     }
-    until_all_say(&cluster, &daemon, "belongs to CephFS");
+    until_all_say(&cluster, &daemon, "not served to CephFS");
+    succeed(&mut cluster.rados("-p ours put no-file /etc/passwd"));
     let mut mds = cluster.program("ceph-mds", "-i a -f");
     for (name, caps) in [("mds.a", "allow profile mds"), ("client.fs", "allow *")] {
         let mut add = cluster.program("ceph", &format!("auth get-or-create {name} -o"));

@@ -161,6 +161,11 @@ impl Pool {
         self.flags & FLAG_SELFMANAGED_SNAPS != 0
     }
 
+    /// Returns whether the pool has the application tag that `ceph fs` gives a file system's pools.
+    pub(crate) fn belongs_to_cephfs(&self) -> bool {
+        self.applications.contains_key("cephfs")
+    }
+
     /// Returns whether an operator has made all I/O fail.
     pub(crate) fn has_eio(&self) -> bool {
         self.flags & FLAG_EIO != 0
