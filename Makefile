@@ -33,7 +33,7 @@ endif
 
 ## Run every test, including those against real Ceph and real verbs.
 test: packages lab
-	cargo build --locked --workspace --bins --example file_osd
+	cargo build --locked --workspace --bins --example file_osd --example released_file_osd
 	cargo test --locked --workspace --no-fail-fast -- $(CEPH_RELEASES:%=--skip ceph_%::)
 	cargo test --locked --workspace --test cluster -- --test-threads 4
 

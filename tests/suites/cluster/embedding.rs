@@ -30,7 +30,11 @@ pub(crate) fn cluster_and_network(release: &'static str, lines: &[&str]) -> (Clu
 
 /// Starts the example as `osd.1`, with its store in the cluster's folder `objects`.
 pub(crate) fn start_file_osd(cluster: &Cluster) -> Process {
-    let mut command = Command::new(program("examples").join("file_osd"));
+    start_example("file_osd", cluster)
+}
+
+fn start_example(name: &str, cluster: &Cluster) -> Process {
+    let mut command = Command::new(program("examples").join(name));
     command.args(["1", UUID]).arg(cluster.file("objects"));
     command.env("CEPH_CONF", cluster.file("ceph.conf")).env("CEPH_KEYRING", cluster.file("osd.1"));
     let mut osd = Process::spawn(command.stdout(Stdio::piped()));
@@ -40,10 +44,18 @@ pub(crate) fn start_file_osd(cluster: &Cluster) -> Process {
 }
 
 pub(crate) async fn the_file_osd_keeps_its_objects_across_a_restart(release: &'static str) {
+    objects_outlast("file_osd", release).await;
+}
+
+pub(crate) async fn the_released_file_osd_works_and_its_folder_opens(release: &'static str) {
+    objects_outlast("released_file_osd", release).await;
+}
+
+/// Writes with this example, kills it, and reads with the present `file_osd`.
+async fn objects_outlast(example: &str, release: &'static str) {
     let (cluster, _) = cluster_and_network(release, &[]);
-    let start = || start_file_osd(&cluster);
     let rados = |args: &str| succeed(&mut cluster.rados(&format!("-p ours {args}")));
-    let osd = start();
+    let osd = start_example(example, &cluster);
     rados("bench 5 write -b 4096 --max-objects 100 --no-cleanup");
     rados("-N space put kept /etc/passwd");
     rados("-N space setxattr kept name value");
@@ -53,7 +65,7 @@ pub(crate) async fn the_file_osd_keeps_its_objects_across_a_restart(release: &'s
     let version = client.run(client.request(1, append.clone())).await.version();
 
     drop(osd);
-    let _osd = start();
+    let _osd = start_file_osd(&cluster);
     client.follow_the_map().await;
     assert_eq!(client.run(client.request(1, append).with_attempt(1)).await.version(), version);
     assert_eq!([rados("get object -"), rados("-N space getxattr kept name")], ["once", "value"]);

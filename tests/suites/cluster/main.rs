@@ -103,6 +103,7 @@ mod ceph_20 {
         maps::a_long_history_of_maps_is_read_past_the_time_limit,
         failures::the_osds_of_one_machine_have_one_vote,
         embedding::the_file_osd_keeps_its_objects_across_a_restart,
+        embedding::the_released_file_osd_works_and_its_folder_opens,
         embedding::an_osd_that_peers_gets_maps_sessions_and_a_say_in_heartbeats,
         embedding::a_stock_client_takes_our_backoffs_and_watch_events,
         harm::blocklisted_addresses_and_ranges_are_refused,
