@@ -10,7 +10,7 @@ use crate::messages::{Errno, OsdOp};
 use crate::monitor::{MonSubscription, Monitor};
 use crate::{Config, Connection};
 
-/// Checks each request against the client's [`Capabilities`] and, in a cluster, against the OSD
+/// Checks each request against the client's capabilities and, in a cluster, against the OSD
 /// map. [`Requests`](crate::osd::Requests) does all this and more, and needs none of these calls.
 ///
 /// Make it before the OSD starts, since requests can arrive while the OSD boots. Then:
