@@ -6,7 +6,7 @@ SEEDS = 1000000
 FUZZ_SECONDS = 600
 # The cluster suite has a module for each of these. It mostly waits, so it runs apart, with more threads.
 CEPH_RELEASES = 16 18 20
-QUICK_SUITES = release conformance fake_device habits keys log reports resends tools
+QUICK_SUITES = release conformance fake_device habits keys log reports resends rules tools
 
 # The latest release, and where it is built from the history.
 COMMIT = $(file <tests/saved/release/commit)
@@ -52,12 +52,6 @@ record-release: released lab
 	cargo build --locked --workspace
 	$(ON_RELEASED) RECORD_RELEASE=$(COMMIT) \
 		cargo test --locked --workspace --test release -- --test-threads 1
-	cd "$(RELEASED)" && RUSTC_BOOTSTRAP=1 RUSTDOCFLAGS="-Z unstable-options --output-format json" \
-		cargo doc --locked --no-deps --lib --target-dir target \
-		--workspace --exclude osd-net-tests --exclude osd-net-tools
-	cargo build --locked --workspace --example record_api
-	$(TARGET)/debug/examples/record_api "$(RELEASED)/target/doc" >"$(RELEASED)/api.rs"
-	cp "$(RELEASED)/api.rs" tests/saved/release/api.rs
 	echo $(COMMIT) >tests/saved/release/commit
 	cargo test --locked --workspace --test release
 

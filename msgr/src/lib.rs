@@ -26,7 +26,7 @@ mod types;
 pub mod wire;
 
 pub use messenger::{Buffer, Connection, Handler, Inbox, Messenger, PosixStack, Received};
-pub use runtime::{LogLimit, Workers, thread};
+pub use runtime::{LogLimit, Watched, Workers, clock, thread};
 pub use types::{
     AddrParseError, Counter, EntityAddr, EntityName, EntityType, Error, Event, Message, Mode,
     Payload, Permit, Policies, Policy, Priority, SendError, Transport,

@@ -1,18 +1,15 @@
-//! Runs an OSD that answers reads, and a client that sends it one.
+//! Runs two plain messengers, which speak a protocol of this program's own.
 
-use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply, decode_request, send_reply};
-use osd_net::{
-    Config, Connection, EntityName, EntityType, Inbox, Message, Network, Payload, Received,
-};
+use osd_net::{Config, Connection, EntityName, EntityType, Inbox, Message, Network, Received};
 
-/// Answers one request. This runs on a `msgr-worker-N` thread, so it must not block.
-fn serve(connection: &Connection, message: Message) {
-    let Some(request) = decode_request(connection, message) else { return };
-    let reply = OsdOpReply::answering(&request, |op| match op {
-        Op::Read { .. } => Ok(Payload::from("hello from osd.0")),
-        _ => Err(Errno::NOT_SUPPORTED),
-    });
-    send_reply(connection, &request, reply);
+/// The type of this program's message. Embedders take their types from 0x7000 up.
+const GREETING: u16 = 0x7000;
+
+/// Answers one message. This runs on a `msgr-worker-N` thread, so it must not block.
+fn greet(connection: &Connection, message: Message) {
+    if message.kind == GREETING {
+        let _ = connection.reply(Message::new(GREETING).with_data("hello from osd.0"));
+    }
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -20,22 +17,21 @@ async fn main() -> anyhow::Result<()> {
     // To use RDMA, change this to "async+rdma". The rest of the program stays the same.
     let network = Network::new(&Config::new().with("ms_type", "async+posix")?)?;
 
-    let osd = network.messenger(EntityName::osd(0)).build(serve);
-    let addr = osd.bind("127.0.0.1:0".parse()?).await?;
+    let server = network.messenger(EntityName::osd(0)).build(greet);
+    let addr = server.bind("127.0.0.1:0".parse()?).await?;
 
-    // The client takes its replies from a queue, in its own task.
+    // The client takes its messages from a queue, in its own task.
     let (handler, inbox) = Inbox::new();
     let client = network.messenger(EntityName::client(1)).build(handler);
     let connection = client.connect(EntityType::OSD, addr).await?;
-    connection.send(OsdOp::new(1, "greeting", Op::read(0, 64)).encode()).await?;
+    connection.send(Message::new(GREETING)).await?;
 
     while let Some(received) = inbox.recv().await {
-        if let Received::Message(_, message) = received {
-            let data = OsdOpReply::decode(message)?.into_data()?;
-            println!("{} over {}", data.to_vec().escape_ascii(), connection.transport());
+        if let Received::Message(_, answer) = received {
+            println!("{} over {}", answer.data.to_vec().escape_ascii(), connection.transport());
             client.shutdown().await;
         }
     }
-    osd.shutdown().await;
+    server.shutdown().await;
     Ok(())
 }

@@ -1,42 +1,48 @@
-//! Runs two OSDs in one process, with heartbeats, a message between them, and an admin command.
+//! Runs an OSD that keeps whole objects in memory, and serves a cluster's pools of size 1.
 
-use osd_net::serde_json::json;
-use osd_net::{Config, Connection, Inbox, Message, Network, PeerEvent, Received};
+use std::collections::HashMap;
+use std::sync::Mutex;
 
-/// The type of this program's message. Embedders take their types from 0x7000 up.
-const GREETING: u16 = 0x7000;
+use osd_net::osd::{Errno, Operation, OsdOpReply, Output, Request, Requests};
+use osd_net::{Config, Network};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    // A real daemon would read a ceph.conf, and would run only one OSD.
-    let network = Network::new(&Config::new())?;
-    let no_clients = |_: &Connection, _: Message| ();
+    let [_, id, uuid] = &std::env::args().collect::<Vec<_>>()[..] else {
+        anyhow::bail!("usage: osd ID UUID, as `ceph osd new` has made them");
+    };
+    let network = Network::new(&Config::load(None, Some(&format!("osd.{id}")))?)?;
+    let builder = network.osd(id.parse()?).join(uuid.parse()?).with_empty_store();
 
-    let (from_osds, inbox) = Inbox::new();
-    let second = network.osd(1).start(no_clients, from_osds).await?;
-
-    let first = network.osd(0).on_peer_event(|peer, event| {
-        println!("osd.{} is {event}", peer.id());
-        if let (PeerEvent::Up, Some(session)) = (event, peer.connection()) {
-            let _ = session.try_send(Message::new(GREETING).with_data("hello"));
-        }
-    });
-    let first = first.start(no_clients, |_: &Connection, _: Message| ()).await?;
-    first.add_peer(1, second.addrs().public)?;
-
-    // The OSD has an admin socket only if the option `admin_socket` is set.
-    if let Some(admin) = first.admin_socket() {
-        admin.register("double <n>", "double a number", |arguments| {
-            Ok(json!({ "result": 2.0 * arguments.parse::<f64>("n")? }))
+    // A request gets here only if its client may send it, its PG is ours, and it has not run before.
+    let objects = Mutex::new(HashMap::new());
+    let clients = Requests::new(&builder.handle(), move |request: Request| {
+        let (mut objects, id) = (objects.lock().unwrap(), request.op().object_id());
+        let mut draft = objects.get(&id).cloned();
+        let reply = OsdOpReply::performing(request.op(), |operation| match operation {
+            Operation::WriteFull { data } => {
+                // The copy lets go of the receive buffers.
+                draft = Some(osd_net::Bytes::from(data.to_vec()));
+                Ok(Output::default())
+            }
+            Operation::Read { offset, len, .. } => {
+                let data = draft.as_ref().ok_or(Errno::NO_ENTRY)?;
+                let rest = data.slice(data.len().min(offset as usize)..);
+                Ok(Output::data(if len == 0 {
+                    rest
+                } else {
+                    rest.slice(..rest.len().min(len as usize))
+                }))
+            }
+            _ => Err(Errno::NOT_SUPPORTED),
         });
-    }
-
-    while let Some(received) = inbox.recv().await {
-        if let Received::Message(_, message) = received {
-            println!("osd.1 got {}", message.data.to_vec().escape_ascii());
-            break;
+        if reply.has_changes() {
+            objects.extend(draft.map(|data| (id, data)));
         }
-    }
-    first.shutdown().await?;
-    Ok(second.shutdown().await?)
+        request.reply(reply);
+    });
+
+    let osd = builder.start(clients, ()).await?;
+    println!("ready {}", osd.addrs().public);
+    Err(osd.must_stop().await.into())
 }

@@ -1,75 +1,57 @@
 //! The network module of a storage-cluster OSD: Ceph's msgr2 protocol over TCP and RDMA.
 //!
-//! A daemon makes one [`Network`] from a [`Config`]. [`Network::osd`] then sets up all the
-//! messengers and heartbeats of an OSD, and [`Network::messenger`] makes a single [`Messenger`].
-//! Messages arrive at a [`Handler`] or in an [`Inbox`], and leave through a [`Connection`].
+//! A daemon makes one [`Network`] from a [`Config`], and starts its OSD with [`Network::osd`]. Its store
+//! is an [`osd::Service`], which gets only the requests that must run. This is a whole OSD:
+//!
+//! ```no_run
+#![doc = include_str!("../examples/osd.rs")]
+//! ```
 //!
 //! | In Ceph | Here |
 //! | --- | --- |
-//! | `Messenger`, `Connection`, `Message` | The same names |
-//! | `Dispatcher`, with and without fast dispatch | [`Handler`] and [`Inbox`] |
-//! | `MOSDOp`, `MOSDOpReply`, `OSDCap`, the checks of `do_op` | The [`osd`] module |
+//! | `OSD`: its messengers, heartbeats, boot and the checks of `do_op` | [`OsdBuilder`], [`OsdNetwork`], [`OsdHandle`] and [`osd::Requests`] |
+//! | `MOSDOp`, `MOSDOpReply` | The [`osd`] module |
 //! | `MonClient`, `OSDMap` | The [`cluster`] module |
-//! | An OSD's messengers, heartbeats and failure reports | [`OsdNetwork`] and [`Peer`] |
+//! | `Objecter` | [`client::Client`] |
+//! | `Messenger`, `Connection`, `Message` | The same names. [`Network::messenger`] makes one for a protocol of your own. |
+//! | `Dispatcher`, with and without fast dispatch | [`Handler`] and [`Inbox`] |
 //! | `AdminSocket`, `PerfCounters` | [`AdminSocket`] and [`Network::export_metrics`] |
 //!
-//! This example serves requests by hand. An OSD in a cluster uses [`osd::Requests`] instead, which
-//! also checks placement and knows a write that is sent again.
-//!
-//! ```no_run
-#![doc = include_str!("../examples/embed.rs")]
-//! ```
+//! With the feature `testing`, the module `testing` runs several OSDs and clients in one test.
 
-// Some items are `pub` only for the module `testing`.
-#![cfg_attr(not(feature = "testing"), allow(unreachable_pub))]
+// Some items are `pub` only for the module `internals`.
+#![cfg_attr(not(feature = "internals"), allow(unreachable_pub))]
 
 // These are the layers. Each one uses only those above it. The blank lines keep rustfmt from
 // sorting them.
-mod config;
+mod rados;
 
-mod crush;
+mod process;
 
-mod messages;
+pub mod cluster;
 
-mod perf;
+pub mod client;
 
-mod network;
-
-mod pgs;
-
-mod monitor;
-
-mod membership;
-
-mod heartbeat;
-
-mod peers;
-
-mod handle;
-
-mod clients;
-
-mod admin;
+pub mod osd;
 
 pub mod doctor;
 
-mod node;
-
-// These modules give items of the layers their public paths.
-pub mod cluster;
-pub mod osd;
 #[cfg(feature = "testing")]
-#[doc(hidden)]
 pub mod testing;
 
-pub use admin::{AdminSocket, Arguments};
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
+
 pub use bytes::Bytes;
-pub use config::{Config, ConfigError, OptionInfo, parse_size};
-pub use handle::{Answer, AskError, OsdHandle};
-pub use heartbeat::{Cause, Networks, PeerEvent};
-pub use network::{MessengerBuilder, Network, before_fork, spawn_thread};
-pub use node::{OsdBuilder, OsdNetwork, StartError};
+pub use osd::builder::{OsdBuilder, StartError};
+pub use osd::handle::OsdHandle;
+pub use osd::heartbeat::{Cause, Networks, PeerEvent};
+pub use osd::network::OsdNetwork;
+pub use osd::peers::Peer;
+pub use osd::questions::{Answer, AskError};
 pub use osd_net_msgr::auth::Principal;
+pub use osd_net_msgr::runtime::batch::block_on;
 pub use osd_net_msgr::thread::Thread;
 pub use osd_net_msgr::wire::codec::DecodeError;
 pub use osd_net_msgr::{
@@ -77,6 +59,8 @@ pub use osd_net_msgr::{
     Handler, Inbox, LogLimit, Message, Messenger, Mode, Payload, Policy, Priority, Received,
     SendError, Transport,
 };
-pub use peers::Peer;
+pub use process::admin::{AdminSocket, Arguments};
+pub use process::config::{Config, ConfigError, OptionInfo, parse_size};
+pub use process::network::{MessengerBuilder, Network, before_fork, spawn_thread};
 /// The JSON library in whose values admin commands answer.
 pub use serde_json;

@@ -61,8 +61,7 @@ impl Daemon {
 
     /// Returns one of the workers' counters, summed over all workers.
     pub fn count(&self, name: &str) -> u64 {
-        let dump = self.admin("perf dump");
-        dump.as_object().unwrap().values().filter_map(|section| section[name].as_u64()).sum()
+        count(&self.socket, name)
     }
 
     /// Returns the entry for `osd.{id}` in the reply to `peers`, or null if there is none.
@@ -175,4 +174,11 @@ pub fn expect_doctor_failure(doctor: &mut Command, check: &str, cause: &str, fix
     };
     assert!(report["findings"].as_array().unwrap().iter().any(matches), "{report:#}");
     assert_eq!(output.status.code(), Some(1), "{report:#}");
+}
+
+/// Returns a counter of the process with this admin socket, summed over all its sections.
+pub fn count(socket: &Path, name: &str) -> u64 {
+    let dump = admin_request(socket, b"{\"prefix\": \"perf dump\"}\0");
+    let counts = dump.as_object().unwrap().values().filter_map(|section| section[name].as_u64());
+    counts.reduce(|sum, count| sum + count).expect("the process has this counter")
 }

@@ -15,6 +15,7 @@ pub mod lab;
 pub mod mesh;
 pub mod namespaces;
 pub mod numbered;
+pub mod osd;
 pub mod proxy;
 pub mod raw_peer;
 pub mod replicas;

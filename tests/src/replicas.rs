@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply};
 use osd_net::{
     Config, Connection, EntityName, EntityType, Inbox, Messenger, Network, Payload, Received,
 };
@@ -76,7 +76,7 @@ impl Writer {
             self.request(
                 self.sent as usize % self.connections.len(),
                 self.sent,
-                Op::write_full(content(self.sent)),
+                Operation::write_full(content(self.sent)),
             );
         }
     }
@@ -98,7 +98,7 @@ impl Writer {
     /// Reads every acknowledged write back from every daemon.
     pub async fn check_every_replica(&self) {
         for daemon in 0..self.connections.len() {
-            self.acknowledged.iter().for_each(|n| self.request(daemon, *n, Op::read(0, 0)));
+            self.acknowledged.iter().for_each(|n| self.request(daemon, *n, Operation::read(0, 0)));
             for n in &self.acknowledged {
                 assert_eq!(
                     self.reply().await.into_data(),
@@ -109,9 +109,9 @@ impl Writer {
         }
     }
 
-    fn request(&self, daemon: usize, n: u64, op: Op) {
+    fn request(&self, daemon: usize, n: u64, op: Operation) {
         self.connections[daemon]
-            .try_send(OsdOp::new(1, n.to_string(), op).with_tid(n).encode())
+            .try_send(OsdOp::with_operations(1, n.to_string(), [op]).with_tid(n).encode())
             .unwrap();
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use osd_net::osd::{OsdOp, OsdOpReply};
-use osd_net::{Config, Connection, Counter, Payload, Policy};
+use osd_net::{Config, Connection, Counter, Policy};
 use osd_net_tests::daemon::{Daemon, bench};
 use osd_net_tests::lab::{self, CephBenchmark, succeed};
 use osd_net_tests::rig::Rig;
@@ -74,7 +74,7 @@ async fn a_ceph_client_with_injected_failures_has_each_operation_delivered_once(
                 count.fetch_add(1, Ordering::SeqCst);
                 let request = OsdOp::decode(message).unwrap();
                 connection
-                    .reply(OsdOpReply::answering(&request, |_| Ok(Payload::new())).encode())
+                    .reply(OsdOpReply::performing(&request, |_| Ok(Default::default())).encode())
                     .unwrap();
             },
         );

@@ -1,7 +1,7 @@
 //! Runs each fuzz target on seeded input, so that the targets keep working between fuzzing runs. A
 //! target fails by panicking.
 
-use osd_net::osd::{Op, OsdOp};
+use osd_net::osd::{Operation, OsdOp};
 use osd_net_tests::fuzz;
 use serde_json::{Value, json};
 
@@ -41,7 +41,9 @@ fn msgr1() {
 
 #[test]
 fn osd_messages() {
-    let front = OsdOp::new(1, "object", Op::write(0, "data")).and(Op::Stat).encode().front;
+    let front = OsdOp::with_operations(1, "object", [Operation::write(0, "data"), Operation::Stat])
+        .encode()
+        .front;
     run_mutated(fuzz::osd_messages, &[&b"\x04data"[..], &front].concat(), 20_000);
 }
 
@@ -101,7 +103,7 @@ fn a_whole_map_that_claims_more_osd_ids_than_it_lists_is_refused() {
     let at = OSD_MAPS.windows(fields.len()).position(|window| window == fields).unwrap();
     let mut bytes = OSD_MAPS.to_vec();
     bytes[at + 4..][..4].copy_from_slice(&(1u32 << 18).to_le_bytes());
-    let error = osd_net::testing::decode_osd_map(&bytes.into()).unwrap_err();
+    let error = osd_net::internals::decode_osd_map(&bytes.into()).unwrap_err();
     assert!(error.to_string().contains("a state for each OSD id"), "{error}");
 }
 

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::time::Duration;
 
 use bytes::Bytes;
-use osd_net::osd::{Op, OsdOp};
+use osd_net::osd::{Operation, OsdOp};
 use osd_net::{Message, Priority};
 use osd_net_msgr::wire::frame::Preamble;
 use osd_net_tests::daemon::{Daemon, fails};
@@ -22,8 +22,8 @@ fn peak_mib(daemon: &Daemon) -> u64 {
     daemon.proc().status().unwrap().vmhwm.unwrap() >> 10
 }
 
-fn request(object: u64, op: Op) -> Message {
-    OsdOp::new(1, object.to_string(), op).encode()
+fn request(object: u64, op: Operation) -> Message {
+    OsdOp::with_operations(1, object.to_string(), [op]).encode()
 }
 
 fn bytes(len: u64) -> Bytes {
@@ -47,11 +47,14 @@ fn small_replies_that_are_left_unread_keep_no_large_buffer() {
     let daemon = Daemon::start("");
     let mut client = RawPeer::client(daemon.addr);
     // The large reply fills the socket, so that the small replies stay queued in the daemon.
-    call(&mut client, request(0, Op::write_full(bytes(16 * MIB))));
-    client.send_all([request(0, Op::read(0, 0))]);
+    call(&mut client, request(0, Operation::write_full(bytes(16 * MIB))));
+    client.send_all([request(0, Operation::read(0, 0))]);
     let block = bytes(250 << 10);
     for _ in 0..2000 {
-        client.send_all([request(1, Op::write_full(block.clone())), request(1, Op::read(7, 1))]);
+        client.send_all([
+            request(1, Operation::write_full(block.clone())),
+            request(1, Operation::read(7, 1)),
+        ]);
     }
     until("all requests are served", || daemon.count("msgr_recv_messages") == 4002);
     assert!(peak_mib(&daemon) < 100, "{} MiB", peak_mib(&daemon));
@@ -61,8 +64,8 @@ fn small_replies_that_are_left_unread_keep_no_large_buffer() {
 fn small_operations_on_a_large_object_cost_what_they_touch() {
     let daemon = Daemon::start("");
     let mut client = RawPeer::client(daemon.addr);
-    call(&mut client, request(0, Op::write(LARGEST_OBJECT - 4096, bytes(4096))));
-    let pair = |n: u64| [Op::read(n << 12, 4096), Op::write(n << 12, bytes(4096))];
+    call(&mut client, request(0, Operation::write(LARGEST_OBJECT - 4096, bytes(4096))));
+    let pair = |n: u64| [Operation::read(n << 12, 4096), Operation::write(n << 12, bytes(4096))];
     client.send_all((0..200).flat_map(pair).map(|op| request(0, op)));
     assert_eq!((0..400).map(|_| client.reply().data.len()).sum::<usize>(), 200 * 4096);
     assert!(peak_mib(&daemon) < 64, "{} MiB", peak_mib(&daemon));
@@ -75,8 +78,8 @@ fn an_idle_connection_frees_the_memory_of_its_bursts() {
     let mut client = RawPeer::client(daemon.addr);
     for priority in 0..12 {
         // The large reply holds up the small ones, so that they queue.
-        let burst = std::iter::repeat_n(Op::Stat, BURST).map(|op| request(0, op));
-        let all = [request(0, Op::read(0, 16 * MIB))].into_iter().chain(burst);
+        let burst = std::iter::repeat_n(Operation::Stat, BURST).map(|op| request(0, op));
+        let all = [request(0, Operation::read(0, 16 * MIB))].into_iter().chain(burst);
         client.send_all(all.map(|it| it.with_priority(Priority(priority * 16))));
         (0..=BURST).for_each(|_| _ = client.reply());
     }
@@ -88,14 +91,14 @@ fn an_idle_connection_frees_the_memory_of_its_bursts() {
 fn a_fast_reader_is_served_while_slow_readers_hold_the_reply_quota() {
     let daemon = Daemon::start("");
     let mut fast = RawPeer::client(daemon.addr);
-    call(&mut fast, request(0, Op::write_full(bytes(LARGEST_OBJECT))));
-    call(&mut fast, request(0, Op::read(0, MIB)));
+    call(&mut fast, request(0, Operation::write_full(bytes(LARGEST_OBJECT))));
+    call(&mut fast, request(0, Operation::read(0, MIB)));
     let mut slow: Vec<_> = (0..2).map(|_| RawPeer::client(daemon.addr)).collect();
-    slow.iter_mut().for_each(|it| it.send_all([request(0, Op::read(0, 0))]));
+    slow.iter_mut().for_each(|it| it.send_all([request(0, Operation::read(0, 0))]));
     until("both replies are queued", || daemon.count("msgr_send_messages") == 4);
     std::thread::scope(|scope| {
         let reads = scope.spawn(|| {
-            (0..20).map(|_| call(&mut fast, request(0, Op::read(0, MIB)))).sum::<usize>()
+            (0..20).map(|_| call(&mut fast, request(0, Operation::read(0, MIB)))).sum::<usize>()
         });
         let mut buffer = vec![0; MIB as usize];
         for _ in 0..100 {
@@ -132,16 +135,17 @@ fn a_daemon_stays_under_the_memory_bound_in_the_manual() {
     let daemon = Daemon::start("");
     let (mut owner, object) = (RawPeer::client(daemon.addr), bytes(LARGEST_OBJECT - 4096));
     for n in 0..9 {
-        call(&mut owner, request(n, Op::write_full(object.clone())));
+        call(&mut owner, request(n, Operation::write_full(object.clone())));
     }
     assert!(resident_mib(&daemon) > 1000, "the store is not full");
 
     // The store copies a read of part of a block, so each of these replies takes 125 MiB of its
     // own.
-    let part = |n: u64| Op::read((n << 18) + 1, 250 << 10);
-    let read = (1..512).fold(OsdOp::new(1, "0", part(0)), |all, n| all.and(part(n))).encode();
+    let part = |n: u64| Operation::read((n << 18) + 1, 250 << 10);
+    let read = OsdOp::with_operations(1, "0", (0..512).map(part)).encode();
     let mut unfinished = RawPeer::client(daemon.addr);
-    let mut unfinished = unfinished.encode_next(&request(9, Op::write_full(bytes(255 * MIB))));
+    let mut unfinished =
+        unfinished.encode_next(&request(9, Operation::write_full(bytes(255 * MIB))));
     unfinished.pop();
     let claim = Preamble { tag: 2, lengths: [64 << 10, 0, 0, 0], compressed: false }.to_bytes();
     let handshake = [&claim[..], &[0; 60 << 10]].concat();
@@ -168,7 +172,7 @@ fn a_daemon_stays_under_the_memory_bound_in_the_manual() {
     });
     until("each reader has been served once", || daemon.count("msgr_recv_messages") >= 9 + 40);
     assert!(daemon.count("msgr_memory_drops") > 0);
-    assert_eq!(call(&mut owner, request(0, Op::read(0, 4096))), 4096);
+    assert_eq!(call(&mut owner, request(0, Operation::read(0, 4096))), 4096);
     println!("the daemon's peak was {} MiB", peak_mib(&daemon));
     assert!(peak_mib(&daemon) < max_mib, "{} MiB", peak_mib(&daemon));
 

@@ -4,16 +4,16 @@ use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Request, Requests};
 use osd_net::{
-    Cause, Config, Connection, Counter, EntityName, EntityType, Event, Inbox, Message, Network,
-    Networks, Peer, PeerEvent, Received,
+    Cause, Config, Connection, EntityName, EntityType, Event, Inbox, Message, Network, Networks,
+    Peer, PeerEvent, Received,
 };
-use osd_net_tests::daemon::{Daemon, command, fails};
+use osd_net_tests::daemon::{Daemon, command, count, fails};
 use osd_net_tests::keys::{AES_KEY, OTHER_KEY, keyring};
 use osd_net_tests::lab::{Process, free_addr};
 use osd_net_tests::namespaces::{HOSTS, Hosts};
-use osd_net_tests::numbered::message;
+use osd_net_tests::osd::start_without_store;
 use osd_net_tests::replicas::{Writer, add_as_peers, pairs, until_all};
 use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::{WAIT_TIMEOUT, block_on, until, with_timeout};
@@ -159,12 +159,12 @@ async fn a_dead_peer_is_down_without_the_grace_and_is_followed_through_its_resta
         .iter()
         .try_fold(Config::new(), |it, (name, value)| it.with(name, value))
         .unwrap();
-    let ((event_sender, events), ignore) = (mpsc::channel(), |_: &Connection, _| ());
+    let (event_sender, events) = mpsc::channel();
     let osd = Network::new(&config)
         .unwrap()
         .osd(0)
         .on_peer_event(move |_, event| _ = event_sender.send(event));
-    let osd = osd.start(ignore, ignore).await.unwrap();
+    let osd = start_without_store(osd, ()).await;
     let next = || events.recv_timeout(WAIT_TIMEOUT).unwrap();
 
     let addr = free_addr("127.0.0.1");
@@ -182,7 +182,7 @@ async fn a_dead_peer_is_down_without_the_grace_and_is_followed_through_its_resta
     }
     assert_ne!(addrs[0], addrs[1]);
     osd.remove_peer(1);
-    assert!(osd.peers().is_empty() && peer.connection().is_none() && !peer.is_up());
+    assert!(osd.handle().peers().is_empty() && peer.connection().is_none() && !peer.is_up());
     osd.shutdown().await.unwrap();
 }
 
@@ -190,7 +190,7 @@ async fn a_dead_peer_is_down_without_the_grace_and_is_followed_through_its_resta
 async fn an_osd_that_claims_the_address_of_another_gets_no_session_there() {
     let daemon = Daemon::start("-i 1");
     let network = Network::new(&Config::new()).unwrap();
-    let osd = network.osd(0).start(|_: &Connection, _| (), |_: &Connection, _| ()).await.unwrap();
+    let osd = start_without_store(network.osd(0), ()).await;
     let peer = osd.add_peer(1, daemon.addr).unwrap();
     until("the peer's addresses are known", || peer.addrs().is_some());
 
@@ -206,7 +206,7 @@ async fn an_osd_that_claims_the_address_of_another_gets_no_session_there() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_cluster_handler_hears_only_from_osds() {
     let (network, (handler, inbox)) = (Network::new(&Config::new()).unwrap(), Inbox::new());
-    let osd = network.osd(0).start(|_: &Connection, _| (), handler).await.unwrap();
+    let osd = start_without_store(network.osd(0), handler).await;
     let rig = Rig::posix("127.0.0.1");
     let (client, other_osd) = (rig.client().start(), rig.osd(1).start());
     let _ = client.connection(EntityType::OSD, osd.addrs().cluster).try_send(Message::new(112));
@@ -219,16 +219,23 @@ async fn the_cluster_handler_hears_only_from_osds() {
 #[tokio::test]
 async fn a_full_throttle_delays_no_heartbeat() {
     let config = Config::new().with("osd_client_message_cap", "1").unwrap();
-    let (network, (handler, _never_read)) = (Network::new(&config).unwrap(), Inbox::new());
-    let osd = network.osd(1).start(handler, |_: &Connection, _| ()).await.unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("asok");
+    let config = config.with("admin_socket", socket.to_str().unwrap()).unwrap();
+    let (network, (queue, _never_read)) = (Network::new(&config).unwrap(), mpsc::channel());
+    let builder = network.osd(1);
+    let clients = Requests::new(&builder.handle(), move |it: Request| _ = queue.send(it));
+    let osd = builder.start(clients, ()).await.unwrap();
     let pinging_daemon =
         Daemon::start(&format!("{FAST_HEARTBEATS} --peer 1={}", osd.addrs().public));
     until("the peer is up", || pinging_daemon.peer(1)["state"] == "up");
 
     let client = network.messenger(EntityName::client(1)).build(|_: &Connection, _| ());
     let connection = client.connection(EntityType::OSD, osd.addrs().public);
-    while connection.try_send(message(0, 1 << 20)).is_ok() {}
-    until("the throttle is full", || osd.public().count(Counter::ThrottleWaits) > 0);
+    let write =
+        OsdOp::with_operations(1, "object", [Operation::write_full(vec![0; 1 << 20])]).encode();
+    while connection.try_send(write.clone()).is_ok() {}
+    until("the throttle is full", || count(&socket, "msgr_throttle_waits") > 0);
     let mut replies = std::collections::HashSet::new();
     until("heartbeats go on", || {
         replies.insert(pinging_daemon.peer(1)["public"]["round_trip_ms"].to_string());
@@ -287,11 +294,12 @@ async fn replicas_use_the_keyring_and_a_write_fails_while_one_is_missing() {
 #[tokio::test]
 async fn the_peers_after_an_id_wrap_around_and_leave_that_id_out() {
     let network = Network::new(&Config::new()).unwrap();
-    let osd = network.osd(4).start(|_: &Connection, _| (), |_: &Connection, _| ()).await.unwrap();
+    let osd = start_without_store(network.osd(4), ()).await;
     for id in [9, 0, u32::MAX, 5] {
         osd.add_peer(id, free_addr("127.0.0.1").into()).unwrap();
     }
-    let after = |id, count| osd.peers_after(id, count).iter().map(Peer::id).collect::<Vec<_>>();
+    let after =
+        |id, count| osd.handle().peers_after(id, count).iter().map(Peer::id).collect::<Vec<_>>();
     assert_eq!(after(4, 2), [5, 9]);
     assert_eq!(after(9, 10), [u32::MAX, 0, 5]);
     assert_eq!(after(u32::MAX, 1), [0]);
@@ -316,7 +324,8 @@ async fn a_write_whose_copy_is_too_large_is_not_applied_and_leaves_the_session_u
             }
         }
     };
-    let write = |len| OsdOp::new(1, "object", Op::write_full(vec![1; len])).encode();
+    let write =
+        |len| OsdOp::with_operations(1, "object", [Operation::write_full(vec![1; len])]).encode();
     let session_id = || {
         let dump = daemons[0].admin("messenger dump cluster");
         dump["messengers"][0]["connections"][0]["id"].as_u64().unwrap()
@@ -331,7 +340,7 @@ async fn a_write_whose_copy_is_too_large_is_not_applied_and_leaves_the_session_u
     let request = write(max_len + REQID.len());
     let front = [&request.front[..REQID.start - 4], &[0; 4], &request.front[REQID.end..]].concat();
     assert_eq!(reply_to(request.with_front(front)).await.result(), Err(Errno::TOO_LARGE));
-    let read = OsdOp::new(1, "object", Op::read(max_len as u64, 100)).encode();
+    let read = OsdOp::with_operations(1, "object", [Operation::read(max_len as u64, 100)]).encode();
     let beyond_first_write = reply_to(read).await;
     assert_eq!(beyond_first_write.encode().data.len(), 0);
     assert_eq!(reply_to(write(1)).await.result(), Ok(()));

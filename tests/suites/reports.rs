@@ -4,8 +4,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use osd_net::Connection;
 use osd_net::osd::{OsdOp, OsdOpReply};
-use osd_net::{Connection, Payload};
 use osd_net_tests::daemon::{Daemon, bench, command, fails};
 use osd_net_tests::lab::{free_addr, succeed};
 use osd_net_tests::rig::Rig;
@@ -26,7 +26,8 @@ async fn at_a_fixed_rate_a_stall_counts_against_every_operation_that_it_delays()
         if !stalled.swap(true, Ordering::Relaxed) {
             std::thread::sleep(Duration::from_millis(500));
         }
-        let reply = OsdOpReply::answering(&OsdOp::decode(message).unwrap(), |_| Ok(Payload::new()));
+        let reply =
+            OsdOpReply::performing(&OsdOp::decode(message).unwrap(), |_| Ok(Default::default()));
         connection.reply(reply.encode()).unwrap();
     };
     let server = Rig::posix("127.0.0.1").osd(0).inline(handler).listen().await;

@@ -2,11 +2,8 @@
 
 use std::sync::Arc;
 
-use osd_net::osd::{Errno, Op, Operation, OsdOp, OsdOpReply, Output, Request, Requests};
-use osd_net::{
-    Config, Connection, EntityAddr, EntityName, EntityType, Inbox, Message, Messenger, Network,
-    Received,
-};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Output, Request, Requests};
+use osd_net::{Config, EntityAddr, EntityName, EntityType, Inbox, Messenger, Network, Received};
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::wait::{block_on, with_timeout};
 
@@ -40,7 +37,8 @@ impl Client {
     }
 
     async fn read(&self) -> Vec<u8> {
-        let reply = self.run([OsdOp::new(1, "log", Op::read(0, 0))]).await.remove(0);
+        let reply =
+            self.run([OsdOp::with_operations(1, "log", [Operation::read(0, 0)])]).await.remove(0);
         reply.into_data().unwrap().to_vec()
     }
 }
@@ -89,7 +87,7 @@ fn a_write_that_was_told_to_try_again_runs_the_next_time() {
                 OsdOpReply::performing(request.op(), |_| outcome.map(|()| Output::default()));
             request.reply(reply);
         });
-        let osd = builder.start(clients, |_: &Connection, _: Message| ()).await.unwrap();
+        let osd = builder.start(clients, ()).await.unwrap();
         let replies =
             Client::new(osd.addrs().public).run([append(1), append(1).with_attempt(1)]).await;
         assert!(replies.iter().map(OsdOpReply::result).eq([Err(Errno::TRY_AGAIN), Ok(())]));

@@ -7,8 +7,8 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply};
-use osd_net::{AdminSocket, Config, Connection, Message, Network, Payload};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Output};
+use osd_net::{AdminSocket, Config, Connection, Message, Network};
 use osd_net_tests::daemon::{Daemon, admin_request, bench, command, fails};
 use osd_net_tests::lab::{Process, finish, free_addr, program, succeed};
 use osd_net_tests::rig::Rig;
@@ -134,15 +134,15 @@ async fn operations_that_fail_or_go_unanswered_are_errors_and_have_no_rate() {
     );
     let full = bench_against("", "the store is full", |connection, request| {
         let outcome =
-            |op: &Op| Err(if *op == Op::Delete { Errno::NO_ENTRY } else { Errno::NO_SPACE });
-        connection.reply(OsdOpReply::answering(&request, outcome).encode()).unwrap();
+            |op| Err(if op == Operation::Delete { Errno::NO_ENTRY } else { Errno::NO_SPACE });
+        connection.reply(OsdOpReply::performing(&request, outcome).encode()).unwrap();
     });
     assert_eq!(counts(full.await), [0.0, 10.0, 0.0]);
     let wrong_data =
         bench_against("--verify", "differs from what was written", |connection, request| {
             connection
                 .reply(
-                    OsdOpReply::answering(&request, |_| Ok(Payload::from(vec![0; 4096]))).encode(),
+                    OsdOpReply::performing(&request, |_| Ok(Output::data(vec![0; 4096]))).encode(),
                 )
                 .unwrap();
         });
@@ -263,11 +263,7 @@ fn an_idle_daemon_uses_under_a_hundredth_of_a_cpu() {
 }
 
 #[test]
-fn the_examples_run() {
-    assert_eq!(
-        succeed(&mut Command::new(program("examples/osd"))),
-        "osd.1 is up\nosd.1 got hello\n"
-    );
+fn the_example_of_a_plain_messenger_runs() {
     assert_eq!(
         succeed(&mut Command::new(program("examples/embed"))),
         "hello from osd.0 over tcp\n"

@@ -11,7 +11,7 @@ use crate::{Event, Message};
 /// A handler must not block, since that stalls every connection of the worker. For work that waits,
 /// use an [`Inbox`](crate::Inbox). A panic closes only the connection that was being served.
 ///
-/// Any `Fn(&Connection, Message)` is a handler that ignores events.
+/// Any `Fn(&Connection, Message)` is a handler that ignores events, and `()` ignores everything.
 pub trait Handler: Send + Sync + 'static {
     /// Handles a message. The message holds its share of the throttle until it is dropped.
     fn message(&self, connection: &Connection, message: Message);
@@ -26,6 +26,11 @@ impl<F: Fn(&Connection, Message) + Send + Sync + 'static> Handler for F {
     fn message(&self, connection: &Connection, message: Message) {
         self(connection, message);
     }
+}
+
+/// Ignores every message and event.
+impl Handler for () {
+    fn message(&self, _: &Connection, _: Message) {}
 }
 
 /// Lets several messengers share one handler.

@@ -109,8 +109,12 @@ impl<F> Messenger for Stack<F> {
     async fn listen(&self, plan: &ListenPlan) -> Result<AddrVec, Error> {
         let addr = plan.addrs[0];
         let (state, settings) = (self.state(), &self.state().local.settings);
-        if *state.stopping.borrow() {
+        if state.stopping.get() {
             return Err(Error::Shutdown);
+        }
+        let is_exposed = |addr: &&EntityAddr| !addr.socket().ip().to_canonical().is_loopback();
+        if let Some(addr) = plan.addrs.iter().find(is_exposed).filter(|_| settings.loopback_only) {
+            return Err(Error::Exposed(*addr));
         }
         let prepared = match &state.rdma {
             Some(provider) if settings.offers_upgrade => provider.prepare(addr.socket().ip()).await,
@@ -156,7 +160,7 @@ impl<F> Messenger for Stack<F> {
 
     async fn shutdown(&self) {
         self.state().stop().iter().for_each(|mailbox| mailbox.close());
-        self.state().stopping.closed().await;
+        self.state().running_tasks.closed().await;
     }
 }
 

@@ -26,11 +26,12 @@ pub trait Messenger: Sealed + Debug + Send + Sync {
     /// # Errors
     ///
     /// [`Error::Bind`] if the address cannot be used or the messenger is bound already,
+    /// [`Error::Exposed`] for an address other than loopback if peers need no key,
     /// [`Error::Shutdown`] after a shutdown, and the device's error if RDMA is required and cannot
     /// be used.
     async fn bind(&self, addr: EntityAddr) -> Result<EntityAddr, Error>;
 
-    /// Does the same for several addresses, and returns those that peers are given. This is for the
+    /// Listens on several addresses, and returns those that peers are given. This is for the
     /// sibling crates, and is no part of the API.
     #[doc(hidden)]
     async fn listen(&self, plan: &ListenPlan) -> Result<AddrVec, Error>;
@@ -42,7 +43,7 @@ pub trait Messenger: Sealed + Debug + Send + Sync {
     /// and messages can be queued on it at once.
     fn connection(&self, peer: EntityType, addr: EntityAddr) -> Connection;
 
-    /// Does the same as [`connection`](Self::connection), but waits until that is
+    /// Returns the [`connection`](Self::connection) to `addr`, once that is
     /// [`ready`](Connection::ready).
     ///
     /// # Errors

@@ -49,6 +49,8 @@ pub struct Settings {
 
     /// The local address of the sockets that this side connects. Without it, the route decides.
     pub source_ip: Option<IpAddr>,
+    /// Whether the messenger refuses to listen where other hosts could reach it.
+    pub loopback_only: bool,
     /// Whether a worker spins briefly before it sleeps.
     pub spins: bool,
     /// The authentication methods, keys and connection modes.
@@ -100,6 +102,7 @@ impl Default for Settings {
             listen_backlog: 4096,
 
             source_ip: None,
+            loopback_only: false,
             spins: true,
             auth: AuthConfig::default(),
             compression: Vec::new(),

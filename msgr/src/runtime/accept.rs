@@ -13,7 +13,10 @@ use super::handshake_slots::Slot;
 use super::messenger_state::MessengerState;
 use super::pending_link::{PendingLink, PendingTransport};
 use crate::proto::{HANDSHAKE_TIMEOUT, ServerHandshake, SocketAddrs};
-use crate::transport::{CephDialect, CmRequest, LinkTransport, TcpTransport, Transport};
+use crate::runtime::clock;
+use crate::transport::{
+    CephDialect, CmRequest, LinkTransport, SimulatedLink, TcpTransport, Transport,
+};
 use crate::{Error, log_limited};
 
 /// A client of msgr1 may wait for our banner, so it is sent after this long in any case.
@@ -57,7 +60,7 @@ impl Accepting {
         slot: Slot,
     ) -> Result<Self, Error> {
         let (tcp, addrs) = TcpTransport::new(stream)?;
-        let handshake = protocol.handshake(state, addrs, Instant::now());
+        let handshake = protocol.handshake(state, addrs, clock::now());
         let mut dialect = state.dialect();
         if dialect.is_some() && protocol == Protocol::Msgr1 {
             let has_spoken = tokio::time::timeout(MSGR1_BANNER_DELAY, tcp.stream.readable());
@@ -78,11 +81,21 @@ impl Accepting {
         request: Box<dyn CmRequest>,
         slot: Slot,
     ) -> Result<Self, Error> {
-        let handshake = Protocol::Msgr2.handshake(state, request.addrs(), Instant::now());
+        let handshake = Protocol::Msgr2.handshake(state, request.addrs(), clock::now());
         let accepted =
             tokio::time::timeout_at(handshake.deadline().into(), slot.guard(request.accept()));
         let qp = accepted.await.unwrap_or(Err(HANDSHAKE_TIMEOUT))?;
-        Ok(Self { handshake, transport: LinkTransport::on_rdma(None, qp), slot })
+        Ok(Self { handshake, transport: LinkTransport::without_socket(qp), slot })
+    }
+
+    /// Begins with a link of a simulated host.
+    pub(super) fn simulated(
+        state: &MessengerState,
+        (pipe, addrs): SimulatedLink,
+        slot: Slot,
+    ) -> Self {
+        let handshake = Protocol::Msgr2.handshake(state, addrs, clock::now());
+        Self { handshake, transport: LinkTransport::without_socket(pipe), slot }
     }
 
     /// Continues a handshake on the current worker.
@@ -132,7 +145,7 @@ impl Accepting {
 /// have a rate limit.
 fn advance(handshake: &mut ServerHandshake, state: &MessengerState) -> Result<(), Error> {
     let from = handshake.state_name();
-    let outcome = handshake.advance(&state.local, Instant::now());
+    let outcome = handshake.advance(&state.local, clock::now());
     let to = handshake.state_name();
     if from != to {
         log_limited!(DEBUG, "state {from} -> {to}");

@@ -1,7 +1,10 @@
 //! Defers the wake-ups of other threads until all messages of one read have been dispatched.
 
 use std::cell::RefCell;
-use std::task::Waker;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
 
 thread_local! {
     /// This holds whether a batch is open, and the wakers to call when it ends.
@@ -36,4 +39,36 @@ pub(crate) fn wake(waker: Waker) {
         }
     });
     waker.into_iter().for_each(Waker::wake);
+}
+
+/// Runs a future on the calling thread, which sleeps while that waits. Use it for a thread that takes
+/// requests from an async channel.
+///
+/// A worker wakes the thread only once it has dispatched all messages of one read. With a blocking channel,
+/// the thread would wake for each message, and that takes longer than most requests.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let unpark = Waker::from(Arc::new(Unpark(thread::current())));
+    let (waker, mut future) = (Waker::from(Arc::new(AfterBatch(unpark))), pin!(future));
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => thread::park(),
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+struct AfterBatch(Waker);
+
+impl Wake for AfterBatch {
+    fn wake(self: Arc<Self>) {
+        wake(self.0.clone());
+    }
 }

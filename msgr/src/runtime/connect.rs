@@ -27,6 +27,11 @@ pub(super) async fn connect(
     state: Arc<MessengerState>,
     addr: SocketAddr,
 ) -> Result<Connected, Error> {
+    if let Some(host) = &state.simulated_host {
+        let (pipe, addrs) = host.connect(addr).await?;
+        let transport = LinkTransport::without_socket(pipe);
+        return Ok(Connected { transport, addrs, bytes_written: 0 });
+    }
     let give_up_at =
         tokio::time::Instant::now() + state.local.settings.handshake_timeout.mul_f64(0.9);
     let interval = state.local.settings.tcp_reconnect_timeout / 2;

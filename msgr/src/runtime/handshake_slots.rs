@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::Error;
+use crate::runtime::clock;
 
 pub(super) struct HandshakeSlots {
     limit: u64,
@@ -31,7 +32,7 @@ impl HandshakeSlots {
 
     /// Takes a slot, if need be from the oldest handshake. It fails if all handshakes are recent.
     pub(super) fn take(self: &Arc<Self>) -> Result<Slot, Error> {
-        let (mut slots, now) = (self.slots.lock(), Instant::now());
+        let (mut slots, now) = (self.slots.lock(), clock::now());
         if slots.taken.len() as u64 >= self.limit {
             let oldest =
                 slots.taken.first_entry().filter(|it| now >= it.get().0 + self.evict_after);

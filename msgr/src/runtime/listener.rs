@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use super::accept::Protocol;
+use super::messenger_state::MessengerState;
 use super::router::Router;
-use crate::transport::CmListener;
+use crate::transport::{CmListener, SimulatedLink};
 use crate::wire::codec::AddrVec;
 use crate::{Counter, EntityAddr, Error, log_limited};
 
@@ -48,7 +49,6 @@ pub(crate) fn listen(
     let state = &router.state;
     let runtime = state.spawner.runtime();
     let _on_worker = runtime.enter();
-    let backlog = state.local.settings.listen_backlog as u32;
     let (mut addrs, mut listeners) = (AddrVec::default(), Vec::new());
     for addr in &plan.addrs {
         let mut open = |protocol, socket: SocketAddr, announced_port| {
@@ -56,13 +56,10 @@ pub(crate) fn listen(
                 addr: EntityAddr::new(socket, addr.nonce()),
                 cause: Arc::new(cause),
             };
-            let listener = bind_within(socket, plan.ports.clone(), backlog).map_err(failed)?;
-            let port = if announced_port == 0 {
-                listener.local_addr().map_err(failed)?.port()
-            } else {
-                announced_port
-            };
-            listeners.push((listener, protocol));
+            let opened = Listener::open(state, socket, plan.ports.clone());
+            let (port, listener) = opened.map_err(failed)?;
+            listeners.push((listener, protocol, SocketAddr::new(socket.ip(), port)));
+            let port = if announced_port == 0 { port } else { announced_port };
             let mut known_as = plan.announced.unwrap_or(socket);
             known_as.set_port(port);
             Ok::<_, Error>(EntityAddr::new(known_as, addr.nonce()))
@@ -82,12 +79,43 @@ pub(crate) fn listen(
         let cause = io::Error::other("this messenger listens already; make one for each address");
         return Err(Error::Bind { addr: plan.addrs[0], cause: cause.into() });
     }
-    let for_msgr2 = listeners.iter().filter(|(_, protocol)| *protocol == Protocol::Msgr2);
-    let bound = for_msgr2.filter_map(|(listener, _)| listener.local_addr().ok()).collect();
-    for (listener, protocol) in listeners {
-        runtime.spawn(state.until_stopped(accept_all(router.clone(), listener, protocol)));
+    let for_msgr2 = listeners.iter().filter(|(_, protocol, _)| *protocol == Protocol::Msgr2);
+    let bound = for_msgr2.map(|(.., addr)| *addr).collect();
+    for (listener, protocol, _) in listeners {
+        runtime.spawn(state.until_stopped(listener.run(router.clone(), protocol)));
     }
     Ok((addrs, bound))
+}
+
+enum Listener {
+    Tcp(TcpListener),
+    Simulated(mpsc::UnboundedReceiver<SimulatedLink>),
+}
+
+impl Listener {
+    /// Returns the listener with its port.
+    fn open(
+        state: &MessengerState,
+        addr: SocketAddr,
+        ports: Option<RangeInclusive<u16>>,
+    ) -> io::Result<(u16, Self)> {
+        if let Some(host) = &state.simulated_host {
+            return host.listen(addr).map(|(port, links)| (port, Self::Simulated(links)));
+        }
+        let listener = bind_within(addr, ports, state.local.settings.listen_backlog as u32)?;
+        Ok((listener.local_addr()?.port(), Self::Tcp(listener)))
+    }
+
+    async fn run(self, router: Arc<Router>, protocol: Protocol) {
+        match self {
+            Self::Tcp(listener) => accept_all(router, listener, protocol).await,
+            Self::Simulated(mut links) => {
+                while let Some(link) = links.recv().await {
+                    router.begin_simulated_handshake(link);
+                }
+            }
+        }
+    }
 }
 
 /// Listens with rdma_cm too, if the options ask for that. After a failure it goes on trying.

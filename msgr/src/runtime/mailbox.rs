@@ -15,6 +15,7 @@ use super::pending_link::PendingLink;
 use super::queue_charges::{QueueCharges, ReplySize};
 use super::status::{Gauges, Phase, Status};
 use crate::proto::{PeerKey, QueueLimit, QueuedBytes, SessionId, Settings, Side};
+use crate::runtime::clock;
 use crate::{EntityAddr, EntityType, Error, Message, Permit, SendError};
 
 pub(crate) struct Mailbox {
@@ -131,7 +132,7 @@ impl Mailbox {
         let has_grown = queue.charges.add(limit, message.cost());
         queue.mail.messages.push((message, limit));
         if queue.waker.is_some() {
-            queue.mail.woken_at = Some(Instant::now());
+            queue.mail.woken_at = Some(clock::now());
         }
         self.wake_task(queue);
         if has_grown {

@@ -1,7 +1,6 @@
 //! The state that all tasks of one messenger share: its identity, limits, counters and sessions.
 
 use std::fmt::Display;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -10,19 +9,23 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use super::budget::{Budget, BudgetUser, PolicyLimits, Quota};
+use super::clock;
 use super::dispatch::{Dispatch, DispatchTarget, NewTarget};
 use super::handshake_slots::HandshakeSlots;
 use super::mailbox::Mailbox;
+use super::watched::Watched;
 use super::workers::{Spawner, Workers};
 use crate::perf::Counters;
 use crate::proto::{LocalEntity, Registry, Session, SessionId, Settings};
-use crate::transport::{CephDialect, ConnectionManager, RdmaProvider};
+use crate::transport::{CephDialect, ConnectionManager, RdmaProvider, SimulatedHost};
 use crate::{Counter, EntityAddr, EntityName, Error, Policies, log_limited};
 
 pub(crate) struct MessengerState {
     pub local: Arc<LocalEntity>,
     /// The posix stack has none.
     pub rdma: Option<Arc<dyn RdmaProvider>>,
+    /// In a simulation, this gives every link.
+    pub(super) simulated_host: Option<Arc<dyn SimulatedHost>>,
     pub counters: Counters,
     pub(super) spawner: Spawner,
     pub(super) budget: Arc<Budget>,
@@ -30,9 +33,10 @@ pub(crate) struct MessengerState {
     pub(super) dialect_slots: Arc<HandshakeSlots>,
     pub(super) handshake_quota: Arc<Quota>,
     limits: Policies<Arc<PolicyLimits>>,
-    /// This turns true at shutdown. Every task holds a receiver, so it also shows when all have
-    /// ended.
-    pub stopping: watch::Sender<bool>,
+    /// This turns true at shutdown.
+    pub stopping: Arc<Watched<bool>>,
+    /// Every task holds a receiver of this, so it closes when all have ended.
+    pub running_tasks: watch::Sender<()>,
     /// This is taken at shutdown, so that the embedder's handler is dropped.
     new_target: Mutex<Option<NewTarget>>,
     pub(super) registry: RwLock<Registry>,
@@ -54,8 +58,9 @@ impl MessengerState {
         let slots = |limit, option| HandshakeSlots::new(limit, option, settings.handshake_timeout);
         let handshake_slots = slots(settings.max_handshakes, "ms_max_handshakes");
         let dialect_slots = slots(settings.max_dialect_handshakes, "ms_async_rdma_ceph_handshakes");
-        let nonce = RandomState::new().hash_one(()) as u32;
-        let global_seq = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        let nonce = clock::random_seed() as u32;
+        let since_1970 = clock::system_time().duration_since(SystemTime::UNIX_EPOCH);
+        let global_seq = since_1970.unwrap_or_default().as_micros() as u64;
         let mut local = LocalEntity::new(name, settings, nonce, global_seq);
         if rdma.is_some() {
             local.enable_rdma();
@@ -64,6 +69,7 @@ impl MessengerState {
         let state = Arc::new(Self {
             local: local.clone(),
             rdma,
+            simulated_host: workers.simulated_host.clone(),
             counters: Counters::default(),
             spawner: workers.spawner.clone(),
             budget: budget.clone(),
@@ -71,7 +77,8 @@ impl MessengerState {
             dialect_slots,
             handshake_quota: budget.handshake_quota(),
             limits: policies.map(|policy| PolicyLimits::new(budget, policy)),
-            stopping: watch::Sender::new(false),
+            stopping: Arc::default(),
+            running_tasks: watch::Sender::new(()),
             new_target: Mutex::new(Some(Arc::new(new_target))),
             registry: RwLock::new(Registry::new(local, policies)),
             mailboxes: DashMap::new(),
@@ -136,7 +143,7 @@ impl MessengerState {
     /// Stops the listener and the handshakes, and refuses new sessions. Returns the mailboxes of
     /// the sessions that the caller must still end.
     pub(crate) fn stop(&self) -> Vec<Arc<Mailbox>> {
-        self.stopping.send_replace(true);
+        self.stopping.set(true);
         // The handler's `Drop` is the embedder's code, so it runs with no lock held.
         let new_target = self.new_target.lock().take();
         drop(new_target);
@@ -145,12 +152,14 @@ impl MessengerState {
 
     /// Wraps a task so that it is cancelled when the messenger stops.
     pub(super) fn until_stopped<F: Future>(&self, task: F) -> impl Future<Output = ()> + use<F> {
-        let mut stopping = self.stopping.subscribe();
+        let (stopping, running) = (self.stopping.clone(), self.running_tasks.subscribe());
         async move {
             tokio::select! {
-                _ = stopping.wait_for(|stopping| *stopping) => {}
+                biased;
+                () = stopping.wait_for(|stopping| stopping.then_some(())) => {}
                 _ = task => {}
             }
+            drop(running);
         }
     }
 

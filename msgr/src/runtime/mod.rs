@@ -11,6 +11,7 @@
 //! | `dispatch` | The task's calls to the embedder |
 //! | `throttle`, `budget`, `queue_charges`, `handshake_slots`, `wait_queue` | The limits on what peers make us hold. `budget` has a table of them. |
 //! | `log_limit` | Rate limits for log lines |
+//! | `clock`, `watched` | The time, the seeds and the wake-ups that a simulation must be able to repeat |
 //!
 //! An accepted socket reaches its session in three steps:
 //!
@@ -22,8 +23,9 @@
 //!    request, the link goes back to step 1.
 
 mod accept;
-pub(crate) mod batch;
+pub mod batch;
 mod budget;
+pub mod clock;
 mod connect;
 mod dispatch;
 mod handshake_slots;
@@ -41,6 +43,7 @@ mod task;
 pub mod thread;
 mod throttle;
 mod wait_queue;
+mod watched;
 mod workers;
 
 pub use budget::BudgetView;
@@ -52,4 +55,5 @@ pub(crate) use mailbox::Mailbox;
 pub(crate) use messenger_state::MessengerState;
 pub(crate) use router::Router;
 pub(crate) use status::Phase;
-pub use workers::{WorkerView, Workers};
+pub use watched::Watched;
+pub use workers::{OwnThread, WorkerView, Workers};

@@ -2,15 +2,14 @@
 //!
 //! The [`Registry`] makes the decisions. This file holds its lock around them, and carries them out.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
 
 use tokio::net::TcpStream;
 use tracing::Instrument;
 
 use super::accept::{Accepting, Protocol};
+use super::clock::{self, random_seed};
 use super::handshake_slots::Slot;
 use super::mailbox::Mailbox;
 use super::messenger_state::MessengerState;
@@ -18,7 +17,7 @@ use super::pending_link::{LinkRouter, PendingLink, PendingTransport};
 use super::task::{Origin, SessionTask};
 use crate::Error;
 use crate::proto::{PeerKey, Registry, Route, ServerHandshake, Session};
-use crate::transport::CmRequest;
+use crate::transport::{CmRequest, SimulatedLink};
 
 pub(crate) struct Router {
     pub state: Arc<MessengerState>,
@@ -39,7 +38,7 @@ impl Router {
         if let Some(mailbox) = open(&previous) {
             return mailbox;
         }
-        let session = registry.connect(peer, random_seed(), Instant::now());
+        let session = registry.connect(peer, random_seed(), clock::now());
         let mailbox = state.insert(&mut registry, &session);
         drop(registry);
         self.spawn_session(mailbox.clone(), session, Origin::Connect { previous });
@@ -63,7 +62,15 @@ impl Router {
         }
     }
 
-    /// Does the same for a request that rdma_cm has brought.
+    /// Starts the handshake of a link that a simulated host has accepted.
+    pub(super) fn begin_simulated_handshake(self: &Arc<Self>, link: SimulatedLink) {
+        let remote = link.1.remote;
+        let accepting = self.state.handshake_slots.take();
+        let accepting = accepting.map(|slot| Accepting::simulated(&self.state, link, slot));
+        tokio::spawn(self.clone().handshake_task(remote, std::future::ready(accepting)));
+    }
+
+    /// Starts the handshake of a request that rdma_cm has brought.
     pub(super) fn begin_cm_handshake(self: &Arc<Self>, request: Box<dyn CmRequest>, slot: Slot) {
         let (state, remote) = (self.state.clone(), request.addrs().remote);
         let accepting = async move { Accepting::from_cm(&state, request, slot).await };
@@ -98,7 +105,7 @@ impl LinkRouter for Router {
     fn route(self: Arc<Self>, PendingLink { request, transport }: PendingLink) {
         let state = &self.state;
         let mut registry = state.registry.write();
-        match registry.route(request, random_seed(), Instant::now()) {
+        match registry.route(request, random_seed(), clock::now()) {
             // The lock is held for this, so the link arrives before the task's last look at its mail.
             Route::Existing(id, request) => {
                 if let Some(mailbox) = state.mailbox(id) {
@@ -131,9 +138,4 @@ impl LinkRouter for Router {
             self.clone().handshake_task(remote, async { Accepting::resume(handshake, transport) });
         self.state.spawner.runtime().spawn(task);
     }
-}
-
-/// The kernel seeds `RandomState`, so two processes that start at once still differ.
-fn random_seed() -> u64 {
-    RandomState::new().hash_one(())
 }

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 
 use super::budget::{Budget, BudgetView};
 use super::spin;
 use super::thread::{self, Name, Thread};
 use crate::perf::activity::Activity;
 use crate::perf::{self, Shard, Stat};
+use crate::transport::SimulatedHost;
 use crate::types::chunks;
 
 /// A worker frees the chunks that a burst has left at this interval.
@@ -24,13 +25,14 @@ const TRIM_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Workers {
     pub(super) spawner: Spawner,
     pub(super) budget: Arc<Budget>,
+    pub(super) simulated_host: Option<Arc<dyn SimulatedHost>>,
     _threads: Arc<[Running]>,
 }
 
 /// The fields drop in order, so the thread is told to stop before it is joined.
 struct Running {
     _stop: oneshot::Sender<()>,
-    _thread: Thread,
+    thread: Thread,
 }
 
 impl Workers {
@@ -47,7 +49,7 @@ impl Workers {
         Self::start_counting(count, cpus, true)
     }
 
-    /// Does the same as [`start`](Self::start). Workers without `counts` keep no counters, which
+    /// Starts workers as [`start`](Self::start) does. Those without `counts` keep no counters, which
     /// lets a benchmark measure what counting costs.
     pub fn start_counting(count: usize, cpus: &[usize], counts: bool) -> io::Result<Self> {
         let mut cpus = cpus.iter().copied().cycle();
@@ -55,7 +57,35 @@ impl Workers {
             (0..count.max(1)).map(|_| start_one(cpus.next(), counts)).collect::<io::Result<_>>()?;
         let (workers, threads): (Vec<_>, Vec<_>) = started.into_iter().unzip();
         let budget = Budget::new(Self::DEFAULT_MEMORY_BUDGET);
-        Ok(Self { spawner: Spawner(workers.into()), budget, _threads: threads.into() })
+        let (spawner, _threads) = (Spawner(workers.into()), threads.into());
+        Ok(Self { spawner, budget, simulated_host: None, _threads })
+    }
+
+    /// Makes one worker that has no thread. Its tasks run on the caller's runtime, and its messengers get
+    /// their links from `host`.
+    pub fn simulated(host: Arc<dyn SimulatedHost>) -> Self {
+        let worker = Worker::new(Handle::current(), Shard::new(), Activity::new());
+        Self {
+            spawner: Spawner([worker].into()),
+            budget: Budget::new(Self::DEFAULT_MEMORY_BUDGET),
+            simulated_host: Some(host),
+            _threads: Arc::new([]),
+        }
+    }
+
+    /// Starts a thread for tasks that may block, or that must run while the workers are stuck. In a
+    /// simulation there is no thread, and the tasks run beside the worker's.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the thread or its runtime cannot be started.
+    pub fn start_own_thread(&self, name: &str, role: &'static str) -> io::Result<OwnThread> {
+        let (runtime, _running) = match self.simulated_host {
+            Some(_) => (self.spawner.runtime().clone(), None),
+            None => start_runtime(Name::Single(name), role, || Ok(()))
+                .map(|(runtime, running)| (runtime, Some(running)))?,
+        };
+        Ok(OwnThread { runtime, tasks: JoinSet::new(), _running })
     }
 
     /// Sets `ms_memory_budget`, for the messengers that are made on these workers from now on.
@@ -83,29 +113,57 @@ impl Workers {
     }
 }
 
+/// A thread with a tokio runtime, apart from the workers. Dropping this ends its tasks, and joins it.
+pub struct OwnThread {
+    runtime: Handle,
+    tasks: JoinSet<()>,
+    _running: Option<Running>,
+}
+
+impl OwnThread {
+    /// Returns the thread's runtime, with which its sockets must be registered.
+    pub fn runtime(&self) -> &Handle {
+        &self.runtime
+    }
+
+    /// Runs a task on the thread.
+    pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn_on(task, &self.runtime);
+    }
+}
+
 fn start_one(cpu: Option<usize>, counts: bool) -> io::Result<(Worker, Running)> {
-    let (stop, stopped) = oneshot::channel();
-    let (report, started) = std::sync::mpsc::channel();
     let shard = Shard::new();
     let current_shard = counts.then(|| shard.clone());
-    let thread = thread::spawn(Name::Numbered("msgr-worker"), "worker", move || {
+    let (runtime, running) = start_runtime(Name::Numbered("msgr-worker"), "worker", move || {
         current_shard.into_iter().for_each(Shard::set_current);
+        cpu.map_or(Ok(()), thread::pin_to)
+    })?;
+    runtime.spawn(spin::run());
+    runtime.spawn(trim_chunks());
+    Ok((Worker::new(runtime, shard, running.thread.activity()), running))
+}
+
+/// Starts a thread that calls `prepare`, and then runs a tokio runtime until it is told to stop.
+fn start_runtime(
+    name: Name<'_>,
+    role: &'static str,
+    prepare: impl FnOnce() -> io::Result<()> + Send + 'static,
+) -> io::Result<(Handle, Running)> {
+    let (stop, stopped) = oneshot::channel();
+    let (report, started) = std::sync::mpsc::channel();
+    let thread = thread::spawn(name, role, move || {
         // The runtime is built on this thread. If the caller built it and the spawn failed, it
         // would be dropped inside the embedder's runtime, which panics.
-        match cpu.map_or(Ok(()), thread::pin_to).and_then(|()| thread::build_runtime()) {
+        match prepare().and_then(|()| thread::build_runtime()) {
             Ok(runtime) => {
                 let _ = report.send(Ok(runtime.handle().clone()));
-                runtime.spawn(spin::run());
-                runtime.spawn(trim_chunks());
                 let _ = runtime.block_on(stopped);
             }
             Err(error) => _ = report.send(Err(error)),
         }
     })?;
-    let (runtime, sessions) = (started.recv().map_err(io::Error::other)??, Arc::new(()));
-    let view =
-        WorkerView { shard, activity: thread.activity(), sessions: Arc::downgrade(&sessions) };
-    Ok((Worker { runtime, sessions, view }, Running { _stop: stop, _thread: thread }))
+    Ok((started.recv().map_err(io::Error::other)??, Running { _stop: stop, thread }))
 }
 
 async fn trim_chunks() {
@@ -141,6 +199,14 @@ struct Worker {
     /// Each of the worker's sessions holds a clone, so the reference count is their number.
     sessions: Arc<()>,
     view: WorkerView,
+}
+
+impl Worker {
+    fn new(runtime: Handle, shard: Arc<Shard>, activity: Arc<Activity>) -> Self {
+        let sessions = Arc::new(());
+        let view = WorkerView { shard, activity, sessions: Arc::downgrade(&sessions) };
+        Self { runtime, sessions, view }
+    }
 }
 
 impl Spawner {

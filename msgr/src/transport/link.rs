@@ -67,6 +67,11 @@ impl LinkTransport {
         Self { tcp, rdma: Some(Box::new(rdma)), qp_setup: None }
     }
 
+    /// Creates the transport of a link that has no socket, and so can never change to another transport.
+    pub(crate) fn without_socket(transport: Box<dyn Transport>) -> Self {
+        Self::on_rdma(None, transport)
+    }
+
     /// Deregisters the socket from the current worker's runtime.
     pub(crate) fn detach(self) -> io::Result<DetachedTransport> {
         let socket = self.tcp.map(|tcp| tcp.stream.into_std()).transpose()?;

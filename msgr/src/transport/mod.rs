@@ -5,6 +5,7 @@
 //! | TCP | `tcp`, in this folder |
 //! | Our own protocol on an RC queue pair | The RDMA crate, through [`RdmaProvider`] |
 //! | Stock Ceph's dialect on an RC queue pair | The RDMA crate, through [`CephDialect`] or [`ConnectionManager`] |
+//! | A pipe in memory | The test kit, through [`SimulatedHost`] |
 //!
 //! A session's task has one `LinkTransport`, which holds the socket and any queue pair of its link,
 //! and sends each read and write to the right one. So the task does not know which it has.
@@ -16,6 +17,7 @@ mod provider;
 mod qp_setup;
 mod rail_status;
 mod read_buffer;
+mod simulated;
 mod tcp;
 #[allow(unsafe_code)]
 mod tcp_info;
@@ -30,6 +32,7 @@ pub use provider::{
 };
 pub use rail_status::{RailStatus, RailStatuses};
 pub use read_buffer::ReadBuffer;
+pub use simulated::{SimulatedHost, SimulatedLink};
 pub(crate) use tcp::TcpTransport;
 pub(crate) use tcp_info::SendProgress;
 pub use traits::Transport;

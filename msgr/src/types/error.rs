@@ -19,6 +19,12 @@ pub enum Error {
         /// The operating system's error.
         cause: Arc<io::Error>,
     },
+    /// The messenger has no keyring, so it listens only on loopback unless `auth_service_required` is `none`.
+    #[error(
+        "anyone who reaches {0} would be served without a key: pass --keyring, or if that is \
+         intended, --auth-service-required none"
+    )]
+    Exposed(EntityAddr),
     /// Nothing listens at the peer's address.
     #[error("connection refused: check that the daemon runs and listens on that address")]
     Refused,

@@ -17,7 +17,7 @@ use anyhow::{Context, bail};
 use osd_net::cluster::fetch_config;
 use osd_net::osd::{Errno, ObjectId, Request, Requests, Service, Support, Usage};
 use osd_net::serde_json::json;
-use osd_net::{Config, Connection, Message, Network, OsdHandle};
+use osd_net::{Config, Network, OsdHandle};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::store::Store;
@@ -55,7 +55,7 @@ async fn main() -> anyhow::Result<()> {
     }
     let clients = Requests::new(&builder.handle(), Shards { queues, store: store.clone() });
 
-    let osd = builder.start(clients, |_: &Connection, _: Message| ()).await?;
+    let osd = builder.start(clients, ()).await?;
     store.claim(uuid)?;
     if let Some(admin) = osd.admin_socket() {
         admin.register("store usage", "show the bytes that the files take", move |_| {
@@ -100,11 +100,6 @@ impl Service for Shards {
 /// Answers one shard's requests in order.
 fn serve(requests: mpsc::Receiver<Request>, store: &Store, osd: &OsdHandle) {
     for request in requests {
-        // While this request was queued, its client may have been fenced, or its PG may have moved.
-        if request.is_void() {
-            request.discard();
-            continue;
-        }
         match store.execute(&request) {
             Ok(reply) => request.reply(reply),
             Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {

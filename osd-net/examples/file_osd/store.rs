@@ -143,9 +143,7 @@ impl Store {
             }
             other => Object::perform(&mut object, other),
         });
-        let has_written =
-            op.ops().iter().zip(reply.outputs()).any(|(op, it)| op.is_write() && it.is_ok());
-        if !has_written || reply.result().is_err() {
+        if !reply.has_changes() {
             return Ok(reply.with_version(old_version));
         }
         if let Err(errno) = request.may_grow()

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::config::Config;
+use crate::process::config::Config;
 
 /// The fix for a GID index that does not fit the address.
 pub(super) const UNSET_GID_INDEX: &str = "ibv_devinfo -v | grep GID    # on both hosts; without ms_async_rdma_gid_idx, the address selects the GID";

@@ -11,7 +11,7 @@ use osd_net_rdma::{DeviceStatus, Dispatcher, PortGid, Settings};
 use rustix::fs::Access;
 
 use super::finding::{Finding, UNSET_GID_INDEX, Verdict};
-use crate::config::Config;
+use crate::process::config::Config;
 
 const SYSFS_DEVICES: &str = "/sys/class/infiniband";
 const DEVICE_NODES: &str = "/dev/infiniband";

@@ -15,7 +15,7 @@ pub use self::finding::{Finding, Verdict};
 pub use self::packets::PacketCounts;
 pub use self::path::examine_path;
 use crate::EntityAddr;
-use crate::config::Config;
+use crate::process::config::Config;
 
 /// Checks what RDMA needs of this host and this user: devices, their permissions, ports, MTUs, a
 /// GID and a card that opens for each configured address, and `RLIMIT_MEMLOCK`.

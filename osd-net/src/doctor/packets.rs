@@ -2,8 +2,8 @@
 
 use osd_net_msgr::messenger::socket_addrs;
 
-use crate::admin::tcp_info;
-use crate::network::Network;
+use crate::process::admin::tcp_info;
+use crate::process::network::Network;
 use crate::{Connection, Transport};
 
 /// The packet counters of a connection's current link. Subtract two readings to see what happened

@@ -8,9 +8,9 @@ use tokio::time::timeout;
 
 use super::finding::{Finding, UNSET_GID_INDEX, Verdict};
 use super::test_client::TestClient;
-use crate::config::{Config, StackType};
-use crate::monitor::Monitor;
-use crate::network::Network;
+use crate::cluster::Monitor;
+use crate::process::config::{Config, StackType};
+use crate::process::network::Network;
 use crate::{Connection, EntityAddr, EntityName, Error, Transport};
 
 /// The size of the test payload. It fills many packets of the largest MTU, and is large enough to

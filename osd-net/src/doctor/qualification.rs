@@ -9,9 +9,9 @@ use tokio::time::{sleep, timeout};
 use super::finding::{Finding, Verdict};
 use super::path::{client_name, connect_to_monitor};
 use super::test_client::TestClient;
-use crate::config::{Config, StackType};
-use crate::network::Network;
-use crate::perf::loss_counters;
+use crate::process::config::{Config, StackType};
+use crate::process::network::Network;
+use crate::process::perf::loss_counters;
 use crate::{EntityAddr, EntityName, Error, Payload, Transport};
 
 /// These lie on both sides of each inline size, of a SEND, of the bulk threshold and of a READ.

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use crate::config::StackType;
-use crate::messages::ExtensionMessage;
-use crate::network::Network;
+use crate::process::config::StackType;
+use crate::process::network::Network;
+use crate::rados::ExtensionMessage;
 use crate::{
     Connection, EntityAddr, EntityName, EntityType, Error, Inbox, Messenger, Payload, Received,
 };

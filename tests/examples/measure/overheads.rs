@@ -7,6 +7,7 @@ use osd_net_msgr::Workers;
 use osd_net_msgr::thread::pin_to;
 use osd_net_tests::daemon::{Daemon, command};
 use osd_net_tests::lab::Process;
+use osd_net_tests::osd::start_without_store;
 use osd_net_tests::raw_peer::RawPeer;
 use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::until;
@@ -148,11 +149,11 @@ pub(crate) async fn peers() {
     );
     raise_file_limit();
     let daemon = Daemon::start("");
-    let (network, ignore) = (Network::new(&Config::new()).unwrap(), |_: &Connection, _| ());
+    let network = Network::new(&Config::new()).unwrap();
     let mut osds = Vec::new();
     for count in [0, 9, 100, 999] {
         for id in osds.len() as u32 + 1..=count {
-            let osd = network.osd(id).start(ignore, ignore).await.unwrap();
+            let osd = start_without_store(network.osd(id), ()).await;
             daemon.admin(&format!("peer add {id} {}", osd.addrs().public));
             let peer = osd.add_peer(0, daemon.addr).unwrap();
             until("the peer is up", || peer.is_up());

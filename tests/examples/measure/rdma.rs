@@ -7,6 +7,7 @@ use osd_net::{Config, Connection, Message, Network};
 use osd_net_rdma::verbs::Libibverbs;
 use osd_net_rdma::{Settings, Stat};
 use osd_net_tests::daemon::admin_request;
+use osd_net_tests::osd::start_without_store;
 use osd_net_tests::rig::Rig;
 use osd_net_tests::wait::until;
 
@@ -64,16 +65,10 @@ pub(crate) async fn heartbeats() {
         .try_fold(Config::new(), |config, (name, value)| config.with(name, value))
         .unwrap();
     let socket = std::env::temp_dir().join(format!("measure.{}.asok", std::process::id()));
-    let (mut osds, ignore) = (Vec::new(), |_: &Connection, _| ());
+    let mut osds = Vec::new();
     for config in [config.clone().with("admin_socket", socket.to_str().unwrap()).unwrap(), config] {
-        osds.push(
-            Network::new(&config)
-                .unwrap()
-                .osd(osds.len() as u32)
-                .start(ignore, ignore)
-                .await
-                .unwrap(),
-        );
+        let builder = Network::new(&config).unwrap().osd(osds.len() as u32);
+        osds.push(start_without_store(builder, ()).await);
     }
     osds[0].add_peer(1, osds[1].addrs().public).unwrap();
     let cluster_heartbeat =

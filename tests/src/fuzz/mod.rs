@@ -13,9 +13,9 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use osd_net::cluster::OsdMap;
-use osd_net::osd::{Capabilities, Op, OsdOp, OsdOpReply, Stat};
-use osd_net::testing::{apply_incremental, decode_osd_map};
-use osd_net::{AdminSocket, Config, EntityAddr, Message, Network, Payload};
+use osd_net::internals::{apply_incremental, decode_osd_map};
+use osd_net::osd::{OsdOp, OsdOpReply, Output, Stat};
+use osd_net::{AdminSocket, Config, EntityAddr, Message, Network};
 use osd_net_msgr::auth::Credentials;
 use osd_net_msgr::wire::FrameReader;
 use osd_net_msgr::wire::banner::Banner;
@@ -96,10 +96,10 @@ pub fn osd_messages(bytes: &[u8]) {
     let _ = osd_net::osd::Backoff::decode(&message(osd_net::osd::Backoff::KIND));
     let _ = (OsdOpReply::decode(message(OsdOpReply::KIND)), Stat::decode(data.clone().into()));
     if let Ok(request) = OsdOp::decode(message(OsdOp::KIND)) {
-        let reply = OsdOpReply::answering(&request, |_| Ok(Payload::from("out")));
+        let reply = OsdOpReply::performing(&request, |_| Ok(Output::data("out")));
         assert_eq!(OsdOpReply::decode(reply.clone().encode()), Ok(reply));
         let again = OsdOp::decode(request.clone().encode()).unwrap();
-        assert!(again.ops() == request.ops() && again.operations().eq(request.operations()));
+        assert!(again.operations().eq(request.operations()));
         assert_eq!(again.encode(), request.encode());
     }
 }
@@ -116,7 +116,7 @@ pub fn config_file(bytes: &[u8]) {
         std::fs::write(file, [name.as_bytes(), b" = ", input.0].concat()).unwrap();
         let _ = config.read_file(file, "osd.0");
         std::fs::write(file, [b"[client.admin]\nkey = ", input.0].concat()).unwrap();
-        osd_net::testing::read_keyring(
+        osd_net::internals::read_keyring(
             &Config::new().with("keyring", file.path().to_str().unwrap()).unwrap(),
         );
     });
@@ -147,11 +147,9 @@ pub fn cluster_messages(bytes: &[u8]) {
         [2, 4, 18, 41, 51, 62, 70, 130, 131, 0x704][usize::from(input.byte() % 10)],
         Bytes::copy_from_slice(input.0),
     );
-    osd_net::testing::decode_daemon_message(Message::new(kind).with_front(rest.clone()));
+    osd_net::internals::decode_daemon_message(Message::new(kind).with_front(rest.clone()));
 
-    if let Ok(capabilities) = String::from_utf8_lossy(&rest).parse::<Capabilities>() {
-        capabilities.allow(&OsdOp::new(1, "object", Op::Stat), Some("pool"));
-    }
+    osd_net::internals::capabilities_allow_stat(&String::from_utf8_lossy(&rest));
 }
 
 /// Decodes the input as a whole OSD map, followed by incremental ones. Returns the last good map.

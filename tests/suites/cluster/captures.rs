@@ -2,12 +2,17 @@
 
 use std::collections::HashSet;
 use std::mem::discriminant;
+use std::net::TcpListener;
 use std::sync::Arc;
 
-use osd_net::osd::{Errno, Op, Operation, OsdOp, OsdOpReply, send_reply};
+use osd_net::internals::encoded_operations;
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply};
 use osd_net::{Connection, Message};
 use osd_net_tests::cluster::UUID;
 use osd_net_tests::lab::finish;
+use osd_net_tests::osd::start_without_store;
+use osd_net_tests::rig::Rig;
+use osd_net_tests::wait::until;
 use parking_lot::Mutex;
 
 use crate::embedding::cluster_and_network;
@@ -18,7 +23,9 @@ const RADOS_COMMANDS: &str = "put a /etc/passwd;append a /etc/passwd;get a -;tru
     set-alloc-hint a 4096 512;lock get a name;listsnaps a;-N space --object-locator key stat a";
 
 pub(crate) async fn captured_requests_are_encoded_again_byte_for_byte(release: &'static str) {
-    let lines = ["mon allow pool delete = true", "paxos propose interval = 0.1"];
+    let no_keys = ["cluster", "service", "client"].map(|it| format!("auth {it} required = none"));
+    let mut lines = vec!["mon allow pool delete = true", "paxos propose interval = 0.1"];
+    lines.extend(no_keys.iter().map(String::as_str));
     let (cluster, network) = cluster_and_network(release, &lines);
     let captured = Arc::new(Mutex::new(Vec::new()));
     let capture = captured.clone();
@@ -26,14 +33,21 @@ pub(crate) async fn captured_requests_are_encoded_again_byte_for_byte(release: &
     let clients = move |connection: &Connection, message: Message| {
         let Ok(request) = OsdOp::decode(message.clone()) else { return };
         capture.lock().push((message.front.to_vec(), message.data.to_vec(), request.clone()));
-        let is_plain = |op: &Op| matches!(op, Op::Write { .. } | Op::WriteFull { .. });
-        let reply = OsdOpReply::answering(&request, |op| {
-            if is_plain(op) { Ok(Default::default()) } else { Err(Errno::IO) }
+        let reply = OsdOpReply::performing(&request, |operation| match operation {
+            Operation::Write { .. } | Operation::WriteFull { .. } => Ok(Default::default()),
+            _ => Err(Errno::IO),
         });
-        send_reply(connection, &request, reply);
+        let _ = connection.reply(reply.encode());
     };
-    let builder = network.osd(1).join(UUID.parse().unwrap());
-    let _osd = builder.start(clients, |_: &Connection, _: Message| ()).await.unwrap();
+    // An OSD shows nobody the bytes of a request. So a plain messenger takes the address of one that
+    // has booted.
+    cluster.ceph("osd set nodown");
+    let osd = start_without_store(network.osd(1).join(UUID.parse().unwrap()), ()).await;
+    let addr = osd.addrs().public;
+    drop(osd);
+    until("the port is free", || TcpListener::bind(addr.socket()).is_ok());
+    let rig = Rig::posix(&cluster.ip);
+    let _stand_in = rig.osd(1).with_my_addr(addr).inline(clients).listen_on(addr).await;
     for command in RADOS_COMMANDS.split(';') {
         finish(&mut cluster.rados(&format!("-p ours {command}")));
     }
@@ -46,7 +60,7 @@ pub(crate) async fn captured_requests_are_encoded_again_byte_for_byte(release: &
     let mut kinds = HashSet::new();
     for (front, data, request) in std::mem::take(&mut *captured.lock()) {
         let rebuilt = OsdOp::with_operations(request.pool(), "a", request.operations());
-        assert_eq!(rebuilt.ops(), request.ops());
+        assert_eq!(encoded_operations(&rebuilt), encoded_operations(&request));
         let is_typed = |it: &Operation| !matches!(it, Operation::Other { .. });
         kinds.extend(request.operations().filter(is_typed).map(|it| discriminant(&it)));
         let again = request.clone().encode();

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use osd_net::cluster::{Monitor, Placement};
+use osd_net::cluster::Monitor;
 use osd_net::osd::{Operation, OsdOp, OsdOpReply};
 use osd_net::{Connection, EntityType, Inbox, Messenger, Network, Received};
 use osd_net_tests::cluster::Cluster;
+use osd_net_tests::osd::{Placement, locate};
 use osd_net_tests::wait::with_timeout;
 
 /// Addresses the object named `object` in one pool.
@@ -23,7 +24,7 @@ impl Client {
     pub(crate) async fn new(cluster: &Cluster, pool: &str) -> Self {
         let network = Network::new(&cluster.config("client.admin")).unwrap();
         let monitor = Monitor::connect(&network).await.unwrap();
-        let place = monitor.locate(pool, "object").await.unwrap();
+        let place = locate(&monitor, pool, "", "object").await;
         let map = monitor.wait_for_epoch(place.epoch).await;
         let (handler, inbox) = Inbox::new();
         let messenger = network.messenger(monitor.client_name()).build(handler);
@@ -32,7 +33,7 @@ impl Client {
             map.osd(place.primary.unwrap()).unwrap().addrs.unwrap().public,
         );
         let pool_name = pool.into();
-        let pool = map.pools().iter().find(|it| it.name == pool).unwrap().id;
+        let pool = map.pool_named(pool).unwrap().id;
         Self { place, pool, messenger, connection, inbox, monitor, pool_name }
     }
 
@@ -67,7 +68,7 @@ impl Client {
 
     /// Turns to the object's present primary.
     pub(crate) async fn follow_the_map(&mut self) {
-        self.place = self.monitor.locate(&self.pool_name, "object").await.unwrap();
+        self.place = locate(&self.monitor, &self.pool_name, "", "object").await;
         let map = self.monitor.wait_for_epoch(self.place.epoch).await;
         let addr = map.osd(self.place.primary.unwrap()).unwrap().addrs.unwrap().public;
         self.connection = self.messenger.connection(EntityType::OSD, addr);

@@ -2,9 +2,7 @@
 
 use std::process::Stdio;
 
-use osd_net::osd::{
-    Capabilities, ChecksumKind, Comparison, ObjectId, Operation, OsdOp, Truncation, WatchAction,
-};
+use osd_net::osd::{ChecksumKind, Comparison, ObjectId, Operation, OsdOp, Truncation, WatchAction};
 use osd_net_tests::cluster::Cluster;
 use osd_net_tests::lab::{Process, finish, succeed};
 use osd_net_tests::wait::until;
@@ -253,7 +251,7 @@ pub(crate) async fn capabilities_mean_what_they_mean_to_ceph(release: &'static s
             &format!("auth get-or-create client.user{id} -o {}", keyring.display()),
         );
         let is_valid = finish(add.args(["mon", "allow r", "osd", caps])).status.success();
-        assert_eq!(caps.parse::<Capabilities>().is_ok(), is_valid, "{caps}");
+        assert_eq!(osd_net::internals::capabilities_allow_stat(caps).is_some(), is_valid, "{caps}");
         for command in
             ["stat name", "stat rbd_info", "put name /etc/passwd", "-N space put name /etc/passwd"]
                 .into_iter()

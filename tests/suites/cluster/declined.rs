@@ -3,7 +3,6 @@
 use std::process::{Command, Stdio};
 
 use osd_net::osd::{Errno, Request, Requests, Service, Support};
-use osd_net::{Connection, Message};
 use osd_net_tests::cluster::{Cluster, UUID};
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::lab::{Process, succeed};
@@ -147,7 +146,7 @@ pub(crate) async fn a_service_gets_the_pools_that_it_supports(release: &'static 
     let (cluster, network) = cluster_and_network(release, &[]);
     let builder = network.osd(1).join(UUID.parse().unwrap());
     let clients = Requests::new(&builder.handle(), Capable);
-    let _osd = builder.start(clients, |_: &Connection, _: Message| ()).await.unwrap();
+    let _osd = builder.start(clients, ()).await.unwrap();
     cluster.ceph("osd pool application enable ours cephfs");
     succeed(&mut cluster.rados("-p ours mksnap before"));
     cluster.ceph("osd tier add ours bench");

@@ -8,7 +8,7 @@ use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
-use osd_net::osd::{Errno, Op, Operation, OsdOp, OsdOpReply, Stat};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Stat};
 use osd_net_msgr::wire::codec::Decoder;
 use osd_net_tests::cluster::Cluster;
 use osd_net_tests::lab::succeed;
@@ -224,7 +224,7 @@ pub(crate) async fn random_requests_get_a_stock_osds_answers(release: &'static s
             if differs || is_damaged || size_of(&actual.object) > COMPARED_LEN || rng.u8(..50) == 0
             {
                 let old = std::mem::replace(name, new_names.next().unwrap());
-                removals.push(OsdOp::new(ours.client.pool, old, Op::Delete));
+                removals.push(OsdOp::with_operations(ours.client.pool, old, [Operation::Delete]));
             } else {
                 objects.insert(name.clone(), actual.object);
             }

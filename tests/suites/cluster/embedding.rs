@@ -100,7 +100,7 @@ pub(crate) async fn an_osd_that_peers_gets_maps_sessions_and_a_say_in_heartbeats
     });
     let osd = builder.handle();
     let clients = Requests::new(&osd, |request: Request| request.fail(Errno::NO_DATA));
-    let running = builder.start(clients, |_: &Connection, _: Message| ()).await.unwrap();
+    let running = builder.start(clients, ()).await.unwrap();
     let (epoch, seen) = (osd.osd_map().epoch(), epochs.lock().clone());
     assert!(
         seen.len() >= epoch as usize
@@ -258,7 +258,7 @@ pub(crate) async fn a_stock_client_takes_our_backoffs_and_watch_events(release: 
     let (cluster, network) = cluster_and_network(release, &[]);
     let builder = network.osd(1).join(UUID.parse().unwrap());
     let clients = Requests::new(&builder.handle(), Notifier::default());
-    let _osd = builder.start(clients, |_: &Connection, _: Message| ()).await.unwrap();
+    let _osd = builder.start(clients, ()).await.unwrap();
 
     // `rados watch` ends at the end of its input, so it gets a pipe that stays open.
     let mut watch = cluster.rados("-p ours watch object");

@@ -1,8 +1,9 @@
 //! When our OSD reports another as failed, and when it blames itself.
 
-use osd_net::{Connection, EntityType, Network};
+use osd_net::Network;
 use osd_net_tests::cluster::{Cluster, UUID, loopback_ip};
 use osd_net_tests::namespaces::Hosts;
+use osd_net_tests::osd::start_without_store;
 use osd_net_tests::wait::{until, with_timeout};
 use rustix::process::Signal;
 
@@ -45,14 +46,14 @@ pub(crate) async fn a_killed_osd_is_reported_at_once_and_its_session_ends(releas
     let witness_uuid = UUID.replace('f', "a");
     cluster.ceph(&format!("osd new {witness_uuid}"));
     let keyring = cluster.add_key("osd.2", "allow profile osd", "allow *");
-    // This OSD has no heartbeat peers, so it reports none, and osd.0 is not in its table.
+    // This OSD waits for the grace, so only the map can end its session.
     let config = cluster.config("osd.2").with("keyring", keyring.to_str().unwrap()).unwrap();
-    let network = Network::new(&config.with("osd_heartbeat_min_peers", "0").unwrap()).unwrap();
-    let ignore = |_: &Connection, _| ();
-    let witness =
-        network.osd(2).join(witness_uuid.parse().unwrap()).start(ignore, ignore).await.unwrap();
-    let addrs = witness.monitor().unwrap().osd_map().osd(0).unwrap().addrs.unwrap();
-    let session = witness.cluster().connect(EntityType::OSD, addrs.cluster).await.unwrap();
+    let network =
+        Network::new(&config.with("osd_fast_fail_on_connection_refused", "false").unwrap())
+            .unwrap();
+    let witness = start_without_store(network.osd(2).join(witness_uuid.parse().unwrap()), ()).await;
+    let session = witness.handle().peer(0).unwrap().connection().unwrap();
+    session.ready().await.unwrap();
 
     let daemon = cluster.join_under("exec", "--osd-heartbeat-interval 600");
     until("both peers answer", || [0, 2].iter().all(|id| daemon.peer(*id)["state"] == "up"));

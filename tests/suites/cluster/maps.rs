@@ -4,10 +4,11 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use osd_net::osd::Operation;
-use osd_net::{Connection, EntityType, Inbox, Network, Received};
+use osd_net::{EntityType, Inbox, Network, Received};
 use osd_net_tests::cluster::{Cluster, UUID};
 use osd_net_tests::lab::{Process, ceph_program, succeed};
 use osd_net_tests::namespaces::Hosts;
+use osd_net_tests::osd::start_without_store;
 use osd_net_tests::wait::{until, with_timeout};
 use serde_json::json;
 
@@ -104,8 +105,7 @@ pub(crate) async fn a_long_history_of_maps_is_read_past_the_time_limit(release: 
         Network::new(&config.unwrap().with("client_mount_timeout", "5").unwrap()).unwrap();
     // This stands for the work of many more maps, and makes these take twice the limit.
     let slowly = |_: &_, _: &_| std::thread::sleep(Duration::from_millis(50));
-    let ignore = |_: &Connection, _| ();
     let builder = network.osd(1).join(UUID.parse().unwrap()).on_osd_map(slowly);
-    let osd = builder.start(ignore, ignore).await.unwrap();
-    assert!(osd.monitor().unwrap().osd_map().epoch() > 200);
+    let osd = start_without_store(builder, ()).await;
+    assert!(osd.handle().osd_map().epoch() > 200);
 }

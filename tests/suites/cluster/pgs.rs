@@ -1,10 +1,11 @@
 //! Which placement groups `osd-netd` serves, and what a request for any other gets.
 
 use osd_net::cluster::Monitor;
-use osd_net::osd::{Op, OsdOp, OsdOpReply};
+use osd_net::osd::{Operation, OsdOp, OsdOpReply};
 use osd_net::{EntityType, Inbox, Network, Received};
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::lab::succeed;
+use osd_net_tests::osd::locate;
 use osd_net_tests::wait::{until, with_timeout};
 use rustix::process::Signal;
 
@@ -66,8 +67,8 @@ pub(crate) async fn a_client_with_an_old_map_gets_the_new_one_and_no_answer(rele
     let mut requests = Vec::new();
     for name in ["moving", "splitting", "ours"] {
         let pool = monitor.osd_map().pools().iter().find(|pool| pool.name == name).unwrap().id;
-        let place = monitor.locate(name, "object").await.unwrap();
-        requests.push(OsdOp::new(pool, "object", Op::write_full("x")).placed(
+        let place = locate(&monitor, name, "", "object").await;
+        requests.push(OsdOp::with_operations(pool, "object", [Operation::write_full("x")]).placed(
             place.group,
             place.hash,
             place.epoch,

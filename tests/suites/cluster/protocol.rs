@@ -4,17 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use osd_net::cluster::Monitor;
-use osd_net::osd::{Errno, Op, OsdOp, OsdOpReply, Stat};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Stat};
 use osd_net::{
-    Config, Connection, Counter, EntityName, EntityType, Inbox, Message, Messenger, Mode, Network,
-    Payload, Policy, Received,
+    Config, Connection, EntityName, EntityType, Inbox, Message, Messenger, Mode, Network, Payload,
+    Policy, Received,
 };
 use osd_net_msgr::wire::codec::Encoder;
 use osd_net_tests::cluster::{Cluster, UUID};
-use osd_net_tests::daemon::{command, fails};
+use osd_net_tests::daemon::{command, count, fails};
 use osd_net_tests::keys::{AES_KEY, keyring};
 use osd_net_tests::lab::{Process, succeed};
 use osd_net_tests::numbered::random_bytes;
+use osd_net_tests::osd::{locate, start_without_store};
 use osd_net_tests::wait::{until, with_timeout};
 use rustix::process::Signal;
 
@@ -113,20 +114,24 @@ struct Object {
     _messenger: Arc<dyn Messenger>,
     connection: Connection,
     inbox: Inbox,
-    template: Box<dyn Fn(Op) -> OsdOp>,
+    template: Box<dyn Fn(Operation) -> OsdOp>,
     tid: u64,
 }
 
 impl Object {
     async fn new(monitor: &Monitor, (messenger, inbox): (Arc<dyn Messenger>, Inbox)) -> Self {
-        let (map, place) = (monitor.osd_map(), monitor.locate("bench", "object").await.unwrap());
+        let (map, place) = (monitor.osd_map(), locate(&monitor, "bench", "", "object").await);
         let (pool, addrs) = (
             map.pools().iter().find(|it| it.name == "bench").unwrap().id,
             map.osd(0).unwrap().addrs,
         );
         let connection = messenger.connection(EntityType::OSD, addrs.unwrap().public);
         let template = Box::new(move |op| {
-            OsdOp::new(pool, "object", op).placed(place.group, place.hash, place.epoch)
+            OsdOp::with_operations(pool, "object", [op]).placed(
+                place.group,
+                place.hash,
+                place.epoch,
+            )
         });
         // An OSD remembers each client's transaction ids, and several `Object`s may use the same
         // client name. A random start keeps their ids apart.
@@ -134,7 +139,7 @@ impl Object {
         Self { _messenger: messenger, connection, inbox, template, tid }
     }
 
-    async fn run(&mut self, op: Op) -> Result<Payload, Errno> {
+    async fn run(&mut self, op: Operation) -> Result<Payload, Errno> {
         self.tid += 1;
         self.connection.send((self.template)(op).with_tid(self.tid).encode()).await.unwrap();
         let reply = next_of_kind(&self.inbox, &self.connection, OsdOpReply::KIND).await;
@@ -183,18 +188,18 @@ pub(crate) async fn a_real_osd_does_all_five_operations_with_or_without_keys(
         let monitor = Monitor::connect(&network).await.unwrap();
         let client = messenger_with_inbox(&network, monitor.client_name(), Policy::lossy_client());
         let mut object = Object::new(&monitor, client).await;
-        assert_eq!(object.run(Op::read(0, 0)).await, Ok(content.clone().into()));
-        assert_eq!(object.run(Op::read(5, 10)).await, Ok(content.slice(5..15).into()));
+        assert_eq!(object.run(Operation::read(0, 0)).await, Ok(content.clone().into()));
+        assert_eq!(object.run(Operation::read(5, 10)).await, Ok(content.slice(5..15).into()));
 
-        object.run(Op::write_full("replaced")).await.unwrap();
-        object.run(Op::write(10, "tail")).await.unwrap();
+        object.run(Operation::write_full("replaced")).await.unwrap();
+        object.run(Operation::write(10, "tail")).await.unwrap();
         succeed(cluster.rados("-p bench get object").arg(&file));
         assert_eq!(std::fs::read(&file).unwrap(), b"replaced\0\0tail");
-        let stat = Stat::decode(object.run(Op::Stat).await.unwrap()).unwrap();
+        let stat = Stat::decode(object.run(Operation::Stat).await.unwrap()).unwrap();
         assert!(stat.size == 14 && stat.modified.elapsed().unwrap().as_secs() < 600, "{stat:?}");
 
-        object.run(Op::Delete).await.unwrap();
-        assert_eq!(object.run(Op::Stat).await, Err(Errno::NO_ENTRY));
+        object.run(Operation::Delete).await.unwrap();
+        assert_eq!(object.run(Operation::Stat).await, Err(Errno::NO_ENTRY));
     }
 }
 
@@ -233,7 +238,7 @@ pub(crate) async fn load_runs_through_key_rotations_and_a_monitor_restart(releas
         // Keys are checked only when a connection is made. So make new ones: from our client to
         // Ceph's OSD, and from Ceph's client to our OSD.
         let client = messenger_with_inbox(&network, name, Policy::lossy_client());
-        Object::new(&monitor, client).await.run(Op::write_full("x")).await.unwrap();
+        Object::new(&monitor, client).await.run(Operation::write_full("x")).await.unwrap();
         succeed(&mut cluster.rados("-p ours put object /etc/passwd"));
     }
     assert_eq!(monitor.client_name(), name, "the global id must be kept");
@@ -262,16 +267,15 @@ pub(crate) async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'
     ];
     let network = as_osd_1(&cluster, &options);
     let (handler, inbox) = Inbox::new();
-    let osd = network.osd(1).join(UUID.parse().unwrap()).start(|_: &Connection, _| (), handler);
-    let osd = osd.await.unwrap();
+    let osd = start_without_store(network.osd(1).join(UUID.parse().unwrap()), handler).await;
 
     // Ceph's OSD drops object operations while their link is down, but it answers every MCommand.
     // So the test sends commands.
-    let (messenger, connection) = (osd.cluster(), osd.peer(0).unwrap().connection().unwrap());
+    let connection = osd.handle().peer(0).unwrap().connection().unwrap();
     let command =
         Encoder::default().put([0; 16]).put(1u32).blob(br#"{"prefix": "version"}"#).finish();
     let mut answered = 0;
-    while messenger.count(Counter::Reconnects) < 50 {
+    while count(&cluster.file("run/osd.1.asok"), "msgr_reconnects") < 50 {
         for tid in answered..answered + 20 {
             connection
                 .send(Message::new(COMMAND).with_tid(tid).with_front(command.clone()))
@@ -292,7 +296,7 @@ pub(crate) async fn a_lossless_session_with_a_real_osd_survives_cuts(release: &'
 
     // The map that marks us down must not bring a peer back.
     osd.shutdown().await.unwrap();
-    assert!(osd.peer(0).is_none() && osd.peers().is_empty());
+    assert!(osd.handle().peer(0).is_none() && osd.handle().peers().is_empty());
 }
 
 pub(crate) async fn a_real_osd_and_ours_report_each_other_only_when_frozen(release: &'static str) {
@@ -377,8 +381,8 @@ pub(crate) async fn each_compression_is_exchanged_with_a_real_osd(release: &'sta
         let mut object = Object { connection, ..Object::new(&monitor, osd).await };
         let (content, before) =
             (Payload::from(random_bytes(seed, 1000).repeat(4000)), bytes_on_the_wire());
-        object.run(Op::write_full(content.clone())).await.unwrap();
-        assert_eq!(object.run(Op::read(0, 0)).await, Ok(content), "{algorithm}");
+        object.run(Operation::write_full(content.clone())).await.unwrap();
+        assert_eq!(object.run(Operation::read(0, 0)).await, Ok(content), "{algorithm}");
         assert_eq!(object.connection.compression(), Some(algorithm));
         assert!(bytes_on_the_wire() - before < 2_000_000, "{algorithm} did not shrink both ways");
     }

@@ -21,7 +21,8 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use fastrand::Rng;
-use osd_net::osd::{ChecksumKind, Comparison, Op, Operation, OsdOp, Truncation};
+use osd_net::internals::encoded_operations;
+use osd_net::osd::{ChecksumKind, Comparison, Operation, OsdOp, Truncation};
 
 /// The default of Ceph's `osd_max_object_size`.
 const MAX_SIZE: u64 = 128 << 20;
@@ -50,19 +51,19 @@ pub(crate) fn request(seed: u64, pool: i64, name: &str, version: Option<u64>) ->
     // How long the output of a sparse read is depends on how the store has allocated the object.
     let is_sparse = operations.iter().any(|it| matches!(it, Operation::SparseRead { .. }));
     let mut request = OsdOp::with_operations(pool, name.to_owned(), operations);
-    for index in 0..request.ops().len() {
+    for index in 0..request.operations().count() {
         request = request.with_operation_flags(index, dice.flags());
         if dice.one_in(3) {
             request = request.with_operation_flags(index, 2);
         }
     }
     let mut flags = request.flags() ^ dice.flags() | if dice.one_in(4) { RETURN_VEC } else { 0 };
-    if is_sparse || request.ops().is_empty() {
+    if is_sparse || request.operations().next().is_none() {
         flags &= !(RETURN_VEC | RW_ORDERED);
     }
     if dice.one_in(60) {
         // We have no snapshots to read, but a write to one is invalid anywhere.
-        let is_write = request.ops().iter().any(Op::is_write);
+        let is_write = request.is_write();
         request =
             request.at_snapshot(if is_write { dice.pick([3, CEPH_SNAPDIR]) } else { CEPH_SNAPDIR });
     }
@@ -248,15 +249,13 @@ impl Dice {
     /// Cuts an operation's input short, or gives it an argument that has no meaning.
     fn damage(&mut self, operation: Operation) -> Operation {
         use Operation::*;
-        let (code, mut arguments, data) = match OsdOp::with_operations(0, "", [operation.clone()])
-            .ops()
-        {
-            [Op::Other { code, arguments, data, .. }] => (*code, *arguments, data.to_vec()),
-            [write @ (Op::Write { data, .. } | Op::WriteFull { data, .. })] if !data.is_empty() => {
-                (write.code(), [0; 28], data.to_vec())
-            }
-            _ => return operation,
-        };
+        let request = OsdOp::with_operations(0, "", [operation.clone()]);
+        let (code, mut arguments, data) = encoded_operations(&request).remove(0);
+        match &operation {
+            Write { data, .. } | WriteFull { data } if !data.is_empty() => arguments = [0; 28],
+            Write { .. } | WriteFull { .. } | Read { .. } | Stat | Delete => return operation,
+            _ => {}
+        }
         let mut data = Bytes::from(data);
         match operation {
             CompareXattr { .. } => arguments[self.pick([8, 9])] = self.pick([0, 7]),

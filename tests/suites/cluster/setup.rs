@@ -5,13 +5,14 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use osd_net::cluster::Monitor;
-use osd_net::osd::{Op, OsdOp, OsdOpReply};
-use osd_net::{Connection, EntityName, EntityType, Inbox, Network, Policy, Received};
+use osd_net::osd::{Operation, OsdOp, OsdOpReply};
+use osd_net::{EntityName, EntityType, Inbox, Network, Policy, Received};
 use osd_net_msgr::wire::codec::Encoder;
 use osd_net_tests::cluster::{Cluster, UUID};
 use osd_net_tests::daemon::{Daemon, command, fails};
 use osd_net_tests::lab::{Process, finish, shell, succeed};
 use osd_net_tests::namespaces::Hosts;
+use osd_net_tests::osd::{locate, start_without_store};
 use osd_net_tests::wait::{until, with_timeout};
 use serde_json::json;
 
@@ -158,8 +159,7 @@ pub(crate) async fn an_embedder_gets_the_monitors_options_without_asking(release
     let config =
         cluster.config("osd.1").with("keyring", cluster.file("osd.1").to_str().unwrap()).unwrap();
     let network = Network::new(&config.with("admin_socket", "").unwrap()).unwrap();
-    let ignore = |_: &Connection, _| ();
-    let osd = network.osd(1).join(UUID.parse().unwrap()).start(ignore, ignore).await.unwrap();
+    let osd = start_without_store(network.osd(1).join(UUID.parse().unwrap()), ()).await;
     assert_eq!(osd.addrs().public.socket().port(), 7500);
     osd.admin_socket().unwrap().register("greet <whom>", "greet someone", |arguments| {
         Ok(json!({ "hello": arguments.get("whom") }))
@@ -288,14 +288,18 @@ pub(crate) async fn forced_compression_spares_a_stock_osds_public_address(releas
     let config = cluster.config("osd.1").with("keyring", cluster.file("osd.1").to_str().unwrap());
     let network = Network::new(&config.unwrap()).unwrap();
     let monitor = Monitor::connect(&network).await.unwrap();
-    let (place, map) = (monitor.locate("bench", "object").await.unwrap(), monitor.osd_map());
+    let (place, map) = (locate(&monitor, "bench", "", "object").await, monitor.osd_map());
     let (handler, inbox) = Inbox::new();
     let builder = network.messenger(EntityName::osd(1));
     let messenger = builder.default_policy(Policy::lossless_client()).build(handler);
     let public_addr = map.osd(0).unwrap().addrs.unwrap().public;
     let connection = messenger.connect(EntityType::OSD, public_addr).await.unwrap();
     for tid in 1..=3 {
-        let write = OsdOp::new(map.pools()[0].id, "object", Op::write_full(vec![0; 1 << 20]));
+        let write = OsdOp::with_operations(
+            map.pools()[0].id,
+            "object",
+            [Operation::write_full(vec![0; 1 << 20])],
+        );
         let write = write.with_tid(tid).placed(place.group, place.hash, place.epoch);
         connection.send(write.encode()).await.unwrap();
         let is_reply = |it| matches!(it, Received::Message(_, it) if it.kind == OsdOpReply::KIND);

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use osd_net::osd::{Errno, Operation, OsdOp, Request, Requests};
-use osd_net::{Connection, Message};
 use osd_net_tests::cluster::{Cluster, UUID};
 use osd_net_tests::lab::succeed;
 use osd_net_tests::wait::{until, with_timeout};
@@ -135,7 +134,7 @@ pub(crate) async fn a_write_that_does_not_fit_holds_back_only_its_own_object(
     let builder = builder.with_store_usage(100, move || *measured.lock());
     let (queue, mut queued) = tokio::sync::mpsc::unbounded_channel();
     let clients = Requests::new(&builder.handle(), move |it: Request| _ = queue.send(it));
-    let _osd = builder.start(clients, |_: &Connection, _: Message| ()).await.unwrap();
+    let _osd = builder.start(clients, ()).await.unwrap();
     cluster.until_pgs_are(&[("active+clean", 12)]);
     let client = Client::new(&cluster, "ours").await;
     let mut submit = async |request: OsdOp| {

@@ -41,6 +41,7 @@ pub(crate) async fn both_stores_keep_the_rules_for_odd_requests(release: &'stati
 
 async fn check_odd_requests(cluster: &Cluster) {
     use Operation::{Append, ListSnapshots, Other, Read, SparseRead, Write, WriteFull};
+    const FAIL_OK: u32 = 2;
     const RETURN_VEC: u32 = 0x400_0000;
     let client = Client::new(cluster, "ours").await;
     // The transaction id 0 says that a client does not number its requests.
@@ -56,9 +57,12 @@ async fn check_odd_requests(cluster: &Cluster) {
     }
 
     let write = |offset, data: &'static str| Write { offset, data: data.into(), truncation: None };
-    run(request(&[write(1 << 40, "far")]).may_fail()).await.unwrap();
+    run(request(&[write(1 << 40, "far")]).with_operation_flags(0, FAIL_OK)).await.unwrap();
     assert_eq!(stat().await, Err(Errno::NO_ENTRY));
-    assert_eq!(run(request(&[Operation::Stat]).may_fail()).await, Err(Errno::NO_ENTRY));
+    assert_eq!(
+        run(request(&[Operation::Stat]).with_operation_flags(0, FAIL_OK)).await,
+        Err(Errno::NO_ENTRY)
+    );
 
     let time = SystemTime::UNIX_EPOCH + Duration::from_secs(7);
     run(request(&[write(98, "")]).with_modified(time)).await.unwrap();

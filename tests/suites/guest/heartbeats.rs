@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use osd_net::{Config, Connection, Network};
+use osd_net::{Config, Network};
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::keys::{AES_KEY, keyring};
 use osd_net_tests::lab::shell;
+use osd_net_tests::osd::start_without_store;
 use osd_net_tests::replicas::{Writer, add_as_peers, until_all};
 use osd_net_tests::wait::{WAIT_TIMEOUT, until};
 use procfs::process::Task;
@@ -96,12 +97,12 @@ pub(crate) async fn two_hundred_peers_take_no_more_queue_pairs_or_memory_than_tw
     let daemon = Daemon::start(&options.map(|(name, value)| format!("--{name}={value}")).join(" "));
     let config =
         options.iter().try_fold(Config::new(), |config, (name, value)| config.with(name, value));
-    let (network, ignore) = (Network::new(&config.unwrap()).unwrap(), |_: &Connection, _| ());
+    let network = Network::new(&config.unwrap()).unwrap();
 
     let (mut osds, mut costs) = (Vec::new(), Vec::new());
     for count in [2, 200] {
         for id in osds.len() as u32 + 1..=count {
-            let osd = network.osd(id).start(ignore, ignore).await.unwrap();
+            let osd = start_without_store(network.osd(id), ()).await;
             daemon.admin(&format!("peer add {id} {}", osd.addrs().public));
             osds.push(osd);
         }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use fastrand::Rng;
 use osd_net::Bytes;
 use osd_net::cluster::PgId;
-use osd_net::testing::decode_osd_map;
+use osd_net::internals::decode_osd_map;
 use osd_net_tests::lab::{self, ceph_program, succeed};
 
 use crate::{compare, osdmaptool};

@@ -1,11 +1,12 @@
 //! A monitor's maps, which our client builds up from incremental ones. They have what `osdmaptool`
 //! cannot generate: erasure coding, a pool in mid-split, upmaps, temporary mappings and primary affinity.
 
+use osd_net::Network;
 use osd_net::cluster::Monitor;
-use osd_net::testing::decode_osd_map;
-use osd_net::{Connection, Network};
+use osd_net::internals::decode_osd_map;
 use osd_net_tests::cluster::{Cluster, UUID, loopback_ip};
 use osd_net_tests::lab;
+use osd_net_tests::osd::start_without_store;
 use osd_net_tests::wait::{block_on, until};
 use rustix::process::Signal;
 
@@ -58,8 +59,7 @@ async fn follow_changes() {
         let uuid = format!("{}{id}", &UUID[..35]);
         cluster.ceph(&format!("osd new {uuid}"));
         cluster.ceph(&format!("osd crush add osd.{id} 1 root=default"));
-        let ignore = |_: &Connection, _| ();
-        osds.push(network.osd(id).join(uuid.parse().unwrap()).start(ignore, ignore).await.unwrap());
+        osds.push(start_without_store(network.osd(id).join(uuid.parse().unwrap()), ()).await);
     }
 
     let change = |change: &str| {

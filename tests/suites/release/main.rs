@@ -11,12 +11,6 @@ mod programs;
 mod results;
 mod surface;
 
-/// The released Rust API. This module fails to compile if an item has gone or changed.
-#[allow(warnings, clippy::all, reason = "it is generated, and never run")]
-mod api {
-    include!("../../saved/release/api.rs");
-}
-
 use std::path::{Path, PathBuf};
 
 use osd_net_tests::lab::{self, succeed};

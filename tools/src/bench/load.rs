@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use osd_net::osd::{Errno, Op, OsdOpReply};
+use osd_net::osd::{self, Errno, OsdOpReply};
 use osd_net::{Connection, Event, Handler, Message, Payload};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -247,7 +247,7 @@ impl LoadGenerator {
         let op = match step {
             Step::Write if !self.workload.has_fresh_data() => {
                 slot.content_offset = Some(0);
-                Op::write(0, state.repeated_data.clone())
+                osd::Operation::write(0, state.repeated_data.clone())
             }
             Step::Write => {
                 // The content differs from the object's last, so that a lost write is noticed.
@@ -255,13 +255,13 @@ impl LoadGenerator {
                     + state.rng.usize(1..CONTENT_OFFSETS))
                     % CONTENT_OFFSETS;
                 slot.content_offset = Some(offset);
-                Op::write(0, state.content.slice(offset..offset + size))
+                osd::Operation::write(0, state.content.slice(offset..offset + size))
             }
-            Step::Read | Step::ReadBack(_) => Op::read(0, size as u64),
+            Step::Read | Step::ReadBack(_) => osd::Operation::read(0, size as u64),
             Step::Delete if slot.content_offset.is_none() => {
                 return state.idle_slots.insert(0, index);
             }
-            Step::Delete => Op::Delete,
+            Step::Delete => osd::Operation::Delete,
         };
         state.serial += 1;
         let tid = state.serial << SLOT_BITS | index as u64;

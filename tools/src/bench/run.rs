@@ -132,7 +132,7 @@ async fn connect(
         for _ in 0..workload.connections {
             let mut objects = Vec::new();
             for _ in 0..workload.depth {
-                objects.push(target.new_object().await?);
+                objects.push(target.new_object()?);
             }
             let generator = Arc::new(LoadGenerator::new(
                 workload,

@@ -1,8 +1,8 @@
 //! Finds the OSD to measure, and chooses the objects to use on it.
 
 use anyhow::{Context, bail};
-use osd_net::cluster::{Monitor, Placement};
-use osd_net::osd::{Op, OsdOp};
+use osd_net::cluster::Monitor;
+use osd_net::osd::{Operation, OsdOp};
 use osd_net::{Bytes, EntityAddr, EntityName, Network};
 
 /// How many names are tried for one object, before concluding that the OSD is primary for no
@@ -30,7 +30,7 @@ pub(super) struct Target {
 struct ClusterTarget {
     monitor: Monitor,
     osd: u32,
-    pool: (i64, String),
+    pool: i64,
 }
 
 #[derive(Clone)]
@@ -40,9 +40,16 @@ pub(super) struct Object {
     place: Option<Placement>,
 }
 
+#[derive(Clone, Copy)]
+struct Placement {
+    group: u32,
+    hash: u32,
+    epoch: u32,
+}
+
 impl Object {
-    pub(super) fn request(&self, op: Op) -> OsdOp {
-        let request = OsdOp::new(self.pool, self.name.clone(), op);
+    pub(super) fn request(&self, operation: Operation) -> OsdOp {
+        let request = OsdOp::with_operations(self.pool, self.name.clone(), [operation]);
         match self.place {
             Some(place) => request.placed(place.group, place.hash, place.epoch),
             None => request,
@@ -84,11 +91,9 @@ impl Target {
         let addrs = map.osd(osd).filter(|it| it.up).and_then(|it| it.addrs);
         let addr =
             addrs.with_context(|| format!("osd.{osd} is not up: see `ceph osd tree`"))?.public;
-        let found = map.pools().iter().find(|it| it.name == pool);
-        let pool = (
-            found.with_context(|| format!("there is no pool {pool:?}: see `ceph osd pool ls`"))?.id,
-            pool,
-        );
+        let found = map.pool_named(&pool);
+        let pool =
+            found.with_context(|| format!("there is no pool {pool:?}: see `ceph osd pool ls`"))?.id;
         Ok(Self {
             addr,
             client_name: monitor.client_name(),
@@ -99,16 +104,20 @@ impl Target {
     }
 
     /// Names a new object. In a cluster, it is one whose primary is the target OSD.
-    pub(super) async fn new_object(&mut self) -> anyhow::Result<Object> {
+    pub(super) fn new_object(&mut self) -> anyhow::Result<Object> {
         for _ in 0..MAX_NAME_ATTEMPTS {
             self.next += 1;
             let name = format!("{}.{}", self.prefix, self.next);
             let Some(ClusterTarget { monitor, osd, pool }) = &self.cluster else {
                 return Ok(Object { pool: 1, name: name.into(), place: None });
             };
-            let place = monitor.locate(&pool.1, &name).await?;
-            if place.primary == Some(*osd) {
-                return Ok(Object { pool: pool.0, name: name.into(), place: Some(place) });
+            let map = monitor.osd_map();
+            let pool = map.pool(*pool).context("the pool has been deleted")?;
+            let hash = pool.hash_of(b"", name.as_bytes());
+            let pg = pool.pg_of(hash);
+            if map.pg_mapping(pg)?.acting_primary == Some(*osd) {
+                let place = Placement { group: pg.seed, hash, epoch: map.epoch() };
+                return Ok(Object { pool: pool.id, name: name.into(), place: Some(place) });
             }
         }
         bail!(

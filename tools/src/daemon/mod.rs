@@ -16,17 +16,16 @@ mod store;
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::Duration;
 
-use osd_net::cluster::fetch_config;
-use osd_net::osd::{Request, Requests};
-use osd_net::{Handler, Inbox, Network, OsdNetwork, PeerEvent, Received, StartError};
+use osd_net::cluster::{ClusterErrorKind, fetch_config};
+use osd_net::osd::{Requests, Service};
+use osd_net::{Error, Network, OsdNetwork, PeerEvent, StartError};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::args::{Args, Dispatch, StoreKind};
-use self::replication::Replicator;
-use self::store::Store;
+use self::replication::{Replica, Replicator};
+use self::store::{Queued, Store};
 use crate::cli::{self, Options, Usage};
 use crate::logging::Log;
 
@@ -62,8 +61,8 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         StoreKind::Memory => Store::memory(args.store_size),
         StoreKind::Null => Store::Null,
     };
-    // The thread ends only once the messengers have dropped its inbox's handler. It is declared
-    // before them, so that it is joined after them.
+    // The thread ends only once the OSD has dropped its service. It is declared first, so that it is
+    // joined last.
     let _op_thread;
     let network = Network::new(&config)?;
     let _exporter = match args.prometheus_addr {
@@ -87,27 +86,32 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         }),
     };
     let handle = builder.handle();
-    let requests = Requests::new(&handle, store.clone());
-    let handler: Arc<dyn Handler> = match args.dispatch {
-        Dispatch::Inline => Arc::new(requests),
-        Dispatch::Queued => {
-            let (handler, inbox) = Inbox::new();
-            _op_thread = osd_net::spawn_thread("osd-op", move || pass_on(&inbox, &requests))?;
-            Arc::new(handler)
+    let (queued, mut queue) = Queued::new(store.clone());
+    let mut replicated = None;
+    let clients = match (args.replicas, args.dispatch) {
+        (0, Dispatch::Inline) => Requests::new(&handle, store.clone()),
+        (0, Dispatch::Queued) => {
+            let store = store.clone();
+            _op_thread = osd_net::spawn_thread("osd-op", move || {
+                while let Some(request) = osd_net::block_on(queue.recv()) {
+                    store.request(request);
+                }
+            })?;
+            Requests::new(&handle, queued)
+        }
+        _ => {
+            replicated = Some(queue);
+            Requests::new(&handle, queued)
         }
     };
-    let (to_replicator, replicated) = tokio::sync::mpsc::unbounded_channel();
-    let client_handler: Arc<dyn Handler> = match args.replicas {
-        0 => handler.clone(),
-        _ => Arc::new(Requests::new(&handle, move |request: Request| {
-            _ = to_replicator.send(request)
-        })),
-    };
+    // In a cluster the map says who holds an object, so no OSD may push a write here.
+    let replica = Replica { store: args.osd_uuid.is_none().then(|| store.clone()) };
 
-    let mut starting = std::pin::pin!(builder.start(client_handler, handler));
+    let mut starting = std::pin::pin!(builder.start(clients, replica));
     let osd = tokio::select! {
         started = &mut starting => match started {
             Err(StartError::Config(error)) => anyhow::bail!(Usage(error.to_string())),
+            Err(StartError::Bind(error @ Error::Exposed(_))) => anyhow::bail!(Usage(error.to_string())),
             started => started?,
         },
         // An `MOSDBoot` may already have been sent, and must not leave a dead OSD marked up.
@@ -129,26 +133,19 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let _ = writeln!(std::io::stdout(), "ready {}", osd.addrs().public);
     let replicator =
         Replicator { osd: handle, replica_count: args.replicas, max_message_size, store: &store };
-    tokio::select! {
-        () = stop => {}
-        // As with `ceph-osd`, the exit code is 0, so that systemd does not start the daemon again.
-        why = osd.must_stop() => tracing::warn!("stopping: {why}"),
-        () = replicator.run(replicated), if args.replicas > 0 => {}
-    }
-
+    let why = tokio::select! {
+        () = stop => None,
+        why = osd.must_stop() => Some(why),
+        Some(()) = async { Some(replicator.run(replicated?).await) } => None,
+    };
     shut_down(&osd).await;
-    Ok(())
-}
-
-/// Gives the handler everything that arrives in `inbox`, and blocks until the inbox is closed.
-fn pass_on(inbox: &Inbox, handler: &impl Handler) {
-    while let Some(received) = inbox.blocking_recv() {
-        match received {
-            Received::Message(connection, message) => handler.message(&connection, message),
-            Received::Event(connection, event) => handler.event(&connection, event),
-            _ => {}
-        }
+    match why {
+        Some(why) if why.kind() == ClusterErrorKind::Panicked => return Err(why.into()),
+        // As with `ceph-osd`, the exit code is 0, so that systemd does not start the daemon again.
+        Some(why) => tracing::warn!("stopping: {why}"),
+        None => {}
     }
+    Ok(())
 }
 
 async fn shut_down(osd: &OsdNetwork) {

@@ -13,8 +13,8 @@
 
 use std::time::Duration;
 
-use osd_net::osd::{Errno, Operation, OsdOpReply, Request, Service};
-use osd_net::{Answer, AskError, Connection, OsdHandle, Peer, Priority};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Request, Service};
+use osd_net::{Answer, AskError, Connection, Handler, Message, OsdHandle, Peer, Priority};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::store::Store;
@@ -90,6 +90,26 @@ impl Replicator<'_> {
             return None;
         }
         peers.iter().map(session_if_up).collect()
+    }
+}
+
+/// Applies the copies that other daemons send, and acknowledges each. The OSD gives this handler only
+/// the messages of authenticated OSDs.
+pub(super) struct Replica {
+    /// This is `None` if the daemon takes no copies.
+    pub(super) store: Option<Store>,
+}
+
+impl Handler for Replica {
+    fn message(&self, primary: &Connection, message: Message) {
+        let Some(store) = self.store.as_ref().filter(|_| message.kind == OsdOp::KIND) else {
+            return;
+        };
+        let ack = OsdOp::decode(message).map(|copy| store.execute_copy(&copy).encode());
+        // The primary then fails its write, instead of waiting for the acknowledgement.
+        if !ack.is_ok_and(|ack| primary.reply(ack).is_ok()) {
+            primary.mark_down();
+        }
     }
 }
 

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::proto::RecvUsage;
+use crate::runtime::clock;
 use crate::runtime::wait_queue::WaitQueue;
 
 /// A frame that needs no more memory than this never waits.
@@ -31,7 +32,7 @@ pub(crate) struct Quota {
 impl Quota {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
         let (held, over_quota, waiters, fast_reader_waiters) = Default::default();
-        let served_at = Mutex::new(Instant::now());
+        let served_at = Mutex::new(clock::now());
         Arc::new(Self { limit, held, over_quota, waiters, fast_reader_waiters, served_at })
     }
 
@@ -79,14 +80,14 @@ impl Quota {
     pub(crate) async fn wait_below_hard_limit(&self, stall_timeout: Duration) {
         let mut turn =
             pin!(self.fast_reader_waiters.wait(|| self.is_below_hard_limit().then_some(())));
-        let mut since = Instant::now();
+        let mut since = clock::now();
         while tokio::time::timeout_at((since + stall_timeout).into(), &mut turn).await.is_err() {
             if self.served_at() <= since {
                 return;
             }
             since = self.served_at();
         }
-        *self.served_at.lock() = Instant::now();
+        *self.served_at.lock() = clock::now();
     }
 
     /// Returns whether the rest of a frame would fit. Nothing is reserved, because claiming a
@@ -110,7 +111,7 @@ impl Quota {
             Some(Some(OverQuotaPermit(self.clone())))
         };
         let permit = self.waiters.wait(attempt).await;
-        *self.served_at.lock() = Instant::now();
+        *self.served_at.lock() = clock::now();
         permit
     }
 }

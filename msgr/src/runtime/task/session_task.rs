@@ -20,6 +20,7 @@ use super::tcp_check::TcpCheck;
 use crate::perf::{self, Direction, Histogram, activity};
 use crate::proto::{Action, LinkDecision, QueuedBytes, Session, UpgradeAction};
 use crate::runtime::batch::Batch;
+use crate::runtime::clock;
 use crate::runtime::dispatch::Dispatch;
 use crate::runtime::mailbox::{Mail, Mailbox};
 use crate::runtime::messenger_state::MessengerState;
@@ -64,7 +65,7 @@ pub(in crate::runtime) struct SessionTask {
     reporter: Reporter,
     dispatch: Dispatch,
     /// A shutdown waits until every task has dropped its receiver.
-    _running: watch::Receiver<bool>,
+    _running: watch::Receiver<()>,
 }
 
 /// The way in which a session was started.
@@ -106,7 +107,7 @@ impl SessionTask {
             final_event: None,
             span: ConnectionSpan::default(),
             router,
-            _running: messenger.stopping.subscribe(),
+            _running: messenger.running_tasks.subscribe(),
             reporter: Reporter::new(messenger.clone(), mailbox.clone()),
             dispatch: messenger.dispatch_for(&mailbox),
             messenger,
@@ -120,7 +121,7 @@ impl SessionTask {
             Origin::Accepted(transport) => {
                 let _span = self.span.enter(&self.mailbox);
                 self.session.log_accepted();
-                self.io.attach(transport, &mut self.session, Instant::now());
+                self.io.attach(transport, &mut self.session, clock::now());
             }
             // The peer would take a new session for a restart, and cut the old one's close short.
             Origin::Connect { previous: Some(closing) } => _ = closing.ended().await,
@@ -155,7 +156,7 @@ impl SessionTask {
     fn poll_turns(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Flow> {
         let bytes_before = self.io.bytes_moved();
         for _ in 0..MAX_TURNS_PER_POLL {
-            match self.turn(cx, Instant::now()) {
+            match self.turn(cx, clock::now()) {
                 Break(event) => return Poll::Ready(Break(event)),
                 Continue(Turn::Busy)
                     if self.io.bytes_moved() - bytes_before > MAX_BYTES_PER_POLL =>
@@ -212,7 +213,7 @@ impl SessionTask {
         let has_read =
             room.is_some_and(|max| self.io.read(cx, (max, busy_reads), session, messenger, now));
         if has_read {
-            self.end_wait(false, if is_polling { Instant::now() } else { now });
+            self.end_wait(false, if is_polling { clock::now() } else { now });
         }
         self.handle_actions(cx, now)?;
         Continue(has_read || !wanted_input && self.session.wants_input())

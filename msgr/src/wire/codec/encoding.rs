@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use uuid::Uuid;
 
 use crate::Error;
 
@@ -232,6 +233,18 @@ impl<const N: usize> Decode for [u8; N] {
     #[inline]
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         input.raw(N)?.try_into().map_err(|_| DecodeError::Truncated)
+    }
+}
+
+impl Encode for Uuid {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(self.as_bytes());
+    }
+}
+
+impl Decode for Uuid {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        input.get().map(Self::from_bytes)
     }
 }
 

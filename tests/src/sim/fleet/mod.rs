@@ -8,7 +8,7 @@ mod links;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use osd_net::testing::{Action, FailureDetector, select_heartbeat_peers};
+use osd_net::internals::{Action, FailureDetector, select_heartbeat_peers};
 use osd_net::{Cause, EntityAddr, PeerEvent};
 
 use self::links::{Messenger, SessionEntry, Wire};

@@ -174,13 +174,12 @@ async fn bind(listener: &dyn Messenger, hosts: &[Host], config: &Config) -> anyh
     }
     let mut taken = None;
     for place in local {
-        let addr = hosts[place].addr.into();
-        config.check_exposure(addr).map_err(|error| Usage(error.to_string()))?;
-        match listener.bind(addr).await {
+        match listener.bind(hosts[place].addr.into()).await {
             Ok(_) => return Ok(place),
             Err(Error::Bind { cause, .. }) if cause.kind() == std::io::ErrorKind::AddrInUse => {
                 taken = Some(place)
             }
+            Err(error @ Error::Exposed(_)) => bail!(Usage(error.to_string())),
             Err(error) => return Err(error.into()),
         }
     }

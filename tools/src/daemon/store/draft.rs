@@ -1,6 +1,6 @@
 //! [`Draft`]: one request's work on an object, which is kept or undone as a whole.
 
-use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Output, Transaction};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Output};
 
 use super::object::{MAX_OBJECT_SIZE, Object};
 use super::reads::Reader;
@@ -27,13 +27,13 @@ struct Draft<F, I> {
 }
 
 /// Runs a request on an object that may be missing. `reserve` makes room for the object to cost this
-/// many bytes. Returns the reply, and whether the object has changed.
+/// many bytes.
 #[inline]
 pub(super) fn run(
     op: &OsdOp,
     object: &mut Option<Object>,
     reserve: impl FnMut(u64) -> Result<(), Errno>,
-) -> (OsdOpReply, bool) {
+) -> OsdOpReply {
     let existed = object.is_some();
     let mut draft = Draft {
         original: op.may_need_undo(existed).then(|| object.clone()),
@@ -42,16 +42,19 @@ pub(super) fn run(
         work_left: MAX_WORK,
         output_left: MAX_OUTPUT,
     };
-    let reply = OsdOpReply::transacting(op, &mut draft);
-    let is_changed = reply.result().is_ok() && draft.has_changes();
+    let reply = OsdOpReply::performing(op, |operation| {
+        // An operation that is allowed to fail may have written too.
+        let output = draft.perform(operation).unwrap_or_else(|it| Output::default().with_error(it));
+        Ok(output.with_changes(draft.has_changes()))
+    });
     *object = match draft.original {
-        Some(original) if !is_changed => original,
+        Some(original) if !reply.has_changes() => original,
         _ => draft.writer.exists.then_some(draft.writer.object),
     };
-    (reply, is_changed)
+    reply
 }
 
-impl<F: FnMut(u64) -> Result<(), Errno>, I: Iterator<Item = u32>> Transaction for Draft<F, I> {
+impl<F: FnMut(u64) -> Result<(), Errno>, I: Iterator<Item = u32>> Draft<F, I> {
     #[inline]
     fn perform(&mut self, operation: Operation) -> Result<Output, Errno> {
         let may_fail = self.flags.next().is_some_and(|flags| flags & FAIL_OK != 0);

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use osd_net::osd::{Errno, ObjectId, Op, Operation, OsdOp, OsdOpReply, Request, Usage};
+use osd_net::osd::{Errno, ObjectId, Operation, OsdOp, OsdOpReply, Request, Usage};
 use parking_lot::Mutex;
 
 use super::draft;
@@ -50,10 +50,17 @@ impl MemStore {
                 _ => Err(Errno::NOT_SUPPORTED),
             });
         }
+        match request.osd_map() {
+            Some(_) => self.execute_on_object(op.object_id(), op, request.may_grow()),
+            None => self.execute_standalone(op),
+        }
+    }
+
+    /// Runs a request outside a cluster, where one client may give an object a hash and another none.
+    pub(super) fn execute_standalone(&self, op: &OsdOp) -> OsdOpReply {
         let mut id = op.object_id();
-        // Outside a cluster, one client may give an object a hash and another none.
-        id.hash = request.osd_map().map_or(0, |_| id.hash);
-        self.execute_on_object(id, op, request.may_grow())
+        id.hash = 0;
+        self.execute_on_object(id, op, Ok(()))
     }
 
     pub(super) fn usage(&self, Range { start, end }: Range<ObjectId>) -> Usage {
@@ -106,8 +113,7 @@ impl MemStore {
         may_grow: Result<(), Errno>,
     ) -> OsdOpReply {
         let mut shard = self.shards[self.hasher.hash_one(&id.name) as usize % SHARDS].lock();
-        let Some(mut stored) =
-            Some(shard.get_mut(&id)).filter(|it| it.is_some() || op.ops().iter().any(Op::is_write))
+        let Some(mut stored) = Some(shard.get_mut(&id)).filter(|it| it.is_some() || op.is_write())
         else {
             return OsdOpReply::failing(op, Errno::NO_ENTRY)
                 .with_version(self.last_version.load(Ordering::Relaxed));
@@ -133,15 +139,15 @@ impl MemStore {
         let cost = |object: &Option<Object>| object.as_ref().map_or(0, |it| overhead + it.cost());
         let mut charged = cost(object);
         let limit = may_grow.err().map(|errno| (errno, object.clone()));
-        let (mut reply, mut is_changed) =
+        let mut reply =
             draft::run(op, object, |content| self.charge(&mut charged, overhead + content));
         let size = |object: &Option<Object>| object.as_ref().map(Object::size);
         if let Some((errno, original)) = limit.filter(|(_, original)| size(object) > size(original))
         {
-            (reply, is_changed, *object) = (OsdOpReply::failing(op, errno), false, original);
+            (reply, *object) = (OsdOpReply::failing(op, errno), original);
         }
         let mut version = object.as_ref().map_or(0, |it| it.version);
-        if is_changed {
+        if reply.has_changes() {
             version = self.last_version.fetch_add(1, Ordering::Relaxed) + 1;
             if let Some(object) = object {
                 (object.version, object.modified) =
@@ -180,20 +186,22 @@ mod tests {
         store.execute_on_object(op.object_id(), &op, Ok(()))
     }
 
-    fn run(store: &MemStore, name: &'static str, op: Op) -> Result<Vec<u8>, Errno> {
-        execute(store, OsdOp::new(1, name, op)).into_data().map(|output| output.to_vec())
+    fn run(store: &MemStore, name: &'static str, op: Operation) -> Result<Vec<u8>, Errno> {
+        execute(store, OsdOp::with_operations(1, name, [op]))
+            .into_data()
+            .map(|output| output.to_vec())
     }
 
     #[test]
     fn a_write_that_does_not_fit_changes_nothing_and_a_delete_makes_room() {
         let store = MemStore::new(800 + OBJECT_OVERHEAD);
-        run(&store, "a", Op::write_full(vec![1; 700])).unwrap();
-        assert_eq!(run(&store, "a", Op::write(600, vec![2; 300])), Err(Errno::NO_SPACE));
-        assert_eq!(run(&store, "b", Op::write_full("")), Err(Errno::NO_SPACE));
-        assert_eq!(run(&store, "a", Op::read(0, 0)), Ok(vec![1; 700]));
-        assert_eq!(run(&store, "b", Op::Stat), Err(Errno::NO_ENTRY));
-        run(&store, "a", Op::Delete).unwrap();
-        run(&store, "b", Op::write_full(vec![3; 700])).unwrap();
+        run(&store, "a", Operation::write_full(vec![1; 700])).unwrap();
+        assert_eq!(run(&store, "a", Operation::write(600, vec![2; 300])), Err(Errno::NO_SPACE));
+        assert_eq!(run(&store, "b", Operation::write_full("")), Err(Errno::NO_SPACE));
+        assert_eq!(run(&store, "a", Operation::read(0, 0)), Ok(vec![1; 700]));
+        assert_eq!(run(&store, "b", Operation::Stat), Err(Errno::NO_ENTRY));
+        run(&store, "a", Operation::Delete).unwrap();
+        run(&store, "b", Operation::write_full(vec![3; 700])).unwrap();
     }
 
     #[test]
@@ -202,7 +210,8 @@ mod tests {
         for (pool, n) in (1..=3).flat_map(|pool| (0..count).map(move |n| (pool, n))) {
             execute(
                 &store,
-                OsdOp::new(pool, n.to_string(), Op::write_full("ab")).placed(0, n as u32, 0),
+                OsdOp::with_operations(pool, n.to_string(), [Operation::write_full("ab")])
+                    .placed(0, n as u32, 0),
             );
         }
         let used = store.used_bytes();
@@ -215,7 +224,7 @@ mod tests {
     #[test]
     fn a_request_that_fails_is_undone_whole() {
         let store = MemStore::new(1 << 20);
-        run(&store, "a", Op::write_full("old")).unwrap();
+        run(&store, "a", Operation::write_full("old")).unwrap();
         let used = store.used_bytes();
         let set = Operation::OmapSet { entries: vec![("key".into(), "value".into())] };
         let operations =
@@ -225,7 +234,7 @@ mod tests {
             assert_eq!(reply.result(), Err(Errno::EXISTS));
         }
         assert_eq!(
-            (run(&store, "a", Op::read(0, 0)), store.used_bytes()),
+            (run(&store, "a", Operation::read(0, 0)), store.used_bytes()),
             (Ok(b"old".into()), used)
         );
     }
@@ -234,10 +243,11 @@ mod tests {
     fn a_write_whose_outputs_overflow_is_undone() {
         const RETURN_VEC: u32 = 0x400_0000;
         let store = MemStore::new(1 << 20);
-        run(&store, "a", Op::write_full(vec![1; 100])).unwrap();
-        let request = OsdOp::new(1, "a", Op::read(0, 100)).and(Op::write_full("new"));
+        run(&store, "a", Operation::write_full(vec![1; 100])).unwrap();
+        let request =
+            OsdOp::with_operations(1, "a", [Operation::read(0, 100), Operation::write_full("new")]);
         assert_eq!(execute(&store, request.with_flags(RETURN_VEC)).result(), Err(Errno::OVERFLOW));
-        assert_eq!(run(&store, "a", Op::read(0, 0)), Ok(vec![1; 100]));
+        assert_eq!(run(&store, "a", Operation::read(0, 0)), Ok(vec![1; 100]));
     }
 
     #[test]
@@ -263,15 +273,15 @@ mod tests {
             |after: &'static str| OmapGetValues { after: after.into(), max: 9, prefix: "".into() };
         assert_eq!(["", "c"].map(page).map(perform), [3, 1].map(|n| Ok(5 + n * (9 + value.len()))));
 
-        run(&store, "a", Op::write((128 << 20) - 1, "x")).unwrap();
+        run(&store, "a", Operation::write((128 << 20) - 1, "x")).unwrap();
         assert!(perform(SparseRead { offset: 0, len: 128 << 20, truncation: None }).is_ok());
     }
 
     #[test]
     fn out_of_range_writes_and_reads_are_refused_or_empty() {
         let store = MemStore::new(1 << 30);
-        assert_eq!(run(&store, "a", Op::write(u64::MAX, "x")), Err(Errno::TOO_LARGE));
-        run(&store, "a", Op::write_full("x")).unwrap();
-        assert_eq!(run(&store, "a", Op::read(u64::MAX, u64::MAX)), Ok(vec![]));
+        assert_eq!(run(&store, "a", Operation::write(u64::MAX, "x")), Err(Errno::TOO_LARGE));
+        run(&store, "a", Operation::write_full("x")).unwrap();
+        assert_eq!(run(&store, "a", Operation::read(u64::MAX, u64::MAX)), Ok(vec![]));
     }
 }

@@ -8,11 +8,13 @@
 //! | `draft` | Keeps or undoes the request as a whole. |
 //! | `object`, `object_data` | Hold one object. |
 //! | `reads`, `writes` | Perform one operation on it. |
+//! | `queued` | Takes the requests off the worker. |
 
 mod draft;
 mod memory;
 mod object;
 mod object_data;
+mod queued;
 mod reads;
 mod writes;
 
@@ -20,12 +22,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use osd_net::Payload;
-use osd_net::osd::{Errno, ObjectId, Op, OsdOpReply, Request, Service, Stat, Support, Usage};
+use osd_net::osd::{
+    Errno, ObjectId, Operation, OsdOp, OsdOpReply, Output, Request, Service, Stat, Support, Usage,
+};
 
 use self::memory::MemStore;
 use self::object::MAX_OBJECT_SIZE;
 use self::object_data::zeros;
+pub(super) use self::queued::Queued;
 
 /// Clones share their objects.
 #[derive(Clone)]
@@ -52,10 +56,15 @@ impl Store {
     pub(super) fn execute(&self, request: &Request) -> OsdOpReply {
         match self {
             Self::Memory(memory) => memory.execute(request),
-            Self::Null => {
-                let mut output_left = MAX_OBJECT_SIZE;
-                OsdOpReply::answering(request.op(), |op| perform_on_nothing(op, &mut output_left))
-            }
+            Self::Null => execute_on_nothing(request.op()),
+        }
+    }
+
+    /// Applies the copy of a write that another standalone daemon has admitted.
+    pub(super) fn execute_copy(&self, copy: &OsdOp) -> OsdOpReply {
+        match self {
+            Self::Memory(memory) => memory.execute_standalone(copy),
+            Self::Null => execute_on_nothing(copy),
         }
     }
 }
@@ -84,16 +93,19 @@ impl Service for Store {
     }
 }
 
-/// This store needs only the operations of [`Op`], which are lent and so cost no clone of their data.
-fn perform_on_nothing(op: &Op, output_left: &mut u64) -> Result<Payload, Errno> {
-    match op {
-        Op::Write { .. } | Op::WriteFull { .. } | Op::Delete => Ok(Payload::new()),
-        Op::Read { len, .. } => {
-            *output_left = output_left.checked_sub(*len).ok_or(Errno::TOO_LARGE)?;
-            Ok(zeros(*len as usize))
+/// Answers the operations that a benchmark sends.
+fn execute_on_nothing(op: &OsdOp) -> OsdOpReply {
+    let mut output_left = MAX_OBJECT_SIZE;
+    OsdOpReply::performing(op, |operation| match operation {
+        Operation::Write { .. }
+        | Operation::WriteFull { .. }
+        | Operation::Delete
+        | Operation::AllocationHint { .. } => Ok(Output::default()),
+        Operation::Read { len, .. } => {
+            output_left = output_left.checked_sub(len).ok_or(Errno::TOO_LARGE)?;
+            Ok(Output::data(zeros(len as usize)))
         }
-        Op::Stat => Ok(Stat::new(0, SystemTime::UNIX_EPOCH).encode()),
-        _ if op.is_hint() => Ok(Payload::new()),
+        Operation::Stat => Ok(Output::stat(Stat::new(0, SystemTime::UNIX_EPOCH))),
         _ => Err(Errno::NOT_SUPPORTED),
-    }
+    })
 }

@@ -1,0 +1,263 @@
+//! [`OsdBuilder`], which assembles an OSD from its parts and starts it.
+
+use std::fmt;
+use std::io;
+use std::sync::Arc;
+
+use super::commands;
+use super::dispatch::{FromClients, FromMonitors, FromOsds};
+use super::epochs::{Epochs, MapCallback, PgInputs};
+use super::handle::{OsdHandle, Running};
+use super::health::Guarded;
+use super::heartbeat::PeerEvent;
+use super::listening::{Listening, listen};
+use super::membership::{Member, Membership, StoreUsage};
+use super::network::OsdNetwork;
+use super::peers::{Peer, PeerEventCallback, PeerTable};
+use super::pgs::PgTracker;
+use super::refusal::Refusals;
+use super::requests::{Requests, Rules};
+use crate::cluster::{self, MgrClient, MonClient, Purpose};
+use crate::process::admin::AdminSocket;
+use crate::process::config::ConfigError;
+use crate::process::network::Network;
+use crate::rados::osd_state::{OsdIdentity, StoreKind};
+use crate::rados::{ClusterError, EncodedMap, OsdMap, Uuid};
+use crate::{Error, Handler};
+
+/// Builds an [`OsdNetwork`]. The OSD is standalone unless [`join`](Self::join) is called.
+///
+/// If one of the functions or handlers that it is given panics, the OSD [stops](OsdNetwork::must_stop).
+#[must_use]
+pub struct OsdBuilder {
+    network: Network,
+    handle: OsdHandle,
+    /// This is set if the OSD is to join a cluster.
+    uuid: Option<Uuid>,
+    store: StoreKind,
+    usage: Option<StoreUsage>,
+    has_own_peering: bool,
+    on_osd_map: MapCallback,
+    on_monitor: Box<dyn Handler>,
+    on_manager: Box<dyn Handler>,
+    on_peer_event: PeerEventCallback,
+}
+
+/// The reason why an OSD could not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// The options give no address for the OSD.
+    #[error(transparent)]
+    Config(ConfigError),
+    /// A messenger could not listen, or may not without a keyring.
+    #[error(transparent)]
+    Bind(Error),
+    /// The admin socket could not be made.
+    #[error(transparent)]
+    AdminSocket(io::Error),
+    /// The cluster could not be joined.
+    #[error(transparent)]
+    Join(ClusterError),
+}
+
+impl Network {
+    /// Returns a builder for the whole network of `osd.id`.
+    pub fn osd(&self, id: u32) -> OsdBuilder {
+        OsdBuilder {
+            network: self.clone(),
+            handle: OsdHandle::new(id),
+            uuid: None,
+            store: StoreKind::Kept,
+            usage: None,
+            has_own_peering: false,
+            on_osd_map: Box::new(|_, _| ()),
+            on_monitor: Box::new(()),
+            on_manager: Box::new(()),
+            on_peer_event: Box::new(|_, _| ()),
+        }
+    }
+}
+
+impl OsdBuilder {
+    /// Returns the handle of the OSD that is being built, for its handlers to keep.
+    pub fn handle(&self) -> OsdHandle {
+        self.handle.clone()
+    }
+
+    /// Makes the OSD boot into the cluster of `mon_host`, where `ceph osd new` must have made it
+    /// with this UUID. Its peers then come from the OSD map, and their failures are reported to the
+    /// monitors.
+    pub fn join(self, uuid: Uuid) -> Self {
+        Self { uuid: Some(uuid), ..self }
+    }
+
+    /// Tells the cluster that the store has nothing of what this OSD held before. The monitors then
+    /// mark that data as lost. A PG that had its only copy here is `incomplete`, and serves nothing until
+    /// `ceph osd force-create-pg` gives its objects up.
+    pub fn with_empty_store(self) -> Self {
+        Self { store: StoreKind::New, ..self }
+    }
+
+    /// Tells the cluster that the store discards what it is sent, as a benchmark's does. It promises
+    /// nothing, so its PGs are never lost, and move wherever they are placed.
+    pub fn with_null_store(self) -> Self {
+        Self { store: StoreKind::Null, ..self }
+    }
+
+    /// Gives the store's size and use, for `ceph df` and for the cluster's full ratios. `used_bytes` is
+    /// called on a worker about once a second, so it must not block.
+    pub fn with_store_usage(
+        self,
+        total_bytes: u64,
+        used_bytes: impl Fn() -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        Self { usage: Some(StoreUsage { total_bytes, used_bytes: Box::new(used_bytes) }), ..self }
+    }
+
+    /// Leaves the PGs to the embedder, which peers and recovers them. Without this, the OSD serves only
+    /// PGs of which it is the sole member, and reports those by itself.
+    ///
+    /// [`Requests`] then admits requests for every PG whose primary this OSD is.
+    /// The embedder must hold them until the PG is active, send the monitors each
+    /// [`MonRequest`](crate::cluster::MonRequest), and call [`OsdHandle::report_pg`].
+    pub fn with_own_peering(self) -> Self {
+        Self { has_own_peering: true, ..self }
+    }
+
+    /// Sets the function that gets every OSD map in order, from the oldest that the monitors have. It
+    /// has returned before any request is admitted by that map. It runs on a worker, so it must not block.
+    ///
+    /// Epochs are skipped only where the monitors have trimmed them. The next map is then a full one.
+    pub fn on_osd_map(
+        self,
+        on_map: impl Fn(&Arc<OsdMap>, &EncodedMap) + Send + Sync + 'static,
+    ) -> Self {
+        Self { on_osd_map: Box::new(on_map), ..self }
+    }
+
+    /// Sets the handler for the OSD's sessions with the monitors. It gets their events, and the messages
+    /// that this crate has no use for. After `Connected`, send again what the last session may have lost.
+    pub fn on_monitor(self, handler: impl Handler) -> Self {
+        Self { on_monitor: Box::new(handler), ..self }
+    }
+
+    /// Sets the handler for the OSD's sessions with the manager. It gets their events and all their messages.
+    pub fn on_manager(self, handler: impl Handler) -> Self {
+        Self { on_manager: Box::new(handler), ..self }
+    }
+
+    /// Sets the function that is called for each change in a peer's state. One peer's events come
+    /// in order. The function runs on a worker, so it must not block.
+    pub fn on_peer_event(
+        self,
+        on_event: impl Fn(&Peer, PeerEvent) + Send + Sync + 'static,
+    ) -> Self {
+        Self { on_peer_event: Box::new(on_event), ..self }
+    }
+
+    /// Listens on the configured addresses. After [`join`](Self::join), it first fetches the
+    /// options that the monitors keep, and then also boots and waits until the OSD map shows it up.
+    ///
+    /// The clients' requests go to the service in `clients`. `osds` gets the messages of other OSDs on the
+    /// cluster network, and may be `()` if there are none. Both may be called before this function returns.
+    ///
+    /// # Errors
+    /// [`StartError`] lists the causes. Without a keyring, an address other than loopback is an
+    /// error unless `auth_service_required` is `none`. In a cluster, so is a wildcard address, and
+    /// the id of a stock OSD.
+    ///
+    /// # Panics
+    /// Panics if `clients` was made with the handle of another OSD.
+    pub async fn start(
+        self,
+        clients: Requests,
+        osds: impl Handler,
+    ) -> Result<OsdNetwork, StartError> {
+        let (osd, mut network, is_in_cluster) = (self.handle, self.network, self.uuid.is_some());
+        assert!(Arc::ptr_eq(&clients.osd.0, &osd.0), "Requests::new needs this builder's handle");
+        let mut monitors = Vec::new();
+        if is_in_cluster {
+            network = cluster::with_mon_config(&network).await.map_err(StartError::Join)?;
+            monitors = cluster::find_monitors(&network).await.map_err(StartError::Join)?;
+        }
+        let (network, config) = (&network, network.config());
+        let plans = config.listen_plans(&monitors).map_err(StartError::Config)?;
+        let admin = (is_in_cluster || config.admin_socket().is_some())
+            .then(|| AdminSocket::start_at(config.admin_socket(), network));
+        let admin = admin.transpose().map_err(StartError::AdminSocket)?;
+
+        let guarded = |name, handler| Guarded { name, handler, health: osd.0.health.clone() };
+        let (service, support) = (clients.service.clone(), clients.service.support());
+        let (pg_inputs, queued_inputs) = PgInputs::new();
+        let from_clients = FromClients {
+            osd: osd.clone(),
+            rules: Rules::new(clients, (config, support), is_in_cluster),
+            tell_queue: admin.as_ref().filter(|_| is_in_cluster).map(|it| it.tell_queue.clone()),
+        };
+        let embedder = guarded("the handler for OSDs", Box::new(osds));
+        let from_osds = FromOsds { osd: osd.clone(), pg_inputs: pg_inputs.clone(), embedder };
+        let listening = listen(network, &plans, (from_clients, from_osds), self.on_peer_event);
+        let Listening { public, table, addr_vecs } = listening.await.map_err(StartError::Bind)?;
+        network.perf.add_source(Arc::<PeerTable>::downgrade(&table));
+        network.perf.add_source(Arc::<Refusals>::downgrade(&osd.0.refusals));
+        if let Some(admin) = &admin {
+            commands::register_peer_commands(admin, &table, !is_in_cluster);
+        }
+        let Some(uuid) = self.uuid else {
+            let running = osd.set_running(Running { table, monitor: None, manager: None });
+            return Ok(OsdNetwork {
+                handle: osd,
+                admin,
+                membership: None.into(),
+                _epochs_task: None,
+                public,
+                running,
+            });
+        };
+
+        let (store, has_own_peering) = (self.store, self.has_own_peering);
+        let identity = OsdIdentity { id: osd.id(), uuid, addr_vecs, store, has_own_peering };
+        let embedder = guarded("the handler of on_monitor", self.on_monitor);
+        let purpose = Purpose::Osd {
+            id: identity.id,
+            public_addrs: identity.addr_vecs[0].clone(),
+            handler: Box::new(FromMonitors {
+                osd: osd.clone(),
+                pg_inputs: pg_inputs.clone(),
+                embedder,
+            }),
+        };
+        let (monitor, follower) = MonClient::start(network, monitors, purpose);
+        let manager =
+            MgrClient::new(Box::new(guarded("the handler of on_manager", self.on_manager)));
+        let tracker = PgTracker::new(identity.clone(), support);
+        let epochs = Epochs::new((&osd, &table), follower, tracker, self.on_osd_map);
+        let running =
+            Running { table, monitor: Some(monitor.clone()), manager: Some(manager.clone()) };
+        let running = osd.set_running(running);
+        let _epochs_task = Some(network.spawn(epochs.run(queued_inputs)));
+
+        let member =
+            Member::new((osd.clone(), identity), (support, self.usage), monitor, pg_inputs);
+        if let Some(admin) = &admin {
+            commands::register_membership_commands(admin, &member);
+        }
+        let membership =
+            Membership::boot(member, service, manager).await.map_err(StartError::Join)?;
+        Ok(OsdNetwork {
+            handle: osd,
+            admin,
+            membership: Some(membership).into(),
+            _epochs_task,
+            public,
+            running,
+        })
+    }
+}
+
+impl fmt::Debug for OsdBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "OsdBuilder(osd.{})", self.handle.id())
+    }
+}

@@ -1,0 +1,142 @@
+//! The handlers of an OSD's messengers. Each is one `match` on the type of a message.
+
+use std::sync::Arc;
+
+use super::epochs::{Input, PgInputs};
+use super::handle::OsdHandle;
+use super::health::Guarded;
+use super::peers::answer_addr_request;
+use super::pgs::News;
+use super::refusal::Refusal;
+use super::requests::Rules;
+use crate::process::admin::{MAX_REQUEST_BYTES, TellQueue};
+use crate::rados::mon::{self, MSG_OSD_PG_CREATE2};
+use crate::rados::{
+    CEPH_MSG_OSD_MAP, Command, Errno, ExtensionMessage, MSG_OSD_PG_NOTIFY2, MSG_OSD_PG_QUERY2,
+    OsdOp, PeeringMessage,
+};
+use crate::{Connection, EntityType, Event, Handler, Message};
+
+/// The handler of the public messenger.
+pub(super) struct FromClients {
+    pub(super) osd: OsdHandle,
+    pub(super) rules: Arc<Rules>,
+    /// A standalone OSD has none, and its service gets the messages of `ceph tell`.
+    pub(super) tell_queue: Option<TellQueue>,
+}
+
+impl Handler for FromClients {
+    #[inline]
+    fn message(&self, connection: &Connection, message: Message) {
+        match (message.kind, &self.tell_queue) {
+            (OsdOp::KIND, _) => self.rules.handle_request(connection, message),
+            (Command::KIND, Some(queue)) => self.handle_command(queue, connection, &message),
+            (ExtensionMessage::KIND, _)
+                if ExtensionMessage::decode(&message) == Some(ExtensionMessage::AddrRequest) =>
+            {
+                match self.osd.running() {
+                    Some(running) => answer_addr_request(&running.table, connection, message),
+                    // The closed connection makes the peer ask again.
+                    None => self.osd.0.refusals.disconnect(Refusal::NotBooted, connection),
+                }
+            }
+            _ => self.rules.handle_other(connection, message),
+        }
+    }
+
+    fn event(&self, connection: &Connection, event: Event) {
+        self.rules.handle_event(connection, event);
+    }
+}
+
+impl FromClients {
+    fn handle_command(&self, queue: &TellQueue, connection: &Connection, message: &Message) {
+        let (refusals, is_small) =
+            (&self.osd.0.refusals, message.front.len() as u64 <= MAX_REQUEST_BYTES);
+        match is_small.then(|| Command::decode(message)) {
+            Some(Ok(command)) if self.rules.may_tell(connection) => queue.push(connection, command),
+            Some(Ok(command)) => {
+                refusals.record(Refusal::NotPermitted, connection);
+                let why = "this needs a key with the osd caps `allow *`".into();
+                let _ = connection.reply(command.reply(Err((Errno::NOT_PERMITTED, why))));
+            }
+            _ => refusals.disconnect(Refusal::Malformed, connection),
+        }
+    }
+}
+
+/// The handler of the cluster messenger. Only OSDs get past it.
+pub(super) struct FromOsds {
+    pub(super) osd: OsdHandle,
+    pub(super) pg_inputs: PgInputs,
+    pub(super) embedder: Guarded,
+}
+
+impl Handler for FromOsds {
+    fn message(&self, connection: &Connection, message: Message) {
+        let osd = &self.osd;
+        if connection.peer_type() != EntityType::OSD {
+            return;
+        }
+        match message.kind {
+            CEPH_MSG_OSD_MAP => {
+                let monitor = osd.running().and_then(|running| running.monitor.clone());
+                monitor.into_iter().for_each(|monitor| monitor.handle_peers_maps(&message));
+            }
+            MSG_OSD_PG_NOTIFY2 | MSG_OSD_PG_QUERY2 => {
+                if let Ok(Some(peering)) = PeeringMessage::decode(&message)
+                    && !self.pg_inputs.push(Input::Peering(connection.clone(), peering))
+                {
+                    osd.0.refusals.disconnect(Refusal::PeeringBacklog, connection);
+                }
+            }
+            _ => {}
+        }
+        if let Some(message) = osd.0.questions.take_answer(connection, message) {
+            self.embedder.message(connection, message);
+        }
+    }
+
+    fn event(&self, connection: &Connection, event: Event) {
+        let refusals = &self.osd.0.refusals;
+        if connection.peer_type() != EntityType::OSD {
+            return refusals.disconnect(Refusal::NotAnOsd, connection);
+        }
+        // These events come before any queued message is written to the new socket, so the wrong
+        // OSD receives nothing.
+        if matches!(event, Event::Connected | Event::Accepted | Event::Resumed)
+            && self.osd.running().is_some_and(|it| it.table.has_anothers_addr(connection))
+        {
+            refusals.disconnect(Refusal::WrongAddress, connection);
+        }
+        self.embedder.event(connection, event);
+    }
+}
+
+/// The handler of those messages from the monitors that the monitor client has no use for.
+pub(super) struct FromMonitors {
+    pub(super) osd: OsdHandle,
+    pub(super) pg_inputs: PgInputs,
+    pub(super) embedder: Guarded,
+}
+
+impl Handler for FromMonitors {
+    fn message(&self, connection: &Connection, message: Message) {
+        let refusals = &self.osd.0.refusals;
+        match (message.kind == MSG_OSD_PG_CREATE2).then(|| mon::pgs_to_create(&message)) {
+            Some(Ok((epoch, pgs))) => {
+                let created = News::Created(pgs.into_iter().map(|pg| (pg, epoch)).collect());
+                if !self.pg_inputs.push(Input::News(epoch, created)) {
+                    refusals.disconnect(Refusal::PeeringBacklog, connection);
+                }
+            }
+            Some(Err(_)) => return refusals.disconnect(Refusal::Malformed, connection),
+            None => {}
+        }
+        self.embedder.message(connection, message);
+    }
+
+    fn event(&self, connection: &Connection, event: Event) {
+        self.embedder.event(connection, event);
+    }
+}

@@ -1,0 +1,47 @@
+//! Passes new OSD maps on to the OSDs whose pings show that they lack them.
+//!
+//! The monitors give each new map to only one OSD, and count on the heartbeats to spread it. A Ceph
+//! OSD takes maps only on its cluster messenger.
+
+use std::sync::{Arc, Weak};
+
+use dashmap::DashMap;
+
+use super::liveness::osd_of;
+use crate::rados::{OsdMap, OsdPing, Ping, maps_after};
+use crate::{Connection, EntityType, Messenger};
+
+pub(crate) struct MapSharing {
+    cluster_messenger: Weak<dyn Messenger>,
+    /// The newest epoch that each OSD has been sent.
+    sent: DashMap<u32, u32>,
+}
+
+impl MapSharing {
+    pub(crate) fn new(cluster_messenger: &Arc<dyn Messenger>) -> Arc<Self> {
+        Arc::new(Self {
+            cluster_messenger: Arc::downgrade(cluster_messenger),
+            sent: DashMap::new(),
+        })
+    }
+
+    /// Tells the sender of a ping what its epoch shows it to lack: the newer maps, or that it is down.
+    pub(super) fn answer(&self, map: &OsdMap, heartbeats: &Connection, ping: Ping) {
+        let Some(sender) = osd_of(heartbeats) else { return };
+        match ping.encode_you_died(sender, map) {
+            Some(you_died) => _ = heartbeats.reply(OsdPing::message(you_died)),
+            None => _ = self.share(map, sender, ping.map_epoch, heartbeats),
+        }
+    }
+
+    /// Sends `osd` the maps after `its_epoch`, unless they have been sent or either of us is down.
+    fn share(&self, map: &OsdMap, osd: u32, its_epoch: u32, heartbeats: &Connection) -> Option<()> {
+        let info = map.osd(osd).filter(|info| info.up && its_epoch < map.epoch())?;
+        let messenger =
+            self.cluster_messenger.upgrade().filter(|it| map.is_up(it.name().id() as u32))?;
+        let addr = info.cluster_addr_vec().msgr2_towards(messenger.local_addr()?.socket())?;
+        let already_sent = self.sent.insert(osd, map.epoch()).unwrap_or(0);
+        let maps = maps_after(map, its_epoch.max(already_sent), heartbeats.features()?)?;
+        messenger.connection(EntityType::OSD, addr).try_send(maps).ok()
+    }
+}

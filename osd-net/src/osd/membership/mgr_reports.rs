@@ -1,0 +1,104 @@
+//! Tells the manager the state of the OSD's store and PGs. `ceph status`, `ceph df` and
+//! `ceph osd ok-to-stop` depend on that.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use osd_net_msgr::clock;
+
+use super::member::Member;
+use crate::Message;
+use crate::osd::pgs::{OwnPg, OwnPgs, View};
+use crate::osd::store::PgReport;
+use crate::rados::mgr::{self, OsdStat, PG_REMAPPED, PgStat};
+use crate::rados::{OsdMap, PgId};
+
+pub(super) struct MgrReporter {
+    member: Arc<Member>,
+    reports: u32,
+    /// Each PG as it was last reported, with the epoch and the time since which it has been so.
+    unchanged_since: BTreeMap<PgId, (OwnPg, (u32, SystemTime))>,
+    /// The bytes that the store holds of each pool. The manager keeps a pool's figure until it is replaced.
+    pool_bytes: BTreeMap<i64, u64>,
+}
+
+impl MgrReporter {
+    pub(super) fn new(member: Arc<Member>) -> Self {
+        Self { member, reports: 0, unchanged_since: BTreeMap::new(), pool_bytes: BTreeMap::new() }
+    }
+
+    /// Encodes an `MPGStats`. Returns `None` while the OSD is down, since its PGs are then another's to report.
+    pub(super) fn encode_stats(&mut self) -> Option<Message> {
+        let member = self.member.clone();
+        let (View { map, pgs, .. }, whoami) = (&*member.view(), member.identity.id);
+        let up_from = map.osd(whoami).filter(|_| member.identity.is_up_in(map))?.up_from;
+        // The manager compares the times with its own clock, which is that of the monitors.
+        let now = member
+            .monitor
+            .network
+            .auth
+            .connect_with
+            .as_ref()
+            .map_or_else(clock::system_time, |it| it.now());
+        self.record_changes(map, pgs, now);
+        self.reports = self.reports.wrapping_add(1);
+
+        let (reports, no_report) =
+            (member.osd.0.store.pg_reports.lock().clone(), PgReport::default());
+        self.pool_bytes.retain(|pool, _| map.pool(*pool).is_some());
+        self.pool_bytes.values_mut().for_each(|bytes| *bytes = 0);
+        for (pg, usage) in reports.iter().filter_map(|(pg, report)| Some((pg, report.usage?))) {
+            let bytes = self.pool_bytes.entry(pg.pool).or_default();
+            *bytes = bytes.saturating_add(usage.bytes);
+        }
+
+        let (reported, only_ours) = ((map.epoch(), self.reports), [whoami]);
+        let pg_stats =
+            self.unchanged_since.iter().filter_map(|(id, (OwnPg { role, mapping, .. }, since))| {
+                let report = reports.get(id).unwrap_or(&no_report);
+                let of_embedder = report.state.filter(|_| mapping.acting_primary == Some(whoami));
+                let remapped = if mapping.up == mapping.acting { 0 } else { PG_REMAPPED };
+                // The monitors prune nothing of a pool that reports a snapshot which they have pruned.
+                let purged = report
+                    .purged_snaps
+                    .as_ref()
+                    .filter(|it| Some(*it) == map.removed_snaps(id.pool));
+                let stat = PgStat {
+                    state: role
+                        .state()
+                        .map(|state| state | remapped)
+                        .or(of_embedder.map(|(state, _)| state))?,
+                    mapping,
+                    reported,
+                    since: *since,
+                    now,
+                    scrubbed: report.scrubbed.unwrap_or(map.pool(id.pool)?.created),
+                    usage: report.usage,
+                    purged_snaps: purged.map(Arc::as_ref),
+                    complete_copies: report.complete_copies.as_deref().unwrap_or(&only_ours),
+                };
+                Some((*id, stat))
+            });
+        let (total_bytes, used_bytes) = member.total_and_used().unwrap_or_default();
+        // A store whose count has panicked must not pass for an empty one.
+        if member.osd.0.health.has_panicked() {
+            return None;
+        }
+        let osd_stat = OsdStat {
+            total_bytes,
+            used_bytes,
+            up_from,
+            sequence: self.reports,
+            pg_count: pgs.by_id.len() as u32,
+        };
+        Some(mgr::pg_stats(map, osd_stat, pg_stats.collect(), &self.pool_bytes))
+    }
+
+    fn record_changes(&mut self, map: &OsdMap, pgs: &OwnPgs, now: SystemTime) {
+        self.unchanged_since.retain(|id, (reported, _)| pgs.by_id.get(id) == Some(reported));
+        for (id, pg) in &pgs.by_id {
+            self.unchanged_since.entry(*id).or_insert_with(|| (pg.clone(), (map.epoch(), now)));
+        }
+    }
+}

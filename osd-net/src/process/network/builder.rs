@@ -1,0 +1,142 @@
+//! Builds a messenger on the stack that the options select.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use osd_net_msgr::messenger::MessengerConfig;
+use osd_net_msgr::proto::Settings;
+use osd_net_msgr::transport::UdProvider;
+use osd_net_msgr::wire::codec::AddrVec;
+use osd_net_msgr::{Policies, PosixStack};
+#[cfg(feature = "rdma")]
+use osd_net_rdma::RdmaStack;
+
+use super::context::Network;
+use crate::process::config::StackType;
+use crate::{EntityName, EntityType, Handler, Messenger, Policy};
+
+/// A heartbeat messenger carries only pings, so a peer may make it hold very little memory.
+const HEARTBEAT_MAX_MESSAGE_BYTES: u64 = 1 << 20;
+const HEARTBEAT_SEND_QUEUE_BYTES: u64 = 64 << 10;
+
+impl Network {
+    /// Returns a builder for a messenger that peers will know as `name`. It carries messages and applies no
+    /// rules to them, so an OSD needs [`osd`](Self::osd) instead.
+    pub fn messenger(&self, name: EntityName) -> MessengerBuilder<'_> {
+        MessengerBuilder {
+            network: self,
+            name,
+            label: name.to_string(),
+            policies: Policies::new(Policy::lossy_client()),
+            stack: self.config().public_stack(),
+            settings: self.config().messenger_settings(self.auth.clone()),
+            my_addrs: None,
+        }
+    }
+}
+
+/// Builds a [`Messenger`]. By default the messenger is on the public network, and has the policy
+/// [`Policy::lossy_client`] for every peer.
+#[must_use]
+pub struct MessengerBuilder<'a> {
+    network: &'a Network,
+    name: EntityName,
+    policies: Policies,
+    label: String,
+    stack: StackType,
+    settings: Settings,
+    /// The addresses that the messenger announces as its own, although it does not listen there.
+    my_addrs: Option<AddrVec>,
+}
+
+impl MessengerBuilder<'_> {
+    /// Takes the stack from `ms_cluster_type` instead of `ms_public_type`.
+    pub fn on_cluster_network(mut self) -> Self {
+        self.stack = self.network.config().cluster_stack();
+        self
+    }
+
+    /// Sets the messenger's label in `messenger dump`. The default is its entity name.
+    pub fn label(self, label: &str) -> Self {
+        Self { label: label.into(), ..self }
+    }
+
+    /// Connects from this address of the host, instead of the one that the route gives. The address
+    /// also selects the RDMA card, unless `ms_async_rdma_cm` does. A peer of the other address
+    /// family can then not be reached.
+    pub fn connect_from(mut self, ip: IpAddr) -> Self {
+        self.settings.source_ip = Some(ip);
+        self
+    }
+
+    /// Overrides the stack that the options give.
+    pub(crate) fn with_stack(self, stack: StackType) -> Self {
+        Self { stack, ..self }
+    }
+
+    /// Returns the source of RDMA datagram endpoints, if the messenger's stack is RDMA.
+    pub(crate) fn ud_provider(&self) -> Option<Arc<dyn UdProvider>> {
+        self.network.ud_provider().filter(|_| self.stack == StackType::Rdma)
+    }
+
+    /// Configures a heartbeat messenger. Its sessions are lossy, and are never upgraded to RDMA, so
+    /// an osd-net peer's heartbeats cost no RC queue pair.
+    pub(crate) fn for_heartbeats(mut self) -> Self {
+        self.settings.offers_upgrade = false;
+        self.settings.requires_rdma = false;
+        self.settings.max_message_bytes = HEARTBEAT_MAX_MESSAGE_BYTES;
+        self.settings.send_queue_bytes = HEARTBEAT_SEND_QUEUE_BYTES;
+        self.settings.spins = false;
+        // A stuck link must be replaced well within the grace.
+        let max_timeout = self.network.config().options.osd_heartbeat_grace / 10;
+        self.settings.tcp_reconnect_timeout = self.settings.tcp_reconnect_timeout.min(max_timeout);
+        self.settings.reconnects_lossy = true;
+        self.default_policy(Policy::stateless_server())
+    }
+
+    /// Configures a messenger towards the monitors or the managers. Its timeouts are short, because
+    /// another can take the place of one that does not answer.
+    pub(crate) fn for_monitors(mut self, my_addrs: Option<AddrVec>) -> Self {
+        self.settings.handshake_timeout = self.network.config().options.mon_client_hunt_interval;
+        self.settings.idle_timeout = self.network.config().options.mon_client_ping_timeout;
+        Self { my_addrs, ..self.label("monitor") }
+    }
+
+    /// Sets the policy for the types of peer that have no policy of their own.
+    pub fn default_policy(mut self, policy: Policy) -> Self {
+        self.policies.set_default(policy);
+        self
+    }
+
+    /// Gives one type of peer its own policy, and so its own throttle.
+    pub fn policy(mut self, peer: EntityType, policy: Policy) -> Self {
+        self.policies.set(peer, policy);
+        self
+    }
+
+    /// Builds the messenger, which passes every message and event to `handler`. The messenger does
+    /// not listen until [`Messenger::bind`] is called. Without a keyring that takes only loopback, unless
+    /// `auth_service_required` is `none`.
+    pub fn build(self, handler: impl Handler) -> Arc<dyn Messenger> {
+        let Self { network, name, label, policies, stack, settings, my_addrs } = self;
+        let workers = network.workers.clone();
+        let parts =
+            MessengerConfig { name, settings, policies, handler: Arc::new(handler), workers };
+        let messenger: Arc<dyn Messenger> = match stack {
+            #[cfg(feature = "rdma")]
+            StackType::Rdma => Arc::new(
+                RdmaStack::with_provider(parts, network.dispatcher.clone()).with_my_addrs(my_addrs),
+            ),
+            _ => Arc::new(PosixStack::new(parts).with_my_addrs(my_addrs)),
+        };
+        network.messengers.add(label, &messenger);
+        messenger
+    }
+}
+
+impl fmt::Debug for MessengerBuilder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MessengerBuilder({})", self.name)
+    }
+}

@@ -1,0 +1,30 @@
+//! The cluster's maps. Only the fields that a network or placement needs are kept.
+//!
+//! | Module | Ceph's names |
+//! | --- | --- |
+//! | `mon_map` | `MonMap` |
+//! | `osd_map`, `osd_info`, `pool` | `OSDMap`, its lists by OSD, and `pg_pool_t` |
+//! | `full`, `incremental` | `OSDMap::decode`, `OSDMap::apply_incremental` |
+//! | `placement` | `OSDMap::pg_to_up_acting_osds` |
+//! | `blocklist` | `OSDMap::is_blocklisted` |
+//! | `snap_intervals` | `snap_interval_set_t` |
+//! | `recent` | An OSD's cache of incremental maps |
+
+mod blocklist;
+mod full;
+mod incremental;
+mod mon_map;
+pub(crate) mod osd_info;
+pub(crate) mod osd_map;
+mod placement;
+pub(crate) mod pool;
+mod recent;
+mod skip;
+mod snap_intervals;
+
+pub(crate) use self::mon_map::MonMap;
+pub use self::osd_info::{OsdAddrs, OsdInfo};
+pub use self::osd_map::OsdMap;
+pub use self::placement::PgMapping;
+pub use self::pool::Pool;
+pub(crate) use self::snap_intervals::SnapIntervals;

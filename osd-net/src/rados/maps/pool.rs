@@ -1,0 +1,258 @@
+//! A pool of the OSD map, out of Ceph's `pg_pool_t`.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use osd_net_msgr::wire::codec::{Decode, Decoder, UTime};
+
+use super::skip::{ANY_VERSION, Skipped};
+use super::snap_intervals::SnapIntervals;
+use crate::DecodeError;
+use crate::rados::crush::{hash_name, hash2};
+use crate::rados::osd_op::{Errno, ObjectId, SnapContext};
+use crate::rados::pg_id::PgId;
+
+/// A pool with more PGs is refused. Ceph's own default limit is 65,536.
+const MAX_PGS: u32 = 1 << 20;
+
+const TYPE_ERASURE: u8 = 3;
+
+/// Every pool that is not set to this old hash of Linux's uses `rjenkins`.
+const STR_HASH_LINUX: u8 = 1;
+
+// These are Ceph's `pg_pool_t::FLAG_*`.
+pub(crate) const FLAG_HASHPSPOOL: u64 = 1;
+pub(crate) const FLAG_FULL: u64 = 1 << 1;
+pub(crate) const FLAG_FULL_QUOTA: u64 = 1 << 10;
+const FLAG_SELFMANAGED_SNAPS: u64 = 1 << 13;
+const FLAG_CREATING: u64 = 1 << 15;
+const FLAG_EIO: u64 = 1 << 16;
+const FLAG_EC_OPTIMIZATIONS: u64 = 1 << 19;
+
+/// A pool of the [`OsdMap`](crate::cluster::OsdMap).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Pool {
+    /// The pool's id.
+    pub id: i64,
+    /// The pool's name.
+    pub name: String,
+    /// How many OSDs hold each object.
+    pub size: u8,
+    /// How many placement groups the pool has.
+    pub pg_num: u32,
+    /// How many of them CRUSH tells apart. While a pool splits, a new PG lies where its parent does.
+    pgp_num: u32,
+    pub(super) crush_rule: u8,
+    /// The function that hashes an object's name, as `CEPH_STR_HASH_*`.
+    object_hash: u8,
+    /// In an erasure-coded pool, an OSD's position in a PG says which shard it holds.
+    pub is_erasure_coded: bool,
+    /// Ceph's `pg_pool_t::FLAG_*`.
+    pub flags: u64,
+    /// With fewer OSDs than this, a PG must serve nothing.
+    pub min_size: u8,
+    /// The snapshots of the whole pool. There are none if its clients manage their own.
+    pub(crate) snap_context: SnapContext,
+    /// The tags of each application that uses the pool, which capabilities can name.
+    pub(crate) applications: BTreeMap<String, BTreeMap<String, String>>,
+    pub(crate) created: SystemTime,
+    /// Whether the pool is a cache tier of another, or has one.
+    pub(crate) is_tiered: bool,
+    /// Clients send their requests from before this epoch again. This is `last_force_op_resend`.
+    pub(crate) resend_epoch: u32,
+    /// The latest epoch at which the pool was seen to become full. Clients send their earlier writes again.
+    pub(crate) full_epoch: u32,
+}
+
+/// A `pg_pool_t`. The map has its id and its name in other places.
+pub(super) struct UnnamedPool(Pool);
+
+impl UnnamedPool {
+    pub(super) fn named(self, id: i64, name: String) -> Pool {
+        Pool { id, name, ..self.0 }
+    }
+}
+
+impl Decode for UnnamedPool {
+    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
+        let (_, mut pool) = input.versioned("a pool", ANY_VERSION)?;
+        let ([kind, size, crush_rule, object_hash], (pg_num, pgp_num)): ([u8; 4], _) =
+            pool.get()?;
+        if pg_num > MAX_PGS {
+            return Err(DecodeError::Invalid("a pool has more than 1,048,576 PGs"));
+        }
+        let (_localized_pgs_and_last_change, (sequence, _epoch)): ([u8; 12], (_, u32)) =
+            pool.get()?;
+        let (snapshots, _removed): (BTreeMap<u64, Skipped>, SnapIntervals) = pool.get()?;
+        let snap_context =
+            SnapContext { sequence, snapshots: snapshots.into_keys().rev().collect() };
+        let ((_owner, flags), (_replay_interval, min_size)): ((u64, _), (u32, _)) = pool.get()?;
+        let (_quotas, (tiers, tier_of)): ([u8; 16], (Vec<u64>, i64)) = pool.get()?;
+        skip_cache_settings_and_options(&mut pool)?;
+        let (applications, (UTime(created), _pg_targets)): (_, (_, [u8; 20])) = pool.get()?;
+        let resend_epoch = pool.get()?;
+        let (id, name, is_erasure_coded) = (0, String::new(), kind == TYPE_ERASURE);
+        Ok(Self(Pool {
+            id,
+            name,
+            size,
+            pg_num,
+            pgp_num,
+            crush_rule,
+            object_hash,
+            is_erasure_coded,
+            flags,
+            min_size,
+            snap_context,
+            applications,
+            created,
+            is_tiered: tier_of >= 0 || !tiers.is_empty(),
+            resend_epoch,
+            full_epoch: 0,
+        }))
+    }
+}
+
+fn skip_cache_settings_and_options(pool: &mut Decoder<'_>) -> Result<(), DecodeError> {
+    let _cache_mode_and_overlays: [u8; 17] = pool.get()?;
+    let _properties: Vec<(Bytes, Bytes)> = pool.get()?;
+    let (_hit_set, _cache_limits): (Skipped, [u8; 44]) = pool.get()?;
+    let (_erasure_code_profile, _recencies): (Bytes, [u8; 34]) = pool.get()?;
+    let (_options, _old_resend_epoch): (Skipped, u32) = pool.get()?;
+    Ok(())
+}
+
+pub(super) fn pool_name(encoded: &Bytes) -> String {
+    String::from_utf8_lossy(encoded).into()
+}
+
+impl Pool {
+    /// Returns the value that CRUSH places for the PG with this seed.
+    pub(super) fn crush_input(&self, seed: u32) -> u32 {
+        let (seed, id) = (stable_mod(seed, self.pgp_num), self.id as u32);
+        if self.flags & FLAG_HASHPSPOOL != 0 { hash2([seed, id]) } else { seed.wrapping_add(id) }
+    }
+
+    /// Returns the hash that places an object. `key` is its locator key if it has one, and else its name.
+    pub fn hash_of(&self, namespace: &[u8], key: &[u8]) -> u32 {
+        let joined = (!namespace.is_empty()).then(|| [namespace, b"\x1f", key].concat());
+        let bytes = joined.as_deref().unwrap_or(key);
+        if self.object_hash != STR_HASH_LINUX {
+            return hash_name(bytes);
+        }
+        let nibbles_swapped = bytes.iter().map(|byte| u32::from(*byte) << 4 | u32::from(byte >> 4));
+        nibbles_swapped.fold(0, |hash: u32, term| hash.wrapping_add(term).wrapping_mul(11))
+    }
+
+    /// Returns the PG of an object with this hash. Given the seed of a PG that the pool does not have,
+    /// it returns the one that this splits from or merges into.
+    pub fn pg_of(&self, hash: u32) -> PgId {
+        PgId::new(self.id, stable_mod(hash, self.pg_num))
+    }
+
+    /// Returns the objects that belong to the PG with this seed.
+    pub fn objects_of(&self, seed: u32) -> Range<ObjectId> {
+        // Of a pool whose count is no power of two, the PGs that have not split yet have one bit less.
+        let bits = self.pg_num.next_power_of_two().trailing_zeros();
+        let half = 1 << bits >> 1;
+        let has_split = seed >= half || seed + half < self.pg_num;
+        let last = seed.reverse_bits() | u32::MAX >> (bits - u32::from(!has_split));
+        let end =
+            last.checked_add(1).map(|end| ObjectId::first_at(self.id, end.reverse_bits(), false));
+        ObjectId::first_at(self.id, seed, false)
+            ..end.unwrap_or(ObjectId::first_at(self.id.saturating_add(1), 0, false))
+    }
+
+    /// If the pool is full, returns the error that says why.
+    pub(crate) fn fullness(&self) -> Option<Errno> {
+        let errno =
+            if self.flags & FLAG_FULL_QUOTA != 0 { Errno::OVER_QUOTA } else { Errno::NO_SPACE };
+        (self.flags & FLAG_FULL != 0).then_some(errno)
+    }
+
+    /// Returns whether a client, such as rbd, has ever made a snapshot of its own in the pool.
+    pub(crate) fn has_self_managed_snaps(&self) -> bool {
+        self.flags & FLAG_SELFMANAGED_SNAPS != 0
+    }
+
+    /// Returns whether the pool has the application tag that `ceph fs` gives a file system's pools.
+    pub(crate) fn belongs_to_cephfs(&self) -> bool {
+        self.applications.contains_key("cephfs")
+    }
+
+    /// Returns whether an operator has made all I/O fail.
+    pub(crate) fn has_eio(&self) -> bool {
+        self.flags & FLAG_EIO != 0
+    }
+
+    pub(crate) fn pgs(&self) -> impl Iterator<Item = PgId> {
+        (0..self.pg_num).map(|seed| PgId::new(self.id, seed))
+    }
+
+    /// Returns whether the monitors still wait to hear that some of the pool's PGs exist.
+    pub(crate) fn is_creating(&self) -> bool {
+        self.flags & FLAG_CREATING != 0
+    }
+
+    /// Returns everything of the pool that placement depends on.
+    pub(super) fn placement_key(&self) -> impl PartialEq {
+        (self.size, self.pg_num, self.pgp_num, self.crush_rule, self.flags & !FLAG_CREATING)
+    }
+
+    /// Returns whether the pool has Ceph 20's optimised erasure coding.
+    pub(super) fn has_ec_optimizations(&self) -> bool {
+        self.flags & FLAG_EC_OPTIMIZATIONS != 0
+    }
+
+    /// Makes a replicated pool with one PG.
+    #[cfg(test)]
+    pub(crate) fn replicated(id: i64, name: &str, size: u8) -> Self {
+        let name = name.into();
+        Self {
+            id,
+            name,
+            size,
+            pg_num: 1,
+            pgp_num: 1,
+            crush_rule: 0,
+            object_hash: 0,
+            is_erasure_coded: false,
+            flags: 0,
+            min_size: 1,
+            snap_context: SnapContext::default(),
+            applications: BTreeMap::new(),
+            created: SystemTime::UNIX_EPOCH,
+            is_tiered: false,
+            resend_epoch: 0,
+            full_epoch: 0,
+        }
+    }
+}
+
+/// Reduces `value` to below `count`, in such a way that one more `count` splits only one remainder.
+fn stable_mod(value: u32, count: u32) -> u32 {
+    let mask = count.checked_next_power_of_two().map_or(u32::MAX, |power| power - 1);
+    if value & mask < count { value & mask } else { value & (mask >> 1) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pgs_range_has_exactly_its_objects() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for pg_num in 1..40 {
+            let pool = Pool { pg_num, ..Pool::replicated(3, "pool", 1) };
+            for hash in (0..100).map(|_| rng.u32(..)) {
+                let object = ObjectId::new(3, hash, "name");
+                let holders: Vec<_> =
+                    pool.pgs().filter(|pg| pool.objects_of(pg.seed).contains(&object)).collect();
+                assert_eq!(holders, [pool.pg_of(hash)], "{pg_num} {hash:x}");
+            }
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! The messages between an OSD and the manager.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use osd_net_msgr::wire::codec::{Decoder, Encode, Encoder, UTime};
+
+use super::header::{message, paxos_header};
+use super::maps::{OsdMap, PgMapping, SnapIntervals};
+use super::pg_id::PgId;
+use crate::Message;
+
+const MSG_PGSTATS: u16 = 87;
+const MSG_MGR_OPEN: u16 = 0x700;
+const MSG_MGR_CONFIGURE: u16 = 0x701;
+
+// These are Ceph's `PG_STATE_*`.
+pub(crate) const PG_ACTIVE: u32 = 1 << 1;
+pub(crate) const PG_CLEAN: u32 = 1 << 2;
+const PG_DEGRADED: u32 = 1 << 10;
+pub(crate) const PG_PEERING: u32 = 1 << 12;
+pub(crate) const PG_INCOMPLETE: u32 = 1 << 16;
+pub(crate) const PG_REMAPPED: u32 = 1 << 18;
+pub(crate) const PG_UNDERSIZED: u32 = 1 << 23;
+
+/// This marks a shard without an OSD.
+const CRUSH_ITEM_NONE: u32 = i32::MAX as u32;
+
+/// The length of version 20 of `object_stat_sum_t`, a PG's counts of objects and operations.
+const STAT_SUM_LEN: usize = 304;
+
+/// An option for the manager to show.
+pub(crate) struct ShownOption {
+    pub(crate) name: &'static str,
+    pub(crate) default: &'static str,
+    /// The value, with Ceph's number for its source, unless the option has its default.
+    pub(crate) set_to: Option<(i32, String)>,
+}
+
+/// Encodes an `MMgrOpen`. It has the options that `ceph config show osd.N` lists.
+pub(crate) fn open(id: u32, options: &[ShownOption]) -> Message {
+    let values = options.iter().filter_map(|it| Some((it.name, vec![it.set_to.as_ref()?])));
+    let values: Vec<_> = values.collect();
+    let defaults: Vec<_> = options.iter().map(|it| (it.name, it.default)).collect();
+    let mut out = Encoder::default();
+    // The OSD is no "service daemon", and so has no service's name.
+    out.put(id.to_string()).put("").put(false);
+    // No value from the monitors is listed as ignored.
+    out.put(Encoder::default().put(values).put(0u32).finish());
+    message(MSG_MGR_OPEN, (3, 1), out.put(Encoder::default().put(defaults).finish()))
+}
+
+/// If the message is an `MMgrConfigure`, returns how often the manager wants statistics.
+pub(crate) fn stats_period(message: &Message) -> Option<Duration> {
+    let seconds: u32 = Decoder::new(&message.front).get().ok()?;
+    (message.kind == MSG_MGR_CONFIGURE && seconds > 0).then(|| Duration::from_secs(seconds.into()))
+}
+
+/// How much a store holds of some objects. `ceph df` shows it, and the monitors enforce quotas by it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The number of the objects.
+    pub objects: u64,
+    /// The sum of their sizes.
+    pub bytes: u64,
+}
+
+impl Usage {
+    /// Makes a `Usage` with these values.
+    pub fn new(objects: u64, bytes: u64) -> Self {
+        Self { objects, bytes }
+    }
+}
+
+impl std::iter::Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| {
+            Self::new(
+                sum.objects.saturating_add(part.objects),
+                sum.bytes.saturating_add(part.bytes),
+            )
+        })
+    }
+}
+
+/// A `store_statfs_t` with no reserve, and nothing compressed, in omap or in metadata.
+struct Statfs {
+    total: u64,
+    used: u64,
+}
+
+impl Encode for Statfs {
+    fn encode(&self, out: &mut Encoder) {
+        let Self { total, used } = *self;
+        out.versioned(1, 1, |out| {
+            out.put(total).put(total.saturating_sub(used)).put(0u64);
+            out.put(used).put(used).put([0; 40]);
+        });
+    }
+}
+
+/// The fields of an `osd_stat_t` that are not zero.
+pub(crate) struct OsdStat {
+    pub(crate) total_bytes: u64,
+    pub(crate) used_bytes: u64,
+    pub(crate) up_from: u32,
+    /// The number of this report. The manager ignores one that is not above the last.
+    pub(crate) sequence: u32,
+    pub(crate) pg_count: u32,
+}
+
+/// The fields of a `pg_stat_t` that are not zero.
+pub(crate) struct PgStat<'a> {
+    pub(crate) state: u32,
+    pub(crate) mapping: &'a PgMapping,
+    /// The epoch and the number of this report.
+    pub(crate) reported: (u32, u32),
+    /// The epoch and the time at which the PG entered this state.
+    pub(crate) since: (u32, SystemTime),
+    pub(crate) now: SystemTime,
+    /// The time from which the manager counts until it warns that the PG has not been scrubbed.
+    pub(crate) scrubbed: SystemTime,
+    /// This is `None` if the objects have not been counted.
+    pub(crate) usage: Option<Usage>,
+    pub(crate) purged_snaps: Option<&'a SnapIntervals>,
+    /// The OSDs that lack no object, which `ceph osd ok-to-stop` counts while the PG is degraded.
+    pub(crate) complete_copies: &'a [u32],
+}
+
+/// Encodes an `MPGStats`, with the PGs whose primary the OSD is, and the bytes that it holds of each pool.
+pub(crate) fn pg_stats(
+    map: &OsdMap,
+    osd: OsdStat,
+    pgs: Vec<(PgId, PgStat<'_>)>,
+    pools: &BTreeMap<i64, u64>,
+) -> Message {
+    let pools: Vec<_> =
+        pools.iter().map(|(id, used)| (id, Statfs { total: 0, used: *used })).collect();
+    let mut out = paxos_header(0);
+    // The field before the pools is an unused time.
+    out.put(map.fsid()).put(osd).put(pgs).put(map.epoch()).put(0u64).put(pools);
+    message(MSG_PGSTATS, (2, 1), &mut out)
+}
+
+impl Encode for OsdStat {
+    fn encode(&self, out: &mut Encoder) {
+        let (total, used) = (self.total_bytes, self.used_bytes);
+        let available = total.saturating_sub(used);
+        out.versioned(14, 2, |out| {
+            out.put(total >> 10).put(used >> 10).put(available >> 10);
+            // There are no snapshots to trim, heartbeat peers, queue ages or latencies.
+            out.put([0; 16])
+                .versioned(1, 1, |out| _ = out.put(0u32))
+                .versioned(2, 2, |out| _ = out.put([0; 16]));
+            // `ceph osd last-stat-seq` has the number of the report below the epoch.
+            out.put(self.up_from).put(self.sequence).put(self.up_from).put(self.pg_count);
+            out.put(used >> 10).put([0; 16]);
+            out.put(Statfs { total, used });
+            // There are no alerts or repairs. If one OSD did not say that it counts by pool, `ceph df`
+            // would change its method for the whole cluster.
+            out.put([0; 12]).put(1u32).put(1u32).put(1u32).put(0u32);
+        });
+    }
+}
+
+impl Encode for PgStat<'_> {
+    fn encode(&self, out: &mut Encoder) {
+        let Self {
+            state,
+            mapping,
+            reported: (epoch, sequence),
+            since: (since_epoch, since),
+            now,
+            ..
+        } = *self;
+        let osds = |osds: &[Option<u32>]| {
+            osds.iter().map(|osd| osd.unwrap_or(CRUSH_ITEM_NONE)).collect::<Vec<_>>()
+        };
+        let primary = |osd: Option<u32>| osd.map_or(-1, |id| id as i32);
+        let (since, now) = (&UTime(since), &UTime(now));
+        let (scrubbed, Usage { objects, bytes }) =
+            (&UTime(self.scrubbed), self.usage.unwrap_or_default());
+        // The manager calls a PG stuck if it has not been active, or clean, for too long.
+        let is_clean = state & PG_CLEAN != 0;
+        let (last_clean, last_epoch_clean) = if is_clean { (now, epoch) } else { (since, 0) };
+        // A PG has no log, so each of its versions is zero.
+        const NO_VERSION: [u8; 12] = [0; 12];
+        out.versioned(26, 22, |out| {
+            out.put(NO_VERSION).put(u64::from(sequence)).put(epoch).put(state);
+            out.put(NO_VERSION).put(NO_VERSION).put(since_epoch).put(last_epoch_clean);
+            // The parent's id and bits are unused.
+            out.put(PgId::new(0, 0)).put(0u32).put(NO_VERSION).put(scrubbed);
+            out.versioned(2, 2, |out| {
+                let copies = objects.saturating_mul(mapping.acting.len() as u64);
+                out.versioned(20, 14, |out| {
+                    out.put(bytes).put(objects).put(0u64).put(copies).put([0; STAT_SUM_LEN - 32]);
+                });
+                out.put(0u32);
+            });
+            out.put([0; 16]).put(osds(&mapping.up)).put(osds(&mapping.acting));
+            // These are `last_fresh`, `last_change`, `last_active`, `last_clean` and `last_unstale`.
+            out.put(now).put(since).put(last_clean).put(last_clean).put(now).put(since_epoch);
+            let stats_invalid = self.usage.is_none();
+            out.put(NO_VERSION)
+                .put(scrubbed)
+                .put(stats_invalid)
+                .put(scrubbed)
+                .put(since)
+                .put(false);
+            out.put(primary(mapping.up_primary)).put(primary(mapping.acting_primary)).put([0; 6]);
+            // These are `last_undegraded`, `last_fullsized`, `last_peered` and `last_became_peered`.
+            out.put(last_clean).put(last_clean).put(false).put(last_clean).put(since);
+            // No statistics of a cache tier are invalid, no snapshot waits, and the state has 32 bits.
+            out.put([0; 9]).put(self.purged_snaps.unwrap_or(&SnapIntervals::default())).put(false);
+            let complete = if state & PG_DEGRADED != 0 { self.complete_copies } else { &[] };
+            out.put(complete.len() as u32);
+            for osd in complete {
+                // In an erasure-coded pool this should be the OSD's shard, but the manager ignores it.
+                out.versioned(1, 1, |out| _ = out.put(osd).put(-1i8));
+            }
+            out.put(0u32);
+        });
+    }
+}

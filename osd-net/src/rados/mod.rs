@@ -1,0 +1,52 @@
+//! Ceph's data model: its encodings, its maps, CRUSH, and every message that an OSD exchanges. Nothing here
+//! does I/O.
+//!
+//! | Module | Ceph's names |
+//! | --- | --- |
+//! | `osd_op` | `MOSDOp`, `MOSDOpReply` |
+//! | `osd_ping` | `MOSDPing` |
+//! | `mon` | `MMonSubscribe`, `MMonCommand`, `MConfig` and others |
+//! | `osd_state` | `MOSDBoot`, `MOSDBeacon`, `MOSDFailure` and others |
+//! | `mgr` | `MMgrOpen`, `MPGStats` |
+//! | `command` | `MCommand`, `MCommandReply` |
+//! | `peering` | `MOSDPGQuery2`, `MOSDPGNotify2` |
+//! | `osd_maps` | `MOSDMap` |
+//! | `maps` | `MonMap`, `OSDMap` and its placement |
+//! | `crush` | `CrushWrapper`, and the hashes of placement |
+//! | `extension` | None: these are osd-net's own, and travel inside an `MPing` |
+
+mod command;
+pub(crate) mod crush;
+mod error;
+mod extension;
+pub(crate) mod header;
+pub(crate) mod maps;
+pub(crate) mod mgr;
+pub(crate) mod mon;
+mod osd_maps;
+mod osd_op;
+mod osd_ping;
+pub(crate) mod osd_state;
+mod peering;
+mod pg_id;
+
+pub(crate) use self::command::Command;
+pub use self::error::{ClusterError, ClusterErrorKind};
+pub(crate) use self::extension::{ExtensionMessage, UdParams};
+pub(crate) use self::maps::{MonMap, SnapIntervals};
+pub use self::maps::{OsdAddrs, OsdInfo, OsdMap, PgMapping, Pool};
+pub use self::mgr::Usage;
+pub use self::osd_maps::EncodedMap;
+pub(crate) use self::osd_maps::{CEPH_MSG_OSD_MAP, EncodedOsdMaps, maps_after};
+pub(crate) use self::osd_op::{Admission, Gate, KeptReply};
+pub use self::osd_op::{
+    Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ObjectId, Operation, OsdOp,
+    OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, WatchAction, WatchEvent, Watcher,
+};
+pub(crate) use self::osd_ping::{ClockBounds, OsdPing, Ping, Sender};
+pub use self::osd_state::MonRequest;
+pub(crate) use self::peering::{
+    MSG_OSD_PG_NOTIFY2, MSG_OSD_PG_QUERY2, PeeringMessage, PgNotify, PgQuery,
+};
+pub use self::pg_id::PgId;
+pub use uuid::Uuid;
