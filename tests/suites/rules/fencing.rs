@@ -47,7 +47,10 @@ fn a_queued_request_does_not_run_once_its_client_is_fenced_however_it_is_ended()
             sim.change_map(|map| map.blocklist(Host::Client(1)));
             sim.settle().await;
             end(&store, request);
-            assert_eq!((reply.await.result(), &store.text("log")[..]), (Err(Errno::BLOCKLISTED), ""));
+            assert_eq!(
+                (reply.await.result(), &store.text("log")[..]),
+                (Err(Errno::BLOCKLISTED), "")
+            );
         });
     }
 }
@@ -70,7 +73,10 @@ fn no_write_of_a_fenced_client_follows_its_successors_although_the_osd_has_no_mo
             old.submit(append(pool, "log", "old ")).await.result().unwrap();
             sim.heal();
             takeover.await.result().unwrap();
-            assert_eq!(old.submit(append(pool, "log", "late")).await.result(), Err(Errno::BLOCKLISTED));
+            assert_eq!(
+                old.submit(append(pool, "log", "late")).await.result(),
+                Err(Errno::BLOCKLISTED)
+            );
             assert_eq!(store.text("log"), "old new");
         });
     }
@@ -129,7 +135,8 @@ fn an_osd_without_a_monitor_stops_serving_once_a_peer_has_seen_it_down() {
         let osd = store.start(sim.osd(0)).await;
         let _peer = Store::default().start(sim.osd(1)).await;
         sim.settle().await;
-        let (client, late) = (RawClient::new(sim, 1, &osd), placed(sim, 1, append(pool, "log", "a")));
+        let (client, late) =
+            (RawClient::new(sim, 1, &osd), placed(sim, 1, append(pool, "log", "a")));
         sim.cut(Host::Osd(0), Host::Monitor);
         sim.change_map(|map| map.mark_down(0));
         tokio::time::sleep(std::time::Duration::from_secs(10)).await;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use osd_net::OsdNetwork;
 use osd_net::osd::Errno;
 use osd_net::testing::Simulation;
-use osd_net::OsdNetwork;
 use tokio::time::timeout;
 
 use crate::raw_client::{RawClient, placed, placed_at};
@@ -15,7 +15,10 @@ const FULL_TRY: u32 = 0x80_0000;
 
 /// Starts `osd.0` with a store that reports 100 bytes, and holds `capacity`.
 async fn start_small(sim: &Simulation, capacity: u64) -> (OsdNetwork, Store) {
-    let (store, measured) = { let store = Store::default(); (store.clone(), store) };
+    let (store, measured) = {
+        let store = Store::default();
+        (store.clone(), store)
+    };
     store.content().capacity = Some(capacity);
     let builder = sim.osd(0).with_store_usage(100, move || measured.content().used_bytes());
     (store.start(builder).await, store)
@@ -31,7 +34,10 @@ fn a_write_to_a_full_pool_gets_no_answer() {
         client.run(placed(sim, 1, append(pool, "filler", &"x".repeat(100)))).await.unwrap();
         sim.settle().await;
         assert_eq!(client.run(placed(sim, 2, write())).await, None);
-        assert_eq!(client.run(placed(sim, 0, read(pool, "filler"))).await.unwrap().result(), Ok(()));
+        assert_eq!(
+            client.run(placed(sim, 0, read(pool, "filler"))).await.unwrap().result(),
+            Ok(())
+        );
         let without_map = client.run(placed_at(sim, 0, 3, write())).await;
         assert_eq!(without_map.unwrap().result(), Err(Errno::NO_SPACE));
 
@@ -53,7 +59,9 @@ fn at_its_quota_a_pool_takes_only_removals_that_will_not_wait() {
         sim.change_map(|map| map.set_full(pool, true));
         sim.settle().await;
         let mut waiting = client.submit(append(pool, "log", "a"));
-        for (request, result) in [(append(pool, "new", "a"), Err(Errno::OVER_QUOTA)), (delete(pool, "old"), Ok(()))] {
+        for (request, result) in
+            [(append(pool, "new", "a"), Err(Errno::OVER_QUOTA)), (delete(pool, "old"), Ok(()))]
+        {
             let flags = request.flags() | FULL_TRY;
             assert_eq!(client.submit(request.with_flags(flags)).await.result(), result);
         }
@@ -70,7 +78,8 @@ fn a_write_that_does_not_fit_waits_and_no_later_one_overtakes_it() {
         let (_osd, store) = start_small(sim, 94).await;
         let (client, other) = (sim.client(1).await, sim.client(2).await);
         other.submit(append(pool, "filler", &"x".repeat(90))).await.result().unwrap();
-        let [mut large, small] = ["too large ", "a"].map(|text| client.submit(append(pool, "log", text)));
+        let [mut large, small] =
+            ["too large ", "a"].map(|text| client.submit(append(pool, "log", text)));
         assert!(timeout(Duration::from_secs(60), &mut large).await.is_err());
         client.submit(append(pool, "apart", "b")).await.result().unwrap();
         assert_eq!(store.text("log"), "");

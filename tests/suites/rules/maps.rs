@@ -48,7 +48,10 @@ fn a_wait_for_a_map_is_limited_in_bytes_and_in_time() {
         assert!(!patient.connection.is_closed());
 
         greedy.reconnect();
-        assert_eq!(greedy.run(placed(sim, 2, read(pool, "log"))).await.unwrap().result(), Err(Errno::NO_ENTRY));
+        assert_eq!(
+            greedy.run(placed(sim, 2, read(pool, "log"))).await.unwrap().result(),
+            Err(Errno::NO_ENTRY)
+        );
         patient.connection.closed().await;
         assert_eq!(started.elapsed().as_secs(), 30);
         assert_eq!(["map_backlog", "map_timeout"].map(|it| refusals(&osd, it)), [1, 1]);
@@ -78,7 +81,9 @@ fn a_session_that_a_peer_has_opened_ends_when_the_map_shows_that_peer_down() {
         let _witness = osd_net_tests::osd::start_without_store(builder, handler).await;
         let peer = Store::default().start(sim.osd(1)).await;
         peer.handle().peer(0).unwrap().connection().unwrap().ready().await.unwrap();
-        let Some(osd_net::Received::Event(session, _)) = inbox.recv().await else { panic!("no session") };
+        let Some(osd_net::Received::Event(session, _)) = inbox.recv().await else {
+            panic!("no session")
+        };
 
         sim.isolate(Host::Osd(1));
         sim.change_map(|map| map.mark_down(1));

@@ -39,7 +39,9 @@ fn a_map_that_the_embedder_has_missed_stops_the_osd() {
 #[test]
 fn a_handler_for_osds_that_panics_stops_the_osd() {
     Simulation::run(1, async |sim| {
-        let osd = start_without_store(sim.osd(0), |_: &Connection, _: Message| panic!("on purpose")).await;
+        let osd =
+            start_without_store(sim.osd(0), |_: &Connection, _: Message| panic!("on purpose"))
+                .await;
         let peer = Store::default().start(sim.osd(1)).await;
         let session = peer.handle().peer(0).unwrap().connection().unwrap();
         session.send(Message::new(0x7000)).await.unwrap();

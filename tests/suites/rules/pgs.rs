@@ -35,8 +35,13 @@ async fn stays_unanswered(client: &Client, pool: i64) -> bool {
 fn objects_are_found_after_their_pgs_split_and_move() {
     for seed in 0..10 {
         Simulation::run(seed, async |sim| {
-            let (pool, stores) = (sim.create_pool("data", 1, &[0, 1]), [(); 3].map(|()| Store::default()));
-            let _osds = [stores[0].start(sim.osd(0)).await, stores[1].start(sim.osd(1)).await, stores[2].start(sim.osd(2)).await];
+            let (pool, stores) =
+                (sim.create_pool("data", 1, &[0, 1]), [(); 3].map(|()| Store::default()));
+            let _osds = [
+                stores[0].start(sim.osd(0)).await,
+                stores[1].start(sim.osd(1)).await,
+                stores[2].start(sim.osd(2)).await,
+            ];
             let client = sim.client(1).await;
             append_to_all(&client, pool, "a").await;
             sim.change_map(|map| map.set_pg_num(pool, 21));
@@ -55,7 +60,8 @@ fn a_request_from_before_a_split_or_a_merge_is_left_to_be_sent_again() {
         Simulation::run(1, async |sim| {
             let (pool, store) = (sim.create_pool("data", 1, &[0]), Store::default());
             let osd = store.start(sim.osd(0)).await;
-            let (client, old) = (RawClient::new(sim, 1, &osd), placed(sim, 1, append(pool, "log", "a")));
+            let (client, old) =
+                (RawClient::new(sim, 1, &osd), placed(sim, 1, append(pool, "log", "a")));
             sim.change_map(|map| map.set_pg_num(pool, pg_num));
             sim.settle().await;
             assert_eq!((client.run(old).await, refusals(&osd, "old_map")), (None, 1));
@@ -69,7 +75,8 @@ fn a_request_from_before_a_split_or_a_merge_is_left_to_be_sent_again() {
 fn a_pg_waits_while_the_osd_with_its_objects_is_down() {
     Simulation::run(1, async |sim| {
         let (pool, store) = (sim.create_pool("data", 1, &[0]), Store::default());
-        let (holder, _other) = (store.start(sim.osd(0)).await, Store::default().start(sim.osd(1)).await);
+        let (holder, _other) =
+            (store.start(sim.osd(0)).await, Store::default().start(sim.osd(1)).await);
         let client = sim.client(1).await;
         append_to_all(&client, pool, "a").await;
         holder.shutdown().await.unwrap();
@@ -85,7 +92,8 @@ fn a_pg_waits_while_the_osd_with_its_objects_is_down() {
 fn a_lost_store_serves_nothing_and_says_so() {
     Simulation::run(1, async |sim| {
         let pool = sim.create_pool("data", 1, &[0]);
-        let (osd, client) = (Store::default().start(sim.osd(0).with_empty_store()).await, sim.client(1).await);
+        let (osd, client) =
+            (Store::default().start(sim.osd(0).with_empty_store()).await, sim.client(1).await);
         append_to_all(&client, pool, "a").await;
         drop(osd);
         let _osd = Store::default().start(sim.osd(0).with_empty_store()).await;
@@ -97,13 +105,18 @@ fn a_lost_store_serves_nothing_and_says_so() {
 #[test]
 fn a_pool_with_replicas_or_snapshots_is_declined() {
     Simulation::run(1, async |sim| {
-        let [replicated, snapped] = [("replicated", 2), ("snapped", 1)].map(|(name, size)| sim.create_pool(name, size, &[0]));
+        let [replicated, snapped] = [("replicated", 2), ("snapped", 1)]
+            .map(|(name, size)| sim.create_pool(name, size, &[0]));
         let (_osd, client) = (Store::default().start(sim.osd(0)).await, sim.client(1).await);
         append_to_all(&client, snapped, "a").await;
         sim.change_map(|map| map.create_snapshot(snapped));
         sim.settle().await;
         assert!(stays_unanswered(&client, replicated).await);
-        assert!(timeout(Duration::from_secs(120), client.submit(append(snapped, "0", "b"))).await.is_err());
+        assert!(
+            timeout(Duration::from_secs(120), client.submit(append(snapped, "0", "b")))
+                .await
+                .is_err()
+        );
         expect_in_all(&client, snapped, "a").await;
     });
 }
@@ -111,7 +124,8 @@ fn a_pool_with_replicas_or_snapshots_is_declined() {
 #[test]
 fn the_service_hears_of_an_empty_pg_that_leaves_and_of_a_deleted_pool() {
     Simulation::run(1, async |sim| {
-        let ([empty, filled], store) = (["empty", "filled"].map(|it| sim.create_pool(it, 1, &[0])), Store::default());
+        let ([empty, filled], store) =
+            (["empty", "filled"].map(|it| sim.create_pool(it, 1, &[0])), Store::default());
         let _osds = (store.start(sim.osd(0)).await, Store::default().start(sim.osd(1)).await);
         let client = sim.client(1).await;
         append_to_all(&client, filled, "a").await;

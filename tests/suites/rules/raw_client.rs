@@ -20,7 +20,11 @@ impl RawClient {
     pub(crate) fn new(sim: &Simulation, number: u32, osd: &OsdNetwork) -> Self {
         let ((handler, inbox), network) = (Inbox::new(), sim.network(Host::Client(number)));
         let messenger = network.messenger(EntityName::client(number.into())).build(handler);
-        Self { connection: messenger.connection(EntityType::OSD, osd.addrs().public), messenger, inbox }
+        Self {
+            connection: messenger.connection(EntityType::OSD, osd.addrs().public),
+            messenger,
+            inbox,
+        }
     }
 
     pub(crate) async fn send(&self, request: OsdOp) {
@@ -30,7 +34,8 @@ impl RawClient {
     /// Returns the next reply, or `None` if the OSD stays silent.
     pub(crate) async fn reply(&self) -> Option<OsdOpReply> {
         loop {
-            if let Received::Message(_, it) = tokio::time::timeout(PATIENCE, self.inbox.recv()).await.ok()??
+            if let Received::Message(_, it) =
+                tokio::time::timeout(PATIENCE, self.inbox.recv()).await.ok()??
                 && it.kind == OsdOpReply::KIND
             {
                 return Some(OsdOpReply::decode(it).unwrap());

@@ -37,11 +37,17 @@ fn a_later_attempt_gets_the_first_result_even_if_that_is_an_error() {
         let (pool, store) = (sim.create_pool("data", 1, &[0]), Store::default());
         let osd = store.start(sim.osd(0)).await;
         let mut client = RawClient::new(sim, 1, &osd);
-        let requests = [append(pool, "log", "a"), delete(pool, "log"), delete(pool, "log"), append(pool, "log", "b")];
+        let requests = [
+            append(pool, "log", "a"),
+            delete(pool, "log"),
+            delete(pool, "log"),
+            append(pool, "log", "b"),
+        ];
         let mut outcomes = [Vec::new(), Vec::new()];
         for (attempt, outcomes) in (0..).zip(&mut outcomes) {
             for (tid, request) in (1..).zip(requests.clone()) {
-                let reply = client.run(placed(sim, tid, request).with_attempt(attempt)).await.unwrap();
+                let reply =
+                    client.run(placed(sim, tid, request).with_attempt(attempt)).await.unwrap();
                 outcomes.push((reply.result(), reply.version()));
             }
             client.reconnect();
@@ -86,6 +92,26 @@ fn a_request_that_the_service_drops_comes_again_before_those_that_followed_it() 
     });
 }
 
+#[test]
+fn a_client_gets_through_a_long_queue_that_still_has_its_void_attempts() {
+    Simulation::run(1, async |sim| {
+        let (pool, store) = (sim.create_pool("data", 1, &[0]), Store::default());
+        let (osd, mut queue) = start_queued(sim.osd(0)).await;
+        let client = sim.client(1).await;
+        let replies = ["a", "b", "c"].map(|text| client.submit(append(pool, "log", text)));
+        sim.settle().await;
+        sim.reset(Host::Osd(0), Host::Client(1));
+        for _ in 0..6 {
+            sim.settle().await;
+            store.request(queue.recv().await.unwrap());
+        }
+        assert_eq!((&store.text("log")[..], refusals(&osd, "abandoned")), ("abc", 0));
+        for reply in replies {
+            reply.await.result().unwrap();
+        }
+    });
+}
+
 /// Does one random thing to the cluster, which has the OSDs 0 and 1 and the clients 0 to 2.
 fn disturb(sim: &Simulation, pool: i64) {
     let (osd, client) = (Host::Osd(fastrand::u32(..2)), Host::Client(fastrand::u32(..3)));
@@ -112,7 +138,8 @@ fn disturb(sim: &Simulation, pool: i64) {
 pub(crate) fn append_through_faults(seed: u64) -> (Vec<String>, Duration) {
     Simulation::run(seed, async |sim| {
         sim.set_option("osd_max_markdown_count", "1000");
-        let (pool, stores) = (sim.create_pool("data", 1, &[0, 1]), [Store::default(), Store::default()]);
+        let (pool, stores) =
+            (sim.create_pool("data", 1, &[0, 1]), [Store::default(), Store::default()]);
         let (started, mut osds) = (tokio::time::Instant::now(), Vec::new());
         for (id, store) in (0..).zip(stores.clone()) {
             let (osd, mut queue) = start_queued(sim.osd(id)).await;
@@ -140,7 +167,9 @@ pub(crate) fn append_through_faults(seed: u64) -> (Vec<String>, Duration) {
         for reply in replies {
             reply.await.result().unwrap();
         }
-        let text = |object: usize| stores.iter().map(|it| it.text(&object.to_string())).collect::<String>();
+        let text = |object: usize| {
+            stores.iter().map(|it| it.text(&object.to_string())).collect::<String>()
+        };
         assert_eq!(Vec::from_iter((0..expected.len()).map(text)), expected);
         (expected, started.elapsed())
     })
@@ -153,7 +182,8 @@ fn appends_run_once_and_in_order_through_random_faults() {
     if let Some(seed) = number("RULES_TRACE") {
         let virtual_time: fn(&mut Writer<'_>) -> _ = |out| write!(out, "{:?}", clock::uptime());
         tracing_subscriber::fmt().with_max_level(Level::DEBUG).with_timer(virtual_time).init();
-        return _ = append_through_faults(seed);
+        append_through_faults(seed);
+        return;
     }
     (0..number("RULES_SEEDS").unwrap_or(100)).for_each(|seed| _ = append_through_faults(seed));
 }

@@ -51,10 +51,14 @@ impl Store {
         let room = content.capacity.map_or(u64::MAX, |it| it.saturating_sub(content.used_bytes()));
         let reply = OsdOpReply::performing(op, |operation| {
             match operation {
-                Operation::Append { data } if data.len() as u64 > room => return Err(Errno::NO_SPACE),
+                Operation::Append { data } if data.len() as u64 > room => {
+                    return Err(Errno::NO_SPACE);
+                }
                 Operation::Append { data } => draft.get_or_insert_default().extend(data.to_vec()),
                 Operation::Delete => _ = draft.take().ok_or(Errno::NO_ENTRY)?,
-                Operation::Read { .. } => return draft.clone().map(Output::data).ok_or(Errno::NO_ENTRY),
+                Operation::Read { .. } => {
+                    return draft.clone().map(Output::data).ok_or(Errno::NO_ENTRY);
+                }
                 _ => return Err(Errno::NOT_SUPPORTED),
             }
             Ok(Output::default())
@@ -82,7 +86,13 @@ impl Service for Store {
     }
 
     fn usage(&self, objects: Range<ObjectId>) -> Option<Usage> {
-        Some(self.content().objects.range(objects).map(|(_, it)| Usage::new(1, it.len() as u64)).sum())
+        Some(
+            self.content()
+                .objects
+                .range(objects)
+                .map(|(_, it)| Usage::new(1, it.len() as u64))
+                .sum(),
+        )
     }
 
     fn pg_removed(&self, pg: PgId) {

@@ -8,9 +8,10 @@
 //! for long. So the latest results are set aside whenever a PG ceases to be served here.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use crate::Connection;
-use crate::rados::{KeptReply, OsdOp};
+use crate::rados::{Admission, KeptReply, OsdOp};
 
 /// A connected client keeps at least as many results as librados has requests in flight by default.
 const MIN_RESULTS: usize = 1024;
@@ -42,15 +43,22 @@ struct Done {
 /// The latest attempt that has arrived while the first was running. Its client awaits only that one.
 pub(super) type LaterAttempt = Option<Box<(Connection, OsdOp)>>;
 
+/// A write that has been admitted, and has no result yet.
+pub(super) struct Running {
+    /// The mark of the attempt that the service has. A standalone OSD makes none.
+    pub(super) admission: Option<Arc<Admission>>,
+    pub(super) later: LaterAttempt,
+}
+
 /// What the log knows of a write.
 pub(super) enum Found<'a> {
-    Running(&'a mut LaterAttempt),
+    Running(&'a mut Running),
     Done(&'a KeptReply),
 }
 
 #[derive(Default)]
 pub(super) struct ClientLog {
-    running: BTreeMap<WriteId, LaterAttempt>,
+    running: BTreeMap<WriteId, Running>,
     recent: Results,
     set_aside: Results,
     highest_tid: u64,
@@ -104,7 +112,12 @@ impl Results {
 impl ClientLog {
     /// Returns an earlier attempt of the write. If there is none, the write now counts as running.
     #[inline]
-    pub(super) fn begin(&mut self, id: WriteId, is_resent: bool) -> Option<Found<'_>> {
+    pub(super) fn begin(
+        &mut self,
+        id: WriteId,
+        is_resent: bool,
+        admission: &Option<Arc<Admission>>,
+    ) -> Option<Found<'_>> {
         let matches = |other: &WriteId| {
             (other.tid, other.object) == (id.tid, id.object)
                 && (is_resent || other.origin == id.origin)
@@ -121,7 +134,8 @@ impl ClientLog {
             }
         }
         self.highest_tid = self.highest_tid.max(id.tid);
-        let earlier = self.running.insert(id, None);
+        let earlier =
+            self.running.insert(id, Running { admission: admission.clone(), later: None });
         debug_assert!(earlier.is_none(), "a write never runs twice at once");
         None
     }
@@ -130,7 +144,7 @@ impl ClientLog {
     #[inline]
     pub(super) fn end(&mut self, id: WriteId) -> LaterAttempt {
         debug_assert!(self.running.contains_key(&id), "a write ends once");
-        self.running.remove(&id).flatten()
+        self.running.remove(&id)?.later
     }
 
     /// Takes in how many messages the client's connection has been given, and the most that it has left
@@ -207,7 +221,7 @@ pub(super) mod tests {
         id: WriteId,
         in_flight: u64,
     ) -> bool {
-        let is_new = log.begin(id, false).is_none();
+        let is_new = log.begin(id, false, &None).is_none();
         if is_new {
             log.end(id);
             log.measure_depth(id.tid, in_flight);
@@ -249,8 +263,8 @@ pub(super) mod tests {
     fn another_process_of_the_same_name_is_told_apart_unless_it_says_that_it_resends() {
         let mut log = ClientLog::default();
         assert!(write(&mut log, id(1), 1));
-        assert!(log.begin(WriteId { origin: 2, ..id(1) }, true).is_some());
+        assert!(log.begin(WriteId { origin: 2, ..id(1) }, true, &None).is_some());
         assert!(write(&mut log, WriteId { origin: 2, ..id(1) }, 1));
-        assert!(log.begin(WriteId { object: 2, ..id(1) }, true).is_none());
+        assert!(log.begin(WriteId { object: 2, ..id(1) }, true, &None).is_none());
     }
 }

@@ -11,8 +11,7 @@ use crate::osd::handle::Shared;
 use crate::osd::pgs::View;
 use crate::osd::refusal::{Refusal, Response};
 use crate::rados::{
-    Admission, Errno, ObjectId, OsdMap, OsdOp, OsdOpReply, Output, PgId, Pool, RequestId,
-    SnapContext,
+    Errno, ObjectId, OsdMap, OsdOp, OsdOpReply, Output, PgId, Pool, RequestId, SnapContext,
 };
 
 /// The most objects in one reply. This is the default of Ceph's `osd_max_pgls`.
@@ -38,14 +37,11 @@ pub struct Request {
 impl Request {
     #[inline]
     pub(super) fn new(
-        mut op: OsdOp,
+        op: OsdOp,
         session: Arc<Session>,
         view: Option<Arc<View>>,
         write: Option<RunningWrite>,
     ) -> Self {
-        let admit =
-            |view: &Arc<View>| Admission::new(session.clone(), view.serial, view.map.epoch());
-        op.admission = view.as_ref().map(admit);
         Self { op, session, view, write, is_settled: false }
     }
 
@@ -146,7 +142,8 @@ impl Request {
     /// or if its client goes on to remove the object.
     #[inline]
     pub fn reply(mut self, mut reply: OsdOpReply) {
-        if reply.is_void(&self.op) {
+        // Even an error tells something of the store, which may no longer be the PG's.
+        if !self.op.begin() {
             return self.discard();
         }
         self.is_settled = true;
@@ -218,7 +215,7 @@ impl Request {
 
     /// Takes a write out of the log of results, so that it runs when it is sent again.
     fn abandon(&self) {
-        self.write.iter().for_each(|write| write.abandon(&self.session.osd.0.refusals));
+        self.write.iter().for_each(|write| write.abandon(&self.op, &self.session.osd.0.refusals));
     }
 }
 

@@ -17,7 +17,7 @@ use crate::osd::handle::OsdHandle;
 use crate::osd::pgs::{OwnPg, Support, View};
 use crate::osd::refusal::Refusal;
 use crate::process::config::Config;
-use crate::rados::OsdOp;
+use crate::rados::{Admission, OsdOp};
 use crate::{Connection, EntityType, Event, Message};
 
 /// With this many locks, two workers seldom want the same one.
@@ -132,6 +132,7 @@ impl Rules {
         }
         if let Some(view) = &view {
             session.share_map(&view.map, op.epoch());
+            op.admission = Some(Admission::new(session.clone(), view.serial, view.map.epoch()));
         }
         let write = match write_id.map(|id| self.begin_write(&session, &op, id, interruptions)) {
             Some(None) => return,

@@ -11,7 +11,7 @@ use osd_net_msgr::log_limited;
 use osd_net_msgr::messenger::queue_status;
 use parking_lot::Mutex;
 
-use super::client_log::{ClientLog, Found, RESERVED_BYTES, WriteId};
+use super::client_log::{ClientLog, Found, RESERVED_BYTES, Running, WriteId};
 use super::replies::send_reply;
 use crate::osd::refusal::{Refusal, Refusals};
 use crate::rados::{OsdOp, OsdOpReply};
@@ -134,20 +134,28 @@ impl RunningWrite {
     ) -> Option<Self> {
         let mut log = lease.log.lock();
         log.note_interruptions(interruptions);
-        match log.begin(id, request.attempt() > 0) {
-            None => {
-                drop(log);
-                return Some(Self { lease, id });
-            }
+        match log.begin(id, request.attempt() > 0, &request.admission) {
+            None => {}
             Some(Found::Done(kept)) => {
-                send_reply(connection, request, OsdOpReply::repeating(request, kept), refusals)
+                send_reply(connection, request, OsdOpReply::repeating(request, kept), refusals);
+                return None;
             }
-            Some(Found::Running(Some(latest))) if latest.1.attempt() > request.attempt() => {}
-            Some(Found::Running(latest)) => {
-                *latest = Some(Box::new((connection.clone(), request.clone())))
+            // Waiting for a void attempt would end in a dropped connection. That makes the client's other
+            // queued writes void, so behind a long queue it would never get any of them through.
+            Some(Found::Running(Running { admission, .. }))
+                if admission.as_ref().is_some_and(|first| first.give_way_to(request)) =>
+            {
+                admission.clone_from(&request.admission);
+            }
+            Some(Found::Running(Running { later, .. })) => {
+                if later.as_ref().is_none_or(|later| later.1.attempt() <= request.attempt()) {
+                    *later = Some(Box::new((connection.clone(), request.clone())));
+                }
+                return None;
             }
         }
-        None
+        drop(log);
+        Some(Self { lease, id })
     }
 
     /// Records the write's reply, and gives it to an attempt that waits. `interruptions` is the count at
@@ -174,9 +182,12 @@ impl RunningWrite {
         debug_assert!(log.bytes() <= RESERVED_BYTES + log.granted_bytes);
     }
 
-    /// Forgets a write that has not run. An attempt that waits for it must be sent again.
-    pub(super) fn abandon(&self, refusals: &Refusals) {
-        if let Some(latest) = self.lease.log.lock().end(self.id) {
+    /// Forgets a write that has not run, unless a later attempt has taken its place. An attempt that waits for it must be sent again.
+    pub(super) fn abandon(&self, request: &OsdOp, refusals: &Refusals) {
+        let mut log = self.lease.log.lock();
+        if !request.admission.as_ref().is_some_and(|admission| admission.is_replaced())
+            && let Some(latest) = log.end(self.id)
+        {
             refusals.disconnect(Refusal::Abandoned, &latest.0);
         }
     }

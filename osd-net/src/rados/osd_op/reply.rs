@@ -45,21 +45,14 @@ pub struct OsdOpReply {
     log_version: (u64, u32),
     object_version: u64,
     ops: SmallVec<[OpResult; 1]>,
-    origin: Origin,
+    has_written: HasWritten,
 }
 
-/// How a reply was made. That does not travel, so any two origins are equal.
-#[derive(Clone, Copy, Debug, Eq)]
-enum Origin {
-    /// The request has run.
-    Performed { has_changes: bool },
-    /// The request was void when it was to run.
-    Void,
-    /// The reply was decoded, or fails or repeats a request without running it.
-    Other,
-}
+/// Whether a request has written something. That does not travel, so it never makes two replies differ.
+#[derive(Clone, Copy, Debug, Default, Eq)]
+struct HasWritten(bool);
 
-impl PartialEq for Origin {
+impl PartialEq for HasWritten {
     fn eq(&self, _: &Self) -> bool {
         true
     }
@@ -116,7 +109,7 @@ impl OsdOpReply {
         mut perform: impl FnMut(Operation) -> Result<Output, Errno>,
     ) -> Self {
         if !request.begin() {
-            return Self { origin: Origin::Void, ..Self::failing(request, Errno::TRY_AGAIN) };
+            return Self::failing(request, Errno::TRY_AGAIN);
         }
         // This request claims to be a part of a cache tier's flush, and none is running.
         if request.flags & (FLAG_FLUSH | FLAG_SKIP_RW_LOCKS) == FLAG_FLUSH && !request.is_listing()
@@ -146,24 +139,13 @@ impl OsdOpReply {
         if has_changes && reply.result >= 0 {
             reply.limit_outputs_of_write(request.flags & FLAG_RETURN_VEC != 0);
         }
-        Self { origin: Origin::Performed { has_changes }, ..reply }
+        Self { has_written: HasWritten(has_changes), ..reply }
     }
 
     /// Returns whether the store must commit what [`performing`](Self::performing) has done: the request
     /// has succeeded, and has written something.
     pub fn has_changes(&self) -> bool {
-        matches!(self.origin, Origin::Performed { has_changes: true }) && self.result >= 0
-    }
-
-    /// Returns whether this reply must not be sent, because `request` has not run and must not run.
-    #[inline]
-    pub(crate) fn is_void(&self, request: &OsdOp) -> bool {
-        match self.origin {
-            Origin::Performed { .. } => false,
-            Origin::Void => true,
-            // Even an error tells something of the store, which may no longer be the PG's.
-            Origin::Other => !request.begin(),
-        }
+        self.has_written.0 && self.result >= 0
     }
 
     /// Halves the longest page of an omap's listing, for a reply that is too large to send. Its client
@@ -218,7 +200,7 @@ impl OsdOpReply {
             retry_attempt: request.retry_attempt,
             log_version: (0, 0),
             object_version: 0,
-            origin: Origin::Other,
+            has_written: HasWritten::default(),
         };
         for header in request.headers() {
             let mut output = Output::default();
@@ -394,7 +376,7 @@ impl OsdOpReply {
             log_version,
             object_version,
             ops,
-            origin: Origin::Other,
+            has_written: HasWritten::default(),
         })
     }
 }

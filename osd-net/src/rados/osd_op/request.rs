@@ -1,5 +1,6 @@
 //! [`OsdOp`], and the calls that build and read it.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -37,7 +38,7 @@ pub struct OsdOp {
     /// Whether the request writes, once an OSD has asked its service about the methods that it calls.
     pub(crate) writes: Option<bool>,
     /// An OSD in a cluster sets this when it gives the request to its service.
-    pub(crate) admission: Option<Admission>,
+    pub(crate) admission: Option<Arc<Admission>>,
     /// The received message's share of its policy's throttle.
     pub(super) permit: Permit,
 }
