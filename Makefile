@@ -4,9 +4,11 @@ TARGET = $(or $(CARGO_TARGET_DIR),target)
 RELEASE = $(TARGET)/release
 SEEDS = 1000000
 FUZZ_SECONDS = 600
-# The cluster suite has a module for each of these. It mostly waits, so it runs apart, with more threads.
-CEPH_RELEASES = 16 18 20
-QUICK_SUITES = release conformance fake_device habits keys log reports resends rules tools
+# A test that needs root shows as ignored for any other user. In CI it runs, and fails.
+AS_ROOT = $(or $(CI),$(filter 0,$(shell id -u)))
+ALL = --workspace --features "osd-net-tests/lab$(if $(AS_ROOT), osd-net-tests/root)"
+SLOW_SUITES = ceph fuzzed limits memory observation peers placement sessions simulation
+QUICK_SUITES = release conformance fake_device habits keys layers log reports resends rules tools
 
 # The latest release, and where it is built from the history.
 COMMIT = $(file <tests/saved/release/commit)
@@ -14,7 +16,7 @@ RELEASED = $(abspath $(TARGET))/released/$(COMMIT)
 ON_RELEASED = RELEASED_PROGRAMS="$(RELEASED)/target/release"
 
 .PHONY: run run-rdma test quick compat record-release lint bench soak fuzz deb installs \
-	benchmark-programs release released packages lab
+	test-guest test-cluster test-rest benchmark-programs release released packages lab
 
 ## Build, benchmark a local daemon, and show its threads.
 run: benchmark-programs
@@ -33,32 +35,44 @@ endif
 
 ## Run every test, including those against real Ceph and real verbs.
 test: packages lab
-	cargo build --locked --workspace --bins --example file_osd --example released_file_osd
-	cargo test --locked --workspace --no-fail-fast -- $(CEPH_RELEASES:%=--skip ceph_%::)
-	cargo test --locked --workspace --test cluster -- --test-threads 4
+	cargo build --locked $(ALL) --bins --examples
+	cargo test --locked $(ALL) --no-run
+	$(MAKE) --no-print-directory --keep-going --jobs --output-sync test-guest test-cluster test-rest
+	cargo test --locked $(ALL) --test mesh
+
+# These three mostly wait, or use one core, so they run side by side. A mesh needs the machine to itself.
+test-guest:
+	cargo test --locked $(ALL) --test guest
+test-cluster:
+	cargo test --locked $(ALL) --test cluster -- --test-threads 6
+test-rest:
+	cargo test --locked $(ALL) --no-fail-fast --lib --bins $(QUICK_SUITES:%=--test %) $(SLOW_SUITES:%=--test %)
+	cargo test --locked $(ALL) --doc
 
 ## Run the unit tests, the release guard and the fast suites, without the lab. Use it between commits.
 quick: packages
-	cargo build --locked --workspace --bins --example osd --example embed
-	cargo test --locked --workspace --no-fail-fast --lib $(QUICK_SUITES:%=--test %) -- --skip in_the_guest
+	cargo build --locked --workspace --bins --examples
+	cargo test --locked --workspace --no-fail-fast --lib $(QUICK_SUITES:%=--test %)
 
 ## Run the latest release's programs against the current ones. This needs the git history.
 compat: released lab
-	cargo build --locked --workspace
-	$(ON_RELEASED) cargo test --locked --workspace --test compat -- --test-threads 1
+	cp tests/saved/release/peering_osd.rs "$(RELEASED)/osd-net/examples"
+	cd "$(RELEASED)" && cargo check --locked -p osd-net --no-default-features --example peering_osd --target-dir target
+	cargo build --locked $(ALL) --bins --examples
+	$(ON_RELEASED) cargo test --locked $(ALL) --test compat -- --test-threads 1
 
 ## `make record-release COMMIT=HASH` makes that commit the release that `make test` guards.
 record-release: released lab
-	cargo build --locked --workspace
-	$(ON_RELEASED) RECORD_RELEASE=$(COMMIT) \
-		cargo test --locked --workspace --test release -- --test-threads 1
+	cargo build --locked $(ALL) --bins
+	$(ON_RELEASED) RECORD_RELEASE=$(COMMIT) cargo test --locked $(ALL) --test release -- --test-threads 1
+	rm -r tests/saved/release/file_osd
+	cp -r "$(RELEASED)/osd-net/examples/file_osd" tests/saved/release
 	echo $(COMMIT) >tests/saved/release/commit
-	cargo test --locked --workspace --test release
+	cargo test --locked $(ALL) --test release
 
-## Check formatting, the layers of each crate, clippy, the docs, and the build without RDMA.
+## Check formatting, clippy, the docs, and the build without RDMA.
 lint: packages
 	cargo fmt --all --check
-	cargo run --locked -p osd-net-layers
 	cargo clippy --locked --workspace --all-targets --test compat -- -D warnings
 	cargo clippy --locked -p osd-net -p osd-net-tools --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --workspace --lib
@@ -71,16 +85,17 @@ bench: packages
 	$(RELEASE)/examples/measure tcp depths workloads overheads micro peers
 	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs rails heartbeats
 
-## Run many simulator seeds, check that it notices a broken protocol, test heartbeats under load,
+## Run many simulator seeds, check that it notices a broken protocol or rule, test heartbeats under load,
 ## run many meshes and a large one, and run Ceph's model checker for longer.
 soak: lab
 	cargo run --locked --release --example simulate -- $(SEEDS)
+	RULES_SEEDS=50000 cargo test --locked --workspace --test rules
 	tests/mutations
 	cargo build --locked --workspace
-	SOAK_SECONDS=600 cargo test --locked --workspace --test peers -- --nocapture saturating
-	SOAK_RUNS=10 cargo test --locked --workspace --test mesh -- --nocapture --include-ignored healthy
-	SOAK_OPS=100000 cargo test --locked --workspace --test cluster -- --nocapture model_checker
-	SOAK_REQUESTS=200000 SOAK_SEED=random cargo test --locked --workspace --test cluster -- --nocapture random_requests
+	SOAK_SECONDS=600 cargo test --locked $(ALL) --test peers -- --nocapture saturating
+	SOAK_RUNS=10 cargo test --locked $(ALL) --test mesh -- --nocapture --include-ignored healthy
+	SOAK_OPS=100000 cargo test --locked $(ALL) --test cluster -- --nocapture model_checker
+	SOAK_REQUESTS=200000 SOAK_SEED=random cargo test --locked $(ALL) --test cluster -- --nocapture random_requests
 
 ## Run each fuzz target in turn. This needs cargo-fuzz and a nightly toolchain.
 fuzz: packages

@@ -16,9 +16,12 @@
 //! | [`runtime`] | The workers, the task that runs each session, and the limits on memory |
 //! | [`messenger`] | The embedder's side: [`Messenger`], [`Connection`], [`Handler`] and [`Inbox`] |
 
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "only `proto` is pure")]
+
 pub mod auth;
 pub mod messenger;
 pub mod perf;
+#[cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_types))]
 pub mod proto;
 pub mod runtime;
 pub mod transport;
@@ -29,5 +32,5 @@ pub use messenger::{Buffer, Connection, Handler, Inbox, Messenger, PosixStack, R
 pub use runtime::{LogLimit, Watched, Workers, clock, thread};
 pub use types::{
     AddrParseError, Counter, EntityAddr, EntityName, EntityType, Error, Event, Message, Mode,
-    Payload, Permit, Policies, Policy, Priority, SendError, Transport,
+    Payload, Permit, Policies, Policy, Priority, RdmaFault, RdmaFaultKind, SendError, Transport,
 };

@@ -75,9 +75,9 @@ impl CephDialect for Dispatcher {
             ceph_compat::connect(socket, port).await
         };
         connected.await.map_err(|error| match error {
-            Error::Rdma(why) => Error::Rdma(format!(
-                "the peer does not answer msgr2, so it may be Ceph on async+rdma, but {why}"
-            )),
+            Error::Rdma(fault) => fault
+                .after("the peer does not answer msgr2, so it may be Ceph on async+rdma, but ")
+                .into(),
             other => other,
         })
     }

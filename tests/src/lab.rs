@@ -1,6 +1,6 @@
 //! Runs the scripts in `tests/lab`, and the other processes that tests start.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
@@ -29,23 +29,6 @@ pub fn file(name: &str) -> PathBuf {
         Command::new("sh").args(["-c", r#". "$0" && printf %s "$LAB""#]).arg(common.get_program()),
     ))
     .join(name)
-}
-
-/// Returns whether the lab is installed, through [`can_run`].
-pub fn is_installed() -> bool {
-    let installed = script("install").arg("--check").status().is_ok_and(|status| status.success());
-    can_run(installed, "this needs the lab, which `make test` installs")
-}
-
-/// Returns `possible`. If it is false, this prints that the test is skipped, or panics in CI.
-pub fn can_run(possible: bool, why_not: &str) -> bool {
-    if !possible {
-        assert!(std::env::var_os("CI").is_none(), "{why_not}");
-        // The test harness would capture `eprintln!`, and hide it for a test that passes.
-        let test = std::thread::current();
-        let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why_not}", test.name().unwrap_or(""));
-    }
-    possible
 }
 
 /// Returns the path of one of the workspace's programs. Cargo puts them one folder above the test

@@ -12,6 +12,8 @@ pub mod faulty_verbs;
 pub mod fuzz;
 pub mod keys;
 pub mod lab;
+#[cfg(doctest)]
+mod manual;
 pub mod mesh;
 pub mod namespaces;
 pub mod numbered;

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::lab::{can_run, shell, succeed};
+use crate::lab::{shell, succeed};
 
 /// The usual number of hosts.
 pub const HOSTS: usize = 3;
@@ -24,22 +24,16 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    /// Creates the namespaces, and moves the calling thread into the switch's. Returns `None`,
-    /// through [`can_run`], if namespaces cannot be created.
-    pub fn new() -> Option<Self> {
+    /// Creates the namespaces of [`HOSTS`] hosts, and moves the calling thread into the switch's.
+    #[allow(clippy::new_without_default, reason = "this changes the machine")]
+    pub fn new() -> Self {
         Self::with_count(HOSTS)
     }
 
-    /// Does the same for up to 98 hosts.
-    pub fn with_count(count: usize) -> Option<Self> {
+    /// Creates the namespaces of up to 98 hosts, and moves the calling thread into the switch's.
+    pub fn with_count(count: usize) -> Self {
         let hosts = Self { name: format!("osd-net-{:08x}", fastrand::u32(..)), count };
-        let made = Command::new("ip").args(["netns", "add", &hosts.name]).output();
-        if !can_run(
-            made.is_ok_and(|it| it.status.success()),
-            "this needs root and iproute2, for namespaces",
-        ) {
-            return None;
-        }
+        succeed(Command::new("ip").args(["netns", "add", &hosts.name]));
         let switch = File::open(format!("/run/netns/{}", hosts.name)).unwrap();
         move_into_link_name_space(switch.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
         (0..count).for_each(|host| {
@@ -62,7 +56,7 @@ impl Hosts {
                 ));
             }
         }
-        Some(hosts)
+        hosts
     }
 
     /// Returns shell text that runs its arguments on one host.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(360);
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Awaits `future`, and panics with `what` after [`WAIT_TIMEOUT`].
 pub async fn with_timeout<T>(what: &str, future: impl Future<Output = T>) -> T {
@@ -16,9 +17,10 @@ pub async fn with_timeout<T>(what: &str, future: impl Future<Output = T>) -> T {
 /// that has no event to wait for, such as a counter or another process.
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + WAIT_TIMEOUT;
-    while !condition() {
-        assert!(Instant::now() < deadline, "timed out: {what}");
-        std::thread::sleep(POLL_INTERVAL);
+    while let (asked_at, false) = (Instant::now(), condition()) {
+        assert!(asked_at < deadline, "timed out: {what}");
+        // A condition that runs Ceph's tools must leave the processor to what it waits for.
+        std::thread::sleep(asked_at.elapsed().clamp(POLL_INTERVAL, MAX_POLL_INTERVAL));
     }
 }
 

@@ -13,58 +13,53 @@ use serde_json::Value;
 const LOOPBACK: &str = "127.0.0.1";
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn the_ceph_benchmark_client_completes_against_osd_netd() {
-    if lab::is_installed() {
-        for flags in ["--dispatch inline", "--dispatch queued --public-addr [::1]:0"] {
-            let daemon = Daemon::start(flags);
-            CephBenchmark::POSIX.client(daemon.addr.socket(), [4096, 32, 20_000], &[]);
-            CephBenchmark::POSIX.client(daemon.addr.socket(), [4 << 20, 4, 50], &[]);
-            assert_eq!(daemon.log(), "");
-        }
+    for flags in ["--dispatch inline", "--dispatch queued --public-addr [::1]:0"] {
+        let daemon = Daemon::start(flags);
+        CephBenchmark::POSIX.client(daemon.addr.socket(), [4096, 32, 20_000], &[]);
+        CephBenchmark::POSIX.client(daemon.addr.socket(), [4 << 20, 4, 50], &[]);
+        assert_eq!(daemon.log(), "");
     }
 }
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn bench_osd_completes_against_the_ceph_benchmark_server() {
-    if lab::is_installed() {
-        for ip in [LOOPBACK, "::1"] {
-            let (_server, addr) = CephBenchmark::POSIX.server(ip);
-            assert_eq!(bench(&format!("--addr {addr} --ops 20000 --connections 2"))["ops"], 20_000);
-            assert_eq!(bench(&format!("--addr {addr} --ops 50 --size 4M --depth 4"))["ops"], 50);
-        }
+    for ip in [LOOPBACK, "::1"] {
+        let (_server, addr) = CephBenchmark::POSIX.server(ip);
+        assert_eq!(bench(&format!("--addr {addr} --ops 20000 --connections 2"))["ops"], 20_000);
+        assert_eq!(bench(&format!("--addr {addr} --ops 50 --size 4M --depth 4"))["ops"], 50);
     }
 }
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn the_ceph_tool_runs_every_admin_command() {
-    if lab::is_installed() {
-        let daemon = Daemon::start("");
-        for usage in daemon.ceph_admin("help").as_object().unwrap().keys() {
-            let example = |word| match word {
-                "<osd>" => "1",
-                "<addr>" => "127.0.0.1:1",
-                "<var>" if usage.starts_with("perf") => "all",
-                "<var>" => "debug_ms",
-                "<val>" | "[value]" => "0",
-                _ if word.starts_with('[') => "",
-                _ => word,
-            };
-            let command = usage.split(' ').map(example).collect::<Vec<_>>().join(" ");
-            assert_eq!(daemon.ceph_admin(command.trim())["error"], Value::Null, "{command}");
-        }
-        daemon.check_threads(&daemon.ceph_admin("dump_threads"));
+    let daemon = Daemon::start("");
+    for usage in daemon.ceph_admin("help").as_object().unwrap().keys() {
+        let example = |word| match word {
+            "<osd>" => "1",
+            "<addr>" => "127.0.0.1:1",
+            "<var>" if usage.starts_with("perf") => "all",
+            "<var>" => "debug_ms",
+            "<val>" | "[value]" => "0",
+            _ if word.starts_with('[') => "",
+            _ => word,
+        };
+        let command = usage.split(' ').map(example).collect::<Vec<_>>().join(" ");
+        assert_eq!(daemon.ceph_admin(command.trim())["error"], Value::Null, "{command}");
     }
+    daemon.check_threads(&daemon.ceph_admin("dump_threads"));
 }
 
 /// Ceph's client does not number its operations, and exits without waiting for its last replies. So
 /// a duplicate shows as a count above `OPS`. A loss shows as a hang: the client sends only when a
 /// reply has freed a slot, and at depth 2 two losses leave it no slot.
 #[tokio::test(flavor = "multi_thread")]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 async fn a_ceph_client_with_injected_failures_has_each_operation_delivered_once() {
     const OPS: usize = 5000;
-    if !lab::is_installed() {
-        return;
-    }
     for depth in [2, 32] {
         let delivered = Arc::new(AtomicUsize::new(0));
         let count = delivered.clone();
@@ -97,11 +92,9 @@ async fn a_ceph_client_with_injected_failures_has_each_operation_delivered_once(
 }
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn every_sample_gives_the_values_that_ceph_conf_gives() {
     const NAME: &str = "osd.3";
-    if !lab::is_installed() {
-        return;
-    }
     // No sample has a dash in an option's name. We read that as an underscore, but Ceph ignores the
     // line.
     let samples: [&[u8]; 11] = [

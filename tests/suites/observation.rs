@@ -90,10 +90,8 @@ async fn bytes_are_counted_exactly_and_a_peer_cannot_add_a_series() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn promtool_and_daemonperf_accept_our_counters() {
-    if !lab::is_installed() {
-        return;
-    }
     let (daemon, metrics) = with_metrics();
     let (_load, _silent) = (load(&daemon), TcpStream::connect(metrics).unwrap());
     until("the load has started", || total(&daemon.admin("perf dump"), "msgr_recv_messages") > 0);
@@ -261,10 +259,8 @@ fn every_command_has_a_table_and_every_program_its_completions_and_manual() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn top_draws_in_a_terminal_and_restores_it() {
-    if !lab::is_installed() {
-        return;
-    }
     let daemon = Daemon::start("");
     let (_load, server) = (load(&daemon), daemon.socket.with_file_name("tmux"));
     let tmux =
@@ -322,8 +318,9 @@ fn doctor_names_a_missing_device_a_closed_port_and_a_wrong_key() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn doctor_names_a_path_that_drops_large_frames() {
-    let Some(hosts) = Hosts::new() else { return };
+    let hosts = Hosts::new();
     let daemon =
         Daemon::start_under(&hosts.exec(0), "--public-addr 192.0.2.1 --auth-service-required none");
     hosts.limit_frames(0, "public", 1000);

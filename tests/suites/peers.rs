@@ -49,8 +49,9 @@ fn start_on_hosts(hosts: &Hosts, flags: &str) -> Vec<Daemon> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
-    let Some(hosts) = Hosts::new() else { return };
+    let hosts = Hosts::new();
     let daemons = start_on_hosts(&hosts, "--replicas 2");
     let mut writer = Writer::new(&daemons);
     for host in 0..HOSTS {
@@ -76,10 +77,11 @@ async fn acknowledged_writes_are_on_every_replica_after_link_cuts() {
 /// This test uses the default interval and grace, since TCP's retransmission timeouts do not scale
 /// with them. Each phase has its own hosts, so that all phases run in parallel.
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_cut_shorter_than_the_grace_only_delays_a_write_at_any_phase_of_the_pings() {
     const CUT: Duration = Duration::from_secs(18);
     let cut_after = |phase: Duration| {
-        let Some(hosts) = Hosts::new() else { return };
+        let hosts = Hosts::new();
         let daemons = start_on_hosts(
             &hosts,
             "--replicas 2 --osd-heartbeat-interval 6 --osd-heartbeat-grace 20",
@@ -113,8 +115,9 @@ fn a_cut_shorter_than_the_grace_only_delays_a_write_at_any_phase_of_the_pings() 
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_cut_or_a_path_that_drops_large_frames_is_named_by_its_network() {
-    let Some(hosts) = Hosts::new() else { return };
+    let hosts = Hosts::new();
     let daemons = start_on_hosts(&hosts, "");
     let until_fails = |network: &str| {
         until("the peer is down", || daemons[0].peer(2)["state"] == "down");

@@ -271,6 +271,19 @@ fn the_example_of_a_plain_messenger_runs() {
 }
 
 #[test]
+fn each_snippet_of_the_manual_is_compiled_and_the_readmes_is_the_example() {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let read = |path: &str| std::fs::read_to_string(root.join(path)).unwrap();
+    let (example, doctests) = (read("osd-net/examples/osd.rs"), read("tests/src/manual.rs"));
+    assert!(read("README.md").contains(example.split_once("\n\n").unwrap().1));
+    for file in std::fs::read_dir(root.join("docs")).unwrap() {
+        let page = format!("docs/{}", file.unwrap().file_name().display());
+        let has_snippet = page.ends_with(".md") && read(&page).contains("```rust");
+        assert!(!has_snippet || doctests.contains(&page), "add {page} to tests/src/manual.rs");
+    }
+}
+
+#[test]
 fn the_manual_matches_the_option_table() {
     let row = |it: &osd_net::OptionInfo| {
         let default =

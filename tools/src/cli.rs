@@ -105,6 +105,23 @@ pub(crate) fn is_option(id: &str) -> bool {
     Config::options().iter().any(|option| option.name == id)
 }
 
+/// Hides from each subcommand's `--help` the global flags for which `is_listed(subcommand, flag)` is false.
+pub(crate) fn hide_inherited_flags(
+    mut program: Command,
+    is_listed: impl Fn(&str, &str) -> bool,
+) -> Command {
+    let global: Vec<Arg> =
+        program.get_arguments().filter(|it| it.is_global_set()).cloned().collect();
+    // A subcommand inherits each global flag, unless it has a copy of its own, which can be hidden.
+    for command in program.get_subcommands_mut() {
+        let hidden =
+            global.iter().filter(|flag| !is_listed(command.get_name(), flag.get_id().as_str()));
+        let hidden: Vec<_> = hidden.map(|flag| flag.clone().hide(true)).collect();
+        *command = std::mem::take(command).args(hidden);
+    }
+    program
+}
+
 /// Parses the command line and runs `job`. An error is printed as one line, and gives exit code 2
 /// if it is a [`Usage`] and 1 otherwise.
 pub(crate) fn main<A: Program>(

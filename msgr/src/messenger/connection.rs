@@ -178,7 +178,7 @@ impl Connection {
 
     /// Returns the reason why a connection of the RDMA stack is on TCP.
     pub fn fallback_reason(&self) -> Option<String> {
-        self.0.status(|status| status.fallback_reason.clone())
+        self.0.status(|status| status.fallback_reason.as_ref().map(ToString::to_string))
     }
 }
 

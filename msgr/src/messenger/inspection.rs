@@ -1,10 +1,11 @@
 //! The facts of a connection that the sibling crates need, and that are no part of the API.
 
 use super::Connection;
+use crate::RdmaFault;
 use crate::auth::datagram::LinkSecret;
 use crate::proto::{QueueStatus, QueuedBytes, SocketAddrs};
 use crate::runtime::Phase;
-use crate::transport::RailStatus;
+use crate::transport::{RailStatus, TcpInfo};
 
 /// A connection's state, for `messenger dump`.
 #[derive(Debug)]
@@ -63,6 +64,16 @@ impl Inspection {
 /// Returns the secret of the connection's latest link, once its session has begun.
 pub fn link_secret(connection: &Connection) -> Option<LinkSecret> {
     connection.0.status(|status| Some(status.peer.as_ref()?.secret.clone()))
+}
+
+/// Returns why the connection's latest attempt at the upgrade to RDMA has failed.
+pub fn fallback_fault(connection: &Connection) -> Option<RdmaFault> {
+    connection.0.status(|status| status.fallback_reason.clone())
+}
+
+/// Asks the kernel about a connection's socket, while it has one. This waits for no worker.
+pub fn tcp_info(connection: &Connection) -> Option<TcpInfo> {
+    connection.0.status(|status| status.socket.clone())?.info()
 }
 
 /// Returns the addresses of a connection's socket, while it has one.

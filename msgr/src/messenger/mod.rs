@@ -13,6 +13,8 @@ pub use buffer::Buffer;
 pub use connection::Connection;
 pub use handler::Handler;
 pub use inbox::{Inbox, Received};
-pub use inspection::{Inspection, link_secret, queue_status, socket_addrs};
+pub use inspection::{
+    Inspection, fallback_fault, link_secret, queue_status, socket_addrs, tcp_info,
+};
 pub use stack::{MessengerConfig, PosixStack, Stack};
 pub use traits::Messenger;

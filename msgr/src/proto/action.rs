@@ -19,7 +19,7 @@ pub enum Action {
     /// Take this step of the upgrade to RDMA, before the link is read or written again.
     Upgrade(UpgradeAction),
     /// Report that an attempt at the upgrade has failed for this reason. The link stays on TCP.
-    FellBack(String),
+    FellBack(crate::RdmaFault),
     /// Write as much of the link's output as goes at once, so that the peer learns the cause. Then
     /// pass this error to [`handle_fault`](super::Session::handle_fault).
     Fault(Error),

@@ -147,6 +147,7 @@ impl OutQueue {
             self.released.add(limit, message.cost());
         }
         self.framed_on_link = self.framed_on_link.saturating_sub(count);
+        self.check_invariants();
     }
 
     /// Prepares the replay on a new link. Its handshake has told each side the other's `in_seq`.
@@ -181,6 +182,7 @@ impl OutQueue {
             return false;
         }
         self.last_ack_sent = ack_seq;
+        self.check_invariants();
         true
     }
 
@@ -204,6 +206,26 @@ impl OutQueue {
             self.released.add(first.limit, first.cost);
             self.unwritten.pop_front();
         }
+        self.check_invariants();
+    }
+
+    fn check_invariants(&self) {
+        debug_assert!(
+            self.acked_seq <= self.out_seq,
+            "only a message that was sent is acknowledged"
+        );
+        debug_assert!(
+            self.last_ack_sent <= self.in_seq,
+            "we acknowledge only what we have received"
+        );
+        debug_assert!(self.unacked.len() as u64 <= self.out_seq, "each kept message has a number");
+        debug_assert!(self.framed_on_link <= self.unacked.len());
+        debug_assert_eq!(
+            self.unacked.is_empty(),
+            self.unacked_bytes == 0,
+            "each charge is released"
+        );
+        debug_assert!(!self.unwritten.is_empty() || self.unwritten_len == 0);
     }
 
     /// Frees the spare capacity that a burst has left, beyond that for `kept` messages.

@@ -25,9 +25,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::{Action, Link, Settings, Side, UpgradeAction, UpgradeOutcome};
-use crate::Error;
 use crate::wire::control::ControlFrame;
 use crate::wire::upgrade::{UpgradeFrame, UpgradeStep};
+use crate::{Error, RdmaFault, RdmaFaultKind};
 
 const INITIAL_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
@@ -131,7 +131,7 @@ impl Upgrade {
             Side::Connecting if delay.is_zero() || link.must_upgrade => upgrade.begin_attempt(now),
             Side::Connecting => {
                 (upgrade.state, upgrade.deadline) = (State::Backoff, Some(now + delay));
-                upgrade.actions.push_back(Action::FellBack(FLAPPING.into()));
+                upgrade.actions.push_back(Action::FellBack(RdmaFaultKind::Other.because(FLAPPING)));
             }
             Side::Accepting => upgrade.await_offer(link, now),
         }
@@ -157,10 +157,10 @@ impl Upgrade {
             match self.state {
                 State::Backoff => self.begin_attempt(now),
                 State::Idle | State::AwaitingSwitch => return Err(PEER_TIMEOUT),
-                State::Creating { .. } => self.decline(&CREATE_TIMEOUT, link, now),
-                State::AwaitingAnswer => self.decline(&ANSWER_TIMEOUT, link, now),
+                State::Creating { .. } => self.decline(CREATE_TIMEOUT.into(), link, now),
+                State::AwaitingAnswer => self.decline(ANSWER_TIMEOUT.into(), link, now),
                 // On RoCE, connecting a queue pair resolves the peer's MAC address over the path.
-                _ => self.decline(&PROBE_TIMEOUT, link, now),
+                _ => self.decline(RdmaFaultKind::Blocked.because(PROBE_TIMEOUT), link, now),
             }
         }
         Ok(())
@@ -199,7 +199,7 @@ impl Upgrade {
             (
                 State::Creating { .. } | State::Connecting { .. } | State::Probing,
                 UpgradeOutcome::Failed(error),
-            ) => self.decline(&error, link, now),
+            ) => self.decline(error.into(), link, now),
             // The attempt has ended meanwhile.
             _ => {}
         }
@@ -231,7 +231,7 @@ impl Upgrade {
             UpgradeStep::Unknown if is_accepting && !has_sent_switch => {
                 self.attempt = attempt;
                 let reason = "it knows only version 1 of the RDMA extension";
-                self.send(UpgradeStep::Decline(reason.into()), link);
+                self.send(UpgradeStep::Decline(RdmaFaultKind::Other.because(reason)), link);
                 self.request(UpgradeAction::DestroyQp);
                 self.await_offer(link, now);
             }
@@ -244,7 +244,7 @@ impl Upgrade {
                 }
             }
             UpgradeStep::Decline(reason) if !has_sent_switch => {
-                self.fall_back(format!("the peer declined: {reason}"), link, now);
+                self.fall_back(reason.after("the peer declined: "), link, now);
             }
             UpgradeStep::Switch if is_current => self.handle_switch(link, now)?,
             _ => return Err(Error::protocol("a step of the upgrade to RDMA came out of turn")),
@@ -302,16 +302,16 @@ impl Upgrade {
     }
 
     /// Gives up the attempt because of a failure on this side, and tells the peer.
-    fn decline(&mut self, error: &Error, link: &mut Link, now: Instant) {
-        self.send(UpgradeStep::Decline(error.to_string()), link);
-        self.fall_back(error.to_string(), link, now);
+    fn decline(&mut self, reason: RdmaFault, link: &mut Link, now: Instant) {
+        self.send(UpgradeStep::Decline(reason.clone()), link);
+        self.fall_back(reason, link, now);
     }
 
-    fn fall_back(&mut self, reason: String, link: &Link, now: Instant) {
+    fn fall_back(&mut self, reason: RdmaFault, link: &Link, now: Instant) {
         (self.state, self.deadline) = (State::Idle, None);
         self.request(UpgradeAction::DestroyQp);
         if link.must_upgrade {
-            let error = Error::Rdma(format!("RDMA is required, but {reason}"));
+            let error = reason.after("RDMA is required, but ").into();
             return self.actions.push_back(Action::Fault(error));
         }
         self.actions.push_back(Action::FellBack(reason));

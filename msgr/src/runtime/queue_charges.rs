@@ -105,6 +105,10 @@ impl QueueCharges {
     }
 
     pub(super) fn release(&mut self, released: QueuedBytes) {
+        debug_assert!(
+            released.send <= self.bytes.send && released.reply <= self.bytes.reply,
+            "a message is released once"
+        );
         self.bytes.send -= released.send;
         self.bytes.reply -= released.reply;
         self.send_charge.set(self.bytes.send);

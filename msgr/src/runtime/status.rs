@@ -3,9 +3,9 @@
 use std::sync::Weak;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::Error;
 use crate::proto::{PeerInfo, QueueStatus, SocketAddrs};
-use crate::transport::{BufferPool, RailStatuses, TransportKind};
+use crate::transport::{BufferPool, RailStatuses, TransportKind, WatchedSocket};
+use crate::{Error, RdmaFault};
 
 /// The facts that change only when a link begins, upgrades or ends.
 #[derive(Default)]
@@ -19,9 +19,11 @@ pub(crate) struct Status {
     pub peer: Option<PeerInfo>,
     /// This is `None` while the session has no link.
     pub addrs: Option<SocketAddrs>,
+    /// This is the latest link's socket, which may have been closed.
+    pub socket: Option<WatchedSocket>,
     pub transport: TransportKind,
     /// The reason why the latest attempt at the upgrade to RDMA failed.
-    pub fallback_reason: Option<String>,
+    pub fallback_reason: Option<RdmaFault>,
     /// The reference is weak, so that a handle which outlives its link pins no memory.
     pub buffer_pool: Option<Weak<dyn BufferPool>>,
     pub rails: Option<RailStatuses>,

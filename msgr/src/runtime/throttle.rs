@@ -59,7 +59,8 @@ impl Throttle {
 
 impl Release for Throttle {
     fn release(&self, share: u64) {
-        self.held.fetch_sub(share, SeqCst);
+        let held = self.held.fetch_sub(share, SeqCst);
+        debug_assert!(held >= share, "a permit gives back only its own share");
         self.waiters.wake();
     }
 }

@@ -74,7 +74,7 @@ impl LinkTransport {
 
     /// Deregisters the socket from the current worker's runtime.
     pub(crate) fn detach(self) -> io::Result<DetachedTransport> {
-        let socket = self.tcp.map(|tcp| tcp.stream.into_std()).transpose()?;
+        let socket = self.tcp.map(TcpTransport::into_std).transpose()?;
         Ok(DetachedTransport { socket, rdma: self.rdma })
     }
 
@@ -116,6 +116,11 @@ impl LinkTransport {
         self.tcp
             .as_ref()
             .map_or(SendProgress::Done, |tcp| tcp_info::send_progress(&tcp.stream, timeout))
+    }
+
+    /// Returns a way for other threads to ask about the socket, if the link has one.
+    pub(crate) fn watch_socket(&mut self) -> Option<tcp_info::WatchedSocket> {
+        self.tcp.as_mut().map(TcpTransport::watch)
     }
 
     /// Returns the socket, if a spinning worker should [read it directly](TcpTransport::read_now). A

@@ -34,7 +34,8 @@ pub use rail_status::{RailStatus, RailStatuses};
 pub use read_buffer::ReadBuffer;
 pub use simulated::{SimulatedHost, SimulatedLink};
 pub(crate) use tcp::TcpTransport;
-pub(crate) use tcp_info::SendProgress;
+pub use tcp_info::TcpInfo;
+pub(crate) use tcp_info::{SendProgress, WatchedSocket};
 pub use traits::Transport;
 pub use ud::{UdEndpoint, UdProvider, UdSender};
 

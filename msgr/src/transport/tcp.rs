@@ -12,6 +12,7 @@ use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{TcpSocket, TcpStream};
 
+use super::tcp_info::{WatchGuard, WatchedSocket};
 use super::{ReadBuffer, Transport, TransportKind};
 use crate::Error;
 use crate::perf::{self, Stat};
@@ -30,6 +31,8 @@ const SLICES_PER_WRITE: usize = 128;
 const MAX_READ: usize = CHUNK - 1088;
 
 pub(crate) struct TcpTransport {
+    /// Fields are dropped in order, so this ends before the socket is closed.
+    watch: Option<WatchGuard>,
     pub stream: TcpStream,
     read_buffer: ReadBuffer,
 }
@@ -74,6 +77,21 @@ impl TcpTransport {
             starts_on_rdma: false,
         };
         Ok((stream.into(), addrs))
+    }
+
+    /// Returns a way for other threads to read the socket's `TCP_INFO`.
+    pub(super) fn watch(&mut self) -> WatchedSocket {
+        #[allow(unsafe_code)]
+        // SAFETY: Dropping the transport drops the guard first, and so does `into_std`.
+        let (watched, guard) = unsafe { WatchedSocket::new(&self.stream) };
+        self.watch = Some(guard);
+        watched
+    }
+
+    /// Deregisters the socket from the current worker's runtime.
+    pub(super) fn into_std(self) -> io::Result<std::net::TcpStream> {
+        drop(self.watch);
+        self.stream.into_std()
     }
 
     /// Reads what the socket has, without asking tokio whether it is readable. If that is nothing,
@@ -191,7 +209,7 @@ fn read_limit(chunk: &[u8], wanted: usize, max: usize) -> usize {
 
 impl From<TcpStream> for TcpTransport {
     fn from(stream: TcpStream) -> Self {
-        Self { stream, read_buffer: ReadBuffer::default() }
+        Self { watch: None, stream, read_buffer: ReadBuffer::default() }
     }
 }
 

@@ -1,8 +1,74 @@
-//! Uses `TCP_INFO` to find a socket whose bytes do not get through. `TCP_USER_TIMEOUT` would not
-//! do, because it also ends a connection whose peer is alive and only pushes back.
+//! Reads the kernel's `TCP_INFO`, for the check of a stuck socket and for `messenger dump`.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::Mutex;
+
+/// This much of `struct tcp_info` has every field that is read. The `libc` crate's struct ends too soon.
+const LEN: usize = 228;
+
+// These are the offsets of its fields of one byte.
+const RETRANSMITS: usize = 2;
+const PROBES: usize = 3;
+const BACKOFF: usize = 4;
+
+/// The kernel's figures for one socket.
+pub struct TcpInfo {
+    bytes: [u8; LEN],
+    /// An older kernel gives fewer bytes.
+    len: usize,
+    unread_bytes: Option<u32>,
+}
+
+macro_rules! fields {
+    ($($name:ident at $offset:literal,)+) => {
+        impl TcpInfo {
+            $(
+                /// Returns the field of `struct tcp_info` with this name, unless the kernel is too old.
+                pub fn $name(&self) -> Option<u32> {
+                    Some(u32::from_ne_bytes(*self.bytes.get($offset..self.len)?.first_chunk()?))
+                }
+            )+
+
+            /// Returns each figure with its name.
+            pub fn fields(&self) -> impl Iterator<Item = (&'static str, Option<u32>)> {
+                [$((stringify!($name), self.$name()),)+ ("unread_bytes", self.unread_bytes)].into_iter()
+            }
+        }
+    };
+}
+
+fields! {
+    tcpi_rto at 8,
+    tcpi_snd_mss at 16,
+    tcpi_unacked at 24,
+    tcpi_lost at 32,
+    tcpi_last_data_recv at 52,
+    tcpi_last_ack_recv at 56,
+    tcpi_pmtu at 60,
+    tcpi_rtt at 68,
+    tcpi_rttvar at 72,
+    tcpi_snd_cwnd at 80,
+    tcpi_rcv_space at 96,
+    tcpi_total_retrans at 100,
+    tcpi_notsent_bytes at 144,
+    tcpi_data_segs_out at 156,
+    tcpi_dsack_dups at 216,
+    tcpi_rcv_ooopack at 224,
+}
+
+impl TcpInfo {
+    fn read(socket: BorrowedFd<'_>) -> Option<Self> {
+        let (mut bytes, mut len) = ([0; LEN], LEN as libc::socklen_t);
+        let (fd, buffer) = (socket.as_raw_fd(), bytes.as_mut_ptr().cast());
+        // SAFETY: The kernel writes at most `len` bytes to `buffer`, which has that many.
+        let status =
+            unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, buffer, &mut len) };
+        (status == 0).then_some(Self { bytes, len: len as usize, unread_bytes: None })
+    }
+}
 
 /// The progress of the bytes that were written to a socket.
 pub(crate) enum SendProgress {
@@ -14,28 +80,51 @@ pub(crate) enum SendProgress {
     Stuck,
 }
 
+/// Finds a socket whose bytes do not get through. `TCP_USER_TIMEOUT` would not do, because it also ends a
+/// connection whose peer is alive and only pushes back.
 pub(super) fn send_progress(socket: impl AsFd, timeout: Duration) -> SendProgress {
-    let Some(info) = read(socket) else { return SendProgress::Done };
-    let is_backing_off =
-        info.tcpi_retransmits > 1 && Duration::from_micros(info.tcpi_rto.into()) >= timeout;
-    let is_silent = Duration::from_millis(info.tcpi_last_ack_recv.into()) >= timeout;
+    let Some(info) = TcpInfo::read(socket.as_fd()) else { return SendProgress::Done };
+    let [retransmits, probes, backoff] = [RETRANSMITS, PROBES, BACKOFF].map(|at| info.bytes[at]);
+    let [rto, silence, unacked] = [info.tcpi_rto(), info.tcpi_last_ack_recv(), info.tcpi_unacked()]
+        .map(|it| u64::from(it.unwrap_or(0)));
+    let is_backing_off = retransmits > 1 && Duration::from_micros(rto) >= timeout;
     // TCP sends probes instead of retransmissions while the window is shut or the route is gone.
-    if is_silent && (is_backing_off || info.tcpi_probes > 1) {
+    if Duration::from_millis(silence) >= timeout && (is_backing_off || probes > 1) {
         SendProgress::Stuck
-    } else if info.tcpi_unacked > 0 || info.tcpi_backoff > 0 || info.tcpi_probes > 0 {
+    } else if unacked > 0 || backoff > 0 || probes > 0 {
         SendProgress::InFlight
     } else {
         SendProgress::Done
     }
 }
 
-fn read(socket: impl AsFd) -> Option<libc::tcp_info> {
-    // SAFETY: The struct has only integers, for which zeros are valid.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
-    // SAFETY: The kernel writes at most `len` bytes to `info`, which has that many.
-    let status = unsafe {
-        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len)
-    };
-    (status == 0).then_some(info)
+/// Lets any thread ask about a socket that a worker owns. A duplicate of the descriptor would keep the socket
+/// open, and would double the files of a process.
+#[derive(Clone)]
+pub(crate) struct WatchedSocket(Arc<Mutex<Option<RawFd>>>);
+
+/// Ends the watching when it is dropped, which must be before the socket is closed.
+pub(super) struct WatchGuard(WatchedSocket);
+
+impl WatchedSocket {
+    /// # Safety
+    /// The caller must drop the guard before it closes the socket.
+    pub(super) unsafe fn new(socket: impl AsFd) -> (Self, WatchGuard) {
+        let watched = Self(Arc::new(Mutex::new(Some(socket.as_fd().as_raw_fd()))));
+        (watched.clone(), WatchGuard(watched))
+    }
+
+    pub(crate) fn info(&self) -> Option<TcpInfo> {
+        let fd = self.0.lock();
+        // SAFETY: The guard takes the descriptor away under this lock, before it is closed.
+        let socket = unsafe { BorrowedFd::borrow_raw((*fd)?) };
+        let unread_bytes = rustix::io::ioctl_fionread(socket).ok().map(|bytes| bytes as u32);
+        Some(TcpInfo { unread_bytes, ..TcpInfo::read(socket)? })
+    }
+}
+
+impl Drop for WatchGuard {
+    fn drop(&mut self) {
+        *self.0.0.lock() = None;
+    }
 }

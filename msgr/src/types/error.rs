@@ -4,7 +4,7 @@
 use std::io;
 use std::sync::Arc;
 
-use super::{EntityAddr, Message};
+use super::{EntityAddr, Message, RdmaFault, RdmaFaultKind};
 
 /// The reason why a bind failed, or why a connection was interrupted or closed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -84,7 +84,7 @@ pub enum Error {
     WrongPeer(String),
     /// RDMA could not be set up, or a queue pair or device failed.
     #[error("{0}")]
-    Rdma(String),
+    Rdma(RdmaFault),
     /// The peer restarted or dropped the session. Messages in flight may be lost.
     #[error("the peer restarted or dropped the session")]
     PeerReset,
@@ -102,6 +102,12 @@ pub enum Error {
 impl Error {
     pub(crate) fn protocol(what: impl Into<String>) -> Self {
         Self::Protocol(what.into())
+    }
+
+    /// Makes an [`Error::Rdma`] of no particular kind.
+    #[doc(hidden)]
+    pub fn rdma(text: impl ToString) -> Self {
+        RdmaFaultKind::Other.because(text).into()
     }
 
     pub(crate) fn auth(why: impl Into<String>) -> Self {

@@ -16,6 +16,7 @@ mod named_enum;
 mod payload;
 mod permit;
 mod policy;
+mod rdma_fault;
 mod transport;
 
 pub use addr::{AddrParseError, EntityAddr};
@@ -30,6 +31,7 @@ pub use payload::Payload;
 pub use permit::Permit;
 pub(crate) use permit::Release;
 pub use policy::{Policies, Policy};
+pub use rdma_fault::{RdmaFault, RdmaFaultKind};
 pub use transport::Transport;
 
 pub(crate) type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;

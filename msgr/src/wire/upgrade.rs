@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::codec::{Decode, DecodeError, Decoder, Encode, Encoder};
+use crate::{RdmaFault, RdmaFaultKind};
 
 const VERSION: u8 = 1;
 
@@ -28,7 +29,7 @@ pub enum UpgradeStep {
     /// This is the sender's last frame on TCP. Its stream goes on over RDMA.
     Switch,
     /// The sender gives up the attempt, for this reason.
-    Decline(String),
+    Decline(RdmaFault),
     /// The step belongs to a later version of the extension.
     Unknown,
 }
@@ -48,14 +49,21 @@ impl UpgradeStep {
 
 impl Encode for UpgradeFrame {
     fn encode(&self, out: &mut Encoder) {
+        let text;
         let (code, body): (u8, &[u8]) = match &self.step {
             UpgradeStep::Unknown => (0, &[]),
             UpgradeStep::Offer(endpoint) => (1, endpoint),
             UpgradeStep::Answer(endpoint) => (2, endpoint),
             UpgradeStep::Switch => (3, &[]),
-            UpgradeStep::Decline(reason) => (4, reason.as_bytes()),
+            UpgradeStep::Decline(fault) => {
+                text = fault.to_string();
+                (4, text.as_bytes())
+            }
         };
         out.put(VERSION).put(self.attempt).put(code).blob(body);
+        if let UpgradeStep::Decline(fault) = &self.step {
+            out.put(fault.kind() as u8);
+        }
     }
 }
 
@@ -67,7 +75,12 @@ impl Decode for UpgradeFrame {
             (VERSION, 1) => UpgradeStep::Offer(Bytes::copy_from_slice(body)),
             (VERSION, 2) => UpgradeStep::Answer(Bytes::copy_from_slice(body)),
             (VERSION, 3) => UpgradeStep::Switch,
-            (_, 4) => UpgradeStep::Decline(printable(&body[..body.len().min(MAX_REASON_LEN)])),
+            (_, 4) => {
+                let kind = RdmaFaultKind::from_code(input.get().unwrap_or_default());
+                UpgradeStep::Decline(
+                    kind.because(printable(&body[..body.len().min(MAX_REASON_LEN)])),
+                )
+            }
             _ => UpgradeStep::Unknown,
         };
         Ok(Self { attempt, step })

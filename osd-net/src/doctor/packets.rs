@@ -1,8 +1,7 @@
 //! The packet counters that the kernel or the card keeps for a connection.
 
-use osd_net_msgr::messenger::socket_addrs;
+use osd_net_msgr::messenger::{socket_addrs, tcp_info};
 
-use crate::process::admin::tcp_info;
 use crate::process::network::Network;
 use crate::{Connection, Transport};
 
@@ -26,21 +25,20 @@ pub struct PacketCounts {
 
 impl PacketCounts {
     /// Reads the counters of one of `network`'s connections. They are all `None` while it has no link.
-    /// The call blocks for a moment, since it asks the kernel through netlink or sysfs.
+    /// The call blocks for a moment, since it asks the kernel or reads sysfs.
     pub fn read(network: &Network, connection: &Connection) -> Self {
         let Some(addrs) = socket_addrs(connection) else { return Self::default() };
         if connection.transport() != Transport::Tcp {
             let retransmitted = network.rdma_retransmissions(addrs.local.ip());
             return Self { retransmitted, ..Self::default() };
         }
-        let info = tcp_info::read_one(addrs.local, addrs.remote);
-        let field = |name| Some(info.as_ref()?.get(name)?.into());
+        let Some(info) = tcp_info(connection) else { return Self::default() };
         Self {
-            sent: field("tcpi_data_segs_out"),
-            retransmitted: field("tcpi_total_retrans"),
-            duplicates: field("tcpi_dsack_dups"),
-            received_out_of_order: field("tcpi_rcv_ooopack"),
-            max_segment_bytes: field("tcpi_snd_mss"),
+            sent: info.tcpi_data_segs_out().map(u64::from),
+            retransmitted: info.tcpi_total_retrans().map(u64::from),
+            duplicates: info.tcpi_dsack_dups().map(u64::from),
+            received_out_of_order: info.tcpi_rcv_ooopack().map(u64::from),
+            max_segment_bytes: info.tcpi_snd_mss().map(u64::from),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
+use osd_net_msgr::messenger::fallback_fault;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -11,13 +12,11 @@ use super::test_client::TestClient;
 use crate::cluster::Monitor;
 use crate::process::config::{Config, StackType};
 use crate::process::network::Network;
-use crate::{Connection, EntityAddr, EntityName, Error, Transport};
+use crate::{Connection, EntityAddr, EntityName, Error, RdmaFaultKind, Transport};
 
 /// The size of the test payload. It fills many packets of the largest MTU, and is large enough to
 /// be pulled with an RDMA READ.
 const LARGE_PAYLOAD: usize = 256 << 10;
-
-const GID_INDEX: &str = "ms_async_rdma_gid_idx";
 
 /// Tests the path to an OSD's public address in four steps: TCP, authentication, RDMA and large
 /// frames. It reads and writes no object.
@@ -117,7 +116,7 @@ pub(super) fn client_name(monitor: Option<&Monitor>) -> EntityName {
 fn explain_connect_error(config: &Config, addr: EntityAddr, error: Error) -> Finding {
     match error {
         Error::Auth(_) => authentication_failure(config, error),
-        Error::Rdma(ref why) if why.contains(GID_INDEX) => {
+        Error::Rdma(ref why) if why.kind() == RdmaFaultKind::Gid => {
             let fix = match config.options.ms_async_rdma_gid_idx {
                 Some(_) => UNSET_GID_INDEX,
                 None => {
@@ -156,15 +155,13 @@ fn check_rdma(config: &Config, connection: &Connection) -> Finding {
     if transport != Transport::Tcp {
         return Finding::ok("rdma", format!("the connection moved to {transport}"));
     }
-    let why = connection.fallback_reason().unwrap_or("this build has no RDMA".into());
-    // The reason is only text. These phrases mean that both sides set up a queue pair, but that
-    // no packet got through.
-    let is_blocked = why.contains("though TCP works") || why.contains("does not answer");
+    let why = fallback_fault(connection)
+        .unwrap_or(RdmaFaultKind::Other.because("this build has no RDMA"));
     let (detail, fix) = if let Some(cause) = explain_wrong_gid_index(config, connection) {
         (format!("{cause}; {why}"), UNSET_GID_INDEX)
-    } else if why.contains(GID_INDEX) {
-        (why, UNSET_GID_INDEX)
-    } else if is_blocked {
+    } else if why.kind() == RdmaFaultKind::Gid {
+        (why.to_string(), UNSET_GID_INDEX)
+    } else if why.kind() == RdmaFaultKind::Blocked {
         let fix = if is_on_infiniband(config, connection) {
             "grep -v 0x0000 /sys/class/infiniband/*/ports/*/pkeys/*    # both hosts need the same partition"
         } else {
@@ -172,7 +169,7 @@ fn check_rdma(config: &Config, connection: &Connection) -> Finding {
         };
         (format!("RDMA is blocked, though TCP passes: {why}"), fix)
     } else {
-        (why, "osd-netctl doctor --ms-type async+rdma    # on both hosts")
+        (why.to_string(), "osd-netctl doctor --ms-type async+rdma    # on both hosts")
     };
     Finding::problem("rdma", Verdict::without_rdma(config), detail, fix)
 }

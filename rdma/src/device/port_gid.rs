@@ -5,7 +5,7 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddrV6, UdpSocket};
 use std::sync::Arc;
 
-use osd_net_msgr::Error;
+use osd_net_msgr::{Error, RdmaFaultKind};
 
 use super::settings::Settings;
 use crate::verbs::{AhAttr, DeviceCaps, Gid, Port, PortKind};
@@ -116,26 +116,16 @@ impl PortGid {
         self.versions().fold(0, |bits, gid| bits | 1 << self.network_type_of(gid))
     }
 
-    /// Checks a peer's endpoint, and returns this port with the latest RoCE version that both have. A
-    /// peer that does not list its `network_types` can use only its `network_type`, with ours.
-    pub(crate) fn agree_with(
-        &self,
-        (network_type, network_types): (u8, Option<u8>),
-        mtu: u16,
-    ) -> Result<Self, Error> {
+    /// Checks a peer's endpoint, and returns this port with the latest RoCE version that both have.
+    pub(crate) fn agree_with(&self, network_types: u8, mtu: u16) -> Result<Self, Error> {
         if mtu < MIN_MTU || !mtu.is_power_of_two() {
             return Err(Error::Protocol("an RDMA endpoint has an impossible MTU".into()));
         }
-        let shared = match network_types {
-            Some(bits) => self
-                .versions()
-                .filter(|gid| bits >> self.network_type_of(*gid) & 1 != 0)
-                .max_by_key(|gid| gid.roce_v2),
-            None => Some(self.gid).filter(|_| network_type == self.network_type()),
-        };
+        let is_shared = |gid: &Gid| network_types >> self.network_type_of(*gid) & 1 != 0;
+        let shared = self.versions().filter(is_shared).max_by_key(|gid| gid.roce_v2);
         let advice = "use InfiniBand on both, or the same version of RoCE";
         shared.map(|gid| Self { gid, ..self.clone() }).ok_or_else(|| {
-            Error::Rdma(format!("the two sides are on different kinds of RDMA network: {advice}"))
+            Error::rdma(format!("the two sides are on different kinds of RDMA network: {advice}"))
         })
     }
 
@@ -169,12 +159,12 @@ impl PortGid {
 
     /// Returns the error for a stock Ceph peer that no GID of this port can reach.
     pub(crate) fn unfit_gid_error(&self, peer: Ipv6Addr) -> Error {
-        Error::Rdma(format!(
+        Error::Rdma(RdmaFaultKind::Gid.because(format!(
             "Ceph uses the GID {}, and {} has none that reaches it: on both sides, set \
              ms_async_rdma_gid_idx to the GID of the IP address, which `ibv_devinfo -v` lists",
             peer.to_canonical(),
             self.device
-        ))
+        )))
     }
 
     /// Returns the address vector from this port and GID to a peer's.
@@ -194,13 +184,14 @@ impl PortGid {
         let (name, gid) = (&self.device, ah_attr.dgid.to_canonical());
         let is_mismatch =
             self.kind == PortKind::Roce && class_of(self.gid.value) != class_of(ah_attr.dgid);
-        let advice = match is_mismatch {
-            true => {
-                "the two GIDs are of different kinds, so check ms_async_rdma_gid_idx on both hosts"
-            }
-            false => "check the routes",
+        let (kind, advice) = match is_mismatch {
+            true => (
+                RdmaFaultKind::Gid,
+                "the two GIDs are of different kinds, so check ms_async_rdma_gid_idx on both hosts",
+            ),
+            false => (RdmaFaultKind::Other, "check the routes"),
         };
-        Error::Rdma(format!("{name} finds no path to {gid} ({cause}): {advice}"))
+        kind.because(format!("{name} finds no path to {gid} ({cause}): {advice}")).into()
     }
 
     /// Says what to check if packets do not get through.

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
+use osd_net_msgr::{RdmaFault, RdmaFaultKind};
+
 use super::port_gid::PortGid;
 use super::settings::Settings;
 use crate::verbs::{Gid, Interface, Port, PortKind};
@@ -52,7 +54,7 @@ impl Selector {
         query: &PortQuery,
         interface: Interface,
         settings: &Settings,
-    ) -> Result<Vec<PortGid>, String> {
+    ) -> Result<Vec<PortGid>, RdmaFault> {
         let local = query.local_ip();
         let (device, number, gid_index) = match query {
             PortQuery::Link(_) | PortQuery::Check(_) => {
@@ -71,7 +73,7 @@ impl Selector {
             allowed.iter().partition(|port| why_unusable(port, query, settings).is_none());
         if usable.is_empty() {
             let why = unusable.first().and_then(|port| why_unusable(port, query, settings));
-            return Err(why.unwrap_or_else(|| no_such_port(ports)));
+            return Err(RdmaFaultKind::Other.because(why.unwrap_or_else(|| no_such_port(ports))));
         }
         let pairs =
             || usable.iter().flat_map(|port| port.gids.iter().map(move |gid| (*port, *gid)));
@@ -90,10 +92,11 @@ impl Selector {
             (!port.active, Some(gid.ifindex) != interface.index, abilities, !gid.roce_v2, class)
         });
         let Some((best, _)) = found.first() else {
-            return Err(no_port_with_address(&usable, local, gid_index));
+            let kind = gid_index.map_or(RdmaFaultKind::Other, |_| RdmaFaultKind::Gid);
+            return Err(kind.because(no_port_with_address(&usable, local, gid_index)));
         };
         if !best.active {
-            return Err(port_is_down(best));
+            return Err(RdmaFaultKind::Other.because(port_is_down(best)));
         }
         let pkey = settings.pkey.or(interface.ipoib.map(|(_, pkey)| pkey));
         let mut candidates: Vec<PortGid> = Vec::new();
@@ -107,10 +110,10 @@ impl Selector {
         }
         if candidates.is_empty() {
             let (name, pkey) = (&best.device, pkey.unwrap_or_default());
-            return Err(format!(
+            return Err(RdmaFaultKind::Other.because(format!(
                 "{name} is not in the partition {pkey:#06x}: add it in the subnet manager, or \
                  change ms_async_rdma_pkey"
-            ));
+            )));
         }
         Ok(candidates)
     }
@@ -242,7 +245,8 @@ mod tests {
         settings: &Settings,
     ) -> Result<PortGid, String> {
         let query = PortQuery::Link(local.parse().unwrap());
-        Ok(Selector::default().candidates(ports, &query, on, settings)?.remove(0))
+        let candidates = Selector::default().candidates(ports, &query, on, settings);
+        candidates.map(|mut all| all.remove(0)).map_err(|fault| fault.to_string())
     }
 
     fn choose(ports: &[Port], local: &str, settings: &Settings) -> Result<(String, u8), String> {

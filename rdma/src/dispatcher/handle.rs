@@ -84,7 +84,7 @@ impl Dispatcher {
         let running = match threads.take() {
             Some(running) => running,
             None => Threads::start(&self.registry, &self.settings)
-                .map_err(|error| Error::Rdma(format!("cannot start the RDMA threads: {error}")))?,
+                .map_err(|error| Error::rdma(format!("cannot start the RDMA threads: {error}")))?,
         };
         Ok(threads.insert(running).setup.clone())
     }

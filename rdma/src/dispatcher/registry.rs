@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use osd_net_msgr::Error;
+use osd_net_msgr::{Error, RdmaFault};
 use parking_lot::Mutex;
 
 use super::poll_set::PollSet;
@@ -64,7 +64,7 @@ impl DeviceRegistry {
         self.list_ports(host)?;
         // A card that cannot be opened must not hide the next.
         let mut errors = Vec::new();
-        for port_gid in self.candidates(host, query).map_err(Error::Rdma)? {
+        for port_gid in self.candidates(host, query)? {
             match self
                 .find_open(&port_gid.device)
                 .map_or_else(|| self.open(host, &port_gid, query), Ok)
@@ -75,25 +75,29 @@ impl DeviceRegistry {
                 }
             }
         }
-        Err(Error::Rdma(errors.join("; ")))
+        Err(Error::rdma(errors.join("; ")))
     }
 
     /// Returns the best port for `query`, and opens no device.
     pub(super) fn choose(&self, query: &PortQuery) -> Result<PortGid, Error> {
         let host = &mut *self.host.lock();
         self.list_ports(host)?;
-        Ok(self.candidates(host, query).map_err(Error::Rdma)?.swap_remove(0))
+        Ok(self.candidates(host, query)?.swap_remove(0))
     }
 
     fn list_ports(&self, host: &mut HostCache) -> Result<(), Error> {
         host.listed_at = None;
         host.ports =
-            self.verbs.ports().map_err(|error| Error::Rdma(describe_list_error(&error)))?;
+            self.verbs.ports().map_err(|error| Error::rdma(describe_list_error(&error)))?;
         (host.listed_at, host.interfaces) = (Some(Instant::now()), HashMap::new());
         Ok(())
     }
 
-    fn candidates(&self, host: &mut HostCache, query: &PortQuery) -> Result<Vec<PortGid>, String> {
+    fn candidates(
+        &self,
+        host: &mut HostCache,
+        query: &PortQuery,
+    ) -> Result<Vec<PortGid>, RdmaFault> {
         let HostCache { ports, interfaces, selector, .. } = host;
         let ip = query.local_ip();
         let interface = *interfaces.entry(ip).or_insert_with(|| self.verbs.interface(ip));

@@ -30,6 +30,7 @@
 
 pub(crate) mod ceph_compat;
 mod drain;
+mod endpoint;
 mod port_finder;
 mod qp_handle;
 mod qp_resources;

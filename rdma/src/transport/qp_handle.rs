@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::ops::{Deref, DerefMut};
 
-use osd_net_msgr::Error;
+use osd_net_msgr::{Error, RdmaFaultKind};
 
 use super::port_finder::{LocalPort, PortFinder};
 use super::qp_resources::QpResources;
@@ -50,7 +50,7 @@ impl QpHandle {
         let lease = device.credit_pool.lease().ok_or_else(|| {
             // The recall is too late for this attempt, but can make room for the next.
             device.recall_credits();
-            Error::Rdma(format!(
+            Error::rdma(format!(
                 "{name} has no receive buffers left for another peer: raise \
                  ms_async_rdma_pinned_bytes, and memlock with it"
             ))
@@ -66,7 +66,7 @@ impl QpHandle {
             mw_count,
         };
         let qp = QueuePair::new_rc(&device.raw, attr).map_err(|error| {
-            Error::Rdma(format!(
+            Error::rdma(format!(
                 "{name} cannot make a queue pair ({error}): check `ulimit -l`, and the card's \
                  limits in `ibv_devinfo -v`"
             ))
@@ -157,7 +157,8 @@ impl QpHandle {
     pub(super) fn completion_error(&self, error: WcError) -> Error {
         match error {
             WcError::RetryExceeded => {
-                self.error(format!("{error}: {}", self.port_gid().path_advice()))
+                let text = self.error(format!("{error}: {}", self.port_gid().path_advice()));
+                RdmaFaultKind::Blocked.because(text).into()
             }
             _ => self.error(error),
         }
@@ -165,7 +166,7 @@ impl QpHandle {
 
     /// Returns an error that names the device.
     pub(super) fn error(&self, cause: impl Display) -> Error {
-        Error::Rdma(format!("RDMA on {}: {cause}", self.device.name))
+        Error::rdma(format!("RDMA on {}: {cause}", self.device.name))
     }
 }
 

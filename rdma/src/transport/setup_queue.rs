@@ -67,6 +67,6 @@ impl SetupQueue {
                 let _ = result_sender.send(call());
             }
         })));
-        result.await.unwrap_or_else(|_| Err(Error::Rdma("no RDMA set-up thread is running".into())))
+        result.await.unwrap_or_else(|_| Err(Error::rdma("no RDMA set-up thread is running")))
     }
 }

@@ -145,7 +145,7 @@ impl Target {
                     UpgradeStep::Offer(Bytes::new()),
                     UpgradeStep::Answer(Bytes::new()),
                     UpgradeStep::Switch,
-                    UpgradeStep::Decline(String::new()),
+                    UpgradeStep::Decline(osd_net::RdmaFaultKind::Other.because("")),
                 ];
                 let choice = input.byte();
                 let (attempt, step) =

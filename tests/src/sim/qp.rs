@@ -106,7 +106,7 @@ impl World {
         let outcome = match step {
             _ if fails => {
                 end.qp = None;
-                UpgradeOutcome::Failed(Error::Rdma("a verbs call failed".into()))
+                UpgradeOutcome::Failed(Error::rdma("a verbs call failed"))
             }
             Step::Create => UpgradeOutcome::Created(qp.qpn.to_le_bytes().to_vec().into()),
             Step::Connect { dest_qpn } => {

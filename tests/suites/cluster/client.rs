@@ -73,9 +73,4 @@ impl Client {
         let addr = map.osd(self.place.primary.unwrap()).unwrap().addrs.unwrap().public;
         self.connection = self.messenger.connection(EntityType::OSD, addr);
     }
-
-    pub(crate) fn reconnect(&mut self) {
-        self.connection.mark_down();
-        self.connection = self.messenger.connection(EntityType::OSD, self.connection.peer_addr());
-    }
 }

@@ -35,12 +35,32 @@ pub(crate) fn start_file_osd(cluster: &Cluster) -> Process {
 
 fn start_example(name: &str, cluster: &Cluster) -> Process {
     let mut command = Command::new(program("examples").join(name));
-    command.args(["1", UUID]).arg(cluster.file("objects"));
+    command.args(["1", UUID]).args(name.ends_with("file_osd").then(|| cluster.file("objects")));
     command.env("CEPH_CONF", cluster.file("ceph.conf")).env("CEPH_KEYRING", cluster.file("osd.1"));
     let mut osd = Process::spawn(command.stdout(Stdio::piped()));
     let first_line = BufReader::new(osd.0.stdout.take().unwrap()).lines().next();
     assert!(first_line.unwrap().unwrap().starts_with("ready"));
     osd
+}
+
+pub(crate) async fn the_shortest_osd_serves_rados_and_keeps_the_rules(release: &'static str) {
+    let (cluster, _) = cluster_and_network(release, &[]);
+    let _osd = start_example("osd", &cluster);
+    succeed(&mut cluster.rados("-p ours put object /etc/passwd"));
+    let expected = std::fs::read_to_string("/etc/passwd").unwrap();
+    assert_eq!(succeed(&mut cluster.rados("-p ours get object -")), expected);
+
+    let keyring = cluster.add_key("client.reader", "allow r", "allow r");
+    let as_reader =
+        format!("-n client.reader -k {} -p ours put object /etc/group", keyring.display());
+    assert!(error_of(cluster.rados(&as_reader)).contains("Operation not permitted"));
+
+    let client = Client::new(&cluster, "ours").await;
+    cluster.ceph("osd blocklist add 127.0.0.1");
+    let epoch = cluster.ceph_json("osd stat")["epoch"].as_u64().unwrap() as u32;
+    let write = client.request(1, [Operation::write_full("fenced")]);
+    let write = write.placed(client.place.group, client.place.hash, epoch);
+    assert_eq!(client.run(write).await.result(), Err(Errno::BLOCKLISTED));
 }
 
 pub(crate) async fn the_file_osd_keeps_its_objects_across_a_restart(release: &'static str) {

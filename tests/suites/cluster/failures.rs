@@ -8,7 +8,7 @@ use osd_net_tests::wait::{until, with_timeout};
 use rustix::process::Signal;
 
 pub(crate) async fn a_rejecting_firewall_gets_no_healthy_osd_marked_down(release: &'static str) {
-    let Some(hosts) = Hosts::new() else { return };
+    let hosts = Hosts::new();
     let lines =
         ["osd heartbeat interval = 1", "osd heartbeat grace = 4", "mon osd min down reporters = 1"];
     let cluster = Cluster::start_with("192.0.2.99", release, &lines, &[("MGR", "false")]);

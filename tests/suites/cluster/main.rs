@@ -11,6 +11,7 @@ mod harm;
 mod lifecycle;
 mod maps;
 mod moves;
+mod objecter;
 mod pgs;
 mod protocol;
 mod random_requests;
@@ -28,12 +29,12 @@ use osd_net_tests::lab::finish;
 
 /// Defines a test for each case, which runs it against one Ceph release.
 macro_rules! against {
-    ($release:literal: $($module:ident::$case:ident),+ $(,)?) => {$(
+    ($release:literal: $($(#[$more:meta])? $module:ident::$case:ident),+ $(,)?) => {$(
         #[test]
+        #[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
+        $(#[$more])?
         fn $case() {
-            if osd_net_tests::lab::is_installed() {
-                osd_net_tests::wait::block_on(crate::$module::$case($release));
-            }
+            osd_net_tests::wait::block_on(crate::$module::$case($release));
         }
     )+};
 }
@@ -48,6 +49,7 @@ macro_rules! common_cases {
             protocol::a_lossless_session_with_a_real_osd_survives_cuts,
             protocol::a_real_osd_and_ours_report_each_other_only_when_frozen,
             harm::our_osd_and_its_pool_leave_the_cluster_healthy,
+            #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
             survey::a_healthy_a_lossy_and_a_blocked_osd_are_told_apart,
             pgs::a_pg_is_served_only_if_no_other_osd_may_have_its_objects,
             moves::a_misplaced_osd_stays_down_and_returns_with_its_store,
@@ -72,6 +74,7 @@ mod ceph_18 {
         declined::a_tier_or_a_snapshot_makes_requests_wait_until_it_is_undone,
         declined::a_service_gets_the_pools_that_it_supports,
         maps::a_client_that_is_far_behind_or_older_still_learns_of_new_maps,
+        #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
         maps::an_osd_without_monitors_learns_from_its_peers,
         moves::a_stock_osds_id_is_refused_until_it_is_destroyed,
         protocol::each_compression_is_exchanged_with_a_real_osd,
@@ -98,6 +101,8 @@ mod ceph_20 {
         moves::a_pg_stays_with_its_objects_wherever_it_is_placed,
         maps::a_long_history_of_maps_is_read_past_the_time_limit,
         failures::the_osds_of_one_machine_have_one_vote,
+        embedding::the_shortest_osd_serves_rados_and_keeps_the_rules,
+        objecter::our_client_puts_objects_where_rados_finds_them,
         embedding::the_file_osd_keeps_its_objects_across_a_restart,
         embedding::the_released_file_osd_works_and_its_folder_opens,
         embedding::an_osd_that_peers_gets_maps_sessions_and_a_say_in_heartbeats,
@@ -106,6 +111,7 @@ mod ceph_20 {
         harm::an_epoch_of_a_thousand_osds_costs_only_its_change,
         harm::a_rolling_restart_of_the_monitors_fails_no_operation,
         pgs::a_client_with_an_old_map_gets_the_new_one_and_no_answer,
+        #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
         failures::a_rejecting_firewall_gets_no_healthy_osd_marked_down,
         failures::a_killed_osd_is_reported_at_once_and_its_session_ends,
         lifecycle::the_daemon_obeys_noup_stop_and_destroy,
@@ -113,7 +119,9 @@ mod ceph_20 {
         lifecycle::a_refused_boot_says_why_and_is_seldom_repeated,
         setup::the_monitors_options_are_fetched_and_followed,
         setup::an_embedder_gets_the_monitors_options_without_asking,
+        #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
         setup::addresses_are_chosen_as_ceph_chooses_them,
+        #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
         setup::the_cluster_is_found_through_variables_and_dns,
         setup::a_request_over_the_largest_message_gets_emsgsize,
         setup::a_named_cluster_is_joined_with_the_key_and_mode_in_ceph_args,

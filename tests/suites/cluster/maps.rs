@@ -30,7 +30,7 @@ async fn churn(cluster: &Cluster, epochs: usize) -> osd_net::cluster::Monitor {
 const QUICK_EPOCHS: [&str; 2] = ["paxos propose interval = 0.01", "paxos min wait = 0.001"];
 
 pub(crate) async fn an_osd_without_monitors_learns_from_its_peers(release: &'static str) {
-    let Some(hosts) = Hosts::new() else { return };
+    let hosts = Hosts::new();
     let lines = ["osd heartbeat interval = 1", "osd max markdown count = 0"];
     let cluster = Cluster::start_with("192.0.2.99", release, &lines, &[("MGR", "false")]);
     cluster.create_osd_1();

@@ -172,7 +172,7 @@ pub(crate) async fn an_embedder_gets_the_monitors_options_without_asking(release
 }
 
 pub(crate) async fn addresses_are_chosen_as_ceph_chooses_them(release: &'static str) {
-    let Some(hosts) = Hosts::new() else { return };
+    let hosts = Hosts::new();
     shell("ip addr add 2001:db8::99/64 dev public nodad");
     hosts.shell(0, "ip addr add 192.0.2.50/32 dev lo; ip addr add 2001:db8::1/64 dev public nodad; ip link set cluster down");
     let cluster = Cluster::start_with("192.0.2.99", release, &[], &[("MGR", "false")]);
@@ -223,7 +223,7 @@ pub(crate) async fn addresses_are_chosen_as_ceph_chooses_them(release: &'static 
 }
 
 pub(crate) async fn the_cluster_is_found_through_variables_and_dns(release: &'static str) {
-    let Some(_hosts) = Hosts::new() else { return };
+    let _hosts = Hosts::new();
     let cluster = Cluster::start_with("192.0.2.99", release, &[], &[("MGR", "false")]);
     cluster.create_osd_1();
     let (flags, conf) = (identity_flags(&cluster), cluster.file("ceph.conf"));

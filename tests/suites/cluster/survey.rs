@@ -27,7 +27,7 @@ fn osds(survey: &mut Command) -> Vec<Value> {
 }
 
 pub(crate) async fn a_healthy_a_lossy_and_a_blocked_osd_are_told_apart(release: &'static str) {
-    let Some(hosts) = Hosts::new() else { return };
+    let hosts = Hosts::new();
     let cluster = Cluster::start_with("192.0.2.99", release, &[], &[("MGR", "false")]);
     let line = format!(
         "{} {} {} \"$@\"",

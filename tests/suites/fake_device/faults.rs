@@ -284,19 +284,27 @@ async fn a_stale_answer_does_not_configure_a_newer_queue_pair() {
     };
 
     let (first, endpoint): (_, Bytes) = recv_offer(&mut peer);
-    send_step(&mut peer, first, UpgradeStep::Decline("not now".into()));
+    send_step(
+        &mut peer,
+        first,
+        UpgradeStep::Decline(osd_net::RdmaFaultKind::Other.because("not now")),
+    );
     let (second, _) = recv_offer(&mut peer);
     send_step(&mut peer, first, UpgradeStep::Answer(endpoint));
     // This answer is invalid, and must be declined. If the stale answer had been accepted, this one
     // would be ignored.
     send_step(&mut peer, second, UpgradeStep::Answer(Bytes::new()));
     assert!(
-        matches!(peer.control(), ControlFrame::Upgrade { frame: UpgradeFrame { step: UpgradeStep::Decline(why), .. } } if why.contains("too soon"))
+        matches!(peer.control(), ControlFrame::Upgrade { frame: UpgradeFrame { step: UpgradeStep::Decline(why), .. } } if why.to_string().contains("too soon"))
     );
     assert!(fabric.path_mtus().is_empty());
 
     let (third, _) = recv_offer(&mut peer);
-    send_step(&mut peer, third, UpgradeStep::Decline("\x1b[2J\n".into()));
+    send_step(
+        &mut peer,
+        third,
+        UpgradeStep::Decline(osd_net::RdmaFaultKind::Other.because("\x1b[2J\n")),
+    );
     until("the reason is shown without its control characters", || {
         connection.fallback_reason().is_some_and(|reason| reason == "the peer declined: ?[2J?")
     });
@@ -417,7 +425,10 @@ async fn a_lossy_session_ends_with_the_cause_when_its_port_goes_down() {
     let (_client, connection, _server) = rig.pair(rig.client(), other.osd(0)).await;
     fabric.set_port_active("fake0", false);
     let reason = with_timeout("the connection closes", connection.closed()).await;
-    assert!(matches!(&reason, Error::Rdma(why) if why.contains("port 1 went down")), "{reason}");
+    assert!(
+        matches!(&reason, Error::Rdma(why) if why.to_string().contains("port 1 went down")),
+        "{reason}"
+    );
 }
 
 #[tokio::test]

@@ -46,7 +46,7 @@ async fn a_peer_that_stops_while_we_have_no_credits_is_given_up() {
     let reason = with_timeout("the connection fails", connection.closed()).await;
     drop(release);
     assert!(
-        matches!(&reason, Error::Rdma(why) if why.contains("nothing has moved for 2s")),
+        matches!(&reason, Error::Rdma(why) if why.to_string().contains("nothing has moved for 2s")),
         "{reason}"
     );
 }

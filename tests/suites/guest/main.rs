@@ -38,10 +38,7 @@ macro_rules! trials {
 fn main() -> ExitCode {
     // The tests run one at a time, because they change the guest's links and count threads.
     let args = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    if !args.list && std::env::var_os("IN_LAB_GUEST").is_none() {
-        if !lab::is_installed() {
-            return ExitCode::SUCCESS;
-        }
+    if cfg!(feature = "lab") && !args.list && std::env::var_os("IN_LAB_GUEST").is_none() {
         let mut guest = lab::script("rxe-vm");
         guest
             .env("LIMIT_S", "2400")
@@ -93,5 +90,7 @@ fn main() -> ExitCode {
         faults::a_lossless_session_falls_back_while_the_link_is_down_and_upgrades_again,
         faults::deleting_a_device_neither_crashes_nor_hangs_the_daemon,
     ));
+    let all =
+        all.into_iter().map(|trial| trial.with_ignored_flag(!cfg!(feature = "lab"))).collect();
     libtest_mimic::run(&args, all).exit_code()
 }

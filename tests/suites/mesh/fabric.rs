@@ -31,20 +31,21 @@ fn start(hosts: &Hosts, count: usize, missing: &[usize], flags: &str) -> Vec<Mem
     members
 }
 
-/// Runs a mesh of eight hosts after `plant`, and returns its report unless the test is skipped.
-fn expect_after(plant: impl FnOnce(&Hosts), suspects: Value) -> Option<Value> {
-    let (_turn, hosts) = (take_turn(), Hosts::with_count(8)?);
+/// Runs a mesh of eight hosts after `plant`, and returns its report.
+fn expect_after(plant: impl FnOnce(&Hosts), suspects: Value) -> Value {
+    let (_turn, hosts) = (take_turn(), Hosts::with_count(8));
     plant(&hosts);
     let report = expect_suspects(&mut start(&hosts, 8, &[], "--seconds 0.3"), &suspects);
     assert_eq!(paths(&report).count(), 8 * 7);
-    Some(report)
+    report
 }
 
 /// `make soak` sets the number of runs.
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_healthy_fabric_has_no_suspect() {
     for _ in 0..std::env::var("SOAK_RUNS").map_or(1, |runs| runs.parse().unwrap()) {
-        let Some(report) = expect_after(|_| (), json!([])) else { return };
+        let report = expect_after(|_| (), json!([]));
         for path in paths(&report) {
             let latency = &path["latency_us"];
             let figures = [&path["bytes_per_sec"], &latency["p50"], &latency["p99"]];
@@ -56,12 +57,14 @@ fn a_healthy_fabric_has_no_suspect() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn one_percent_of_loss_is_blamed_on_its_direction() {
     let rule = format!("ip saddr {} numgen random mod 100 0 drop", ip(2));
     expect_after(|hosts| hosts.filter(5, &rule), json!([path_suspect(2, 5, "lossy")]));
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_switch_port_that_drops_large_frames_is_named() {
     expect_after(
         |_| _ = shell("ip link set public mtu 1499; ip link set public0 mtu 1450"),
@@ -70,17 +73,20 @@ fn a_switch_port_that_drops_large_frames_is_named() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_host_with_a_smaller_mtu_is_named_although_tcp_adapts() {
     expect_after(|hosts| _ = hosts.shell(3, "ip link set public mtu 1400"), host_suspect(3, "mtu"));
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_slow_port_is_not_called_lossy_although_its_queue_overflows() {
     let shape = "tc qdisc add dev public4 root tbf rate 100mbit burst 32k latency 5ms";
     expect_after(|_| _ = shell(shape), host_suspect(4, "slow"));
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_closed_firewall_is_named_even_on_the_first_host() {
     expect_after(|hosts| hosts.filter(0, "tcp dport 7300 drop"), host_suspect(0, "unreachable"));
     expect_after(
@@ -90,14 +96,16 @@ fn a_closed_firewall_is_named_even_on_the_first_host() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_host_that_the_first_cannot_reach_is_still_measured() {
     let suspects = json!([path_suspect(0, 5, "unreachable"), path_suspect(5, 0, "unreachable")]);
     expect_after(|hosts| hosts.filter(5, &format!("ip saddr {} drop", ip(0))), suspects);
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_host_that_never_comes_is_named_and_the_rest_go_on() {
-    let (_turn, Some(hosts)) = (take_turn(), Hosts::with_count(8)) else { return };
+    let (_turn, hosts) = (take_turn(), Hosts::with_count(8));
     for missing in [5, 0] {
         let mut members = start(&hosts, 8, &[missing], "--seconds 0.2 --wait 5");
         let report = expect_suspects(&mut members, &host_suspect(missing, "unreachable"));
@@ -106,8 +114,9 @@ fn a_host_that_never_comes_is_named_and_the_rest_go_on() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn the_rest_go_on_without_the_first_three_hosts() {
-    let (_turn, Some(hosts)) = (take_turn(), Hosts::with_count(6)) else { return };
+    let (_turn, hosts) = (take_turn(), Hosts::with_count(6));
     let suspects = (0..3).map(|host| host_suspect(host, "unreachable")[0].take()).collect();
     let report =
         expect_suspects(&mut start(&hosts, 6, &[0, 1, 2], "--seconds 0.2 --wait 3"), &suspects);
@@ -115,8 +124,9 @@ fn the_rest_go_on_without_the_first_three_hosts() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_host_that_dies_or_freezes_is_named_and_the_rest_go_on() {
-    let (_turn, Some(hosts)) = (take_turn(), Hosts::with_count(4)) else { return };
+    let (_turn, hosts) = (take_turn(), Hosts::with_count(4));
     for (victim, signal) in [(2, Signal::STOP), (0, Signal::KILL)] {
         let mut members = start(&hosts, 4, &[], "--wait 5");
         members[0].until_it_logs("rounds over TCP");
@@ -130,8 +140,9 @@ fn a_host_that_dies_or_freezes_is_named_and_the_rest_go_on() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_first_host_that_is_cut_off_names_itself_as_the_others_do() {
-    let (_turn, Some(hosts)) = (take_turn(), Hosts::with_count(4)) else { return };
+    let (_turn, hosts) = (take_turn(), Hosts::with_count(4));
     let mut members = start(&hosts, 4, &[], "--wait 5");
     members[0].until_it_logs("rounds over TCP");
     hosts.plug(0, "public", false);
@@ -143,6 +154,7 @@ fn a_first_host_that_is_cut_off_names_itself_as_the_others_do() {
 
 /// The filter drops large packets for half a second whenever many hosts connect at once.
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_port_that_collapses_under_many_senders_is_named() {
     let plant = |hosts: &Hosts| {
         hosts.shell(0, "nft add table ip wall; nft add set ip wall flooded '{ type ipv4_addr; timeout 500ms; }'");
@@ -152,16 +164,15 @@ fn a_port_that_collapses_under_many_senders_is_named() {
         );
         hosts.filter(0, "ip daddr @flooded meta length > 1400 drop");
     };
-    if let Some(report) = expect_after(plant, host_suspect(0, "slow")) {
-        assert!(paths(&report).all(|path| path["verdict"] == "ok"));
-        assert_eq!(report["all_to_one"][0]["verdict"], "slow");
-    }
+    let report = expect_after(plant, host_suspect(0, "slow"));
+    assert!(paths(&report).all(|path| path["verdict"] == "ok"));
+    assert_eq!(report["all_to_one"][0]["verdict"], "slow");
 }
 
 #[test]
 #[ignore = "it takes minutes, so `make soak` runs it"]
 fn sixty_four_healthy_hosts_have_no_suspect() {
-    let (_turn, Some(hosts)) = (take_turn(), Hosts::with_count(64)) else { return };
+    let (_turn, hosts) = (take_turn(), Hosts::with_count(64));
     let began = std::time::Instant::now();
     let report = expect_suspects(&mut start(&hosts, 64, &[], ""), &json!([]));
     assert_eq!(paths(&report).count(), 64 * 63);

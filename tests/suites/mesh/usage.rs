@@ -103,8 +103,9 @@ fn a_bad_command_line_names_the_fix() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_host_without_a_key_does_not_listen_on_a_network() {
-    let Some(_hosts) = osd_net_tests::namespaces::Hosts::new() else { return };
+    let _hosts = osd_net_tests::namespaces::Hosts::new();
     fails("bench-osd", "mesh --hosts 192.0.2.99,192.0.2.1", 2, "--auth-service-required none");
 }
 

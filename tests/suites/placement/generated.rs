@@ -6,7 +6,7 @@ use fastrand::Rng;
 use osd_net::Bytes;
 use osd_net::cluster::PgId;
 use osd_net::internals::decode_osd_map;
-use osd_net_tests::lab::{self, ceph_program, succeed};
+use osd_net_tests::lab::{ceph_program, succeed};
 
 use crate::{compare, osdmaptool};
 
@@ -143,10 +143,8 @@ impl Generator {
 }
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn maps_of_up_to_a_thousand_osds_are_placed_as_osdmaptool_places_them() {
-    if !lab::is_installed() {
-        return;
-    }
     let folder = tempfile::tempdir().unwrap();
     let [text, crush, file] = ["crush.txt", "crush", "osdmap"].map(|name| folder.path().join(name));
     for seed in 0..SEEDS {
@@ -174,10 +172,8 @@ fn maps_of_up_to_a_thousand_osds_are_placed_as_osdmaptool_places_them() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn a_rule_with_an_unknown_step_is_an_error() {
-    if !lab::is_installed() {
-        return;
-    }
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("osdmap");
     osdmaptool(&file, "--createsimple 3 --with-default-pool");

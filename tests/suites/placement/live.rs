@@ -5,7 +5,6 @@ use osd_net::Network;
 use osd_net::cluster::Monitor;
 use osd_net::internals::decode_osd_map;
 use osd_net_tests::cluster::{Cluster, UUID, loopback_ip};
-use osd_net_tests::lab;
 use osd_net_tests::osd::start_without_store;
 use osd_net_tests::wait::{block_on, until};
 use rustix::process::Signal;
@@ -35,10 +34,9 @@ const CHANGES: [&str; 19] = [
 ];
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn each_kind_of_change_is_placed_as_osdmaptool_places_it() {
-    if lab::is_installed() {
-        block_on(follow_changes());
-    }
+    block_on(follow_changes());
 }
 
 async fn follow_changes() {

@@ -50,17 +50,12 @@ fn rdma_in_secure_mode() {
 
 /// Runs one daemon of each build, first with the release as `osd.0` and then with it as `osd.1`.
 fn both_ways(stack: &Stack, mode: &str) {
-    let released = Programs::released();
-    if !lab::can_run(released.is_some(), "this needs the release, which `make compat` builds") {
-        return;
-    }
     if stack.ip == RXE0 && !is_in_guest() {
-        if lab::is_installed() {
-            print!("{}", rerun_in_guest());
-        }
-        return;
+        return print!("{}", rerun_in_guest());
     }
-    let (released, current) = (released.unwrap(), Programs::current());
+    let released =
+        Programs::released().expect("this needs the release, which `make compat` builds");
+    let current = Programs::current();
     let keys = keyring(&[
         ["osd.0", AES_KEY, "allow *"],
         ["osd.1", OTHER_KEY, "allow *"],

@@ -20,37 +20,24 @@ const OPTIONS: &str = "Ceph options";
 pub(crate) fn observe(programs: &Programs) -> Surface {
     let mut surface = Surface::default();
     for program in ["osd-netd", "bench-osd", "osd-netctl"] {
-        read_help(programs, program, &[], &mut surface);
+        read_help(programs, program, &mut surface);
     }
     surface
 }
 
-/// Observes a program or a subcommand. A subcommand may accept a flag of its `parent` that its own
-/// `--help` leaves out.
-fn read_help(programs: &Programs, program: &str, parent: &[(&str, String)], surface: &mut Surface) {
+/// Observes a program or a subcommand.
+fn read_help(programs: &Programs, program: &str, surface: &mut Surface) {
     let help = succeed(programs.command(program).arg("--help").env("COLUMNS", "100"));
     surface.add(&format!("program {program}"), [""; 0]);
     let listed = entries(&help);
-    let is_hidden = |(_, entry): &&(&str, String)| {
-        let Some(long) = long_flag(entry) else { return false };
-        let output = || programs.command(program).arg(long).stdin(Stdio::null()).output().unwrap();
-        listed.iter().all(|(_, entry)| long_flag(entry) != Some(long))
-            && !String::from_utf8_lossy(&output().stderr).contains("unexpected argument")
-    };
-    for (heading, entry) in listed.iter().chain(parent.iter().filter(is_hidden)) {
+    for (heading, entry) in &listed {
         let name = entry.split(' ').next().unwrap();
         if name.starts_with('-') {
             read_flag(programs, program, heading.starts_with(OPTIONS), entry, surface);
         } else if *heading == "Commands:" && help.contains("[COMMAND]") && name != "help" {
-            // Only `compare` has hidden flags that were released. Trying one of `sweep` would run it.
-            let parent = if name == "compare" { &listed[..] } else { &[] };
-            read_help(programs, &format!("{program} {name}"), parent, surface);
+            read_help(programs, &format!("{program} {name}"), surface);
         }
     }
-}
-
-fn long_flag(entry: &str) -> Option<&str> {
-    entry.split_once("  ")?.0.split(' ').find(|word| word.starts_with("--"))
 }
 
 /// Splits `--help` into its flags and subcommands. Each comes with its heading, and has its text

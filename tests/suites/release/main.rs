@@ -13,7 +13,7 @@ mod surface;
 
 use std::path::{Path, PathBuf};
 
-use osd_net_tests::lab::{self, succeed};
+use osd_net_tests::lab::succeed;
 use serde_json::Value;
 
 use crate::programs::{Programs, is_in_guest, rerun_in_guest};
@@ -59,10 +59,11 @@ fn admin_commands_and_counters_keep_their_keys_and_types() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn rdma_counters_keep_their_keys_and_types_in_the_guest() {
     if is_in_guest() {
         print!("\n{}", admin::observe_rdma(&programs()));
-    } else if lab::is_installed() {
+    } else {
         check("rdma.txt", &Surface::parse(&rerun_in_guest()));
     }
 }

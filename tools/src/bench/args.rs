@@ -92,32 +92,25 @@ fn is_usual_for_mesh(option: &str) -> bool {
 }
 
 impl cli::Program for Args {
-    /// A command inherits each global flag, unless it has a copy of its own, which can be hidden.
-    fn adjust(mut program: clap::Command) -> clap::Command {
-        for name in ["compare", "mesh"] {
-            let is_listed =
-                |id: &str| applies(name, id) && (!cli::is_option(id) || is_usual_for_mesh(id));
-            let inherited = program
-                .get_arguments()
-                .filter(|it| it.is_global_set() && !is_listed(it.get_id().as_str()));
-            let hidden: Vec<Arg> = inherited.map(|flag| flag.clone().hide(true)).collect();
-            program = program.mut_subcommand(name, |command| command.args(hidden));
-        }
-        program
+    fn adjust(program: clap::Command) -> clap::Command {
+        cli::hide_inherited_flags(program, |command, flag| {
+            applies(command, flag)
+                && (command != "mesh" || !cli::is_option(flag) || is_usual_for_mesh(flag))
+        })
     }
 
-    /// `compare` ignores the flags that do not apply, since released scripts may pass them.
+    /// Refuses a flag that the command would ignore.
     fn check(matches: &ArgMatches) -> Result<(), Usage> {
-        let flags = <Self as clap::CommandFactory>::command();
-        let is_given = |flag: &&Arg| {
-            matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+        let Some(command) = matches.subcommand_name() else { return Ok(()) };
+        let is_ignored = |flag: &&Arg| {
+            let id = flag.get_id().as_str();
+            matches.value_source(id) == Some(ValueSource::CommandLine) && !applies(command, id)
         };
-        let mut given = flags.get_arguments().filter(is_given);
-        match given.find(|flag| !applies("mesh", flag.get_id().as_str())).and_then(Arg::get_long) {
-            Some(flag) if matches.subcommand_name() == Some("mesh") => {
-                Err(Usage(format!("mesh has no --{flag}; see `bench-osd mesh --help`")))
+        match cli::command::<Self>().get_arguments().find(is_ignored).and_then(Arg::get_long) {
+            Some(flag) => {
+                Err(Usage(format!("{command} has no --{flag}; see `bench-osd {command} --help`")))
             }
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 }

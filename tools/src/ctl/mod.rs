@@ -13,8 +13,10 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::bail;
+use clap::Subcommand;
 
-use self::args::Args;
+use self::args::OwnCommand::{Doctor, Qualify, Survey, Top};
+use self::args::{Args, OwnCommand};
 use crate::cli::{self, Options, Usage};
 use crate::logging::Log;
 use crate::output::Format;
@@ -27,37 +29,41 @@ pub fn main() -> ExitCode {
 async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let (daemon, words) = socket::split_daemon(&args.words);
     let (command, format) = (words.join(" "), args.format.get(Format::Json));
-    let config = match &*command {
-        "survey" => options.cluster_config(None),
+    // After a daemon's name, the parser takes every word for that daemon's command.
+    let own = args.command.or((command == "top").then_some(Top));
+    let config = match own {
+        Some(Survey) => options.cluster_config(None),
         // These fetch tickets from the monitors, if a file, a flag or a variable names any.
-        "doctor" | "qualify" if cli::set_ceph_variable().is_some() => options.cluster_config(None),
+        Some(Doctor | Qualify) if cli::set_ceph_variable().is_some() => {
+            options.cluster_config(None)
+        }
         _ => options.config_from_flags("client.admin"),
     }?;
     let _log = Log::start(&config, tracing::Level::ERROR)?;
     let usage = |text: &str| Usage(format!("{text}; see --help"));
-    match (&*command, args.addr) {
-        ("", _) => bail!(usage("add a command, as in `osd-netctl osd.3 peers`")),
-        ("doctor" | "qualify" | "survey", _) if daemon.is_some() => {
+    match (own, args.addr) {
+        (None, _) if command.is_empty() => {
+            bail!(usage("add a command, as in `osd-netctl osd.3 peers`"))
+        }
+        (None, _) if OwnCommand::has_subcommand(&command) => {
             bail!(usage(&format!(
                 "{command} runs on this host, so no daemon's name may come before it"
             )))
         }
-        (command, _) if command != "qualify" && args.report.is_some() => {
-            bail!(usage("--report is only for qualify"))
-        }
-        ("doctor", addr) => return doctor::run(&config, addr, format).await,
-        ("qualify", Some(addr)) => {
+        (Some(Qualify), Some(addr)) => {
             let report = args.report.unwrap_or("osd-net-qualify.json".into());
             return doctor::qualify(&config, addr, &report, format).await;
         }
-        ("qualify", None) => {
+        (Some(Qualify), None) => {
             bail!(usage(
                 "qualify needs --addr: the address of `osd-netd --ms-type async+rdma` on another host"
             ))
         }
+        _ if args.report.is_some() => bail!(usage("--report is only for qualify")),
+        (Some(Doctor), addr) => return doctor::run(&config, addr, format).await,
         (_, Some(_)) => bail!(usage("--addr is only for doctor and qualify")),
-        ("survey", None) => return survey::run(&config, args.timeout, format).await,
-        ("top", None) if format != Format::Plain => bail!(usage("top has no --json")),
+        (Some(Survey), None) => return survey::run(&config, args.timeout, format).await,
+        (Some(Top), None) if format != Format::Plain => bail!(usage("top has no --json")),
         _ => {}
     }
     // A flag overrides the search for a daemon's socket, but a variable that is always set does not.
@@ -68,10 +74,10 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         (_, Some(socket)) => socket,
         _ if command == "help" => return Ok(cli::command::<Args>().print_help()?),
         _ => bail!(usage(&format!(
-            "`{command}` would go to a daemon: name it, as in `osd-netctl osd.3 peers`, or its admin socket with --socket PATH"
+            "this command needs a daemon: name it, as in `osd-netctl osd.3 peers`, or its admin socket with --socket PATH"
         ))),
     };
-    if command == "top" {
+    if let Some(Top) = own {
         return top::run(&socket, args.interval, args.count).await;
     }
     let reply = client::request(&socket, &command).await?;

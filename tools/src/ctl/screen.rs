@@ -1,14 +1,17 @@
-//! Draws `top` on the terminal's alternate screen, and watches for the `q` key.
+//! Draws `top` on the terminal's alternate screen, and watches for the keys that end it.
 
 use std::io::{self, IsTerminal, Read, Write};
 
-use rustix::termios::{self, LocalModes, OptionalActions, Termios};
+use crossterm::style::{Print, Stylize};
+use crossterm::terminal::{self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen};
+use crossterm::{cursor, execute, queue};
 use tokio::sync::oneshot;
+
+/// These are `q` and Ctrl-C, which a terminal in raw mode passes on as a key.
+const QUIT_KEYS: [u8; 2] = [b'q', 3];
 
 /// The alternate screen. Dropping it restores the normal screen and the terminal's modes.
 pub(super) struct Screen {
-    /// The modes to restore, or `None` if standard input is not a terminal.
-    modes: Option<Termios>,
     quit: oneshot::Receiver<()>,
 }
 
@@ -18,57 +21,55 @@ impl Screen {
         if !io::stdout().is_terminal() {
             return None;
         }
-        let (modes, (pressed, quit)) = (termios::tcgetattr(io::stdin()).ok(), oneshot::channel());
-        if let Some(mut raw) = modes.clone() {
-            raw.local_modes.remove(LocalModes::ICANON | LocalModes::ECHO);
-            let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw);
+        let (pressed, quit) = oneshot::channel();
+        if io::stdin().is_terminal() && terminal::enable_raw_mode().is_ok() {
             // The thread is never joined, since nothing can interrupt its read.
             std::mem::forget(osd_net::spawn_thread("keys", move || {
-                let _ =
-                    io::stdin().lock().bytes().find(|key| !matches!(key, Ok(key) if *key != b'q'));
+                io::stdin()
+                    .lock()
+                    .bytes()
+                    .map_while(Result::ok)
+                    .find(|key| QUIT_KEYS.contains(key));
                 let _ = pressed.send(());
             }));
         }
-        // Enter the alternate screen, and hide the cursor.
-        let _ = write!(io::stdout(), "\x1b[?1049h\x1b[?25l");
-        Some(Self { modes, quit })
+        let _ = execute!(io::stdout(), EnterAlternateScreen, cursor::Hide);
+        Some(Self { quit })
     }
 
-    /// Completes when `q` is pressed or standard input ends.
+    /// Completes when one of the keys is pressed, or when the terminal's input ends.
     pub(super) async fn quit(&mut self) {
-        if self.modes.is_none() || (&mut self.quit).await.is_err() {
+        if self.quit.is_terminated() || (&mut self.quit).await.is_err() {
             std::future::pending().await
         }
     }
 
     /// Draws as much of `text` as fits. The first line of each paragraph is a heading.
     pub(super) fn show(&self, text: &str) -> io::Result<()> {
-        let size = termios::tcgetwinsize(io::stdout()).ok().filter(|it| it.ws_row > 0);
-        let (rows, columns) = size.map_or((24, 80), |it| (it.ws_row.into(), it.ws_col.into()));
-        let (mut frame, mut is_heading) = (String::new(), true);
-        for (row, line) in text.lines().take(rows).enumerate() {
-            // The styles are reverse video, bold red and normal.
-            let style = if is_heading {
-                "7"
-            } else if line.contains("STUCK") {
-                "1;31"
-            } else {
-                "0"
+        let (columns, rows) = terminal::size().unwrap_or((80, 24));
+        let (mut frame, mut lines, mut is_heading) = (Vec::new(), text.lines(), true);
+        for row in 0..rows {
+            queue!(frame, cursor::MoveTo(0, row))?;
+            let Some(line) = lines.next() else {
+                queue!(frame, Clear(ClearType::FromCursorDown))?;
+                break;
             };
-            let line: String = line.chars().take(columns).collect();
-            frame += &format!("\x1b[{};1H\x1b[{style}m{line:<columns$}\x1b[0m", row + 1);
+            let fitted = format!("{line:<0$.0$}", usize::from(columns)).stylize();
+            let styled = match line.contains("STUCK") {
+                _ if is_heading => fitted.reverse(),
+                true => fitted.dark_red().bold(),
+                false => fitted,
+            };
+            queue!(frame, Print(styled))?;
             is_heading = line.is_empty();
         }
-        let clear_rest = if text.lines().count() < rows { "\r\n\x1b[J" } else { "" };
-        write!(io::stdout(), "{frame}{clear_rest}").and_then(|()| io::stdout().flush())
+        io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())
     }
 }
 
 impl Drop for Screen {
     fn drop(&mut self) {
-        let _ = write!(io::stdout(), "\x1b[?25h\x1b[?1049l").and_then(|()| io::stdout().flush());
-        self.modes
-            .iter()
-            .for_each(|it| _ = termios::tcsetattr(io::stdin(), OptionalActions::Flush, it));
+        let _ = execute!(io::stdout(), cursor::Show, LeaveAlternateScreen);
+        let _ = terminal::disable_raw_mode();
     }
 }

@@ -47,7 +47,7 @@ impl Log {
     /// Fails if the thread cannot be started.
     pub(crate) fn start(config: &Config, default_level: Level) -> io::Result<Self> {
         let debug_ms = config.get("debug_ms").and_then(|it| it.parse().ok()).unwrap_or(0);
-        let queue = Arc::new(LineQueue::default());
+        let queue = Arc::new(LineQueue::new());
         let (subscriber, filter) = subscriber(Filter::new(default_level, debug_ms), queue.clone());
         subscriber.init();
         // The default hook writes to standard error itself, which could block a worker whose

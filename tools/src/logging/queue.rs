@@ -1,81 +1,72 @@
 //! The bounded queue between the threads that log and the `log` thread.
 //!
 //! Only the `log` thread writes to standard error. If nobody reads from there, that thread blocks,
-//! the queue fills, and further lines are dropped and counted.
+//! the queue fills, and further lines are dropped and counted. `tracing-appender` does the same, but cannot
+//! say how many lines are queued, which `log stats` shows.
 
-use std::collections::VecDeque;
 use std::io::{self, Write};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use crossbeam_channel::{Receiver, Sender, bounded};
 
-const MAX_QUEUED_BYTES: usize = 1 << 20;
+/// This many lines of the usual length take about 1 MiB.
+const MAX_QUEUED_LINES: usize = 4096;
 
-#[derive(Default)]
-pub(super) struct LineQueue {
-    state: Mutex<State>,
-    changed: Condvar,
+enum Item {
+    Line(Vec<u8>),
+    /// The `log` thread answers this, and ends.
+    Close(Sender<()>),
 }
 
-#[derive(Default)]
-struct State {
-    lines: VecDeque<Vec<u8>>,
-    /// The bytes in `lines`, plus those of the line that is being written.
-    bytes: usize,
-    dropped: u64,
-    is_closed: bool,
+pub(super) struct LineQueue {
+    sender: Sender<Item>,
+    receiver: Receiver<Item>,
+    dropped: AtomicU64,
 }
 
 impl LineQueue {
-    /// Writes lines to standard error until the queue is closed and empty.
+    pub(super) fn new() -> Self {
+        let (sender, receiver) = bounded(MAX_QUEUED_LINES);
+        Self { sender, receiver, dropped: 0.into() }
+    }
+
+    /// Writes lines to standard error until the queue is closed.
     pub(super) fn write_until_closed(&self) {
         let mut reported = 0;
-        while let Some((line, dropped)) = self.pop() {
-            // If standard error is closed, there is nowhere to report that.
-            let _ = io::stderr().write_all(&line);
-            if let Some(dropped) = dropped.filter(|dropped| *dropped > reported) {
-                let count = dropped - std::mem::replace(&mut reported, dropped);
+        for item in &self.receiver {
+            match item {
+                // If standard error is closed, there is nowhere to report that.
+                Item::Line(line) => _ = io::stderr().write_all(&line),
+                Item::Close(done) => return done.send(()).unwrap_or_default(),
+            }
+            if let (0, dropped) = self.queued_and_dropped()
+                && let count @ 1.. = dropped - std::mem::replace(&mut reported, dropped)
+            {
                 tracing::warn!("{count} log lines were dropped: standard error was not being read");
             }
-            self.state.lock().bytes -= line.len();
-            self.changed.notify_all();
         }
     }
 
-    /// Closes the queue, and returns whether all its lines were written within `timeout`.
+    /// Closes the queue, and returns whether all its lines were written. It waits for `timeout` at most twice.
     pub(super) fn close(&self, timeout: Duration) -> bool {
-        let mut state = self.state.lock();
-        state.is_closed = true;
-        self.changed.notify_all();
-        self.changed.wait_while_for(&mut state, |it| it.bytes > 0, timeout);
-        state.bytes == 0
+        let (done, is_done) = bounded(1);
+        self.sender.send_timeout(Item::Close(done), timeout).is_ok()
+            && is_done.recv_timeout(timeout).is_ok()
     }
 
     /// Returns how many lines are queued now, and how many have ever been dropped.
     pub(super) fn queued_and_dropped(&self) -> (usize, u64) {
-        let state = self.state.lock();
-        (state.lines.len(), state.dropped)
-    }
-
-    /// Waits for the next line. The line that empties the queue comes with the total of dropped
-    /// lines, because there is then room to report them.
-    fn pop(&self) -> Option<(Vec<u8>, Option<u64>)> {
-        let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |it| it.lines.is_empty() && !it.is_closed);
-        Some((state.lines.pop_front()?, state.lines.is_empty().then_some(state.dropped)))
+        (self.sender.len(), self.dropped.load(Relaxed))
     }
 }
 
 /// Each call queues or drops one whole line, because the formatter writes a line in one call.
 impl Write for &LineQueue {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut state = self.state.lock();
-        if state.bytes + line.len() > MAX_QUEUED_BYTES {
-            state.dropped += 1;
-        } else {
-            state.bytes += line.len();
-            state.lines.push_back(line.to_vec());
-            self.changed.notify_all();
+        if self.sender.try_send(Item::Line(line.into())).is_err() {
+            self.dropped.fetch_add(1, Relaxed);
         }
         Ok(line.len())
     }
@@ -91,10 +82,8 @@ mod tests {
 
     #[test]
     fn lines_that_find_the_queue_full_are_dropped_and_counted() {
-        let queue = LineQueue::default();
-        (0..1030).for_each(|_| (&queue).write_all(&[b'x'; 1024]).unwrap());
-        queue.state.lock().is_closed = true;
-        let counts: Vec<_> = std::iter::from_fn(|| queue.pop()).map(|(_, count)| count).collect();
-        assert_eq!((counts.len(), counts.last()), (1024, Some(&Some(6))));
+        let queue = LineQueue::new();
+        (0..MAX_QUEUED_LINES + 6).for_each(|_| (&queue).write_all(b"line\n").unwrap());
+        assert_eq!(queue.queued_and_dropped(), (MAX_QUEUED_LINES, 6));
     }
 }

@@ -45,7 +45,8 @@ impl Quota {
     }
 
     pub(super) fn change(&self, from: usize, to: usize) {
-        self.held.fetch_add(to.wrapping_sub(from), SeqCst);
+        let before = self.held.fetch_add(to.wrapping_sub(from), SeqCst);
+        debug_assert!(before >= from, "a charge gives back only what it holds");
         if to < from {
             self.fast_reader_waiters.wake();
             self.waiters.wake();

@@ -7,8 +7,8 @@ use crate::proto::{Session, Side};
 use crate::runtime::mailbox::Mailbox;
 use crate::runtime::messenger_state::MessengerState;
 use crate::runtime::status::Phase;
-use crate::transport::{Transport, TransportKind};
-use crate::{Counter, Error, Event, log_limited};
+use crate::transport::{LinkTransport, Transport};
+use crate::{Counter, Error, Event, RdmaFault, RdmaFaultKind, log_limited};
 
 pub(super) struct Reporter {
     messenger: Arc<MessengerState>,
@@ -58,8 +58,13 @@ impl Reporter {
 
     /// Publishes that the session has become ready on a link. `transport` is `None` if that link has
     /// failed again already.
-    pub(super) fn report_ready(&mut self, session: &mut Session, transport: Option<TransportKind>) {
+    pub(super) fn report_ready(
+        &mut self,
+        session: &mut Session,
+        transport: Option<&mut LinkTransport>,
+    ) {
         self.latest_fault = None;
+        let (transport, socket) = transport.map(|it| (it.kind(), it.watch_socket())).unzip();
         let (peer, is_lossy) = (session.peer(), session.is_lossy());
         let addrs = session.link().map(|link| link.addrs());
         let link = session.link().filter(|_| transport.is_some());
@@ -72,11 +77,12 @@ impl Reporter {
             && link.is_some_and(|it| !(it.can_upgrade() && it.side() == Side::Connecting));
         self.mailbox.update_status(|status| {
             (status.peer, status.addrs, status.rails) = (peer, addrs, None);
+            status.socket = socket.flatten();
             (status.transport, status.buffer_pool) = (transport.unwrap_or_default(), None);
             status.phase = if is_settled { Phase::Ready } else { Phase::Connecting };
         });
         if peer_lacks_upgrade {
-            self.report_fallback("the peer offers only TCP".into());
+            self.report_fallback(RdmaFaultKind::Other.because("the peer offers only TCP"));
         }
     }
 
@@ -93,7 +99,7 @@ impl Reporter {
     }
 
     /// Publishes that the link stays on TCP. A retry that fails in the same way is not counted.
-    pub(super) fn report_fallback(&self, reason: String) {
+    pub(super) fn report_fallback(&self, reason: RdmaFault) {
         if self.mailbox.status(|status| status.fallback_reason.as_ref() != Some(&reason)) {
             self.messenger.counters.add(Counter::RdmaFallbacks);
             log_limited!(WARN, "{} stays on TCP: {reason}", self.peer());

@@ -338,7 +338,7 @@ impl SessionTask {
     fn handle_event(&mut self, event: Event) {
         if matches!(event, Event::Connected | Event::Accepted | Event::Resumed) {
             self.io.handle_ready(&mut self.session, &self.messenger);
-            self.reporter.report_ready(&mut self.session, self.io.transport().map(|it| it.kind()));
+            self.reporter.report_ready(&mut self.session, self.io.transport());
         }
         if self.reporter.report_event(&event) {
             self.dispatch.event(&self.mailbox, event);

@@ -1,10 +1,9 @@
 //! Answers `messenger dump`. It reads only what the connections publish, and never waits for a
 //! worker.
 
-use osd_net_msgr::messenger::Inspection;
+use osd_net_msgr::messenger::{Inspection, tcp_info};
 use serde_json::{Value, json};
 
-use super::tcp_info::{self, TcpSockets};
 use crate::Connection;
 use crate::process::network::MessengerRegistry;
 
@@ -15,16 +14,9 @@ pub(super) fn dump(registry: &MessengerRegistry, only: Option<&str>) -> Result<V
     if let (Some(label), []) = (only, &messengers[..]) {
         return Err(format!("there is no messenger {label:?}: leave the name out to see them all"));
     }
-    // Without the kernel's figures the rest of the dump is still useful.
-    let (sockets, tcp_info_error) = match tcp_info::read_all() {
-        Ok(sockets) => (sockets, None),
-        Err(error) => {
-            (TcpSockets::new(), Some(format!("{error}: load tcp_diag, and allow netlink sockets")))
-        }
-    };
     let messengers = messengers.iter().map(|(label, messenger)| {
         let connections = messenger.connections();
-        let connections = connections.iter().map(|connection| describe(connection, &sockets));
+        let connections = connections.iter().map(describe);
         json!({
             "label": label,
             "name": messenger.name().to_string(),
@@ -32,10 +24,10 @@ pub(super) fn dump(registry: &MessengerRegistry, only: Option<&str>) -> Result<V
             "connections": connections.collect::<Value>(),
         })
     });
-    Ok(json!({ "messengers": messengers.collect::<Value>(), "tcp_info_error": tcp_info_error }))
+    Ok(json!({ "messengers": messengers.collect::<Value>() }))
 }
 
-fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
+fn describe(connection: &Connection) -> Value {
     let Inspection { state, protocol, addrs, latest_fault, queues, queued_bytes, rails } =
         Inspection::of(connection);
     let rails = rails.into_iter().map(|rail| {
@@ -68,6 +60,6 @@ fn describe(connection: &Connection, sockets: &TcpSockets) -> Value {
         "send_queue_bytes": queued_bytes.send,
         "reply_queue_bytes": queued_bytes.reply,
         "socket": addrs.map(|addrs| json!({ "local": addrs.local, "remote": addrs.remote })),
-        "tcp_info": addrs.and_then(|addrs| Some(sockets.get(&(addrs.local, addrs.remote))?.to_json())),
+        "tcp_info": tcp_info(connection).map(|info| info.fields().collect::<Value>()),
     })
 }

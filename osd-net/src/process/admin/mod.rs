@@ -9,7 +9,7 @@
 //! | `listener` | Makes and removes the socket's file. |
 //! | `commands` | Holds the table of commands, and matches a request to one. |
 //! | `builtin` | Registers the commands that every socket has. |
-//! | `connections`, `tcp_info` | Answer `messenger dump`. |
+//! | `connections` | Answers `messenger dump`. |
 //! | `threads` | Answers `dump_threads`. |
 //! | `tell` | Runs the commands that come from `ceph tell`. |
 
@@ -19,7 +19,6 @@ mod connections;
 mod listener;
 mod rdma;
 mod socket;
-pub(crate) mod tcp_info;
 mod tell;
 mod threads;
 

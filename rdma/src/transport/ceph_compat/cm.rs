@@ -28,7 +28,7 @@ use crate::transport::qp_handle::QpHandle;
 use crate::verbs::{CmEvent, CmId, CmStep};
 
 fn cm_error(error: io::Error) -> Error {
-    Error::Rdma(format!(
+    Error::rdma(format!(
         "rdma_cm has failed ({error}): check that the peer runs, on an address of its card"
     ))
 }
@@ -86,7 +86,7 @@ pub(crate) async fn listen(
 ) -> Result<Box<dyn CmListener>, Error> {
     let listen = move || {
         let id = CmId::new().and_then(|id| id.listen(addr, backlog).map(|()| id));
-        id.map_err(|error| Error::Rdma(format!("rdma_cm cannot listen on {addr}: {error}")))
+        id.map_err(|error| Error::rdma(format!("rdma_cm cannot listen on {addr}: {error}")))
     };
     Ok(Box::new(Listener { events: CmEvents::new(ports.setup.run(listen).await?)?, ports }))
 }

@@ -12,7 +12,7 @@ use std::io::ErrorKind;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 
-use osd_net_msgr::Error;
+use osd_net_msgr::{Error, RdmaFaultKind};
 use tokio::net::TcpStream;
 
 use super::cm_meta::{recv_cm_meta, send_cm_meta};
@@ -36,17 +36,18 @@ pub(super) async fn choose_gid(port: &LocalPort, addr: SocketAddr) -> Result<Por
         return if is_meant {
             port.port_gid.for_ceph_peer(None)
         } else {
-            Err(Error::Rdma(why.into()))
+            Err(RdmaFaultKind::Gid.because(why).into())
         };
     }
     if !(settings.ceph_gid_probe && takes_multicast_gid(port).await?) {
         return match settings.gid_index {
             Some(_) => port.port_gid.for_ceph_peer(None),
-            None => Err(Error::Rdma(
-                "Ceph aborts on a GID that does not fit its own, so none was sent: set \
-                 ms_async_rdma_gid_idx to the kind of GID that Ceph uses, by default 0"
-                    .into(),
-            )),
+            None => Err(RdmaFaultKind::Gid
+                .because(
+                    "Ceph aborts on a GID that does not fit its own, so none was sent: set \
+                 ms_async_rdma_gid_idx to the kind of GID that Ceph uses, by default 0",
+                )
+                .into()),
         };
     }
     let mut socket = TcpStream::connect(addr).await?;

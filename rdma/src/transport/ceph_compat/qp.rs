@@ -32,7 +32,7 @@ pub(super) fn create(port: LocalPort, is_for_cm: bool) -> Result<(QpHandle, Vec<
     if buffers.len() < MIN_RECV_BUFFERS {
         let name = &port.device.name;
         let advice = "raise ms_async_rdma_pinned_bytes, and memlock with it";
-        return Err(Error::Rdma(format!(
+        return Err(Error::rdma(format!(
             "{name} has no buffers left for another Ceph peer: {advice}"
         )));
     }

@@ -126,6 +126,8 @@ impl Credits {
     /// Returns `true` if the peer needs more credits and other peers hold them. The caller should
     /// then start a recall on the device.
     pub(super) fn on_data_consumed(&mut self, imm: ImmData, lease: &mut CreditLease) -> bool {
+        self.check_invariants(lease);
+        debug_assert!(self.promised_data() < lease.data_credits(), "the SEND has used a credit");
         if lease.exceeds_fair_share() {
             lease.shrink(1);
             return false;
@@ -165,6 +167,7 @@ impl Credits {
 
     /// Uses a data credit, which must exist, and returns the immediate data for the SEND.
     pub(super) fn next_data_imm(&mut self, has_remote_buf: bool) -> ImmData {
+        debug_assert!(self.has_data_credit());
         self.data -= 1;
         ImmData { has_remote_buf, last_credit: self.data == 0, ..self.take_pending() }
     }
@@ -181,6 +184,7 @@ impl Credits {
         lease: &CreditLease,
         is_wanted: bool,
     ) -> Option<ImmData> {
+        self.check_invariants(lease);
         let pending = self.pending;
         let (peer_has, to_grant) = (usize::from(self.peer_data), usize::from(pending.data_granted));
         let total = lease.data_credits();
@@ -200,6 +204,17 @@ impl Credits {
             self.control -= 1;
             ImmData { control: true, ..self.take_pending() }
         })
+    }
+
+    /// Returns the data credits that the peer has, or is about to get.
+    fn promised_data(&self) -> usize {
+        usize::from(self.peer_data) + usize::from(self.pending.data_granted)
+    }
+
+    fn check_invariants(&self, lease: &CreditLease) {
+        debug_assert!(self.promised_data() <= lease.data_credits(), "each credit has a buffer");
+        let owed = self.pending.control_returned;
+        debug_assert_eq!(self.peer_control + owed, CONTROL_CREDITS, "no control credit is lost");
     }
 
     /// Takes the pending control information, whose credits now count as the peer's.

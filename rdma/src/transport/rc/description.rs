@@ -1,15 +1,16 @@
 //! What two osd-net peers exchange to connect an RC QP, for a link or for one of its rails.
 
 use bytes::Bytes;
-use osd_net_msgr::wire::codec::{Decoder, Encoder};
+use osd_net_msgr::wire::codec::Encoder;
 use osd_net_msgr::{Error, encoded_as_fields};
 
 use super::limits::{MAX_RAILS, NegotiatedLimits};
 use crate::device::SRQ_BUF_LEN;
+use crate::transport::endpoint::decode_endpoint;
 use crate::transport::qp_handle::QpHandle;
 use crate::verbs::{QpAddr, QpConnectAttr};
 
-/// Version 2 adds the network types and the number of rails after the fields of [`EndpointInfo`].
+/// A peer of an earlier version is declined, and stays on TCP.
 const VERSION: u8 = 2;
 
 /// The smallest `max_send_len` that is accepted from a peer. A SEND must have room for a
@@ -18,6 +19,7 @@ const MIN_SEND_LEN: u32 = 1024;
 
 /// One side's description of its QP and its limits.
 struct EndpointInfo {
+    /// Peers go by `network_types`, and only skip this.
     network_type: u8,
     gid: [u8; 16],
     lid: u16,
@@ -27,6 +29,8 @@ struct EndpointInfo {
     max_send_len: u32,
     max_rd_atomic: u8,
     max_read_len: u32,
+    network_types: u8,
+    rails: u8,
 }
 
 encoded_as_fields!(EndpointInfo {
@@ -38,7 +42,9 @@ encoded_as_fields!(EndpointInfo {
     mtu,
     max_send_len,
     max_rd_atomic,
-    max_read_len
+    max_read_len,
+    network_types,
+    rails
 });
 
 fn local_info(handle: &QpHandle) -> EndpointInfo {
@@ -53,19 +59,14 @@ fn local_info(handle: &QpHandle) -> EndpointInfo {
         max_send_len: SRQ_BUF_LEN as u32,
         max_rd_atomic: handle.device.caps.max_rd_atomic,
         max_read_len: handle.device.max_read_len as u32,
+        network_types: handle.port_gid().network_types(),
+        rails: handle.settings().rails.len().min(MAX_RAILS) as u8,
     }
-}
-
-fn local_rails(handle: &QpHandle) -> u8 {
-    handle.settings().rails.len().min(MAX_RAILS) as u8
 }
 
 /// Encodes what the peer needs to connect to this QP.
 pub(super) fn describe(handle: &QpHandle) -> Bytes {
-    let added = (handle.port_gid().network_types(), local_rails(handle));
-    Encoder::default()
-        .versioned(VERSION, 1, |out| _ = out.put(local_info(handle)).put(added))
-        .finish()
+    Encoder::default().versioned(VERSION, 1, |out| _ = out.put(local_info(handle))).finish()
 }
 
 /// Checks the peer's description. Returns the attributes that connect our QP to it, and the limits.
@@ -73,11 +74,8 @@ pub(super) fn negotiate(
     handle: &QpHandle,
     peer: &Bytes,
 ) -> Result<(QpConnectAttr, NegotiatedLimits), Error> {
-    let (local, mut peer) = (local_info(handle), Decoder::new(peer));
-    let (version, mut fields) = peer.versioned("an RDMA endpoint", VERSION)?;
-    let peer: EndpointInfo = fields.get()?;
-    let (network_types, rails) = (version >= 2).then(|| fields.get()).transpose()?.unzip();
-    let port_gid = handle.port_gid().agree_with((peer.network_type, network_types), peer.mtu)?;
+    let (local, peer): (_, EndpointInfo) = (local_info(handle), decode_endpoint(peer, VERSION)?);
+    let port_gid = handle.port_gid().agree_with(peer.network_types, peer.mtu)?;
     if peer.max_send_len < MIN_SEND_LEN {
         return Err(Error::Protocol("an RDMA endpoint has impossible sizes".into()));
     }
@@ -94,8 +92,7 @@ pub(super) fn negotiate(
             0 => 0,
             _ => local.max_read_len.min(peer.max_read_len) as usize,
         },
-        rails: local_rails(handle).min(rails.unwrap_or(0)).into(),
-        has_full_probe: version >= 2,
+        rails: local.rails.min(peer.rails).into(),
     };
     Ok((attr, limits))
 }

@@ -18,6 +18,4 @@ pub(super) struct NegotiatedLimits {
     pub(super) max_read_len: usize,
     /// The number of rails beside the link's own QP.
     pub(super) rails: usize,
-    /// Whether the peer takes part in the probe of inline SENDs and READs.
-    pub(super) has_full_probe: bool,
 }

@@ -36,18 +36,16 @@ static ZEROS: [u8; 8 << 10] = [0; 8 << 10];
 #[async_trait]
 impl ConnectedQp for RcStream {
     async fn probe(mut self: Box<Self>, side: Side) -> Result<Box<dyn Transport>, Error> {
-        if self.limits.has_full_probe {
-            let (inline, rest) = PATTERN.split_at(self.handle.qp.max_inline_data());
-            self.sender.bulk_threshold = PIECE_LEN;
-            let (plain, piece) = rest.split_at(SHORT_LEN - inline.len());
-            exchange(&mut self, side, &[&[inline], &[plain, piece]], &PATTERN).await?;
-            self.sender.bulk_threshold = self.handle.settings().bulk_threshold;
-            poll_fn(|cx| -> Poll<Result<(), Error>> {
-                let _ = self.poll_progress(cx)?;
-                if self.handle.qp.exposes_memory() { Poll::Pending } else { Poll::Ready(Ok(())) }
-            })
-            .await?;
-        }
+        let (inline, rest) = PATTERN.split_at(self.handle.qp.max_inline_data());
+        self.sender.bulk_threshold = PIECE_LEN;
+        let (plain, piece) = rest.split_at(SHORT_LEN - inline.len());
+        exchange(&mut self, side, &[&[inline], &[plain, piece]], &PATTERN).await?;
+        self.sender.bulk_threshold = self.handle.settings().bulk_threshold;
+        poll_fn(|cx| -> Poll<Result<(), Error>> {
+            let _ = self.poll_progress(cx)?;
+            if self.handle.qp.exposes_memory() { Poll::Pending } else { Poll::Ready(Ok(())) }
+        })
+        .await?;
         exchange(&mut self, side, &[&[&ZEROS]], &ZEROS).await?;
         self.start_rails(side);
         Ok(self)

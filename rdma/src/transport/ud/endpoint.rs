@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use osd_net_msgr::transport::{UdEndpoint, UdSender};
-use osd_net_msgr::wire::codec::{Decoder, Encoder};
+use osd_net_msgr::wire::codec::Encoder;
 use osd_net_msgr::{Error, encoded_as_fields};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -16,9 +16,10 @@ use tokio::sync::mpsc;
 use super::qp::{Destination, Registration, TOKEN_LEN};
 use super::qp_set::UdQpSet;
 use crate::device::PortGid;
+use crate::transport::endpoint::decode_endpoint;
 use crate::transport::port_finder::{LocalPort, PortFinder};
 
-/// Version 2 adds the network types after the fields of [`EndpointInfo`].
+/// A peer of an earlier version is declined, and keeps its heartbeats on TCP.
 const VERSION: u8 = 2;
 
 /// One side's description of its UD QP, and the token that it expects on datagrams.
@@ -29,9 +30,10 @@ struct EndpointInfo {
     qpn: u32,
     mtu: u16,
     token: u64,
+    network_types: u8,
 }
 
-encoded_as_fields!(EndpointInfo { network_type, gid, lid, qpn, mtu, token });
+encoded_as_fields!(EndpointInfo { network_type, gid, lid, qpn, mtu, token, network_types });
 
 /// A peer that is registered on a local UD QP, and whose own address is not known yet.
 pub(crate) struct UnresolvedPeer {
@@ -62,10 +64,9 @@ impl UdEndpoint for UnresolvedPeer {
             qpn: registration.qpn,
             mtu: port_gid.mtu,
             token: registration.token,
+            network_types: port_gid.network_types(),
         };
-        Encoder::default()
-            .versioned(VERSION, 1, |out| _ = out.put(local).put(port_gid.network_types()))
-            .finish()
+        Encoder::default().versioned(VERSION, 1, |out| _ = out.put(local)).finish()
     }
 
     async fn create_ah(
@@ -73,10 +74,8 @@ impl UdEndpoint for UnresolvedPeer {
         peer: Bytes,
     ) -> Result<(Arc<dyn UdSender>, mpsc::Receiver<Bytes>), Error> {
         let Self { registration, datagrams, port_gid, finder } = *self;
-        let mut peer = Decoder::new(&peer);
-        let (_, mut fields) = peer.versioned("a datagram endpoint", VERSION)?;
-        let peer: EndpointInfo = fields.get()?;
-        let port_gid = port_gid.agree_with((peer.network_type, fields.get().ok()), peer.mtu)?;
+        let peer: EndpointInfo = decode_endpoint(&peer, VERSION)?;
+        let port_gid = port_gid.agree_with(peer.network_types, peer.mtu)?;
         let ah_attr = port_gid.ah_attr(peer.gid.into(), peer.lid, &finder.settings);
         let max_datagram_len = usize::from(peer.mtu.min(port_gid.mtu)) - TOKEN_LEN;
         let resolve = move || {

@@ -32,7 +32,7 @@ impl UdQpSet {
             all.iter().filter_map(Weak::upgrade).filter(|qp| qp.is_usable_on(port_gid)).collect();
         while usable.len() < QPS_PER_GID {
             let qp = UdQp::create(device.clone(), port_gid.clone()).map_err(|error| {
-                Error::Rdma(format!("{} cannot make a datagram queue pair: {error}", device.name))
+                Error::rdma(format!("{} cannot make a datagram queue pair: {error}", device.name))
             })?;
             worker.spawn(qp.clone().run());
             all.push(Arc::downgrade(&qp));

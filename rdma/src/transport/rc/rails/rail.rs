@@ -135,7 +135,7 @@ impl Rail {
                 if previous.is_some_and(|at| at.elapsed() < INITIAL_BACKOFF / 10)
                     || !matches!(self.state, State::Down)
                 {
-                    return Err(Error::Rdma("the peer has offered the rail too soon".into()));
+                    return Err(Error::rdma("the peer has offered the rail too soon"));
                 }
                 let created = create_qp(self.addr, self.link.clone());
                 self.state =
@@ -150,7 +150,7 @@ impl Rail {
             (Step::Down(why), _)
                 if attempt == self.attempt && !matches!(self.state, State::Down) =>
             {
-                return Err(Error::Rdma(format!("the peer says: {why}")));
+                return Err(Error::rdma(format!("the peer says: {why}")));
             }
             _ => {}
         }
@@ -213,7 +213,7 @@ impl Rail {
     fn poll_timer(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
         if self.timer.has_expired(cx) {
             if !matches!(self.state, State::Down) {
-                return Err(Error::Rdma("the rail's set-up has timed out: check its path".into()));
+                return Err(Error::rdma("the rail's set-up has timed out: check its path"));
             }
             self.offer();
         }

@@ -1,0 +1,13 @@
+//! Makes each Rust snippet of the README and the manual a doctest.
+
+#[doc = include_str!("../../README.md")]
+mod readme {}
+
+#[doc = include_str!("../../docs/embedding.md")]
+mod embedding {}
+
+#[doc = include_str!("../../docs/serving.md")]
+mod serving {}
+
+#[doc = include_str!("../../docs/testing.md")]
+mod testing {}
