@@ -171,7 +171,7 @@ impl Cluster {
         self.join_under("exec", "")
     }
 
-    /// Does the same with more flags, and with the prefix that [`Daemon::start_under`] takes.
+    /// Starts `osd-netd` as `osd.1` with more flags, and with the prefix that [`Daemon::start_under`] takes.
     pub fn join_under(&self, prefix: &str, flags: &str) -> Daemon {
         self.join_with(prefix, &self.file("osd.1"), flags)
     }

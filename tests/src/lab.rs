@@ -138,7 +138,7 @@ impl CephBenchmark {
         self.server_with(ip, &[])
     }
 
-    /// Does the same with these Ceph options.
+    /// Starts `ceph_perf_msgr_server` with these Ceph options, and waits until it listens.
     pub fn server_with(self, ip: &str, options: &[&str]) -> (Process, SocketAddr) {
         let addr = free_addr(ip);
         let server = Process::spawn(

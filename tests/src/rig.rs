@@ -151,7 +151,7 @@ impl Rig {
         (client, connection, server)
     }
 
-    /// Does the same for a lossless session from this rig to `other`.
+    /// Opens a lossless session from this rig to `other`.
     pub async fn lossless_pair(&self, other: &Rig) -> (Node, Connection, Node) {
         let client = self.client().policy(Policy::lossless_client());
         self.pair(client, other.osd(0).policy(Policy::stateful_server())).await

@@ -291,7 +291,7 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a number from 0.001 to 1e9, or a time such as 10m")
 }
 
-/// Does the same, but allows 0.
+/// Parses a time as [`seconds`] does, but allows 0.
 pub(crate) fn seconds_or_zero(text: &str) -> Result<Duration, &'static str> {
     if text.trim_end_matches('s').parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) }
 }

@@ -59,7 +59,7 @@ impl Inbox {
         }
     }
 
-    /// Does the same as [`recv`](Self::recv), but blocks the thread. Never call it in async code.
+    /// Blocks the thread until [`recv`](Self::recv) has a message or an event, or the inbox is closed. Never call it in async code.
     pub fn blocking_recv(&self) -> Option<Received> {
         let shared = &self.0.0;
         let mut queue = shared.queue.lock();

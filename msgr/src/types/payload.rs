@@ -124,7 +124,7 @@ impl Payload {
         self.push(slice);
     }
 
-    /// Does the same as [`take_front`](Self::take_front), but never copies.
+    /// Removes bytes from the front and returns them. Unlike [`take_front`](Self::take_front), it never copies.
     pub(crate) fn split_front(&mut self, count: usize) -> Payload {
         let mut front = Self { shares_chunks: self.shares_chunks, ..Self::new() };
         if count < self.first.len() {

@@ -129,7 +129,7 @@ pub struct Reconnect {
     pub client_cookie: u64,
     /// The cookie of the side that sent `SERVER_IDENT`.
     pub server_cookie: u64,
-    /// The same counter as in [`Ident`].
+    /// The sender's count of its attempts to connect, as in [`Ident`].
     pub global_seq: u64,
     /// A number that grows with each attempt within the session.
     pub connect_seq: u64,

@@ -100,7 +100,9 @@ impl Inner {
                     let _ = session.0.send(message);
                 }
                 Action::Complete(reply) => {
-                    let _ = state.callers.remove(&reply.tid()).map(|caller| caller.send(*reply));
+                    if let Some(caller) = state.callers.remove(&reply.tid()) {
+                        let _ = caller.send(reply);
+                    }
                 }
             }
         }

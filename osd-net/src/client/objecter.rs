@@ -20,7 +20,7 @@ pub(super) enum Action {
     /// Send this to the OSD at this address, after all that was sent there before.
     Send(EntityAddr, Message),
     /// Give the reply to the caller whose request has its transaction id.
-    Complete(Box<OsdOpReply>),
+    Complete(OsdOpReply),
 }
 
 #[derive(Default)]
@@ -80,7 +80,7 @@ impl Objecter {
     pub(super) fn handle_too_large(&mut self, tid: u64) {
         if let Some(Pending { op, .. }) = self.requests.remove(&tid) {
             let refusal = OsdOpReply::failing(&op, Errno::MESSAGE_TOO_LONG);
-            self.actions.push_back(Action::Complete(refusal.into()));
+            self.actions.push_back(Action::Complete(refusal));
         }
     }
 
@@ -111,7 +111,7 @@ impl Objecter {
                 Err(Errno::TRY_AGAIN) => {
                     self.place(reply.tid(), Pending { sent_to: None, ..pending })
                 }
-                _ => self.actions.push_back(Action::Complete(reply.into())),
+                _ => self.actions.push_back(Action::Complete(reply)),
             }
         }
     }
@@ -148,7 +148,7 @@ impl Objecter {
             // No pool id is given twice, so only a higher one can be that of a pool which is new to us.
             if op.pool() <= map.pool_max {
                 let missing = OsdOpReply::failing(op, Errno::NO_ENTRY);
-                return self.actions.push_back(Action::Complete(missing.into()));
+                return self.actions.push_back(Action::Complete(missing));
             }
             self.requests.insert(tid, pending);
             return;

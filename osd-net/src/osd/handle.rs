@@ -128,7 +128,7 @@ impl OsdHandle {
     /// Messages leave in the order in which this call returns, so await it before you ask again.
     ///
     /// The message gets a new transaction id. Its answer is the peer's next message with that id, and
-    /// does not reach the handler. `timeout` also covers the wait for room in the send queue.
+    /// does not reach the handler, even if it is late. `timeout` also covers the wait for room in the send queue.
     ///
     /// # Errors
     /// This call and the answer both fail if the session ends, or if the time is up.

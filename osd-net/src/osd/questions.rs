@@ -17,7 +17,7 @@ use crate::{Connection, Error, Message};
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum AskError {
-    /// The deadline has passed. The session goes on, and a late answer reaches its handler.
+    /// The deadline has passed. The session goes on, and a late answer is dropped.
     #[error("the peer has not answered in time")]
     TimedOut,
     /// The session has ended.
@@ -47,13 +47,16 @@ impl Future for Answer {
 pub(crate) struct Questions {
     /// The open questions, by the id of the connection and the transaction id.
     open: DashMap<(u64, u64), oneshot::Sender<Message>>,
+    /// The transaction ids from the first of these up to the second have been used for questions.
+    first_tid: u64,
     next_tid: AtomicU64,
 }
 
 impl Questions {
     pub(super) fn new() -> Arc<Self> {
         // A random start keeps a peer's own questions from looking like answers to ours.
-        Arc::new(Self { open: DashMap::new(), next_tid: fastrand::u64(1 << 62..1 << 63).into() })
+        let first_tid = fastrand::u64(1 << 62..1 << 63);
+        Arc::new(Self { open: DashMap::new(), first_tid, next_tid: first_tid.into() })
     }
 
     pub(super) async fn ask(
@@ -92,12 +95,13 @@ impl Questions {
         }
     }
 
-    /// Gives a message to the question that it answers, or hands it back.
+    /// Gives a message to the question that it answers, or hands it back if it is no answer. A late answer is
+    /// dropped, since a handler could take it for a question and answer it in turn.
     pub(super) fn take_answer(&self, peer: &Connection, message: Message) -> Option<Message> {
-        let Some((_, waiter)) = self.open.remove(&(peer.id(), message.tid)) else {
+        if !(self.first_tid..self.next_tid.load(Ordering::Relaxed)).contains(&message.tid) {
             return Some(message);
-        };
-        let _ = waiter.send(message);
+        }
+        let _ = self.open.remove(&(peer.id(), message.tid))?.1.send(message);
         None
     }
 }

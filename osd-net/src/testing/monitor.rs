@@ -107,8 +107,8 @@ impl State {
                 self.propose(|map| map.osds.entry(sender).or_default().fullness = bits);
             }
             MSG_OSD_PGTEMP => {
-                let (_epoch, (mut wanted, is_forced)): (u32, (Vec<(PgId, Vec<u32>)>, bool)) =
-                    front.get()?;
+                let (_epoch, mut wanted): (u32, Vec<(PgId, Vec<u32>)>) = front.get()?;
+                let is_forced: bool = front.get()?;
                 let primary_of = |pg| self.map.pg_mapping(pg).map(|it| it.acting_primary);
                 wanted.retain(|(pg, _)| {
                     primary_of(*pg).is_ok_and(|it| is_forced || it == Some(sender))

@@ -14,7 +14,7 @@ use super::map_draft::{MapDraft, uuid_of};
 use super::monitor::SimulatedMonitor;
 use super::panics;
 use crate::client::Client;
-use crate::cluster::{Monitor, OsdMap};
+use crate::cluster::{Monitor, OsdMap, PgId};
 use crate::{Config, EntityName, EntityType, Network, OsdBuilder, Policy};
 
 /// A test that has not ended after this much virtual time waits for something that will not come. The longest
@@ -113,8 +113,8 @@ impl Simulation {
         Client::new(&monitor.unwrap_or_else(|error| panic!("{error}")))
     }
 
-    /// Makes a replicated pool of 8 PGs, and returns its id. CRUSH puts each PG on `size` of these OSDs, which
-    /// need not run yet.
+    /// Makes a replicated pool of 8 PGs, and returns its id. CRUSH puts each PG on `size` of these OSDs, in
+    /// an order of its own. They need not run yet.
     pub fn create_pool(&self, name: &str, size: u8, osds: &[u32]) -> i64 {
         self.change_map(|map| map.create_pool(name, size, osds))
     }
@@ -128,6 +128,20 @@ impl Simulation {
     /// Returns the monitor's OSD map, which is the newest.
     pub fn osd_map(&self) -> Arc<OsdMap> {
         self.monitor.0.lock().map.clone()
+    }
+
+    /// Returns the PG of an object in the default namespace, by the monitor's map.
+    #[track_caller]
+    pub fn pg_of(&self, pool: i64, object: &str) -> PgId {
+        let map = self.osd_map();
+        let pool = map.pool(pool).expect("the map has no pool with this id");
+        pool.pg_of(pool.hash_of(b"", object.as_bytes()))
+    }
+
+    /// Returns the OSD that serves an object by the monitor's map, unless all OSDs of its PG are down.
+    #[track_caller]
+    pub fn primary_of(&self, pool: i64, object: &str) -> Option<u32> {
+        self.osd_map().pg_mapping(self.pg_of(pool, object)).ok()?.acting_primary
     }
 
     /// Returns the lines that the OSDs have sent to the cluster's log.

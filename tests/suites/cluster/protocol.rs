@@ -120,7 +120,7 @@ struct Object {
 
 impl Object {
     async fn new(monitor: &Monitor, (messenger, inbox): (Arc<dyn Messenger>, Inbox)) -> Self {
-        let (map, place) = (monitor.osd_map(), locate(&monitor, "bench", "", "object").await);
+        let (map, place) = (monitor.osd_map(), locate(monitor, "bench", "", "object").await);
         let (pool, addrs) = (
             map.pools().iter().find(|it| it.name == "bench").unwrap().id,
             map.osd(0).unwrap().addrs,

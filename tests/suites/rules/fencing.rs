@@ -1,7 +1,7 @@
 //! No request of a fenced client runs, and none that has waited while its PG was another OSD's.
 
 use osd_net::Message;
-use osd_net::osd::{Errno, Request, Service};
+use osd_net::osd::{Errno, OsdOp, Request, Service};
 use osd_net::testing::{Host, Simulation};
 
 use crate::raw_client::{RawClient, placed};
@@ -53,6 +53,31 @@ fn a_queued_request_does_not_run_once_its_client_is_fenced_however_it_is_ended()
             );
         });
     }
+}
+
+#[test]
+fn a_queued_request_shows_no_operations_and_passes_none_on_once_its_client_is_fenced() {
+    Simulation::run(1, async |sim| {
+        let (pool, replica) = (sim.create_pool("data", 1, &[0]), Store::default());
+        let ((_osd, mut queue), client) = (start_queued(sim.osd(0)).await, sim.client(1).await);
+        let replies = ["a", "b"].map(|text| client.submit(append(pool, "log", text)));
+        let (passed_on, looked_at) = (queue.recv().await.unwrap(), queue.recv().await.unwrap());
+        let copy_to_replica =
+            |it: &Request| replica.run(&OsdOp::decode(it.op().clone().encode()).unwrap());
+        copy_to_replica(&passed_on);
+        assert_eq!(looked_at.op().operations().count(), 1);
+
+        sim.change_map(|map| map.blocklist(Host::Client(1)));
+        sim.settle().await;
+        assert_eq!(looked_at.op().operations().count(), 0);
+        copy_to_replica(&looked_at);
+        let primary = Store::default();
+        [passed_on, looked_at].into_iter().for_each(|it| primary.request(it));
+        for (reply, result) in replies.into_iter().zip([Ok(()), Err(Errno::BLOCKLISTED)]) {
+            assert_eq!(reply.await.result(), result);
+        }
+        assert_eq!([primary.text("log"), replica.text("log")], ["a", "a"]);
+    });
 }
 
 /// This is how rbd and CephFS take over a lock: the new holder's map has the fence.

@@ -15,10 +15,8 @@ const FULL_TRY: u32 = 0x80_0000;
 
 /// Starts `osd.0` with a store that reports 100 bytes, and holds `capacity`.
 async fn start_small(sim: &Simulation, capacity: u64) -> (OsdNetwork, Store) {
-    let (store, measured) = {
-        let store = Store::default();
-        (store.clone(), store)
-    };
+    let store = Store::default();
+    let measured = store.clone();
     store.content().capacity = Some(capacity);
     let builder = sim.osd(0).with_store_usage(100, move || measured.content().used_bytes());
     (store.start(builder).await, store)

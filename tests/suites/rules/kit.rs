@@ -32,6 +32,24 @@ fn a_test_that_hangs_fails() {
 }
 
 #[test]
+fn a_placed_pg_has_the_first_osd_that_is_up_for_its_primary() {
+    Simulation::run(1, async |sim| {
+        let pool = sim.create_pool("data", 2, &[0, 1]);
+        let mut osds = Vec::new();
+        for id in [0, 1] {
+            osds.push(Store::default().start(sim.osd(id).with_own_peering()).await);
+        }
+        let pg = sim.pg_of(pool, "name");
+        for order in [[0, 1], [1, 0]] {
+            sim.change_map(|map| map.place_pg(pg, &order));
+            assert_eq!(sim.primary_of(pool, "name"), Some(order[0]));
+        }
+        sim.change_map(|map| map.mark_down(1));
+        assert_eq!(sim.primary_of(pool, "name"), Some(0));
+    });
+}
+
+#[test]
 fn a_crashed_osd_is_down_at_once_and_an_isolated_one_after_the_grace() {
     Simulation::run(1, async |sim| {
         let mut osds = Vec::new();

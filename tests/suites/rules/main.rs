@@ -6,6 +6,7 @@ mod fullness;
 mod kit;
 mod maps;
 mod panics;
+mod peers;
 mod pgs;
 mod raw_client;
 mod resends;

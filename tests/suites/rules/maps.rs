@@ -72,22 +72,3 @@ fn a_client_without_a_monitor_gets_the_newer_maps_from_its_osd() {
         assert_eq!(client.monitor().osd_map().epoch(), sim.osd_map().epoch());
     });
 }
-
-#[test]
-fn a_session_that_a_peer_has_opened_ends_when_the_map_shows_that_peer_down() {
-    Simulation::run(1, async |sim| {
-        sim.set_option("osd_heartbeat_min_peers", "0");
-        let ((handler, inbox), builder) = (osd_net::Inbox::new(), sim.osd(0));
-        let _witness = osd_net_tests::osd::start_without_store(builder, handler).await;
-        let peer = Store::default().start(sim.osd(1)).await;
-        peer.handle().peer(0).unwrap().connection().unwrap().ready().await.unwrap();
-        let Some(osd_net::Received::Event(session, _)) = inbox.recv().await else {
-            panic!("no session")
-        };
-
-        sim.isolate(Host::Osd(1));
-        sim.change_map(|map| map.mark_down(1));
-        sim.settle().await;
-        assert!(session.is_closed());
-    });
-}

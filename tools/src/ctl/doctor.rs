@@ -24,7 +24,7 @@ pub(super) async fn run(
     print(&examine(config, addr).await?, format)
 }
 
-/// Does the same over RDMA, then qualifies the card, and writes all that it has found to `report`.
+/// Examines this host and the path over RDMA, then qualifies the card, and writes all that it has found to `report`.
 pub(super) async fn qualify(
     config: &Config,
     addr: EntityAddr,

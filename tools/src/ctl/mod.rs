@@ -73,9 +73,9 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         (Some(daemon), _) if has_no_socket_flag => socket::of_daemon(daemon, options)?,
         (_, Some(socket)) => socket,
         _ if command == "help" => return Ok(cli::command::<Args>().print_help()?),
-        _ => bail!(usage(&format!(
-            "this command needs a daemon: name it, as in `osd-netctl osd.3 peers`, or its admin socket with --socket PATH"
-        ))),
+        _ => bail!(usage(
+            "this command would go to a daemon: name it, as in `osd-netctl osd.3 peers`, or its admin socket with --socket PATH"
+        )),
     };
     if let Some(Top) = own {
         return top::run(&socket, args.interval, args.count).await;

@@ -136,7 +136,7 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let why = tokio::select! {
         () = stop => None,
         why = osd.must_stop() => Some(why),
-        Some(()) = async { Some(replicator.run(replicated?).await) } => None,
+        () = replicator.run(replicated) => None,
     };
     shut_down(&osd).await;
     match why {

@@ -33,8 +33,10 @@ pub(super) struct Replicator<'a> {
 }
 
 impl Replicator<'_> {
-    /// Serves the clients' requests one at a time. The clients' throttle bounds the queue.
-    pub(super) async fn run(&self, mut requests: UnboundedReceiver<Request>) {
+    /// Serves the clients' requests one at a time. A daemon without replicas has no queue, and this then waits
+    /// for ever.
+    pub(super) async fn run(&self, requests: Option<UnboundedReceiver<Request>>) {
+        let Some(mut requests) = requests else { return std::future::pending().await };
         while let Some(request) = requests.recv().await {
             if request.is_write() {
                 self.serve_write(request).await;

@@ -62,7 +62,8 @@ impl Census {
     }
 
     fn remove(&mut self, service: &dyn Service, View { map, pgs, .. }: &View) {
-        // An embedder that peers knows when it may let go of a PG that has moved, and we do not.
+        // With its own peering, only the embedder knows when the PG's new OSDs have its objects. So it is
+        // told only of PGs whose pool is deleted.
         let knows_moves =
             self.member.identity.is_up_in(map) && !self.member.identity.has_own_peering;
         self.pgs.retain(|pg, _| match map.pool(pg.pool) {

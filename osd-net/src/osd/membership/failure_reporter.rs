@@ -26,7 +26,7 @@ use crate::rados::osd_state::{self, FailureReport};
 /// The reports are also checked this often, because replies and causes change without an event.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// For the first `CHECK_INTERVAL` of a suspicion, while the other peers' replies arrive, it is this.
+/// A new suspicion is checked this often, so that it is reported as soon as the other peers have answered.
 const QUICK_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Runs from the OSD's first boot until it is aborted.
@@ -115,7 +115,7 @@ impl Suspicions {
                 );
             }
             let report = failure.report(&table.context).filter(|report| {
-                // One immediate report is enough by itself, so it is no vote.
+                // The monitors act on a single immediate report, so `has_vote` limits only the others.
                 is_credible
                     && (matches!(report, FailureReport::Immediate) || has_vote(map, member, id))
             });

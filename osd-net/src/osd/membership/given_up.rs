@@ -38,7 +38,7 @@ pub(super) async fn save_changes(member: Arc<Member>) {
     let (monitor, osd, mut saved) = (&member.monitor, member.identity.id, BTreeMap::new());
     loop {
         let changed = member.changed();
-        // The view has none while the OSD is down.
+        // The view lists no PGs while the OSD is down, and that must not erase the record.
         let given_up = member.view().duties.given_up.clone();
         if given_up.is_empty() || given_up == saved {
             changed.await;

@@ -59,7 +59,8 @@ impl MgrReporter {
                 let report = reports.get(id).unwrap_or(&no_report);
                 let of_embedder = report.state.filter(|_| mapping.acting_primary == Some(whoami));
                 let remapped = if mapping.up == mapping.acting { 0 } else { PG_REMAPPED };
-                // The monitors prune nothing of a pool that reports a snapshot which they have pruned.
+                // Purged snapshots are reported only while they match the map's. If a PG reports one that the
+                // monitors have already pruned, they stop pruning for its whole pool.
                 let purged = report
                     .purged_snaps
                     .as_ref()

@@ -106,7 +106,8 @@ impl Assessment<'_> {
             self.hand_back(&own);
         }
         if self.duties.is_contested {
-            // Without our `up_thru`, a PG's next primary would not know that it had taken writes here.
+            // A contested OSD does not raise its `up_thru`. A PG's next primary would then not know of writes
+            // that were taken here, so no PG is served whose interval began after that `up_thru`.
             let up_thru = self.map.osd(self.tracker.osd.id).map_or(0, |info| info.up_thru);
             let is_new = |pg: &&mut OwnPg| pg.role == PgRole::Sole && pg.resend_epoch > up_thru;
             own.values_mut().filter(is_new).for_each(|pg| pg.role = PgRole::Peering);
@@ -154,7 +155,8 @@ impl Assessment<'_> {
         })
     }
 
-    /// Asks for a `pg_temp` while the PG's objects are here and its place is not, and for no longer.
+    /// Asks for a `pg_temp` that keeps a PG here, while its objects are here and CRUSH places it elsewhere.
+    /// Asks to remove that once the PG is empty.
     fn keep_with_its_objects(
         &mut self,
         pg: PgId,

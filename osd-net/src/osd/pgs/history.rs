@@ -25,7 +25,8 @@ pub(super) struct History {
     pub(super) lost: Option<(u32, u32)>,
     /// The latest epoch at which an operator has given such objects up.
     pub(super) given_up_at: Option<u32>,
-    /// Whether this process has admitted a write, or has found objects. PGs that have split share the flag.
+    /// Whether this process has admitted a write to the PG, or has found its objects in the store. A PG that
+    /// splits shares the flag with its children.
     pub(super) is_written: Arc<AtomicBool>,
     earlier: EarlierProcess,
     /// Whether the previous map had the PG on an earlier process of this OSD, whose store is gone.
@@ -84,7 +85,8 @@ impl History {
         let others: Vec<_> = others.collect();
         self.add_holders(others.iter().copied(), map.epoch());
         self.mapping = mapping;
-        // The earlier process may have taken writes until this epoch, even after an operator gave up a loss.
+        // The OSD's earlier process, whose store is gone, may have taken writes up to this epoch. Those are
+        // lost too, even if an operator has given up older objects with `force-create-pg`.
         if std::mem::take(&mut self.is_in_lost_store) {
             self.lost = Some((map.epoch(), osd.id));
         }
@@ -103,7 +105,8 @@ impl History {
     fn note_earlier_process(&mut self, osd: &OsdIdentity, pool: &Pool, epoch: u32) {
         match osd.store {
             StoreKind::Null => {}
-            // A larger pool may have had the size 1 in maps that the monitors have trimmed.
+            // This holds for a pool of any size, since it may have had the size 1, and so have been served, in
+            // maps that the monitors have trimmed.
             StoreKind::New => (self.lost, self.is_in_lost_store) = (Some((epoch, osd.id)), true),
             StoreKind::Kept if pool.size > 1 => {}
             StoreKind::Kept if self.holders.is_empty() => self.earlier = EarlierProcess::Sole,

@@ -24,7 +24,7 @@ pub(crate) enum PgRole {
     SharedWith(u32),
     /// This OSD is the primary, but the only copy was in a store of the given OSD, and that store is gone.
     Lost(u32),
-    /// This OSD has just become the primary, and takes no write until it knows that it is not misplaced.
+    /// This OSD has just become the primary. It serves the PG once no stock OSD turns out to hold it.
     Peering,
     /// Another OSD is the primary.
     Replica,
@@ -103,7 +103,7 @@ impl OwnPg {
 
     /// Records that a write to this PG has been admitted.
     pub(crate) fn mark_written(&self) {
-        // The load keeps the workers from taking the cache line from each other.
+        // Storing on every write would make the workers contend for this cache line.
         if !self.is_written.load(Ordering::SeqCst) {
             self.is_written.store(true, Ordering::SeqCst);
         }
@@ -130,7 +130,8 @@ pub(crate) struct OwnPgs {
 }
 
 impl OwnPgs {
-    /// Returns the PGs that follow these. If they differ, the clients that have waited are released.
+    /// Returns the PGs for the next view. If they differ from these, each client that waits for a PG loses its
+    /// connection, so that it sends its requests again.
     pub(crate) fn change_to(
         self: &Arc<Self>,
         by_id: BTreeMap<PgId, OwnPg>,
@@ -171,7 +172,8 @@ pub(crate) struct Duties {
     pub(crate) pg_temps: BTreeMap<PgId, Option<u32>>,
     /// The OSDs to ask about their copies of PGs whose primary this OSD is.
     pub(crate) queries: Vec<(u32, PgId)>,
-    /// The OSDs that share a PG with this one, and whose kind must be looked up. Each has its `up_from`.
+    /// The OSDs that share a PG with this one, and of which the monitors must be asked whether they peer.
+    /// Each has its `up_from`.
     pub(crate) strangers: BTreeSet<(u32, u32)>,
     /// The PGs whose lost objects an operator has given up, each with the epoch of that.
     pub(crate) given_up: BTreeMap<PgId, u32>,

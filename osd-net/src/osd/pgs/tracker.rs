@@ -67,7 +67,8 @@ impl PgTracker {
                 let mut unknown = old.candidates(old_pool);
                 unknown.remove(&osd.id);
                 if !is_tracked {
-                    // A PG whose OSDs were all down may lie on any OSD that its pool could use.
+                    // The pool has only now come within this OSD's reach, so its histories begin with the old
+                    // map. A PG whose OSDs were all down there may lie on any OSD that its pool could use.
                     place(pgs, (old, old_pool), osd, &unknown).await;
                 }
                 // If the monitors have trimmed some epochs, a PG may have been on any OSD of its pool in them.
@@ -133,7 +134,7 @@ fn stores_gone(old: &OsdMap, new: &OsdMap) -> Vec<u32> {
     gone.map(|(id, _)| id).collect()
 }
 
-/// Lets other tasks run now and then.
+/// Makes a long loop yield to the connections on its worker, once in each [`TURN`].
 pub(super) struct Turns(Instant);
 
 impl Turns {
@@ -169,7 +170,8 @@ async fn place(
         let others = unknown.into_iter().flatten().copied().filter(|it| *it != osd.id);
         history.add_holders(others, map.epoch());
         history.place(mapping.ok(), (map, pool), osd);
-        // An OSD that has never booted has no objects, and one that is gone has been counted as lost.
+        // An OSD that has never booted holds no objects. Those of one that is destroyed or purged have been
+        // recorded as lost by `lose_store_of`.
         history.holders.retain(|id, _| {
             map.osd(*id).is_some_and(|info| !info.is_destroyed() && info.up_from > 0)
         });

@@ -73,7 +73,7 @@ impl Request {
     /// the work of preparing for a request, and [`discard`](Self::discard) the request if so.
     #[inline]
     pub fn is_void(&self) -> bool {
-        self.op.admission.as_ref().is_some_and(|admission| admission.is_void(&self.op))
+        self.op.is_void()
     }
 
     /// Says whether a write may create its object, or leave it larger than it was. One with `FULL_TRY` is

@@ -97,7 +97,7 @@ impl Session {
             Response::AwaitPgs if view.serial == serial => {
                 view.pgs.waiters.add(connection, refusals)
             }
-            // The change that the request would wait for may just have happened.
+            // The PGs have changed since the refusal, so waiting for their next change could take for ever.
             Response::AwaitPgs => refusals.disconnect(Refusal::PgsChanged, connection),
         }
     }
@@ -127,7 +127,7 @@ impl Session {
         if self.connection.is_closed() { Err(Refusal::Disconnected) } else { Ok(()) }
     }
 
-    /// Returns whether the request is a write that would overtake one which waits for room.
+    /// Returns whether the request is a write that would overtake its client's write which waits for room.
     #[inline]
     fn is_behind_held_write(&self, request: &OsdOp) -> bool {
         let Shared { overflow, refusals, .. } = &*self.osd.0;

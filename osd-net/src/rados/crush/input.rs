@@ -63,7 +63,7 @@ impl<'a> Input<'a> {
         Ok(bucket.choose((self.x, r), self.map.choose_arg(self.pool, bucket), position))
     }
 
-    /// Does the same as [`choose`](Self::choose), but whatever the bucket's algorithm and weights.
+    /// Chooses one of a bucket's items by a shuffle, whatever the bucket's algorithm and weights.
     pub(super) fn choose_by_shuffle(
         &mut self,
         bucket: &Bucket,

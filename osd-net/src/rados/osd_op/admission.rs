@@ -47,6 +47,7 @@ impl Admission {
     #[inline]
     pub(crate) fn is_void(&self, request: &OsdOp) -> bool {
         match self.state.load(Relaxed) {
+            BEGUN => false,
             QUEUED if self.gate.is_open(request, self) => false,
             _ => self.change(QUEUED, VOID) != BEGUN,
         }

@@ -90,6 +90,13 @@ pub struct RequestId {
     pub tid: u64,
 }
 
+/// This is the form in Ceph's logs, such as `client.4123.0:17`.
+impl std::fmt::Display for RequestId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}:{}", self.client, self.incarnation, self.tid)
+    }
+}
+
 /// The snapshots that exist when a write is made. A write must keep the object's old state for
 /// those that are newer than the object.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -277,9 +284,16 @@ impl OsdOp {
     }
 
     /// Decodes the operations, to look at them. To run them, use
-    /// [`OsdOpReply::performing`](super::OsdOpReply::performing).
+    /// [`OsdOpReply::performing`](super::OsdOpReply::performing). A request that is
+    /// [void](crate::osd::Request::is_void) has none.
     pub fn operations(&self) -> impl Iterator<Item = Operation> {
-        self.ops.iter().map(Operation::decode)
+        let ops = if self.is_void() { &[] } else { &self.ops[..] };
+        ops.iter().map(Operation::decode)
+    }
+
+    #[inline]
+    pub(crate) fn is_void(&self) -> bool {
+        self.admission.as_ref().is_some_and(|admission| admission.is_void(self))
     }
 
     /// Returns each operation's `CEPH_OSD_OP_FLAG_*`, such as its advice for a cache.

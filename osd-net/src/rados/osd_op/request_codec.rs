@@ -20,7 +20,13 @@ const TRACED_VERSION: u16 = 9;
 
 impl OsdOp {
     /// Encodes this request as an `MOSDOp`. The data is not copied.
-    pub fn encode(self) -> Message {
+    ///
+    /// To pass a client's [`Request`](crate::osd::Request) on, as to a replica, is to run it. So one that is
+    /// [void](crate::osd::Request::is_void) is encoded without its operations, and any other stays valid.
+    pub fn encode(mut self) -> Message {
+        if !self.begin() {
+            self.ops.clear();
+        }
         let rare = self.rare();
         let names = self.object.len() + self.namespace.len() + rare.locator_key.len();
         let len =
