@@ -66,7 +66,7 @@ fn rdma_peer() {
     let remote_buf = [2, 4, 0, 0, 16, 0, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0];
     run_mutated(
         fuzz::rdma_peer,
-        &[&[1, 0, 64, 0, 0, 4, 0, 0, 1, 0][..], &remote_buf].concat(),
+        &[&[2, 0, 64, 0, 0, 4, 0, 0, 1, 0][..], &remote_buf].concat(),
         1000,
     );
 }

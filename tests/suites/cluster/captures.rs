@@ -47,7 +47,7 @@ pub(crate) async fn captured_requests_are_encoded_again_byte_for_byte(release: &
     drop(osd);
     until("the port is free", || TcpListener::bind(addr.socket()).is_ok());
     let rig = Rig::posix(&cluster.ip);
-    let _stand_in = rig.osd(1).with_my_addr(addr).inline(clients).listen_on(addr).await;
+    let _stand_in = rig.osd(1).inline(clients).listen_on(addr).await;
     for command in RADOS_COMMANDS.split(';') {
         finish(&mut cluster.rados(&format!("-p ours {command}")));
     }

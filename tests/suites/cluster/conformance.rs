@@ -45,7 +45,7 @@ pub(crate) async fn the_model_checker_passes_with_cut_links_and_changing_maps(
     cluster.create_osd_1();
     let daemon = cluster.join_under(
         "exec",
-        "--ms-inject-socket-failures 2000 --osd-max-markdown-count 1M --dispatch queued",
+        "--ms-inject-socket-failures 1000 --osd-max-markdown-count 1M --dispatch queued",
     );
     let ops = std::env::var("SOAK_OPS").unwrap_or("2000".into());
     let workload = format!(
@@ -57,7 +57,7 @@ pub(crate) async fn the_model_checker_passes_with_cut_links_and_changing_maps(
     checker
         .args(workload.split_whitespace())
         .env("CEPH_CONF", cluster.file("ceph.conf"))
-        .env("CEPH_ARGS", "--ms-inject-socket-failures 2000");
+        .env("CEPH_ARGS", "--ms-inject-socket-failures 1000");
     let mut checker =
         Process::spawn(checker.stdout(Stdio::null()).stderr(std::fs::File::create(&log).unwrap()));
     let mut changes = 0;

@@ -174,7 +174,7 @@ async fn buffers_that_a_driver_hides_come_back_and_no_drain_times_out() {
 #[test]
 fn a_piece_is_refused_if_reads_were_ruled_out() {
     // The peer allows no READs, and then advertises one byte.
-    let limits = [&[1][..], &16_384u32.to_le_bytes(), &[0], &(1u32 << 20).to_le_bytes()].concat();
+    let limits = [&[2][..], &16_384u32.to_le_bytes(), &[0], &(1u32 << 20).to_le_bytes()].concat();
     let advert = [&2u32.to_le_bytes()[..], &[16], &[0; 8], &1u64.to_le_bytes()].concat();
     let error = run_rdma_peer(&[limits, advert].concat()).unwrap_err().to_string();
     assert!(error.contains("longer than agreed"), "{error}");

@@ -210,7 +210,7 @@ mod tests {
         let config = Config::new();
         assert_eq!(
             format!("{:?}", config.messenger_settings(config.auth().unwrap())),
-            format!("{:?}", Settings::default())
+            format!("{:?}", Settings { loopback_only: true, ..Settings::default() })
         );
         #[cfg(feature = "rdma")]
         assert_eq!(
