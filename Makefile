@@ -7,7 +7,7 @@ FUZZ_SECONDS = 600
 # A test that needs root shows as ignored for any other user. In CI it runs, and fails.
 AS_ROOT = $(or $(CI),$(filter 0,$(shell id -u)))
 ALL = --workspace --features "osd-net-tests/lab$(if $(AS_ROOT), osd-net-tests/root)"
-SLOW_SUITES = ceph fuzzed limits memory observation peers placement sessions simulation
+SLOW_SUITES = ceph fairness fuzzed limits memory observation peers placement sessions simulation
 QUICK_SUITES = release conformance fake_device habits keys layers log reports resends rules tools
 
 # The latest release, and where it is built from the history.
@@ -82,7 +82,7 @@ lint: packages
 bench: packages
 	tests/lab/install --bench
 	cargo build --locked --release --workspace --bins --example measure
-	$(RELEASE)/examples/measure tcp depths workloads overheads micro peers
+	$(RELEASE)/examples/measure tcp depths workloads light overheads micro peers
 	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs rails heartbeats
 
 ## Run many simulator seeds, check that it notices a broken protocol or rule, test heartbeats under load,
@@ -90,6 +90,7 @@ bench: packages
 soak: lab
 	cargo run --locked --release --example simulate -- $(SEEDS)
 	RULES_SEEDS=50000 cargo test --locked --workspace --test rules
+	CROWD_SEEDS=200 FULL_SIZE=1 cargo test --locked $(ALL) --test fairness
 	tests/mutations
 	cargo build --locked --workspace
 	SOAK_SECONDS=600 cargo test --locked $(ALL) --test peers -- --nocapture saturating

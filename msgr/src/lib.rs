@@ -3,7 +3,7 @@
 //! Embed `osd-net`, which re-exports the stable part of this crate. The rest serves its sibling
 //! crates, and may change in any release.
 //!
-//! Each layer uses only those above it, and `make lint` checks that:
+//! Each layer uses only those above it, and a test checks that:
 //!
 //! | Layer | Holds |
 //! | --- | --- |
@@ -12,13 +12,16 @@
 //! | [`wire`] | Ceph's encodings, and msgr2's frames |
 //! | [`auth`] | cephx |
 //! | [`proto`] | The protocol's state machines, with no tokio, socket, clock or lock |
+//! | [`fairness`] | The state machines that share memory, time and bandwidth among connections |
 //! | [`transport`] | The trait for a byte stream, and TCP |
 //! | [`runtime`] | The workers, the task that runs each session, and the limits on memory |
 //! | [`messenger`] | The embedder's side: [`Messenger`], [`Connection`], [`Handler`] and [`Inbox`] |
 
-#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "only `proto` is pure")]
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "only the cores are pure")]
 
 pub mod auth;
+#[cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_types))]
+pub mod fairness;
 pub mod messenger;
 pub mod perf;
 #[cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_types))]
@@ -29,7 +32,7 @@ mod types;
 pub mod wire;
 
 pub use messenger::{Buffer, Connection, Handler, Inbox, Messenger, PosixStack, Received};
-pub use runtime::{LogLimit, Watched, Workers, clock, thread};
+pub use runtime::{Bandwidth, LogLimit, TrafficClass, Watched, Workers, clock, thread};
 pub use types::{
     AddrParseError, Counter, EntityAddr, EntityName, EntityType, Error, Event, Message, Mode,
     Payload, Permit, Policies, Policy, Priority, RdmaFault, RdmaFaultKind, SendError, Transport,

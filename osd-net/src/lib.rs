@@ -55,9 +55,9 @@ pub use osd_net_msgr::runtime::batch::block_on;
 pub use osd_net_msgr::thread::Thread;
 pub use osd_net_msgr::wire::codec::DecodeError;
 pub use osd_net_msgr::{
-    AddrParseError, Buffer, Connection, Counter, EntityAddr, EntityName, EntityType, Error, Event,
-    Handler, Inbox, LogLimit, Message, Messenger, Mode, Payload, Policy, Priority, RdmaFault,
-    RdmaFaultKind, Received, SendError, Transport,
+    AddrParseError, Bandwidth, Buffer, Connection, Counter, EntityAddr, EntityName, EntityType,
+    Error, Event, Handler, Inbox, LogLimit, Message, Messenger, Mode, Payload, Policy, Priority,
+    RdmaFault, RdmaFaultKind, Received, SendError, TrafficClass, Transport,
 };
 pub use process::admin::{AdminSocket, Arguments};
 pub use process::config::{Config, ConfigError, OptionInfo, parse_size};

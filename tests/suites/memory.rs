@@ -126,6 +126,32 @@ fn writers_that_stop_while_they_wait_for_memory_are_all_dropped_at_once() {
     until("the writers are dropped", || daemon.count("msgr_memory_drops") >= 590);
 }
 
+/// Sends these requests, and reads their replies.
+fn call_all(client: &mut RawPeer, requests: impl Iterator<Item = Message>) {
+    let mut requests = requests.peekable();
+    while requests.peek().is_some() {
+        let batch: Vec<_> = requests.by_ref().take(200).collect();
+        let count = batch.len();
+        client.send_all(batch);
+        (0..count).for_each(|_| _ = client.reply());
+    }
+}
+
+/// Each client is on another worker, and so fills another of the allocator's heaps. The objects that stay pin most of
+/// the pages that their neighbours had.
+#[test]
+fn the_memory_of_removed_objects_returns() {
+    let daemon = Daemon::start("");
+    let mut clients: Vec<_> = (0..3).map(|_| RawPeer::client(daemon.addr)).collect();
+    for ((client, len), turn) in clients.iter_mut().zip([100, 1000, 200 << 10]).zip(0..) {
+        let (objects, data) = ((turn << 32)..(turn << 32) + 300 * MIB / (len + 512), bytes(len));
+        call_all(client, objects.clone().map(|n| request(n, Operation::write_full(data.clone()))));
+        call_all(client, objects.filter(|n| n % 16 > 0).map(|n| request(n, Operation::Delete)));
+    }
+    until("the daemon is near the 56 MiB that it stores", || resident_mib(&daemon) < 256);
+    assert_eq!(call(&mut clients[0], request(1 << 32, Operation::read(0, 0))), 1000);
+}
+
 #[test]
 fn a_daemon_stays_under_the_memory_bound_in_the_manual() {
     let manual = include_str!("../../docs/guarantees.md");
@@ -134,10 +160,9 @@ fn a_daemon_stays_under_the_memory_bound_in_the_manual() {
 
     let daemon = Daemon::start("");
     let (mut owner, object) = (RawPeer::client(daemon.addr), bytes(LARGEST_OBJECT - 4096));
-    for n in 0..9 {
-        call(&mut owner, request(n, Operation::write_full(object.clone())));
-    }
-    assert!(resident_mib(&daemon) > 1000, "the store is not full");
+    call(&mut owner, request(0, Operation::write_full(object)));
+    call_all(&mut owner, (1..1_600_000).map(|n| request(n, Operation::write_full(bytes(80)))));
+    assert!(resident_mib(&daemon) > 600, "the store is not full");
 
     // The store copies a read of part of a block, so each of these replies takes 125 MiB of its
     // own.
@@ -150,7 +175,7 @@ fn a_daemon_stays_under_the_memory_bound_in_the_manual() {
     let claim = Preamble { tag: 2, lengths: [64 << 10, 0, 0, 0], compressed: false }.to_bytes();
     let handshake = [&claim[..], &[0; 60 << 10]].concat();
 
-    // Without a budget, these peers would hold 10 GiB in replies, 4 GiB in frames and 29 MiB in
+    // Without a budget, these peers would hold 100 GiB in replies, 40 GiB in frames and 180 MiB in
     // handshakes.
     let (addr, mut peers) = (daemon.addr, Vec::new());
     std::thread::scope(|scope| {
@@ -159,19 +184,18 @@ fn a_daemon_stays_under_the_memory_bound_in_the_manual() {
             write_until_blocked(&mut writer, &unfinished);
             writer
         };
-        let writers: Vec<_> = (0..16).map(|_| scope.spawn(write)).collect();
-        for _ in 0..40 {
+        let writers: Vec<_> = (0..160).map(|_| scope.spawn(write)).collect();
+        for _ in 0..400 {
             peers.push(RawPeer::client(addr));
             peers.last_mut().unwrap().send_all([read.clone(), read.clone()]);
         }
-        for _ in 0..500 {
+        for _ in 0..3000 {
             peers.push(RawPeer::in_handshake(addr));
             peers.last_mut().unwrap().write(&handshake);
         }
         peers.extend(writers.into_iter().map(|it| it.join().unwrap()));
     });
-    until("each reader has been served once", || daemon.count("msgr_recv_messages") >= 9 + 40);
-    assert!(daemon.count("msgr_memory_drops") > 0);
+    until("several rounds of them have been dropped", || daemon.count("msgr_memory_drops") > 12);
     assert_eq!(call(&mut owner, request(0, Operation::read(0, 4096))), 4096);
     println!("the daemon's peak was {} MiB", peak_mib(&daemon));
     assert!(peak_mib(&daemon) < max_mib, "{} MiB", peak_mib(&daemon));

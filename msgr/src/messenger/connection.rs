@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Buffer;
 use crate::auth::Principal;
 use crate::proto::QueueLimit;
-use crate::runtime::{Mailbox, Phase};
+use crate::runtime::{Mailbox, Phase, TrafficClass};
 use crate::{EntityAddr, EntityName, EntityType, Error, Message, Mode, SendError, Transport};
 
 /// A handle to one session with a peer. It is cheap to clone and works from any thread.
@@ -18,7 +18,8 @@ pub struct Connection(pub(crate) Arc<Mailbox>);
 
 impl Connection {
     /// Queues a message, and first waits while `ms_send_queue_bytes` are queued already. It waits
-    /// sooner if `ms_memory_budget` is running out.
+    /// sooner if `ms_memory_budget` is running out. A queue that is full of less urgent messages still
+    /// takes it.
     ///
     /// If the future is dropped before it finishes, the message is not sent. `Ok` does not mean
     /// that the peer has it: a lossy connection discards its queue at the first fault.
@@ -27,6 +28,9 @@ impl Connection {
     ///
     /// [`SendError::TooLarge`] or [`SendError::Closed`], with the message inside.
     pub async fn send(&self, mut message: Message) -> Result<(), SendError> {
+        if let Some(class) = self.0.class() {
+            Box::pin(class.admit(0)).await;
+        }
         // The future is made before the attempt, so that a wake-up right after it is not missed.
         let mut room = self.0.send_room_notified();
         loop {
@@ -61,6 +65,25 @@ impl Connection {
     /// [`SendError::TooLarge`] or [`SendError::Closed`], and never [`SendError::Full`].
     pub fn reply(&self, message: Message) -> Result<(), SendError> {
         self.0.post(message, QueueLimit::Reply)
+    }
+
+    /// Stops delivering this peer's messages until [`resume`](Self::resume), which pushes the peer back. Sending goes
+    /// on, and the connection still ends if the peer goes. One message may be on its way to the handler already,
+    /// unless the handler itself calls this.
+    pub fn pause(&self) {
+        self.0.set_paused(true);
+    }
+
+    /// Ends a [`pause`](Self::pause).
+    pub fn resume(&self) {
+        self.0.set_paused(false);
+    }
+
+    /// Counts the connection's messages in both directions against a class of traffic, or against none. Its peer's
+    /// messages and [`send`](Self::send) then wait for the class's share. [`reply`](Self::reply) and
+    /// [`try_send`](Self::try_send) cannot wait, so the class's later messages wait the longer.
+    pub fn set_class(&self, class: Option<&TrafficClass>) {
+        self.0.set_class(class.cloned());
     }
 
     /// Returns a buffer of `len` zeros for a payload. On RDMA it comes from registered memory while

@@ -20,6 +20,17 @@ pub trait Handler: Send + Sync + 'static {
     fn event(&self, connection: &Connection, event: Event) {
         let _ = (connection, event);
     }
+
+    /// Says how many bytes of data the [reply](Connection::reply) to a lossy client's message may have at most. The
+    /// message is then dispatched only once `ms_memory_budget` has room for that, and holds the room until it is
+    /// dropped. So reply first, and drop it afterwards.
+    ///
+    /// With `None`, which is the default, the size is guessed from recent replies. That serves a handler which replies
+    /// before it returns.
+    fn reply_size(&self, message: &Message) -> Option<usize> {
+        let _ = message;
+        None
+    }
 }
 
 impl<F: Fn(&Connection, Message) + Send + Sync + 'static> Handler for F {
@@ -41,5 +52,9 @@ impl<H: Handler + ?Sized> Handler for Arc<H> {
 
     fn event(&self, connection: &Connection, event: Event) {
         (**self).event(connection, event);
+    }
+
+    fn reply_size(&self, message: &Message) -> Option<usize> {
+        (**self).reply_size(message)
     }
 }

@@ -10,7 +10,7 @@ use crate::transport::{RailStatus, TcpInfo};
 /// A connection's state, for `messenger dump`.
 #[derive(Debug)]
 pub struct Inspection {
-    /// This is `connecting`, `reconnecting`, `open`, `throttled`, `closing` or `closed`.
+    /// This is `connecting`, `reconnecting`, `open`, `throttled`, `paused`, `closing` or `closed`.
     pub state: &'static str,
     /// This is `msgr2` or `msgr1`.
     pub protocol: &'static str,
@@ -33,11 +33,13 @@ impl Inspection {
         let mailbox = &connection.0;
         let (queues, queued_bytes, is_closing) =
             (mailbox.gauges.get(), mailbox.queued_bytes(), mailbox.is_closed());
+        let is_paused = mailbox.is_paused();
         let (state, addrs, fault) = mailbox.status(|status| {
             let has_lost_link = status.peer.is_some() && status.addrs.is_none();
             let state = match status.phase {
                 Phase::Closed(_) => "closed",
                 _ if is_closing => "closing",
+                Phase::Ready if is_paused => "paused",
                 Phase::Ready if queues.is_throttled => "throttled",
                 Phase::Ready => "open",
                 Phase::Connecting if has_lost_link => "reconnecting",

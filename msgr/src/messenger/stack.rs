@@ -90,6 +90,10 @@ impl DispatchTarget for BoundHandler {
     fn event(&self, event: Event) {
         (*self.handler).event(&self.connection, event);
     }
+
+    fn reply_size(&self, message: &Message) -> Option<usize> {
+        (*self.handler).reply_size(message)
+    }
 }
 
 impl<F> Sealed for Stack<F> {}

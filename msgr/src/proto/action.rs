@@ -9,9 +9,9 @@ use crate::{Error, Event, Message};
 /// Something that the caller must do for a session.
 #[derive(Debug)]
 pub enum Action {
-    /// A whole message of this size has arrived. Call [`admit`](super::Session::admit) once the
-    /// throttle has room for it.
-    Throttle(usize),
+    /// A whole message has arrived. Call [`admit`](super::Session::admit) once there is room for it, and
+    /// for its reply.
+    Throttle,
     /// Pass this message to the embedder.
     Dispatch(Message),
     /// Report this event to the embedder. After a final event the session is over.

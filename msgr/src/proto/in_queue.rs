@@ -48,6 +48,10 @@ impl InQueue {
         matches!(self.first, State::Throttled)
     }
 
+    pub(super) fn throttled_message(&self) -> Option<&Message> {
+        self.messages.front().filter(|_| self.is_throttled()).map(|(_, message)| message)
+    }
+
     pub(super) fn admit(&mut self, permit: Permit) {
         if self.is_throttled() {
             self.first = State::Admitted(permit);
@@ -57,9 +61,9 @@ impl InQueue {
     /// Returns the next action for the first message. A duplicate is dropped once it is admitted.
     pub(super) fn poll_action(&mut self, out_queue: &mut OutQueue) -> Option<Action> {
         loop {
-            let size = self.messages.front()?.1.size();
+            self.messages.front()?;
             let permit = match std::mem::replace(&mut self.first, State::Throttled) {
-                State::Arrived => return Some(Action::Throttle(size)),
+                State::Arrived => return Some(Action::Throttle),
                 State::Throttled => return None,
                 State::Admitted(permit) => permit,
             };

@@ -48,4 +48,4 @@ pub(crate) use ready::{Backpressure, RecvUsage};
 pub use registry::{PeerKey, Registry, Route, SessionId};
 pub use server_handshake::{AcceptedLink, ServerHandshake};
 pub use session::{LinkDecision, PeerInfo, Session, WantedLink};
-pub use settings::Settings;
+pub use settings::{PacketMarks, Settings};

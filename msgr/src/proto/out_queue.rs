@@ -34,14 +34,36 @@ pub struct QueuedBytes {
     pub send: usize,
     /// The bytes of messages from `reply`.
     pub reply: usize,
+    /// The bytes of `send`, by the band of their priority.
+    send_by_band: [usize; Self::BANDS],
 }
 
 impl QueuedBytes {
-    pub(crate) fn add(&mut self, limit: QueueLimit, bytes: usize) {
+    pub(crate) const BANDS: usize = 8;
+
+    #[inline]
+    pub(crate) fn add(&mut self, limit: QueueLimit, band: u8, bytes: usize) {
         match limit {
-            QueueLimit::Send => self.send += bytes,
+            QueueLimit::Send => {
+                self.send += bytes;
+                self.send_by_band[usize::from(band)] += bytes;
+            }
             QueueLimit::Reply => self.reply += bytes,
         }
+    }
+
+    pub(crate) fn subtract(&mut self, other: &Self) {
+        debug_assert!(
+            other.send <= self.send && other.reply <= self.reply,
+            "a message is released once"
+        );
+        (self.send, self.reply) = (self.send - other.send, self.reply - other.reply);
+        self.send_by_band.iter_mut().zip(other.send_by_band).for_each(|(own, other)| *own -= other);
+    }
+
+    /// Returns the bytes of messages from `send` in this band, and in the more urgent ones.
+    pub(crate) fn send_from(&self, band: u8) -> usize {
+        self.send_by_band[usize::from(band)..].iter().sum()
     }
 }
 
@@ -94,6 +116,7 @@ struct Unwritten {
     len: usize,
     cost: usize,
     limit: QueueLimit,
+    band: u8,
 }
 
 impl OutQueue {
@@ -144,7 +167,7 @@ impl OutQueue {
         let count = self.unacked.len() - outstanding;
         for (message, limit) in self.unacked.drain(..count) {
             self.unacked_bytes -= message.cost();
-            self.released.add(limit, message.cost());
+            self.released.add(limit, message.priority.band(), message.cost());
         }
         self.framed_on_link = self.framed_on_link.saturating_sub(count);
         self.check_invariants();
@@ -171,7 +194,8 @@ impl OutQueue {
             message::write(writer, &message, SeqAck { seq: self.out_seq, ack_seq });
             if lossy {
                 let len = writer.out.len() - before;
-                self.unwritten.push_back(Unwritten { len, cost: message.cost(), limit });
+                let (cost, band) = (message.cost(), message.priority.band());
+                self.unwritten.push_back(Unwritten { len, cost, limit, band });
                 self.unwritten_len += len;
             } else {
                 self.unacked_bytes += message.cost();
@@ -203,7 +227,7 @@ impl OutQueue {
             && self.unwritten_len - first.len >= writer.out.len()
         {
             self.unwritten_len -= first.len;
-            self.released.add(first.limit, first.cost);
+            self.released.add(first.limit, first.band, first.cost);
             self.unwritten.pop_front();
         }
         self.check_invariants();

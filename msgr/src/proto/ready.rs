@@ -19,8 +19,8 @@ use crate::{Error, Policy};
 /// overtake the rest. With a quarter of this, the rate at 64 KiB falls by a fifth.
 const WRITE_AHEAD: usize = 1 << 20;
 
-/// A frame gets one second beyond `ms_frame_timeout` for each time that this many bytes arrive.
-const MIN_BYTES_PER_SECOND: u64 = 64 << 10;
+/// `ms_frame_timeout` begins again each time that this many bytes of a frame have arrived.
+const MIN_PROGRESS: u64 = 4 << 10;
 
 /// The longest time that the peer's acks may be stuck behind messages which wait for the throttle.
 const MAX_ACK_DELAY: Duration = Duration::from_secs(1);
@@ -74,11 +74,11 @@ pub(super) struct Ready {
     pub frames_read: u64,
     /// The time since which reading has waited for the throttle.
     throttled_since: Option<Instant>,
-    /// The start of the unfinished frame, as long as the peer is to blame for any delay.
-    frame_began: Option<Mark>,
+    /// The unfinished frame's latest progress, as long as the peer is to blame for any delay.
+    frame_progress: Option<Mark>,
     /// The latest sign that the peer is alive.
     last_active: Mark,
-    keepalive_due: Instant,
+    pub keepalive_due: Instant,
     /// Only the latest keepalive is answered, so a peer that never reads cannot pile answers up.
     keepalive_to_ack: Option<u64>,
 }
@@ -102,7 +102,7 @@ impl Ready {
             backpressure: Backpressure::default(),
             frames_read: 0,
             throttled_since: None,
-            frame_began: None,
+            frame_progress: None,
             last_active: Mark { at: now, bytes_fed: link.bytes_fed() },
             keepalive_due: now + keepalive_interval(settings),
             keepalive_to_ack: None,
@@ -113,9 +113,18 @@ impl Ready {
         self.throttled_since.is_none()
     }
 
+    /// Records that bytes of the unfinished frame have arrived, which the transport still gathers.
+    pub(super) fn record_gathered_input(&mut self, now: Instant) {
+        self.frame_progress
+            .iter_mut()
+            .chain([&mut self.last_active])
+            .for_each(|mark| mark.at = now);
+    }
+
     pub(super) fn set_backpressure(&mut self, backpressure: Backpressure) {
         self.backpressure = backpressure;
-        self.frame_began = self.frame_began.filter(|_| backpressure.no_progress_since.is_none());
+        self.frame_progress =
+            self.frame_progress.filter(|_| backpressure.no_progress_since.is_none());
     }
 
     /// Parses the link's input until there is an action, or no more can be parsed.
@@ -160,7 +169,7 @@ impl Ready {
                 check_control_size(&preamble, settings)?;
             }
             let Some(body) = link.reader.body()? else { break };
-            (self.frame_began, self.throttled_since) = (None, None);
+            (self.frame_progress, self.throttled_since) = (None, None);
             self.frames_read += 1;
             match body {
                 Body::Complete(frame) if frame.tag == MESSAGE_TAG => {
@@ -181,7 +190,8 @@ impl Ready {
         }
         self.throttled_since = None;
         if link.reader.is_mid_frame() && self.backpressure.no_progress_since.is_none() {
-            self.frame_began.get_or_insert(Mark { at: now, bytes_fed: link.bytes_fed() });
+            self.frame_progress.take_if(|mark| link.bytes_fed() - mark.bytes_fed >= MIN_PROGRESS);
+            self.frame_progress.get_or_insert(Mark { at: now, bytes_fed: link.bytes_fed() });
         }
         Ok(None)
     }
@@ -189,7 +199,7 @@ impl Ready {
     /// Stops reading until the throttle admits a message. The peer's frame is not timed meanwhile.
     fn pause_reading(&mut self, now: Instant) {
         self.throttled_since.get_or_insert(now);
-        self.frame_began = None;
+        self.frame_progress = None;
     }
 
     /// Returns the time since which this side has not been reading, for the throttle or for memory.
@@ -284,12 +294,8 @@ impl Ready {
         settings: &Settings,
     ) -> (Instant, &'static Error) {
         let idle = (self.last_active.at + settings.idle_timeout, const { &IDLE_TIMEOUT });
-        let stuck = match (self.frame_began, self.paused_since()) {
-            (Some(began), _) => {
-                let arrived = link.bytes_fed() - began.bytes_fed;
-                let extra = Duration::from_secs(arrived / MIN_BYTES_PER_SECOND);
-                (began.at + settings.frame_timeout + extra, const { &FRAME_TIMEOUT })
-            }
+        let stuck = match (self.frame_progress, self.paused_since()) {
+            (Some(mark), _) => (mark.at + settings.frame_timeout, const { &FRAME_TIMEOUT }),
             // The ack that we need is still behind throttled messages. A fault gets round them, because
             // the reconnect's handshake carries the peer's `in_seq`.
             (_, Some(since))

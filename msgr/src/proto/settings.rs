@@ -7,6 +7,15 @@ use crate::EntityType;
 use crate::auth::AuthConfig;
 use crate::wire::compression::Algorithm;
 
+/// What a socket tells the network and the host's own queues about its packets. A mark of 0 is not set.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PacketMarks {
+    /// The DSCP, from 0 to 63.
+    pub dscp: u8,
+    /// Linux's `SO_PRIORITY`, from 0 to 6.
+    pub priority: u8,
+}
+
 /// A messenger's deadlines and limits. docs/configuration.md describes the option behind each.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -49,6 +58,8 @@ pub struct Settings {
 
     /// The local address of the sockets that this side connects. Without it, the route decides.
     pub source_ip: Option<IpAddr>,
+    /// `ms_tcp_dscp` and `ms_tcp_priority`.
+    pub marks: PacketMarks,
     /// Whether the messenger refuses to listen where other hosts could reach it.
     pub loopback_only: bool,
     /// Whether a worker spins briefly before it sleeps.
@@ -83,7 +94,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             handshake_timeout: Duration::from_secs(10),
-            frame_timeout: Duration::from_secs(30),
+            frame_timeout: Duration::from_secs(150),
             idle_timeout: Duration::from_secs(900),
             keepalive_interval: Duration::from_secs(30),
             close_timeout: Duration::from_secs(5),
@@ -102,6 +113,7 @@ impl Default for Settings {
             listen_backlog: 4096,
 
             source_ip: None,
+            marks: PacketMarks::default(),
             loopback_only: false,
             spins: true,
             auth: AuthConfig::default(),

@@ -8,14 +8,14 @@ use bytes::Bytes;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use super::budget::{CHARGE_UNIT, Charge};
+use super::budget::{ALLOWANCE, Charge, over_limit};
 use super::handshake_slots::Slot;
 use super::messenger_state::MessengerState;
 use super::pending_link::{PendingLink, PendingTransport};
 use crate::proto::{HANDSHAKE_TIMEOUT, ServerHandshake, SocketAddrs};
 use crate::runtime::clock;
 use crate::transport::{
-    CephDialect, CmRequest, LinkTransport, SimulatedLink, TcpTransport, Transport,
+    CephDialect, CmRequest, LinkTransport, SimulatedLink, TcpTransport, Transport, mark_packets,
 };
 use crate::{Error, log_limited};
 
@@ -59,6 +59,8 @@ impl Accepting {
         protocol: Protocol,
         slot: Slot,
     ) -> Result<Self, Error> {
+        // An accepted socket does not inherit its listener's priority on every kernel.
+        mark_packets(&stream, stream.local_addr()?.is_ipv6(), state.local.settings.marks)?;
         let (tcp, addrs) = TcpTransport::new(stream)?;
         let handshake = protocol.handshake(state, addrs, clock::now());
         let mut dialect = state.dialect();
@@ -109,12 +111,17 @@ impl Accepting {
     /// Exchanges frames until the peer has asked for a session.
     pub(super) async fn run(self, state: &MessengerState) -> Result<PendingLink, Error> {
         let Self { mut handshake, mut transport, slot } = self;
-        let mut charge = Charge::new(&state.budget, Some(&state.handshake_quota));
+        let (tally, mut charge) = (&state.handshake_tally, Charge::new(&state.handshake_tally));
         loop {
             // Each byte is kept twice: in its frame, and in the transcript that is signed.
             charge.set(2 * (handshake.link.bytes_fed() as usize + handshake.link.output().len()));
-            charge.check("the memory held for handshakes")?;
-            state.budget.enforce();
+            if charge.is_over_limit() {
+                return Err(over_limit(
+                    "the memory held for handshakes",
+                    tally.held(),
+                    tally.limit,
+                ));
+            }
             if let Err(error) = advance(&mut handshake, state) {
                 transport.try_write(handshake.link.output());
                 return Err(handshake.cause(error));
@@ -129,7 +136,7 @@ impl Accepting {
             let deadline = handshake.deadline().into();
             let write_and_read = poll_fn(|cx| {
                 ready!(transport.poll_write(cx, handshake.link.output()))?;
-                let bytes = ready!(transport.poll_read(cx, 0, CHARGE_UNIT))?;
+                let bytes = ready!(transport.poll_read(cx, 0, ALLOWANCE))?;
                 // The bytes are copied, or each unauthenticated peer could keep a chunk alive.
                 handshake.link.feed(Bytes::copy_from_slice(&bytes));
                 Poll::Ready(Ok::<_, Error>(()))

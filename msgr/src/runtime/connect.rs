@@ -34,12 +34,10 @@ pub(super) async fn connect(
     }
     let give_up_at =
         tokio::time::Instant::now() + state.local.settings.handshake_timeout.mul_f64(0.9);
-    let interval = state.local.settings.tcp_reconnect_timeout / 2;
-    let source = state.local.settings.source_ip;
-    let (mut tcp, addrs) = match TcpTransport::connect(source, addr, interval).await {
+    let (mut tcp, addrs) = match TcpTransport::connect(addr, &state.local.settings).await {
         // With rdma_cm on RoCE, Ceph does not listen on TCP at all.
         Err(Error::Refused) if state.connection_manager().is_some() => {
-            return connect_in_dialect(&state, addr, interval).await;
+            return connect_in_dialect(&state, addr).await;
         }
         connected => connected?,
     };
@@ -52,7 +50,7 @@ pub(super) async fn connect(
     poll_fn(|cx| tcp.poll_write(cx, &mut banner)).await?;
 
     // A socket has connected, so a refusal by rdma_cm must not pass for the peer's death.
-    let try_dialect = async || match connect_in_dialect(&state, addr, interval).await {
+    let try_dialect = async || match connect_in_dialect(&state, addr).await {
         Err(Error::Refused) if state.connection_manager().is_some() => Err(Error::HandshakeCut),
         outcome => outcome,
     };
@@ -81,16 +79,11 @@ pub(super) async fn connect(
     Ok(in_dialect.unwrap_or(Connected { transport, addrs, bytes_written }))
 }
 
-async fn connect_in_dialect(
-    state: &MessengerState,
-    addr: SocketAddr,
-    interval: Duration,
-) -> Result<Connected, Error> {
+async fn connect_in_dialect(state: &MessengerState, addr: SocketAddr) -> Result<Connected, Error> {
     let (tcp, qp, addrs) = match (state.connection_manager(), state.dialect()) {
         (Some(manager), _) => manager.connect(addr).await.map(|(qp, addrs)| (None, qp, addrs))?,
         (None, Some(dialect)) => {
-            let source = state.local.settings.source_ip;
-            let (mut tcp, addrs) = TcpTransport::connect(source, addr, interval).await?;
+            let (mut tcp, addrs) = TcpTransport::connect(addr, &state.local.settings).await?;
             let qp = dialect.connect(&mut tcp.stream, addrs.local.ip()).await?;
             (Some(tcp), qp, SocketAddrs { starts_on_rdma: true, ..addrs })
         }

@@ -17,6 +17,7 @@ const TIME_ONE_IN: u64 = 61;
 pub(crate) trait DispatchTarget: Send {
     fn message(&self, message: Message);
     fn event(&self, event: Event);
+    fn reply_size(&self, message: &Message) -> Option<usize>;
 }
 
 /// Creates the [`DispatchTarget`] of the connection that has this mailbox.
@@ -31,7 +32,7 @@ impl Dispatch {
         if mailbox.is_aborted() {
             return;
         }
-        if mailbox.limits.throttle.is_filling() {
+        if mailbox.limits.is_throttle_filling() {
             message.data.copy_if_chunks_are_sparse();
         }
         let count = perf::add_message(Direction::In, &message);
@@ -46,11 +47,16 @@ impl Dispatch {
         self.call(mailbox, |target| target.event(event));
     }
 
+    #[inline]
+    pub(super) fn reply_size(&self, mailbox: &Mailbox, message: &Message) -> Option<usize> {
+        self.call(mailbox, |target| target.reply_size(message))?
+    }
+
     /// Runs the embedder's code. A panic in it ends only this connection.
-    fn call(&self, mailbox: &Mailbox, call: impl FnOnce(&dyn DispatchTarget)) {
-        let Some(target) = self.0.as_deref() else { return };
-        if activity::in_handler(|| catch_unwind(AssertUnwindSafe(|| call(target)))).is_err() {
-            mailbox.abort(Error::HandlerPanicked);
-        }
+    #[inline]
+    fn call<T>(&self, mailbox: &Mailbox, call: impl FnOnce(&dyn DispatchTarget) -> T) -> Option<T> {
+        let target = self.0.as_deref()?;
+        let outcome = activity::in_handler(|| catch_unwind(AssertUnwindSafe(|| call(target))));
+        outcome.inspect_err(|_| mailbox.abort(Error::HandlerPanicked)).ok()
     }
 }

@@ -12,7 +12,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::accept::Protocol;
 use super::messenger_state::MessengerState;
 use super::router::Router;
-use crate::transport::{CmListener, SimulatedLink};
+use crate::proto::Settings;
+use crate::transport::{CmListener, SimulatedLink, mark_packets};
 use crate::wire::codec::AddrVec;
 use crate::{Counter, EntityAddr, Error, log_limited};
 
@@ -102,7 +103,7 @@ impl Listener {
         if let Some(host) = &state.simulated_host {
             return host.listen(addr).map(|(port, links)| (port, Self::Simulated(links)));
         }
-        let listener = bind_within(addr, ports, state.local.settings.listen_backlog as u32)?;
+        let listener = bind_within(addr, ports, &state.local.settings)?;
         Ok((listener.local_addr()?.port(), Self::Tcp(listener)))
     }
 
@@ -172,12 +173,12 @@ async fn accept_all_from_cm(router: &Arc<Router>, listener: Box<dyn CmListener>)
 fn bind_within(
     mut addr: SocketAddr,
     ports: Option<RangeInclusive<u16>>,
-    backlog: u32,
+    settings: &Settings,
 ) -> io::Result<TcpListener> {
-    let Some(ports) = ports.filter(|_| addr.port() == 0) else { return bind(addr, backlog) };
+    let Some(ports) = ports.filter(|_| addr.port() == 0) else { return bind(addr, settings) };
     for port in ports.clone() {
         addr.set_port(port);
-        match bind(addr, backlog) {
+        match bind(addr, settings) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             outcome => return outcome,
         }
@@ -188,11 +189,12 @@ fn bind_within(
     )))
 }
 
-fn bind(addr: SocketAddr, backlog: u32) -> io::Result<TcpListener> {
+fn bind(addr: SocketAddr, settings: &Settings) -> io::Result<TcpListener> {
     let socket = if addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(addr)?;
-    socket.listen(backlog)
+    mark_packets(&socket, addr.is_ipv6(), settings.marks)?;
+    socket.listen(settings.listen_backlog as u32)
 }
 
 async fn accept_all(router: Arc<Router>, listener: TcpListener, protocol: Protocol) {

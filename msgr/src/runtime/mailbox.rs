@@ -10,13 +10,17 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
-use super::budget::PolicyLimits;
+use super::budget::{ALLOWANCE, Claim, Claims, PolicyLimits, over_limit};
 use super::pending_link::PendingLink;
-use super::queue_charges::{QueueCharges, ReplySize};
+use super::queue_charges::QueueCharges;
 use super::status::{Gauges, Phase, Status};
+use super::traffic_class::TrafficClass;
 use crate::proto::{PeerKey, QueueLimit, QueuedBytes, SessionId, Settings, Side};
 use crate::runtime::clock;
 use crate::{EntityAddr, EntityType, Error, Message, Permit, SendError};
+
+pub(super) const UNANNOUNCED_REPLIES: &str =
+    "the memory held for peers, with replies that their handler did not announce";
 
 pub(crate) struct Mailbox {
     pub id: SessionId,
@@ -24,12 +28,15 @@ pub(crate) struct Mailbox {
     pub peer_addr: EntityAddr,
     pub gauges: Gauges,
     pub(super) limits: Arc<PolicyLimits>,
-    /// The bytes that the task has charged to the budget for what it has read.
-    pub(super) recv_bytes: AtomicUsize,
+    pub(super) claims: Arc<Claims>,
     max_message: usize,
     queue: Mutex<Queue>,
-    /// This is set while dispatch must pause, so that the task needs no lock between messages.
-    dispatch_paused: AtomicBool,
+    // These repeat what `queue` knows, so that the task needs no lock between messages.
+    is_dispatch_paused: AtomicBool,
+    is_reply_full: AtomicBool,
+    is_lossy_client: AtomicBool,
+    has_class: AtomicBool,
+    queued_replies: AtomicUsize,
     /// This is set while a `send` waits for room.
     senders_wait: AtomicBool,
     send_room: Notify,
@@ -43,9 +50,11 @@ struct Queue {
     /// The reason why no more messages are taken.
     refusal: Option<Error>,
     aborted: bool,
-    lossy: bool,
-    /// This is set from [`Mailbox::drop_link`] until the task has freed the link's memory.
-    is_dropping_link: bool,
+    /// This is set while the embedder has paused the connection.
+    is_paused: bool,
+    class: Option<TrafficClass>,
+    /// The most urgent band for which a `send` waits.
+    waiting_band: u8,
     /// This is set only while the task sleeps, so that a batch of messages wakes it once.
     waker: Option<Waker>,
 }
@@ -61,13 +70,13 @@ pub(super) struct Mail {
     pub close: bool,
     /// The session must end at once, for this reason.
     pub abort: Option<Error>,
-    /// The link must be dropped, for this reason.
-    pub link_fault: Option<Error>,
+    /// The embedder has ended a pause.
+    resume: bool,
 }
 
 impl Mail {
     fn is_empty(&self) -> bool {
-        let has_commands = self.close || self.abort.is_some() || self.link_fault.is_some();
+        let has_commands = self.close || self.abort.is_some() || self.resume;
         self.messages.is_empty() && self.links.is_empty() && !has_commands
     }
 }
@@ -82,23 +91,29 @@ impl Mailbox {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let queue = Queue {
             mail: Mail::default(),
-            charges: QueueCharges::new(settings, &limits),
+            charges: QueueCharges::new(settings, &limits.budget),
             refusal: None,
             aborted: false,
-            lossy: false,
-            is_dropping_link: false,
+            is_paused: false,
+            class: None,
+            waiting_band: 0,
             waker: None,
         };
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            id,
             peer_type,
             peer_addr,
             gauges: Gauges::default(),
+            claims: Claims::new(&limits, id),
             limits,
-            recv_bytes: AtomicUsize::new(0),
             max_message: settings.max_message_bytes as usize,
             queue: Mutex::new(queue),
-            dispatch_paused: AtomicBool::new(false),
+            is_dispatch_paused: AtomicBool::new(false),
+            is_reply_full: AtomicBool::new(false),
+            is_lossy_client: AtomicBool::new(false),
+            has_class: AtomicBool::new(false),
+            queued_replies: AtomicUsize::new(0),
             senders_wait: AtomicBool::new(false),
             send_room: Notify::new(),
             status: Mutex::default(),
@@ -111,34 +126,73 @@ impl Mailbox {
         if message.size() > self.max_message {
             return Err(SendError::TooLarge(Box::new(message)));
         }
-        // A received message that is sent on is bounded by this queue instead of its throttle.
-        message.permit = Permit::default();
+        // A received message that is sent on is bounded by this queue instead of its throttle. Its permit may have
+        // the room for this very reply, and so is dropped last.
+        let _permit = Permit::take_from(&mut message);
         message.data.copy_if_tiny();
+        let (cost, band) = (message.cost(), message.priority.band());
         let mut queue = self.queue.lock();
         if let Some(reason) = &queue.refusal {
             return Err(SendError::Closed(Box::new(message), reason.clone()));
         }
-        if matches!(limit, QueueLimit::Send) && queue.charges.is_send_full() {
+        if matches!(limit, QueueLimit::Send) && queue.charges.is_send_full(band) {
+            queue.waiting_band = queue.waiting_band.max(band);
             if !self.senders_wait.swap(true, Ordering::Relaxed) {
                 self.wake_task(queue);
             }
             return Err(SendError::Full(Box::new(message)));
         }
-        if let Err(reason) = queue.charges.check_replies() {
+        let is_pooled = matches!(limit, QueueLimit::Reply) && queue.charges.is_for_lossy_client();
+        let mut outcome = queue.charges.check_replies();
+        if is_pooled && outcome.is_ok() {
+            outcome = self.claim_reply(cost, queue.charges.bytes().reply);
+        }
+        if let Err(reason) = outcome {
             drop(queue);
             self.abort(reason.clone());
             return Err(SendError::Closed(Box::new(message), reason));
         }
-        let has_grown = queue.charges.add(limit, message.cost());
+        queue.charges.add(limit, band, cost);
+        queue.class.iter().for_each(|class| class.charge(message.size()));
         queue.mail.messages.push((message, limit));
         if queue.waker.is_some() {
             queue.mail.woken_at = Some(clock::now());
         }
         self.wake_task(queue);
-        if has_grown {
-            self.limits.budget.enforce();
-        }
         Ok(())
+    }
+
+    /// Counts a reply to a lossy client, which has `queued` bytes of earlier ones. A reply cannot wait. So if no room
+    /// was reserved for it and the whole budget is used up, a client that holds much already must go.
+    #[inline]
+    fn claim_reply(&self, cost: usize, queued: usize) -> Result<(), Error> {
+        let (claim, budget) = (&self.claims.replies, &self.limits.budget);
+        if cost > ALLOWANCE && cost / 2 > claim.used().saturating_sub(queued) {
+            self.limits.record_unannounced_reply(cost);
+            if budget.held() > budget.limit && claim.holds_much() {
+                return Err(over_limit(UNANNOUNCED_REPLIES, budget.held(), budget.limit));
+            }
+        }
+        claim.add(cost);
+        Ok(())
+    }
+
+    /// Stops dispatch, or lets it go on.
+    pub(crate) fn set_paused(&self, is_paused: bool) {
+        let mut queue = self.queue.lock();
+        queue.mail.resume |= std::mem::replace(&mut queue.is_paused, is_paused);
+        self.wake_task(queue);
+    }
+
+    pub(crate) fn set_class(&self, class: Option<TrafficClass>) {
+        let mut queue = self.queue.lock();
+        self.has_class.store(class.is_some(), Ordering::Relaxed);
+        queue.class = class;
+    }
+
+    #[inline]
+    pub(crate) fn class(&self) -> Option<TrafficClass> {
+        self.has_class.load(Ordering::Relaxed).then(|| self.queue.lock().class.clone())?
     }
 
     /// Returns a future that completes when a `send` should try again.
@@ -174,25 +228,8 @@ impl Mailbox {
         self.queue.lock().charges.bytes()
     }
 
-    /// Returns the bytes that dropping the link would free. That is 0 if it is being dropped already.
-    pub(super) fn droppable_bytes(&self) -> usize {
-        let queue = self.queue.lock();
-        if queue.aborted || queue.is_dropping_link {
-            return 0;
-        }
-        queue.charges.droppable() + self.recv_bytes.load(Ordering::Relaxed)
-    }
-
-    /// Drops the link to free its memory. That ends a lossy session, and only delays a lossless
-    /// one.
-    pub(super) fn drop_link(&self, reason: Error) {
-        let mut queue = self.queue.lock();
-        if queue.lossy {
-            drop(queue);
-            return self.abort(reason);
-        }
-        (queue.mail.link_fault, queue.is_dropping_link) = (Some(reason), true);
-        self.wake_task(queue);
+    pub(crate) fn is_paused(&self) -> bool {
+        self.queue.lock().is_paused
     }
 
     pub(crate) fn status<T>(&self, read: impl FnOnce(&Status) -> T) -> T {
@@ -227,15 +264,19 @@ impl Mailbox {
     }
 
     fn wake_task(&self, mut queue: MutexGuard<'_, Queue>) {
-        self.update_dispatch_paused(&queue);
+        self.publish(&queue);
         let waker = queue.waker.take();
         drop(queue);
         waker.into_iter().for_each(Waker::wake);
     }
 
-    fn update_dispatch_paused(&self, queue: &Queue) {
-        let is_paused = queue.aborted || queue.charges.is_reply_full();
-        self.dispatch_paused.store(is_paused, Ordering::Relaxed);
+    #[inline]
+    fn publish(&self, queue: &Queue) {
+        let is_reply_full = queue.charges.is_reply_full();
+        self.is_reply_full.store(is_reply_full, Ordering::Relaxed);
+        self.is_dispatch_paused
+            .store(is_reply_full || queue.aborted || queue.is_paused, Ordering::Relaxed);
+        self.queued_replies.store(queue.charges.bytes().reply, Ordering::Relaxed);
     }
 }
 
@@ -244,17 +285,23 @@ impl Mailbox {
     /// Swaps the mail for `empty`, whose buffers are used again.
     pub(super) fn take_mail(&self, empty: &mut Mail) {
         let mut queue = self.queue.lock();
-        queue.waker = None;
+        (queue.waker, queue.mail.resume) = (None, false);
         std::mem::swap(&mut queue.mail, empty);
     }
 
     /// Releases messages that were written or acknowledged. Returns whether that has let dispatch resume.
-    pub(super) fn release(&self, released: QueuedBytes) -> bool {
+    pub(super) fn release(&self, released: &QueuedBytes) -> bool {
         let mut queue = self.queue.lock();
         let was_paused = self.is_dispatch_paused();
         queue.charges.release(released);
-        self.update_dispatch_paused(&queue);
-        if self.senders_wait.load(Ordering::Relaxed) && !queue.charges.is_send_full() {
+        self.publish(&queue);
+        if released.reply > 0 && queue.charges.is_for_lossy_client() {
+            self.claims.replies.finish(released.reply);
+        }
+        if self.senders_wait.load(Ordering::Relaxed)
+            && !queue.charges.is_send_full(queue.waiting_band)
+        {
+            queue.waiting_band = 0;
             self.senders_wait.store(false, Ordering::Relaxed);
             self.send_room.notify_waiters();
         }
@@ -263,22 +310,15 @@ impl Mailbox {
 
     /// Lets senders and dispatch go on if the budget has room again.
     pub(super) fn recheck_limits(&self) {
-        self.release(QueuedBytes::default());
+        self.release(&QueuedBytes::default());
     }
 
     /// Takes note of a link that has become ready.
     pub(super) fn handle_link_ready(&self, side: Side, lossy: bool) {
         let mut queue = self.queue.lock();
-        queue.lossy = lossy;
-        queue.charges.handle_link_ready(side, lossy, &self.limits);
-        self.update_dispatch_paused(&queue);
-        drop(queue);
-        self.limits.budget.enforce();
-    }
-
-    /// Reports that the task has carried out [`drop_link`](Self::drop_link).
-    pub(super) fn link_dropped(&self) {
-        self.queue.lock().is_dropping_link = false;
+        self.claims.replies.add(queue.charges.handle_link_ready(side, lossy));
+        self.is_lossy_client.store(queue.charges.is_for_lossy_client(), Ordering::Relaxed);
+        self.publish(&queue);
     }
 
     /// Frees the spare capacity that a burst has left, beyond that for `kept` messages.
@@ -286,13 +326,18 @@ impl Mailbox {
         self.queue.lock().mail.messages.shrink_to(kept);
     }
 
-    pub(super) fn reply_size(&self) -> ReplySize {
-        self.queue.lock().charges.reply_size()
+    /// Returns whether the peer has opened a lossy session, so that its replies wait for room.
+    pub(super) fn is_lossy_client(&self) -> bool {
+        self.is_lossy_client.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn queued_replies(&self) -> usize {
+        self.queued_replies.load(Ordering::Relaxed)
     }
 
     /// Returns whether senders or dispatches wait for the peer to read what is queued.
     pub(super) fn is_blocked_on_peer(&self) -> bool {
-        self.is_dispatch_paused() || self.senders_wait.load(Ordering::Relaxed)
+        self.is_reply_full.load(Ordering::Relaxed) || self.senders_wait.load(Ordering::Relaxed)
     }
 
     /// Registers the task to be woken by the next mail. Returns `false` if there is mail already.
@@ -304,7 +349,7 @@ impl Mailbox {
     }
 
     pub(super) fn is_dispatch_paused(&self) -> bool {
-        self.dispatch_paused.load(Ordering::Relaxed)
+        self.is_dispatch_paused.load(Ordering::Relaxed)
     }
 
     pub(super) fn is_aborted(&self) -> bool {
@@ -319,9 +364,8 @@ impl Mailbox {
     /// Releases all queued messages, and returns the last mail. The session must have been aborted and
     /// taken out of the registry, so that no more can come.
     pub(super) fn take_last_mail(&self) -> Mail {
-        let mut queue = self.queue.lock();
-        let all = queue.charges.bytes();
-        queue.charges.release(all);
-        std::mem::take(&mut queue.mail)
+        self.release(&self.queued_bytes());
+        self.claims.both().into_iter().for_each(Claim::abandon);
+        std::mem::take(&mut self.queue.lock().mail)
     }
 }

@@ -8,11 +8,11 @@ use dashmap::DashMap;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
-use super::budget::{Budget, BudgetUser, PolicyLimits, Quota};
+use super::budget::{PolicyLimits, Tally};
 use super::clock;
 use super::dispatch::{Dispatch, DispatchTarget, NewTarget};
 use super::handshake_slots::HandshakeSlots;
-use super::mailbox::Mailbox;
+use super::mailbox::{Mailbox, UNANNOUNCED_REPLIES};
 use super::watched::Watched;
 use super::workers::{Spawner, Workers};
 use crate::perf::Counters;
@@ -28,10 +28,9 @@ pub(crate) struct MessengerState {
     pub(super) simulated_host: Option<Arc<dyn SimulatedHost>>,
     pub counters: Counters,
     pub(super) spawner: Spawner,
-    pub(super) budget: Arc<Budget>,
     pub(super) handshake_slots: Arc<HandshakeSlots>,
     pub(super) dialect_slots: Arc<HandshakeSlots>,
-    pub(super) handshake_quota: Arc<Quota>,
+    pub(super) handshake_tally: Arc<Tally>,
     limits: Policies<Arc<PolicyLimits>>,
     /// This turns true at shutdown.
     pub stopping: Arc<Watched<bool>>,
@@ -66,25 +65,22 @@ impl MessengerState {
             local.enable_rdma();
         }
         let local = Arc::new(local);
-        let state = Arc::new(Self {
+        Arc::new(Self {
             local: local.clone(),
             rdma,
             simulated_host: workers.simulated_host.clone(),
             counters: Counters::default(),
             spawner: workers.spawner.clone(),
-            budget: budget.clone(),
             handshake_slots,
             dialect_slots,
-            handshake_quota: budget.handshake_quota(),
+            handshake_tally: budget.handshake_tally(),
             limits: policies.map(|policy| PolicyLimits::new(budget, policy)),
             stopping: Arc::default(),
             running_tasks: watch::Sender::new(()),
             new_target: Mutex::new(Some(Arc::new(new_target))),
             registry: RwLock::new(Registry::new(local, policies)),
             mailboxes: DashMap::new(),
-        });
-        budget.register(Arc::<Self>::downgrade(&state));
-        state
+        })
     }
 
     pub(super) fn dialect(&self) -> Option<&dyn CephDialect> {
@@ -185,6 +181,10 @@ impl MessengerState {
     /// Counts an error. Returns `false` if it is an ordinary way for a link to end.
     pub(super) fn count_error(&self, error: &Error) -> bool {
         let counter = match error {
+            Error::OverLimit { what: UNANNOUNCED_REPLIES, .. } => {
+                self.counters.add(Counter::MemoryDrops);
+                Counter::OverLimit
+            }
             Error::OverLimit { .. } => Counter::OverLimit,
             Error::TimedOut { .. } => Counter::Timeouts,
             Error::Corrupt(_) | Error::Tampered => Counter::CorruptFrames,
@@ -198,22 +198,5 @@ impl MessengerState {
         };
         self.counters.add(counter);
         true
-    }
-}
-
-impl BudgetUser for MessengerState {
-    fn handshake_bytes(&self) -> usize {
-        self.handshake_quota.held()
-    }
-
-    fn droppable_links(&self) -> Vec<(SessionId, usize)> {
-        self.mailboxes().iter().map(|mailbox| (mailbox.id, mailbox.droppable_bytes())).collect()
-    }
-
-    fn drop_link(&self, id: SessionId, reason: Error) {
-        if let Some(mailbox) = self.mailbox(id) {
-            self.counters.add(Counter::MemoryDrops);
-            mailbox.drop_link(reason);
-        }
     }
 }

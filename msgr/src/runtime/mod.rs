@@ -4,12 +4,13 @@
 //! | Files | Job |
 //! | --- | --- |
 //! | `thread`, `workers`, `spin`, `spin_policy`, `batch` | The threads, and when they sleep and wake |
+//! | `turn_queue`, `traffic_class` | The order in which connections get a worker, and a link |
 //! | `listener`, `accept`, `connect` | New sockets, and the accepting side's handshake |
 //! | `router`, `messenger_state` | Finds or starts the session for a peer or an accepted link |
 //! | `task` | Runs one session: it moves bytes between the transport and the protocol |
 //! | `mailbox`, `status` | What a connection's handles share with that task |
 //! | `dispatch` | The task's calls to the embedder |
-//! | `throttle`, `budget`, `queue_charges`, `handshake_slots`, `wait_queue` | The limits on what peers make us hold. `budget` has a table of them. |
+//! | `budget`, `queue_charges`, `handshake_slots` | The limits on what peers make us hold. `budget` has a table of them. |
 //! | `log_limit` | Rate limits for log lines |
 //! | `clock`, `watched` | The time, the seeds and the wake-ups that a simulation must be able to repeat |
 //!
@@ -41,8 +42,8 @@ mod spin_policy;
 mod status;
 mod task;
 pub mod thread;
-mod throttle;
-mod wait_queue;
+mod traffic_class;
+mod turn_queue;
 mod watched;
 mod workers;
 
@@ -55,5 +56,6 @@ pub(crate) use mailbox::Mailbox;
 pub(crate) use messenger_state::MessengerState;
 pub(crate) use router::Router;
 pub(crate) use status::Phase;
+pub use traffic_class::{Bandwidth, TrafficClass};
 pub use watched::Watched;
 pub use workers::{OwnThread, WorkerView, Workers};

@@ -1,7 +1,7 @@
 //! Accounts for the messages that a connection has queued for its peer, and says when they are too
 //! many.
 
-use super::budget::{Charge, PolicyLimits};
+use super::budget::{ALLOWANCE, Budget, Charge};
 use crate::Error;
 use crate::proto::{QueueLimit, QueuedBytes, Settings, Side};
 
@@ -13,63 +13,53 @@ const CONNECTING_SIDE_REPLY_FACTOR: usize = 16;
 /// answers pile up to this many times `ms_send_queue_bytes` is dropped.
 const MAX_REPLY_FACTOR: usize = 32;
 
-const LARGE_REPLY: usize = 64 << 10;
-
-/// The likely size of a connection's next reply.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum ReplySize {
-    /// The connection has not sent a reply yet.
-    Unknown,
-    Small,
-    Large,
-}
-
 pub(super) struct QueueCharges {
     /// The messages that were queued and not yet released.
     bytes: QueuedBytes,
     send_charge: Charge,
-    reply_charge: Charge,
+    /// This is `None` for a lossy client, whose replies count against the pool for those.
+    reply_charge: Option<Charge>,
     send_queue_bytes: usize,
     max_message: usize,
     /// This is set if this side opened the latest link.
     is_connecting_side: bool,
-    /// The cost of the largest recent reply. It halves with each later one.
-    recent_reply: Option<usize>,
 }
 
 impl QueueCharges {
-    pub(super) fn new(settings: &Settings, limits: &PolicyLimits) -> Self {
+    pub(super) fn new(settings: &Settings, budget: &Budget) -> Self {
         Self {
             bytes: QueuedBytes::default(),
-            send_charge: Charge::new(&limits.budget, None),
-            reply_charge: Charge::new(&limits.budget, None),
+            send_charge: Charge::new(&budget.queues),
+            reply_charge: Some(Charge::new(&budget.queues)),
             send_queue_bytes: settings.send_queue_bytes as usize,
             max_message: settings.max_message_bytes as usize,
             is_connecting_side: false,
-            recent_reply: None,
         }
     }
 
-    /// Takes note of a link that has become ready. Replies to a lossy peer become droppable.
-    pub(super) fn handle_link_ready(&mut self, side: Side, lossy: bool, limits: &PolicyLimits) {
+    /// Takes note of a link that has become ready. Returns the bytes of the replies that now belong to a lossy client.
+    pub(super) fn handle_link_ready(&mut self, side: Side, lossy: bool) -> usize {
         self.is_connecting_side = side == Side::Connecting;
-        if lossy {
-            self.reply_charge = Charge::new(&limits.budget, Some(&limits.replies));
-            self.reply_charge.set(self.bytes.reply);
-        }
+        let is_client = lossy && !self.is_connecting_side;
+        self.reply_charge.take_if(|_| is_client).map_or(0, |_| self.bytes.reply)
+    }
+
+    pub(super) fn is_for_lossy_client(&self) -> bool {
+        self.reply_charge.is_none()
     }
 
     pub(super) fn bytes(&self) -> QueuedBytes {
         self.bytes
     }
 
-    pub(super) fn droppable(&self) -> usize {
-        self.reply_charge.droppable()
-    }
-
-    /// Returns whether `send` must wait.
-    pub(super) fn is_send_full(&self) -> bool {
-        self.bytes.send >= self.send_queue_bytes || self.send_charge.is_at_share_limit()
+    /// Returns whether `send` must wait with a message of this band. A queue that is full of less urgent messages
+    /// still has a part for each band, so that together they can add at most its size again.
+    #[inline]
+    pub(super) fn is_send_full(&self, band: u8) -> bool {
+        let as_urgent = || self.bytes.send_from(band);
+        self.bytes.send >= self.send_queue_bytes
+            && as_urgent() >= self.send_queue_bytes / QueuedBytes::BANDS
+            || self.send_charge.is_at_share_limit() && as_urgent() >= ALLOWANCE
     }
 
     /// Returns whether dispatch must pause, so that no more replies are made.
@@ -77,7 +67,8 @@ impl QueueCharges {
         if self.is_connecting_side {
             return self.bytes.reply >= CONNECTING_SIDE_REPLY_FACTOR * self.send_queue_bytes;
         }
-        self.bytes.reply >= self.send_queue_bytes || self.reply_charge.is_at_share_limit()
+        self.bytes.reply >= self.send_queue_bytes
+            || self.reply_charge.as_ref().is_some_and(Charge::is_at_share_limit)
     }
 
     /// Fails if the peer has left so many replies unread that it must be dropped.
@@ -92,37 +83,20 @@ impl QueueCharges {
         )
     }
 
-    /// Adds a message. Returns whether the charge on the memory budget has grown.
-    pub(super) fn add(&mut self, limit: QueueLimit, cost: usize) -> bool {
-        self.bytes.add(limit, cost);
-        match limit {
-            QueueLimit::Send => self.send_charge.set(self.bytes.send),
-            QueueLimit::Reply => {
-                self.recent_reply = Some(cost.max(self.recent_reply.unwrap_or(0) / 2));
-                self.reply_charge.set(self.bytes.reply)
-            }
-        }
+    #[inline]
+    pub(super) fn add(&mut self, limit: QueueLimit, band: u8, cost: usize) {
+        self.bytes.add(limit, band, cost);
+        self.update_charges();
     }
 
-    pub(super) fn release(&mut self, released: QueuedBytes) {
-        debug_assert!(
-            released.send <= self.bytes.send && released.reply <= self.bytes.reply,
-            "a message is released once"
-        );
-        self.bytes.send -= released.send;
-        self.bytes.reply -= released.reply;
+    pub(super) fn release(&mut self, released: &QueuedBytes) {
+        self.bytes.subtract(released);
+        self.update_charges();
+    }
+
+    #[inline]
+    fn update_charges(&mut self) {
         self.send_charge.set(self.bytes.send);
-        self.reply_charge.set(self.bytes.reply);
-    }
-
-    pub(super) fn reply_size(&self) -> ReplySize {
-        match self.recent_reply {
-            // Only large replies wait for memory. The connecting side must not, for the same reason
-            // as it has a higher limit.
-            _ if self.is_connecting_side => ReplySize::Small,
-            None => ReplySize::Unknown,
-            Some(..LARGE_REPLY) => ReplySize::Small,
-            Some(_) => ReplySize::Large,
-        }
+        self.reply_charge.iter_mut().for_each(|charge| charge.set(self.bytes.reply));
     }
 }

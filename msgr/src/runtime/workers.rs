@@ -9,8 +9,8 @@ use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
 
 use super::budget::{Budget, BudgetView};
-use super::spin;
 use super::thread::{self, Name, Thread};
+use super::{spin, turn_queue};
 use crate::perf::activity::Activity;
 use crate::perf::{self, Shard, Stat};
 use crate::transport::SimulatedHost;
@@ -18,6 +18,9 @@ use crate::types::chunks;
 
 /// A worker frees the chunks that a burst has left at this interval.
 const TRIM_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Heartbeats are small, so their worker's budget needs to hold only a few of the largest.
+const HEARTBEAT_BUDGET: usize = 16 << 20;
 
 /// The `msgr-worker-N` threads, which a process's messengers share.
 /// They are joined when the last clone is dropped.
@@ -53,12 +56,31 @@ impl Workers {
     /// lets a benchmark measure what counting costs.
     pub fn start_counting(count: usize, cpus: &[usize], counts: bool) -> io::Result<Self> {
         let mut cpus = cpus.iter().copied().cycle();
-        let started: Vec<_> =
-            (0..count.max(1)).map(|_| start_one(cpus.next(), counts)).collect::<io::Result<_>>()?;
+        let start = |_| start_one((Name::Numbered("msgr-worker"), "worker"), cpus.next(), counts);
+        Ok(Self::of((0..count.max(1)).map(start).collect::<io::Result<_>>()?))
+    }
+
+    fn of(started: Vec<(Worker, Running)>) -> Self {
         let (workers, threads): (Vec<_>, Vec<_>) = started.into_iter().unzip();
         let budget = Budget::new(Self::DEFAULT_MEMORY_BUDGET);
         let (spawner, _threads) = (Spawner(workers.into()), threads.into());
-        Ok(Self { spawner, budget, simulated_host: None, _threads })
+        Self { spawner, budget, simulated_host: None, _threads }
+    }
+
+    /// Starts the worker `heartbeat`, which has a thread and a memory budget of its own, so that its messengers never
+    /// wait for those of these workers. In a simulation it has no thread.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the thread or its runtime cannot be started.
+    pub fn start_heartbeat_worker(&self) -> io::Result<Self> {
+        let workers = match &self.simulated_host {
+            Some(host) => Self::simulated(host.clone()),
+            None => {
+                Self::of(vec![start_one((Name::Single("heartbeat"), "heartbeat"), None, true)?])
+            }
+        };
+        Ok(workers.with_memory_budget(HEARTBEAT_BUDGET))
     }
 
     /// Makes one worker that has no thread. Its tasks run on the caller's runtime, and its messengers get
@@ -132,14 +154,19 @@ impl OwnThread {
     }
 }
 
-fn start_one(cpu: Option<usize>, counts: bool) -> io::Result<(Worker, Running)> {
+fn start_one(
+    (name, role): (Name<'_>, &'static str),
+    cpu: Option<usize>,
+    counts: bool,
+) -> io::Result<(Worker, Running)> {
     let shard = Shard::new();
     let current_shard = counts.then(|| shard.clone());
-    let (runtime, running) = start_runtime(Name::Numbered("msgr-worker"), "worker", move || {
+    let (runtime, running) = start_runtime(name, role, move || {
         current_shard.into_iter().for_each(Shard::set_current);
         cpu.map_or(Ok(()), thread::pin_to)
     })?;
     runtime.spawn(spin::run());
+    runtime.spawn(turn_queue::run());
     runtime.spawn(trim_chunks());
     Ok((Worker::new(runtime, shard, running.thread.activity()), running))
 }

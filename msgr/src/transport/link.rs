@@ -18,8 +18,8 @@ use tokio::net::TcpStream;
 
 use super::qp_setup::QpSetup;
 use super::{
-    BufferPool, BusyPoll, RailStatuses, RdmaProvider, SendProgress, TcpTransport, Transport,
-    TransportKind, tcp_info,
+    BufferPool, BusyPoll, Hangup, RailStatuses, RdmaProvider, SendProgress, SocketHealth,
+    TcpTransport, Transport, TransportKind, tcp_info, tcp_options,
 };
 use crate::Error;
 use crate::proto::{UpgradeAction, UpgradeOutcome};
@@ -118,6 +118,26 @@ impl LinkTransport {
             .map_or(SendProgress::Done, |tcp| tcp_info::send_progress(&tcp.stream, timeout))
     }
 
+    /// Returns what the kernel knows of the peer. Beside a queue pair the socket carries nothing, and ends only
+    /// when the peer has gone.
+    pub(crate) fn socket_health(&self) -> SocketHealth {
+        let health = self.tcp.as_ref().map(|tcp| tcp_info::health(&tcp.stream)).unwrap_or_default();
+        match self.rdma {
+            Some(_) => {
+                SocketHealth { hangup: health.hangup.map(|_| Hangup::Gone), ..Default::default() }
+            }
+            None => health,
+        }
+    }
+
+    /// Limits how much the peer may send to the socket before it is read.
+    pub(crate) fn limit_window(&self, bytes: usize) {
+        if let (Some(tcp), None) = (&self.tcp, &self.rdma) {
+            // A socket that has failed says so at its next read.
+            let _ = tcp_options::limit_window(&tcp.stream, bytes);
+        }
+    }
+
     /// Returns a way for other threads to ask about the socket, if the link has one.
     pub(crate) fn watch_socket(&mut self) -> Option<tcp_info::WatchedSocket> {
         self.tcp.as_mut().map(TcpTransport::watch)
@@ -207,6 +227,10 @@ impl Transport for Option<TcpTransport> {
         self.as_ref().map_or(0, Transport::footprint)
     }
 
+    fn gathered(&self) -> usize {
+        self.as_ref().map_or(0, Transport::gathered)
+    }
+
     fn unshare(&mut self) {
         self.iter_mut().for_each(Transport::unshare);
     }
@@ -262,6 +286,10 @@ impl Transport for LinkTransport {
 
     fn footprint(&self) -> usize {
         self.tcp.footprint() + self.qp().map_or(0, Transport::footprint)
+    }
+
+    fn gathered(&self) -> usize {
+        self.tcp.gathered() + self.qp().map_or(0, Transport::gathered)
     }
 
     fn unshare(&mut self) {

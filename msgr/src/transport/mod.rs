@@ -21,6 +21,8 @@ mod simulated;
 mod tcp;
 #[allow(unsafe_code)]
 mod tcp_info;
+#[allow(unsafe_code)]
+mod tcp_options;
 mod traits;
 mod ud;
 
@@ -35,7 +37,8 @@ pub use read_buffer::ReadBuffer;
 pub use simulated::{SimulatedHost, SimulatedLink};
 pub(crate) use tcp::TcpTransport;
 pub use tcp_info::TcpInfo;
-pub(crate) use tcp_info::{SendProgress, WatchedSocket};
+pub(crate) use tcp_info::{Hangup, SendProgress, SocketHealth, WatchedSocket};
+pub(crate) use tcp_options::mark_packets;
 pub use traits::Transport;
 pub use ud::{UdEndpoint, UdProvider, UdSender};
 

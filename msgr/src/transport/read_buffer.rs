@@ -30,6 +30,11 @@ impl ReadBuffer {
         if self.filling.is_some() { CHUNK } else { self.copied.len() }
     }
 
+    /// Returns how many bytes those are.
+    pub fn gathered(&self) -> usize {
+        self.filling.as_ref().map_or(self.copied.len(), BytesMut::len)
+    }
+
     /// Gives the chunk back until the next read, at the cost of two copies.
     pub fn unshare(&mut self) {
         if let Some(chunk) = self.filling.take() {

@@ -1,10 +1,9 @@
 //! The TCP transport.
 
 use std::io::{self, IoSlice};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use rustix::io::Errno;
@@ -13,10 +12,10 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{TcpSocket, TcpStream};
 
 use super::tcp_info::{WatchGuard, WatchedSocket};
-use super::{ReadBuffer, Transport, TransportKind};
+use super::{ReadBuffer, Transport, TransportKind, tcp_options};
 use crate::Error;
 use crate::perf::{self, Stat};
-use crate::proto::SocketAddrs;
+use crate::proto::{Settings, SocketAddrs};
 use crate::types::chunks::CHUNK;
 use crate::wire::OutBuffer;
 
@@ -38,16 +37,17 @@ pub(crate) struct TcpTransport {
 }
 
 impl TcpTransport {
-    /// Connects to `addr`. The kernel backs off between SYNs, so a fresh attempt begins in each
-    /// `interval`. The first attempt stays, for a path whose round trip is longer than that.
+    /// Connects to `addr`. The kernel backs off between SYNs, so a fresh attempt begins twice in each
+    /// `ms_tcp_reconnect_timeout`. The first attempt stays, for a path whose round trip is longer than that.
     pub(crate) async fn connect(
-        source: Option<IpAddr>,
         addr: SocketAddr,
-        interval: Duration,
+        settings: &Settings,
     ) -> Result<(Self, SocketAddrs), Error> {
+        let (source, interval) = (settings.source_ip, settings.tcp_reconnect_timeout / 2);
         let attempt = async || {
             let socket = if addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             source.iter().try_for_each(|ip| socket.bind(SocketAddr::new(*ip, 0)))?;
+            tcp_options::mark_packets(&socket, addr.is_ipv6(), settings.marks)?;
             socket.connect(addr).await
         };
         let later_attempts = async {
@@ -70,6 +70,7 @@ impl TcpTransport {
     /// Takes a socket that has just been connected or accepted.
     pub(crate) fn new(stream: TcpStream) -> io::Result<(Self, SocketAddrs)> {
         stream.set_nodelay(true)?;
+        tcp_options::limit_unsent(&stream)?;
         let canonical = |addr: SocketAddr| SocketAddr::new(addr.ip().to_canonical(), addr.port());
         let addrs = SocketAddrs {
             local: canonical(stream.local_addr()?),
@@ -195,6 +196,10 @@ impl Transport for TcpTransport {
 
     fn footprint(&self) -> usize {
         self.read_buffer.footprint()
+    }
+
+    fn gathered(&self) -> usize {
+        self.read_buffer.gathered()
     }
 
     fn unshare(&mut self) {

@@ -1,4 +1,4 @@
-//! Reads the kernel's `TCP_INFO`, for the check of a stuck socket and for `messenger dump`.
+//! Reads the kernel's `TCP_INFO`, for the checks of a socket and its peer, and for `messenger dump`.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
@@ -7,12 +7,17 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 /// This much of `struct tcp_info` has every field that is read. The `libc` crate's struct ends too soon.
-const LEN: usize = 228;
+const LEN: usize = 232;
 
 // These are the offsets of its fields of one byte.
+const STATE: usize = 0;
 const RETRANSMITS: usize = 2;
 const PROBES: usize = 3;
 const BACKOFF: usize = 4;
+
+// These are two of the socket's states.
+const TCP_CLOSE: u8 = 7;
+const TCP_CLOSE_WAIT: u8 = 8;
 
 /// The kernel's figures for one socket.
 pub struct TcpInfo {
@@ -57,6 +62,7 @@ fields! {
     tcpi_data_segs_out at 156,
     tcpi_dsack_dups at 216,
     tcpi_rcv_ooopack at 224,
+    tcpi_snd_wnd at 228,
 }
 
 impl TcpInfo {
@@ -95,6 +101,46 @@ pub(super) fn send_progress(socket: impl AsFd, timeout: Duration) -> SendProgres
         SendProgress::InFlight
     } else {
         SendProgress::Done
+    }
+}
+
+/// What the kernel knows of a socket's peer, and of the path to it. A link without a socket has the default.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct SocketHealth {
+    pub hangup: Option<Hangup>,
+    /// The bytes that the socket has taken, and has never sent.
+    pub unsent: u64,
+    /// The packets that were sent again, and those that have arrived behind a gap.
+    pub losses: u64,
+    /// Whether the peer's kernel has no room for another packet.
+    pub is_window_shut: bool,
+    pub round_trip: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Hangup {
+    /// The peer sends no more, and may still read.
+    HasFinished,
+    Gone,
+}
+
+pub(super) fn health(socket: impl AsFd) -> SocketHealth {
+    let Some(info) = TcpInfo::read(socket.as_fd()) else { return SocketHealth::default() };
+    let number = |field: Option<u32>| u64::from(field.unwrap_or(0));
+    // Kernels before 5.4 do not give the window. A shut one leaves bytes unsent with none in flight.
+    let has_stopped = info.tcpi_unacked() == Some(0) && info.tcpi_notsent_bytes() > Some(0);
+    SocketHealth {
+        hangup: match info.bytes[STATE] {
+            TCP_CLOSE => Some(Hangup::Gone),
+            TCP_CLOSE_WAIT => Some(Hangup::HasFinished),
+            _ => None,
+        },
+        unsent: number(info.tcpi_notsent_bytes()),
+        losses: number(info.tcpi_total_retrans()) + number(info.tcpi_rcv_ooopack()),
+        is_window_shut: info
+            .tcpi_snd_wnd()
+            .map_or(has_stopped, |it| Some(it) < info.tcpi_snd_mss()),
+        round_trip: Duration::from_micros(number(info.tcpi_rtt())),
     }
 }
 

@@ -47,6 +47,11 @@ pub trait Transport: Send {
     /// Returns the memory that is kept alive by bytes which have arrived and have not been read.
     fn footprint(&self) -> usize;
 
+    /// Returns how many bytes those are, or anything else that grows as they do.
+    fn gathered(&self) -> usize {
+        self.footprint()
+    }
+
     /// Copies those bytes out of the worker's chunk. See [`ReadBuffer`](super::ReadBuffer).
     fn unshare(&mut self);
 

@@ -34,7 +34,7 @@ crate::named_enum! {
         RdmaFallbacks = "msgr_rdma_fallbacks",
         /// Times that a connection waited for room in `ms_memory_budget`.
         MemoryWaits = "msgr_memory_waits",
-        /// Links dropped for `ms_memory_budget`: they held the most, or stalled while others waited.
+        /// Links dropped for `ms_memory_budget`: they had stopped while others waited, or got unannounced replies.
         MemoryDrops = "msgr_memory_drops",
     }
 }

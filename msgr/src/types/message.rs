@@ -17,6 +17,12 @@ impl Priority {
     pub const HIGH: Self = Self(196);
     /// This is the highest priority that Ceph uses.
     pub const HIGHEST: Self = Self(255);
+
+    /// Returns the priority's band, from 0 to 7. Each band has 32 levels.
+    #[inline]
+    pub(crate) fn band(self) -> u8 {
+        (self.0.min(255) / 32) as u8
+    }
 }
 
 /// A Ceph message of any type: a header and three raw segments.

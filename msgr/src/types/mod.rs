@@ -29,7 +29,7 @@ pub use message::{Message, Priority};
 pub use mode::Mode;
 pub use payload::Payload;
 pub use permit::Permit;
-pub(crate) use permit::Release;
+pub(crate) use permit::{Release, Shares};
 pub use policy::{Policies, Policy};
 pub use rdma_fault::{RdmaFault, RdmaFaultKind};
 pub use transport::Transport;

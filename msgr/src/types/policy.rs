@@ -57,7 +57,8 @@ impl Policy {
     /// Limits the received messages that the embedder holds from all peers under this policy. At
     /// either limit their connections stop reading. The defaults are 500 MiB and 65,536.
     ///
-    /// A message larger than `bytes` is admitted when no other is held.
+    /// Each message counts as at least `bytes / messages`. One connection gets at most half of what the others leave,
+    /// so holding its messages does not stop theirs. A message larger than `bytes` is admitted when no other is held.
     #[must_use]
     pub const fn throttle(self, bytes: usize, messages: usize) -> Self {
         Self { throttle_bytes: bytes, throttle_messages: messages, ..self }

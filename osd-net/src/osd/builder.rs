@@ -66,7 +66,7 @@ impl Network {
     pub fn osd(&self, id: u32) -> OsdBuilder {
         OsdBuilder {
             network: self.clone(),
-            handle: OsdHandle::new(id),
+            handle: OsdHandle::new(id, self),
             uuid: None,
             store: StoreKind::Kept,
             usage: None,
@@ -148,7 +148,7 @@ impl OsdBuilder {
     }
 
     /// Sets the function that is called for each change in a peer's state. One peer's events come
-    /// in order. The function runs on a worker, so it must not block.
+    /// in order. The function runs on the thread `heartbeat`, so it must not block.
     pub fn on_peer_event(
         self,
         on_event: impl Fn(&Peer, PeerEvent) + Send + Sync + 'static,

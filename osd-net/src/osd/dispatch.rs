@@ -47,6 +47,11 @@ impl Handler for FromClients {
     fn event(&self, connection: &Connection, event: Event) {
         self.rules.handle_event(connection, event);
     }
+
+    #[inline]
+    fn reply_size(&self, message: &Message) -> Option<usize> {
+        Some(if message.kind == OsdOp::KIND { self.rules.reply_size(message) } else { 0 })
+    }
 }
 
 impl FromClients {

@@ -16,6 +16,7 @@ use super::questions::{Answer, AskError, Questions};
 use super::refusal::Refusals;
 use super::store::{Overflow, StoreStatus};
 use crate::cluster::{MgrClient, MonClient};
+use crate::process::network::Network;
 use crate::rados::{ClusterError, ClusterErrorKind, OsdMap, PgId};
 use crate::{Connection, Error, Message};
 
@@ -50,8 +51,10 @@ pub(super) struct Running {
 }
 
 impl OsdHandle {
-    pub(super) fn new(id: u32) -> Self {
-        let (view, health) = (Arc::<CurrentView>::default(), Arc::<Health>::default());
+    pub(super) fn new(id: u32, network: &Network) -> Self {
+        let health =
+            Health::new(network.workers.views(), network.config().options.osd_op_thread_timeout);
+        let (view, health) = (Arc::<CurrentView>::default(), Arc::new(health));
         Self(Arc::new(Shared {
             id,
             liveness: Arc::new(Liveness::new(id, view.clone(), health.clone())),
@@ -186,6 +189,8 @@ impl OsdHandle {
 
     /// Says whether the OSD can serve. While it cannot, as when its disk hangs, it answers no
     /// heartbeats, so that its peers have it marked down. It does not boot again either.
+    ///
+    /// The same happens by itself while a handler has blocked a worker for `osd_op_thread_timeout`.
     pub fn set_healthy(&self, is_healthy: bool) {
         self.0.health.set_healthy(is_healthy);
     }

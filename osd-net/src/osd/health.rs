@@ -3,8 +3,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use osd_net_msgr::Watched;
+use osd_net_msgr::perf::activity::ThreadState;
+use osd_net_msgr::runtime::WorkerView;
+use osd_net_msgr::{Watched, log_limited};
 
 use crate::rados::{ClusterError, ClusterErrorKind};
 use crate::{Connection, Event, Handler, Message};
@@ -14,18 +17,40 @@ pub(crate) struct Health {
     /// The embedder sets this while its store cannot serve.
     is_store_stuck: AtomicBool,
     has_panicked: AtomicBool,
+    /// A store that runs in a handler cannot say that it hangs, so the workers are watched for it.
+    workers: Vec<WorkerView>,
+    op_thread_timeout: Duration,
     /// The first reason why the OSD must stop.
     must_stop: Watched<Option<ClusterError>>,
 }
 
 impl Health {
+    pub(super) fn new(workers: Vec<WorkerView>, op_thread_timeout: Duration) -> Self {
+        Self { workers, op_thread_timeout, ..Self::default() }
+    }
+
     pub(super) fn set_healthy(&self, is_healthy: bool) {
         self.is_store_stuck.store(!is_healthy, Ordering::Relaxed);
     }
 
     /// Returns whether the OSD may answer heartbeats, and may boot.
     pub(super) fn is_healthy(&self) -> bool {
-        !self.is_store_stuck.load(Ordering::Relaxed) && !self.has_panicked()
+        !self.is_store_stuck.load(Ordering::Relaxed)
+            && !self.has_panicked()
+            && !self.has_stuck_worker()
+    }
+
+    fn has_stuck_worker(&self) -> bool {
+        let mut snapshots = self.workers.iter().map(|worker| worker.activity.snapshot());
+        let is_stuck = snapshots
+            .any(|it| it.state == ThreadState::Handler && it.lasted > self.op_thread_timeout);
+        if is_stuck {
+            log_limited!(
+                WARN,
+                "a handler has blocked its worker for osd_op_thread_timeout: see `dump_threads`"
+            );
+        }
+        is_stuck
     }
 
     #[inline]

@@ -40,9 +40,10 @@ pub(super) async fn listen(
         .policy(EntityType::OSD, Policy::lossless_peer())
         .build(from_osds);
     let map_sharing = MapSharing::new(&cluster);
+    let for_heartbeats = network.on_heartbeat_worker()?;
     let heartbeats = [
-        (messenger("heartbeat-front"), front_plan),
-        (messenger("heartbeat-back").on_cluster_network(), back_plan),
+        (for_heartbeats.messenger(name).label("heartbeat-front"), front_plan),
+        (for_heartbeats.messenger(name).label("heartbeat-back").on_cluster_network(), back_plan),
     ];
     let [front, back] = heartbeats.map(|(builder, plan)| {
         let ip = plan.addrs[0].socket().ip();
@@ -62,7 +63,7 @@ pub(super) async fn listen(
     let on_event: PeerEventCallback = Box::new(move |peer, event| {
         _ = health.guard("on_peer_event", || on_peer_event(peer, event))
     });
-    let context = PeerContext::new(network, name, [front, back], on_event);
+    let context = PeerContext::new((network, for_heartbeats), name, [front, back], on_event);
     let addrs = OsdAddrs::first_of(&addr_vecs).expect("each plan has a msgr2 address");
     let table = Arc::new(PeerTable::new(context, cluster, addrs, osd.0.view.clone()));
     Ok(Listening { public, table, addr_vecs })

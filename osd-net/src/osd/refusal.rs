@@ -54,6 +54,7 @@ refusals! {
     Invalid: "invalid", INFO, Fail(Errno::INVALID), "A request has no object's name, or operations that do not go together.";
     NameTooLong: "name_too_long", INFO, Fail(Errno::NAME_TOO_LONG), "A name is over osd_max_object_name_len or osd_max_object_namespace_len.";
     WriteTooLarge: "write_too_large", INFO, Fail(Errno::MESSAGE_TOO_LONG), "A write is over osd_max_write_size.";
+    TooManyKeys: "too_many_keys", WARN, Fail(Errno::MESSAGE_TOO_LONG), "A request has over 1,048,576 omap keys: split it.";
     UnknownMethod: "unknown_method", INFO, Fail(Errno::NOT_SUPPORTED), "A request calls a method of an object class that this OSD lacks.";
     NoSnapshots: "no_snapshots", WARN, Fail(Errno::NOT_SUPPORTED), "A request needs snapshots, which this OSD does not support.";
     NoCephFs: "no_cephfs", WARN, AwaitPgs, "A request is of CephFS, which this OSD does not support.";

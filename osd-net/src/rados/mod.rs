@@ -38,7 +38,7 @@ pub use self::maps::{OsdAddrs, OsdInfo, OsdMap, PgMapping, Pool};
 pub use self::mgr::Usage;
 pub use self::osd_maps::EncodedMap;
 pub(crate) use self::osd_maps::{CEPH_MSG_OSD_MAP, EncodedOsdMaps, maps_after};
-pub(crate) use self::osd_op::{Admission, Gate, KeptReply};
+pub(crate) use self::osd_op::{Admission, Gate, KeptReply, ReplySize};
 pub use self::osd_op::{
     Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ObjectId, Operation, OsdOp,
     OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, WatchAction, WatchEvent, Watcher,

@@ -7,6 +7,7 @@
 mod allocations;
 mod depths;
 mod echo;
+mod light_client;
 mod micro;
 mod overheads;
 mod rails;
@@ -18,10 +19,11 @@ use std::process::ExitCode;
 
 use osd_net_tests::wait::block_on;
 
-const SECTIONS: [(&str, fn()); 10] = [
+const SECTIONS: [(&str, fn()); 11] = [
     ("tcp", versus_ceph::tcp),
     ("depths", depths::run),
     ("workloads", workloads::run),
+    ("light", light_client::run),
     ("overheads", || block_on(overheads::run())),
     ("micro", micro::run),
     ("peers", || block_on(overheads::peers())),

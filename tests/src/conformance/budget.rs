@@ -102,6 +102,41 @@ pub(super) async fn past_the_budget_the_peer_that_holds_the_most_is_dropped(rig:
     assert_eq!(server.count(Counter::MemoryDrops), 1);
 }
 
+/// Passes messages to an inbox, and announces a reply of 1 MiB for each.
+struct Announcing<H>(H);
+
+impl<H: Handler> Handler for Announcing<H> {
+    fn message(&self, connection: &Connection, message: Message) {
+        self.0.message(connection, message);
+    }
+
+    fn reply_size(&self, _: &Message) -> Option<usize> {
+        Some(MIB)
+    }
+}
+
+/// The replies come from outside a handler, and would take the budget six times over.
+pub(super) async fn announced_replies_wait_for_room_and_no_client_is_dropped(rig: &Rig) {
+    let ((limited, budget), (queue, inbox)) = (with_budget(rig, BUDGET), Inbox::new());
+    let mut server = limited.osd(0).inline(Announcing(queue)).listen().await;
+    server.inbox = inbox;
+    let clients: Vec<_> = (0..10).map(|_| rig.client().start()).collect();
+    for client in &clients {
+        send(&rig.connect(client, &server).await, 0..10, |_| 0).await;
+    }
+    until("each client waits", || server.count(Counter::MemoryWaits) >= 10);
+    assert!(budget.droppable() <= BUDGET * 5 / 16, "{}", budget.droppable());
+    for _ in 0..100 {
+        let (connection, request) = server.message().await;
+        connection.reply(message(request.tid, MIB)).unwrap();
+        assert!(budget.droppable() <= BUDGET / 2, "{}", budget.droppable());
+    }
+    for client in &clients {
+        expect(client, 0..10, |_| MIB).await;
+    }
+    assert_eq!(server.count(Counter::MemoryDrops), 0);
+}
+
 /// The type of the messages that [`Writers`] send.
 const WRITER_KIND: u16 = 0x7002;
 
@@ -238,7 +273,7 @@ pub(super) async fn large_writers_take_turns_and_none_is_dropped(rig: &Rig) {
     until("all messages arrive", || *received.lock() == sent);
 }
 
-pub(super) async fn queues_for_absent_peers_share_half_the_budget(rig: &Rig) {
+pub(super) async fn queues_for_absent_peers_share_a_quarter_of_the_budget(rig: &Rig) {
     const LEN: usize = 100_000;
     let (limited, budget) = with_budget(rig, BUDGET);
     let peer = |rig: &Rig, id| rig.osd(id).policy(Policy::lossless_peer()).start();
@@ -257,7 +292,7 @@ pub(super) async fn queues_for_absent_peers_share_half_the_budget(rig: &Rig) {
     // Each queue accepts at least one message, even when the send queues' quota is full.
     let total = taken.iter().sum::<usize>() * LEN;
     assert!(
-        (BUDGET / 4..BUDGET / 2 + 20 * LEN).contains(&total) && !taken.contains(&0),
+        (BUDGET / 8..BUDGET / 4 + 20 * LEN).contains(&total) && !taken.contains(&0),
         "{taken:?}"
     );
     stream(&rig.connect(&osd, &present).await, &present, 0..20, |_| LEN).await;

@@ -5,6 +5,7 @@ mod budget;
 mod delivery;
 mod lifecycle;
 mod lossless;
+mod sharing;
 
 use libtest_mimic::Trial;
 
@@ -51,7 +52,13 @@ pub fn trials<V: FnOnce()>(
         budget::stalled_writers_block_no_small_or_large_write,
         budget::stalled_lossless_writers_lose_their_links_but_no_message,
         budget::large_writers_take_turns_and_none_is_dropped,
-        budget::queues_for_absent_peers_share_half_the_budget,
+        budget::queues_for_absent_peers_share_a_quarter_of_the_budget,
+        budget::announced_replies_wait_for_room_and_no_client_is_dropped,
+        sharing::holding_one_clients_messages_stops_no_other_client,
+        sharing::a_paused_connection_delivers_nothing_and_loses_nothing,
+        sharing::a_client_that_has_gone_is_noticed_while_it_is_throttled,
+        sharing::a_queue_that_is_full_of_recovery_takes_more_urgent_messages,
+        sharing::a_class_limits_the_requests_and_replies_of_all_its_connections,
         lifecycle::both_sides_learn_of_the_session_and_of_each_other,
         lifecycle::one_address_has_one_connection_until_that_ends,
         lifecycle::mark_down_ends_both_sides,

@@ -9,11 +9,13 @@
 //! | `intruder` | A third process, which claims a name that it has no key for |
 //! | `chaos` | One seed's run: random steps and faults, and then a recovery |
 //!
-//! [`fleet`] does the same for a whole cluster. `tests/mutations` shows what the simulator notices.
+//! [`fleet`] does the same for a whole cluster, and [`crowd`] for the policy on memory.
+//! `tests/mutations` shows what the simulator notices.
 
 mod accept;
 mod chaos;
 mod checker;
+pub mod crowd;
 pub mod fleet;
 mod intruder;
 mod network;

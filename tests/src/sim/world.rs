@@ -246,7 +246,7 @@ impl World {
                 session.admit(Permit::default());
             }
             match session.poll_action(self.now) {
-                Some(Action::Throttle(_)) => {}
+                Some(Action::Throttle) => {}
                 Some(Action::Dispatch(message)) => {
                     let is_on_rdma = self.end(end.unwrap()).reads_from_qp;
                     self.checker.dispatched(id, &message, is_on_rdma);

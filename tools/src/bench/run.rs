@@ -75,9 +75,10 @@ pub(super) async fn run(
     stop: &StopFlag,
 ) -> anyhow::Result<Report> {
     // `--depth` already bounds the send queue. Make the queue's own limit large enough that it
-    // never refuses a request.
-    let in_flight = u64::from(workload.depth) * (workload.size as u64 + 1024);
-    config.set("ms_send_queue_bytes", &(2 * in_flight).clamp(64 << 20, 1 << 40).to_string())?;
+    // never refuses a request. The memory budget follows it, so no reply has to wait for another.
+    let requests = u64::from(workload.depth) * u64::from(workload.connections) * specs.len() as u64;
+    let twice_in_flight = (2 * requests).saturating_mul(workload.size as u64 + 1024);
+    config.set("ms_send_queue_bytes", &twice_in_flight.clamp(64 << 20, 1 << 40).to_string())?;
     let (network, wake_main) = (Network::new(&config)?, Arc::new(Notify::new()));
     // The monitor client must live for the whole run, because it renews the cephx tickets.
     let mut monitor = None;

@@ -61,6 +61,7 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         StoreKind::Memory => Store::memory(args.store_size),
         StoreKind::Null => Store::Null,
     };
+    let _upkeep = store.start_upkeep()?;
     // The thread ends only once the OSD has dropped its service. It is declared first, so that it is
     // joined last.
     let _op_thread;

@@ -7,15 +7,15 @@
 //! 3. A copy goes to each replica, as an `MOSDOp` on the cluster session.
 //! 4. The client gets its reply once every replica has answered, or one has failed.
 //!
-//! One task does the first three steps for all clients. Each replica therefore gets the writes in
-//! the order in which they were applied here, and a lossless session keeps that order through link
-//! faults. Nothing orders the writes of two daemons, so an object's clients must all write to one.
+//! One loop does the first two steps for all clients, and a second loop does the third in the same order. So a
+//! replica that does not read holds up no read. Each replica gets the writes in the order in which they were applied
+//! here, and a lossless session keeps that order through link faults. Nothing orders the writes of two daemons, so an object's clients must all write to one.
 
 use std::time::Duration;
 
 use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Request, Service};
 use osd_net::{Answer, AskError, Connection, Handler, Message, OsdHandle, Peer, Priority};
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use super::store::Store;
 
@@ -32,46 +32,73 @@ pub(super) struct Replicator<'a> {
     pub(super) store: &'a Store,
 }
 
+/// A write that has been applied here. Its request keeps its share of the client throttle, which limits the writes in
+/// flight.
+struct Applied {
+    request: Request,
+    reply: OsdOpReply,
+    copy: Message,
+    replicas: Vec<Connection>,
+}
+
 impl Replicator<'_> {
     /// Serves the clients' requests one at a time. A daemon without replicas has no queue, and this then waits
     /// for ever.
     pub(super) async fn run(&self, requests: Option<UnboundedReceiver<Request>>) {
         let Some(mut requests) = requests else { return std::future::pending().await };
-        while let Some(request) = requests.recv().await {
-            if request.is_write() {
-                self.serve_write(request).await;
-            } else {
-                self.store.request(request);
+        let (applied, mut to_copy) = mpsc::unbounded_channel();
+        let serve = async move {
+            while let Some(request) = requests.recv().await {
+                if request.is_write() {
+                    self.apply(request).into_iter().for_each(|write| _ = applied.send(write));
+                } else {
+                    self.store.request(request);
+                }
             }
-        }
+        };
+        let copy = async {
+            while let Some(write) = to_copy.recv().await {
+                self.send_copies(write).await;
+            }
+        };
+        tokio::join!(serve, copy);
     }
 
-    /// Applies a write, and sends its copies. The acks are awaited by another task, so that the next
-    /// request need not wait for them.
-    async fn serve_write(&self, request: Request) {
-        let Some(replicas) = self.replica_sessions() else { return request.fail(Errno::HOST_DOWN) };
+    /// Applies a write, or answers it with the reason why it has failed.
+    fn apply(&self, request: Request) -> Option<Applied> {
+        match self.execute(&request) {
+            Ok((reply, copy, replicas)) if reply.result().is_ok() => {
+                return Some(Applied { request, reply, copy, replicas });
+            }
+            Ok((reply, ..)) => request.reply(reply),
+            Err(errno) => request.fail(errno),
+        }
+        None
+    }
+
+    fn execute(&self, request: &Request) -> Result<(OsdOpReply, Message, Vec<Connection>), Errno> {
+        let replicas = self.replica_sessions().ok_or(Errno::HOST_DOWN)?;
         // Each daemon numbers its own versions, so the replicas would refuse what has been applied here.
         if request.op().operations().any(|it| matches!(it, Operation::AssertVersion { .. })) {
-            return request.fail(Errno::NOT_SUPPORTED);
+            return Err(Errno::NOT_SUPPORTED);
         }
         // All copies have the same priority, or a later one could overtake an earlier one.
         let copy = request.op().clone().with_priority(Priority::DEFAULT).encode();
         // Our encoding can be a few bytes longer than the client's. A write that no replica could
         // get must not be applied here either.
         if copy.size() > self.max_message_size {
-            return request.fail(Errno::TOO_LARGE);
+            return Err(Errno::TOO_LARGE);
         }
-        let reply = self.store.execute(&request);
-        if reply.result().is_err() {
-            return request.reply(reply);
-        }
+        Ok((self.store.execute(request), copy, replicas))
+    }
 
+    /// Sends a write's copies. The acks are awaited by another task, so that the next write need not wait for them.
+    async fn send_copies(&self, Applied { request, reply, copy, replicas }: Applied) {
         let mut acks = Vec::new();
         for replica in replicas {
             let ack = self.osd.ask(&replica, copy.clone(), ACK_TIMEOUT).await;
             acks.push((ack.inspect_err(|_| replica.mark_down()), replica));
         }
-        // The request keeps its share of the client throttle, which limits the writes in flight.
         tokio::spawn(async move {
             let mut outcome = Ok(());
             for (ack, replica) in acks {

@@ -76,6 +76,22 @@ impl Session {
         matches!(&self.state, State::Ready(ready) if ready.in_queue.is_throttled())
     }
 
+    /// Returns the message that waits.
+    pub(crate) fn throttled_message(&self) -> Option<&Message> {
+        if let State::Ready(ready) = &self.state {
+            ready.in_queue.throttled_message()
+        } else {
+            None
+        }
+    }
+
+    /// Sends a keepalive now, to which the host of a peer that has gone answers with a reset.
+    pub(crate) fn probe_peer(&mut self, now: Instant) {
+        if let State::Ready(ready) = &mut self.state {
+            ready.keepalive_due = now;
+        }
+    }
+
     /// Lets the throttled message be dispatched. It will hold `permit`.
     pub fn admit(&mut self, permit: Permit) {
         if let State::Ready(ready) = &mut self.state {

@@ -1,12 +1,15 @@
 //! The calls that measure and reduce the memory which a session keeps alive.
 
+use std::time::Instant;
+
 use super::state::{Session, State};
 use crate::proto::{Backpressure, QueuedBytes, RecvUsage};
 
 impl Session {
-    /// Returns the memory of the sent messages that the session has released since the last call.
-    pub(crate) fn take_released(&mut self) -> QueuedBytes {
-        std::mem::take(&mut self.out_queue.released)
+    /// Returns the memory of the sent messages that the session has released since the last call, if any.
+    pub(crate) fn take_released(&mut self) -> Option<QueuedBytes> {
+        let released = &mut self.out_queue.released;
+        (released.send + released.reply > 0).then(|| std::mem::take(released))
     }
 
     /// Measures what the session has read and not yet dispatched.
@@ -22,6 +25,13 @@ impl Session {
     pub(crate) fn set_backpressure(&mut self, backpressure: Backpressure) {
         if let State::Ready(ready) = &mut self.state {
             ready.set_backpressure(backpressure);
+        }
+    }
+
+    /// Tells the session that its peer has sent more of a frame, though the transport has not passed that on yet.
+    pub(crate) fn record_gathered_input(&mut self, now: Instant) {
+        if let State::Ready(ready) = &mut self.state {
+            ready.record_gathered_input(now);
         }
     }
 

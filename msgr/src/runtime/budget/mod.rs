@@ -1,27 +1,25 @@
 //! `ms_memory_budget`: one bound on the memory that all of a process's peers make it hold.
 //!
-//! Back-pressure comes first, and keeps each use within its own [`Quota`]. But a reply cannot be
-//! refused, and the quotas of several policies add up to more than the whole [`Budget`]. So if the
-//! whole is exceeded, the links that hold the most are dropped.
+//! The budget is divided into parts that add up to the whole. Each [`SharedPool`] runs a
+//! [`Pool`](crate::fairness::Pool), which decides who gets its memory, and each connection has a [`Claim`] on
+//! three of them. A message meets these limits in turn:
 //!
-//! Each holder of memory has a [`Charge`] on the budget, which it keeps up to date. A message meets
-//! these limits in turn:
-//!
-//! | Stage | Limit | Counted by | Released | At the limit |
+//! | Stage | Limit | Taken by | Given back | At the limit |
 //! | --- | --- | --- | --- | --- |
-//! | Read, not dispatched | The policy's `recv` quota | `RecvCharge` | At dispatch | Reads pause. One connection at a time may finish its frame, with the [`OverQuotaPermit`]. |
-//! | Held by the embedder | The policy's `Throttle`, which is apart from the budget | The message's `Permit` | When the message is dropped | `Admission` delays dispatch. |
-//! | Queued by `reply` for a lossy peer | The policy's `replies` quota, and `ms_send_queue_bytes` | `QueueCharges` | When written | `Admission` delays dispatch. |
-//! | Queued in any other way | Half of the budget, and `ms_send_queue_bytes` | `QueueCharges` | When written or, if lossless, acknowledged | `send` waits. For replies, dispatch pauses. |
+//! | Being read | The pool for frames | `RecvRoom` | At dispatch | Reads pause. |
+//! | Held by the embedder | The policy's throttle, which is a pool apart from the budget | `Admission` | When its `Permit` is dropped | Dispatch pauses. |
+//! | Its reply to a lossy client | The pool for replies | `Admission` | When the reply is written | Dispatch pauses. |
+//! | Queued in any other way | The [`Tally`] of the queues | `QueueCharges` | When written or, if lossless, acknowledged | `send` waits. For replies, dispatch pauses. |
 //!
-//! `StallCheck` drops a peer that makes no progress while others wait for its quota. `Backpressure`
-//! tells the session of a pause, so that it does not time its peer out for that.
+//! `PeerCheck` drops a peer that has stopped while others wait for its memory.
 
+mod claim;
+mod parts;
 mod policy_limits;
-mod quota;
-mod total;
+mod tally;
 
-pub(super) use policy_limits::PolicyLimits;
-pub(super) use quota::{OverQuotaPermit, Quota};
-pub use total::BudgetView;
-pub(super) use total::{Budget, BudgetUser, CHARGE_UNIT, Charge, STALLED};
+pub(super) use claim::{ALLOWANCE, Claim, SharedPool};
+pub use parts::BudgetView;
+pub(super) use parts::{Budget, STALLED, over_limit};
+pub(super) use policy_limits::{Claims, PolicyLimits};
+pub(super) use tally::{Charge, Tally};

@@ -1,141 +1,164 @@
 //! Decides when a session may dispatch its next message.
 //!
-//! A message waits for these in order: its own connection's queued replies, an injected delay, room
-//! for its reply in the memory budget, the budget as a whole, and the policy's throttle.
+//! A message waits for these in order: the end of a pause and its own connection's queued replies, an injected
+//! delay and its class of traffic, the policy's throttle, and room for its reply.
 
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use crate::proto::Settings;
-use crate::runtime::budget::PolicyLimits;
+use crate::runtime::budget::{ALLOWANCE, Claim};
+use crate::runtime::dispatch::Dispatch;
 use crate::runtime::mailbox::Mailbox;
 use crate::runtime::messenger_state::MessengerState;
-use crate::runtime::queue_charges::ReplySize;
-use crate::types::BoxFuture;
-use crate::{Counter, Permit};
-
-/// A message waits at most this long for room that other, slow peers hold.
-const MAX_REPLY_WAIT: Duration = Duration::from_secs(1);
-
-/// The way in which a message waits for room for its reply.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum ReplyWait {
-    /// The first reply may well be small, so the wait is at most [`MAX_REPLY_WAIT`].
-    First,
-    /// The peer reads its large replies fast, so it may go on to the quota's hard limit.
-    BelowHardLimit,
-    /// The peer has lately been slow to read its large replies, so it waits for room in the quota.
-    BelowLimit,
-}
+use crate::types::{BoxFuture, Shares};
+use crate::{Counter, Message, Permit};
 
 #[derive(Default)]
 pub(super) struct Admission {
-    /// The size of the message that waits.
-    size: usize,
-    has_admitted: bool,
-    /// Whether the peer has lately been slow to read its replies.
-    pub is_slow_reader: bool,
-    waiting: Option<BoxFuture<Permit>>,
+    waiting: Option<Waiting>,
+    /// The room that is reserved for the reply to the message which is being dispatched, if its size was a guess. The
+    /// permit does not keep it, since such a message may never be answered.
+    guessed: usize,
+}
+
+/// What a message still needs, and what it has.
+struct Waiting {
+    delay: Option<BoxFuture<()>>,
+    throttle: Need,
+    /// Only replies to a lossy client need room.
+    reply: Option<Need>,
+    is_guess: bool,
+}
+
+struct Need {
+    bytes: usize,
+    is_met: bool,
+    has_waited: bool,
+}
+
+impl Need {
+    fn new(bytes: usize) -> Self {
+        Self { bytes, is_met: false, has_waited: false }
+    }
+
+    #[inline]
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        claim: &Claim,
+        (messenger, waits): (&MessengerState, Counter),
+    ) -> Poll<()> {
+        self.is_met = self.is_met || claim.poll_take(cx, self.bytes).is_ready();
+        if !self.is_met && !std::mem::replace(&mut self.has_waited, true) {
+            messenger.counters.add(waits);
+        }
+        if self.is_met { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    fn give_up(&mut self, claim: &Claim) {
+        claim.withdraw();
+        claim.cancel(if std::mem::take(&mut self.is_met) { self.bytes } else { 0 });
+    }
 }
 
 impl Admission {
-    /// Begins the admission of a message of this size.
-    pub(super) fn begin(&mut self, size: usize) {
-        self.size = size;
-        self.cancel();
-    }
-
-    /// Stops waiting, because the message will not be dispatched.
-    pub(super) fn cancel(&mut self) {
-        self.waiting = None;
-    }
-
-    /// Returns whether the message waits for something that its own peer has no part in.
-    pub(super) fn is_waiting(&self) -> bool {
-        self.waiting.is_some()
+    /// Gives back what the latest message has here, because it has been dispatched or never will be.
+    #[inline]
+    pub(super) fn cancel(&mut self, mailbox: &Mailbox) {
+        if let Some(mut waiting) = self.waiting.take() {
+            waiting.give_up(mailbox);
+        }
+        mailbox.claims.replies.cancel(std::mem::take(&mut self.guessed));
     }
 
     /// Returns the message's permit, once it may be dispatched.
+    #[inline]
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        messenger: &Arc<MessengerState>,
-        mailbox: &Mailbox,
+        message: &Message,
+        (messenger, mailbox, dispatch): (&MessengerState, &Mailbox, &Dispatch),
     ) -> Poll<Permit> {
-        let waiting = match &mut self.waiting {
-            Some(waiting) => waiting,
-            // Only the task itself ends this pause, so no waker is needed.
-            None if mailbox.is_dispatch_paused() => return Poll::Pending,
-            None => {
-                let (limits, size) = (&mailbox.limits, self.size);
-                let is_first = !std::mem::replace(&mut self.has_admitted, true);
-                let delay = injected_delay(&messenger.local.settings, mailbox);
-                let reply_wait = reply_wait(mailbox, is_first, self.is_slow_reader);
-                if (delay, reply_wait) == (None, None)
-                    && !limits.budget.is_exceeded()
-                    && let Some(permit) = limits.throttle.try_admit(size)
-                {
-                    return Poll::Ready(permit);
+        // The mailbox wakes the task at the end of a pause. Others must not wait for the message meanwhile.
+        if mailbox.is_dispatch_paused() {
+            self.waiting.iter_mut().for_each(|waiting| waiting.give_up(mailbox));
+            return Poll::Pending;
+        }
+        let begin = || Waiting::new(message, &messenger.local.settings, mailbox, dispatch);
+        let waiting = self.waiting.get_or_insert_with(begin);
+        ready!(waiting.poll(cx, messenger, mailbox));
+        let (throttle, mut reply) =
+            (waiting.throttle.bytes, waiting.reply.as_ref().map_or(0, |it| it.bytes));
+        if waiting.is_guess && reply > 0 {
+            mailbox.limits.age_guess(reply);
+            self.guessed += std::mem::take(&mut reply);
+        }
+        self.waiting = None;
+        Poll::Ready(Permit::new(mailbox.claims.clone(), Shares { throttle, reply }))
+    }
+}
+
+impl Waiting {
+    #[inline]
+    fn new(message: &Message, settings: &Settings, mailbox: &Mailbox, dispatch: &Dispatch) -> Self {
+        let (limits, size) = (&mailbox.limits, message.size());
+        let announced = mailbox.is_lossy_client().then(|| dispatch.reply_size(mailbox, message));
+        let reply = announced.map(|it| it.unwrap_or_else(|| limits.guess_reply_size()));
+        let (delay, class) = (injected_delay(settings, mailbox), mailbox.class());
+        let delay = (delay.is_some() || class.is_some()).then(|| -> BoxFuture<()> {
+            Box::pin(async move {
+                if let Some(delay) = delay {
+                    tokio::time::sleep(delay).await;
                 }
-                let wait = wait(messenger.clone(), limits.clone(), size, delay, reply_wait);
-                self.waiting.insert(Box::pin(wait))
-            }
-        };
-        let admitted = waiting.as_mut().poll(cx);
-        if admitted.is_ready() {
-            self.waiting = None;
-        }
-        admitted
-    }
-}
-
-/// Chooses how a message waits for the memory of its reply. Connections with small replies never
-/// wait for those with large ones.
-fn reply_wait(mailbox: &Mailbox, is_first: bool, is_slow_reader: bool) -> Option<ReplyWait> {
-    let quota = &mailbox.limits.replies;
-    if quota.free() > 0 && !quota.has_waiters() {
-        return None;
-    }
-    match mailbox.reply_size() {
-        ReplySize::Large if is_slow_reader => Some(ReplyWait::BelowLimit),
-        ReplySize::Large => Some(ReplyWait::BelowHardLimit),
-        ReplySize::Unknown if is_first => Some(ReplyWait::First),
-        ReplySize::Unknown | ReplySize::Small => None,
-    }
-}
-
-async fn wait(
-    messenger: Arc<MessengerState>,
-    limits: Arc<PolicyLimits>,
-    size: usize,
-    delay: Option<Duration>,
-    reply_wait: Option<ReplyWait>,
-) -> Permit {
-    if let Some(delay) = delay {
-        tokio::time::sleep(delay).await;
-    }
-    if let Some(reply_wait) = reply_wait {
-        messenger.counters.add(Counter::MemoryWaits);
-        let quota = &limits.replies;
-        match reply_wait {
-            ReplyWait::First => {
-                _ = tokio::time::timeout(MAX_REPLY_WAIT, quota.wait_below_limit()).await
-            }
-            ReplyWait::BelowHardLimit => quota.wait_below_hard_limit(MAX_REPLY_WAIT).await,
-            ReplyWait::BelowLimit => quota.wait_below_limit().await,
+                if let Some(class) = class {
+                    class.admit(size).await;
+                }
+            })
+        });
+        Self {
+            delay,
+            throttle: Need::new(limits.throttle_cost(size)),
+            reply: reply.map(|bytes| Need::new(bytes.min(settings.max_message_bytes as usize))),
+            is_guess: announced == Some(None),
         }
     }
-    if limits.budget.is_exceeded() {
-        limits.budget.wait_while_exceeded().await;
+
+    #[inline]
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        messenger: &MessengerState,
+        mailbox: &Mailbox,
+    ) -> Poll<()> {
+        if let Some(delay) = &mut self.delay {
+            ready!(delay.as_mut().poll(cx));
+            self.delay = None;
+        }
+        let (claims, memory_waits) = (&mailbox.claims, (messenger, Counter::MemoryWaits));
+        // A message with a small reply waits only for its own peer to read. It may be a large write, so it holds none
+        // of the throttle meanwhile. It never waits for reserved room, since it may be what the embedder needs in order
+        // to answer.
+        if let Some(reply) = self.reply.as_mut().filter(|it| it.bytes == 0) {
+            if claims.replies.used() <= ALLOWANCE || mailbox.queued_replies() <= ALLOWANCE {
+                claims.replies.withdraw();
+                reply.is_met = true;
+            }
+            ready!(reply.poll(cx, &claims.replies, memory_waits));
+        }
+        ready!(self.throttle.poll(cx, &claims.throttle, (messenger, Counter::ThrottleWaits)));
+        self.reply.as_mut().map_or(Poll::Ready(()), |it| it.poll(cx, &claims.replies, memory_waits))
     }
-    if let Some(permit) = limits.throttle.try_admit(size) {
-        return permit;
+
+    fn give_up(&mut self, mailbox: &Mailbox) {
+        // A wait that is no longer polled would keep its place at the head of its class.
+        self.delay = None;
+        self.throttle.give_up(&mailbox.claims.throttle);
+        self.reply.iter_mut().for_each(|reply| reply.give_up(&mailbox.claims.replies));
     }
-    messenger.counters.add(Counter::ThrottleWaits);
-    limits.throttle.admit(size).await
 }
 
+#[inline]
 fn injected_delay(settings: &Settings, mailbox: &Mailbox) -> Option<Duration> {
     let hit = settings.inject_delay_types.contains(&mailbox.peer_type)
         && fastrand::f64() < settings.inject_delay_probability;

@@ -26,6 +26,14 @@ pub(super) struct LinkIo {
     pub bytes_written: u64,
 }
 
+/// How much one read may take.
+#[derive(Clone, Copy)]
+pub(super) struct ReadLimit {
+    pub max: usize,
+    /// Whether the transport may keep the bytes until it has a whole chunk of the frame.
+    pub may_gather: bool,
+}
+
 #[derive(Default)]
 enum State {
     #[default]
@@ -44,6 +52,11 @@ enum State {
 impl LinkIo {
     pub(super) fn bytes_moved(&self) -> u64 {
         self.bytes_read + self.bytes_written
+    }
+
+    /// Returns the bytes that have arrived, with those that the transport still gathers.
+    pub(super) fn bytes_received(&mut self) -> u64 {
+        self.bytes_read + self.transport().map_or(0, |transport| transport.gathered() as u64)
     }
 
     pub(super) fn transport(&mut self) -> Option<&mut LinkTransport> {
@@ -134,12 +147,12 @@ impl LinkIo {
         }
     }
 
-    /// Reads once, about `max` bytes at most, and feeds the session. If tokio knows of no input,
+    /// Reads once, within the limit, and feeds the session. If tokio knows of no input,
     /// the socket is tried up to `busy_reads` times. Returns whether that brought bytes or a fault.
     pub(super) fn read(
         &mut self,
         cx: &mut Context<'_>,
-        (max, busy_reads): (usize, usize),
+        (ReadLimit { max, may_gather }, busy_reads): (ReadLimit, usize),
         session: &mut Session,
         messenger: &MessengerState,
         now: Instant,
@@ -150,14 +163,21 @@ impl LinkIo {
         let (Some(transport), Some(link)) = (self.transport(), session.link()) else {
             return false;
         };
-        let mut read = transport.poll_read(cx, link.data_wanted(), max);
+        let wanted = if may_gather { link.data_wanted() } else { 0 };
+        let gathered = if may_gather { transport.gathered() } else { usize::MAX };
+        let mut read = transport.poll_read(cx, wanted, max);
         if read.is_pending()
             && let Some(socket) = transport.socket_to_busy_poll()
         {
-            let mut tries = (0..busy_reads).map(|_| socket.read_now(link.data_wanted(), max));
+            let mut tries = (0..busy_reads).map(|_| socket.read_now(wanted, max));
             read = tries.find(Poll::is_ready).unwrap_or(Poll::Pending);
         }
-        let Poll::Ready(read) = read else { return false };
+        let Poll::Ready(read) = read else {
+            if may_gather && transport.gathered() > gathered {
+                session.record_gathered_input(now);
+            }
+            return false;
+        };
         match read.and_then(|bytes| inject_failure(messenger).map(|()| bytes)) {
             Ok(bytes) => {
                 perf::add(Stat::RecvBytes, bytes.len());

@@ -7,17 +7,19 @@
 //! | `link_io` | Opens and drops the link's transport, and moves its bytes |
 //! | `reporter` | Keeps the connection's status, the counters and the log |
 //! | `admission` | Decides when the next message may be dispatched |
-//! | `recv_charge` | Charges the memory budget for what has been read |
-//! | `stall_check`, `tcp_check` | Periodic checks for a peer that holds memory, and for a stuck socket |
+//! | `recv_room` | Decides when the rest of a frame may be read |
+//! | `peer_check`, `tcp_check` | Periodic checks for a peer that has stopped or gone, and for a stuck socket |
+//! | `spare_memory` | Frees what a burst has left, and bounds the socket's window |
 //! | `span` | The connection's `tracing` span |
 
 mod admission;
 mod link_io;
-mod recv_charge;
+mod peer_check;
+mod recv_room;
 mod reporter;
 mod session_task;
 mod span;
-mod stall_check;
+mod spare_memory;
 mod tcp_check;
 
 pub(super) use session_task::{Origin, SessionTask};

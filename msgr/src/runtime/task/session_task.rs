@@ -4,22 +4,25 @@ use std::future::poll_fn;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Instant;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 use tokio::time::Sleep;
 
 use super::admission::Admission;
 use super::link_io::LinkIo;
-use super::recv_charge::RecvCharge;
+use super::peer_check::PeerCheck;
+use super::recv_room::RecvRoom;
 use super::reporter::Reporter;
 use super::span::ConnectionSpan;
-use super::stall_check::StallCheck;
+use super::spare_memory::SpareMemory;
 use super::tcp_check::TcpCheck;
+use crate::fairness::CHECK_INTERVAL;
 use crate::perf::{self, Direction, Histogram, activity};
-use crate::proto::{Action, LinkDecision, QueuedBytes, Session, UpgradeAction};
+use crate::proto::{Action, LinkDecision, Session, UpgradeAction};
 use crate::runtime::batch::Batch;
+use crate::runtime::budget::Claim;
 use crate::runtime::clock;
 use crate::runtime::dispatch::Dispatch;
 use crate::runtime::mailbox::{Mail, Mailbox};
@@ -27,6 +30,7 @@ use crate::runtime::messenger_state::MessengerState;
 use crate::runtime::pending_link::{LinkRouter, PendingLink};
 use crate::runtime::spin;
 use crate::runtime::status::Phase;
+use crate::runtime::turn_queue::Ticket;
 use crate::transport::{DetachedTransport, Transport};
 use crate::{Error, Event};
 
@@ -34,6 +38,8 @@ use crate::{Error, Event};
 const MAX_TURNS_PER_POLL: usize = 8;
 /// It yields sooner once it has moved this many bytes, because tokio polls the sockets only then.
 const MAX_BYTES_PER_POLL: u64 = 1 << 20;
+/// It dispatches no further message after this long, since a few bytes can ask for much work.
+const MAX_TIME_PER_POLL: Duration = Duration::from_millis(1);
 
 /// A turn that busy-polls tries its socket this many times. The worker's other sockets and its mail
 /// wait meanwhile, for a few microseconds.
@@ -48,9 +54,15 @@ pub(in crate::runtime) struct SessionTask {
     session: Session,
     io: LinkIo,
     admission: Admission,
-    recv_charge: RecvCharge,
-    stall_check: StallCheck,
+    recv_room: RecvRoom,
+    peer_check: PeerCheck,
+    spare_memory: SpareMemory,
+    /// When those two run next.
+    check_due: Option<Instant>,
     tcp_check: TcpCheck,
+    ticket: Ticket,
+    /// When the current poll must end. It is `None` once that time has come.
+    yield_at: Option<Instant>,
     /// This is kept between turns, so that its buffers are used again.
     mail: Mail,
     /// Whether the latest bytes that moved were written, so that the peer is likely to be next.
@@ -97,9 +109,13 @@ impl SessionTask {
             session,
             io: LinkIo::default(),
             admission: Admission::default(),
-            recv_charge: RecvCharge::new(&mailbox.limits),
-            stall_check: StallCheck::default(),
+            recv_room: RecvRoom::new(&mailbox),
+            peer_check: PeerCheck::default(),
+            spare_memory: SpareMemory::default(),
+            check_due: None,
             tcp_check: TcpCheck::default(),
+            ticket: Ticket::default(),
+            yield_at: None,
             mail: Mail::default(),
             awaits_peer: false,
             polls_socket: false,
@@ -129,7 +145,7 @@ impl SessionTask {
         }
         let mut timer = pin!(tokio::time::sleep_until(tokio::time::Instant::now()));
         let event = loop {
-            match poll_fn(|cx| self.poll_turns(cx, timer.as_mut())).await {
+            match poll_fn(|cx| self.poll_in_order(cx, timer.as_mut())).await {
                 Continue(()) => tokio::task::yield_now().await,
                 Break(event) => break event,
             }
@@ -137,8 +153,8 @@ impl SessionTask {
         // Otherwise the worker would count its next sleep as work.
         self.begin_wait();
         // An ended session dispatches nothing more, so it holds no memory while it lingers.
-        self.admission.cancel();
-        self.recv_charge.release(&self.mailbox);
+        self.admission.cancel(&self.mailbox);
+        self.recv_room.release();
         self.final_event = Some(match (event, self.io.ready_transport()) {
             (Event::Closed(Error::Shutdown), Some(transport)) if self.session.link().is_some() => {
                 let limit = self.messenger.local.settings.close_timeout;
@@ -151,13 +167,33 @@ impl SessionTask {
         });
     }
 
+    /// Waits until the worker's time is this session's, and pays for what it then takes.
+    fn poll_in_order(&mut self, cx: &mut Context<'_>, timer: Pin<&mut Sleep>) -> Poll<Flow> {
+        ready!(self.ticket.poll_begin(cx, self.mailbox.id));
+        let (began, bytes_before) = (clock::now(), self.io.bytes_moved());
+        self.yield_at = Some(began + MAX_TIME_PER_POLL);
+        let outcome = self.poll_turns(cx, timer, began);
+        self.ticket.end(
+            self.mailbox.id,
+            clock::now() - began,
+            self.io.bytes_moved() - bytes_before,
+        );
+        outcome
+    }
+
     /// Takes turns until there is nothing to do. It is ready with `Continue` if work is left or
     /// the task busy-polls, but the worker's other tasks should run first.
-    fn poll_turns(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Flow> {
+    fn poll_turns(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut timer: Pin<&mut Sleep>,
+        began: Instant,
+    ) -> Poll<Flow> {
         let bytes_before = self.io.bytes_moved();
-        for _ in 0..MAX_TURNS_PER_POLL {
-            match self.turn(cx, clock::now()) {
+        for turn in 0..MAX_TURNS_PER_POLL {
+            match self.turn(cx, if turn == 0 { began } else { clock::now() }) {
                 Break(event) => return Poll::Ready(Break(event)),
+                Continue(_) if self.yield_at.is_none() => break,
                 Continue(Turn::Busy)
                     if self.io.bytes_moved() - bytes_before > MAX_BYTES_PER_POLL =>
                 {
@@ -196,7 +232,8 @@ impl SessionTask {
         }
         busy |= self.poll_upgrade(cx, now)?;
         busy |= self.send(cx, now);
-        self.recv_charge.update(&mut self.session, &mut self.io, &self.mailbox);
+        self.recv_room.update(&mut self.session, &mut self.io);
+        self.mailbox.claims.both().into_iter().for_each(Claim::settle_if_more_is_held);
         busy |= self.run_checks(now);
         self.mailbox.gauges.set(self.session.queue_status());
         busy |= !self.io.is_as_wanted(&self.session);
@@ -207,12 +244,13 @@ impl SessionTask {
     fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
         let Self { session, messenger, mailbox, .. } = self;
         let wanted_input = session.wants_input();
-        let room = self.recv_charge.poll_room(cx, session, messenger, mailbox, now);
+        let room = self.recv_room.poll(cx, session, (messenger, mailbox), now);
         let is_polling = std::mem::take(&mut self.polls_socket) && spin::spins_for(mailbox.id);
         let busy_reads = if is_polling { BUSY_READS } else { 0 };
-        let has_read =
-            room.is_some_and(|max| self.io.read(cx, (max, busy_reads), session, messenger, now));
+        let has_read = room
+            .is_some_and(|limit| self.io.read(cx, (limit, busy_reads), session, messenger, now));
         if has_read {
+            self.spare_memory.limit_window(&mut self.io, &mailbox.limits.budget);
             self.end_wait(false, if is_polling { clock::now() } else { now });
         }
         self.handle_actions(cx, now)?;
@@ -228,8 +266,9 @@ impl SessionTask {
             self.end_wait(true, now);
             busy = true;
         }
-        let released = self.session.take_released();
-        busy | (released != QueuedBytes::default() && self.mailbox.release(released))
+        let Some(released) = self.session.take_released() else { return busy };
+        // A message may have waited for these very bytes to leave.
+        busy | self.mailbox.release(&released) | self.session.is_throttled()
     }
 
     /// Tells the session if a slow step of the upgrade to RDMA has ended. Returns whether one has.
@@ -245,13 +284,22 @@ impl SessionTask {
 
     /// Runs the periodic checks that are due. Returns whether another turn must follow.
     fn run_checks(&mut self, now: Instant) -> bool {
-        let Self { session, io, admission, recv_charge, messenger, mailbox, .. } = self;
-        let has_checked =
-            self.stall_check.run(session, io, admission, recv_charge, (messenger, mailbox), now);
-        if has_checked {
-            self.mail.messages.shrink_to(self.stall_check.kept_capacity());
+        let Self { session, io, recv_room, spare_memory, messenger, mailbox, .. } = self;
+        let is_due = self.check_due.take_if(|due| now >= *due).is_some();
+        if is_due {
+            self.peer_check.run((session, io), recv_room, (messenger, mailbox), now);
+            spare_memory.free(session, io, mailbox);
+            self.mail.messages.shrink_to(spare_memory.kept_capacity());
+            mailbox.recheck_limits();
         }
-        has_checked | self.tcp_check.run(session, io, &messenger.local.settings, now)
+        if self.check_due.is_none()
+            && (spare_memory.needs_check(io)
+                || mailbox.is_blocked_on_peer()
+                || PeerCheck::is_needed(session, recv_room, mailbox))
+        {
+            self.check_due = Some(now + CHECK_INTERVAL);
+        }
+        is_due | self.tcp_check.run(session, io, &messenger.local.settings, now)
     }
 
     /// Passes on to the session all that the connection's handles and the router have left for it.
@@ -262,11 +310,6 @@ impl SessionTask {
         if let Some(reason) = self.mail.abort.take() {
             self.io.close();
             return Break(Event::Closed(reason));
-        }
-        if let Some(fault) = self.mail.link_fault.take() {
-            self.io.fault(fault, &mut self.session, now);
-            self.recv_charge.update(&mut self.session, &mut self.io, mailbox);
-            mailbox.link_dropped();
         }
         if let Some(woken_at) = self.mail.woken_at.take() {
             perf::record_time(Histogram::WakeTime, now.saturating_duration_since(woken_at));
@@ -308,18 +351,13 @@ impl SessionTask {
     fn handle_actions(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
         let (mut dispatched, _batch) = (0, Batch::open());
         loop {
-            if !self.session.is_throttled() {
-                self.admission.cancel();
-            } else if let Poll::Ready(permit) =
-                self.admission.poll(cx, &self.messenger, &self.mailbox)
-            {
-                self.session.admit(permit);
-            }
+            self.admit_next_message(cx);
             match self.session.poll_action(now) {
-                Some(Action::Throttle(size)) => self.admission.begin(size),
+                Some(Action::Throttle) => self.admission.cancel(&self.mailbox),
                 Some(Action::Dispatch(message)) => {
                     dispatched += 1;
                     self.dispatch.message(&self.mailbox, message);
+                    self.yield_at.take_if(|at| clock::now() > *at);
                 }
                 Some(Action::Event(event)) if event.is_final() => return Break(event),
                 Some(Action::Event(event)) => self.handle_event(event),
@@ -333,6 +371,17 @@ impl SessionTask {
             perf::record(Histogram::RecvBatch, dispatched);
         }
         Continue(())
+    }
+
+    #[inline]
+    fn admit_next_message(&mut self, cx: &mut Context<'_>) {
+        let Self { session, admission, messenger, mailbox, dispatch, .. } = self;
+        let Some(message) = session.throttled_message() else { return admission.cancel(mailbox) };
+        if self.yield_at.is_some()
+            && let Poll::Ready(permit) = admission.poll(cx, message, (messenger, mailbox, dispatch))
+        {
+            session.admit(permit);
+        }
     }
 
     fn handle_event(&mut self, event: Event) {
@@ -364,7 +413,7 @@ impl SessionTask {
     /// Waits for the earliest deadline. Most deadlines recede with every message, and resetting a
     /// timer takes a lock. So the timer is set to a later time only once it has fired.
     fn poll_deadline(&self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<()> {
-        let deadlines = [self.session.deadline(), self.stall_check.due, self.tcp_check.due];
+        let deadlines = [self.session.deadline(), self.check_due, self.tcp_check.due];
         let Some(deadline) = deadlines.into_iter().flatten().min().map(Into::into) else {
             return Poll::Pending;
         };
@@ -393,7 +442,7 @@ impl SessionTask {
         self.awaits_peer
             && transport.is_some_and(|it| it.socket_to_busy_poll().is_some())
             && self.session.wants_input()
-            && !self.recv_charge.is_waiting()
+            && !self.recv_room.is_waiting()
             && spin::spins_for(self.mailbox.id)
     }
 }
@@ -404,6 +453,7 @@ impl Drop for SessionTask {
         let mailbox = self.mailbox.clone();
         let _span = self.span.enter(&mailbox);
         self.io.close();
+        self.admission.cancel(&mailbox);
         let event = self.final_event.take().unwrap_or(Event::Closed(Error::MarkedDown));
         let reason = if let Event::Closed(it) = &event { it.clone() } else { Error::PeerReset };
         mailbox.abort(reason.clone());

@@ -14,7 +14,9 @@ pub(crate) type PeerEventCallback = Box<dyn Fn(&Peer, PeerEvent) + Send + Sync>;
 /// The tasks hold this and not the table, so that dropping the table aborts them.
 pub(crate) struct PeerContext {
     pub(crate) network: Network,
-    /// The workers are inspected to detect a stall of our own.
+    /// The heartbeats run here, so that they never wait for a store's work.
+    pub(super) for_heartbeats: Network,
+    /// Their worker is inspected to detect a stall of our own.
     pub(super) workers: Vec<WorkerView>,
     /// The name of this OSD.
     pub(super) name: EntityName,
@@ -27,14 +29,15 @@ pub(crate) struct PeerContext {
 
 impl PeerContext {
     pub(crate) fn new(
-        network: &Network,
+        (network, for_heartbeats): (&Network, Network),
         name: EntityName,
         heartbeat_messengers: [HeartbeatMessenger; 2],
         on_event: PeerEventCallback,
     ) -> Self {
         Self {
             network: network.clone(),
-            workers: network.workers.views(),
+            workers: for_heartbeats.workers.views(),
+            for_heartbeats,
             name,
             heartbeat_messengers,
             on_event,

@@ -76,8 +76,8 @@ async fn run_detector(
     }
 }
 
-/// Returns whether a worker is blocked, as by a slow handler. The peer's replies may be waiting
-/// unread on that worker, so its silence would prove nothing.
+/// Returns whether the heartbeats' worker has been blocked, as by a slow callback. The peer's replies may be
+/// waiting unread, so its silence would prove nothing.
 fn has_stalled_worker(context: &PeerContext, grace: Duration) -> bool {
     let limit = check_interval(grace);
     let mut snapshots = context.workers.iter().map(|worker| worker.activity.snapshot());

@@ -108,7 +108,7 @@ impl PeerTable {
         let cluster_messenger = Arc::downgrade(&self.cluster_messenger);
         let peer = Peer::new(id, lookup_addr, &context.config(), cluster_messenger);
         let heartbeat_task =
-            context.network.spawn(heartbeat_task::run(context.clone(), peer.clone()));
+            context.for_heartbeats.spawn(heartbeat_task::run(context.clone(), peer.clone()));
         if let Some(replaced) = entries.insert(id, Entry { peer: peer.clone(), heartbeat_task }) {
             replaced.stop_and_disconnect();
         }

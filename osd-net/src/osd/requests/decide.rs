@@ -144,6 +144,9 @@ fn check_request(
         return Err(Refusal::NotPermitted);
     }
     check_names(config, request)?;
+    if request.has_too_many_keys() {
+        return Err(Refusal::TooManyKeys);
+    }
     let max_write = config.options.osd_max_write_size.0 << 20;
     if pool.is_some() && request.is_write() && (1..request.data_len() as u64).contains(&max_write) {
         return Err(Refusal::WriteTooLarge);

@@ -24,7 +24,7 @@ pub(super) fn send_reply(
     }
 }
 
-/// Halves the reply's page of an omap until it fits. Returns `false` if it has no page that could.
+/// Halves the reply's pages of an omap until it fits. Returns `false` if it has no page that could.
 #[cold]
 fn send_shorter_page(connection: &Connection, mut too_large: Message) -> bool {
     while let Some(shorter) =

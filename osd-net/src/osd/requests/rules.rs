@@ -17,11 +17,15 @@ use crate::osd::handle::OsdHandle;
 use crate::osd::pgs::{OwnPg, Support, View};
 use crate::osd::refusal::Refusal;
 use crate::process::config::Config;
-use crate::rados::{Admission, OsdOp};
+use crate::rados::{Admission, OsdOp, ReplySize};
 use crate::{Connection, EntityType, Event, Message};
 
 /// With this many locks, two workers seldom want the same one.
 const OBJECT_LOCKS: usize = 256;
+
+/// The service is asked about a reply that may have this many bytes, since the object may be far smaller. Asking takes
+/// a thousandth of the time that sending them would.
+const ASK_SIZE_FROM: usize = 1 << 20;
 
 pub(crate) struct Rules {
     handle: OsdHandle,
@@ -61,6 +65,19 @@ impl Rules {
             Entry::Occupied(session) => session.get().clone(),
             Entry::Vacant(entry) => entry.insert(Session::new(&self.handle, connection)).clone(),
         }
+    }
+
+    /// Returns how much room the reply to an `MOSDOp` needs.
+    #[inline]
+    pub(crate) fn reply_size(&self, message: &Message) -> usize {
+        let ReplySize { bytes, is_guess } = ReplySize::of(message);
+        if !is_guess && bytes < ASK_SIZE_FROM {
+            return bytes;
+        }
+        let op = OsdOp::decode(message.clone()).ok().filter(|op| !op.has_too_many_keys());
+        let ask =
+            |op| self.handle.0.health.guard("Service::reply_size", || self.service.reply_size(&op));
+        op.and_then(ask).flatten().unwrap_or(bytes)
     }
 
     /// Takes an `MOSDOp`.

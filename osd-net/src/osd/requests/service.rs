@@ -8,7 +8,7 @@ use super::caps::ClassMethod;
 use super::request::Request;
 use crate::osd::handle::OsdHandle;
 use crate::osd::pgs::Support;
-use crate::rados::{ObjectId, PgId, Usage};
+use crate::rados::{ObjectId, OsdOp, PgId, Usage};
 use crate::{Connection, Event, Message};
 
 /// A [`Service`] behind the rules that every OSD must keep, for [`OsdBuilder::start`](crate::OsdBuilder::start).
@@ -48,6 +48,16 @@ pub trait Service: Send + Sync + 'static {
     /// must not change.
     fn support(&self) -> Support {
         Support::default()
+    }
+
+    /// Says how many bytes the outputs of a request would have at most, if the store can tell without blocking. The
+    /// request waits until there is memory for that many. It has passed no check yet, so it must not be run.
+    ///
+    /// This is asked where the request does not tell, or may need 1 MiB. Without an answer, a read counts with its
+    /// length, a read of a whole object with 4 MiB, and any other output with 256 KiB.
+    fn reply_size(&self, request: &OsdOp) -> Option<usize> {
+        let _ = request;
+        None
     }
 
     /// Describes a method of an object class. A request that calls an unknown one gets `EOPNOTSUPP`.

@@ -187,8 +187,8 @@ options! {
     ms_async_spin: bool = "true";
     /// The deadline for connecting and finishing the handshake.
     ms_connection_ready_timeout: Duration = "10";
-    /// The deadline for receiving a whole frame. Each 64 KiB of it that arrives adds a second.
-    ms_frame_timeout: Duration = "30";
+    /// How long a peer may take over the next 4 KiB of a frame. On a full link, TCP can pause for 120 s.
+    ms_frame_timeout: Duration = "150";
     /// How long a peer may be silent, and how long a stateful server waits for it to reconnect.
     ms_connection_idle_timeout: Duration = "900";
     /// The time between keepalives. It is at most a third of ms_connection_idle_timeout.
@@ -198,6 +198,10 @@ options! {
     /// How long TCP may get no answer before a lossless session or a heartbeat session reconnects.
     /// Heartbeat sessions wait at most a tenth of osd_heartbeat_grace.
     ms_tcp_reconnect_timeout: Duration = "2";
+    /// The DSCP of the packets of TCP sockets. 0 leaves them unmarked.
+    ms_tcp_dscp: Number<0, 63> = "0";
+    /// The priority of those packets in this host's own queues, as in SO_PRIORITY.
+    ms_tcp_priority: Number<0, 6> = "0";
     /// The first delay between a lossless session's attempts to reconnect. It doubles, with jitter.
     ms_initial_backoff: Duration = "0.2";
     /// The longest delay between attempts to reconnect, and the delay of a session in standby.
@@ -243,6 +247,10 @@ options! {
     osd_heartbeat_min_size: Size<0, { 512 * KIB }> = "2000";
     /// How many OSDs of the map get heartbeats, in addition to those that the embedder asks for.
     osd_heartbeat_min_peers: Number<0, 100_000> = "10";
+    /// Heartbeats on TCP have the DSCP 48 and the priority 6, whatever other sockets have.
+    osd_heartbeat_use_min_delay_socket: bool = "false";
+    /// An OSD answers no heartbeats while one of its handlers has blocked a worker for this long.
+    osd_op_thread_timeout: Duration = "15";
     /// A peer that refuses connections is reported down at once, without the grace.
     osd_fast_fail_on_connection_refused: bool = "true";
 

@@ -2,7 +2,7 @@
 
 use osd_net_msgr::Workers;
 use osd_net_msgr::auth::AuthConfig;
-use osd_net_msgr::proto::Settings;
+use osd_net_msgr::proto::{PacketMarks, Settings};
 
 use super::configuration::Config;
 use super::error::ConfigError;
@@ -68,6 +68,10 @@ impl Config {
             compress_from_bytes: options.ms_osd_compress_min_size.0,
             compress_secure: options.ms_compress_secure,
             source_ip: None,
+            marks: PacketMarks {
+                dscp: options.ms_tcp_dscp.0 as u8,
+                priority: options.ms_tcp_priority.0 as u8,
+            },
             loopback_only: !self.may_be_exposed(),
             spins: options.ms_async_spin,
             offers_upgrade: true,

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use osd_net_msgr::messenger::MessengerConfig;
-use osd_net_msgr::proto::Settings;
+use osd_net_msgr::proto::{PacketMarks, Settings};
 use osd_net_msgr::transport::UdProvider;
 use osd_net_msgr::wire::codec::AddrVec;
 use osd_net_msgr::{Policies, PosixStack};
@@ -19,6 +19,9 @@ use crate::{EntityName, EntityType, Handler, Messenger, Policy};
 /// A heartbeat messenger carries only pings, so a peer may make it hold very little memory.
 const HEARTBEAT_MAX_MESSAGE_BYTES: u64 = 1 << 20;
 const HEARTBEAT_SEND_QUEUE_BYTES: u64 = 64 << 10;
+
+/// These are the marks of Ceph's `osd_heartbeat_use_min_delay_socket`: the class CS6, and `SOCKET_PRIORITY_MIN_DELAY`.
+const MIN_DELAY: PacketMarks = PacketMarks { dscp: 48, priority: 6 };
 
 impl Network {
     /// Returns a builder for a messenger that peers will know as `name`. It carries messages and applies no
@@ -70,6 +73,13 @@ impl MessengerBuilder<'_> {
         self
     }
 
+    /// Gives the messenger's TCP packets this DSCP, up to 63, and this `SO_PRIORITY`, up to 6, in place of
+    /// `ms_tcp_dscp` and `ms_tcp_priority`.
+    pub fn mark_packets(mut self, dscp: u8, priority: u8) -> Self {
+        self.settings.marks = PacketMarks { dscp: dscp.min(63), priority: priority.min(6) };
+        self
+    }
+
     /// Overrides the stack that the options give.
     pub(crate) fn with_stack(self, stack: StackType) -> Self {
         Self { stack, ..self }
@@ -88,6 +98,9 @@ impl MessengerBuilder<'_> {
         self.settings.max_message_bytes = HEARTBEAT_MAX_MESSAGE_BYTES;
         self.settings.send_queue_bytes = HEARTBEAT_SEND_QUEUE_BYTES;
         self.settings.spins = false;
+        if self.network.config().options.osd_heartbeat_use_min_delay_socket {
+            self.settings.marks = MIN_DELAY;
+        }
         // A stuck link must be replaced well within the grace.
         let max_timeout = self.network.config().options.osd_heartbeat_grace / 10;
         self.settings.tcp_reconnect_timeout = self.settings.tcp_reconnect_timeout.min(max_timeout);

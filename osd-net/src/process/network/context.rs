@@ -114,6 +114,13 @@ impl Network {
         Ok(Self { config: Arc::new(config), live_config, auth, ..self.clone() })
     }
 
+    /// Returns a network whose messengers and tasks run on a new thread, `heartbeat`.
+    pub(crate) fn on_heartbeat_worker(&self) -> io::Result<Self> {
+        let workers = self.workers.start_heartbeat_worker()?;
+        self.perf.add_heartbeat_worker(&workers);
+        Ok(Self { workers, ..self.clone() })
+    }
+
     /// Runs a task on a worker until the returned guard is dropped.
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> TaskGuard {
         TaskGuard(self.workers.spawn(task).abort_handle())

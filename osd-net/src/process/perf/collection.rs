@@ -13,7 +13,8 @@ use super::workers;
 
 /// The counterpart of Ceph's `PerfCountersCollection`. It keeps no thread or device alive.
 pub(crate) struct PerfCollection {
-    workers: Vec<WorkerView>,
+    /// Each worker, with the word that names its section.
+    workers: Mutex<Vec<(String, WorkerView)>>,
     budget: BudgetView,
     #[cfg(feature = "rdma")]
     dispatcher: Weak<osd_net_rdma::Dispatcher>,
@@ -33,7 +34,7 @@ impl PerfCollection {
         #[cfg(feature = "rdma")] dispatcher: Weak<osd_net_rdma::Dispatcher>,
     ) -> Self {
         Self {
-            workers: workers.views(),
+            workers: Mutex::new((0..).map(|n: u32| n.to_string()).zip(workers.views()).collect()),
             budget: workers.budget(),
             #[cfg(feature = "rdma")]
             dispatcher,
@@ -41,6 +42,16 @@ impl PerfCollection {
             baseline: Mutex::default(),
             exported: Mutex::default(),
         }
+    }
+
+    /// Adds the worker of an OSD's heartbeats. It stays after the OSD has ended, so that no total goes down.
+    pub(crate) fn add_heartbeat_worker(&self, heartbeat: &Workers) {
+        let mut workers = self.workers.lock();
+        let name = match workers.iter().filter(|(name, _)| name.starts_with("heartbeat")).count() {
+            0 => "heartbeat".into(),
+            earlier => format!("heartbeat-{earlier}"),
+        };
+        workers.extend([name].into_iter().zip(heartbeat.views()));
     }
 
     /// Adds a section, which is shown until its source is dropped.
@@ -51,7 +62,7 @@ impl PerfCollection {
     }
 
     pub(super) fn read_sections(&self) -> Vec<Section> {
-        let mut sections = workers::sections(&self.workers);
+        let mut sections = workers::sections(&self.workers.lock());
         sections.push(workers::memory_section(&self.budget));
         #[cfg(feature = "rdma")]
         sections.extend(self.rdma_devices().iter().flat_map(super::rdma::sections));

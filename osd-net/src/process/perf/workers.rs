@@ -39,17 +39,17 @@ const NAMED_TYPES: &[(usize, &str)] = &[
 const RECEIVED_HELP: &str = "Messages handed to the handler.";
 const SENT_HELP: &str = "Messages taken for sending, without replays.";
 
-pub(super) fn sections(workers: &[WorkerView]) -> Vec<Section> {
+pub(super) fn sections(workers: &[(String, WorkerView)]) -> Vec<Section> {
     let unnamed = (0..MESSAGE_TYPES)
         .filter(|kind| NAMED_TYPES.iter().all(|(named, _)| named != kind))
         .collect();
     let types =
         NAMED_TYPES.iter().map(|(kind, name)| (vec![*kind], *name)).chain([(unnamed, "other")]);
     let by_type = types.map(|(kinds, name)| type_section(workers, &kinds, name));
-    workers.iter().enumerate().map(worker_section).chain(by_type).collect()
+    workers.iter().map(worker_section).chain(by_type).collect()
 }
 
-fn worker_section((number, worker): (usize, &WorkerView)) -> Section {
+fn worker_section((name, worker): &(String, WorkerView)) -> Section {
     let shard = &worker.shard;
     let messages = |direction| {
         Value::Total(shard.by_type.iter().map(|kind| kind[direction as usize].count.get()).sum())
@@ -81,18 +81,18 @@ fn worker_section((number, worker): (usize, &WorkerView)) -> Section {
         let value = Value::Histogram { is_time: histogram.is_time(), buckets };
         readings.push(Reading::new(histogram.name(), histogram.help(), value));
     }
-    let labels = vec![("worker", number.to_string())];
+    let labels = vec![("worker", name.clone())];
     Section {
-        name: format!("AsyncMessenger::Worker-{number}"),
+        name: format!("AsyncMessenger::Worker-{name}"),
         metric_prefix: "osd_net",
         labels,
         readings,
     }
 }
 
-fn type_section(workers: &[WorkerView], kinds: &[usize], name: &str) -> Section {
+fn type_section(workers: &[(String, WorkerView)], kinds: &[usize], name: &str) -> Section {
     let total = |direction: Direction, read: fn(&AvgCount) -> u64| {
-        let of_one = |worker: &WorkerView| {
+        let of_one = |(_, worker): &(String, WorkerView)| {
             kinds
                 .iter()
                 .map(|kind| read(&worker.shard.by_type[*kind][direction as usize]))
@@ -126,12 +126,12 @@ pub(super) fn memory_section(budget: &BudgetView) -> Section {
             gauge("budget_bytes", "The value of ms_memory_budget.", budget.limit()),
             gauge(
                 "droppable_bytes",
-                "Memory in unfinished frames, and in replies to lossy peers.",
+                "Memory held or reserved for unfinished frames, and for replies to lossy clients.",
                 budget.droppable(),
             ),
             gauge(
                 "queued_bytes",
-                "Memory in send queues, and in replies to lossless peers.",
+                "Memory in send queues, and in all other replies.",
                 budget.queued(),
             ),
         ],

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decode, Decoder};
 
 use super::codes::*;
-use super::encoded_operation::{EncodedOperation, OpHeader};
+use super::encoded_operation::{EncodedOperation, MAX_KEYS, OpHeader};
 use super::operation::{ChecksumKind, Comparison, Operation, Truncation, WatchAction};
 use crate::{DecodeError, Payload};
 
@@ -16,9 +16,12 @@ type Assertion = (Bytes, Option<Comparison>, Bytes);
 
 impl Operation {
     #[inline]
-    pub(super) fn decode(EncodedOperation { header, input }: &EncodedOperation) -> Self {
+    pub(super) fn decode(encoded @ EncodedOperation { header, input }: &EncodedOperation) -> Self {
         let OpHeader { code, arguments, .. } = *header;
         let other = |_| Self::Other { code, arguments, data: input.clone() };
+        if encoded.key_count() > MAX_KEYS {
+            return other(INVALID);
+        }
         decode_known(header, input).unwrap_or_else(other)
     }
 }

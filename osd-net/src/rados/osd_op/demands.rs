@@ -2,7 +2,7 @@
 
 use super::codes::*;
 use super::common::{FLAG_BALANCE_READS, FLAG_FULL_FORCE, FLAG_FULL_TRY, FLAG_LOCALIZE_READS};
-use super::encoded_operation::OpHeader;
+use super::encoded_operation::{EncodedOperation, MAX_KEYS, OpHeader};
 use super::operation::Operation;
 use super::request::OsdOp;
 
@@ -75,6 +75,11 @@ impl OsdOp {
     /// Returns whether this read must stay behind its client's earlier writes, even where they wait.
     pub(crate) fn is_ordered(&self) -> bool {
         self.flags & FLAG_ORDERED != 0
+    }
+
+    #[inline]
+    pub(crate) fn has_too_many_keys(&self) -> bool {
+        self.ops.iter().map(EncodedOperation::key_count).sum::<usize>() > MAX_KEYS
     }
 
     /// Returns the length of the operations' input.

@@ -6,6 +6,10 @@ use super::codes::*;
 use super::operation::WatchAction;
 use crate::{DecodeError, Payload};
 
+/// A request may have this many omap keys in all. A decoded key takes up to 18 times as much memory as an empty one
+/// does on the wire, so the limit on a message's size does not bound that.
+pub(super) const MAX_KEYS: usize = 1 << 20;
+
 /// One operation with its input, like Ceph's `OSDOp`. The rules for requests read only its header, so
 /// the input is decoded once, when the operation is performed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +44,20 @@ impl EncodedOperation {
             header.data_len = len as u32;
         }
         Ok(Self { header, input: header.take_data(data)? })
+    }
+
+    /// Returns at most how many omap keys the input has, without decoding them.
+    #[inline]
+    pub(super) fn key_count(&self) -> usize {
+        if !matches!(
+            self.header.code,
+            OMAP_SET_VALS | OMAP_RM_KEYS | OMAP_GET_VALS_BY_KEYS | OMAP_CMP
+        ) {
+            return 0;
+        }
+        let mut claimed = [0; 4];
+        claimed.iter_mut().zip(self.input.chunks().flatten()).for_each(|(to, byte)| *to = *byte);
+        (u32::from_le_bytes(claimed) as usize).min(self.input.len() / 4)
     }
 }
 

@@ -6,6 +6,7 @@
 //! | `operation`, `decode_operation`, `encode_operation`, `codes` | The typed operations |
 //! | `encoded_operation` | An operation as it travels, and its header |
 //! | `demands` | What the rules need to know of a request |
+//! | `reply_size` | How much room its reply needs |
 //! | `validity` | The requests and operations that no store need see |
 //! | `admission` | The check that a request may still run |
 //! | `output`, `omap_page`, `errno` | What an operation gives back |
@@ -25,6 +26,7 @@ mod omap_page;
 mod operation;
 mod output;
 mod reply;
+mod reply_size;
 mod request;
 mod request_codec;
 mod unsolicited;
@@ -37,6 +39,7 @@ pub use self::operation::{ChecksumKind, Comparison, Operation, Truncation, Watch
 pub use self::output::{CloneInfo, Output, Stat};
 pub(crate) use self::reply::KeptReply;
 pub use self::reply::OsdOpReply;
+pub(crate) use self::reply_size::ReplySize;
 pub use self::request::{OsdOp, RequestId, SnapContext};
 pub use self::unsolicited::{Backoff, BackoffAction, WatchEvent, Watcher};
 

@@ -111,6 +111,9 @@ impl OsdOpReply {
         if !request.begin() {
             return Self::failing(request, Errno::TRY_AGAIN);
         }
+        if request.has_too_many_keys() {
+            return Self::failing(request, Errno::MESSAGE_TOO_LONG);
+        }
         // This request claims to be a part of a cache tier's flush, and none is running.
         if request.flags & (FLAG_FLUSH | FLAG_SKIP_RW_LOCKS) == FLAG_FLUSH && !request.is_listing()
         {
@@ -148,7 +151,7 @@ impl OsdOpReply {
         self.has_written.0 && self.result >= 0
     }
 
-    /// Halves the longest page of an omap's listing, for a reply that is too large to send. Its client
+    /// Halves each page of an omap's listing, for a reply that is too large to send. Its client
     /// asks for the rest. Returns `None` if no page has more than one entry.
     pub(crate) fn with_shorter_page(mut self) -> Option<Self> {
         let halves = self.ops.iter_mut().filter_map(|op| {
@@ -156,9 +159,11 @@ impl OsdOpReply {
                 [OMAP_GET_KEYS, OMAP_GET_VALS].iter().position(|it| *it == op.header.code)?;
             Some((omap_page::first_half(&op.output.data, fields + 1)?, op))
         });
-        let (half, op) = halves.max_by_key(|(_, op)| op.output.data.len())?;
-        (op.header, op.output.data) = (op.header.for_reply(&half), half);
-        Some(self)
+        let mut is_shorter = false;
+        for (half, op) in halves {
+            (op.header, op.output.data, is_shorter) = (op.header.for_reply(&half), half, true);
+        }
+        is_shorter.then_some(self)
     }
 
     /// A write that is sent again must get the same reply, so it may give only what can be kept.

@@ -16,7 +16,7 @@ const FIXED_LEN: usize = 171;
 const OP_LEN: usize = 38;
 
 /// This version adds an OpenTelemetry context.
-const TRACED_VERSION: u16 = 9;
+pub(super) const TRACED_VERSION: u16 = 9;
 
 impl OsdOp {
     /// Encodes this request as an `MOSDOp`. The data is not copied.

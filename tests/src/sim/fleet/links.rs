@@ -126,7 +126,7 @@ impl Fleet {
         let now = self.now;
         while let Some(entry) = self.osds[id].sessions.get_mut(&peer) {
             match entry.session.poll_action(now) {
-                Some(Action::Throttle(_)) => entry.session.admit(Permit::default()),
+                Some(Action::Throttle) => entry.session.admit(Permit::default()),
                 Some(Action::Dispatch(Message { tid, .. })) => {
                     let expected = entry.next_in.unwrap_or(tid >> 32 << 32);
                     assert_eq!(tid, expected, "lost, repeated or out of order");

@@ -2,8 +2,9 @@
 
 use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Output};
 
-use super::object::{MAX_OBJECT_SIZE, Object};
-use super::reads::Reader;
+use super::object::{MAX_OBJECT_SIZE, Metadata, Object};
+use super::object_data::BLOCK_SIZE;
+use super::reads::{MAX_OMAP_ENTRIES, Reader};
 use super::writes::Writer;
 
 /// The most bytes that one request may fill or read through, beyond those that it carries or gets back.
@@ -12,6 +13,9 @@ const MAX_WORK: u64 = 4 * MAX_OBJECT_SIZE;
 /// The most bytes that the operations of one request may give back, since it can have thousands of
 /// reads. This is the default `ms_max_message_size`, which the largest page of an omap needs.
 const MAX_OUTPUT: u64 = 256 << 20;
+
+/// Visiting one entry of a table takes about as long as copying this many bytes.
+const ENTRY_WORK: u64 = 256;
 
 /// Ceph's `CEPH_OSD_OP_FLAG_FAILOK`.
 const FAIL_OK: u32 = 2;
@@ -22,8 +26,10 @@ struct Draft<F, I> {
     original: Option<Option<Object>>,
     /// The flags of each operation that is still to come.
     flags: I,
-    work_left: u64,
-    output_left: u64,
+    /// Each of these is `None` once it has run out. All later operations then fail before they do any work, even if
+    /// the earlier one was allowed to fail.
+    work_left: Option<u64>,
+    output_left: Option<u64>,
 }
 
 /// Runs a request on an object that may be missing. `reserve` makes room for the object to cost this
@@ -39,8 +45,8 @@ pub(super) fn run(
         original: op.may_need_undo(existed).then(|| object.clone()),
         writer: Writer::new(object.take(), reserve),
         flags: op.operation_flags(),
-        work_left: MAX_WORK,
-        output_left: MAX_OUTPUT,
+        work_left: Some(MAX_WORK),
+        output_left: Some(MAX_OUTPUT),
     };
     let reply = OsdOpReply::performing(op, |operation| {
         // An operation that is allowed to fail may have written too.
@@ -58,7 +64,10 @@ impl<F: FnMut(u64) -> Result<(), Errno>, I: Iterator<Item = u32>> Draft<F, I> {
     #[inline]
     fn perform(&mut self, operation: Operation) -> Result<Output, Errno> {
         let may_fail = self.flags.next().is_some_and(|flags| flags & FAIL_OK != 0);
-        spend(&mut self.work_left, work_of(&operation, &self.writer.object))?;
+        spend(&mut self.output_left, 0)?;
+        let (object, original) =
+            (&self.writer.object, self.original.as_ref().and_then(Option::as_ref));
+        spend(&mut self.work_left, work_of(&operation, object, original.unwrap_or(object)))?;
         let Some(read) = self.writer.perform(operation, may_fail)? else {
             return Ok(Output::default());
         };
@@ -75,16 +84,33 @@ impl<F: FnMut(u64) -> Result<(), Errno>, I: Iterator<Item = u32>> Draft<F, I> {
     }
 }
 
-fn spend(left: &mut u64, bytes: u64) -> Result<(), Errno> {
-    left.checked_sub(bytes).map(|rest| *left = rest).ok_or(Errno::TOO_LARGE)
+fn spend(left: &mut Option<u64>, bytes: u64) -> Result<(), Errno> {
+    *left = left.and_then(|left| left.checked_sub(bytes));
+    left.map(drop).ok_or(Errno::TOO_LARGE)
 }
 
-/// Returns at most how many bytes an operation touches that are neither its input nor its output.
-fn work_of(operation: &Operation, object: &Object) -> u64 {
+/// Returns at most how many bytes an operation touches that are neither its input nor its output. A read sees the
+/// tables of `stored`, which is the object before the request's writes.
+#[inline]
+fn work_of(operation: &Operation, object: &Object, stored: &Object) -> u64 {
+    use Operation::*;
+    let (size, Metadata { xattrs, omap, .. }) = (object.size(), stored.metadata());
     match operation {
-        Operation::Checksum { len: 0, .. } => object.size(),
-        Operation::Checksum { len, .. } | Operation::Zero { len, .. } => object.size().min(*len),
-        Operation::WriteSame { len, .. } => MAX_OBJECT_SIZE.min(*len),
+        Checksum { len: 0, .. } => size,
+        Checksum { len, .. } => size.min(*len),
+        Write { truncation: Some(it), .. } if it.sequence > object.truncations.max(1) => {
+            2 * BLOCK_SIZE as u64
+        }
+        Write { offset, .. } => object.data.work_at(*offset),
+        Append { .. } => object.data.work_at(size),
+        Zero { offset, len } => size.min(*len) + object.data.work_at(*offset),
+        WriteSame { offset, len, .. } => MAX_OBJECT_SIZE.min(*len) + object.data.work_at(*offset),
+        Truncate { .. } | TrimTruncate { .. } => BLOCK_SIZE as u64,
+        CompareXattr { .. } => xattrs.cost_of_any(1),
+        GetXattrs => ENTRY_WORK * xattrs.entries.size() as u64,
+        OmapGetKeys { max, .. } | OmapGetValues { max, .. } => {
+            ENTRY_WORK * MAX_OMAP_ENTRIES.min(*max).min(omap.entries.size() as u64)
+        }
         _ => 0,
     }
 }

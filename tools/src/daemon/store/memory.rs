@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
+use bytes::Bytes;
 use osd_net::osd::{Errno, ObjectId, Operation, OsdOp, OsdOpReply, Request, Usage};
 use parking_lot::Mutex;
 
-use super::draft;
 use super::object::Object;
+use super::{draft, reads};
 
 /// The bytes that each object is charged for its bookkeeping, on top of its names and its content.
 const OBJECT_OVERHEAD: u64 = 512;
@@ -20,23 +22,59 @@ const SHARDS: usize = 32;
 /// large write does.
 const BATCH: usize = 256;
 
+/// A worker waits this long for a shard in order to learn a reply's size. That outlasts an ordinary request.
+const LOCK_PATIENCE: Duration = Duration::from_micros(200);
+
 pub(in crate::daemon) struct MemStore {
     /// An object's shard follows from its name, since only a cluster's clients give it a hash.
     shards: [Mutex<BTreeMap<ObjectId, Object>>; SHARDS],
     hasher: RandomState,
     capacity: u64,
     free_bytes: AtomicU64,
+    /// The bytes that have been given back, in all.
+    freed_bytes: AtomicU64,
     last_version: AtomicU64,
 }
 
 impl MemStore {
     pub(super) fn new(capacity: u64) -> Self {
-        let (shards, hasher, last_version) = Default::default();
-        Self { shards, hasher, capacity, free_bytes: capacity.into(), last_version }
+        let (shards, hasher, freed_bytes, last_version) = Default::default();
+        Self { shards, hasher, capacity, free_bytes: capacity.into(), freed_bytes, last_version }
     }
 
     pub(super) fn used_bytes(&self) -> u64 {
         self.capacity - self.free_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn freed_bytes(&self) -> u64 {
+        self.freed_bytes.load(Ordering::Relaxed)
+    }
+
+    fn shard(&self, id: &ObjectId) -> &Mutex<BTreeMap<ObjectId, Object>> {
+        &self.shards[self.hasher.hash_one(&id.name) as usize % SHARDS]
+    }
+
+    /// Returns how much a request's reads would give at most, unless another request has the object's shard.
+    pub(super) fn reply_size(&self, op: &OsdOp) -> Option<usize> {
+        let mut id = op.object_id();
+        let shard = self.shard(&id).try_lock_for(LOCK_PATIENCE).filter(|_| !op.is_listing())?;
+        let object = shard.get(&id).or_else(|| {
+            id.hash = 0;
+            shard.get(&id)
+        });
+        // A write that is still queued may be about to create the object.
+        let object = object?;
+        let sizes = op.operations().map(|operation| reads::largest_output(&operation, object));
+        Some(sizes.sum::<u64>() as usize)
+    }
+
+    /// Moves every small allocation of the objects, so that they lie side by side again.
+    pub(super) fn reallocate(&self) {
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            let objects = std::mem::take(&mut *shard).into_iter();
+            *shard = objects.map(|(id, object)| (reallocated(id), object.reallocated())).collect();
+        }
     }
 
     pub(super) fn execute(&self, request: &Request) -> OsdOpReply {
@@ -91,7 +129,7 @@ impl MemStore {
                     break;
                 }
                 let bytes = removed.iter().map(|(id, object)| overhead(id) + object.cost()).sum();
-                self.free_bytes.fetch_add(bytes, Ordering::Relaxed);
+                self.give_back(bytes);
             }
         }
     }
@@ -112,7 +150,7 @@ impl MemStore {
         op: &OsdOp,
         may_grow: Result<(), Errno>,
     ) -> OsdOpReply {
-        let mut shard = self.shards[self.hasher.hash_one(&id.name) as usize % SHARDS].lock();
+        let mut shard = self.shard(&id).lock();
         let Some(mut stored) = Some(shard.get_mut(&id)).filter(|it| it.is_some() || op.is_write())
         else {
             return OsdOpReply::failing(op, Errno::NO_ENTRY)
@@ -156,9 +194,14 @@ impl MemStore {
         }
         let unused = charged - cost(object);
         if unused > 0 {
-            self.free_bytes.fetch_add(unused, Ordering::Relaxed);
+            self.give_back(unused);
         }
         reply.with_version(version)
+    }
+
+    fn give_back(&self, bytes: u64) {
+        self.free_bytes.fetch_add(bytes, Ordering::Relaxed);
+        self.freed_bytes.fetch_add(bytes, Ordering::Relaxed);
     }
 
     /// Raises `charged` to `needed`, out of the free bytes.
@@ -171,6 +214,13 @@ impl MemStore {
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(more));
         taken.map(|_| *charged += more).map_err(|_| Errno::NO_SPACE)
     }
+}
+
+fn reallocated(mut id: ObjectId) -> ObjectId {
+    for name in [&mut id.namespace, &mut id.key, &mut id.name] {
+        *name = Bytes::copy_from_slice(name);
+    }
+    id
 }
 
 /// Returns the bytes that an object is charged besides its content.

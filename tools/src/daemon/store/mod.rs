@@ -9,6 +9,7 @@
 //! | `object`, `object_data` | Hold one object. |
 //! | `reads`, `writes` | Perform one operation on it. |
 //! | `queued` | Takes the requests off the worker. |
+//! | `upkeep` | Gives freed memory back to the kernel. |
 
 mod draft;
 mod memory;
@@ -16,6 +17,7 @@ mod object;
 mod object_data;
 mod queued;
 mod reads;
+mod upkeep;
 mod writes;
 
 use std::ops::Range;
@@ -30,6 +32,7 @@ use self::memory::MemStore;
 use self::object::MAX_OBJECT_SIZE;
 use self::object_data::zeros;
 pub(super) use self::queued::Queued;
+use self::upkeep::Upkeep;
 
 /// Clones share their objects.
 #[derive(Clone)]
@@ -43,6 +46,14 @@ impl Store {
     /// Makes an empty memory store that holds at most `capacity` bytes.
     pub(super) fn memory(capacity: u64) -> Self {
         Self::Memory(Arc::new(MemStore::new(capacity)))
+    }
+
+    /// Starts the thread that a memory store needs.
+    pub(super) fn start_upkeep(&self) -> std::io::Result<Option<Upkeep>> {
+        match self {
+            Self::Null => Ok(None),
+            Self::Memory(memory) => Upkeep::start(memory.clone()).map(Some),
+        }
     }
 
     pub(super) fn used_bytes(&self) -> u64 {
@@ -77,6 +88,10 @@ impl Service for Store {
 
     fn support(&self) -> Support {
         Support::default().with_growth_check()
+    }
+
+    fn reply_size(&self, request: &OsdOp) -> Option<usize> {
+        if let Self::Memory(memory) = self { memory.reply_size(request) } else { None }
     }
 
     fn usage(&self, objects: Range<ObjectId>) -> Option<Usage> {

@@ -41,6 +41,8 @@ pub(super) struct Table {
     /// A clone shares the entries, so undoing a request costs no copy of a large omap.
     pub(super) entries: RedBlackTreeMapSync<Bytes, Bytes>,
     cost: u64,
+    /// No entry has ever cost more than this.
+    largest: u64,
 }
 
 pub(super) static NO_METADATA: LazyLock<Metadata> = LazyLock::new(Metadata::default);
@@ -73,6 +75,17 @@ impl Object {
         Arc::make_mut(self.metadata.get_or_insert_default())
     }
 
+    /// Returns the same object in new allocations.
+    pub(super) fn reallocated(self) -> Self {
+        let copy = |Metadata { xattrs, omap, omap_header }: &Metadata| Metadata {
+            xattrs: xattrs.reallocated(),
+            omap: omap.reallocated(),
+            omap_header: Bytes::copy_from_slice(omap_header),
+        };
+        let metadata = self.metadata.as_deref().map(copy).map(Arc::new);
+        Self { data: self.data.reallocated(), metadata, ..self }
+    }
+
     /// Returns the bytes of the content. Holes count in full.
     pub(super) fn cost(&self) -> u64 {
         let of_metadata = |it: &Arc<Metadata>| {
@@ -87,6 +100,17 @@ impl Table {
         ENTRY_OVERHEAD + (key.len() + value.len()) as u64
     }
 
+    /// Returns the bytes that this many entries take at most.
+    pub(super) fn cost_of_any(&self, count: u64) -> u64 {
+        self.cost.min(self.largest.saturating_mul(count))
+    }
+
+    fn reallocated(&self) -> Self {
+        let mut copy = Self::default();
+        self.entries.iter().for_each(|(key, value)| copy.insert(key, value));
+        copy
+    }
+
     /// Returns the bytes that the table would take if `key` had this value.
     pub(super) fn cost_with(&self, key: &[u8], value: &[u8]) -> u64 {
         self.cost_without(key) + Self::cost_of(key, value)
@@ -99,6 +123,7 @@ impl Table {
     /// The bytes are copied, since they would otherwise keep their whole request in memory.
     pub(super) fn insert(&mut self, key: &[u8], value: &[u8]) {
         self.cost = self.cost_with(key, value);
+        self.largest = self.largest.max(Self::cost_of(key, value));
         self.entries.insert_mut(Bytes::copy_from_slice(key), Bytes::copy_from_slice(value));
     }
 

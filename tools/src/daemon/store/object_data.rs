@@ -10,7 +10,10 @@ use smallvec::SmallVec;
 
 /// A small write may have to copy a whole block, which argues for small blocks. Over RDMA each
 /// block of a reply is one READ, which argues for large ones.
-const BLOCK_SIZE: usize = 256 << 10;
+pub(super) const BLOCK_SIZE: usize = 256 << 10;
+
+/// A block of this size shares at most two of its pages with other allocations, so moving it would gain little.
+const MOVED_BELOW: usize = 64 << 10;
 
 /// The content of one object, which may be sparse.
 #[derive(Clone, Default)]
@@ -85,6 +88,25 @@ impl ObjectData {
             *last = Bytes::copy_from_slice(&last[..last.len().min(len % BLOCK_SIZE)]);
         }
         self.len = len;
+    }
+
+    /// Returns the same content, with its small blocks in new allocations.
+    pub(super) fn reallocated(&self) -> Self {
+        let moved = |it: &Bytes| {
+            if it.len() < MOVED_BELOW { Bytes::copy_from_slice(it) } else { it.clone() }
+        };
+        Self { blocks: self.blocks.iter().map(moved).collect(), len: self.len }
+    }
+
+    /// Returns at most how many bytes a write at this offset has to fill or to copy besides
+    /// its own.
+    pub(super) fn work_at(&self, offset: u64) -> u64 {
+        let (index, within) = ((offset / BLOCK_SIZE as u64) as usize, offset as usize % BLOCK_SIZE);
+        let block = self.blocks.get(index).filter(|block| !block.is_empty());
+        let stored = block.map_or(0, Bytes::len);
+        let copied = if block.is_none_or(Bytes::is_unique) { 0 } else { stored };
+        let new_blocks = index.saturating_sub(self.blocks.len()).min(BLOCK_SIZE);
+        (copied + within.saturating_sub(stored) + new_blocks * size_of::<Bytes>()) as u64
     }
 
     fn extend_to(&mut self, len: usize) {

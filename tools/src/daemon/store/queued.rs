@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use osd_net::osd::{ObjectId, Request, Service, Support, Usage};
+use osd_net::osd::{ObjectId, OsdOp, Request, Service, Support, Usage};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::Store;
@@ -28,6 +28,10 @@ impl Service for Queued {
 
     fn support(&self) -> Support {
         self.store.support()
+    }
+
+    fn reply_size(&self, request: &OsdOp) -> Option<usize> {
+        self.store.reply_size(request)
     }
 
     fn usage(&self, objects: Range<ObjectId>) -> Option<Usage> {

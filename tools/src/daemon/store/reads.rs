@@ -13,7 +13,7 @@ use twox_hash::{XxHash32, XxHash64};
 use super::object::{Metadata, NO_METADATA, Object};
 
 /// This is the default of Ceph's `osd_max_omap_entries_per_request`.
-const MAX_OMAP_ENTRIES: u64 = 1024;
+pub(super) const MAX_OMAP_ENTRIES: u64 = 1024;
 
 /// One operation gives at most this many checksums.
 const MAX_CHECKSUMS: usize = 1 << 20;
@@ -163,6 +163,29 @@ impl Reader<'_> {
             return Err(Errno::INVALID);
         }
         checksums(&data, chunk_len as usize, kind, seed)
+    }
+}
+
+/// Returns at most how many bytes an operation gives back. An entry's bookkeeping covers its encoding.
+pub(super) fn largest_output(operation: &Operation, object: &Object) -> u64 {
+    use Operation::*;
+    let Metadata { xattrs, omap, omap_header } = object.metadata();
+    match operation {
+        Read { offset, len: 0, .. } => object.size().saturating_sub(*offset),
+        Read { offset, len, .. } | SparseRead { offset, len, .. } => {
+            object.size().saturating_sub(*offset).min(*len)
+        }
+        Checksum { chunk_len: chunk_len @ 1.., .. } => {
+            8 * (object.size() / u64::from(*chunk_len)).min(MAX_CHECKSUMS as u64)
+        }
+        GetXattr { .. } => xattrs.cost_of_any(1),
+        GetXattrs => xattrs.cost_of_any(u64::MAX),
+        OmapGetKeys { max, .. } | OmapGetValues { max, .. } => {
+            omap.cost_of_any(MAX_OMAP_ENTRIES.min(*max))
+        }
+        OmapGetByKeys { keys } => omap.cost_of_any(keys.len() as u64),
+        OmapGetHeader => omap_header.len() as u64,
+        _ => 0,
     }
 }
 

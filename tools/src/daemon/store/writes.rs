@@ -7,7 +7,7 @@ use osd_net::Payload;
 use osd_net::osd::{Errno, Operation, Truncation};
 
 use super::object::{MAX_OBJECT_SIZE, METADATA_OVERHEAD, Metadata, Object, Table, effective};
-use super::object_data::zeros;
+use super::object_data::{BLOCK_SIZE, zeros};
 
 /// This is the default of Ceph's `osd_max_attr_name_len`.
 const MAX_XATTR_NAME_LEN: usize = 100;
@@ -51,8 +51,7 @@ impl<F: FnMut(u64) -> Result<(), Errno>> Writer<F> {
             WriteSame { len: 0, .. } => {}
             WriteSame { offset, len, pattern } => {
                 end_of(0, len)?;
-                let data = pattern.to_vec().repeat(len as usize / pattern.len());
-                self.write(offset, data.into(), None, may_fail)?
+                self.write(offset, repeated(&pattern, len as usize), None, may_fail)?
             }
             Append { data } => {
                 let offset = self.object.size();
@@ -203,6 +202,12 @@ impl<F: FnMut(u64) -> Result<(), Errno>> Writer<F> {
         }
         Ok(())
     }
+}
+
+/// Returns `len` bytes of a pattern, which all point into one buffer of about a block.
+fn repeated(pattern: &Payload, len: usize) -> Payload {
+    let unit = Bytes::from(pattern.to_vec().repeat(len.min(BLOCK_SIZE).div_ceil(pattern.len())));
+    (0..len).step_by(unit.len()).map(|at| unit.slice(..unit.len().min(len - at))).collect()
 }
 
 /// Returns the end of a range, which must start below the largest size and end within it.

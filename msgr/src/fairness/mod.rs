@@ -1,0 +1,22 @@
+//! Decides how connections share memory, a worker's time and a link. Like [`proto`](crate::proto), these
+//! are state machines that take events and the time, so the simulator runs the code that ships.
+//!
+//! | File | Decides |
+//! | --- | --- |
+//! | `pool` | Which connection gets memory next |
+//! | `pace`, `trial` | Which connections may use the part of a pool that slow ones cannot take |
+//! | `stall` | Whether a silent peer has stopped, or is only behind a full link |
+//! | `turns` | Which connection a worker serves next |
+//! | `shaper` | When a class of traffic may go on |
+
+mod pace;
+mod pool;
+mod shaper;
+mod stall;
+mod trial;
+mod turns;
+
+pub use pool::{Holding, Pool, Progress};
+pub(crate) use shaper::{Class, Shaper};
+pub use stall::{CHECK_INTERVAL, Congestion, Observation, StallWatch};
+pub use turns::{TimeUsed, Turns};

@@ -1,0 +1,106 @@
+//! Shares one worker's time among its connections, by start-time fair queueing.
+//!
+//! A worker runs its ready tasks in order of arrival, and polls the sockets only between them. So a connection
+//! whose turn is not due waits here instead, and waiters are let go in *slices* of time, with a poll of the sockets
+//! before each. These invariants hold:
+//!
+//! 1. A connection that has used less than its share waits for at most two slices, besides the turns that began
+//!    in them.
+//! 2. Connections that always have work get equal time, whatever their requests cost.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// A slice is short beside a light client's patience, and long beside the 2 µs that a poll takes.
+const SLICE: Duration = Duration::from_micros(500);
+
+/// A connection that has been idle may use this much before it has to wait like the busy ones.
+const CREDIT: Duration = Duration::from_millis(1);
+
+/// A turn is small if it moves at most this many bytes, and takes at most this long.
+const SMALL_BYTES: u64 = 16 << 10;
+const SMALL_TIME: Duration = Duration::from_micros(200);
+/// Most of a small turn's time goes to system calls that a busy connection spreads over many requests, so it is
+/// charged only this fraction.
+const SMALL_FRACTION: u32 = 8;
+
+/// The kernel may run another thread in the middle of a turn, which is not the connection's doing. So a turn is
+/// charged at most twice as much as a recent one, plus this.
+const SUDDEN_TIME: Duration = Duration::from_micros(50);
+
+/// The worker's time that one connection has used.
+#[derive(Default)]
+pub struct TimeUsed {
+    /// The virtual time at which the connection's next turn is due.
+    due: Duration,
+    /// The length of the longest recent turn. It falls by an eighth with each later one.
+    longest: Duration,
+}
+
+/// One worker's queue of turns. `T` is whatever wakes a connection.
+pub struct Turns<T> {
+    /// The waiters with the likely lengths of their turns, by when they are due and by their ids.
+    waiters: BTreeMap<(Duration, u64), (Duration, T)>,
+    /// The virtual time at which the latest turn was due.
+    clock: Duration,
+    spent_in_slice: Duration,
+    latest_id: u64,
+}
+
+impl<T> Default for Turns<T> {
+    fn default() -> Self {
+        let (waiters, clock, spent_in_slice, latest_id) = Default::default();
+        Self { waiters, clock, spent_in_slice, latest_id }
+    }
+}
+
+impl<T> Turns<T> {
+    /// Returns whether a connection may take a turn now. If not, it waits for [`next_slice`](Self::next_slice).
+    #[inline]
+    pub fn ask(&mut self, id: u64, used: &mut TimeUsed, waker: impl FnOnce() -> T) -> bool {
+        used.due = used.due.max(self.clock.saturating_sub(CREDIT));
+        let has_time = self.spent_in_slice < SLICE;
+        let may_begin = match self.waiters.first_key_value() {
+            Some(((first_due, _), _)) => has_time && used.due < *first_due,
+            None => has_time || self.latest_id == id,
+        };
+        if !may_begin {
+            self.waiters.insert((used.due, id), (used.longest, waker()));
+        }
+        may_begin
+    }
+
+    /// Returns whether a connection that had to wait still does.
+    pub fn is_waiting(&self, id: u64, used: &TimeUsed) -> bool {
+        self.waiters.contains_key(&(used.due, id))
+    }
+
+    /// Returns whether any connection waits.
+    pub fn has_waiters(&self) -> bool {
+        !self.waiters.is_empty()
+    }
+
+    /// Records a turn that has taken this long, and has moved these bytes.
+    #[inline]
+    pub fn end(&mut self, id: u64, used: &mut TimeUsed, time: Duration, bytes: u64) {
+        self.spent_in_slice += time;
+        (self.clock, self.latest_id) = (self.clock.max(used.due), id);
+        let time = time.min(2 * used.longest + SUDDEN_TIME);
+        used.longest = time.max(used.longest - used.longest / 8);
+        let is_small = bytes <= SMALL_BYTES && time <= SMALL_TIME;
+        used.due += if is_small { time / SMALL_FRACTION } else { time };
+    }
+
+    /// Begins a slice, and adds the waiters whose turns fill it to `due`, in their order.
+    pub fn next_slice(&mut self, due: &mut Vec<T>) {
+        self.spent_in_slice = Duration::ZERO;
+        let mut planned = Duration::ZERO;
+        while planned < SLICE
+            && let Some((_, (length, waker))) = self.waiters.pop_first()
+        {
+            // The length of a first turn is not known.
+            planned += if length.is_zero() { SUDDEN_TIME } else { length };
+            due.push(waker);
+        }
+    }
+}

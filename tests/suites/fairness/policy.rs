@@ -1,0 +1,129 @@
+//! The cores of `msgr/src/fairness`, on virtual time.
+
+use std::collections::VecDeque;
+use std::panic::catch_unwind;
+use std::time::{Duration, Instant};
+
+use osd_net::Bandwidth;
+use osd_net_msgr::fairness::{Holding, Pool, Progress, TimeUsed, Turns};
+use osd_net_tests::sim::crowd::{self, RATES};
+
+const MIB: usize = 1 << 20;
+
+/// `CROWD_SEEDS` makes the run longer.
+#[test]
+fn thousands_of_clients_with_stallers_among_them_are_served_on_any_link() {
+    let seeds = std::env::var("CROWD_SEEDS").map_or(4, |it| it.parse().unwrap());
+    let mut totals = [0; 3];
+    for (seed, rate) in (0..seeds).flat_map(|seed| RATES.map(|rate| (seed, rate))) {
+        let outcome = catch_unwind(|| crowd::run(seed ^ rate, rate));
+        let outcome = outcome.unwrap_or_else(|_| panic!("seed {seed} failed at {rate} bit/s"));
+        let counts = [outcome.stallers_dropped, outcome.long_silences, outcome.overtakes];
+        totals = std::array::from_fn(|n| totals[n] + counts[n]);
+    }
+    assert!(totals.iter().all(|count| *count >= 100), "too little was exercised: {totals:?}");
+}
+
+#[test]
+fn a_connection_gets_at_most_half_of_what_the_others_leave() {
+    let (mut pool, now) = (Pool::new(100 * MIB, Holding::Messages), Instant::now());
+    let mut take_all = |id| (0..).take_while(|_| pool.ask(id, MIB, now)).count();
+    assert_eq!([take_all(1), take_all(2)], [50, 25]);
+}
+
+#[test]
+fn the_largest_request_is_not_starved_by_a_stream_of_small_ones() {
+    let (mut pool, now) = (Pool::new(100 * MIB, Holding::Messages), Instant::now());
+    let mut holders = VecDeque::from_iter((1..=80).inspect(|id| assert!(pool.ask(*id, MIB, now))));
+    let mut waiters = VecDeque::new();
+    let served_after = (100..100_000).position(|newcomer| {
+        waiters.push_back(newcomer);
+        waiters.retain(|id| !pool.ask(*id, MIB, now).then(|| holders.push_back(*id)).is_some());
+        if let Some(oldest) = holders.pop_front() {
+            pool.report(oldest, Progress { held: 0, finished: MIB }, now);
+        }
+        pool.audit();
+        pool.ask(0, 100 * MIB, now)
+    });
+    assert!(served_after.is_some_and(|count| count < 1000), "{served_after:?}");
+}
+
+#[test]
+fn frames_that_all_wait_for_more_do_not_deadlock() {
+    let (mut pool, now) = (Pool::new(100 * MIB, Holding::Frames), Instant::now());
+    (1..=3).for_each(|id| pool.report(id, Progress { held: 30 * MIB, finished: 0 }, now));
+    assert_eq!([1, 2, 3].map(|id| pool.ask(id, 20 * MIB, now)), [false; 3]);
+    assert_eq!(Vec::from_iter(pool.take_granted()), [1]);
+}
+
+/// Runs a worker for ten seconds. Connection 0 is light, and asks 200 times a second. Each of the others always has
+/// work, in turns of this many microseconds. Returns the light one's longest wait, and each one's time.
+fn run_worker(turn_lengths: &[u64]) -> (Duration, Vec<Duration>) {
+    let (mut turns, mut now) = (Turns::default(), Duration::ZERO);
+    let mut used = Vec::from_iter((0..=turn_lengths.len()).map(|_| TimeUsed::default()));
+    let (mut had, mut longest_wait) = (vec![Duration::ZERO; used.len()], Duration::ZERO);
+    let (mut ready, mut light_asks_at) =
+        (Vec::from_iter(1..used.len()), Some(Duration::from_secs(1)));
+    let mut light_asked_at = Duration::ZERO;
+    while now < Duration::from_secs(10) {
+        if let Some(at) = light_asks_at.take_if(|at| *at <= now) {
+            (light_asked_at, _) = (at, ready.push(0));
+        }
+        let mut running = std::mem::take(&mut ready);
+        running.retain(|id| turns.ask(*id as u64, &mut used[*id], || *id));
+        turns.next_slice(&mut running);
+        for id in running {
+            let (micros, bytes) =
+                if id == 0 { (20, 4096) } else { (turn_lengths[id - 1], 128 << 10) };
+            if id == 0 {
+                longest_wait = longest_wait.max(now - light_asked_at);
+                light_asks_at = Some(light_asked_at + Duration::from_millis(5));
+            } else {
+                ready.push(id);
+            }
+            let time = Duration::from_micros(micros);
+            turns.end(id as u64, &mut used[id], time, bytes);
+            (now, had[id]) = (now + time, had[id] + time);
+        }
+    }
+    (longest_wait, had)
+}
+
+#[test]
+fn a_light_connection_goes_before_a_thousand_busy_ones() {
+    let (longest_wait, _) = run_worker(&[80; 1000]);
+    assert!(longest_wait < Duration::from_millis(2), "{longest_wait:?}");
+}
+
+#[test]
+fn busy_connections_get_equal_time_whatever_their_requests_cost() {
+    let (_, had) = run_worker(&[60, 300, 2000, 20_000]);
+    assert!(had[1..].iter().all(|time| (2.3..2.7).contains(&time.as_secs_f64())), "{had:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn classes_share_their_bandwidth_by_weight_however_many_senders_they_have() {
+    let (bandwidth, start) = (Bandwidth::new(100 * MIB as u64), tokio::time::Instant::now());
+    let senders = |weight, count| {
+        let class = bandwidth.class(weight);
+        let send = move |_| {
+            let class = class.clone();
+            tokio::spawn(async move {
+                let mut sent = 0;
+                while start.elapsed() < Duration::from_secs(10) {
+                    class.admit(64 << 10).await;
+                    sent += 64 << 10;
+                }
+                sent
+            })
+        };
+        Vec::from_iter((0..count).map(send))
+    };
+    for (tasks, expected_mib) in [(senders(4, 1), 800), (senders(1, 30), 200)] {
+        let mut sent = 0;
+        for task in tasks {
+            sent += task.await.unwrap();
+        }
+        assert!((sent / MIB).abs_diff(expected_mib) < 10, "{} MiB", sent / MIB);
+    }
+}
