@@ -86,9 +86,9 @@ fn an_idle_connection_frees_the_memory_of_its_bursts() {
     until("the daemon is under 64 MiB", || resident_mib(&daemon) < 64);
 }
 
-/// The slow readers read just enough not to be dropped. They need 13 s for their objects.
+/// The slow readers need 13 s for their objects.
 #[test]
-fn a_fast_reader_is_served_while_slow_readers_hold_the_reply_quota() {
+fn a_fast_reader_is_served_while_slow_readers_hold_the_room_for_replies() {
     let daemon = Daemon::start("");
     let mut fast = RawPeer::client(daemon.addr);
     call(&mut fast, request(0, Operation::write_full(bytes(LARGEST_OBJECT))));
@@ -96,6 +96,9 @@ fn a_fast_reader_is_served_while_slow_readers_hold_the_reply_quota() {
     let mut slow: Vec<_> = (0..2).map(|_| RawPeer::client(daemon.addr)).collect();
     slow.iter_mut().for_each(|it| it.send_all([request(0, Operation::read(0, 0))]));
     until("both replies are queued", || daemon.count("msgr_send_messages") == 4);
+    let mut waiting = RawPeer::client(daemon.addr);
+    waiting.send_all([request(0, Operation::read(0, 0))]);
+    until("a third waits for their memory", || daemon.count("msgr_memory_waits") > 0);
     std::thread::scope(|scope| {
         let reads = scope.spawn(|| {
             (0..20).map(|_| call(&mut fast, request(0, Operation::read(0, MIB)))).sum::<usize>()
@@ -110,7 +113,7 @@ fn a_fast_reader_is_served_while_slow_readers_hold_the_reply_quota() {
         }
         panic!("the fast reader waited for the slow ones");
     });
-    assert!(daemon.count("msgr_memory_waits") > 0 && daemon.count("msgr_memory_drops") == 0);
+    assert_eq!(daemon.count("msgr_memory_drops"), 0);
 }
 
 /// If the daemon dropped only one writer a second, this test would time out.

@@ -202,7 +202,7 @@ async fn the_inbox_serves_by_priority_and_starves_nobody() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_full_throttle_is_visible_and_delays_no_other_policy() {
     let rig = Rig::posix(LOOPBACK);
-    let mut server = rig.osd(0).policy(Policy::stateless_server().throttle(10_000, 100));
+    let mut server = rig.osd(0).policy(Policy::stateless_server().throttle(16_000, 100));
     server.policies.set(EntityType::OSD, Policy::lossless_peer());
     let (_client, flood, server) = rig.pair(rig.client(), server).await;
     send(&flood, 0..10, |_| 4000).await;

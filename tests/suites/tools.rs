@@ -169,7 +169,16 @@ fn the_thread_dump_agrees_with_the_kernel() {
     let names = daemon.check_threads(&dump);
     assert_eq!(
         names,
-        ["admin-socket", "log", "msgr-worker-0", "msgr-worker-1", "osd-netd", "osd-op"]
+        [
+            "admin-socket",
+            "heartbeat",
+            "log",
+            "msgr-worker-0",
+            "msgr-worker-1",
+            "osd-memory",
+            "osd-netd",
+            "osd-op"
+        ]
     );
     let worker = dump["threads"]
         .as_array()

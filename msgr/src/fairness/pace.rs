@@ -11,6 +11,8 @@ pub(super) enum Speed {
     /// The connection has not held enough to tell.
     #[default]
     Unknown,
+    /// It has passed a trial, but with too few bytes to be trusted with more.
+    Prompt,
     Fast,
     Slow,
 }
@@ -56,16 +58,19 @@ impl Pace {
             return None;
         };
         let returned = finished.wrapping_sub(start.finished);
-        let lap = if now.saturating_duration_since(start.at) > PROMPT {
+        let is_late = now.saturating_duration_since(start.at) > PROMPT;
+        // A late lap goes on to its end, or its last bytes would make a prompt one.
+        let has_ended = held == 0 || returned >= start.held;
+        if has_ended {
+            self.restart(held, now);
+        }
+        if is_late {
             self.speed = Speed::Slow;
-            Lap::Late
-        } else if held == 0 || returned >= start.held {
-            self.speed = if returned > proof { Speed::Fast } else { self.speed };
-            Lap::Prompt
-        } else {
-            return None;
-        };
-        self.restart(held, now);
-        Some(lap)
+            return Some(Lap::Late);
+        }
+        if has_ended && returned > proof {
+            self.speed = Speed::Fast;
+        }
+        has_ended.then_some(Lap::Prompt)
     }
 }

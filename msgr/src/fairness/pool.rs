@@ -1,15 +1,15 @@
 //! A limited amount of memory that connections share. A connection asks before it takes any, and waits if
 //! there is no room.
 //!
-//! Waiters stand in two lanes. The *express* lane is for connections that hold little, or that have lately
-//! given memory back promptly. The *slow* lane is for all others, and for the largest requests. Each lane is
-//! in the order of weighted fair queueing, by bytes.
+//! Waiters stand in three lanes. The *express* lane is for connections that have lately given memory back promptly.
+//! The *light* lane is for others that hold little, and the *slow* lane for the rest and for the largest requests.
+//! Each lane is in the order of weighted fair queueing, by bytes.
 //!
 //! These invariants hold:
 //!
 //! 1. No grant takes the pool past its limit, unless nothing else that could be freed is held.
-//! 2. No grant in the slow lane takes the connections that are not fast past four fifths of the limit. So
-//!    slow peers cannot make a fast or a light one wait for them.
+//! 2. Apart from trials, connections that are not fast are granted at most four fifths of the limit, and a
+//!    tenth more that only light ones can have. So slow peers cannot make a fast one wait for them.
 //! 3. A connection that holds memory gets more only while it would hold no more than is free. So no one
 //!    connection can fill the pool, and one that is over its share stands in no lane.
 //! 4. The first waiter of a lane is granted as soon as it fits, and only a limited number of bytes can overtake
@@ -21,7 +21,7 @@ use std::time::Instant;
 use super::pace::{Lap, Pace, Speed};
 use super::trial::{self, Trials};
 
-/// The express lane has this fraction of the limit to itself.
+/// The slow lane cannot have this fraction of the limit. The light lane can have half of it.
 const EXPRESS_FRACTION: usize = 5;
 
 /// A connection that would hold at most this fraction of the limit is light. With the default budget that is
@@ -54,7 +54,7 @@ pub struct Pool {
     accounts: HashMap<u64, Account>,
     totals: Totals,
     /// Each lane's waiters, by their virtual finish times and their ids.
-    lanes: [BTreeSet<(u64, u64)>; 2],
+    lanes: [BTreeSet<(u64, u64)>; 3],
     /// The virtual time: the bytes that a connection would have got if it had always been waiting.
     clock: u64,
     trials: Trials,
@@ -90,6 +90,7 @@ struct Waiter {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Lane {
     Express,
+    Light,
     Slow,
 }
 
@@ -100,6 +101,8 @@ struct Totals {
     stuck: usize,
     /// The part of the rest that belongs to connections which are not known to be fast.
     slow: usize,
+    /// The part of `slow` that belongs to light connections.
+    light: usize,
     holders: usize,
 }
 
@@ -109,11 +112,12 @@ impl Account {
     }
 
     /// Returns this account's part of the pool's totals.
-    fn totals(&self, holding: Holding) -> Totals {
+    fn totals(&self, holding: Holding, limit: usize) -> Totals {
         let held = self.held + if let Wish::Granted(size) = self.wish { size } else { 0 };
         let stuck = if self.is_stuck(holding) { held } else { 0 };
         let slow = if self.pace.speed == Speed::Fast { 0 } else { held - stuck };
-        Totals { held, stuck, slow, holders: usize::from(held > 0) }
+        let light = if held <= limit / LIGHT_FRACTION { slow } else { 0 };
+        Totals { held, stuck, slow, light, holders: usize::from(held > 0) }
     }
 }
 
@@ -122,8 +126,9 @@ impl Totals {
         self.held = self.held - old.held + new.held;
         self.stuck = self.stuck - old.stuck + new.stuck;
         self.slow = self.slow - old.slow + new.slow;
+        self.light = self.light - old.light + new.light;
         self.holders = self.holders - old.holders + new.holders;
-        debug_assert!(self.stuck + self.slow <= self.held);
+        debug_assert!(self.stuck + self.slow <= self.held && self.light <= self.slow);
     }
 }
 
@@ -164,7 +169,7 @@ impl Pool {
     pub fn holds_up_others(&self, id: u64) -> bool {
         self.accounts.get(&id).is_some_and(|account| match account.wish {
             Wish::Waiting(_) => self.waiters() > 1,
-            _ => self.waiters() > 0 && account.totals(self.holding).held > 0,
+            _ => self.waiters() > 0 && account.totals(self.holding, self.limit).held > 0,
         })
     }
 
@@ -190,8 +195,12 @@ impl Pool {
             if held > 0 && is_over_share && !is_light {
                 return false;
             }
-            let is_express = is_light || speed == Speed::Fast && size <= self.express_bytes();
-            let lane = if is_express { Lane::Express } else { Lane::Slow };
+            let lane = match speed {
+                Speed::Fast if size <= self.express_bytes() => Lane::Express,
+                Speed::Prompt if is_light => Lane::Express,
+                _ if is_light => Lane::Light,
+                _ => Lane::Slow,
+            };
             self.enqueue(id, Waiter { size, lane, since: now });
             self.serve(now);
         }
@@ -215,10 +224,10 @@ impl Pool {
     /// Records a connection's progress. Call this also at each periodic check while it holds memory, since that
     /// is how it is found to be slow.
     pub fn report(&mut self, id: u64, Progress { held, finished }: Progress, now: Instant) {
-        let (holding, proof) = (self.holding, self.limit / LIGHT_FRACTION);
+        let (holding, limit, proof) = (self.holding, self.limit, self.limit / LIGHT_FRACTION);
         let lap = self.change(id, |account| {
             account.held = held;
-            let held = account.totals(holding).held;
+            let held = account.totals(holding, limit).held;
             let is_to_blame = !account.is_stuck(holding);
             is_to_blame.then(|| account.pace.update((held, finished), proof, now)).flatten()
         });
@@ -249,7 +258,7 @@ impl Pool {
         let mut sum = Totals::default();
         self.accounts
             .values()
-            .for_each(|it| sum.replace(Totals::default(), it.totals(self.holding)));
+            .for_each(|it| sum.replace(Totals::default(), it.totals(self.holding, self.limit)));
         assert_eq!(sum, self.totals);
         let waiting = self.accounts.values().filter(|it| matches!(it.wish, Wish::Waiting(_)));
         assert_eq!(waiting.count(), self.waiters());
@@ -264,6 +273,10 @@ impl Pool {
         self.limit / EXPRESS_FRACTION
     }
 
+    fn light_bytes(&self) -> usize {
+        self.express_bytes() / 2
+    }
+
     fn waiters(&self) -> usize {
         self.lanes.iter().map(BTreeSet::len).sum()
     }
@@ -275,9 +288,9 @@ impl Pool {
     /// Changes an account, and keeps the totals in step with it.
     fn change<T>(&mut self, id: u64, change: impl FnOnce(&mut Account) -> T) -> T {
         let account = self.accounts.entry(id).or_default();
-        let old = account.totals(self.holding);
+        let old = account.totals(self.holding, self.limit);
         let result = change(account);
-        self.totals.replace(old, account.totals(self.holding));
+        self.totals.replace(old, account.totals(self.holding, self.limit));
         result
     }
 
@@ -302,17 +315,23 @@ impl Pool {
         size <= self.free() || self.totals.held == self.totals.stuck
     }
 
-    /// Returns the first waiter of the lane whose turn it is, if that fits. The slow lane has no turn while its
-    /// part is full, so the express lane waits behind it only for memory that fast connections hold.
+    /// Returns the first waiter of the lane whose turn it is, if that fits. A lane has no turn while its
+    /// part is full, so the express lane waits behind the others only for memory that fast connections hold.
     fn next_to_grant(&self) -> Option<u64> {
         let first = |lane: Lane| {
             let (finish, id) = *self.lanes[lane as usize].first()?;
             Some((finish, id, self.waiter(id)?.size))
         };
-        let (slow, slow_limit) = (self.totals.slow, self.limit - self.express_bytes());
-        let slow_first =
-            first(Lane::Slow).filter(|(.., size)| slow == 0 || slow + size <= slow_limit);
-        let (_, id, size) = first(Lane::Express).into_iter().chain(slow_first).min()?;
+        let slow = self.totals.slow - self.totals.light.min(self.light_bytes());
+        let slow_limit = self.limit - self.express_bytes();
+        let is_slow_open = |size| slow == 0 || slow + size <= slow_limit;
+        let is_light_open = |size| self.totals.light + size <= self.light_bytes();
+        let firsts = [
+            first(Lane::Express),
+            first(Lane::Light).filter(|(.., size)| is_light_open(*size) || is_slow_open(*size)),
+            first(Lane::Slow).filter(|(.., size)| is_slow_open(*size)),
+        ];
+        let (_, id, size) = firsts.into_iter().flatten().min()?;
         self.fits(size).then_some(id)
     }
 
@@ -320,7 +339,7 @@ impl Pool {
         while let Some(Waiter { size, lane, .. }) =
             self.next_to_grant().and_then(|id| self.grant(id, now))
         {
-            self.trials.record_slow_grant(if lane == Lane::Slow { size } else { 0 });
+            self.trials.record_slow_grant(if lane == Lane::Express { 0 } else { size });
         }
     }
 
@@ -343,8 +362,8 @@ impl Pool {
 
     fn may_have_trial(&self, id: u64, now: Instant) -> bool {
         self.waiter(id).is_some_and(|Waiter { size, lane, since }| {
-            lane == Lane::Slow
-                && self.accounts[&id].pace.speed == Speed::Unknown
+            lane != Lane::Express
+                && matches!(self.accounts[&id].pace.speed, Speed::Unknown | Speed::Prompt)
                 && now.saturating_duration_since(since) < trial::WINDOW
                 && self.trials.allows(size)
                 && size <= self.free()
@@ -359,7 +378,10 @@ impl Pool {
     /// The next trial goes to the latest arrival, which is the least likely to be a part of the crowd.
     fn end_trial(&mut self, id: u64, lap: Lap, now: Instant) {
         if self.trials.end(id, lap) {
-            let waiting = self.lanes[Lane::Slow as usize].iter().map(|(_, id)| *id);
+            if self.accounts[&id].pace.speed == Speed::Unknown {
+                self.change(id, |account| account.pace.speed = Speed::Prompt);
+            }
+            let waiting = self.lanes.iter().flatten().map(|(_, id)| *id);
             let latest = waiting
                 .filter(|id| self.may_have_trial(*id, now))
                 .max_by_key(|id| self.waiter(*id).map(|waiter| waiter.since));

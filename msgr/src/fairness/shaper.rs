@@ -19,7 +19,7 @@ pub(crate) struct Shaper {
     pub(crate) bytes_per_second: u64,
     /// The time at which the bytes that have passed are paid for.
     paid_at: Instant,
-    /// The virtual time of the latest class to pass.
+    /// The virtual time of the busy class that has had the least.
     clock: Duration,
     /// The virtual time of each class that waits, and the time at which it will try again.
     waiters: HashMap<u64, (Duration, Instant)>,
@@ -65,7 +65,9 @@ impl Shaper {
             self.waiters.insert(class.id, (class.used, retry_at));
             return Err(retry_at);
         }
-        self.clock = self.clock.max(class.used);
+        let least_used =
+            self.waiters.values().fold(class.used, |least, (used, _)| least.min(*used));
+        self.clock = self.clock.max(least_used);
         self.charge(class, bytes, now);
         Ok(())
     }

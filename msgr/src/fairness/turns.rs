@@ -59,11 +59,8 @@ impl<T> Turns<T> {
     #[inline]
     pub fn ask(&mut self, id: u64, used: &mut TimeUsed, waker: impl FnOnce() -> T) -> bool {
         used.due = used.due.max(self.clock.saturating_sub(CREDIT));
-        let has_time = self.spent_in_slice < SLICE;
-        let may_begin = match self.waiters.first_key_value() {
-            Some(((first_due, _), _)) => has_time && used.due < *first_due,
-            None => has_time || self.latest_id == id,
-        };
+        let has_time = self.spent_in_slice < SLICE || self.latest_id == id;
+        let may_begin = has_time && self.waiters.is_empty();
         if !may_begin {
             self.waiters.insert((used.due, id), (used.longest, waker()));
         }
@@ -91,13 +88,18 @@ impl<T> Turns<T> {
         used.due += if is_small { time / SMALL_FRACTION } else { time };
     }
 
-    /// Begins a slice, and adds the waiters whose turns fill it to `due`, in their order.
+    /// Begins a slice, and adds the waiters whose turns fill it to `due`, in their order. Those that are far ahead
+    /// of the first stay, so that a connection with short turns gets more of them.
     pub fn next_slice(&mut self, due: &mut Vec<T>) {
         self.spent_in_slice = Duration::ZERO;
         let mut planned = Duration::ZERO;
+        let Some(horizon) = self.waiters.first_key_value().map(|((due, _), _)| *due + SLICE) else {
+            return;
+        };
         while planned < SLICE
-            && let Some((_, (length, waker))) = self.waiters.pop_first()
+            && let Some(first) = self.waiters.first_entry().filter(|it| it.key().0 <= horizon)
         {
+            let (length, waker) = first.remove();
             // The length of a first turn is not known.
             planned += if length.is_zero() { SUDDEN_TIME } else { length };
             due.push(waker);

@@ -131,10 +131,10 @@ impl LinkTransport {
     }
 
     /// Limits how much the peer may send to the socket before it is read.
-    pub(crate) fn limit_window(&self, bytes: usize) {
+    pub(crate) fn limit_recv_buffer(&self, bytes: usize) {
         if let (Some(tcp), None) = (&self.tcp, &self.rdma) {
-            // A socket that has failed says so at its next read.
-            let _ = tcp_options::limit_window(&tcp.stream, bytes);
+            // An old kernel keeps only its own limit, and a socket that has failed says so at its next read.
+            let _ = tcp_options::limit_recv_buffer(&tcp.stream, bytes);
         }
     }
 

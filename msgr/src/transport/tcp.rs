@@ -70,7 +70,7 @@ impl TcpTransport {
     /// Takes a socket that has just been connected or accepted.
     pub(crate) fn new(stream: TcpStream) -> io::Result<(Self, SocketAddrs)> {
         stream.set_nodelay(true)?;
-        tcp_options::limit_unsent(&stream)?;
+        tcp_options::limit_buffers(&stream)?;
         let canonical = |addr: SocketAddr| SocketAddr::new(addr.ip().to_canonical(), addr.port());
         let addrs = SocketAddrs {
             local: canonical(stream.local_addr()?),

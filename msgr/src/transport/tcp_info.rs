@@ -104,12 +104,19 @@ pub(super) fn send_progress(socket: impl AsFd, timeout: Duration) -> SendProgres
     }
 }
 
+/// Returns the most bytes that one of the socket's packets can carry.
+pub(super) fn segment_size(socket: impl AsFd) -> usize {
+    TcpInfo::read(socket.as_fd()).and_then(|info| info.tcpi_pmtu()).unwrap_or(0) as usize
+}
+
 /// What the kernel knows of a socket's peer, and of the path to it. A link without a socket has the default.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SocketHealth {
     pub hangup: Option<Hangup>,
     /// The bytes that the socket has taken, and has never sent.
     pub unsent: u64,
+    /// The bytes that wait to be read, if they are so few that our window must be open.
+    pub few_unread: Option<u64>,
     /// The packets that were sent again, and those that have arrived behind a gap.
     pub losses: u64,
     /// Whether the peer's kernel has no room for another packet.
@@ -129,7 +136,10 @@ pub(super) fn health(socket: impl AsFd) -> SocketHealth {
     let number = |field: Option<u32>| u64::from(field.unwrap_or(0));
     // Kernels before 5.4 do not give the window. A shut one leaves bytes unsent with none in flight.
     let has_stopped = info.tcpi_unacked() == Some(0) && info.tcpi_notsent_bytes() > Some(0);
+    let buffer = rustix::net::sockopt::socket_recv_buffer_size(&socket).unwrap_or(0) as u64;
     SocketHealth {
+        // The buffer also holds the kernel's overhead, which can be several times the bytes.
+        few_unread: rustix::io::ioctl_fionread(&socket).ok().filter(|bytes| *bytes < buffer / 8),
         hangup: match info.bytes[STATE] {
             TCP_CLOSE => Some(Hangup::Gone),
             TCP_CLOSE_WAIT => Some(Hangup::HasFinished),

@@ -4,12 +4,17 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::c_int;
+use rustix::net::sockopt::socket_recv_buffer_size;
 
+use super::tcp_info;
 use crate::proto::PacketMarks;
 
 /// A socket takes no more while it has this many bytes that it has not sent. Without the limit, a peer that does not
 /// read holds 4 MiB of the kernel's memory, and an urgent message waits behind all of that.
 const MAX_UNSENT: c_int = 256 << 10;
+
+/// This is the kernel's value for `SO_BUF_LOCK`, which libc lacks.
+const SOCK_RCVBUF_LOCK: c_int = 2;
 
 /// Neither tokio nor rustix has a call for all of these options.
 fn set(socket: impl AsFd, level: c_int, option: c_int, value: c_int) -> io::Result<()> {
@@ -19,12 +24,19 @@ fn set(socket: impl AsFd, level: c_int, option: c_int, value: c_int) -> io::Resu
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-pub(super) fn limit_unsent(socket: impl AsFd) -> io::Result<()> {
+/// Sets the limits of a new socket. Its receive buffer does not grow until [`limit_recv_buffer`] lets it.
+pub(super) fn limit_buffers(socket: impl AsFd) -> io::Result<()> {
+    let _ = limit_recv_buffer(&socket, 0);
     set(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, MAX_UNSENT)
 }
 
-pub(super) fn limit_window(socket: impl AsFd, bytes: usize) -> io::Result<()> {
-    set(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, bytes.min(1 << 30) as c_int)
+/// Lets the kernel grow the receive buffer only while its next step would stay within `bytes`. The buffer is never
+/// shrunk, since TCP cannot take back a window that it has offered. Before Linux 5.15 this fails.
+pub(super) fn limit_recv_buffer(socket: impl AsFd, bytes: usize) -> io::Result<()> {
+    // A step makes room for a few times the latest bytes, and for 16 segments with their overhead.
+    let next_size = 4 * socket_recv_buffer_size(&socket)? + 32 * tcp_info::segment_size(&socket);
+    let lock = if next_size > bytes { SOCK_RCVBUF_LOCK } else { 0 };
+    set(socket, libc::SOL_SOCKET, libc::SO_BUF_LOCK, lock)
 }
 
 /// Marks a socket's packets. Call this before it connects or listens, so that the handshake is marked too.

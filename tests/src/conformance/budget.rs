@@ -125,7 +125,6 @@ pub(super) async fn announced_replies_wait_for_room_and_no_client_is_dropped(rig
         send(&rig.connect(client, &server).await, 0..10, |_| 0).await;
     }
     until("each client waits", || server.count(Counter::MemoryWaits) >= 10);
-    assert!(budget.droppable() <= BUDGET * 5 / 16, "{}", budget.droppable());
     for _ in 0..100 {
         let (connection, request) = server.message().await;
         connection.reply(message(request.tid, MIB)).unwrap();

@@ -209,7 +209,9 @@ impl Crowd {
             let patience = Duration::from_secs(if client.moved == 0 { 3 } else { 1 });
             assert!(
                 client.kind != Kind::Fast || waited <= patience,
-                "a fast client waits for the crowd"
+                "a fast client waits for the crowd, after {} of its requests of {} bytes",
+                client.moved / client.size,
+                client.size
             );
             if self.pool.ask(id, client.size, now) {
                 (client.left, client.asked_at) = (Some(client.size), None);

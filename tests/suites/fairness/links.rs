@@ -33,12 +33,9 @@ fn crowd_moves_its_data(op: &str) {
         );
         assert_eq!(daemon.bench(&load)["ops"], clients);
         let drops = ["msgr_memory_drops", "msgr_timeouts"].map(|name| daemon.count(name));
-        assert_eq!(
-            (drops, daemon.count("msgr_memory_waits") > 0),
-            ([0, 0], true),
-            "{load}: {}",
-            daemon.log()
-        );
+        assert_eq!(drops, [0, 0], "{load}: {}", daemon.log());
+        // A socket takes a smaller reply whole.
+        assert!(size < 512 << 10 || daemon.count("msgr_memory_waits") > 0, "{load}");
         let queues: Value =
             serde_json::from_str(&shell(&format!("tc -s -j qdisc show dev {device} root")))
                 .unwrap();

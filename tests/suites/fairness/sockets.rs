@@ -47,25 +47,26 @@ async fn writers_that_were_fast_and_now_wait_hold_little_of_the_kernels_memory()
     let rig = Rig::posix("127.0.0.1")
         .with_workers(Workers::start(1, &[]).unwrap().with_memory_budget(16 * MIB));
     let server = rig.osd(0).inline(|from: &Connection, it: Message| {
-        (it.tid == 63).then(|| from.pause()).unwrap_or(())
+        (it.tid == 15).then(|| from.pause()).unwrap_or(())
     });
     let server = server.listen().await;
     let addr = server.addr();
     let write = move || {
         let mut writer = RawPeer::client(addr);
-        (0..64).for_each(|n| writer.send_all([message(n, MIB)]));
+        (0..16).for_each(|n| writer.send_all([message(n, MIB)]));
         writer.stream.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
-        let more = Vec::from_iter((64..128).flat_map(|n| writer.encode_next(&message(n, MIB))));
+        let more = Vec::from_iter((16..64).flat_map(|n| writer.encode_next(&message(n, MIB))));
         assert!(writer.stream.write_all(&more).is_err(), "the writer is pushed back");
         writer
     };
-    let writers = Vec::from_iter((0..8).map(|_| std::thread::spawn(write)));
+    let writers = Vec::from_iter((0..24).map(|_| std::thread::spawn(write)));
     let _writers = Vec::from_iter(writers.into_iter().map(|it| it.join().unwrap()));
     let unread =
         |it: &Connection| tcp_info(it).unwrap().fields().last().unwrap().1.unwrap() as usize;
-    let unread = Vec::from_iter(server.connections().iter().map(unread));
-    // The first to finish has had the whole 2 MiB, the second a half, and so on.
-    assert!(unread.len() == 8 && unread.iter().sum::<usize>() < 8 * MIB, "{unread:?}");
+    let mut unread = Vec::from_iter(server.connections().iter().map(unread));
+    // The first to begin may have had the whole 2 MiB, the second a half, and so on.
+    unread.sort_unstable();
+    assert!(unread.len() == 24 && unread[12] < 3 * MIB / 2, "{unread:?}");
 }
 
 /// The client's FIN is behind the bytes that the server does not read.

@@ -45,8 +45,12 @@ pub(crate) async fn dump_threads_shows_one_polling_thread_beside_the_workers() {
     let workers = ["msgr-worker-0", "msgr-worker-1", "msgr-worker-2"];
     assert_eq!(
         names,
-        [&["admin-socket", "log"][..], &workers, &["osd-netd", "rdma-polling", "rdma-setup"]]
-            .concat()
+        [
+            &["admin-socket", "heartbeat", "log"][..],
+            &workers,
+            &["osd-memory", "osd-netd", "rdma-polling", "rdma-setup"]
+        ]
+        .concat()
     );
     let idle = daemon.cpu_share(Duration::from_secs(4));
     assert!(idle < 0.01, "the idle daemon uses {idle} of a CPU");

@@ -81,7 +81,7 @@ impl PeerCheck {
         &mut self,
         (session, io): (&mut Session, &mut LinkIo),
         room: &RecvRoom,
-        SocketHealth { unsent, losses, is_window_shut, round_trip, .. }: SocketHealth,
+        SocketHealth { unsent, few_unread, losses, is_window_shut, round_trip, .. }: SocketHealth,
         mailbox: &Mailbox,
         now: Instant,
     ) -> (bool, bool) {
@@ -99,11 +99,13 @@ impl PeerCheck {
         }
         let is_congested = congestion.is_congested(now);
         drop(congestion);
-        // The peer is not to blame while we leave its bytes unread.
-        let waits_for_us = !session.wants_input() || room.is_waiting() && io.has_input();
+        // The peer is not to blame while we leave its bytes unread, unless it has both room and reason to send more.
+        let could_send = few_unread.is_some_and(|bytes| bytes < room.missing() as u64 / 2);
+        let waits_for_us =
+            !session.wants_input() || room.is_waiting() && io.has_input() && !could_send;
         let sending = Observation {
-            is_due: room.is_mid_frame() && !waits_for_us,
-            moved: received,
+            is_due: room.missing() > 0 && !waits_for_us,
+            moved: received + few_unread.unwrap_or(0),
             is_excused: is_congested,
             round_trip,
         };

@@ -46,9 +46,9 @@ impl RecvRoom {
         self.waiting.is_some()
     }
 
-    /// Returns whether a part of a frame has been read, and the rest has not.
-    pub(super) fn is_mid_frame(&self) -> bool {
-        self.usage.missing > 0
+    /// Returns about how many more bytes the unfinished frame needs.
+    pub(super) fn missing(&self) -> usize {
+        self.usage.missing
     }
 
     /// Returns how much this turn may read, or `None` if it must wait for room.

@@ -250,7 +250,7 @@ impl SessionTask {
         let has_read = room
             .is_some_and(|limit| self.io.read(cx, (limit, busy_reads), session, messenger, now));
         if has_read {
-            self.spare_memory.limit_window(&mut self.io, &mailbox.limits.budget);
+            self.spare_memory.limit_recv_buffer(&mut self.io, &mailbox.limits.budget);
             self.end_wait(false, if is_polling { clock::now() } else { now });
         }
         self.handle_actions(cx, now)?;

@@ -19,13 +19,13 @@ const BUSY_CAPACITY: usize = 128;
 /// busy at once.
 const MAX_BUSY: usize = 8;
 
-/// The connections that receive in bulk share receive windows of this fraction of the budget. By default that fills
-/// 100 Gbit/s at a round trip of 10 ms.
-const WINDOWS_FRACTION: usize = 8;
-/// Each has at least this much, which is about what a new socket has.
-const MIN_WINDOW: usize = 128 << 10;
-/// The kernel lifts the limit whenever it tunes the socket, so the limit is set again after this many bytes.
-const WINDOW_INTERVAL: u64 = 512 << 10;
+/// The connections that receive in bulk share socket buffers of this fraction of the budget. By default that fills
+/// 100 Gbit/s at a round trip of 5 ms.
+const BUFFERS_FRACTION: usize = 8;
+
+/// The kernel grows a buffer as its bytes are read. So a connection's is checked after this many bytes at first, and
+/// then after each sixteenth of its share.
+const MIN_LIMIT_INTERVAL: u64 = 64 << 10;
 
 thread_local! {
     /// Each busy connection holds a clone, so the reference count gives their number.
@@ -40,7 +40,7 @@ pub(super) struct SpareMemory {
     busy: Option<Arc<()>>,
     /// This is set while the connection counts among the budget's bulk receivers.
     bulk_receiver: Option<Arc<()>>,
-    /// The bytes that had been read when the window was last limited.
+    /// The bytes that had been read when the socket's buffer was last limited.
     read_at_limit: u64,
 }
 
@@ -57,15 +57,20 @@ impl SpareMemory {
         if self.busy.is_some() { BUSY_CAPACITY } else { 0 }
     }
 
-    /// Limits the socket's receive window to its share. Otherwise each peer that has once been fast could leave
-    /// megabytes in the kernel while it waits.
+    /// Limits the socket's receive buffer to its share. Otherwise each of a crowd of writers could leave megabytes in
+    /// the kernel while it waits.
     #[inline]
-    pub(super) fn limit_window(&mut self, io: &mut LinkIo, budget: &Budget) {
-        if io.bytes_read - self.read_at_limit >= WINDOW_INTERVAL {
+    pub(super) fn limit_recv_buffer(&mut self, io: &mut LinkIo, budget: &Budget) {
+        let read = io.bytes_read - self.read_at_limit;
+        if read < MIN_LIMIT_INTERVAL {
+            return;
+        }
+        let is_new = self.bulk_receiver.is_none();
+        let receivers = self.bulk_receiver.get_or_insert_with(|| budget.bulk_receivers.clone());
+        let share = budget.limit / BUFFERS_FRACTION / (Arc::strong_count(receivers) - 1);
+        if is_new || read >= share as u64 / 16 {
             self.read_at_limit = io.bytes_read;
-            let receivers = self.bulk_receiver.get_or_insert_with(|| budget.bulk_receivers.clone());
-            let share = budget.limit / WINDOWS_FRACTION / (Arc::strong_count(receivers) - 1);
-            io.transport().into_iter().for_each(|it| it.limit_window(share.max(MIN_WINDOW)));
+            io.transport().into_iter().for_each(|it| it.limit_recv_buffer(share));
         }
     }
 
