@@ -104,7 +104,8 @@ fn a_missing_rdma_device_is_named_and_tcp_serves_unless_rdma_is_required() {
     assert_eq!(text(output.stderr), format!("bench-osd: measured TCP, not RDMA: {reason}\n"));
     assert_eq!(report["transport"], "tcp");
 
-    assert!(Daemon::start(rdma).log().contains(reason));
+    let daemon = Daemon::start(rdma);
+    until("the daemon logs the reason", || daemon.log().contains(reason));
     fails("osd-netd", &format!("{rdma} --ms-async-rdma-required"), 1, reason);
     fails("osd-netd", &format!("{rdma} --ms-async-rdma-type iwarp"), 1, "set ms_async_rdma_cm");
 }

@@ -14,6 +14,7 @@
 //!    connection can fill the pool, and one that is over its share stands in no lane.
 //! 4. The first waiter of a lane is granted as soon as it fits, and only a limited number of bytes can overtake
 //!    it. So nobody starves while the holders make progress.
+//! 5. While they make none, as when the embedder holds a tenant's requests, the waiters get trials out of what is free.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Instant;
@@ -27,6 +28,9 @@ const EXPRESS_FRACTION: usize = 5;
 /// A connection that would hold at most this fraction of the limit is light. With the default budget that is
 /// 320 KiB, which is a little more than a socket takes at once.
 const LIGHT_FRACTION: usize = 1024;
+
+/// A trial that passes holders who give nothing back must leave this fraction of the limit free.
+const LAST_FRACTION: usize = 16;
 
 /// How a connection comes to give its memory back.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,12 +58,14 @@ pub struct Pool {
     accounts: HashMap<u64, Account>,
     totals: Totals,
     /// Each lane's waiters, by their virtual finish times and their ids.
-    lanes: [BTreeSet<(u64, u64)>; 3],
+    lanes: [BTreeSet<(u128, u64)>; 3],
     /// The virtual time: the bytes that a connection would have got if it had always been waiting.
-    clock: u64,
+    clock: u128,
     trials: Trials,
     granted: Vec<u64>,
     served_at: Option<Instant>,
+    /// When a slow connection that is not light last gave memory back.
+    slow_return_at: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -68,7 +74,7 @@ struct Account {
     wish: Wish,
     pace: Pace,
     /// The virtual finish time of the latest wish that had to wait.
-    finish: u64,
+    finish: u128,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -145,6 +151,7 @@ impl Pool {
             trials: Trials::new(limit / EXPRESS_FRACTION / 2),
             granted: Vec::new(),
             served_at: None,
+            slow_return_at: None,
         }
     }
 
@@ -204,9 +211,7 @@ impl Pool {
             self.enqueue(id, Waiter { size, lane, since: now });
             self.serve(now);
         }
-        if self.may_have_trial(id, now) {
-            self.begin_trial(id, now);
-        }
+        self.try_trial(id, now);
         let Wish::Granted(granted) = self.accounts[&id].wish else { return false };
         debug_assert_eq!(granted, size, "a wish is withdrawn before another is made");
         self.granted.retain(|other| *other != id);
@@ -217,7 +222,9 @@ impl Pool {
     /// Gives up a connection's wish, and the memory if that has been granted.
     pub fn withdraw(&mut self, id: u64, now: Instant) {
         self.leave_lane(id);
-        self.change(id, |account| account.wish = Wish::None);
+        if let Wish::Granted(_) = self.change(id, |account| std::mem::take(&mut account.wish)) {
+            self.trials.end(id, Lap::Prompt);
+        }
         self.serve(now);
     }
 
@@ -225,6 +232,11 @@ impl Pool {
     /// is how it is found to be slow.
     pub fn report(&mut self, id: u64, Progress { held, finished }: Progress, now: Instant) {
         let (holding, limit, proof) = (self.holding, self.limit, self.limit / LIGHT_FRACTION);
+        let is_slow_return =
+            |it: &Account| it.pace.speed == Speed::Slow && it.held > held.max(proof);
+        if self.accounts.get(&id).is_some_and(is_slow_return) && !self.trials.is_of(id) {
+            self.slow_return_at = Some(now);
+        }
         let lap = self.change(id, |account| {
             account.held = held;
             let held = account.totals(holding, limit).held;
@@ -299,7 +311,7 @@ impl Pool {
         let (clock, is_alone) = (self.clock, self.waiters() == 0);
         let finish = self.change(id, |account| {
             let start = if is_alone { clock } else { account.finish.max(clock) };
-            (account.finish, account.wish) = (start + waiter.size as u64, Wish::Waiting(waiter));
+            (account.finish, account.wish) = (start + waiter.size as u128, Wish::Waiting(waiter));
             account.finish
         });
         self.lanes[waiter.lane as usize].insert((finish, id));
@@ -346,7 +358,7 @@ impl Pool {
     fn grant(&mut self, id: u64, now: Instant) -> Option<Waiter> {
         let waiter = self.leave_lane(id)?;
         debug_assert!(self.fits(waiter.size));
-        self.clock += waiter.size.div_ceil(1 + self.waiters()) as u64;
+        self.clock += waiter.size.div_ceil(1 + self.waiters()) as u128;
         let holding = self.holding;
         self.change(id, |account| {
             account.wish = Wish::Granted(waiter.size);
@@ -360,32 +372,41 @@ impl Pool {
         Some(waiter)
     }
 
-    fn may_have_trial(&self, id: u64, now: Instant) -> bool {
-        self.waiter(id).is_some_and(|Waiter { size, lane, since }| {
-            lane != Lane::Express
-                && matches!(self.accounts[&id].pace.speed, Speed::Unknown | Speed::Prompt)
-                && now.saturating_duration_since(since) < trial::WINDOW
-                && self.trials.allows(size)
-                && size <= self.free()
-        })
+    /// Returns what a trial of this waiter would take of the trials' credit, if it may have one.
+    fn cost_of_trial(&self, id: u64, now: Instant) -> Option<usize> {
+        let Waiter { size, since, .. } = self.waiter(id).filter(|it| it.lane != Lane::Express)?;
+        let Account { held, pace, .. } = &self.accounts[&id];
+        let is_recent = |at: Instant| now.saturating_duration_since(at) < trial::WINDOW;
+        let (may_try, cost) = if is_recent(since) {
+            (matches!(pace.speed, Speed::Unknown | Speed::Prompt) && size <= self.free(), size)
+        } else {
+            let has_room = size + self.limit / LAST_FRACTION <= self.free();
+            let is_blocked = !self.slow_return_at.is_some_and(is_recent);
+            (is_blocked && has_room && *held <= self.limit / LIGHT_FRACTION, 0)
+        };
+        (may_try && self.trials.allows(cost)).then_some(cost)
     }
 
-    fn begin_trial(&mut self, id: u64, now: Instant) {
-        self.grant(id, now).into_iter().for_each(|waiter| self.trials.begin(id, waiter.size));
-        self.serve(now);
+    fn try_trial(&mut self, id: u64, now: Instant) {
+        if let Some(cost) = self.cost_of_trial(id, now) {
+            self.grant(id, now);
+            self.trials.begin(id, cost);
+            self.serve(now);
+        }
     }
 
     /// The next trial goes to the latest arrival, which is the least likely to be a part of the crowd.
     fn end_trial(&mut self, id: u64, lap: Lap, now: Instant) {
-        if self.trials.end(id, lap) {
-            if self.accounts[&id].pace.speed == Speed::Unknown {
-                self.change(id, |account| account.pace.speed = Speed::Prompt);
-            }
-            let waiting = self.lanes.iter().flatten().map(|(_, id)| *id);
-            let latest = waiting
-                .filter(|id| self.may_have_trial(*id, now))
-                .max_by_key(|id| self.waiter(*id).map(|waiter| waiter.since));
-            latest.into_iter().for_each(|id| self.begin_trial(id, now));
+        if !self.trials.end(id, lap) {
+            return;
         }
+        if lap == Lap::Prompt && self.accounts[&id].pace.speed != Speed::Fast {
+            self.change(id, |account| account.pace.speed = Speed::Prompt);
+        }
+        let waiting = self.lanes.iter().flatten().map(|(_, id)| *id);
+        let latest = waiting
+            .filter(|id| self.cost_of_trial(*id, now).is_some())
+            .max_by_key(|id| self.waiter(*id).map(|waiter| waiter.since));
+        latest.into_iter().for_each(|id| self.try_trial(id, now));
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::pace::Lap;
 
-/// A waiter can get a trial for this long. That outlasts two failed trials of others.
+/// A new waiter can get a trial for this long. That outlasts two failed trials of others.
 pub(super) const WINDOW: Duration = Duration::from_secs(3);
 
 /// The credit grows by this fraction of what the slow lane is granted. So failed trials take at most a
@@ -15,7 +15,7 @@ pub(super) const WINDOW: Duration = Duration::from_secs(3);
 const REFILL_FRACTION: usize = 4;
 
 pub(super) struct Trials {
-    /// The connection that is on trial, and the bytes that it was granted.
+    /// The connection that is on trial, and the credit that it has taken.
     current: Option<(u64, usize)>,
     credit: usize,
     max_credit: usize,
@@ -28,6 +28,10 @@ impl Trials {
 
     pub(super) fn allows(&self, size: usize) -> bool {
         self.current.is_none() && size <= self.credit
+    }
+
+    pub(super) fn is_of(&self, id: u64) -> bool {
+        self.current.is_some_and(|(current, _)| current == id)
     }
 
     pub(super) fn begin(&mut self, id: u64, size: usize) {

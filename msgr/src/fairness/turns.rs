@@ -1,5 +1,7 @@
 //! Shares one worker's time among its connections, by start-time fair queueing.
 //!
+//! A *turn* here is all that a connection does until its task yields, which may be several reads and writes.
+//!
 //! A worker runs its ready tasks in order of arrival, and polls the sockets only between them. So a connection
 //! whose turn is not due waits here instead, and waiters are let go in *slices* of time, with a poll of the sockets
 //! before each. These invariants hold:
@@ -25,7 +27,7 @@ const SMALL_TIME: Duration = Duration::from_micros(200);
 const SMALL_FRACTION: u32 = 8;
 
 /// The kernel may run another thread in the middle of a turn, which is not the connection's doing. So a turn is
-/// charged at most twice as much as a recent one, plus this.
+/// charged at most twice as much as a recent one, plus this, unless it is known to have used more.
 const SUDDEN_TIME: Duration = Duration::from_micros(50);
 
 /// The worker's time that one connection has used.
@@ -77,12 +79,19 @@ impl<T> Turns<T> {
         !self.waiters.is_empty()
     }
 
-    /// Records a turn that has taken this long, and has moved these bytes.
+    /// Records a turn that has taken this long, and has moved these bytes. The worker is known to have been on a CPU
+    /// for `on_cpu` of that time.
     #[inline]
-    pub fn end(&mut self, id: u64, used: &mut TimeUsed, time: Duration, bytes: u64) {
+    pub fn end(
+        &mut self,
+        id: u64,
+        used: &mut TimeUsed,
+        (time, on_cpu): (Duration, Duration),
+        bytes: u64,
+    ) {
         self.spent_in_slice += time;
         (self.clock, self.latest_id) = (self.clock.max(used.due), id);
-        let time = time.min(2 * used.longest + SUDDEN_TIME);
+        let time = time.min(on_cpu.max(2 * used.longest + SUDDEN_TIME));
         used.longest = time.max(used.longest - used.longest / 8);
         let is_small = bytes <= SMALL_BYTES && time <= SMALL_TIME;
         used.due += if is_small { time / SMALL_FRACTION } else { time };

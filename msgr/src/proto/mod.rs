@@ -44,7 +44,7 @@ pub(crate) use handshake::HANDSHAKE_TIMEOUT;
 pub use link::{Link, Side, SocketAddrs};
 pub use local_entity::{FEATURES, LocalEntity};
 pub use out_queue::{QueueLimit, QueueStatus, QueuedBytes};
-pub(crate) use ready::{Backpressure, RecvUsage};
+pub(crate) use ready::{Backpressure, MIN_PROGRESS, RecvUsage};
 pub use registry::{PeerKey, Registry, Route, SessionId};
 pub use server_handshake::{AcceptedLink, ServerHandshake};
 pub use session::{LinkDecision, PeerInfo, Session, WantedLink};

@@ -20,7 +20,7 @@ use crate::{Error, Policy};
 const WRITE_AHEAD: usize = 1 << 20;
 
 /// `ms_frame_timeout` begins again each time that this many bytes of a frame have arrived.
-const MIN_PROGRESS: u64 = 4 << 10;
+pub(crate) const MIN_PROGRESS: usize = 4 << 10;
 
 /// The longest time that the peer's acks may be stuck behind messages which wait for the throttle.
 const MAX_ACK_DELAY: Duration = Duration::from_secs(1);
@@ -190,7 +190,8 @@ impl Ready {
         }
         self.throttled_since = None;
         if link.reader.is_mid_frame() && self.backpressure.no_progress_since.is_none() {
-            self.frame_progress.take_if(|mark| link.bytes_fed() - mark.bytes_fed >= MIN_PROGRESS);
+            self.frame_progress
+                .take_if(|mark| link.bytes_fed() - mark.bytes_fed >= MIN_PROGRESS as u64);
             self.frame_progress.get_or_insert(Mark { at: now, bytes_fed: link.bytes_fed() });
         }
         Ok(None)

@@ -130,11 +130,12 @@ impl LinkTransport {
         }
     }
 
-    /// Limits how much the peer may send to the socket before it is read.
-    pub(crate) fn limit_recv_buffer(&self, bytes: usize) {
+    /// Limits how much the kernel holds of the bytes that wait to be read, and of those that wait to be sent.
+    pub(crate) fn limit_socket_buffers(&self, unread: usize, unsent: usize) {
         if let (Some(tcp), None) = (&self.tcp, &self.rdma) {
             // An old kernel keeps only its own limit, and a socket that has failed says so at its next read.
-            let _ = tcp_options::limit_recv_buffer(&tcp.stream, bytes);
+            let _ = tcp_options::limit_recv_buffer(&tcp.stream, unread);
+            let _ = tcp_options::limit_unsent(&tcp.stream, unsent);
         }
     }
 

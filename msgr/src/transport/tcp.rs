@@ -70,7 +70,9 @@ impl TcpTransport {
     /// Takes a socket that has just been connected or accepted.
     pub(crate) fn new(stream: TcpStream) -> io::Result<(Self, SocketAddrs)> {
         stream.set_nodelay(true)?;
-        tcp_options::limit_buffers(&stream)?;
+        tcp_options::limit_unsent(&stream, 0)?;
+        // An old kernel keeps only its own limit.
+        let _ = tcp_options::limit_recv_buffer(&stream, 0);
         let canonical = |addr: SocketAddr| SocketAddr::new(addr.ip().to_canonical(), addr.port());
         let addrs = SocketAddrs {
             local: canonical(stream.local_addr()?),

@@ -104,8 +104,8 @@ pub(super) fn send_progress(socket: impl AsFd, timeout: Duration) -> SendProgres
     }
 }
 
-/// Returns the most bytes that one of the socket's packets can carry.
-pub(super) fn segment_size(socket: impl AsFd) -> usize {
+/// Returns the size of the socket's largest packets.
+pub(super) fn path_mtu(socket: impl AsFd) -> usize {
     TcpInfo::read(socket.as_fd()).and_then(|info| info.tcpi_pmtu()).unwrap_or(0) as usize
 }
 

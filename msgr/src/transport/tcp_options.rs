@@ -9,9 +9,8 @@ use rustix::net::sockopt::socket_recv_buffer_size;
 use super::tcp_info;
 use crate::proto::PacketMarks;
 
-/// A socket takes no more while it has this many bytes that it has not sent. Without the limit, a peer that does not
-/// read holds 4 MiB of the kernel's memory, and an urgent message waits behind all of that.
-const MAX_UNSENT: c_int = 256 << 10;
+/// A socket always takes this many bytes that it cannot send yet.
+const MIN_UNSENT: usize = 256 << 10;
 
 /// This is the kernel's value for `SO_BUF_LOCK`, which libc lacks.
 const SOCK_RCVBUF_LOCK: c_int = 2;
@@ -24,19 +23,33 @@ fn set(socket: impl AsFd, level: c_int, option: c_int, value: c_int) -> io::Resu
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Sets the limits of a new socket. Its receive buffer does not grow until [`limit_recv_buffer`] lets it.
-pub(super) fn limit_buffers(socket: impl AsFd) -> io::Result<()> {
-    let _ = limit_recv_buffer(&socket, 0);
-    set(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, MAX_UNSENT)
+/// Limits the bytes that a socket has taken and not sent. Without that, a peer that does not read holds 4 MiB of the
+/// kernel's memory.
+pub(super) fn limit_unsent(socket: impl AsFd, bytes: usize) -> io::Result<()> {
+    set(
+        socket,
+        libc::IPPROTO_TCP,
+        libc::TCP_NOTSENT_LOWAT,
+        bytes.clamp(MIN_UNSENT, 1 << 30) as c_int,
+    )
 }
 
-/// Lets the kernel grow the receive buffer only while its next step would stay within `bytes`. The buffer is never
-/// shrunk, since TCP cannot take back a window that it has offered. Before Linux 5.15 this fails.
+/// Lets the receive buffer grow only up to `bytes`. It is never shrunk, since TCP cannot take back a window that it
+/// has offered. Before Linux 5.15 this fails.
 pub(super) fn limit_recv_buffer(socket: impl AsFd, bytes: usize) -> io::Result<()> {
-    // A step makes room for a few times the latest bytes, and for 16 segments with their overhead.
-    let next_size = 4 * socket_recv_buffer_size(&socket)? + 32 * tcp_info::segment_size(&socket);
-    let lock = if next_size > bytes { SOCK_RCVBUF_LOCK } else { 0 };
-    set(socket, libc::SOL_SOCKET, libc::SO_BUF_LOCK, lock)
+    let set = |option, value| set(&socket, libc::SOL_SOCKET, option, value);
+    let size = socket_recv_buffer_size(&socket)?;
+    if size <= bytes / 2 {
+        set(libc::SO_BUF_LOCK, 0)?;
+        // The kernel's next step makes room for a few times the latest bytes, and for 16 packets with their overhead.
+        if 4 * size + 32 * tcp_info::path_mtu(&socket) <= bytes {
+            return Ok(());
+        }
+        // So the last step is ours. The kernel makes room for a low-water mark, while `SO_RCVBUF` stops at `rmem_max`.
+        set(libc::SO_RCVLOWAT, (bytes / 2).min(1 << 30) as c_int)?;
+        set(libc::SO_RCVLOWAT, 1)?;
+    }
+    set(libc::SO_BUF_LOCK, SOCK_RCVBUF_LOCK)
 }
 
 /// Marks a socket's packets. Call this before it connects or listens, so that the handshake is marked too.

@@ -128,7 +128,8 @@ pub(super) async fn announced_replies_wait_for_room_and_no_client_is_dropped(rig
     for _ in 0..100 {
         let (connection, request) = server.message().await;
         connection.reply(message(request.tid, MIB)).unwrap();
-        assert!(budget.droppable() <= BUDGET / 2, "{}", budget.droppable());
+        // Besides the pool for replies, there are this reply and each waiting request's read buffer.
+        assert!(budget.droppable() <= BUDGET * 5 / 8, "{}", budget.droppable());
     }
     for client in &clients {
         expect(client, 0..10, |_| MIB).await;

@@ -49,6 +49,20 @@ fn the_largest_request_is_not_starved_by_a_stream_of_small_ones() {
 }
 
 #[test]
+fn holders_that_give_nothing_back_stop_neither_a_large_request_nor_a_client_that_was_slow_once() {
+    let (start, done) = (Instant::now(), |finished| Progress { held: 0, finished });
+    let at = |seconds| start + Duration::from_secs(seconds);
+    for (tenants, size) in [(1, 40 * MIB), (3, 4 * MIB)] {
+        let mut pool = Pool::new(100 * MIB, Holding::Messages);
+        assert!(pool.ask(0, MIB, at(0)));
+        pool.report(0, done(MIB), at(2));
+        (1..=tenants).for_each(|id| while pool.ask(id, MIB, at(2)) {});
+        assert_eq!([2, 6].map(|seconds| pool.ask(0, size, at(seconds))), [false, true]);
+        pool.audit();
+    }
+}
+
+#[test]
 fn frames_that_all_wait_for_more_do_not_deadlock() {
     let (mut pool, now) = (Pool::new(100 * MIB, Holding::Frames), Instant::now());
     (1..=3).for_each(|id| pool.report(id, Progress { held: 30 * MIB, finished: 0 }, now));
@@ -82,7 +96,7 @@ fn run_worker(turn_lengths: &[u64]) -> (Duration, Vec<Duration>) {
                 ready.push(id);
             }
             let time = Duration::from_micros(micros);
-            turns.end(id as u64, &mut used[id], time, bytes);
+            turns.end(id as u64, &mut used[id], (time, time), bytes);
             (now, had[id]) = (now + time, had[id] + time);
         }
     }
@@ -99,6 +113,21 @@ fn a_light_connection_goes_before_a_thousand_busy_ones() {
 fn busy_connections_get_equal_time_whatever_their_requests_cost() {
     let (_, had) = run_worker(&[60, 300, 2000, 20_000]);
     assert!(had[1..].iter().all(|time| (2.3..2.7).contains(&time.as_secs_f64())), "{had:?}");
+}
+
+#[test]
+fn a_rare_heavy_turn_is_charged_unless_the_worker_was_preempted() {
+    let first_to_go = |on_cpu| {
+        let (mut turns, mut used) = (Turns::default(), [(); 2].map(|()| TimeUsed::default()));
+        let [usual, heavy] = [2, 100].map(Duration::from_millis);
+        turns.end(1, &mut used[1], (usual, usual), 1 << 20);
+        turns.end(0, &mut used[0], (heavy, on_cpu), 100);
+        assert!(!turns.ask(1, &mut used[1], || 1) && !turns.ask(0, &mut used[0], || 0));
+        let mut due = Vec::new();
+        turns.next_slice(&mut due);
+        due
+    };
+    assert_eq!([100, 0].map(Duration::from_millis).map(first_to_go), [[1], [0]]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -28,8 +28,8 @@ pub(crate) struct Budget {
     /// The messages that `send` has queued, and all other replies. These are never dropped.
     pub queues: Arc<Tally>,
     pub congestion: Mutex<Congestion>,
-    /// Each connection that receives in bulk holds a clone, so the reference count gives their number.
-    pub bulk_receivers: Arc<()>,
+    /// Each connection that moves bulk data holds a clone, so the reference count gives their number.
+    pub bulk_sockets: Arc<()>,
 }
 
 impl Budget {
@@ -44,7 +44,7 @@ impl Budget {
             peer_frames: pool(2, Holding::Frames),
             queues: Tally::new(limit / 4),
             congestion: Mutex::default(),
-            bulk_receivers: Arc::default(),
+            bulk_sockets: Arc::default(),
         })
     }
 

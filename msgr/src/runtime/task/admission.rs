@@ -83,6 +83,8 @@ impl Admission {
         // The mailbox wakes the task at the end of a pause. Others must not wait for the message meanwhile.
         if mailbox.is_dispatch_paused() {
             self.waiting.iter_mut().for_each(|waiting| waiting.give_up(mailbox));
+            // A wait that is not polled would keep its place at the head of its class, so it begins again later.
+            self.waiting.take_if(|waiting| waiting.delay.is_some());
             return Poll::Pending;
         }
         let begin = || Waiting::new(message, &messenger.local.settings, mailbox, dispatch);
@@ -151,8 +153,6 @@ impl Waiting {
     }
 
     fn give_up(&mut self, mailbox: &Mailbox) {
-        // A wait that is no longer polled would keep its place at the head of its class.
-        self.delay = None;
         self.throttle.give_up(&mailbox.claims.throttle);
         self.reply.iter_mut().for_each(|reply| reply.give_up(&mailbox.claims.replies));
     }

@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use crate::perf::{self, Stat};
-use crate::proto::{Session, WantedLink};
+use crate::proto::{MIN_PROGRESS, Session, WantedLink};
 use crate::runtime::connect::{self, Connected};
 use crate::runtime::messenger_state::MessengerState;
 use crate::transport::{DetachedTransport, LinkTransport, Transport};
@@ -173,7 +173,7 @@ impl LinkIo {
             read = tries.find(Poll::is_ready).unwrap_or(Poll::Pending);
         }
         let Poll::Ready(read) = read else {
-            if may_gather && transport.gathered() > gathered {
+            if may_gather && transport.gathered() / MIN_PROGRESS > gathered / MIN_PROGRESS {
                 session.record_gathered_input(now);
             }
             return false;

@@ -9,7 +9,8 @@
 //! | `admission` | Decides when the next message may be dispatched |
 //! | `recv_room` | Decides when the rest of a frame may be read |
 //! | `peer_check`, `tcp_check` | Periodic checks for a peer that has stopped or gone, and for a stuck socket |
-//! | `spare_memory` | Frees what a burst has left, and bounds the socket's window |
+//! | `spare_memory` | Frees what a burst has left |
+//! | `socket_share` | Bounds the kernel's buffers |
 //! | `span` | The connection's `tracing` span |
 
 mod admission;
@@ -18,6 +19,7 @@ mod peer_check;
 mod recv_room;
 mod reporter;
 mod session_task;
+mod socket_share;
 mod span;
 mod spare_memory;
 mod tcp_check;

@@ -15,6 +15,7 @@ use super::link_io::LinkIo;
 use super::peer_check::PeerCheck;
 use super::recv_room::RecvRoom;
 use super::reporter::Reporter;
+use super::socket_share::SocketShare;
 use super::span::ConnectionSpan;
 use super::spare_memory::SpareMemory;
 use super::tcp_check::TcpCheck;
@@ -57,7 +58,8 @@ pub(in crate::runtime) struct SessionTask {
     recv_room: RecvRoom,
     peer_check: PeerCheck,
     spare_memory: SpareMemory,
-    /// When those two run next.
+    socket_share: SocketShare,
+    /// When the checks of `peer_check`, `spare_memory` and `socket_share` run next.
     check_due: Option<Instant>,
     tcp_check: TcpCheck,
     ticket: Ticket,
@@ -112,6 +114,7 @@ impl SessionTask {
             recv_room: RecvRoom::new(&mailbox),
             peer_check: PeerCheck::default(),
             spare_memory: SpareMemory::default(),
+            socket_share: SocketShare::default(),
             check_due: None,
             tcp_check: TcpCheck::default(),
             ticket: Ticket::default(),
@@ -169,15 +172,11 @@ impl SessionTask {
 
     /// Waits until the worker's time is this session's, and pays for what it then takes.
     fn poll_in_order(&mut self, cx: &mut Context<'_>, timer: Pin<&mut Sleep>) -> Poll<Flow> {
-        ready!(self.ticket.poll_begin(cx, self.mailbox.id));
-        let (began, bytes_before) = (clock::now(), self.io.bytes_moved());
+        let began = ready!(self.ticket.poll_begin(cx, self.mailbox.id));
+        let bytes_before = self.io.bytes_moved();
         self.yield_at = Some(began + MAX_TIME_PER_POLL);
         let outcome = self.poll_turns(cx, timer, began);
-        self.ticket.end(
-            self.mailbox.id,
-            clock::now() - began,
-            self.io.bytes_moved() - bytes_before,
-        );
+        self.ticket.end(self.mailbox.id, began, self.io.bytes_moved() - bytes_before);
         outcome
     }
 
@@ -234,6 +233,7 @@ impl SessionTask {
         busy |= self.send(cx, now);
         self.recv_room.update(&mut self.session, &mut self.io);
         self.mailbox.claims.both().into_iter().for_each(Claim::settle_if_more_is_held);
+        self.socket_share.update(&mut self.io, &self.mailbox.limits.budget);
         busy |= self.run_checks(now);
         self.mailbox.gauges.set(self.session.queue_status());
         busy |= !self.io.is_as_wanted(&self.session);
@@ -250,7 +250,6 @@ impl SessionTask {
         let has_read = room
             .is_some_and(|limit| self.io.read(cx, (limit, busy_reads), session, messenger, now));
         if has_read {
-            self.spare_memory.limit_recv_buffer(&mut self.io, &mailbox.limits.budget);
             self.end_wait(false, if is_polling { clock::now() } else { now });
         }
         self.handle_actions(cx, now)?;
@@ -289,11 +288,13 @@ impl SessionTask {
         if is_due {
             self.peer_check.run((session, io), recv_room, (messenger, mailbox), now);
             spare_memory.free(session, io, mailbox);
+            self.socket_share.check(session, io);
             self.mail.messages.shrink_to(spare_memory.kept_capacity());
             mailbox.recheck_limits();
         }
         if self.check_due.is_none()
             && (spare_memory.needs_check(io)
+                || self.socket_share.needs_check()
                 || mailbox.is_blocked_on_peer()
                 || PeerCheck::is_needed(session, recv_room, mailbox))
         {

@@ -3,7 +3,6 @@
 use osd_net_msgr::wire::codec::Decoder;
 
 use super::codes::*;
-use super::common::FLAG_READ;
 use super::encoded_operation::OpHeader;
 use super::request_codec::TRACED_VERSION;
 use crate::rados::pg_id::PgId;
@@ -33,10 +32,8 @@ impl ReplySize {
     fn of_operations(message: &Message) -> Result<Self, DecodeError> {
         let (mut front, mut total) = (Decoder::new(&message.front), Self::default());
         let _: PgId = front.versioned("a placement group", 1)?.1.get()?;
-        let (_hash_and_epoch, flags): (u64, u32) = front.get()?;
-        if flags & FLAG_READ == 0 {
-            return Ok(total);
-        }
+        // The flags say nothing here, since reads run whether or not their client has set its flag.
+        let _hash_epoch_and_flags: [u8; 12] = front.get()?;
         front.versioned("a request id", 2)?;
         let _trace: [u8; 24] = front.get()?;
         if message.version >= TRACED_VERSION {

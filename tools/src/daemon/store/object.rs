@@ -105,7 +105,11 @@ impl Table {
         self.cost.min(self.largest.saturating_mul(count))
     }
 
+    /// A table is copied whole before the old one is freed, so one that is larger than any object stays where it is.
     fn reallocated(&self) -> Self {
+        if self.cost > MAX_OBJECT_SIZE {
+            return self.clone();
+        }
         let mut copy = Self::default();
         self.entries.iter().for_each(|(key, value)| copy.insert(key, value));
         copy

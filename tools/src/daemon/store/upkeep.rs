@@ -23,8 +23,8 @@ const TRIM_EVERY: u64 = 8;
 /// This much waste is left alone.
 const TOLERATED_WASTE: u64 = 64 << 20;
 
-/// The objects are moved only after this much has been removed, and if a trim leaves this much waste besides half of
-/// what the store holds.
+/// The objects are moved only if a trim leaves this much waste besides half of what the store holds. Live buffers look
+/// like waste too. So this much must also have been removed since the latest move, and as much as would be moved.
 const WORTH_MOVING: u64 = 128 << 20;
 
 /// The thread `osd-memory`, which ends when this is dropped.
@@ -54,7 +54,7 @@ fn run(store: &MemStore, stopped: &mpsc::Receiver<()>) {
         if is_due || found > least_waste + SUDDEN_WASTE {
             trim();
             let freed = store.freed_bytes();
-            if freed - freed_at_move > WORTH_MOVING
+            if freed - freed_at_move > WORTH_MOVING.max(store.used_bytes())
                 && waste() > WORTH_MOVING + store.used_bytes() / 2
             {
                 store.reallocate();
