@@ -56,8 +56,13 @@ fn holders_that_give_nothing_back_stop_neither_a_large_request_nor_a_client_that
         let mut pool = Pool::new(100 * MIB, Holding::Messages);
         assert!(pool.ask(0, MIB, at(0)));
         pool.report(0, done(MIB), at(2));
-        (1..=tenants).for_each(|id| while pool.ask(id, MIB, at(2)) {});
-        assert_eq!([2, 6].map(|seconds| pool.ask(0, size, at(seconds))), [false, true]);
+        for id in 1..=tenants {
+            let held = MIB * (0..).take_while(|_| pool.ask(id, MIB, at(2))).count();
+            [2, 4]
+                .into_iter()
+                .for_each(|it| pool.report(id, Progress { held, finished: 0 }, at(it)));
+        }
+        assert_eq!([4, 8].map(|seconds| pool.ask(0, size, at(seconds))), [false, true]);
         pool.audit();
     }
 }

@@ -142,7 +142,7 @@ async fn connect(
                 wake_main.clone(),
             ));
             let (messenger, addr) =
-                (network.messenger(target.client_name).build(generator.clone()), target.addr);
+                (network.messenger(target.client_name()).build(generator.clone()), target.addr);
             let connection = messenger.connect(EntityType::OSD, addr).await;
             let connection = connection.with_context(|| format!("cannot connect to {addr}"))?;
             clients.push(Client { messenger, connection, generator });

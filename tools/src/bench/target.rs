@@ -19,8 +19,6 @@ pub(super) enum TargetSpec {
 /// A target whose address is known.
 pub(super) struct Target {
     pub(super) addr: EntityAddr,
-    /// The name under which the benchmark connects.
-    pub(super) client_name: EntityName,
     /// The prefix of every object's name. It is random, so that no other run's objects are touched.
     prefix: String,
     next: u64,
@@ -73,13 +71,7 @@ impl Target {
         let (prefix, next) = (format!("bench.{run:012x}"), 0);
         let (osd, pool) = match spec {
             TargetSpec::Addr(addr) => {
-                return Ok(Self {
-                    addr,
-                    client_name: EntityName::client(run as i64),
-                    prefix,
-                    next,
-                    cluster: None,
-                });
+                return Ok(Self { addr, prefix, next, cluster: None });
             }
             TargetSpec::Osd { id, pool } => (id, pool),
         };
@@ -94,13 +86,14 @@ impl Target {
         let found = map.pool_named(&pool);
         let pool =
             found.with_context(|| format!("there is no pool {pool:?}: see `ceph osd pool ls`"))?.id;
-        Ok(Self {
-            addr,
-            client_name: monitor.client_name(),
-            prefix,
-            next,
-            cluster: Some(ClusterTarget { monitor, osd, pool }),
-        })
+        Ok(Self { addr, prefix, next, cluster: Some(ClusterTarget { monitor, osd, pool }) })
+    }
+
+    /// Returns the name under which a new connection is made. Each stands for a client of its own, except in a cluster,
+    /// where the monitors give out the name.
+    pub(super) fn client_name(&self) -> EntityName {
+        let random = || EntityName::client(fastrand::i64(0..1 << 48));
+        self.cluster.as_ref().map_or_else(random, |cluster| cluster.monitor.client_name())
     }
 
     /// Names a new object. In a cluster, it is one whose primary is the target OSD.

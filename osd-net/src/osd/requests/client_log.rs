@@ -20,9 +20,6 @@ const MIN_RESULTS: usize = 1024;
 /// `osd_client_message_cap`.
 const MAX_RESULTS: usize = 1 << 17;
 
-/// A client's origins are told apart up to this many, which take about as much memory as its results.
-const MAX_ORIGINS: usize = 4096;
-
 /// The memory that each client has for itself. It holds the minimum, and as many results set aside.
 pub(super) const RESERVED_BYTES: usize = 2 * MIN_RESULTS * size_of::<Done>();
 
@@ -65,7 +62,6 @@ pub(super) struct ClientLog {
     recent: Results,
     set_aside: Results,
     highest_tid: u64,
-    origins: Origins,
     /// The most results that the client may have lacked at one time.
     depth: usize,
     /// The [`OwnPgs::interruptions`](crate::osd::pgs::OwnPgs::interruptions) that have been dealt with.
@@ -75,32 +71,6 @@ pub(super) struct ClientLog {
     unsent: (u64, usize),
     /// The memory that the log has been granted beyond [`RESERVED_BYTES`].
     pub(super) granted_bytes: usize,
-}
-
-/// The highest tid of each origin. Origins that share a name count apart, so without this each of their writes would
-/// search the log.
-#[derive(Default)]
-struct Origins {
-    highest_tids: BTreeMap<u32, u64>,
-    /// No origin that has been forgotten had a higher tid.
-    forgotten_tid: u64,
-}
-
-impl Origins {
-    /// Records a write, and returns whether it is sure to be above all earlier ones of its origin.
-    #[inline]
-    fn advance(&mut self, id: WriteId) -> bool {
-        if self.highest_tids.len() > MAX_ORIGINS {
-            self.forget();
-        }
-        let highest = self.highest_tids.entry(id.origin).or_insert(self.forgotten_tid);
-        std::mem::replace(highest, id.tid.max(*highest)) < id.tid
-    }
-
-    fn forget(&mut self) {
-        self.forgotten_tid =
-            std::mem::take(&mut self.highest_tids).into_values().fold(self.forgotten_tid, u64::max);
-    }
 }
 
 /// Results in the order in which they were sent.
@@ -152,8 +122,7 @@ impl ClientLog {
             (other.tid, other.object) == (id.tid, id.object)
                 && (is_resent || other.origin == id.origin)
         };
-        let is_new_for_origin = self.origins.advance(id);
-        if id.tid <= self.highest_tid && (is_resent || !is_new_for_origin) {
+        if id.tid <= self.highest_tid {
             let same_write = WriteId { origin: 0, ..id }..=WriteId { origin: u32::MAX, ..id };
             if let Some(running) = self.running.range(same_write).map(|(id, _)| *id).find(matches) {
                 return self.running.get_mut(&running).map(Found::Running);
@@ -228,7 +197,6 @@ impl ClientLog {
 
     /// Keeps only what a client that has lost its last connection can lack.
     pub(super) fn shrink(&mut self) {
-        self.origins.forget();
         self.recent.keep_latest(2 * self.depth);
         self.recent.done.shrink_to_fit();
         self.set_aside.done.shrink_to_fit();
