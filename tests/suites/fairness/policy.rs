@@ -35,10 +35,10 @@ fn a_connection_gets_at_most_half_of_what_the_others_leave() {
 fn the_largest_request_is_not_starved_by_a_stream_of_small_ones() {
     let (mut pool, now) = (Pool::new(100 * MIB, Holding::Messages), Instant::now());
     let mut holders = VecDeque::from_iter((1..=80).inspect(|id| assert!(pool.ask(*id, MIB, now))));
-    let mut waiters = VecDeque::new();
+    let mut waiters = Vec::new();
     let served_after = (100..100_000).position(|newcomer| {
-        waiters.push_back(newcomer);
-        waiters.retain(|id| !pool.ask(*id, MIB, now).then(|| holders.push_back(*id)).is_some());
+        waiters.push(newcomer);
+        holders.extend(waiters.extract_if(.., |id| pool.ask(*id, MIB, now)));
         if let Some(oldest) = holders.pop_front() {
             pool.report(oldest, Progress { held: 0, finished: MIB }, now);
         }

@@ -47,7 +47,9 @@ async fn writers_that_were_fast_and_now_wait_hold_little_of_the_kernels_memory()
     let rig = Rig::posix("127.0.0.1")
         .with_workers(Workers::start(1, &[]).unwrap().with_memory_budget(16 * MIB));
     let server = rig.osd(0).inline(|from: &Connection, it: Message| {
-        (it.tid == 15).then(|| from.pause()).unwrap_or(())
+        if it.tid == 15 {
+            from.pause();
+        }
     });
     let server = server.listen().await;
     let addr = server.addr();
