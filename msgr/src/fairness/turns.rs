@@ -9,6 +9,7 @@
 //! 1. A connection that has used less than its share waits for at most two slices, besides the turns that began
 //!    in them.
 //! 2. Connections that always have work get equal time, whatever their requests cost.
+//! 3. But none waits for much more than a second, or than one turn of each other.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,6 +19,10 @@ const SLICE: Duration = Duration::from_micros(500);
 
 /// A connection that has been idle may use this much before it has to wait like the busy ones.
 const CREDIT: Duration = Duration::from_millis(1);
+
+/// A connection waits while each other one catches up with it. So it gets no further ahead than they can all
+/// come in this time, or its peer would take the silence for a fault.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 /// A turn is small if it moves at most this many bytes, and takes at most this long.
 const SMALL_BYTES: u64 = 16 << 10;
@@ -60,10 +65,13 @@ impl<T> Turns<T> {
     /// Returns whether a connection may take a turn now. If not, it waits for [`next_slice`](Self::next_slice).
     #[inline]
     pub fn ask(&mut self, id: u64, used: &mut TimeUsed, waker: impl FnOnce() -> T) -> bool {
-        used.due = used.due.max(self.clock.saturating_sub(CREDIT));
+        used.due =
+            used.due.clamp(self.clock.saturating_sub(CREDIT), self.clock + self.max_lead() / 2);
         let has_time = self.spent_in_slice < SLICE || self.latest_id == id;
         let may_begin = has_time && self.waiters.is_empty();
-        if !may_begin {
+        if may_begin {
+            self.clock = self.clock.max(used.due);
+        } else {
             self.waiters.insert((used.due, id), (used.longest, waker()));
         }
         may_begin
@@ -90,7 +98,7 @@ impl<T> Turns<T> {
         bytes: u64,
     ) {
         self.spent_in_slice += time;
-        (self.clock, self.latest_id) = (self.clock.max(used.due), id);
+        self.latest_id = id;
         let time = time.min(on_cpu.max(2 * used.longest + SUDDEN_TIME));
         used.longest = time.max(used.longest - used.longest / 8);
         let is_small = bytes <= SMALL_BYTES && time <= SMALL_TIME;
@@ -108,10 +116,20 @@ impl<T> Turns<T> {
         while planned < SLICE
             && let Some(first) = self.waiters.first_entry().filter(|it| it.key().0 <= horizon)
         {
+            self.clock = self.clock.max(first.key().0);
             let (length, waker) = first.remove();
             // The length of a first turn is not known.
             planned += if length.is_zero() { SUDDEN_TIME } else { length };
             due.push(waker);
         }
+        // A crowd may have come since the last waiter asked.
+        let too_late = self.clock + self.max_lead();
+        due.extend(
+            self.waiters.last_entry().filter(|it| it.key().0 > too_late).map(|it| it.remove().1),
+        );
+    }
+
+    fn max_lead(&self) -> Duration {
+        LONGEST_WAIT / (1 + self.waiters.len() as u32)
     }
 }

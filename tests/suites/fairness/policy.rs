@@ -121,6 +121,12 @@ fn busy_connections_get_equal_time_whatever_their_requests_cost() {
 }
 
 #[test]
+fn a_connection_with_long_turns_is_not_left_waiting_by_a_crowd() {
+    let (_, had) = run_worker(&[&[200_000], &[80; 400][..]].concat());
+    assert!((1.6..4.0).contains(&had[1].as_secs_f64()), "{:?}", had[1]);
+}
+
+#[test]
 fn a_rare_heavy_turn_is_charged_unless_the_worker_was_preempted() {
     let first_to_go = |on_cpu| {
         let (mut turns, mut used) = (Turns::default(), [(); 2].map(|()| TimeUsed::default()));

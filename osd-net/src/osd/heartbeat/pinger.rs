@@ -117,6 +117,7 @@ impl<F: Fn(PingerEvent) + Sync> Pinger<'_, F> {
         let mut pending_offer = None;
         let mut next_offer_at = Instant::now();
         let offer_interval = OFFER_INTERVAL.max(2 * config.interval);
+        let mut offer_backoff = offer_interval;
 
         loop {
             let may_offer = ud_source.is_some() && pending_offer.is_none();
@@ -149,7 +150,7 @@ impl<F: Fn(PingerEvent) + Sync> Pinger<'_, F> {
                     if let Ok(OsdPing::Reply(round_trip, bounds)) = OsdPing::decode(&front) {
                         liveness.record_clock(connection, bounds);
                         on_event(PingerEvent::Reply(PingTransport::Datagram, round_trip));
-                        next_offer_at = Instant::now() + offer_interval;
+                        (next_offer_at, offer_backoff) = (Instant::now() + offer_interval, offer_interval);
                     }
                 }
 
@@ -168,7 +169,10 @@ impl<F: Fn(PingerEvent) + Sync> Pinger<'_, F> {
                         Err(why) => on_event(PingerEvent::DatagramsUnavailable(why)),
                     }
                     pending_offer = None;
-                    next_offer_at = Instant::now() + offer_interval;
+                    next_offer_at = Instant::now() + offer_backoff;
+                    // A new channel ignores the old one's replies. So on a host that is too busy to answer in time,
+                    // offers at a fixed rate would never get one through.
+                    offer_backoff = (2 * offer_backoff).min(config.grace.max(offer_interval));
                 }
             }
         }
