@@ -19,4 +19,4 @@ mod turns;
 pub use pool::{Holding, Pool, Progress};
 pub(crate) use shaper::{Class, Shaper};
 pub use stall::{CHECK_INTERVAL, Congestion, Observation, StallWatch};
-pub use turns::{TimeUsed, Turns};
+pub use turns::{TimeUsed, Turn, Turns};

@@ -31,9 +31,22 @@ const SMALL_TIME: Duration = Duration::from_micros(200);
 /// charged only this fraction.
 const SMALL_FRACTION: u32 = 8;
 
-/// The kernel may run another thread in the middle of a turn, which is not the connection's doing. So a turn is
-/// charged at most twice as much as a recent one, plus this, unless it is known to have used more.
+/// A handler that blocks uses no CPU, so the time in handlers counts too. But the kernel may have run another thread
+/// meanwhile. So that time counts only up to twice a recent turn's length, plus this.
 const SUDDEN_TIME: Duration = Duration::from_micros(50);
+
+/// What one turn has taken.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    /// The time from its beginning to its end. That is not charged, since a write often makes the kernel run the reader.
+    pub length: Duration,
+    /// The CPU time. It need not be measured while nobody waits.
+    pub on_cpu: Duration,
+    /// The part of `length` that handlers have taken.
+    pub in_handlers: Duration,
+    /// The bytes that were read and written.
+    pub bytes: u64,
+}
 
 /// The worker's time that one connection has used.
 #[derive(Default)]
@@ -87,19 +100,17 @@ impl<T> Turns<T> {
         !self.waiters.is_empty()
     }
 
-    /// Records a turn that has taken this long, and has moved these bytes. The worker is known to have been on a CPU
-    /// for `on_cpu` of that time.
+    /// Records a turn.
     #[inline]
     pub fn end(
         &mut self,
         id: u64,
         used: &mut TimeUsed,
-        (time, on_cpu): (Duration, Duration),
-        bytes: u64,
+        Turn { length, on_cpu, in_handlers, bytes }: Turn,
     ) {
-        self.spent_in_slice += time;
+        self.spent_in_slice += length;
         self.latest_id = id;
-        let time = time.min(on_cpu.max(2 * used.longest + SUDDEN_TIME));
+        let time = on_cpu.max(in_handlers.min(2 * used.longest + SUDDEN_TIME));
         used.longest = time.max(used.longest - used.longest / 8);
         let is_small = bytes <= SMALL_BYTES && time <= SMALL_TIME;
         used.due += if is_small { time / SMALL_FRACTION } else { time };

@@ -3,16 +3,12 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::clock;
-use crate::fairness::{TimeUsed, Turns};
+use crate::fairness::{TimeUsed, Turn, Turns};
 use crate::proto::SessionId;
-
-/// Reading the thread's CPU time takes a system call, so a reading serves for the turns that begin within this time.
-const READING_AGE: Duration = Duration::from_micros(250);
 
 thread_local! {
     static STATE: RefCell<State> = RefCell::default();
@@ -23,8 +19,6 @@ struct State {
     turns: Turns<Waker>,
     /// This is set while [`run`] sleeps.
     scheduler: Option<Waker>,
-    /// When the thread's CPU time was last read, and what it was.
-    reading: Option<(Instant, Duration)>,
 }
 
 /// One session's standing in its worker's queue.
@@ -32,22 +26,23 @@ struct State {
 pub(super) struct Ticket {
     used: TimeUsed,
     is_queued: bool,
+    /// The thread's CPU time when the turn began. Reading it takes a system call, so only a turn that had to wait has it.
+    cpu_at_start: Option<Duration>,
 }
 
 impl Ticket {
-    /// Waits until the session may run. Returns the time, which it must give to [`end`](Self::end) afterwards.
+    /// Waits until the session may run. It must call [`end`](Self::end) afterwards.
     #[inline]
-    pub(super) fn poll_begin(&mut self, cx: &mut Context<'_>, id: SessionId) -> Poll<Instant> {
-        STATE.with_borrow_mut(|State { turns, scheduler, reading }| {
-            self.is_queued = match self.is_queued {
+    pub(super) fn poll_begin(&mut self, cx: &mut Context<'_>, id: SessionId) -> Poll<()> {
+        STATE.with_borrow_mut(|State { turns, scheduler }| {
+            let has_waited = self.is_queued;
+            self.is_queued = match has_waited {
                 true => turns.is_waiting(id, &self.used),
                 false => !turns.ask(id, &mut self.used, || cx.waker().clone()),
             };
             if !self.is_queued {
-                let now = clock::now();
-                reading.take_if(|(at, _)| now.saturating_duration_since(*at) > READING_AGE);
-                reading.get_or_insert_with(|| (now, cpu_time()));
-                return Poll::Ready(now);
+                self.cpu_at_start = has_waited.then(cpu_time);
+                return Poll::Ready(());
             }
             scheduler.take().into_iter().for_each(Waker::wake);
             Poll::Pending
@@ -55,14 +50,17 @@ impl Ticket {
     }
 
     #[inline]
-    pub(super) fn end(&mut self, id: SessionId, began: Instant, bytes: u64) {
-        let time = clock::now() - began;
-        STATE.with_borrow_mut(|State { turns, reading, .. }| {
-            let earlier = reading.filter(|_| time > READING_AGE);
-            let on_cpu =
-                earlier.map(|(_, earlier)| cpu_time().saturating_sub(earlier + READING_AGE));
-            turns.end(id, &mut self.used, (time, on_cpu.unwrap_or_default()), bytes);
-        });
+    pub(super) fn end(
+        &mut self,
+        id: SessionId,
+        length: Duration,
+        in_handlers: Duration,
+        bytes: u64,
+    ) {
+        let on_cpu =
+            self.cpu_at_start.map_or(Duration::ZERO, |start| cpu_time().saturating_sub(start));
+        let turn = Turn { length, on_cpu, in_handlers, bytes };
+        STATE.with_borrow_mut(|state| state.turns.end(id, &mut self.used, turn));
     }
 }
 

@@ -26,7 +26,9 @@ fn p99_beside(load: &str) -> f64 {
     let daemon = Daemon::start("--store null");
     let _neighbours = (!load.is_empty()).then(|| {
         let flags = format!("--addr {} --seconds 60 {load}", daemon.addr);
-        let process = Process::spawn(command("bench-osd", &flags).stdout(Stdio::null()));
+        let process = Process::spawn(
+            command("bench-osd", &flags).stdout(Stdio::null()).stderr(Stdio::null()),
+        );
         until("the load has begun", || daemon.count("msgr_recv_bytes") > 1 << 30);
         process
     });

@@ -5,7 +5,7 @@ use std::panic::catch_unwind;
 use std::time::{Duration, Instant};
 
 use osd_net::Bandwidth;
-use osd_net_msgr::fairness::{Holding, Pool, Progress, TimeUsed, Turns};
+use osd_net_msgr::fairness::{Holding, Pool, Progress, TimeUsed, Turn, Turns};
 use osd_net_tests::sim::crowd::{self, RATES};
 
 const MIB: usize = 1 << 20;
@@ -75,6 +75,10 @@ fn frames_that_all_wait_for_more_do_not_deadlock() {
     assert_eq!(Vec::from_iter(pool.take_granted()), [1]);
 }
 
+fn turn(length: Duration, on_cpu: Duration, bytes: u64) -> Turn {
+    Turn { length, on_cpu, in_handlers: length, bytes }
+}
+
 /// Runs a worker for ten seconds. Connection 0 is light, and asks 200 times a second. Each of the others always has
 /// work, in turns of this many microseconds. Returns the light one's longest wait, and each one's time.
 fn run_worker(turn_lengths: &[u64]) -> (Duration, Vec<Duration>) {
@@ -101,7 +105,7 @@ fn run_worker(turn_lengths: &[u64]) -> (Duration, Vec<Duration>) {
                 ready.push(id);
             }
             let time = Duration::from_micros(micros);
-            turns.end(id as u64, &mut used[id], (time, time), bytes);
+            turns.end(id as u64, &mut used[id], turn(time, time, bytes));
             (now, had[id]) = (now + time, had[id] + time);
         }
     }
@@ -131,8 +135,8 @@ fn a_rare_heavy_turn_is_charged_unless_the_worker_was_preempted() {
     let first_to_go = |on_cpu| {
         let (mut turns, mut used) = (Turns::default(), [(); 2].map(|()| TimeUsed::default()));
         let [usual, heavy] = [2, 100].map(Duration::from_millis);
-        turns.end(1, &mut used[1], (usual, usual), 1 << 20);
-        turns.end(0, &mut used[0], (heavy, on_cpu), 100);
+        turns.end(1, &mut used[1], turn(usual, usual, 1 << 20));
+        turns.end(0, &mut used[0], turn(heavy, on_cpu, 100));
         assert!(!turns.ask(1, &mut used[1], || 1) && !turns.ask(0, &mut used[0], || 0));
         let mut due = Vec::new();
         turns.next_slice(&mut due);

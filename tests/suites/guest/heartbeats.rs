@@ -91,8 +91,8 @@ pub(crate) async fn two_hundred_peers_take_no_more_queue_pairs_or_memory_than_tw
         ("cluster_addr", RXE0),
         ("auth_service_required", "none"),
         ("ms_async_rdma_ceph_peers", "false"),
-        ("osd_heartbeat_interval", "3"),
-        ("osd_heartbeat_grace", "120"),
+        ("osd_heartbeat_interval", "20"),
+        ("osd_heartbeat_grace", "240"),
     ];
     let daemon = Daemon::start(&options.map(|(name, value)| format!("--{name}={value}")).join(" "));
     let config =

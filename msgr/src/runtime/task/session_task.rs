@@ -65,6 +65,8 @@ pub(in crate::runtime) struct SessionTask {
     ticket: Ticket,
     /// When the current poll must end. It is `None` once that time has come.
     yield_at: Option<Instant>,
+    /// The time that the current poll has spent in dispatch.
+    in_handlers: Duration,
     /// This is kept between turns, so that its buffers are used again.
     mail: Mail,
     /// Whether the latest bytes that moved were written, so that the peer is likely to be next.
@@ -119,6 +121,7 @@ impl SessionTask {
             tcp_check: TcpCheck::default(),
             ticket: Ticket::default(),
             yield_at: None,
+            in_handlers: Duration::ZERO,
             mail: Mail::default(),
             awaits_peer: false,
             polls_socket: false,
@@ -172,11 +175,12 @@ impl SessionTask {
 
     /// Waits until the worker's time is this session's, and pays for what it then takes.
     fn poll_in_order(&mut self, cx: &mut Context<'_>, timer: Pin<&mut Sleep>) -> Poll<Flow> {
-        let began = ready!(self.ticket.poll_begin(cx, self.mailbox.id));
-        let bytes_before = self.io.bytes_moved();
-        self.yield_at = Some(began + MAX_TIME_PER_POLL);
+        ready!(self.ticket.poll_begin(cx, self.mailbox.id));
+        let (began, bytes_before) = (clock::now(), self.io.bytes_moved());
+        (self.yield_at, self.in_handlers) = (Some(began + MAX_TIME_PER_POLL), Duration::ZERO);
         let outcome = self.poll_turns(cx, timer, began);
-        self.ticket.end(self.mailbox.id, began, self.io.bytes_moved() - bytes_before);
+        let bytes = self.io.bytes_moved() - bytes_before;
+        self.ticket.end(self.mailbox.id, clock::now() - began, self.in_handlers, bytes);
         outcome
     }
 
@@ -350,15 +354,18 @@ impl SessionTask {
 
     /// Carries out the session's actions until it has no more.
     fn handle_actions(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
-        let (mut dispatched, _batch) = (0, Batch::open());
+        let (mut dispatched, mut latest_end, _batch) = (0, None, Batch::open());
         loop {
             self.admit_next_message(cx);
             match self.session.poll_action(now) {
                 Some(Action::Throttle) => self.admission.cancel(&self.mailbox),
                 Some(Action::Dispatch(message)) => {
                     dispatched += 1;
+                    let began = latest_end.unwrap_or_else(clock::now);
                     self.dispatch.message(&self.mailbox, message);
-                    self.yield_at.take_if(|at| clock::now() > *at);
+                    let ended = *latest_end.insert(clock::now());
+                    self.in_handlers += ended - began;
+                    self.yield_at.take_if(|at| ended > *at);
                 }
                 Some(Action::Event(event)) if event.is_final() => return Break(event),
                 Some(Action::Event(event)) => self.handle_event(event),
