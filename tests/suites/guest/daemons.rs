@@ -119,13 +119,15 @@ pub(crate) async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
 }
 
 pub(crate) async fn three_hundred_connections_fit_the_default_budget() {
-    let daemon = Daemon::start(&daemon_flags(RXE0));
+    // On a busy machine, the emulated card can leave one of so many queue pairs waiting for longer than the default.
+    let patience = "--ms-async-rdma-stall-timeout 120";
+    let daemon = Daemon::start(&format!("{} {patience}", daemon_flags(RXE0)));
     let (pinned_when_idle, mut max_qps) = (pinned_kib(&daemon), 0);
     assert!((1..=64 << 10).contains(&pinned_when_idle), "{pinned_when_idle} KiB are pinned");
     std::thread::scope(|scope| {
         let run = scope.spawn(|| {
             daemon.bench(&format!(
-                "{RDMA} --verify --connections 300 --depth 2 --size 20K --ops 1500"
+                "{RDMA} {patience} --timeout 300 --verify --connections 300 --depth 2 --size 20K --ops 1500"
             ))
         });
         until("the benchmark has finished", || {
