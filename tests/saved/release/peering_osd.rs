@@ -1,7 +1,7 @@
 //! Uses each name that the latest release's manual shows for an OSD that peers, in the way that it shows them.
 //! `make compat` builds this against that release too.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use osd_net::cluster::{EncodedMap, MonRequest, OsdInfo, PgId, Pool, fetch_config};
 use osd_net::osd::{Errno, Operation, OsdOpReply, Output, Request, Requests};
@@ -62,8 +62,6 @@ fn activate(osd: &OsdHandle, pg: PgId, epoch: u32) {
         let _ = osd.monitor_session().map(|session| session.try_send(request.encode(epoch)));
     }
     osd.report_pg(pg, 0b110, osd.osd_map().epoch());
-    osd.report_complete_copies(pg, vec![3, 4]);
-    osd.report_scrub(pg, SystemTime::now());
     let _lease = (osd.peer_clock_at(4, osd.clock()), osd.manager_session());
     osd.set_healthy(true);
 }

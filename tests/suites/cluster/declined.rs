@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use osd_net::osd::{Errno, Request, Requests, Service, Support};
 use osd_net_tests::cluster::{Cluster, UUID};
 use osd_net_tests::daemon::Daemon;
-use osd_net_tests::lab::{Process, succeed};
+use osd_net_tests::lab::{Process, finish, succeed};
 use osd_net_tests::wait::until;
 
 use crate::embedding::cluster_and_network;
@@ -123,7 +123,8 @@ pub(crate) async fn an_images_snapshot_fails_only_that_images_writes(release: &'
     succeed(&mut rbd("snap create bench/one@before"));
     until_all_say(&cluster, &daemon, "served without snapshots");
     succeed(&mut write("two"));
-    assert!(error_of(write("one")).contains("not supported"));
+    // rbd exits with the errno, which is `EOPNOTSUPP`, and may do so before its log has the reason.
+    assert_eq!(finish(&mut write("one")).status.code(), Some(95));
     succeed(&mut rbd("snap rm bench/one@before"));
     succeed(&mut write("one"));
 }

@@ -5,7 +5,7 @@ mod programs;
 
 use osd_net_tests::daemon::Daemon;
 use osd_net_tests::keys::{AES_KEY, AES256K_KEY, OTHER_KEY, keyring};
-use osd_net_tests::lab::{self, succeed};
+use osd_net_tests::lab::succeed;
 use osd_net_tests::replicas::{Writer, add_as_peers, pairs, until_all};
 use osd_net_tests::wait::{block_on, until};
 use rustix::process::Signal;
