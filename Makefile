@@ -73,7 +73,8 @@ record-release: released lab
 ## Check formatting, clippy, the docs, and the build without RDMA.
 lint: packages
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets --test compat -- -D warnings
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --test compat -- -D warnings
 	cargo clippy --locked -p osd-net -p osd-net-tools --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --workspace --lib
 	cargo check --locked -p osd-net -p osd-net-tools --no-default-features
