@@ -79,6 +79,11 @@ impl Loss {
         self.share() >= LOSSY_SHARE
     }
 
+    /// Returns whether packets were lost, but too few to tell a fault from chance.
+    pub(crate) fn is_undecided(self) -> bool {
+        (1..MIN_LOST_PACKETS).contains(&self.lost)
+    }
+
     pub(crate) fn fault(self) -> Option<Fault> {
         (self.is_doubtful() && self.lost >= MIN_LOST_PACKETS).then(|| {
             let percent = self.share() * 100.0;

@@ -18,6 +18,9 @@ const TIME_LIMIT: Duration = Duration::from_secs(5);
 const PING_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_PINGS_IN_FLIGHT: usize = 64;
 
+/// The pings are sent at most this many times.
+const MAX_ROUNDS: usize = 3;
+
 /// The large requests have as many KiB in all as there are pings.
 const PINGS_PER_LARGE_REQUEST: usize = 16;
 const LARGE_PAYLOAD: usize = 16 << 10;
@@ -68,7 +71,7 @@ pub(super) async fn measure(plan: &Plan, addr: EntityAddr) -> (Figures, Option<F
 }
 
 async fn measure_once(plan: &Plan, addr: EntityAddr, figures: &mut Figures) -> Result<(), Fault> {
-    let Plan { ref network, client_name: name, pings, deadline } = *plan;
+    let Plan { ref network, client_name: name, deadline, .. } = *plan;
     // With a short deadline, a silent step must still end in time to be named.
     let time_limit = TIME_LIMIT.min(deadline.saturating_duration_since(Instant::now()) / 2);
     let mut prober =
@@ -76,7 +79,7 @@ async fn measure_once(plan: &Plan, addr: EntityAddr, figures: &mut Figures) -> R
     (figures.mode, figures.transport) =
         (Some(prober.connection.mode()), Some(prober.connection.transport()));
     let before = prober.counts();
-    let outcome = timeout_at(deadline, run_steps(&mut prober, pings, figures)).await;
+    let outcome = timeout_at(deadline, run_steps(&mut prober, plan, figures)).await;
     figures.retransmits = prober.rise(&before, |it| it.retransmitted);
     let loss = figures.loss.and_then(Loss::fault);
     match outcome {
@@ -92,20 +95,35 @@ async fn measure_once(plan: &Plan, addr: EntityAddr, figures: &mut Figures) -> R
         .map_or(Ok(()), |why| Err(Fault::new(Verdict::Fallback, why)))
 }
 
-async fn run_steps(prober: &mut Prober, pings: usize, figures: &mut Figures) -> Result<(), Fault> {
+async fn run_steps(prober: &mut Prober, plan: &Plan, figures: &mut Figures) -> Result<(), Fault> {
+    let Plan { pings, deadline, .. } = *plan;
     // Pings that queue up share a packet, so a small MTU must be found before they are sent.
     figures.latency = Some(Latency::of(&[prober.round_trip(Payload::new()).await?]));
     let large_frames = check_large_frames(prober).await;
     figures.large_frames_pass = Some(large_frames.is_ok());
     large_frames?;
 
-    let before = prober.counts();
+    // One or two lost packets decide nothing, so more are sent while there is time.
+    for _ in 0..MAX_ROUNDS {
+        let began = Instant::now();
+        measure_loss(prober, pings, figures).await?;
+        let has_time = Instant::now() + 2 * began.elapsed() < deadline;
+        if !(has_time && figures.loss.is_some_and(Loss::is_undecided)) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Sends one round of pings and large requests, and adds its losses to those of the earlier rounds.
+async fn measure_loss(prober: &mut Prober, pings: usize, figures: &mut Figures) -> Result<(), Fault> {
+    let (before, earlier) = (prober.counts(), figures.loss.unwrap_or_default());
     let round_trips = ping(prober, pings).await;
     // A ping has a packet to itself, so one that arrives out of order follows a lost one.
     let lost_replies = prober.rise(&before, |it| it.received_out_of_order).unwrap_or(0);
     let count_loss = |prober: &Prober| {
         let packets = prober.rise(&before, |it| it.sent).unwrap_or(pings as u64) + pings as u64;
-        Some(Loss { lost: prober.lost_since(&before) + lost_replies, packets })
+        Some(earlier.merge(Loss { lost: prober.lost_since(&before) + lost_replies, packets }))
     };
     figures.loss = count_loss(prober);
     figures.latency = Some(Latency::of(&round_trips?));
