@@ -6,9 +6,11 @@
 //! | `pool` | Which connection gets memory next |
 //! | `pace`, `trial` | Which connections may use the part of a pool that slow ones cannot take |
 //! | `stall` | Whether a silent peer has stopped, or is only behind a full link |
+//! | `crowd` | How fast each socket may send, when hundreds overflow one link |
 //! | `turns` | Which connection a worker serves next |
 //! | `shaper` | When a class of traffic may go on |
 
+mod crowd;
 mod pace;
 mod pool;
 mod shaper;
@@ -16,6 +18,7 @@ mod stall;
 mod trial;
 mod turns;
 
+pub use crowd::{Candidate, Crowd, Sent};
 pub use pool::{Holding, Pool, Progress};
 pub(crate) use shaper::{Class, Shaper};
 pub use stall::{CHECK_INTERVAL, Congestion, Observation, StallWatch};

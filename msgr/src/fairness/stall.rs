@@ -6,12 +6,11 @@
 
 use std::time::{Duration, Instant};
 
+use crate::proto::MIN_PROGRESS;
+
 /// The time between two checks of a connection. Checks are counted instead of seconds, so that no peer is blamed
 /// for a pause of our own.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-
-/// A peer must move this many bytes to count as having moved, since keepalives and a trickle do not.
-const MIN_PROGRESS: u64 = 4 << 10;
 
 /// A peer may be silent for this long without an excuse. It covers three losses of one packet in a row.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -26,10 +25,19 @@ const CONGESTION_MEMORY: Duration = Duration::from_secs(30);
 /// A connection shows that by a loss in this many bytes, which is 1% of the packets at an MTU of 1,500.
 const BYTES_PER_LOSS: u64 = 150_000;
 
+/// A host that drops its own packets leaves no gap that we could see. But many of its connections then pause for this
+/// long in the middle of a frame, and go on. The network counts as congested once several have done that in a second.
+const PAUSE: Duration = Duration::from_millis(500);
+const MIN_RESUMPTIONS: u32 = 4;
+/// A peer that goes on sends at least a packet of this size.
+const MIN_PACKET: u64 = 1000;
+
 /// What the connections of a process have lately seen of the network.
 #[derive(Default)]
 pub struct Congestion {
     seen_at: Option<Instant>,
+    /// When the latest second with a resumption began, and how many it has had.
+    resumptions: Option<(Instant, u32)>,
 }
 
 impl Congestion {
@@ -37,6 +45,16 @@ impl Congestion {
     /// that has died moves none, and a single loss may have any cause.
     pub fn record(&mut self, bytes: u64, losses: u64, now: Instant) {
         if losses > 1 && (1..=losses * BYTES_PER_LOSS).contains(&bytes) {
+            self.seen_at = Some(now);
+        }
+    }
+
+    /// Records that a peer [has resumed](StallWatch::has_resumed).
+    pub fn record_resumption(&mut self, now: Instant) {
+        self.resumptions.take_if(|(began, _)| now.saturating_duration_since(*began).as_secs() > 0);
+        let (_, count) = self.resumptions.get_or_insert((now, 0));
+        *count += 1;
+        if *count >= MIN_RESUMPTIONS {
             self.seen_at = Some(now);
         }
     }
@@ -65,19 +83,26 @@ pub struct Observation {
 pub struct StallWatch {
     /// The bytes that the peer had moved when its silence began.
     moved: u64,
+    /// The bytes that it had moved at the latest check.
+    latest: u64,
     silence: Duration,
     /// The latest part of the silence, for which there has been no excuse.
     unexcused: Duration,
 }
 
 impl StallWatch {
+    /// Returns whether the peer goes on after a pause. Call this before [`has_stopped`](Self::has_stopped).
+    pub fn has_resumed(&self, seen: Observation) -> bool {
+        self.silence >= PAUSE && seen.moved.saturating_sub(self.latest) >= MIN_PACKET
+    }
+
     /// Records one check, and returns whether the peer has stopped.
     pub fn has_stopped(&mut self, seen: Observation) -> bool {
-        if !seen.is_due || seen.moved.saturating_sub(self.moved) >= MIN_PROGRESS {
-            *self = Self { moved: seen.moved, ..Self::default() };
+        if !seen.is_due || seen.moved.saturating_sub(self.moved) >= MIN_PROGRESS as u64 {
+            *self = Self { moved: seen.moved, latest: seen.moved, ..Self::default() };
             return false;
         }
-        self.silence += CHECK_INTERVAL;
+        (self.latest, self.silence) = (seen.moved, self.silence + CHECK_INTERVAL);
         self.unexcused =
             if seen.is_excused { Duration::ZERO } else { self.unexcused + CHECK_INTERVAL };
         self.unexcused >= PATIENCE + ROUND_TRIPS * seen.round_trip

@@ -19,7 +19,8 @@ use crate::{Error, Policy};
 /// overtake the rest. With a quarter of this, the rate at 64 KiB falls by a fifth.
 const WRITE_AHEAD: usize = 1 << 20;
 
-/// `ms_frame_timeout` begins again each time that this many bytes of a frame have arrived.
+/// A peer must move this many bytes to count as having moved, since keepalives and a trickle do not.
+/// `ms_frame_timeout` begins again each time that it has.
 pub(crate) const MIN_PROGRESS: usize = 4 << 10;
 
 /// The longest time that the peer's acks may be stuck behind messages which wait for the throttle.

@@ -139,6 +139,11 @@ impl LinkTransport {
         }
     }
 
+    /// Limits the bytes a second that the socket sends. A socket that has failed says so at its next read.
+    pub(crate) fn pace_socket(&self, rate: Option<u64>) {
+        self.tcp.iter().for_each(|tcp| _ = tcp_options::pace(&tcp.stream, rate));
+    }
+
     /// Returns a way for other threads to ask about the socket, if the link has one.
     pub(crate) fn watch_socket(&mut self) -> Option<tcp_info::WatchedSocket> {
         self.tcp.as_mut().map(TcpTransport::watch)

@@ -60,6 +60,7 @@ fields! {
     tcpi_total_retrans at 100,
     tcpi_notsent_bytes at 144,
     tcpi_data_segs_out at 156,
+    tcpi_delivered at 192,
     tcpi_dsack_dups at 216,
     tcpi_rcv_ooopack at 224,
     tcpi_snd_wnd at 228,
@@ -117,8 +118,10 @@ pub(crate) struct SocketHealth {
     pub unsent: u64,
     /// The bytes that wait to be read, if they are so few that our window must be open.
     pub few_unread: Option<u64>,
-    /// The packets that were sent again, and those that have arrived behind a gap.
-    pub losses: u64,
+    /// Our packets that were lost, on the network or in this host's own queue.
+    pub send_losses: u64,
+    /// The peer's packets that have arrived behind a gap.
+    pub recv_losses: u64,
     /// Whether the peer's kernel has no room for another packet.
     pub is_window_shut: bool,
     pub round_trip: Duration,
@@ -137,6 +140,11 @@ pub(super) fn health(socket: impl AsFd) -> SocketHealth {
     // Kernels before 5.4 do not give the window. A shut one leaves bytes unsent with none in flight.
     let has_stopped = info.tcpi_unacked() == Some(0) && info.tcpi_notsent_bytes() > Some(0);
     let buffer = rustix::net::sockopt::socket_recv_buffer_size(&socket).unwrap_or(0) as u64;
+    // A packet that this host's queue refuses counts as sent, but its repetition is no retransmission.
+    let missing = info.tcpi_delivered().map(|delivered| {
+        let undelivered = info.tcpi_data_segs_out().unwrap_or(0).wrapping_sub(delivered) as i32;
+        (undelivered.max(0) as u64).saturating_sub(number(info.tcpi_unacked()))
+    });
     SocketHealth {
         // The buffer also holds the kernel's overhead, which can be several times the bytes.
         few_unread: rustix::io::ioctl_fionread(&socket).ok().filter(|bytes| *bytes < buffer / 8),
@@ -146,7 +154,8 @@ pub(super) fn health(socket: impl AsFd) -> SocketHealth {
             _ => None,
         },
         unsent: number(info.tcpi_notsent_bytes()),
-        losses: number(info.tcpi_total_retrans()) + number(info.tcpi_rcv_ooopack()),
+        send_losses: missing.unwrap_or(0).max(number(info.tcpi_total_retrans())),
+        recv_losses: number(info.tcpi_rcv_ooopack()),
         is_window_shut: info
             .tcpi_snd_wnd()
             .map_or(has_stopped, |it| Some(it) < info.tcpi_snd_mss()),

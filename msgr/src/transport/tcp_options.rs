@@ -1,4 +1,4 @@
-//! The socket options that bound the kernel's buffers, and that mark a socket's packets.
+//! The socket options that bound the kernel's buffers and a socket's rate, and that mark its packets.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -50,6 +50,12 @@ pub(super) fn limit_recv_buffer(socket: impl AsFd, bytes: usize) -> io::Result<(
         set(libc::SO_RCVLOWAT, 1)?;
     }
     set(libc::SO_BUF_LOCK, SOCK_RCVBUF_LOCK)
+}
+
+/// Limits the bytes a second that a socket sends, also of those that it has taken already. `None` ends the limit.
+pub(super) fn pace(socket: impl AsFd, rate: Option<u64>) -> io::Result<()> {
+    let rate = rate.and_then(|it| c_int::try_from(it).ok()).unwrap_or(!0);
+    set(socket, libc::SOL_SOCKET, libc::SO_MAX_PACING_RATE, rate)
 }
 
 /// Marks a socket's packets. Call this before it connects or listens, so that the handshake is marked too.

@@ -5,7 +5,10 @@ use std::panic::catch_unwind;
 use std::time::{Duration, Instant};
 
 use osd_net::Bandwidth;
-use osd_net_msgr::fairness::{Holding, Pool, Progress, TimeUsed, Turn, Turns};
+use osd_net_msgr::fairness::{
+    CHECK_INTERVAL, Candidate, Congestion, Crowd, Holding, Observation, Pool, Progress, Sent,
+    StallWatch, TimeUsed, Turn, Turns,
+};
 use osd_net_tests::sim::crowd::{self, RATES};
 
 const MIB: usize = 1 << 20;
@@ -170,4 +173,67 @@ async fn classes_share_their_bandwidth_by_weight_however_many_senders_they_have(
         }
         assert!((sent / MIB).abs_diff(expected_mib) < 10, "{} MiB", sent / MIB);
     }
+}
+
+#[test]
+fn silence_is_excused_once_several_peers_have_come_back_from_it() {
+    let is_congested_with = |peers: usize, bytes_after_pause: u64| {
+        let (mut congestion, start) = (Congestion::default(), Instant::now());
+        let mut watches: Vec<_> = (0..peers).map(|_| StallWatch::default()).collect();
+        (0..40).any(|check| {
+            let (now, moved) = (start + CHECK_INTERVAL * check, u64::from(check / 3));
+            let seen = Observation {
+                is_due: true,
+                moved: moved * bytes_after_pause,
+                ..Default::default()
+            };
+            for watch in &mut watches {
+                if watch.has_resumed(seen) {
+                    congestion.record_resumption(now);
+                }
+                watch.has_stopped(seen);
+            }
+            congestion.is_congested(now)
+        })
+    };
+    assert!(is_congested_with(10, 5000));
+    assert!(!is_congested_with(1, 5000), "one peer that pauses says nothing of the network");
+    assert!(!is_congested_with(1000, 1), "nor does a trickle");
+}
+
+#[test]
+fn a_crowds_shares_follow_the_rate_of_its_link() {
+    let (mut crowd, mut now) = (Crowd::default(), Instant::now());
+    let mut share = None;
+    for (link, members) in [(12e6, 1000), (125e6, 1000), (12e6, 100), (1.2e6, 40)] {
+        let mut carried = 0.0;
+        for check in 0..400 {
+            // A socket that is not paced offers far more than its share.
+            let offered = share.map_or(4.0 * link, |share| (share * members) as f64);
+            let bytes = |rate: f64| (rate * CHECK_INTERVAL.as_secs_f64()) as u64 / members;
+            let losses = bytes((offered - link).max(0.0)) / 1000;
+            let sent = Sent { bytes: bytes(offered.min(link)), losses };
+            (0..members).for_each(|_| share = crowd.share(members as usize, sent, now));
+            now += CHECK_INTERVAL;
+            if check >= 200 {
+                assert!(offered < 1.5 * link, "{offered} for {link}");
+                carried += offered.min(link) / 200.0;
+            }
+        }
+        assert!(carried > 0.85 * link, "{carried} of {link}");
+    }
+    assert_eq!(crowd.share(10, Sent::default(), now), None);
+}
+
+#[test]
+fn only_a_backlogged_socket_that_loses_much_joins_the_crowd() {
+    let (mut candidate, now) = (Candidate::default(), Instant::now());
+    let mut is_member = |bytes, losses, is_backlogged| {
+        candidate.is_member(Sent { bytes, losses }, is_backlogged, now)
+    };
+    assert!(!is_member(15_000_000, 100, true), "1% is ordinary loss");
+    assert!(!is_member(15_000_000, 100, false));
+    assert!(is_member(15_030_000, 110, true));
+    assert!(is_member(16_000_000, 110, true), "pacing ends the losses, and must go on");
+    assert!(!is_member(16_000_000, 110, false));
 }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::{ALLOWANCE, SharedPool, Tally};
 use crate::Error;
-use crate::fairness::{Congestion, Holding};
+use crate::fairness::{Congestion, Crowd, Holding};
 
 const OPTION: &str = "ms_memory_budget";
 
@@ -30,6 +30,9 @@ pub(crate) struct Budget {
     pub congestion: Mutex<Congestion>,
     /// Each connection that moves bulk data holds a clone, so the reference count gives their number.
     pub bulk_sockets: Arc<()>,
+    pub crowd: Mutex<Crowd>,
+    /// The members of the crowd are counted in the same way.
+    pub crowded_sockets: Arc<()>,
 }
 
 impl Budget {
@@ -45,6 +48,8 @@ impl Budget {
             queues: Tally::new(limit / 4),
             congestion: Mutex::default(),
             bulk_sockets: Arc::default(),
+            crowd: Mutex::default(),
+            crowded_sockets: Arc::default(),
         })
     }
 

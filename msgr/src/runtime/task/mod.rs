@@ -15,6 +15,7 @@
 
 mod admission;
 mod link_io;
+mod pacing;
 mod peer_check;
 mod recv_room;
 mod reporter;

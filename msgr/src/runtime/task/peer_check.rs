@@ -4,6 +4,7 @@
 use std::time::Instant;
 
 use super::link_io::LinkIo;
+use super::pacing::Pacing;
 use super::recv_room::RecvRoom;
 use crate::fairness::{Observation, StallWatch};
 use crate::proto::Session;
@@ -39,7 +40,7 @@ impl PeerCheck {
     pub(super) fn run(
         &mut self,
         (session, io): (&mut Session, &mut LinkIo),
-        room: &RecvRoom,
+        (room, pacing): (&RecvRoom, &Pacing),
         (messenger, mailbox): (&MessengerState, &Mailbox),
         now: Instant,
     ) {
@@ -66,7 +67,7 @@ impl PeerCheck {
         }
 
         let (stops_sending, stops_reading) =
-            self.observe((session, io), room, health, mailbox, now);
+            self.observe((session, io), (room, pacing), health, mailbox, now);
         let is_to_blame_for_frames = stops_sending || stops_reading && !is_reading;
         if stops_reading && mailbox.claims.replies.holds_up_others()
             || is_to_blame_for_frames && room.claim.holds_up_others()
@@ -80,11 +81,13 @@ impl PeerCheck {
     fn observe(
         &mut self,
         (session, io): (&mut Session, &mut LinkIo),
-        room: &RecvRoom,
-        SocketHealth { unsent, few_unread, losses, is_window_shut, round_trip, .. }: SocketHealth,
+        (room, pacing): (&RecvRoom, &Pacing),
+        health: SocketHealth,
         mailbox: &Mailbox,
         now: Instant,
     ) -> (bool, bool) {
+        let SocketHealth { unsent, few_unread, is_window_shut, round_trip, .. } = health;
+        let losses = health.send_losses + health.recv_losses;
         let (sent, received) = (io.bytes_written.saturating_sub(unsent), io.bytes_received());
         let mut congestion = mailbox.limits.budget.congestion.lock();
         // A peer's full socket loses packets too.
@@ -98,7 +101,6 @@ impl PeerCheck {
             );
         }
         let is_congested = congestion.is_congested(now);
-        drop(congestion);
         // The peer is not to blame while we leave its bytes unread, unless it has both room and reason to send more.
         let could_send = few_unread.is_some_and(|bytes| bytes < room.missing() as u64 / 2);
         let waits_for_us =
@@ -112,9 +114,12 @@ impl PeerCheck {
         let reading = Observation {
             is_due: session.link().is_some_and(|link| !link.output().is_empty()),
             moved: sent,
-            is_excused: is_congested && !is_window_shut,
+            is_excused: (is_congested || pacing.is_paced()) && !is_window_shut,
             round_trip,
         };
+        if self.peer_sends.has_resumed(sending) {
+            congestion.record_resumption(now);
+        }
         (self.peer_sends.has_stopped(sending), self.peer_reads.has_stopped(reading))
     }
 }

@@ -12,6 +12,7 @@ use tokio::time::Sleep;
 
 use super::admission::Admission;
 use super::link_io::LinkIo;
+use super::pacing::Pacing;
 use super::peer_check::PeerCheck;
 use super::recv_room::RecvRoom;
 use super::reporter::Reporter;
@@ -59,7 +60,8 @@ pub(in crate::runtime) struct SessionTask {
     peer_check: PeerCheck,
     spare_memory: SpareMemory,
     socket_share: SocketShare,
-    /// When the checks of `peer_check`, `spare_memory` and `socket_share` run next.
+    pacing: Pacing,
+    /// When the checks of the four fields above run next.
     check_due: Option<Instant>,
     tcp_check: TcpCheck,
     ticket: Ticket,
@@ -117,6 +119,7 @@ impl SessionTask {
             peer_check: PeerCheck::default(),
             spare_memory: SpareMemory::default(),
             socket_share: SocketShare::default(),
+            pacing: Pacing::default(),
             check_due: None,
             tcp_check: TcpCheck::default(),
             ticket: Ticket::default(),
@@ -290,7 +293,13 @@ impl SessionTask {
         let Self { session, io, recv_room, spare_memory, messenger, mailbox, .. } = self;
         let is_due = self.check_due.take_if(|due| now >= *due).is_some();
         if is_due {
-            self.peer_check.run((session, io), recv_room, (messenger, mailbox), now);
+            self.pacing.check(io, &mailbox.limits.budget, now);
+            self.peer_check.run(
+                (session, io),
+                (recv_room, &self.pacing),
+                (messenger, mailbox),
+                now,
+            );
             spare_memory.free(session, io, mailbox);
             self.socket_share.check(session, io);
             self.mail.messages.shrink_to(spare_memory.kept_capacity());
@@ -299,6 +308,7 @@ impl SessionTask {
         if self.check_due.is_none()
             && (spare_memory.needs_check(io)
                 || self.socket_share.needs_check()
+                || self.pacing.needs_check(io)
                 || mailbox.is_blocked_on_peer()
                 || PeerCheck::is_needed(session, recv_room, mailbox))
         {
@@ -394,6 +404,8 @@ impl SessionTask {
 
     fn handle_event(&mut self, event: Event) {
         if matches!(event, Event::Connected | Event::Accepted | Event::Resumed) {
+            // Their state is that of the previous socket.
+            (self.socket_share, self.pacing) = Default::default();
             self.io.handle_ready(&mut self.session, &self.messenger);
             self.reporter.report_ready(&mut self.session, self.io.transport());
         }

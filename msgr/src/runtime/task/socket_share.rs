@@ -7,8 +7,8 @@ use super::link_io::LinkIo;
 use crate::proto::Session;
 use crate::runtime::budget::Budget;
 
-/// The shares add up to this fraction of the budget, in each direction. By default that fills 100 Gbit/s at a round
-/// trip of 5 ms.
+/// The shares add up to this fraction of the budget, in each direction. By default that is 128 MiB, or twice
+/// what 100 Gbit/s has in flight at a round trip of 5 ms.
 const BUDGET_FRACTION: usize = 8;
 
 /// A connection counts once it has moved this many bytes. Its limits are then renewed after each sixteenth of its share.

@@ -116,7 +116,11 @@ async fn run_steps(prober: &mut Prober, plan: &Plan, figures: &mut Figures) -> R
 }
 
 /// Sends one round of pings and large requests, and adds its losses to those of the earlier rounds.
-async fn measure_loss(prober: &mut Prober, pings: usize, figures: &mut Figures) -> Result<(), Fault> {
+async fn measure_loss(
+    prober: &mut Prober,
+    pings: usize,
+    figures: &mut Figures,
+) -> Result<(), Fault> {
     let (before, earlier) = (prober.counts(), figures.loss.unwrap_or_default());
     let round_trips = ping(prober, pings).await;
     // A ping has a packet to itself, so one that arrives out of order follows a lost one.
