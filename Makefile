@@ -7,7 +7,7 @@ FUZZ_SECONDS = 600
 # A test that needs root shows as ignored for any other user. In CI it runs, and fails.
 AS_ROOT = $(or $(CI),$(filter 0,$(shell id -u)))
 ALL = --workspace --features "osd-net-tests/lab$(if $(AS_ROOT), osd-net-tests/root)"
-SLOW_SUITES = ceph fairness fuzzed limits memory observation peers placement sessions simulation
+SLOW_SUITES = ceph disks fairness fuzzed limits memory observation peers placement sessions simulation
 QUICK_SUITES = release conformance fake_device habits keys layers log reports resends rules tools
 
 # The latest release, and where it is built from the history.

@@ -7,8 +7,8 @@
 //!
 //! | Layer | Holds |
 //! | --- | --- |
-//! | `types` | Addresses, names, messages, payloads, policies and errors |
 //! | [`perf`] | Each thread's counters, and its current state |
+//! | `types` | Addresses, names, messages, payloads, policies and errors |
 //! | [`wire`] | Ceph's encodings, and msgr2's frames |
 //! | [`auth`] | cephx |
 //! | [`proto`] | The protocol's state machines, with no tokio, socket, clock or lock |
@@ -32,8 +32,12 @@ mod types;
 pub mod wire;
 
 pub use messenger::{Buffer, Connection, Handler, Inbox, Messenger, PosixStack, Received};
-pub use runtime::{Bandwidth, LogLimit, TrafficClass, Watched, Workers, clock, thread};
+pub use perf::Counter;
+pub use runtime::{
+    Bandwidth, LogLimit, TrafficClass, Watched, Worker, Workers, clock, spawn_local, thread,
+};
 pub use types::{
-    AddrParseError, Counter, EntityAddr, EntityName, EntityType, Error, Event, Message, Mode,
-    Payload, Permit, Policies, Policy, Priority, RdmaFault, RdmaFaultKind, SendError, Transport,
+    AddrParseError, EntityAddr, EntityName, EntityType, Error, Event, Message, Mode, Payload,
+    Permit, Placement, Policies, Policy, PooledBuffer, Priority, RdmaFault, RdmaFaultKind,
+    SendError, Transport,
 };

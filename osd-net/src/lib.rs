@@ -57,7 +57,7 @@ pub use osd_net_msgr::wire::codec::DecodeError;
 pub use osd_net_msgr::{
     AddrParseError, Bandwidth, Buffer, Connection, Counter, EntityAddr, EntityName, EntityType,
     Error, Event, Handler, Inbox, LogLimit, Message, Messenger, Mode, Payload, Policy, Priority,
-    RdmaFault, RdmaFaultKind, Received, SendError, TrafficClass, Transport,
+    RdmaFault, RdmaFaultKind, Received, SendError, TrafficClass, Transport, Worker, spawn_local,
 };
 pub use process::admin::{AdminSocket, Arguments};
 pub use process::config::{Config, ConfigError, OptionInfo, parse_size};

@@ -70,6 +70,10 @@ impl Rig {
         Self { ip: ip.parse().unwrap(), ..self.clone() }
     }
 
+    pub fn workers(&self) -> &[osd_net::Worker] {
+        self.workers.all()
+    }
+
     pub fn transport(&self) -> Transport {
         self.transport
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// Each folder, its module's path, and its parts in their order.
 const LAYERS: [(&str, &str, &str); 5] = [
-    ("msgr/src", "crate", "types perf wire auth proto fairness transport runtime messenger"),
+    ("msgr/src", "crate", "perf types wire auth proto fairness transport runtime messenger"),
     ("rdma/src", "crate", "memory verbs device transport dispatcher stack"),
     ("osd-net/src", "crate", "rados process cluster client osd doctor testing internals"),
     (

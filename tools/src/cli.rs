@@ -278,14 +278,18 @@ pub(crate) fn positive(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a number from 0.001 to 1e9")
 }
 
-/// Parses a positive number of seconds, or of the unit that follows it, as in fio's `--runtime 10m`.
-pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let units = [("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
+/// Parses a number of seconds, or of the unit that follows it, as in fio's `--runtime 10m`.
+fn parse_time(text: &str) -> Option<f64> {
+    let units = [("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
     let with_unit =
         units.iter().find_map(|(unit, factor)| Some((text.strip_suffix(unit)?, *factor)));
     let (number, factor) = with_unit.unwrap_or((text, 1.0));
-    let seconds = number.parse::<f64>().map(|number| number * factor).ok();
-    let seconds = seconds.filter(|it| POSITIVE.contains(it));
+    Some(number.trim().parse::<f64>().ok()? * factor)
+}
+
+/// Parses a positive time.
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = parse_time(text).filter(|it| POSITIVE.contains(it));
     seconds
         .map(Duration::from_secs_f64)
         .ok_or("expected a number from 0.001 to 1e9, or a time such as 10m")
@@ -293,7 +297,13 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 /// Parses a time as [`seconds`] does, but allows 0.
 pub(crate) fn seconds_or_zero(text: &str) -> Result<Duration, &'static str> {
-    if text.trim_end_matches('s').parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) }
+    if parse_time(text) == Some(0.0) { Ok(Duration::ZERO) } else { seconds(text) }
+}
+
+/// Parses the time of `--store-delay`.
+pub(crate) fn delay(text: &str) -> Result<Duration, &'static str> {
+    let seconds = parse_time(text).filter(|it| (0.0..=3600.0).contains(it));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a time such as 2ms or 100us, up to 1h")
 }
 
 /// Catches SIGTERM and SIGINT from now on. The future completes at the first of them.

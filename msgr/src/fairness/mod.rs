@@ -8,8 +8,10 @@
 //! | `stall` | Whether a silent peer has stopped, or is only behind a full link |
 //! | `crowd` | How fast each socket may send, when hundreds overflow one link |
 //! | `turns` | Which connection a worker serves next |
+//! | `balance` | Which worker a connection runs on |
 //! | `shaper` | When a class of traffic may go on |
 
+pub mod balance;
 mod crowd;
 mod pace;
 mod pool;

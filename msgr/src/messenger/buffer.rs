@@ -1,6 +1,6 @@
-//! Memory for a payload that RDMA can send without a copy.
+//! Memory for a payload that a disk can fill, and that RDMA can send without a copy.
 //!
-//! Registered memory still holds the payloads of other peers when it is allocated. A [`Buffer`]
+//! The memory still holds the payloads of other peers when it is allocated. A [`Buffer`]
 //! therefore shows and sends only its first `len` bytes, and `len` grows only over bytes that have
 //! just been written.
 
@@ -11,10 +11,12 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 
-use crate::Payload;
-use crate::transport::{BufferPool, PooledBuffer};
+use crate::transport::BufferPool;
+use crate::types::pages::{PAGE, Pages};
+use crate::{Payload, PooledBuffer};
 
-/// Writable memory for a payload, with a fixed capacity.
+/// Writable memory for a payload, with a fixed capacity. From 4 KiB on it begins at a page boundary, so `O_DIRECT`
+/// can read into it.
 ///
 /// [`Connection::buffer`](crate::Connection::buffer) returns one that is full of zeros, to be used as
 /// a slice. [`Connection::buffer_with_capacity`](crate::Connection::buffer_with_capacity) returns an
@@ -28,23 +30,25 @@ pub struct Buffer {
 }
 
 enum Memory {
-    /// The vector is as long as the buffer's capacity, and begins as zeros.
     Heap(Vec<u8>),
+    Aligned(Pages),
     Registered(Box<dyn PooledBuffer>),
 }
 
 impl Buffer {
     pub(super) fn empty(pool: Option<Arc<dyn BufferPool>>, capacity: usize) -> Self {
         let pooled = pool.and_then(|pool| pool.allocate(capacity));
-        let memory = pooled.map_or_else(|| Memory::Heap(vec![0; capacity]), Memory::Registered);
+        let memory = match pooled {
+            Some(pooled) => Memory::Registered(pooled),
+            None if capacity >= PAGE => Memory::Aligned(Pages::new(capacity)),
+            None => Memory::Heap(vec![0; capacity]),
+        };
         Self { memory, len: 0 }
     }
 
     /// Extends the buffer to its capacity with zeros.
     pub(super) fn padded(mut self) -> Self {
-        if self.is_registered() {
-            self.spare().fill(0);
-        }
+        self.spare().fill(0);
         Self { len: self.capacity(), ..self }
     }
 
@@ -78,6 +82,24 @@ impl Buffer {
         })
     }
 
+    /// Returns the address of the first byte that has not been written, for a disk that fills the buffer by itself. The
+    /// address stays the same when the buffer is moved. Do not read there: the bytes may be another peer's.
+    pub fn spare_ptr(&mut self) -> *mut u8 {
+        self.spare().as_mut_ptr()
+    }
+
+    /// Appends the `count` bytes that have been written to [`spare_ptr`](Self::spare_ptr).
+    ///
+    /// # Safety
+    /// All those bytes must have been written, or the buffer shows what its last user wrote.
+    ///
+    /// # Panics
+    /// Panics if the buffer has no room for so many.
+    #[allow(unsafe_code, reason = "clearing a buffer first costs as much as a copy")]
+    pub unsafe fn assume_written(&mut self, count: usize) {
+        self.len += self.spare()[..count].len();
+    }
+
     /// Only a system call may serve as `read`, because it is trusted to write the bytes that it counts.
     fn append_with(
         &mut self,
@@ -103,6 +125,7 @@ impl AsRef<[u8]> for Memory {
     fn as_ref(&self) -> &[u8] {
         match self {
             Self::Heap(bytes) => bytes,
+            Self::Aligned(pages) => pages.as_ref(),
             Self::Registered(pooled) => (**pooled).as_ref(),
         }
     }
@@ -112,6 +135,7 @@ impl AsMut<[u8]> for Memory {
     fn as_mut(&mut self) -> &mut [u8] {
         match self {
             Self::Heap(bytes) => bytes,
+            Self::Aligned(pages) => pages.as_mut(),
             Self::Registered(pooled) => (**pooled).as_mut(),
         }
     }
@@ -148,7 +172,7 @@ impl From<Buffer> for Bytes {
     fn from(buffer: Buffer) -> Self {
         let mut bytes = match buffer.memory {
             Memory::Heap(bytes) => bytes.into(),
-            registered => Bytes::from_owner(registered),
+            pooled => Bytes::from_owner(pooled),
         };
         bytes.truncate(buffer.len);
         bytes
@@ -157,7 +181,15 @@ impl From<Buffer> for Bytes {
 
 impl From<Buffer> for Payload {
     fn from(buffer: Buffer) -> Self {
-        Bytes::from(buffer).into()
+        let mut payload = Self::new();
+        match &buffer.memory {
+            Memory::Aligned(pages) if buffer.len > 0 => {
+                let footprint = pages.footprint();
+                payload.push_part_of(buffer.into(), footprint);
+            }
+            _ => payload.push(buffer.into()),
+        }
+        payload
     }
 }
 

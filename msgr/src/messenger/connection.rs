@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Buffer;
 use crate::auth::Principal;
 use crate::proto::QueueLimit;
-use crate::runtime::{Mailbox, Phase, TrafficClass};
+use crate::runtime::{Mailbox, Phase, TrafficClass, Worker};
 use crate::{EntityAddr, EntityName, EntityType, Error, Message, Mode, SendError, Transport};
 
 /// A handle to one session with a peer. It is cheap to clone and works from any thread.
@@ -86,6 +86,20 @@ impl Connection {
         self.0.set_class(class.cloned());
     }
 
+    /// Returns the worker that calls the handler for this connection.
+    pub fn worker(&self) -> Worker {
+        self.0.worker()
+    }
+
+    /// Moves the connection to one of its network's workers, and keeps it there. With `None`, which is the default, it
+    /// moves by itself when its worker is far busier than another. No move loses or reorders anything.
+    ///
+    /// If the handler calls this, its next message comes on the new worker. So calling it at
+    /// [`Event::Accepted`](crate::Event::Accepted) chooses the worker of all messages.
+    pub fn set_worker(&self, worker: Option<&Worker>) {
+        self.0.pin_to(worker);
+    }
+
     /// Returns a buffer of `len` zeros for a payload. On RDMA it comes from registered memory while
     /// the pool has room, and a large payload is then sent without a copy.
     pub fn buffer(&self, len: usize) -> Buffer {
@@ -93,7 +107,7 @@ impl Connection {
     }
 
     /// Returns an empty buffer to append a payload to. It comes from the same memory as a
-    /// [`buffer`](Self::buffer), and saves the time that clearing registered memory takes.
+    /// [`buffer`](Self::buffer), and saves the time that clearing it takes.
     pub fn buffer_with_capacity(&self, capacity: usize) -> Buffer {
         Buffer::empty(self.0.status(|status| status.buffer_pool.as_ref()?.upgrade()), capacity)
     }

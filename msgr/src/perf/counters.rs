@@ -2,8 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::shard;
-use crate::Counter;
+use super::{Counter, shard};
 
 /// One messenger's counters. No counter changes with every message, so they may share cache lines.
 #[derive(Default)]

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use super::Counter;
 use super::table::{Histogram, Stat};
-use crate::{Counter, Message};
 
 /// Each message type below this has its own counters. Higher types share the last entry, so that no
 /// peer can make the table grow.
@@ -20,6 +20,8 @@ pub const BUCKETS: usize = 40;
 thread_local! {
     static CURRENT: OnceCell<Arc<Shard>> = const { OnceCell::new() };
 }
+
+static ELSEWHERE: [AtomicU64; Stat::ALL.len()] = [const { AtomicU64::new(0) }; _];
 
 /// A number that only one thread writes, so it needs no atomic read-modify-write.
 #[derive(Debug, Default)]
@@ -92,7 +94,7 @@ impl Shard {
     }
 }
 
-/// A thread that is not a worker has no shard, and counts nothing.
+/// A thread that is not a worker has no shard.
 #[inline]
 fn with_current<T>(write: impl FnOnce(&Shard) -> T) -> Option<T> {
     CURRENT.try_with(|current| current.get().map(|shard| write(shard))).ok()?
@@ -103,17 +105,40 @@ pub(crate) fn add(stat: Stat, amount: usize) {
     with_current(|shard| shard.stats[stat as usize].add(amount as u64));
 }
 
+/// Counts bytes of a payload that were copied. Any thread may do that, as when it sends a message.
+#[inline]
+pub fn add_copy(bytes: usize) {
+    add_anywhere(Stat::CopiedBytes, bytes);
+}
+
+/// Counts bytes of a payload that were summed.
+#[inline]
+pub(crate) fn add_checksum(bytes: usize) {
+    add_anywhere(Stat::ChecksummedBytes, bytes);
+}
+
+#[inline]
+fn add_anywhere(stat: Stat, amount: usize) {
+    if amount > 0 && with_current(|shard| shard.stats[stat as usize].add(amount as u64)).is_none() {
+        ELSEWHERE[stat as usize].fetch_add(amount as u64, Ordering::Relaxed);
+    }
+}
+
+/// Returns what the threads that are no workers have counted.
+pub fn counted_elsewhere(stat: Stat) -> u64 {
+    ELSEWHERE[stat as usize].load(Ordering::Relaxed)
+}
+
 pub(super) fn add_event(counter: Counter) {
     with_current(|shard| shard.events[counter as usize].add(1));
 }
 
 /// Counts a message. Returns how many of its type this worker has counted in that direction.
 #[inline]
-pub(crate) fn add_message(direction: Direction, message: &Message) -> Option<u64> {
+pub(crate) fn add_message(direction: Direction, (kind, size): (u16, usize)) -> Option<u64> {
     with_current(|shard| {
-        let messages =
-            &shard.by_type[usize::from(message.kind).min(MESSAGE_TYPES - 1)][direction as usize];
-        messages.add(message.size() as u64);
+        let messages = &shard.by_type[usize::from(kind).min(MESSAGE_TYPES - 1)][direction as usize];
+        messages.add(size as u64);
         messages.count.get()
     })
 }

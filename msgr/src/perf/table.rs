@@ -9,6 +9,8 @@ crate::named_enum! {
         SendBytes = "msgr_send_bytes",
         /// Connections that were given to the worker.
         CreatedConnections = "msgr_created_connections",
+        /// Connections that have moved here from another worker.
+        MovedConnections = "msgr_moved_connections",
         /// Bytes decrypted.
         RecvEncryptedBytes = "msgr_recv_encrypted_bytes",
         /// Bytes encrypted.
@@ -19,8 +21,10 @@ crate::named_enum! {
         SendSyscalls = "msgr_send_syscalls",
         /// Times that the worker woke from sleep.
         Wakeups = "msgr_wakeups",
-        /// Received bytes that were copied, to join what came in several reads.
+        /// Bytes of payloads, sent or received, that were copied from one buffer to another.
         CopiedBytes = "msgr_copied_bytes",
+        /// Bytes of payloads that were read in order to make a checksum.
+        ChecksummedBytes = "msgr_checksummed_bytes",
         /// Messages sent again on a new link.
         Replays = "msgr_replayed_messages",
         /// Log lines that were left out, because peers caused too many of their kind.

@@ -11,6 +11,7 @@ use std::collections::VecDeque;
 
 use super::Action;
 use super::out_queue::OutQueue;
+use crate::types::PLACED_FROM;
 use crate::{Message, Permit};
 
 #[derive(Default)]
@@ -20,9 +21,7 @@ pub(super) struct InQueue {
     messages: VecDeque<(u64, Message)>,
     cost: usize,
     first: State,
-    /// This many messages at the front have been through [`unshare`](Self::unshare).
-    unshared: usize,
-    /// This many have been through [`copy_all`](Self::copy_all).
+    /// This many messages at the front have been through [`copy_all`](Self::copy_all).
     copied: usize,
 }
 
@@ -68,8 +67,7 @@ impl InQueue {
                 State::Admitted(permit) => permit,
             };
             let (seq, mut message) = self.messages.pop_front()?;
-            (self.first, self.unshared) = (State::Arrived, self.unshared.saturating_sub(1));
-            self.copied = self.copied.saturating_sub(1);
+            (self.first, self.copied) = (State::Arrived, self.copied.saturating_sub(1));
             self.cost -= message.cost();
             if out_queue.advance_in_seq(seq) {
                 message.permit = permit;
@@ -88,22 +86,14 @@ impl InQueue {
         self.cost - self.messages.front().map_or(0, |(_, first)| first.cost())
     }
 
-    /// Copies the messages out of the chunks that they use little of.
-    pub(super) fn unshare(&mut self) {
-        for (_, message) in self.messages.range_mut(self.unshared..) {
-            self.cost -= message.cost();
-            message.data.copy_if_chunks_are_sparse();
-            self.cost += message.cost();
-        }
-        self.unshared = self.messages.len();
-    }
-
-    /// Copies each message's data, once.
+    /// Copies each message's long data, once.
     pub(super) fn copy_all(&mut self) {
         for (_, message) in self.messages.range_mut(self.copied..) {
-            self.cost -= message.cost();
-            message.data = message.data.to_vec().into();
-            self.cost += message.cost();
+            if message.data.len() >= PLACED_FROM {
+                self.cost -= message.cost();
+                message.data = message.data.aligned_copy(message.data_offset.into());
+                self.cost += message.cost();
+            }
         }
         self.copied = self.messages.len();
     }

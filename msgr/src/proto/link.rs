@@ -9,6 +9,7 @@ use bytes::Bytes;
 use super::Settings;
 use crate::auth::datagram::LinkSecret;
 use crate::auth::{AuthConnectionMeta, Principal};
+use crate::types::{DataSegment, Placement};
 use crate::wire::banner::{self, Banner};
 use crate::wire::compression::Algorithm;
 use crate::wire::control::ControlFrame;
@@ -60,6 +61,7 @@ pub struct Link {
     transcript: Option<Box<Transcript>>,
     pub(super) mode: Mode,
     pub(super) secret: LinkSecret,
+    is_authenticated: bool,
     /// The identity that the peer of an accepted link has proved.
     pub(super) principal: Option<Arc<Principal>>,
     /// The error to report if the link ends before the peer has answered our cephx challenge.
@@ -97,6 +99,7 @@ impl Link {
             transcript: Some(Box::new(Transcript { received: Vec::new(), sent })),
             mode: Mode::Crc,
             secret: LinkSecret::default(),
+            is_authenticated: false,
             principal: None,
             error_if_unanswered: None,
         }
@@ -135,9 +138,31 @@ impl Link {
         self.bytes_fed
     }
 
-    /// See [`FrameReader::data_wanted`].
-    pub(crate) fn data_wanted(&self) -> usize {
-        self.reader.data_wanted()
+    /// See [`FrameReader::bytes_before_data`].
+    pub(crate) fn bytes_before_data(&self) -> usize {
+        self.reader.bytes_before_data()
+    }
+
+    /// Lets `read` place bytes in the [data segment](FrameReader::data_segment), if the next ones belong to one.
+    /// Returns how many it has placed, and its result.
+    #[inline]
+    pub(crate) fn read_into_data<T>(
+        &mut self,
+        read: impl FnOnce(Option<&mut DataSegment>) -> T,
+    ) -> (usize, T) {
+        let Some(data) = self.reader.data_segment() else { return (0, read(None)) };
+        let missing = data.missing();
+        let result = read(Some(&mut *data));
+        let placed = missing - data.missing();
+        self.bytes_fed += placed as u64;
+        (placed, result)
+    }
+
+    /// Says where messages' data goes from now on. Only a peer that has proved its key gets lent memory.
+    pub(super) fn set_placement(&mut self, placement: &Placement) {
+        let lender =
+            placement.lender.clone().filter(|_| self.is_authenticated || self.principal.is_some());
+        self.reader.placement = Placement { lender, ..*placement };
     }
 
     /// Returns whether both banners offer the upgrade to RDMA.
@@ -210,6 +235,7 @@ impl Link {
         // The peer's own signature may have arrived already, and is not among the signed bytes.
         received.truncate(received.len().saturating_sub(self.reader.unread()));
         (self.mode, self.secret) = (mode, LinkSecret::new(meta));
+        self.is_authenticated = meta.is_some();
         if mode == Mode::Secure {
             let secret = meta.map_or(&[][..], |it| &it.connection_secret);
             let [rx, tx] = Cipher::pair(secret, self.side == Side::Connecting)?;

@@ -88,11 +88,12 @@ impl Ready {
     pub(super) fn new(
         lossy: bool,
         policy: &Policy,
-        link: &Link,
+        link: &mut Link,
         settings: &Settings,
         delay: &UpgradeDelay,
         now: Instant,
     ) -> Self {
+        link.set_placement(&settings.placement);
         Self {
             lossy,
             oversized_kind: policy.oversized_kind.filter(|_| link.principal.is_some()),
@@ -112,14 +113,6 @@ impl Ready {
 
     pub(super) fn wants_input(&self) -> bool {
         self.throttled_since.is_none()
-    }
-
-    /// Records that bytes of the unfinished frame have arrived, which the transport still gathers.
-    pub(super) fn record_gathered_input(&mut self, now: Instant) {
-        self.frame_progress
-            .iter_mut()
-            .chain([&mut self.last_active])
-            .for_each(|mark| mark.at = now);
     }
 
     pub(super) fn set_backpressure(&mut self, backpressure: Backpressure) {

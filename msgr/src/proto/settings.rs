@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::EntityType;
 use crate::auth::AuthConfig;
 use crate::wire::compression::Algorithm;
+use crate::{EntityType, Placement};
 
 /// What a socket tells the network and the host's own queues about its packets. A mark of 0 is not set.
 #[derive(Clone, Copy, Debug, Default)]
@@ -64,6 +64,8 @@ pub struct Settings {
     pub loopback_only: bool,
     /// Whether a worker spins briefly before it sleeps.
     pub spins: bool,
+    /// Where large payloads are received, and which checksums they keep.
+    pub placement: Placement,
     /// The authentication methods, keys and connection modes.
     pub auth: AuthConfig,
     /// The compression algorithms that are offered, best first. An empty list turns compression off.
@@ -116,6 +118,7 @@ impl Default for Settings {
             marks: PacketMarks::default(),
             loopback_only: false,
             spins: true,
+            placement: Placement::default(),
             auth: AuthConfig::default(),
             compression: Vec::new(),
             compress_from_bytes: 1 << 10,

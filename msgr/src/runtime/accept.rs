@@ -15,7 +15,8 @@ use super::pending_link::{PendingLink, PendingTransport};
 use crate::proto::{HANDSHAKE_TIMEOUT, ServerHandshake, SocketAddrs};
 use crate::runtime::clock;
 use crate::transport::{
-    CephDialect, CmRequest, LinkTransport, SimulatedLink, TcpTransport, Transport, mark_packets,
+    CephDialect, CmRequest, LinkTransport, ReadRequest, SimulatedLink, TcpTransport, Transport,
+    mark_packets,
 };
 use crate::{Error, log_limited};
 
@@ -136,7 +137,7 @@ impl Accepting {
             let deadline = handshake.deadline().into();
             let write_and_read = poll_fn(|cx| {
                 ready!(transport.poll_write(cx, handshake.link.output()))?;
-                let bytes = ready!(transport.poll_read(cx, 0, ALLOWANCE))?;
+                let bytes = ready!(transport.poll_read(cx, ReadRequest::up_to(ALLOWANCE)))?;
                 // The bytes are copied, or each unauthenticated peer could keep a chunk alive.
                 handshake.link.feed(Bytes::copy_from_slice(&bytes));
                 Poll::Ready(Ok::<_, Error>(()))

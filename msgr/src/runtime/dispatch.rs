@@ -28,14 +28,11 @@ pub(super) struct Dispatch(pub Option<Box<dyn DispatchTarget>>);
 
 impl Dispatch {
     /// Passes a message to the embedder, unless the connection has been marked down.
-    pub(super) fn message(&self, mailbox: &Mailbox, mut message: Message) {
+    pub(super) fn message(&self, mailbox: &Mailbox, message: Message) {
         if mailbox.is_aborted() {
             return;
         }
-        if mailbox.limits.is_throttle_filling() {
-            message.data.copy_if_chunks_are_sparse();
-        }
-        let count = perf::add_message(Direction::In, &message);
+        let count = perf::add_message(Direction::In, (message.kind, message.size()));
         let began = count.filter(|count| count % TIME_ONE_IN == 1).map(|_| Instant::now());
         self.call(mailbox, |target| target.message(message));
         if let Some(began) = began {

@@ -15,6 +15,7 @@ use super::pending_link::PendingLink;
 use super::queue_charges::QueueCharges;
 use super::status::{Gauges, Phase, Status};
 use super::traffic_class::TrafficClass;
+use super::worker::Worker;
 use crate::proto::{PeerKey, QueueLimit, QueuedBytes, SessionId, Settings, Side};
 use crate::runtime::clock;
 use crate::{EntityAddr, EntityType, Error, Message, Permit, SendError};
@@ -53,6 +54,9 @@ struct Queue {
     /// This is set while the embedder has paused the connection.
     is_paused: bool,
     class: Option<TrafficClass>,
+    /// The worker that the session is on or is moving to, and whether the embedder has chosen it.
+    worker: Worker,
+    is_pinned: bool,
     /// The most urgent band for which a `send` waits.
     waiting_band: u8,
     /// This is set only while the task sleeps, so that a batch of messages wakes it once.
@@ -70,13 +74,16 @@ pub(super) struct Mail {
     pub close: bool,
     /// The session must end at once, for this reason.
     pub abort: Option<Error>,
+    /// The session must move to this worker before it dispatches anything more.
+    pub move_to: Option<Worker>,
     /// The embedder has ended a pause.
     resume: bool,
 }
 
 impl Mail {
     fn is_empty(&self) -> bool {
-        let has_commands = self.close || self.abort.is_some() || self.resume;
+        let has_commands =
+            self.close || self.abort.is_some() || self.resume || self.move_to.is_some();
         self.messages.is_empty() && self.links.is_empty() && !has_commands
     }
 }
@@ -87,6 +94,7 @@ impl Mailbox {
         (peer_type, peer_addr): PeerKey,
         settings: &Settings,
         limits: Arc<PolicyLimits>,
+        worker: Worker,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let queue = Queue {
@@ -96,6 +104,8 @@ impl Mailbox {
             aborted: false,
             is_paused: false,
             class: None,
+            worker,
+            is_pinned: false,
             waiting_band: 0,
             waker: None,
         };
@@ -195,6 +205,33 @@ impl Mailbox {
         self.has_class.load(Ordering::Relaxed).then(|| self.queue.lock().class.clone())?
     }
 
+    pub(crate) fn worker(&self) -> Worker {
+        self.queue.lock().worker.clone()
+    }
+
+    /// Keeps the session on one worker, or leaves the choice to the balance of their loads.
+    pub(crate) fn pin_to(&self, worker: Option<&Worker>) {
+        let mut queue = self.queue.lock();
+        queue.is_pinned = worker.is_some();
+        if let Some(worker) = worker {
+            self.move_to(queue, worker);
+        }
+    }
+
+    pub(super) fn move_unless_pinned(&self, worker: &Worker) {
+        let queue = self.queue.lock();
+        if !queue.is_pinned {
+            self.move_to(queue, worker);
+        }
+    }
+
+    fn move_to(&self, mut queue: MutexGuard<'_, Queue>, worker: &Worker) {
+        if queue.worker != *worker {
+            (queue.worker, queue.mail.move_to) = (worker.clone(), Some(worker.clone()));
+            self.wake_task(queue);
+        }
+    }
+
     /// Returns a future that completes when a `send` should try again.
     pub(crate) fn send_room_notified(&self) -> Notified<'_> {
         self.send_room.notified()
@@ -274,8 +311,8 @@ impl Mailbox {
     fn publish(&self, queue: &Queue) {
         let is_reply_full = queue.charges.is_reply_full();
         self.is_reply_full.store(is_reply_full, Ordering::Relaxed);
-        self.is_dispatch_paused
-            .store(is_reply_full || queue.aborted || queue.is_paused, Ordering::Relaxed);
+        let is_stopped = queue.aborted || queue.is_paused || queue.mail.move_to.is_some();
+        self.is_dispatch_paused.store(is_reply_full || is_stopped, Ordering::Relaxed);
         self.queued_replies.store(queue.charges.bytes().reply, Ordering::Relaxed);
     }
 }
@@ -287,6 +324,9 @@ impl Mailbox {
         let mut queue = self.queue.lock();
         (queue.waker, queue.mail.resume) = (None, false);
         std::mem::swap(&mut queue.mail, empty);
+        if empty.move_to.is_some() {
+            self.publish(&queue);
+        }
     }
 
     /// Releases messages that were written or acknowledged. Returns whether that has let dispatch resume.

@@ -111,7 +111,8 @@ impl MessengerState {
     pub(super) fn insert(&self, registry: &mut Registry, session: &Session) -> Arc<Mailbox> {
         let peer = session.peer_key();
         let limits = self.limits.get(peer.0).clone();
-        let mailbox = Arc::new(Mailbox::new(peer, &self.local.settings, limits));
+        let worker = self.spawner.least_busy().clone();
+        let mailbox = Arc::new(Mailbox::new(peer, &self.local.settings, limits, worker));
         registry.insert(mailbox.id, session);
         self.mailboxes.insert(mailbox.id, mailbox.clone());
         mailbox

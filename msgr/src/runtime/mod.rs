@@ -1,9 +1,9 @@
 //! Runs the protocol on the `msgr-worker-N` threads. Each listener, accepted handshake and session
-//! is one tokio task, and a session's task stays on one worker.
+//! is one tokio task, and a session is on one worker at a time.
 //!
 //! | Files | Job |
 //! | --- | --- |
-//! | `thread`, `workers`, `spin`, `spin_policy`, `batch` | The threads, and when they sleep and wake |
+//! | `thread`, `worker`, `workers`, `spin`, `spin_policy`, `batch` | The threads, and when they sleep and wake |
 //! | `turn_queue`, `traffic_class` | The order in which connections get a worker, and a link |
 //! | `listener`, `accept`, `connect` | New sockets, and the accepting side's handshake |
 //! | `router`, `messenger_state` | Finds or starts the session for a peer or an accepted link |
@@ -45,6 +45,7 @@ pub mod thread;
 mod traffic_class;
 mod turn_queue;
 mod watched;
+mod worker;
 mod workers;
 
 pub use budget::BudgetView;
@@ -58,4 +59,5 @@ pub(crate) use router::Router;
 pub(crate) use status::Phase;
 pub use traffic_class::{Bandwidth, TrafficClass};
 pub use watched::Watched;
-pub use workers::{OwnThread, WorkerView, Workers};
+pub use worker::{Worker, WorkerView, spawn_local, with_local_tasks};
+pub use workers::{OwnThread, Workers};

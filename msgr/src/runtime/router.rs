@@ -97,7 +97,7 @@ impl Router {
     /// stopped drops the task at once, and the task then removes its session.
     fn spawn_session(self: &Arc<Self>, mailbox: Arc<Mailbox>, session: Session, origin: Origin) {
         let task = SessionTask::new(self.state.clone(), self.clone(), mailbox, session);
-        self.state.spawner.spawn_session(task.run(origin));
+        task.spawn(origin);
     }
 }
 

@@ -1,7 +1,7 @@
 //! The `msgr-worker-N` threads. Each runs a single-threaded tokio runtime.
 
 use std::io;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -10,11 +10,13 @@ use tokio::task::{JoinHandle, JoinSet};
 
 use super::budget::{Budget, BudgetView};
 use super::thread::{self, Name, Thread};
+use super::worker::{Worker, WorkerView, with_local_tasks};
 use super::{spin, turn_queue};
+use crate::fairness::balance;
+use crate::perf::Shard;
 use crate::perf::activity::Activity;
-use crate::perf::{self, Shard, Stat};
 use crate::transport::SimulatedHost;
-use crate::types::chunks;
+use crate::types::{chunks, pages};
 
 /// A worker frees the chunks that a burst has left at this interval.
 const TRIM_INTERVAL: Duration = Duration::from_secs(5);
@@ -56,7 +58,9 @@ impl Workers {
     /// lets a benchmark measure what counting costs.
     pub fn start_counting(count: usize, cpus: &[usize], counts: bool) -> io::Result<Self> {
         let mut cpus = cpus.iter().copied().cycle();
-        let start = |_| start_one((Name::Numbered("msgr-worker"), "worker"), cpus.next(), counts);
+        let start = |index| {
+            start_one(index, (Name::Numbered("msgr-worker"), "worker"), cpus.next(), counts)
+        };
         Ok(Self::of((0..count.max(1)).map(start).collect::<io::Result<_>>()?))
     }
 
@@ -77,7 +81,7 @@ impl Workers {
         let workers = match &self.simulated_host {
             Some(host) => Self::simulated(host.clone()),
             None => {
-                Self::of(vec![start_one((Name::Single("heartbeat"), "heartbeat"), None, true)?])
+                Self::of(vec![start_one(0, (Name::Single("heartbeat"), "heartbeat"), None, true)?])
             }
         };
         Ok(workers.with_memory_budget(HEARTBEAT_BUDGET))
@@ -86,7 +90,7 @@ impl Workers {
     /// Makes one worker that has no thread. Its tasks run on the caller's runtime, and its messengers get
     /// their links from `host`.
     pub fn simulated(host: Arc<dyn SimulatedHost>) -> Self {
-        let worker = Worker::new(Handle::current(), Shard::new(), Activity::new());
+        let worker = Worker::new(0, Handle::current(), Shard::new(), Activity::new());
         Self {
             spawner: Spawner([worker].into()),
             budget: Budget::new(Self::DEFAULT_MEMORY_BUDGET),
@@ -121,9 +125,14 @@ impl Workers {
         BudgetView(self.budget.clone())
     }
 
+    /// Returns a handle to each worker.
+    pub fn all(&self) -> &[Worker] {
+        self.spawner.all()
+    }
+
     /// Returns a view of each worker. The views do not keep the threads alive.
     pub fn views(&self) -> Vec<WorkerView> {
-        self.spawner.0.iter().map(|worker| worker.view.clone()).collect()
+        self.spawner.0.iter().map(|worker| worker.view().clone()).collect()
     }
 
     /// Runs a task on a worker. The task can use timers, whatever runtime its caller has.
@@ -155,6 +164,7 @@ impl OwnThread {
 }
 
 fn start_one(
+    index: usize,
     (name, role): (Name<'_>, &'static str),
     cpu: Option<usize>,
     counts: bool,
@@ -168,7 +178,7 @@ fn start_one(
     runtime.spawn(spin::run());
     runtime.spawn(turn_queue::run());
     runtime.spawn(trim_chunks());
-    Ok((Worker::new(runtime, shard, running.thread.activity()), running))
+    Ok((Worker::new(index, runtime, shard, running.thread.activity()), running))
 }
 
 /// Starts a thread that calls `prepare`, and then runs a tokio runtime until it is told to stop.
@@ -185,7 +195,7 @@ fn start_runtime(
         match prepare().and_then(|()| thread::build_runtime()) {
             Ok(runtime) => {
                 let _ = report.send(Ok(runtime.handle().clone()));
-                let _ = runtime.block_on(stopped);
+                let _ = runtime.block_on(with_local_tasks(stopped));
             }
             Err(error) => _ = report.send(Err(error)),
         }
@@ -195,25 +205,9 @@ fn start_runtime(
 
 async fn trim_chunks() {
     loop {
-        tokio::time::sleep(TRIM_INTERVAL).await;
         chunks::trim();
-    }
-}
-
-/// The state of a worker that any thread can read.
-#[derive(Clone)]
-pub struct WorkerView {
-    /// The worker's counters.
-    pub shard: Arc<Shard>,
-    /// The worker's current activity.
-    pub activity: Arc<Activity>,
-    sessions: Weak<()>,
-}
-
-impl WorkerView {
-    /// Returns how many sessions run on the worker.
-    pub fn sessions(&self) -> u64 {
-        self.sessions.strong_count().saturating_sub(1) as u64
+        pages::trim();
+        tokio::time::sleep(TRIM_INTERVAL).await;
     }
 }
 
@@ -221,42 +215,18 @@ impl WorkerView {
 #[derive(Clone)]
 pub(super) struct Spawner(Arc<[Worker]>);
 
-struct Worker {
-    runtime: Handle,
-    /// Each of the worker's sessions holds a clone, so the reference count is their number.
-    sessions: Arc<()>,
-    view: WorkerView,
-}
-
-impl Worker {
-    fn new(runtime: Handle, shard: Arc<Shard>, activity: Arc<Activity>) -> Self {
-        let sessions = Arc::new(());
-        let view = WorkerView { shard, activity, sessions: Arc::downgrade(&sessions) };
-        Self { runtime, sessions, view }
-    }
-}
-
 impl Spawner {
-    /// Returns the runtime of the worker with the fewest sessions.
+    pub(super) fn all(&self) -> &[Worker] {
+        &self.0
+    }
+
+    pub(super) fn least_busy(&self) -> &Worker {
+        let loads = self.0.iter().map(|it| (it.load(), it.view().sessions() as usize));
+        &self.0[balance::worker_for_new(loads)]
+    }
+
+    /// Returns the runtime of the least busy worker.
     pub(super) fn runtime(&self) -> &Handle {
-        &self.least_busy().runtime
-    }
-
-    /// Runs a session's task on the worker with the fewest sessions. The task stays there.
-    pub(super) fn spawn_session(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let worker = self.least_busy();
-        let counted = worker.sessions.clone();
-        // The task is boxed, or the async block would have room for it twice.
-        let task = Box::pin(task);
-        worker.runtime.spawn(async move {
-            perf::add(Stat::CreatedConnections, 1);
-            task.await;
-            drop(counted);
-        });
-    }
-
-    fn least_busy(&self) -> &Worker {
-        let load = |worker: &&Worker| Arc::strong_count(&worker.sessions);
-        self.0.iter().min_by_key(load).unwrap_or(&self.0[0])
+        self.least_busy().runtime()
     }
 }

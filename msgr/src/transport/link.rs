@@ -18,8 +18,8 @@ use tokio::net::TcpStream;
 
 use super::qp_setup::QpSetup;
 use super::{
-    BufferPool, BusyPoll, Hangup, RailStatuses, RdmaProvider, SendProgress, SocketHealth,
-    TcpTransport, Transport, TransportKind, tcp_info, tcp_options,
+    BufferPool, BusyPoll, Hangup, RailStatuses, RdmaProvider, ReadRequest, SendProgress,
+    SocketHealth, TcpTransport, Transport, TransportKind, tcp_info, tcp_options,
 };
 use crate::Error;
 use crate::proto::{UpgradeAction, UpgradeOutcome};
@@ -76,6 +76,12 @@ impl LinkTransport {
     pub(crate) fn detach(self) -> io::Result<DetachedTransport> {
         let socket = self.tcp.map(TcpTransport::into_std).transpose()?;
         Ok(DetachedTransport { socket, rdma: self.rdma })
+    }
+
+    /// Has the current worker poll the socket, in place of another. A queue pair wakes its task wherever that is.
+    pub(crate) fn register_here(&mut self) -> io::Result<()> {
+        self.tcp = self.tcp.take().map(TcpTransport::register_here).transpose()?;
+        Ok(())
     }
 
     /// Gives the link the means to [upgrade](Self::handle_upgrade).
@@ -149,11 +155,10 @@ impl LinkTransport {
         self.tcp.as_mut().map(TcpTransport::watch)
     }
 
-    /// Returns the socket, if a spinning worker should [read it directly](TcpTransport::read_now). A
+    /// Returns the socket, if a spinning worker should [read it directly](TcpTransport::poll_busily). A
     /// queue pair has [`busy_poll`](Transport::busy_poll) instead.
     pub(crate) fn socket_to_busy_poll(&mut self) -> Option<&mut TcpTransport> {
-        // Part of a long payload may have been copied out of its chunk, and each try would copy it back.
-        self.tcp.as_mut().filter(|tcp| self.rdma.is_none() && tcp.footprint() == 0)
+        self.tcp.as_mut().filter(|_| self.rdma.is_none())
     }
 
     /// Writes as much as goes without waiting. Call this before the link is dropped for an error
@@ -173,9 +178,9 @@ impl LinkTransport {
     /// Discards what still arrives, so that the peer is not held up.
     fn poll_peer_closed(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if let Some(rdma) = &mut self.rdma {
-            let mut read = rdma.qp.poll_read(cx, 0, usize::MAX);
+            let mut read = rdma.qp.poll_read(cx, ReadRequest::up_to(usize::MAX));
             while let Poll::Ready(Ok(_)) = read {
-                read = rdma.qp.poll_read(cx, 0, usize::MAX);
+                read = rdma.qp.poll_read(cx, ReadRequest::up_to(usize::MAX));
             }
             // The peer is shutting down too, and waits for our socket as we wait for its.
             if let Poll::Ready(Err(Error::PeerClosed)) = read {
@@ -211,10 +216,9 @@ impl Transport for Option<TcpTransport> {
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
-        wanted: usize,
-        max: usize,
+        request: ReadRequest<'_>,
     ) -> Poll<Result<Bytes, Error>> {
-        self.as_mut().map_or(Poll::Pending, |tcp| tcp.poll_read(cx, wanted, max))
+        self.as_mut().map_or(Poll::Pending, |tcp| tcp.poll_read(cx, request))
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut OutBuffer) -> Poll<Result<(), Error>> {
@@ -227,18 +231,6 @@ impl Transport for Option<TcpTransport> {
 
     fn has_input(&self) -> bool {
         self.as_ref().is_some_and(Transport::has_input)
-    }
-
-    fn footprint(&self) -> usize {
-        self.as_ref().map_or(0, Transport::footprint)
-    }
-
-    fn gathered(&self) -> usize {
-        self.as_ref().map_or(0, Transport::gathered)
-    }
-
-    fn unshare(&mut self) {
-        self.iter_mut().for_each(Transport::unshare);
     }
 }
 
@@ -259,17 +251,16 @@ impl Transport for LinkTransport {
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
-        wanted: usize,
-        max: usize,
+        request: ReadRequest<'_>,
     ) -> Poll<Result<Bytes, Error>> {
         let Some(rdma) = self.rdma.as_mut().filter(|rdma| rdma.has_switched_reads) else {
-            return self.tcp.poll_read(cx, wanted, max);
+            return self.tcp.poll_read(cx, request);
         };
-        if let Poll::Ready(read) = rdma.qp.poll_read(cx, wanted, max) {
+        if let Poll::Ready(read) = rdma.qp.poll_read(cx, request) {
             return Poll::Ready(read);
         }
         // The socket is read only to learn of its end.
-        ready!(self.tcp.poll_read(cx, 0, max))?;
+        ready!(self.tcp.poll_read(cx, ReadRequest::up_to(1)))?;
         Poll::Ready(Err(Error::protocol("bytes came over TCP after the switch to RDMA")))
     }
 
@@ -291,16 +282,7 @@ impl Transport for LinkTransport {
     }
 
     fn footprint(&self) -> usize {
-        self.tcp.footprint() + self.qp().map_or(0, Transport::footprint)
-    }
-
-    fn gathered(&self) -> usize {
-        self.tcp.gathered() + self.qp().map_or(0, Transport::gathered)
-    }
-
-    fn unshare(&mut self) {
-        self.tcp.unshare();
-        self.rdma.iter_mut().for_each(|rdma| rdma.qp.unshare());
+        self.qp().map_or(0, Transport::footprint)
     }
 
     fn release_buffers(&mut self) {

@@ -16,7 +16,6 @@ mod memory;
 mod provider;
 mod qp_setup;
 mod rail_status;
-mod read_buffer;
 mod simulated;
 mod tcp;
 #[allow(unsafe_code)]
@@ -28,19 +27,20 @@ mod ud;
 
 pub use busy_poll::BusyPoll;
 pub(crate) use link::{DetachedTransport, LinkTransport};
-pub use memory::{BufferPool, PooledBuffer};
+pub use memory::BufferPool;
 pub use provider::{
     CephDialect, CmListener, CmRequest, ConnectedQp, ConnectionManager, RcEndpoint, RdmaProvider,
 };
 pub use rail_status::{RailStatus, RailStatuses};
-pub use read_buffer::ReadBuffer;
 pub use simulated::{SimulatedHost, SimulatedLink};
 pub(crate) use tcp::TcpTransport;
 pub use tcp_info::TcpInfo;
 pub(crate) use tcp_info::{Hangup, SendProgress, SocketHealth, WatchedSocket};
 pub(crate) use tcp_options::mark_packets;
-pub use traits::Transport;
+pub use traits::{ReadRequest, Transport};
 pub use ud::{UdEndpoint, UdProvider, UdSender};
 
+pub use crate::types::DataSegment;
 /// The enum that the API exports as `Transport`. The trait has that name in this folder.
 pub use crate::types::Transport as TransportKind;
+pub use crate::types::chunks::read_into_chunk;

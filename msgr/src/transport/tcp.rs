@@ -1,23 +1,23 @@
 //! The TCP transport.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
 
-use bytes::{BufMut, Bytes};
+use bytes::{BufMut, Bytes, BytesMut};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{TcpSocket, TcpStream};
 
 use super::tcp_info::{WatchGuard, WatchedSocket};
-use super::{ReadBuffer, Transport, TransportKind, tcp_options};
+use super::{DataSegment, ReadRequest, Transport, TransportKind, read_into_chunk, tcp_options};
 use crate::Error;
 use crate::perf::{self, Stat};
 use crate::proto::{Settings, SocketAddrs};
 use crate::types::chunks::CHUNK;
-use crate::wire::OutBuffer;
+use crate::wire::{LOOKAHEAD, OutBuffer};
 
 /// This is enough for 64 messages, each with its payload in one piece.
 const SLICES_PER_WRITE: usize = 128;
@@ -28,12 +28,12 @@ const SLICES_PER_WRITE: usize = 128;
 /// bytes past the source's. A reader that has fallen behind fills every chunk. With whole pages it
 /// would keep those offsets, and so would never catch up.
 const MAX_READ: usize = CHUNK - 1088;
+const _: () = assert!(MAX_READ % 4096 >= 64);
 
 pub(crate) struct TcpTransport {
     /// Fields are dropped in order, so this ends before the socket is closed.
     watch: Option<WatchGuard>,
     pub stream: TcpStream,
-    read_buffer: ReadBuffer,
 }
 
 impl TcpTransport {
@@ -91,36 +91,102 @@ impl TcpTransport {
         watched
     }
 
+    /// Registers the socket with the current worker's runtime, in place of another.
+    pub(super) fn register_here(self) -> io::Result<Self> {
+        let Self { watch, stream } = self;
+        // A step that fails closes the socket, which no other thread may be asking about then.
+        let stream = match &watch {
+            Some(watch) => watch.across(|| TcpStream::from_std(stream.into_std()?)),
+            None => TcpStream::from_std(stream.into_std()?),
+        }?;
+        Ok(Self { watch, stream })
+    }
+
     /// Deregisters the socket from the current worker's runtime.
     pub(super) fn into_std(self) -> io::Result<std::net::TcpStream> {
         drop(self.watch);
         self.stream.into_std()
     }
 
-    /// Reads what the socket has, without asking tokio whether it is readable. If that is nothing,
-    /// no waker is registered.
-    pub(crate) fn read_now(&mut self, wanted: usize, max: usize) -> Poll<Result<Bytes, Error>> {
-        self.read_buffer.poll_fill(wanted, |chunk| {
-            let limit = read_limit(chunk, wanted, max).min(chunk.capacity() - chunk.len());
-            let spare = &mut chunk.spare_capacity_mut()[..limit];
-            match rustix::net::recv(&self.stream, spare, RecvFlags::empty()) {
-                Err(Errno::AGAIN | Errno::INTR) => Poll::Pending,
-                Err(errno) => Poll::Ready(Err(io::Error::from(errno).into())),
-                Ok((([], _), _)) => Poll::Ready(Err(Error::PeerClosed)),
-                Ok(((filled, _), _)) => {
-                    let len = filled.len();
-                    perf::add(Stat::RecvSyscalls, 1);
-                    // Each of tokio's safe reads waits for its reactor, which costs a fifth of the
-                    // round trips at 4 KiB and depth 1.
-                    #[allow(unsafe_code)]
-                    // SAFETY: `recv` has initialised the first `len` bytes of the spare capacity.
-                    unsafe {
-                        chunk.advance_mut(len)
-                    };
-                    Poll::Ready(Ok(()))
+    /// Reads as [`poll_read`](Self::poll_read) does. If tokio knows of no input, it asks the socket itself, up to
+    /// `tries` times.
+    pub(crate) fn poll_busily(
+        &self,
+        cx: &mut Context<'_>,
+        mut request: ReadRequest<'_>,
+        tries: usize,
+    ) -> Poll<Result<Bytes, Error>> {
+        while self.stream.poll_read_ready(cx)?.is_ready() {
+            let mut outcome = Poll::Pending;
+            // A short read proves that no more is there, which saves the call that would find nothing.
+            let _ = self.stream.try_io(Interest::READABLE, || {
+                outcome = self.recv(&mut request);
+                match outcome {
+                    Poll::Pending | Poll::Ready(Ok((_, true))) => {
+                        Err(io::ErrorKind::WouldBlock.into())
+                    }
+                    _ => Ok(()),
                 }
+            });
+            if outcome.is_ready() {
+                return outcome.map_ok(|(bytes, _)| bytes);
             }
-        })
+        }
+        let outcome = (0..tries).map(|_| self.recv(&mut request)).find(Poll::is_ready);
+        outcome.unwrap_or(Poll::Pending).map_ok(|(bytes, _)| bytes)
+    }
+
+    /// Makes one system call. Returns the bytes that were not placed, and whether the socket is now empty.
+    fn recv(&self, request: &mut ReadRequest<'_>) -> Poll<Result<(Bytes, bool), Error>> {
+        let ReadRequest { max, data, before_data } = request;
+        let (bytes, outcome) = read_into_chunk(|chunk| match data {
+            Some(data) if data.fits_in(*max) => self.recv_data(data, chunk),
+            Some(_) => self.recv_into(chunk, *max),
+            None => self.recv_into(chunk, *max.min(before_data)),
+        });
+        match outcome {
+            Err(Errno::AGAIN) => Poll::Pending,
+            Err(errno) => Poll::Ready(Err(io::Error::from(errno).into())),
+            Ok((0, _)) => Poll::Ready(Err(Error::PeerClosed)),
+            Ok((received, asked)) => {
+                perf::add(Stat::RecvSyscalls, 1);
+                Poll::Ready(Ok((bytes, received < asked)))
+            }
+        }
+    }
+
+    /// Appends up to `max` bytes to `chunk`. Returns how many it has got, and how many it has asked for.
+    fn recv_into(&self, chunk: &mut BytesMut, max: usize) -> Result<(usize, usize), Errno> {
+        // A read of no bytes would look like the end.
+        let asked = max.clamp(1, MAX_READ).min(chunk.capacity() - chunk.len());
+        let spare = &mut chunk.spare_capacity_mut()[..asked];
+        let received = rustix::net::recv(&self.stream, spare, RecvFlags::empty())?.0.0.len();
+        // Each of tokio's safe reads waits for its reactor, which costs a fifth of the round trips at 4 KiB and
+        // depth 1.
+        #[allow(unsafe_code)]
+        // SAFETY: `recv` has initialised this many bytes of the spare capacity.
+        unsafe {
+            chunk.advance_mut(received)
+        };
+        Ok((received, asked))
+    }
+
+    /// Fills the data's current piece. If that is its last, a few of the bytes after it go to `chunk`.
+    fn recv_data(
+        &self,
+        data: &mut DataSegment,
+        chunk: &mut BytesMut,
+    ) -> Result<(usize, usize), Errno> {
+        let (missing, room) = (data.missing(), data.room());
+        chunk.resize(if room.len() == missing { LOOKAHEAD } else { 0 }, 0);
+        let (room_len, asked) = (room.len(), room.len() + chunk.len());
+        let slices = &mut [IoSliceMut::new(room), IoSliceMut::new(chunk)];
+        let control = &mut RecvAncillaryBuffer::default();
+        let outcome = rustix::net::recvmsg(&self.stream, slices, control, RecvFlags::empty());
+        let received = outcome.as_ref().map_or(0, |it| it.bytes);
+        data.advance(received.min(room_len));
+        chunk.truncate(received.saturating_sub(room_len));
+        outcome.map(|_| (received, asked))
     }
 
     /// Discards all input up to the end of the stream. A reset is an error here, because it means
@@ -157,22 +223,9 @@ impl Transport for TcpTransport {
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
-        wanted: usize,
-        max: usize,
+        request: ReadRequest<'_>,
     ) -> Poll<Result<Bytes, Error>> {
-        // Readiness is checked first, so that a turn with nothing to read takes no chunk.
-        ready!(self.stream.poll_read_ready(cx))?;
-        self.read_buffer.poll_fill(wanted, |chunk| {
-            let limit = read_limit(chunk, wanted, max);
-            // Unlike `try_read_buf`, this takes a short read as proof that no more is there.
-            match ready!(pin!(self.stream.read_buf(&mut chunk.limit(limit))).poll(cx))? {
-                0 => Poll::Ready(Err(Error::PeerClosed)),
-                _ => {
-                    perf::add(Stat::RecvSyscalls, 1);
-                    Poll::Ready(Ok(()))
-                }
-            }
-        })
+        self.poll_busily(cx, request, 0)
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut OutBuffer) -> Poll<Result<(), Error>> {
@@ -195,40 +248,10 @@ impl Transport for TcpTransport {
     fn has_input(&self) -> bool {
         rustix::io::ioctl_fionread(&self.stream).is_ok_and(|bytes| bytes > 0)
     }
-
-    fn footprint(&self) -> usize {
-        self.read_buffer.footprint()
-    }
-
-    fn gathered(&self) -> usize {
-        self.read_buffer.gathered()
-    }
-
-    fn unshare(&mut self) {
-        self.read_buffer.unshare();
-    }
-}
-
-/// Returns how many more bytes to read into `chunk`. A read of none would look like the end.
-fn read_limit(chunk: &[u8], wanted: usize, max: usize) -> usize {
-    max.max(wanted).min(MAX_READ).saturating_sub(chunk.len()).max(1)
 }
 
 impl From<TcpStream> for TcpTransport {
     fn from(stream: TcpStream) -> Self {
-        Self { watch: None, stream, read_buffer: ReadBuffer::default() }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn consecutive_full_reads_start_at_different_offsets_in_a_page() {
-        for wanted in [0, 4 << 20] {
-            let shift = read_limit(&[], wanted, usize::MAX).min(CHUNK) % 4096;
-            assert!((64..4096 - 64).contains(&shift), "{shift}");
-        }
+        Self { watch: None, stream }
     }
 }

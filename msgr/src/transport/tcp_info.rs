@@ -188,6 +188,14 @@ impl WatchedSocket {
     }
 }
 
+impl WatchGuard {
+    /// Runs a step that closes the socket if it fails. Nobody asks about the socket meanwhile, or after a failure.
+    pub(super) fn across<T, E>(&self, step: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        let mut fd = self.0.0.lock();
+        step().inspect_err(|_| *fd = None)
+    }
+}
+
 impl Drop for WatchGuard {
     fn drop(&mut self) {
         *self.0.0.lock() = None;

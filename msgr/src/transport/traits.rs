@@ -5,9 +5,34 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 
-use super::{BufferPool, BusyPoll, RailStatuses, TransportKind};
+use super::{BufferPool, BusyPoll, DataSegment, RailStatuses, TransportKind};
 use crate::Error;
 use crate::wire::OutBuffer;
+
+/// Where one read may put its bytes, and how many.
+pub struct ReadRequest<'a> {
+    /// The caller has room for about this many bytes, so the transport asks its peer for no more.
+    pub max: usize,
+    /// The next bytes belong here. Any that the transport returns instead are copied there.
+    pub data: Option<&'a mut DataSegment>,
+    /// Bytes that are returned past this many may have to be copied, so the transport stops there if that is cheap.
+    pub before_data: usize,
+}
+
+impl ReadRequest<'_> {
+    /// Asks for up to `max` bytes, of which none are placed.
+    pub const fn up_to(max: usize) -> Self {
+        Self { max, data: None, before_data: usize::MAX }
+    }
+
+    /// Copies as many of `bytes` as belong to the data segment into it, and returns the rest.
+    pub fn place<'b>(&mut self, bytes: &'b [u8]) -> &'b [u8] {
+        let Some(data) = &mut self.data else { return bytes };
+        let (own, rest) = bytes.split_at(bytes.len().min(data.missing()));
+        data.copy(own);
+        rest
+    }
+}
 
 /// A reliable byte stream. One task polls it, and drops it after the first error.
 ///
@@ -23,15 +48,12 @@ pub trait Transport: Send {
     /// still wait for the socket.
     fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
 
-    /// Returns the next bytes, or [`Error::PeerClosed`] after the last.
-    ///
-    /// The caller has no use for fewer than `wanted` bytes, so the transport may gather that many.
-    /// It has room for about `max`, so the transport asks its peer for no more than that.
+    /// Returns the next bytes, or [`Error::PeerClosed`] after the last. They follow any that it has put into the
+    /// request's data segment, and may then be none.
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
-        wanted: usize,
-        max: usize,
+        request: ReadRequest<'_>,
     ) -> Poll<Result<Bytes, Error>>;
 
     /// Takes bytes from `out`, and is ready when none are left. This includes the work of
@@ -45,15 +67,9 @@ pub trait Transport: Send {
     fn has_input(&self) -> bool;
 
     /// Returns the memory that is kept alive by bytes which have arrived and have not been read.
-    fn footprint(&self) -> usize;
-
-    /// Returns how many bytes those are, or anything else that grows as they do.
-    fn gathered(&self) -> usize {
-        self.footprint()
+    fn footprint(&self) -> usize {
+        0
     }
-
-    /// Copies those bytes out of the worker's chunk. See [`ReadBuffer`](super::ReadBuffer).
-    fn unshare(&mut self);
 
     /// Says that the peer's switch to this queue pair has been read. Until then the peer may not be
     /// polling its own, for as long as either side is throttled.

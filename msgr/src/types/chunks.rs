@@ -1,7 +1,6 @@
-//! The *chunks* of 256 KiB that a worker reads, encrypts and decrypts into. Received payloads are
-//! slices of them.
+//! The *chunks* of 256 KiB that a worker reads, encrypts and decrypts into. Short payloads are slices of them.
 //!
-//! A slice of one byte keeps its whole chunk alive. So short data is shared only if it lies in one
+//! A slice of one byte keeps its whole chunk alive. So a payload is shared only if it lies in one
 //! of the thread's few *permanent* chunks, which are never freed anyway, and is copied otherwise.
 //! Copying all short data would cost a tenth of the rate at 4 KiB.
 
@@ -11,17 +10,16 @@ use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
 
+use crate::perf;
+
 /// A chunk is small enough to be checksummed from the cache that the read has just filled.
 pub(crate) const CHUNK: usize = 256 << 10;
 
 /// [`ChunkPool::take`] returns at least this much spare capacity.
 pub(crate) const MIN_ROOM: usize = 32 << 10;
 
-/// Data that is shorter than this is copied out of any chunk but a permanent one.
-pub(crate) const SHARE_FROM: usize = 32 << 10;
-
 /// A pool tracks at most this many chunks. An older one is freed when its last slice is dropped.
-const POOLED_CHUNKS: usize = 128;
+const POOLED_CHUNKS: usize = 64;
 
 /// A pool keeps this many chunks after a [`trim`].
 const SPARE_CHUNKS: usize = 4;
@@ -51,7 +49,7 @@ pub(crate) enum ChunkPool {
     Ciphers,
 }
 
-pub(crate) fn has_room(chunk: &BytesMut) -> bool {
+fn has_room(chunk: &BytesMut) -> bool {
     chunk.capacity() - chunk.len() >= MIN_ROOM
 }
 
@@ -62,15 +60,21 @@ pub(crate) fn is_permanent(bytes: &[u8]) -> bool {
     PERMANENT.with(|pools| pools.iter().any(|pool| pool.borrow().iter().any(contains)))
 }
 
-/// Copies `bytes` to where they keep nothing else alive: into a permanent chunk if they are short
-/// and one has room, which needs no allocation, or else to the heap.
+/// Copies `bytes` to where they keep nothing else alive.
 pub(crate) fn copy(bytes: &[u8]) -> Bytes {
-    let chunk = (bytes.len() < MIN_ROOM).then(|| ChunkPool::Reads.take_permanent()).flatten();
-    let Some(mut chunk) = chunk else { return Bytes::copy_from_slice(bytes) };
-    chunk.extend_from_slice(bytes);
-    let copy = chunk.split().freeze();
+    perf::add_copy(bytes.len());
+    ChunkPool::Reads.make_unshared(bytes.len(), |chunk| chunk.extend_from_slice(bytes))
+}
+
+/// Returns the bytes that `read` appends to one of this thread's chunks, which has spare capacity for at least 32 KiB.
+/// So an idle connection holds no chunk.
+#[inline]
+pub fn read_into_chunk<T>(read: impl FnOnce(&mut BytesMut) -> T) -> (Bytes, T) {
+    let mut chunk = ChunkPool::Reads.take(0);
+    let outcome = read(&mut chunk);
+    let bytes = if chunk.is_empty() { Bytes::new() } else { chunk.split().freeze() };
     ChunkPool::Reads.give_back(chunk);
-    copy
+    (bytes, outcome)
 }
 
 /// Frees the chunks that a burst has left with this thread.
@@ -81,8 +85,8 @@ pub(crate) fn trim() {
 }
 
 impl ChunkPool {
-    /// Returns an empty buffer with capacity for `wanted` bytes, or else a whole chunk, so that a
-    /// long payload has its chunks to itself. The latest buffer that will do is chosen, because it
+    /// Returns an empty buffer with capacity for `wanted` bytes, or else a whole chunk. The latest
+    /// buffer that will do is chosen, because it
     /// is the likeliest to be in the cache.
     ///
     /// If less than [`MIN_ROOM`] is wanted, the buffer may be a permanent chunk, and must be given
@@ -104,6 +108,21 @@ impl ChunkPool {
             };
             usable.and_then(|at| pool.remove(at)).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
         })
+    }
+
+    /// Returns the `len` bytes that `fill` appends, in a place where they keep nothing else alive. That is a permanent
+    /// chunk if they are short and one has room, which needs no allocation, or else the heap.
+    #[inline]
+    pub(crate) fn make_unshared(self, len: usize, fill: impl FnOnce(&mut BytesMut)) -> Bytes {
+        let Some(mut chunk) = (len < MIN_ROOM).then(|| self.take_permanent()).flatten() else {
+            let mut own = BytesMut::with_capacity(len);
+            fill(&mut own);
+            return own.freeze();
+        };
+        fill(&mut chunk);
+        let bytes = chunk.split().freeze();
+        self.give_back(chunk);
+        bytes
     }
 
     fn take_permanent(self) -> Option<BytesMut> {
@@ -143,5 +162,21 @@ impl ChunkPool {
 
     fn with<T>(self, work: impl FnOnce(&mut VecDeque<BytesMut>) -> T) -> T {
         POOLS.with(|pools| work(&mut pools[self as usize].borrow_mut()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_reused_only_after_its_slices_are_dropped() {
+        let read = |len| read_into_chunk(|chunk| chunk.resize(len, 1)).0;
+        let start = read(100).as_ptr();
+        let kept = read(CHUNK);
+        assert_eq!(kept.as_ptr(), start);
+        assert_ne!(read(CHUNK).as_ptr(), start);
+        drop(kept);
+        assert_eq!(read(100).as_ptr(), start);
     }
 }

@@ -40,7 +40,7 @@ pub struct Message {
     pub priority: Priority,
     /// The transaction id, which pairs a reply with its request.
     pub tid: u64,
-    /// The low bits of the data's offset in its object: an alignment hint for the receiver.
+    /// The low bits of the data's offset in its object: the receiver [aligns](Payload::is_aligned) long data for it.
     pub data_offset: u16,
     /// The encoded fields.
     pub front: Bytes,

@@ -1,26 +1,30 @@
-//! The plain values that every layer uses, with one type or family in each file. Two containers are
-//! here too: `chunks` has each worker's read buffers, and `fair_queue` orders messages by priority.
+//! The plain values that every layer uses, with one type or family in each file. The memory of payloads
+//! is here too: `chunks` for short ones, and `pages` and `data_segment` for long ones. `fair_queue` orders messages by priority.
 //! Nothing here does I/O.
 
 mod addr;
 pub(crate) mod chunks;
-mod counter;
+pub(crate) mod crc;
+mod data_segment;
 mod entity;
 mod error;
 mod event;
 mod fair_queue;
-mod kept_crc;
+mod kept_sums;
 mod message;
 mod mode;
-mod named_enum;
+pub(crate) mod pages;
 mod payload;
+mod payload_on_disk;
 mod permit;
+mod placement;
 mod policy;
 mod rdma_fault;
 mod transport;
 
 pub use addr::{AddrParseError, EntityAddr};
-pub use counter::Counter;
+pub use data_segment::DataSegment;
+pub(crate) use data_segment::PLACED_FROM;
 pub use entity::{EntityName, EntityType};
 pub use error::{Error, SendError};
 pub use event::Event;
@@ -30,6 +34,8 @@ pub use mode::Mode;
 pub use payload::Payload;
 pub use permit::Permit;
 pub(crate) use permit::{Release, Shares};
+pub(crate) use placement::Lender;
+pub use placement::{Placement, PooledBuffer};
 pub use policy::{Policies, Policy};
 pub use rdma_fault::{RdmaFault, RdmaFaultKind};
 pub use transport::Transport;

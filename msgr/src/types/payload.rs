@@ -1,11 +1,14 @@
 //! The data segment of a message, which does the job of Ceph's `bufferlist`.
 
 use std::fmt;
+use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::chunks::{CHUNK, SHARE_FROM, is_permanent};
-use super::kept_crc::KeptCrc;
+use super::PLACED_FROM;
+use super::crc;
+use super::kept_sums::KeptSums;
+use crate::perf;
 
 /// A payload under this length is copied when it is sent.
 const COPY_BELOW: usize = 512;
@@ -17,8 +20,9 @@ const SHARE_CRC_FROM: usize = 2 << 10;
 /// A message's data: a chain of shared buffers.
 ///
 /// A received payload under 32 KiB can be kept at the cost of its length, and so can a part under
-/// that size from [`take_front`](Self::take_front). A larger one shares the messenger's read
-/// buffers, and keeps up to a seventh more than its length and 768 KiB alive.
+/// that size from [`take_front`](Self::take_front). A larger one is
+/// [aligned for the disk](Self::is_aligned). It keeps up to a seventh more than its length and 12 KiB
+/// alive, and a large part of it also keeps the rest of the buffers that it lies in.
 ///
 /// A payload of 2 KiB or more is checksummed only once, however often it or its clones are sent,
 /// unless it is compressed or two workers send it at the same moment. So to send the same data
@@ -29,22 +33,16 @@ pub struct Payload {
     first: Bytes,
     rest: Vec<Bytes>,
     len: usize,
-    /// Whether any buffer may be a slice of a chunk that is not permanent.
-    shares_chunks: bool,
-    /// The checksum of exactly these bytes. Any change must replace it.
-    crc: KeptCrc,
+    /// At most how many more bytes the buffers keep alive, as far as the messenger has made them.
+    slack: usize,
+    /// The checksums of exactly these bytes. Any change must replace them.
+    pub(super) sums: KeptSums,
 }
 
 impl Payload {
     /// Creates an empty payload.
     pub const fn new() -> Self {
-        Self {
-            first: Bytes::new(),
-            rest: Vec::new(),
-            len: 0,
-            shares_chunks: false,
-            crc: KeptCrc::new(),
-        }
+        Self { first: Bytes::new(), rest: Vec::new(), len: 0, slack: 0, sums: KeptSums::new() }
     }
 
     /// Returns the length in bytes.
@@ -68,7 +66,7 @@ impl Payload {
         } else {
             self.rest.push(chunk);
         }
-        self.crc = KeptCrc::new();
+        self.sums = KeptSums::new();
     }
 
     /// Adds another payload at the end.
@@ -77,9 +75,20 @@ impl Payload {
             *self = other;
             return;
         }
-        self.shares_chunks |= other.shares_chunks;
+        if other.is_empty() {
+            return;
+        }
+        // The checksum of a long part is worth a pass over a short one.
+        let (longer, shorter) =
+            if self.len < other.len { (&other, &*self) } else { (&*self, &other) };
+        let keeps_crc = longer.len >= PLACED_FROM
+            && longer.is_summed()
+            && (shorter.len < PLACED_FROM || shorter.is_summed());
+        let crc = keeps_crc.then(|| crc::combine(self.crc(), other.crc(), other.len));
+        self.slack += other.slack;
         self.push(other.first);
         self.extend(other.rest);
+        crc.into_iter().for_each(|crc| self.sums.set_crc(crc));
     }
 
     /// Returns the buffers of the chain in order. They may have any length, but none is empty.
@@ -90,14 +99,40 @@ impl Payload {
     /// Removes and returns the first `count` bytes, or all of them if there are fewer. This has
     /// nothing to do with a message's front segment.
     pub fn take_front(&mut self, count: usize) -> Payload {
+        if count >= self.len {
+            return std::mem::take(self);
+        }
         let mut front = self.split_front(count);
-        front.copy_if_short_in_chunks();
-        self.copy_if_short_in_chunks();
+        [&mut front, self].into_iter().for_each(Self::copy_if_short);
         front
+    }
+
+    /// Returns a part of the bytes, which shares their buffers and the checksums of their blocks.
+    ///
+    /// # Panics
+    /// Panics if the range does not lie within the payload.
+    #[must_use]
+    pub fn slice(&self, Range { start, end }: Range<usize>) -> Payload {
+        assert!(start <= end && end <= self.len, "{start}..{end} is not within {self:?}");
+        if start == end {
+            return Self::new();
+        }
+        let mut part = self.clone();
+        if start > 0 {
+            part.split_front(start);
+        }
+        if end < self.len {
+            part = part.split_front(end - start);
+        }
+        if part.len < self.len {
+            part.copy_if_short();
+        }
+        part
     }
 
     /// Returns a copy of the bytes.
     pub fn to_vec(&self) -> Vec<u8> {
+        perf::add_copy(self.len);
         let mut copy = Vec::with_capacity(self.len);
         self.chunks().for_each(|chunk| copy.extend_from_slice(chunk));
         copy
@@ -108,67 +143,64 @@ impl Payload {
         if self.rest.is_empty() { self.first } else { self.to_vec().into() }
     }
 
-    /// Returns the checksum of the data segment, and calls `compute` only if that is not known yet.
-    #[inline]
-    pub(crate) fn crc_or_init(&self, compute: impl FnOnce() -> u32) -> u32 {
-        self.crc.get_or_init(compute)
+    fn is_summed(&self) -> bool {
+        self.sums.crc().is_some() || self.sums.blocks().is_some()
     }
 }
 
-// These methods measure and limit the memory that a payload keeps alive. To unshare a payload is to
-// copy it out of the worker's chunks.
+// These methods measure and limit the memory that a payload keeps alive.
 impl Payload {
-    /// Adds a slice of a worker's chunk.
-    pub(crate) fn push_shared(&mut self, slice: Bytes) {
-        self.shares_chunks = true;
-        self.push(slice);
+    /// Adds bytes that keep an allocation of `footprint` bytes alive.
+    pub(crate) fn push_part_of(&mut self, bytes: Bytes, footprint: usize) {
+        self.slack += footprint - bytes.len();
+        self.push(bytes);
     }
 
-    /// Removes bytes from the front and returns them. Unlike [`take_front`](Self::take_front), it never copies.
-    pub(crate) fn split_front(&mut self, count: usize) -> Payload {
-        let mut front = Self { shares_chunks: self.shares_chunks, ..Self::new() };
+    /// Removes fewer bytes than there are from the front, and returns them. It never copies.
+    fn split_front(&mut self, count: usize) -> Payload {
+        let (mut front, slack, blocks) = (Self::new(), self.slack, self.sums.blocks().cloned());
+        // Each part keeps the other's share of the buffer that is cut.
+        let mut cut = [count, self.first.len().saturating_sub(count)];
         if count < self.first.len() {
-            self.len -= count;
             front.push(self.first.split_to(count));
-            self.crc = KeptCrc::new();
-            return front;
+            (self.len, self.sums) = (self.len - count, KeptSums::new());
+        } else {
+            let whole = std::mem::take(self);
+            for mut chunk in std::iter::once(whole.first).chain(whole.rest) {
+                let taken = chunk.split_to(chunk.len().min(count - front.len));
+                if !taken.is_empty() {
+                    cut = if chunk.is_empty() { [0; 2] } else { [taken.len(), chunk.len()] };
+                }
+                front.push(taken);
+                self.push(chunk);
+            }
         }
-        let whole = std::mem::take(self);
-        if count >= whole.len {
-            return whole;
+        if slack > 0 {
+            (front.slack, self.slack) = (slack + cut[1], slack + cut[0]);
         }
-        self.shares_chunks = whole.shares_chunks;
-        for mut chunk in std::iter::once(whole.first).chain(whole.rest) {
-            front.push(chunk.split_to(chunk.len().min(count - front.len)));
-            self.push(chunk);
+        // A short part would keep far more checksums alive than it has a use for.
+        for (part, start) in [(&front, 0), (self, count)] {
+            let blocks = blocks.as_ref().filter(|_| part.len >= PLACED_FROM);
+            blocks.into_iter().for_each(|blocks| part.sums.set_blocks(blocks.after(start)));
         }
         front
     }
 
-    /// Returns an upper bound on the memory that the payload keeps alive. A long payload fills at
-    /// least seven eighths of each of its chunks, except at its ends.
+    fn copy_if_short(&mut self) {
+        if self.len < PLACED_FROM && self.slack > 0 {
+            *self = self.to_vec().into();
+        }
+    }
+
+    /// Returns an upper bound on the memory that the payload keeps alive.
     pub(crate) fn footprint(&self) -> usize {
-        if !self.shares_chunks || self.is_empty() {
-            return self.len;
-        }
-        let in_long_payload = self.len + self.len / 7 + 3 * CHUNK;
-        ((1 + self.rest.len()) * CHUNK).clamp(self.len, in_long_payload)
+        self.len + self.slack
     }
 
-    /// Copies the bytes if their chunks are more than one and a half times as large as they are.
-    pub(crate) fn copy_if_chunks_are_sparse(&mut self) {
-        if self.footprint() > self.len + self.len / 2 {
-            self.unshare();
-        }
-    }
-
-    /// Copies a short payload, unless it lies in permanent chunks.
-    pub(crate) fn copy_if_short_in_chunks(&mut self) {
-        if self.shares_chunks && self.len < SHARE_FROM {
-            let must_copy = !self.chunks().all(|chunk| is_permanent(chunk));
-            self.shares_chunks = must_copy;
-            self.unshare();
-        }
+    /// Returns by how much that exceeds what a received payload usually keeps, as when a lent buffer is far too long.
+    #[inline]
+    pub(crate) fn excess(&self) -> usize {
+        self.slack.saturating_sub(self.len / 2)
     }
 
     /// Copies a tiny payload, because it may be a slice of a large buffer of the embedder's.
@@ -177,18 +209,12 @@ impl Payload {
             *self = self.to_vec().into();
         }
     }
-
-    fn unshare(&mut self) {
-        if self.shares_chunks {
-            *self = Self { crc: std::mem::take(&mut self.crc), ..self.to_vec().into() };
-        }
-    }
 }
 
 impl Clone for Payload {
     fn clone(&self) -> Self {
-        let crc = if self.len < SHARE_CRC_FROM { KeptCrc::new() } else { self.crc.share() };
-        Self { first: self.first.clone(), rest: self.rest.clone(), crc, ..*self }
+        let sums = if self.len < SHARE_CRC_FROM { KeptSums::new() } else { self.sums.share() };
+        Self { first: self.first.clone(), rest: self.rest.clone(), sums, ..*self }
     }
 }
 
@@ -280,54 +306,14 @@ mod tests {
     }
 
     #[test]
-    fn a_small_part_of_a_received_payload_keeps_no_chunk_alive() {
-        let chunk = Bytes::from(vec![7; CHUNK]);
+    fn a_small_part_of_a_received_payload_keeps_nothing_else_alive() {
+        let piece = Bytes::from(vec![7; 2 * PLACED_FROM]);
         let mut payload = Payload::new();
-        payload.push_shared(chunk.slice(..SHARE_FROM + 2));
-        let [small, large] = [1, SHARE_FROM].map(|len| payload.take_front(len));
-        assert_eq!([&small, &large, &payload].map(Payload::footprint), [1, CHUNK, 1]);
+        payload.push_part_of(piece.slice(..PLACED_FROM + 2), piece.len());
+        let [small, large] = [1, PLACED_FROM].map(|len| payload.take_front(len));
+        assert_eq!([&small, &large, &payload].map(Payload::footprint), [1, piece.len(), 1]);
         drop(large);
-        assert!(chunk.is_unique());
-    }
-
-    #[test]
-    fn clones_share_a_checksum_until_they_change() {
-        let original = Payload::from(vec![7; 2 * SHARE_CRC_FROM]);
-        assert_eq!(original.clone().crc_or_init(|| 1), 1);
-        let (mut appended_to_empty, mut whole) = (Payload::new(), original.clone());
-        appended_to_empty.append(original.clone());
-        for unchanged in [&original, &appended_to_empty, &whole.take_front(usize::MAX)] {
-            assert_eq!(unchanged.crc_or_init(|| 2), 1);
-        }
-        assert_eq!(original.crc_or_init(|| 2), 1);
-    }
-
-    #[test]
-    fn no_sequence_of_changes_leaves_a_stale_checksum() {
-        let sum = |payload: &Payload| {
-            payload
-                .chunks()
-                .flatten()
-                .fold(1u32, |sum, byte| sum.wrapping_mul(31) ^ u32::from(*byte))
-        };
-        let (mut rng, mut payloads) = (fastrand::Rng::with_seed(1), vec![Payload::new(); 4]);
-        for step in 0..600 {
-            let (one, other, len) =
-                (rng.usize(..4), rng.usize(..4), rng.usize(..3 * SHARE_CRC_FROM));
-            match rng.u8(..6) {
-                0 | 1 => payloads[one].push(vec![step as u8; len].into()),
-                2 => payloads[one] = payloads[other].clone(),
-                3 => payloads[other] = payloads[one].take_front(len),
-                4 => _ = payloads[one].take_front(4 * len),
-                _ => {
-                    let front = payloads[other].clone().take_front(len);
-                    payloads[one].append(front);
-                }
-            }
-            for payload in &payloads {
-                assert_eq!(payload.crc_or_init(|| sum(payload)), sum(payload), "step {step}");
-            }
-        }
+        assert!(piece.is_unique());
     }
 
     #[test]

@@ -8,7 +8,7 @@
 
 use bytes::Bytes;
 
-use super::crc::crc32c;
+use super::crc32c;
 use crate::{Error, Payload};
 
 /// The length of a preamble.

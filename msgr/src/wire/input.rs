@@ -2,8 +2,8 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use crate::perf::{self, Stat};
-use crate::types::chunks::{self, CHUNK, SHARE_FROM, is_permanent};
+use crate::perf;
+use crate::types::chunks::{self, CHUNK, is_permanent};
 
 /// A peer may claim any length, so memory is reserved in advance only up to this.
 const RESERVE_UP_TO: usize = 8 << 10;
@@ -21,8 +21,15 @@ pub(super) struct Input {
 
 impl Input {
     pub(super) fn feed(&mut self, bytes: Bytes) {
-        self.fresh =
-            if self.fresh.is_empty() { bytes } else { [&self.fresh[..], &bytes].concat().into() };
+        if bytes.is_empty() {
+            return;
+        }
+        self.fresh = if self.fresh.is_empty() {
+            bytes
+        } else {
+            perf::add_copy(self.fresh.len() + bytes.len());
+            [&self.fresh[..], &bytes].concat().into()
+        };
         self.fresh_copy = None;
     }
 
@@ -35,6 +42,7 @@ impl Input {
     /// Copies the unparsed bytes out of their chunk, and frees spare capacity.
     pub(super) fn unshare(&mut self) {
         if self.fresh_copy.is_none() {
+            perf::add_copy(self.fresh.len());
             self.fresh = Bytes::copy_from_slice(&self.fresh);
             self.fresh_copy = Some(self.fresh.len());
         }
@@ -62,15 +70,16 @@ impl Input {
             self.gathered.reserve(len - self.gathered.len());
         }
         self.gathered.extend_from_slice(&part);
-        perf::add(Stat::CopiedBytes, part.len());
+        perf::add_copy(part.len());
         (self.gathered.len() == len).then(|| self.take_gathered())
     }
 
     /// Takes `len` bytes, and copies them if they would keep a chunk alive that is not permanent.
-    /// Bytes that are longer than a chunk have been copied already.
+    /// Long bytes that span reads have been copied already.
     pub(super) fn take_unshared(&mut self, len: usize) -> Option<Bytes> {
+        let is_gathered = !self.gathered.is_empty() && len > RESERVE_UP_TO;
         let bytes = self.take(len)?;
-        let must_copy = (1..=CHUNK).contains(&len) && !is_permanent(&bytes);
+        let must_copy = (1..=CHUNK).contains(&len) && !is_gathered && !is_permanent(&bytes);
         Some(if must_copy { chunks::copy(&bytes) } else { bytes })
     }
 
@@ -89,16 +98,10 @@ impl Input {
         self.take(N)?.first_chunk().copied()
     }
 
-    /// Takes the next piece of a segment that still needs `missing` bytes. Short pieces are copied
-    /// together, or a peer that trickles bytes would keep a whole chunk alive with each.
-    pub(super) fn take_piece(&mut self, missing: usize) -> Option<Bytes> {
-        if self.fresh.len() < SHARE_FROM || missing <= SHARE_FROM {
-            self.take(missing.min(2 * SHARE_FROM))
-        } else if self.gathered.is_empty() {
-            Some(self.split_fresh(missing))
-        } else {
-            Some(self.take_gathered())
-        }
+    /// Takes as many bytes as there are, up to `len`. They may keep a chunk alive.
+    pub(super) fn take_up_to(&mut self, len: usize) -> Bytes {
+        debug_assert!(len == 0 || self.gathered.is_empty(), "the item before has been taken whole");
+        self.split_fresh(len)
     }
 
     /// Takes up to `len` bytes of `fresh`. Taking the last of them releases the chunk.

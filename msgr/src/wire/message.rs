@@ -47,10 +47,15 @@ pub(super) fn encode_header(message: &Message, numbers: SeqAck) -> [u8; HEADER_L
     header
 }
 
+/// Returns the data offset in a message's header, before that has been checked.
+#[inline]
+pub(super) fn data_offset(header: &[u8]) -> u64 {
+    header.get(26..).and_then(<[u8]>::first_chunk).map_or(0, |it| u16::from_le_bytes(*it).into())
+}
+
 /// Decodes a frame that has the tag [`MESSAGE_TAG`].
 pub(crate) fn read(frame: Frame) -> Result<(Message, SeqAck), Error> {
-    let Frame { head: [header, front, middle], mut data, .. } = frame;
-    data.copy_if_short_in_chunks();
+    let Frame { head: [header, front, middle], data, .. } = frame;
     let mut input = Decoder::new(&header);
     let (seq, tid) = input.get()?;
     let (kind, priority) = input.get()?;

@@ -6,9 +6,9 @@ pub mod banner;
 pub mod codec;
 pub mod compression;
 pub mod control;
-mod crc;
 pub mod frame;
 mod input;
+mod long_data;
 pub(crate) mod message;
 pub(crate) mod msgr1;
 mod out_buffer;
@@ -17,10 +17,12 @@ pub(crate) mod secure;
 pub mod upgrade;
 mod writer;
 
-pub use crc::crc32c;
 pub use frame::Body;
 pub use out_buffer::OutBuffer;
 pub use reader::FrameReader;
+pub(crate) use reader::LOOKAHEAD;
 #[cfg(feature = "fuzzing")]
 pub use secure::fuzzing::{read_encrypted, secure_pair};
 pub use writer::FrameWriter;
+
+pub use crate::types::crc::crc32c;

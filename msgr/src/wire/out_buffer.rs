@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes, BytesMut};
 
+use crate::perf;
 use crate::types::chunks::CHUNK;
 
 /// Below this length a copy is cheaper than a reference and its own `iovec`.
@@ -130,6 +131,7 @@ impl OutBuffer {
             if let Piece::Shared(bytes) = piece
                 && bytes.len() < CHUNK / 2
             {
+                perf::add_copy(bytes.len());
                 *bytes = Bytes::copy_from_slice(bytes);
             }
         }
@@ -146,6 +148,7 @@ impl OutBuffer {
                 break;
             }
         }
+        perf::add_copy(filled);
         self.advance(filled);
         filled
     }

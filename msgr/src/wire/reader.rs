@@ -3,16 +3,26 @@
 use bytes::Bytes;
 
 use super::compression::Algorithm;
-use super::crc::{SEGMENT_SEED, crc32c};
 use super::frame::{
     Body, Frame, MESSAGE_TAG, PREAMBLE_LEN, Preamble, Revision, STATUS_ABORTED, STATUS_COMPLETE,
     le32, unshare_once,
 };
 use super::input::Input;
+use super::long_data::LongData;
+use super::message;
 use super::msgr1::{self, Msgr1Reader};
 use super::secure::{Cipher, SecureReader};
-use crate::types::chunks::{CHUNK, SHARE_FROM};
+use crate::types::crc::{self, SEED, Summer, crc32c};
+use crate::types::{DataSegment, PLACED_FROM, Placement};
 use crate::{Error, Payload};
+
+/// Where long data may come next, a read goes only this far past what is known to come first. That covers the end
+/// of one request and the start of the next, up to its data. Whatever it takes of that data must be copied.
+pub(crate) const LOOKAHEAD: usize = 512;
+
+/// Long data is expected until this many frames in a row have had none. Their extra reads cost about as much as one
+/// copy that is saved.
+const SHORT_FRAMES_TO_FORGET: u8 = 16;
 
 /// Turns bytes into frames, wherever the reads cut them. It allocates only for bytes that have
 /// arrived.
@@ -29,6 +39,9 @@ pub struct FrameReader {
     secure: Option<Box<SecureReader>>,
     /// On a link of msgr1, this reads what comes before and after the segments.
     pub(crate) msgr1: Option<Box<Msgr1Reader>>,
+    pub(crate) placement: Placement,
+    /// How many frames have come since the latest with long data, or since the start.
+    short_frames: u8,
     /// The negotiated algorithm, and the limits on a decompressed control frame and message.
     pub(crate) compression: Option<(Algorithm, [u64; 2])>,
 }
@@ -38,8 +51,9 @@ struct PartialFrame {
     preamble: Preamble,
     step: Step,
     frame: Frame,
-    /// How many bytes of the data have been dropped, if it is being discarded.
-    discarded: Option<usize>,
+    discards_data: bool,
+    /// This has the data until it is complete, unless that is short.
+    long_data: Option<LongData>,
     data_crc: u32,
     first_crc: u32,
     first_is_copied: bool,
@@ -86,55 +100,64 @@ impl FrameReader {
             || self.msgr1.as_ref().is_some_and(|it| it.is_mid_item())
     }
 
-    /// Returns how many bytes the data segment that is being read still needs. A transport may read
-    /// that many before it feeds any.
-    pub fn data_wanted(&self) -> usize {
-        match &self.current {
-            Some(current) if current.step == Step::Data => (current.preamble.lengths[3] as usize)
-                .saturating_sub(current.data_read() + self.input.len()),
-            _ => self.secure.as_ref().map_or(0, |it| it.missing().saturating_sub(self.input.len())),
+    /// Returns the data segment, if the next bytes belong to it and a transport may place them there by itself.
+    #[inline]
+    pub fn data_segment(&mut self) -> Option<&mut DataSegment> {
+        let data = self.current.as_mut()?.long_data.as_mut()?.placed()?;
+        (self.input.len() == 0 && data.missing() > 0).then_some(data)
+    }
+
+    /// Returns how many bytes a read should take at most outside the [data segment](Self::data_segment), so that it
+    /// leaves long data in the socket. Ciphertext cannot be placed, so secure mode has no such limit.
+    #[inline]
+    pub fn bytes_before_data(&self) -> usize {
+        let (head, data) = match &self.current {
+            Some(current) if current.discards_data => return usize::MAX,
+            Some(current) => current.missing(),
+            None => (0, 0),
+        };
+        if data >= PLACED_FROM {
+            head.saturating_sub(self.input.len()).max(LOOKAHEAD)
+        } else if self.short_frames < SHORT_FRAMES_TO_FORGET && self.secure.is_none() {
+            (head + data).saturating_sub(self.input.len()) + LOOKAHEAD
+        } else {
+            usize::MAX
         }
     }
 
     /// Returns the memory that is kept alive by bytes which are in no complete frame yet.
     pub(crate) fn footprint(&self) -> usize {
-        let plain = self.current.as_ref().map_or(0, |PartialFrame { frame, .. }| {
-            frame.head.iter().map(Bytes::len).sum::<usize>() + frame.data.footprint()
+        let plain = self.current.as_ref().map_or(0, |PartialFrame { frame, long_data, .. }| {
+            let data = long_data.as_ref().map_or(frame.data.footprint(), LongData::footprint);
+            frame.head.iter().map(Bytes::len).sum::<usize>() + data
         });
         self.input.footprint() + plain + self.secure.as_ref().map_or(0, |it| it.footprint())
     }
 
-    /// Returns about how much more memory the current frame needs. Data that is discarded passes
-    /// through one chunk.
+    /// Returns about how much more memory the current frame needs.
     pub(crate) fn missing(&self) -> usize {
-        let (missing, to_discard) = match &self.current {
-            Some(current @ PartialFrame { preamble, frame, discarded, .. }) => {
-                let taken = frame.head.iter().map(Bytes::len).sum::<usize>() + current.data_read();
-                let missing =
-                    (preamble.total_len() as usize).saturating_sub(taken + self.input.len());
-                (missing, discarded.map_or(0, |done| preamble.lengths[3] as usize - done))
-            }
-            None => (self.data_wanted(), self.secure.as_ref().map_or(0, |it| it.left_to_discard())),
-        };
-        missing.saturating_sub(to_discard) + to_discard.min(CHUNK)
+        let plain =
+            self.current.as_ref().map(PartialFrame::missing).map(|(head, data)| head + data);
+        let missing = plain.or_else(|| self.secure.as_ref().map(|it| it.missing()));
+        missing.unwrap_or(0).saturating_sub(self.input.len())
     }
 
     /// Makes the current frame come without its data, which is still verified. Call this after
     /// [`preamble`](Self::preamble) has returned one, and before [`body`](Self::body).
     pub(crate) fn discard_data(&mut self) {
         if let Some(current) = &mut self.current {
-            current.discarded.get_or_insert(0);
+            current.discards_data = true;
         } else if let Some(secure) = &mut self.secure {
             secure.discard_data();
         }
     }
 
-    /// Copies the unfinished frame out of the chunks that it uses little of.
+    /// Copies the unfinished frame out of the buffers that it uses little of.
     pub(crate) fn unshare(&mut self) {
         self.input.unshare();
-        let plain = self.current.as_mut().map(|it| &mut it.frame.data);
-        let decrypted = self.secure.as_mut().and_then(|it| it.plaintext());
-        plain.into_iter().chain(decrypted).for_each(Payload::copy_if_chunks_are_sparse);
+        let plain = self.current.as_mut().and_then(|it| it.long_data.as_mut());
+        let data = plain.or_else(|| self.secure.as_mut()?.long_data());
+        data.and_then(LongData::placed).into_iter().for_each(DataSegment::shrink);
     }
 
     /// Returns the preamble of the current frame, once that has arrived and been verified.
@@ -166,7 +189,7 @@ impl FrameReader {
 
     fn raw_body(&mut self) -> Result<Option<Body>, Error> {
         match &mut self.secure {
-            Some(secure) => secure.body(&mut self.input),
+            Some(secure) => secure.body(&mut self.input, &self.placement),
             None => self.plain_body(),
         }
     }
@@ -179,25 +202,39 @@ impl FrameReader {
             *segment = algorithm.decompress(segment, &mut room)?;
         }
         frame.data = algorithm.decompress(&frame.data.into_bytes(), &mut room)?.into();
+        if frame.data.len() >= PLACED_FROM {
+            let extent = (frame.data.len(), message::data_offset(&frame.head[0]));
+            let mut placed = DataSegment::new(extent, self.placement.lender.clone(), None);
+            frame.data.chunks().for_each(|chunk| placed.copy(chunk));
+            frame.data = placed.finish();
+        }
         Ok(frame)
     }
 
     fn plain_body(&mut self) -> Result<Option<Body>, Error> {
         let Some(current) = &mut self.current else { return Ok(None) };
         let (input, revision) = (&mut self.input, self.revision);
-        let verdict = current.read_segments(input, revision).and_then(|()| match &self.msgr1 {
-            None => current.finish(input, revision),
-            Some(msgr1) if !msgr1.has_footer() => Some(Ok(true)),
-            Some(msgr1) => Some(msgr1.verify(
-                &input.take(msgr1::FOOTER_LEN)?,
-                &current.frame,
-                current.data_crc,
-            )),
+        let verdict = current.read_segments(input, revision, &self.placement).and_then(|()| {
+            match &self.msgr1 {
+                None => current.finish(input, revision),
+                Some(msgr1) if !msgr1.has_footer() => Some(Ok(true)),
+                Some(msgr1) => Some(msgr1.verify(
+                    &input.take(msgr1::FOOTER_LEN)?,
+                    &current.frame,
+                    crc::combine(
+                        msgr1::SEED,
+                        current.data_crc,
+                        current.preamble.lengths[3] as usize,
+                    ),
+                )),
+            }
         });
         let Some(complete) = verdict.transpose()? else {
             unshare_once(&mut current.frame.head[0], &mut current.first_is_copied);
             return Ok(None);
         };
+        let is_long = current.preamble.lengths[3] as usize >= PLACED_FROM;
+        self.short_frames = if is_long { 0 } else { self.short_frames.saturating_add(1) };
         Ok(self
             .current
             .take()
@@ -217,26 +254,39 @@ impl PartialFrame {
             preamble,
             step: Step::First,
             frame: Frame { tag: preamble.tag, ..Frame::default() },
-            discarded: None,
-            data_crc: SEGMENT_SEED,
-            first_crc: SEGMENT_SEED,
+            discards_data: false,
+            long_data: None,
+            data_crc: SEED,
+            first_crc: SEED,
             first_is_copied: false,
         }
     }
 
     /// Begins an item of msgr1, whose first segment has been made from its fixed part.
     fn after_first((preamble, first): (Preamble, Bytes)) -> Self {
-        let mut partial = Self { step: Step::Front, data_crc: msgr1::SEED, ..Self::new(preamble) };
+        let mut partial = Self { step: Step::Front, ..Self::new(preamble) };
         partial.frame.head[0] = first;
         partial
     }
 
-    fn data_read(&self) -> usize {
-        self.discarded.unwrap_or(self.frame.data.len())
+    /// Returns how many bytes the segments before the data still need, and how much memory the data does.
+    fn missing(&self) -> (usize, usize) {
+        let (total, data) = (self.preamble.total_len() as usize, self.preamble.lengths[3] as usize);
+        let head = total - data - self.frame.head.iter().map(Bytes::len).sum::<usize>();
+        match &self.long_data {
+            Some(long) => (head, long.missing_memory()),
+            None if self.discards_data || self.step == Step::Epilogue => (head, 0),
+            None => (head, data),
+        }
     }
 
     /// Returns `None` until all segments have arrived.
-    fn read_segments(&mut self, input: &mut Input, revision: Revision) -> Option<()> {
+    fn read_segments(
+        &mut self,
+        input: &mut Input,
+        revision: Revision,
+        placement: &Placement,
+    ) -> Option<()> {
         let lengths = self.preamble.lengths.map(|len| len as usize);
         loop {
             self.step = match self.step {
@@ -257,23 +307,31 @@ impl PartialFrame {
                     self.frame.head[2] = input.take_unshared(lengths[2])?;
                     Step::Data
                 }
-                Step::Data if (1..SHARE_FROM).contains(&lengths[3]) && self.discarded.is_none() => {
+                Step::Data if lengths[3] == 0 => Step::Epilogue,
+                Step::Data if lengths[3] < PLACED_FROM && !self.discards_data => {
                     let data = input.take_unshared(lengths[3])?;
-                    self.data_crc = crc32c(self.data_crc, &data);
+                    // The checksum of a payload in one block is that of the block.
+                    let offset = message::data_offset(&self.frame.head[0]);
+                    let has_blocks = placement.block_checksums
+                        && offset as usize % Payload::BLOCK_LEN + data.len() > Payload::BLOCK_LEN;
+                    let mut summer = Summer::new(has_blocks.then_some(offset));
+                    summer.update(&data);
                     self.frame.data.push(data);
+                    self.frame.data.keep_sums(summer);
+                    self.data_crc = self.frame.data.crc();
                     Step::Epilogue
                 }
-                Step::Data if self.data_read() < lengths[3] => {
-                    // The piece is checksummed now, while it is still in the cache.
-                    let piece = input.take_piece(lengths[3] - self.data_read())?;
-                    self.data_crc = crc32c(self.data_crc, &piece);
-                    match &mut self.discarded {
-                        Some(discarded) => *discarded += piece.len(),
-                        None => self.frame.data.push_shared(piece),
-                    }
-                    Step::Data
+                Step::Data => {
+                    let placement = Some(placement).filter(|_| !self.discards_data);
+                    let begin =
+                        || LongData::new(&self.preamble, &self.frame.head[0], placement, true);
+                    let data = self.long_data.get_or_insert_with(begin);
+                    data.copy(&input.take_up_to(data.missing()));
+                    let (data, crc) = self.long_data.take_if(|it| it.missing() == 0)?.finish();
+                    self.data_crc = crc.unwrap_or_else(|| data.crc());
+                    self.frame.data = data;
+                    Step::Epilogue
                 }
-                Step::Data => Step::Epilogue,
                 Step::Epilogue => return Some(()),
             };
         }
@@ -282,10 +340,6 @@ impl PartialFrame {
     /// Reads the epilogue, and returns the outcome of [`verify`](Self::verify).
     fn finish(&self, input: &mut Input, revision: Revision) -> Option<Result<bool, Error>> {
         let epilogue = self.read_epilogue(input, revision)?;
-        // The data keeps its checksum, in case it is sent on.
-        if self.discarded.is_none() {
-            self.frame.data.crc_or_init(|| self.data_crc);
-        }
         Some(self.verify(&epilogue, revision))
     }
 
@@ -320,7 +374,7 @@ impl PartialFrame {
         let checked = if complete { self.preamble.segment_count() } else { 0 };
         for (n, name) in ["header", "front", "middle", "data"].into_iter().enumerate().take(checked)
         {
-            let crc = self.frame.head.get(n).map_or(self.data_crc, |s| crc32c(SEGMENT_SEED, s));
+            let crc = self.frame.head.get(n).map_or(self.data_crc, |s| crc32c(SEED, s));
             if crc != epilogue.crcs[n] {
                 return Err(Error::Corrupt(name));
             }
@@ -330,158 +384,4 @@ impl PartialFrame {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::wire::FrameWriter;
-
-    fn random_frame(rng: &mut fastrand::Rng, longest: usize) -> Frame {
-        let mut segment = || {
-            let len = if rng.bool() { 0 } else { rng.usize(..longest) };
-            (0..len).map(|_| rng.u8(..)).collect::<Bytes>()
-        };
-        Frame { tag: 17, head: [segment(), segment(), segment()], data: segment().into() }
-    }
-
-    fn encode(frames: &[Frame], revision: Revision) -> Vec<u8> {
-        let mut writer = FrameWriter::new(revision);
-        for Frame { tag, head: [first, front, middle], data } in frames {
-            writer.frame(*tag, first, [front, middle], data);
-        }
-        writer.out.slices().flatten().copied().collect()
-    }
-
-    fn drain(reader: &mut FrameReader) -> Result<Vec<Body>, Error> {
-        let mut bodies = Vec::new();
-        while reader.preamble()?.is_some()
-            && let Some(body) = reader.body()?
-        {
-            bodies.push(body);
-        }
-        Ok(bodies)
-    }
-
-    #[test]
-    fn frames_survive_any_cutting_of_the_stream() {
-        for seed in 0..60 {
-            let mut rng = fastrand::Rng::with_seed(seed);
-            let revision = [Revision::V20, Revision::V21][seed as usize % 2];
-            let frames: Vec<_> = (0..4).map(|_| random_frame(&mut rng, 90_000)).collect();
-            let mut stream = Bytes::from(encode(&frames, revision));
-            let mut reader = FrameReader { revision, ..FrameReader::default() };
-            let mut read = Vec::new();
-            while !stream.is_empty() {
-                let longest = [3, 100, 5000, 50_000][rng.usize(..4)];
-                reader.feed(stream.split_to(rng.usize(1..=longest).min(stream.len())));
-                read.extend(drain(&mut reader).unwrap());
-            }
-            assert_eq!(
-                read,
-                frames.into_iter().map(Body::Complete).collect::<Vec<_>>(),
-                "seed {seed}"
-            );
-            assert!(!reader.is_mid_frame());
-        }
-    }
-
-    #[test]
-    fn no_flipped_bit_changes_or_hides_a_frame() {
-        for seed in 0..20 {
-            let frame = || random_frame(&mut fastrand::Rng::with_seed(seed), 20);
-            let revision = [Revision::V20, Revision::V21][seed as usize % 2];
-            let stream = encode(&[frame()], revision);
-            for bit in 0..stream.len() * 8 {
-                let mut damaged = stream.clone();
-                damaged[bit / 8] ^= 1 << (bit % 8);
-                let mut reader = FrameReader { revision, ..FrameReader::default() };
-                reader.feed(damaged.into());
-                if let Ok(read) = drain(&mut reader) {
-                    assert_eq!(read, [Body::Complete(frame())], "seed {seed}, bit {bit}");
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn discarded_data_is_verified_and_takes_no_memory() {
-        const LEN: usize = 20 * CHUNK + 5;
-        let head = ["header", "front", "middle"].map(Bytes::from);
-        let frame = |len| Frame { tag: 17, head: head.clone(), data: vec![7; len].into() };
-        for (is_secure, is_damaged) in [(false, false), (false, true), (true, false), (true, true)]
-        {
-            let (mut writer, mut reader) = (FrameWriter::default(), FrameReader::default());
-            if is_secure {
-                let ciphers = |is_connecting| Cipher::pair(&[1; 40], is_connecting).unwrap();
-                let ([_, sending], [receiving, _]) = (ciphers(true), ciphers(false));
-                writer.cipher = Some(Box::new(sending));
-                reader.enter_secure_mode(receiving);
-            }
-            for len in [LEN, 9] {
-                writer.frame(17, &head[0], [&head[1], &head[2]], &frame(len).data);
-                while writer.is_mid_frame() {
-                    writer.continue_frame();
-                }
-            }
-            let mut stream: Vec<u8> = writer.out.slices().flatten().copied().collect();
-            stream[LEN / 2] ^= u8::from(is_damaged);
-            let (mut stream, mut rng) = (Bytes::from(stream), fastrand::Rng::with_seed(1));
-            let mut read_all = || {
-                let mut bodies = Vec::new();
-                while !stream.is_empty() {
-                    let longest = [3, 100, 5000, 100_000][rng.usize(..4)];
-                    reader.feed(stream.split_to(rng.usize(1..=longest).min(stream.len())));
-                    while reader.preamble()?.is_some() {
-                        if bodies.is_empty() {
-                            reader.discard_data();
-                        }
-                        let Some(body) = reader.body()? else { break };
-                        bodies.push(body);
-                    }
-                    assert!(reader.footprint() + reader.missing() < 5 * CHUNK);
-                }
-                Ok::<_, Error>(bodies)
-            };
-            let expected = Vec::from([0, 9].map(|len| Body::Complete(frame(len))));
-            assert_eq!(read_all().ok(), Some(expected).filter(|_| !is_damaged));
-        }
-    }
-
-    #[test]
-    fn received_data_is_sent_on_without_a_second_checksum() {
-        let frame = Frame { tag: 17, data: vec![7; 100_000].into(), ..Frame::default() };
-        let stream = encode(&[frame], Revision::V21);
-        let mut reader = FrameReader::default();
-        reader.feed(stream.clone().into());
-        let Some(Body::Complete(frame)) = reader.body().unwrap() else { panic!("no frame") };
-        frame.data.crc_or_init(|| panic!("the checksum was not kept"));
-        assert_eq!(encode(&[frame], Revision::V21), stream);
-    }
-
-    #[test]
-    fn short_data_that_spans_two_reads_needs_no_allocation_of_its_own() {
-        let frame = Frame { tag: 17, data: vec![7; 4096].into(), ..Frame::default() };
-        let mut reader = FrameReader::default();
-        let bodies = encode(&[frame], Revision::V21)
-            .chunks(3000)
-            .flat_map(|read| {
-                reader.feed(Bytes::copy_from_slice(read));
-                drain(&mut reader).unwrap()
-            })
-            .collect::<Vec<_>>();
-        let [Body::Complete(frame)] = &bodies[..] else { panic!("no frame") };
-        assert_eq!(frame.data.to_vec(), [7; 4096]);
-        assert!(frame.data.chunks().all(|chunk| crate::types::chunks::is_permanent(chunk)));
-    }
-
-    #[test]
-    fn data_that_arrives_in_large_reads_is_not_copied() {
-        let frame = Frame { tag: 17, data: vec![7; 100_000].into(), ..Frame::default() };
-        let stream = Bytes::from(encode(&[frame], Revision::V21));
-        let mut reader = FrameReader::default();
-        reader.feed(stream.slice(..50_000));
-        assert_eq!(drain(&mut reader).unwrap(), []);
-        assert_eq!(reader.data_wanted(), 50_032);
-        reader.feed(stream.slice(50_000..));
-        let [Body::Complete(frame)] = &drain(&mut reader).unwrap()[..] else { panic!("no frame") };
-        assert!(frame.data.chunks().all(|chunk| stream.as_ptr_range().contains(&chunk.as_ptr())));
-    }
-}
+mod tests;

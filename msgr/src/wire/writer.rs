@@ -5,11 +5,11 @@ use bytes::Bytes;
 use super::OutBuffer;
 use super::compression::Algorithm;
 use super::control::ControlFrame;
-use super::crc::{SEGMENT_SEED, crc32c};
 use super::frame::{Preamble, Revision, STATUS_COMPLETE};
 use super::msgr1::Msgr1Writer;
 use super::secure::Cipher;
 use crate::Payload;
+use crate::types::crc::{SEED, crc32c};
 
 /// Turns frames into bytes.
 #[derive(Default)]
@@ -91,12 +91,7 @@ impl FrameWriter {
             return cipher.write(&preamble, first, [front, middle], data, &mut self.out);
         }
         let count = preamble.segment_count();
-        let mut crcs = [
-            crc32c(SEGMENT_SEED, first),
-            crc32c(SEGMENT_SEED, front),
-            crc32c(SEGMENT_SEED, middle),
-            data.crc_or_init(|| data.chunks().fold(SEGMENT_SEED, |crc, it| crc32c(crc, it))),
-        ];
+        let mut crcs = [crc32c(SEED, first), crc32c(SEED, front), crc32c(SEED, middle), data.crc()];
         crcs[count..].fill(0);
         let crcs = crcs.map(u32::to_le_bytes);
 

@@ -115,6 +115,25 @@ impl OsdBuilder {
         Self { usage: Some(StoreUsage { total_bytes, used_bytes: Box::new(used_bytes) }), ..self }
     }
 
+    /// Receives the large payloads of clients and of other OSDs into the store's own memory, as
+    /// [`MessengerBuilder::lend_buffers`](crate::MessengerBuilder::lend_buffers) describes.
+    pub fn lend_buffers<B: AsRef<[u8]> + AsMut<[u8]> + Send + Sync + 'static>(
+        mut self,
+        lend: impl Fn(usize) -> Option<B> + Send + Sync + 'static,
+    ) -> Self {
+        let health = self.handle.0.health.clone();
+        let guarded = move |len| health.guard("the function of lend_buffers", || lend(len))?;
+        self.network.placement.lend_with(guarded);
+        self
+    }
+
+    /// Makes each payload's [block checksums](crate::Payload::block_checksums) in the pass that checks its frame. A
+    /// store that keeps them then never reads the bytes itself.
+    pub fn with_block_checksums(mut self) -> Self {
+        self.network.placement.block_checksums = true;
+        self
+    }
+
     /// Leaves the PGs to the embedder, which peers and recovers them. Without this, the OSD serves only
     /// PGs of which it is the sole member, and reports those by itself.
     ///

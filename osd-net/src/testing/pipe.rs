@@ -10,7 +10,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use osd_net_msgr::transport::{Transport, TransportKind};
+use osd_net_msgr::transport::{ReadRequest, Transport, TransportKind};
 use osd_net_msgr::wire::OutBuffer;
 use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep, sleep};
@@ -103,8 +103,7 @@ impl Transport for Pipe {
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
-        wanted: usize,
-        max: usize,
+        request: ReadRequest<'_>,
     ) -> Poll<Result<Bytes, Error>> {
         let input = &mut *self.input.lock();
         input.check()?;
@@ -118,7 +117,7 @@ impl Transport for Pipe {
         if first.is_empty() {
             return Poll::Ready(Err(Error::PeerClosed));
         }
-        let bytes = first.split_to(first.len().min(max.max(wanted).max(1)));
+        let bytes = first.split_to(first.len().min(request.max.max(1)));
         if first.is_empty() {
             input.writes.pop_front();
         }
@@ -149,13 +148,6 @@ impl Transport for Pipe {
     fn has_input(&self) -> bool {
         self.input.lock().next_arrival().is_some_and(|arrival| arrival <= Instant::now())
     }
-
-    /// The unread bytes stand for those in the kernel, which no budget counts.
-    fn footprint(&self) -> usize {
-        0
-    }
-
-    fn unshare(&mut self) {}
 }
 
 impl Drop for Pipe {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use osd_net_msgr::runtime::with_local_tasks;
 use osd_net_msgr::{Workers, clock};
 use parking_lot::Mutex;
 
@@ -77,7 +78,7 @@ impl Simulation {
                 let messenger =
                     builder.default_policy(Policy::stateless_server()).build(sim.monitor.clone());
                 messenger.bind(monitor_addr.into()).await.expect("nothing else listens yet");
-                tokio::time::timeout(TIME_LIMIT, test(&sim)).await
+                with_local_tasks(tokio::time::timeout(TIME_LIMIT, test(&sim))).await
             });
         assert!(panics::take() == 0, "a task or a handler has panicked: see above");
         outcome.expect("the test still waits after a virtual hour")

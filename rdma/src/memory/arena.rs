@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Waker;
 
-use osd_net_msgr::transport::{BufferPool, PooledBuffer};
+use osd_net_msgr::PooledBuffer;
+use osd_net_msgr::transport::BufferPool;
 use parking_lot::Mutex;
 
 use super::region::Extent;

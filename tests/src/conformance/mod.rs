@@ -5,6 +5,7 @@ mod budget;
 mod delivery;
 mod lifecycle;
 mod lossless;
+mod placement;
 mod sharing;
 
 use libtest_mimic::Trial;
@@ -59,6 +60,11 @@ pub fn trials<V: FnOnce()>(
         sharing::a_client_that_has_gone_is_noticed_while_it_is_throttled,
         sharing::a_queue_that_is_full_of_recovery_takes_more_urgent_messages,
         sharing::a_class_limits_the_requests_and_replies_of_all_its_connections,
+        placement::long_payloads_arrive_aligned_with_their_block_checksums,
+        placement::only_an_authenticated_peer_gets_lent_memory_and_all_of_it_returns,
+        placement::the_throttle_counts_a_lent_buffer_that_is_far_too_long,
+        placement::a_connection_moves_between_workers_and_loses_nothing,
+        placement::a_handler_runs_a_future_that_stays_on_its_worker,
         lifecycle::both_sides_learn_of_the_session_and_of_each_other,
         lifecycle::one_address_has_one_connection_until_that_ends,
         lifecycle::mark_down_ends_both_sides,

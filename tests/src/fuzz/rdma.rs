@@ -147,7 +147,9 @@ async fn run_peer(fixture: &Fixture, mut input: Input<'_>) -> Result<(), Error> 
     poll_fn(|cx| -> Poll<Result<(), Error>> {
         loop {
             let _ = transport.poll_write(cx, &mut out)?;
-            ready!(transport.poll_read(cx, 0, usize::MAX))?;
+            ready!(
+                transport.poll_read(cx, osd_net_msgr::transport::ReadRequest::up_to(usize::MAX))
+            )?;
         }
     })
     .await

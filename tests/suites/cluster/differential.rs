@@ -1,5 +1,5 @@
 //! The same random requests go to a stock OSD with BlueStore and to `osd-netd`. Each reply must be the
-//! same, and so must the object after it.
+//! same, and so must the object after it. In Ceph 18 the daemon has its scratch store, and otherwise its memory store.
 //!
 //! `SOAK_REQUESTS` gives the number of requests, and `SOAK_SEED` another seed or the word `random`.
 
@@ -14,7 +14,6 @@ use osd_net_tests::cluster::Cluster;
 use osd_net_tests::lab::succeed;
 
 use crate::client::Client;
-use crate::joined;
 use crate::random_requests::{self, RETURN_VEC};
 
 /// This many objects each have a request in flight, so that BlueStore commits them together.
@@ -182,7 +181,10 @@ pub(crate) async fn random_requests_get_a_stock_osds_answers(release: &'static s
         // Below this many keys, BlueStore's removal of a range misses those that its own request has set.
         "rocksdb delete range threshold = 0",
     ];
-    let (cluster, _daemon) = joined(release, &lines);
+    let (cluster, disk) = (Cluster::start(release, &lines), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    cluster.create_osd_1();
+    let scratch = format!("--store scratch --store-path {}", disk.path().join("file").display());
+    let _daemon = cluster.join_under("exec", if release == "18" { &scratch } else { "" });
     let (mut stock, mut ours) =
         (Side::new(&cluster, "bench").await, Side::new(&cluster, "ours").await);
 

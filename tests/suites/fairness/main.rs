@@ -5,3 +5,4 @@ mod links;
 mod policy;
 mod sockets;
 mod work;
+mod workers;

@@ -1,6 +1,7 @@
 //! The command line of `bench-osd`. The doc comments here are its `--help`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Parser, Subcommand};
@@ -25,7 +26,7 @@ pub(super) struct Args {
     pub(super) addr: Vec<EntityAddr>,
     /// An OSD of the Ceph cluster that -c names, or several
     #[arg(long, global = true, value_name = "ID", value_delimiter = ',', requires = "pool")]
-    #[arg(conflicts_with_all = ["addr", "store", "dispatch"])]
+    #[arg(conflicts_with_all = ["addr", "store", "store_path", "store_delay", "dispatch"])]
     pub(super) osd: Vec<u32>,
     /// The pool to use with --osd
     #[arg(short, long, global = true, value_name = "NAME", requires = "osd")]
@@ -38,8 +39,20 @@ pub(super) struct Args {
     #[arg(long, global = true, value_name = "FILE")]
     pub(super) save: Option<PathBuf>,
     /// The local daemon's store
-    #[arg(long, global = true, value_parser = ["memory", "null"], conflicts_with = "addr")]
+    #[arg(long, global = true, value_parser = ["memory", "null", "scratch"], conflicts_with = "addr")]
     pub(super) store: Option<String>,
+    /// The new file of the local daemon's scratch store
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILE",
+        conflicts_with = "addr",
+        required_if_eq("store", "scratch")
+    )]
+    pub(super) store_path: Option<PathBuf>,
+    /// How long each request waits in the local daemon's store, as in 2ms
+    #[arg(long, global = true, value_name = "TIME", conflicts_with = "addr", value_parser = cli::delay)]
+    pub(super) store_delay: Option<Duration>,
     /// Where the local daemon serves operations
     #[arg(long, global = true, value_parser = ["inline", "queued"], conflicts_with = "addr")]
     pub(super) dispatch: Option<String>,

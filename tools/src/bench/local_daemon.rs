@@ -52,8 +52,13 @@ impl LocalDaemon {
         // A cluster's ceph.conf may name the addresses and the socket of a real osd.0.
         command.args(["--exit-with-parent", "--public-addr=127.0.0.1", "--cluster-addr=127.0.0.1"]);
         command.arg("--admin-socket").arg(&socket);
-        command.arg(format!("--store-size={}", objects * (work.size as u64 + 1024)));
+        command.arg(format!("--store-size={}", objects * (work.size as u64 + 8192)));
         command.args(args.store.iter().map(|store| format!("--store={store}")));
+        command.args(
+            args.store_path.iter().flat_map(|path| ["--store-path".as_ref(), path.as_os_str()]),
+        );
+        command
+            .args(args.store_delay.map(|delay| format!("--store-delay={}", delay.as_secs_f64())));
         command.args(args.dispatch.iter().map(|dispatch| format!("--dispatch={dispatch}")));
         command.args(options.file.iter().flat_map(|file| ["-c".as_ref(), file.as_os_str()]));
         command.args(

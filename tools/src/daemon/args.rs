@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 use osd_net::EntityAddr;
@@ -9,7 +11,7 @@ use osd_net::cluster::Uuid;
 
 use crate::cli::{self, Usage};
 
-/// An OSD daemon that embeds osd-net. It serves Ceph's object operations from memory, and keeps
+/// An OSD daemon that embeds osd-net. It serves Ceph's object operations from memory or a scratch file, and keeps
 /// nothing when it exits.
 #[derive(Parser)]
 #[command(name = "osd-netd", version)]
@@ -20,9 +22,15 @@ pub(super) struct Args {
     /// Where objects go
     #[arg(long, value_enum, default_value_t = StoreKind::Memory)]
     pub(super) store: StoreKind,
-    /// The most that the memory store holds
+    /// The most that the store holds
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = cli::size)]
     pub(super) store_size: u64,
+    /// The file of the scratch store. It must not exist, unless an earlier osd-netd has left it
+    #[arg(long, value_name = "FILE")]
+    pub(super) store_path: Option<PathBuf>,
+    /// Make each request wait this long in the store, as for a disk: 2ms, 100us, or a number of seconds
+    #[arg(long, value_name = "TIME", value_parser = cli::delay)]
+    pub(super) store_delay: Option<Duration>,
     /// Where operations are served
     #[arg(long, value_enum, default_value_t = Dispatch::Inline)]
     pub(super) dispatch: Dispatch,
@@ -55,6 +63,8 @@ pub(super) enum StoreKind {
     Memory,
     /// Discard writes, and read zeros
     Null,
+    /// Keep their data in the file of --store-path, with O_DIRECT
+    Scratch,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -1,13 +1,8 @@
 //! `osd-netd`: a small OSD that shows how to embed osd-net, and gives the benchmarks a target.
 //!
-//! A client's request passes the library's `Requests`, and then runs against the `store`. That happens
-//! in one of three places:
-//!
-//! | Flags | The request is served on |
-//! | --- | --- |
-//! | By default | The worker that received it |
-//! | `--dispatch queued` | The `osd-op` thread |
-//! | `--replicas N` | The main thread, where `replication` also copies writes to the peers |
+//! A client's request passes the library's `Requests`, and then runs against the `store`, on the worker that has
+//! received it. With `--replicas`, `replication` also copies writes to the peers. With `--dispatch queued`, requests pass
+//! through the thread `osd-op` first.
 
 mod args;
 mod prometheus;
@@ -25,7 +20,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::args::{Args, Dispatch, StoreKind};
 use self::replication::{Replica, Replicator};
-use self::store::{Queued, Store};
+use self::store::{Routed, Store};
 use crate::cli::{self, Options, Usage};
 use crate::logging::Log;
 
@@ -57,15 +52,20 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     }
     let max_message_size = config.get("ms_max_message_size").unwrap_or_default().parse()?;
 
-    let store = match args.store {
-        StoreKind::Memory => Store::memory(args.store_size),
-        StoreKind::Null => Store::Null,
+    let (store, _file) = match (args.store, &args.store_path) {
+        (StoreKind::Memory, None) => (Store::memory(args.store_size), None),
+        (StoreKind::Null, None) => (Store::null(), None),
+        (StoreKind::Scratch, Some(path)) => {
+            Store::scratch(path, args.store_size).map(|(store, file)| (store, Some(file)))?
+        }
+        _ => anyhow::bail!(Usage("give --store scratch and --store-path FILE together".into())),
     };
-    let _upkeep = store.start_upkeep()?;
+    let store = store.with_delay(args.store_delay.unwrap_or_default());
     // The thread ends only once the OSD has dropped its service. It is declared first, so that it is
     // joined last.
     let _op_thread;
     let network = Network::new(&config)?;
+    let _upkeep = store.start(network.workers()).await?;
     let _exporter = match args.prometheus_addr {
         Some(addr) => Some(prometheus::start(addr, network.clone()).await?),
         None => None,
@@ -74,8 +74,8 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
         Some(uuid) => {
             let store = store.clone();
             let builder = match args.store {
-                StoreKind::Memory => network.osd(args.id).join(uuid).with_empty_store(),
                 StoreKind::Null => network.osd(args.id).join(uuid).with_null_store(),
+                _ => network.osd(args.id).join(uuid).with_empty_store(),
             };
             builder.with_store_usage(args.store_size, move || store.used_bytes())
         }
@@ -86,23 +86,31 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
             }
         }),
     };
+    let builder = if store.is_on_disk() { builder.with_block_checksums() } else { builder };
     let handle = builder.handle();
-    let (queued, mut queue) = Queued::new(store.clone());
-    let mut replicated = None;
-    let clients = match (args.replicas, args.dispatch) {
-        (0, Dispatch::Inline) => Requests::new(&handle, store.clone()),
-        (0, Dispatch::Queued) => {
-            let store = store.clone();
+    let replicator = (args.replicas > 0).then(|| {
+        let worker = &network.workers()[0];
+        Replicator::start((&handle, worker), store.clone(), args.replicas, max_message_size)
+    });
+    let serve = {
+        let store = store.clone();
+        move |request| match &replicator {
+            Some(replicator) => replicator.request(request),
+            None => store.request(request),
+        }
+    };
+    let clients = match args.dispatch {
+        Dispatch::Inline => Requests::new(&handle, Routed { route: serve, store: store.clone() }),
+        Dispatch::Queued => {
+            // The clients' throttle bounds the queue.
+            let (queue, mut requests) = tokio::sync::mpsc::unbounded_channel();
             _op_thread = osd_net::spawn_thread("osd-op", move || {
-                while let Some(request) = osd_net::block_on(queue.recv()) {
-                    store.request(request);
+                while let Some(request) = osd_net::block_on(requests.recv()) {
+                    serve(request);
                 }
             })?;
-            Requests::new(&handle, queued)
-        }
-        _ => {
-            replicated = Some(queue);
-            Requests::new(&handle, queued)
+            let route = move |request| _ = queue.send(request);
+            Requests::new(&handle, Routed { route, store: store.clone() })
         }
     };
     // In a cluster the map says who holds an object, so no OSD may push a write here.
@@ -132,12 +140,9 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
 
     // The parent may have closed our standard output, which is no reason to stop serving.
     let _ = writeln!(std::io::stdout(), "ready {}", osd.addrs().public);
-    let replicator =
-        Replicator { osd: handle, replica_count: args.replicas, max_message_size, store: &store };
     let why = tokio::select! {
         () = stop => None,
         why = osd.must_stop() => Some(why),
-        () = replicator.run(replicated) => None,
     };
     shut_down(&osd).await;
     match why {

@@ -7,76 +7,94 @@
 //! 3. A copy goes to each replica, as an `MOSDOp` on the cluster session.
 //! 4. The client gets its reply once every replica has answered, or one has failed.
 //!
-//! One loop does the first two steps for all clients, and a second loop does the third in the same order. So a
-//! replica that does not read holds up no read. Each replica gets the writes in the order in which they were applied
-//! here, and a lossless session keeps that order through link faults. Nothing orders the writes of two daemons, so an object's clients must all write to one.
+//! The first two steps run on the worker that has received the write, and one loop does the third. So a replica that
+//! does not read holds up no read. Each replica gets an object's writes in the order in which they were applied here, and
+//! a lossless session keeps that order through link faults. Nothing orders the writes of two daemons, so an object's
+//! clients must all write to one.
 
 use std::time::Duration;
 
-use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Request, Service};
-use osd_net::{Answer, AskError, Connection, Handler, Message, OsdHandle, Peer, Priority};
-use tokio::sync::mpsc::{self, UnboundedReceiver};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Request};
+use osd_net::{Answer, AskError, Connection, Handler, Message, OsdHandle, Peer, Priority, Worker};
+use tokio::sync::mpsc::{self, UnboundedSender};
 
-use super::store::Store;
+use super::store::{Job, Store};
 
 /// Heartbeats detect a dead replica far sooner. This timeout is for a replica that answers its
 /// heartbeats but not its writes.
 const ACK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Serves the clients of a daemon that replicates.
-pub(super) struct Replicator<'a> {
-    pub(super) osd: OsdHandle,
+pub(super) struct Replicator {
+    osd: OsdHandle,
     /// How many peers get a copy of each write.
-    pub(super) replica_count: usize,
-    pub(super) max_message_size: usize,
-    pub(super) store: &'a Store,
+    replica_count: usize,
+    max_message_size: usize,
+    store: Store,
+    applied: UnboundedSender<(Write, OsdOpReply)>,
 }
 
-/// A write that has been applied here. Its request keeps its share of the client throttle, which limits the writes in
+/// A client's write, and its copy. The request keeps its share of the client throttle, which limits the writes in
 /// flight.
-struct Applied {
+struct Write {
     request: Request,
-    reply: OsdOpReply,
     copy: Message,
     replicas: Vec<Connection>,
+    applied: UnboundedSender<(Self, OsdOpReply)>,
 }
 
-impl Replicator<'_> {
-    /// Serves the clients' requests one at a time. A daemon without replicas has no queue, and this then waits
-    /// for ever.
-    pub(super) async fn run(&self, requests: Option<UnboundedReceiver<Request>>) {
-        let Some(mut requests) = requests else { return std::future::pending().await };
-        let (applied, mut to_copy) = mpsc::unbounded_channel();
-        let serve = async move {
-            while let Some(request) = requests.recv().await {
-                if request.is_write() {
-                    self.apply(request).into_iter().for_each(|write| _ = applied.send(write));
-                } else {
-                    self.store.request(request);
-                }
-            }
-        };
-        let copy = async {
-            while let Some(write) = to_copy.recv().await {
-                self.send_copies(write).await;
-            }
-        };
-        tokio::join!(serve, copy);
+impl Job for Write {
+    fn op(&self) -> &OsdOp {
+        self.request.op()
     }
 
-    /// Applies a write, or answers it with the reason why it has failed.
-    fn apply(&self, request: Request) -> Option<Applied> {
-        match self.execute(&request) {
-            Ok((reply, copy, replicas)) if reply.result().is_ok() => {
-                return Some(Applied { request, reply, copy, replicas });
+    fn connection(&self) -> &Connection {
+        self.request.connection()
+    }
+
+    fn request(&self) -> Option<&Request> {
+        Some(&self.request)
+    }
+
+    fn finish(self, reply: OsdOpReply) {
+        match reply.result() {
+            Ok(()) => _ = self.applied.clone().send((self, reply)),
+            Err(_) => self.request.reply(reply),
+        }
+    }
+}
+
+impl Replicator {
+    /// Starts the loop that sends the copies on `worker`. It ends with the replicator.
+    pub(super) fn start(
+        (osd, worker): (&OsdHandle, &Worker),
+        store: Store,
+        replica_count: usize,
+        max_message_size: usize,
+    ) -> Self {
+        let ((applied, mut to_copy), sender) = (mpsc::unbounded_channel(), osd.clone());
+        worker.spawn(async move {
+            while let Some((write, reply)) = to_copy.recv().await {
+                send_copies(&sender, write, reply).await;
             }
-            Ok((reply, ..)) => request.reply(reply),
+        });
+        Self { osd: osd.clone(), replica_count, max_message_size, store, applied }
+    }
+
+    pub(super) fn request(&self, request: Request) {
+        if !request.is_write() {
+            return self.store.submit(request);
+        }
+        match self.prepare(&request) {
+            Ok((copy, replicas)) => {
+                self.store.submit(Write { request, copy, replicas, applied: self.applied.clone() })
+            }
             Err(errno) => request.fail(errno),
         }
-        None
     }
 
-    fn execute(&self, request: &Request) -> Result<(OsdOpReply, Message, Vec<Connection>), Errno> {
+    /// Returns a write's copy, and the sessions that it must go to.
+    fn prepare(&self, request: &Request) -> Result<(Message, Vec<Connection>), Errno> {
         let replicas = self.replica_sessions().ok_or(Errno::HOST_DOWN)?;
         // Each daemon numbers its own versions, so the replicas would refuse what has been applied here.
         if request.op().operations().any(|it| matches!(it, Operation::AssertVersion { .. })) {
@@ -89,26 +107,7 @@ impl Replicator<'_> {
         if copy.size() > self.max_message_size {
             return Err(Errno::TOO_LARGE);
         }
-        Ok((self.store.execute(request), copy, replicas))
-    }
-
-    /// Sends a write's copies. The acks are awaited by another task, so that the next write need not wait for them.
-    async fn send_copies(&self, Applied { request, reply, copy, replicas }: Applied) {
-        let mut acks = Vec::new();
-        for replica in replicas {
-            let ack = self.osd.ask(&replica, copy.clone(), ACK_TIMEOUT).await;
-            acks.push((ack.inspect_err(|_| replica.mark_down()), replica));
-        }
-        tokio::spawn(async move {
-            let mut outcome = Ok(());
-            for (ack, replica) in acks {
-                outcome = outcome.and(result_of(ack, &replica).await);
-            }
-            match outcome {
-                Ok(()) => request.reply(reply),
-                Err(errno) => request.fail(errno),
-            }
-        });
+        Ok((copy, replicas))
     }
 
     /// Returns the sessions with the peers whose ids follow ours, or `None` if there are too few
@@ -134,12 +133,59 @@ impl Handler for Replica {
         let Some(store) = self.store.as_ref().filter(|_| message.kind == OsdOp::KIND) else {
             return;
         };
-        let ack = OsdOp::decode(message).map(|copy| store.execute_copy(&copy).encode());
-        // The primary then fails its write, instead of waiting for the acknowledgement.
-        if !ack.is_ok_and(|ack| primary.reply(ack).is_ok()) {
-            primary.mark_down();
+        match OsdOp::decode(message) {
+            Ok(op) => store.submit(Copied { op, primary: primary.clone() }),
+            // The primary then fails its write, instead of waiting for the acknowledgement.
+            Err(_) => primary.mark_down(),
         }
     }
+}
+
+/// The copy of a write that another daemon has admitted.
+struct Copied {
+    op: OsdOp,
+    primary: Connection,
+}
+
+impl Job for Copied {
+    fn op(&self) -> &OsdOp {
+        &self.op
+    }
+
+    fn connection(&self) -> &Connection {
+        &self.primary
+    }
+
+    fn request(&self) -> Option<&Request> {
+        None
+    }
+
+    fn finish(self, ack: OsdOpReply) {
+        self.primary.reply(ack.encode()).unwrap_or_else(|_| self.primary.mark_down());
+    }
+}
+
+/// Sends a write's copies. The acks are awaited by another task, so that the next write need not wait for them.
+async fn send_copies(
+    osd: &OsdHandle,
+    Write { request, copy, replicas, .. }: Write,
+    reply: OsdOpReply,
+) {
+    let mut acks = Vec::new();
+    for replica in replicas {
+        let ack = osd.ask(&replica, copy.clone(), ACK_TIMEOUT).await;
+        acks.push((ack.inspect_err(|_| replica.mark_down()), replica));
+    }
+    tokio::spawn(async move {
+        let mut outcome = Ok(());
+        for (ack, replica) in acks {
+            outcome = outcome.and(result_of(ack, &replica).await);
+        }
+        match outcome {
+            Ok(()) => request.reply(reply),
+            Err(errno) => request.fail(errno),
+        }
+    });
 }
 
 fn session_if_up(peer: &Peer) -> Option<Connection> {

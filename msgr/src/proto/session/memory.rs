@@ -1,7 +1,5 @@
 //! The calls that measure and reduce the memory which a session keeps alive.
 
-use std::time::Instant;
-
 use super::state::{Session, State};
 use crate::proto::{Backpressure, QueuedBytes, RecvUsage};
 
@@ -28,18 +26,10 @@ impl Session {
         }
     }
 
-    /// Tells the session that its peer has sent more of a frame, though the transport has not passed that on yet.
-    pub(crate) fn record_gathered_input(&mut self, now: Instant) {
-        if let State::Ready(ready) = &mut self.state {
-            ready.record_gathered_input(now);
-        }
-    }
-
-    /// Copies the received bytes out of the worker's chunks, where they use little of them.
+    /// Copies the received bytes out of the buffers that they use little of.
     pub(crate) fn unshare_input(&mut self) {
-        if let (State::Ready(ready), Some(link)) = (&mut self.state, &mut self.link) {
+        if let (State::Ready(_), Some(link)) = (&self.state, &mut self.link) {
             link.reader.unshare();
-            ready.in_queue.unshare();
         }
     }
 

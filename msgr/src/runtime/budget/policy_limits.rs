@@ -12,9 +12,6 @@ use crate::types::{Release, Shares};
 /// A throttle without a limit has this one, which leaves room for sums.
 const MAX_THROTTLE_BYTES: usize = 1 << 48;
 
-/// While the embedder holds fewer bytes than this, no message is copied out of its chunks.
-const SHARED_BYTES: usize = 8 << 20;
-
 pub(crate) struct PolicyLimits {
     pub budget: Arc<Budget>,
     /// This bounds the bytes that have been read and not yet dispatched.
@@ -46,12 +43,6 @@ impl PolicyLimits {
     #[inline]
     pub(crate) fn throttle_cost(&self, size: usize) -> usize {
         size.clamp(self.min_cost, self.throttle.limit)
-    }
-
-    /// Returns whether the embedder holds so much that sparsely used chunks are worth a copy.
-    #[inline]
-    pub(crate) fn is_throttle_filling(&self) -> bool {
-        self.throttle.held() > (self.throttle.limit / 64).min(SHARED_BYTES)
     }
 
     pub(crate) fn record_unannounced_reply(&self, cost: usize) {

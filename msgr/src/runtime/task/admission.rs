@@ -120,7 +120,7 @@ impl Waiting {
         });
         Self {
             delay,
-            throttle: Need::new(limits.throttle_cost(size)),
+            throttle: Need::new(limits.throttle_cost(size + message.data.excess())),
             reply: reply.map(|bytes| Need::new(bytes.min(settings.max_message_bytes as usize))),
             is_guess: announced == Some(None),
         }

@@ -10,10 +10,10 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use crate::perf::{self, Stat};
-use crate::proto::{MIN_PROGRESS, Session, WantedLink};
+use crate::proto::{Session, WantedLink};
 use crate::runtime::connect::{self, Connected};
 use crate::runtime::messenger_state::MessengerState;
-use crate::transport::{DetachedTransport, LinkTransport, Transport};
+use crate::transport::{DetachedTransport, LinkTransport, ReadRequest, Transport};
 use crate::types::BoxFuture;
 use crate::{Counter, Error};
 
@@ -24,14 +24,6 @@ pub(super) struct LinkIo {
     pub bytes_read: u64,
     /// The bytes that all links of the session have taken.
     pub bytes_written: u64,
-}
-
-/// How much one read may take.
-#[derive(Clone, Copy)]
-pub(super) struct ReadLimit {
-    pub max: usize,
-    /// Whether the transport may keep the bytes until it has a whole chunk of the frame.
-    pub may_gather: bool,
 }
 
 #[derive(Default)]
@@ -52,11 +44,6 @@ enum State {
 impl LinkIo {
     pub(super) fn bytes_moved(&self) -> u64 {
         self.bytes_read + self.bytes_written
-    }
-
-    /// Returns the bytes that have arrived, with those that the transport still gathers.
-    pub(super) fn bytes_received(&mut self) -> u64 {
-        self.bytes_read + self.transport().map_or(0, |transport| transport.gathered() as u64)
     }
 
     pub(super) fn transport(&mut self) -> Option<&mut LinkTransport> {
@@ -81,6 +68,15 @@ impl LinkIo {
         match detached.attach() {
             Ok(transport) => self.state = State::Open { transport, was_ready: false },
             Err(error) => self.fault(error.into(), session, now),
+        }
+    }
+
+    /// Has the current worker poll the transport, after the session has moved. An attempt to connect begins again.
+    pub(super) fn register_here(&mut self, session: &mut Session, now: Instant) {
+        match self.transport().map(LinkTransport::register_here) {
+            Some(Ok(())) => {}
+            Some(Err(error)) => self.fault(error.into(), session, now),
+            None => self.close(),
         }
     }
 
@@ -147,12 +143,12 @@ impl LinkIo {
         }
     }
 
-    /// Reads once, within the limit, and feeds the session. If tokio knows of no input,
+    /// Reads once, with room for `max` bytes, and feeds the session. If tokio knows of no input,
     /// the socket is tried up to `busy_reads` times. Returns whether that brought bytes or a fault.
     pub(super) fn read(
         &mut self,
         cx: &mut Context<'_>,
-        (ReadLimit { max, may_gather }, busy_reads): (ReadLimit, usize),
+        (max, busy_reads): (usize, usize),
         session: &mut Session,
         messenger: &MessengerState,
         now: Instant,
@@ -163,25 +159,19 @@ impl LinkIo {
         let (Some(transport), Some(link)) = (self.transport(), session.link()) else {
             return false;
         };
-        let wanted = if may_gather { link.data_wanted() } else { 0 };
-        let gathered = if may_gather { transport.gathered() } else { usize::MAX };
-        let mut read = transport.poll_read(cx, wanted, max);
-        if read.is_pending()
-            && let Some(socket) = transport.socket_to_busy_poll()
-        {
-            let mut tries = (0..busy_reads).map(|_| socket.read_now(wanted, max));
-            read = tries.find(Poll::is_ready).unwrap_or(Poll::Pending);
-        }
-        let Poll::Ready(read) = read else {
-            if may_gather && transport.gathered() / MIN_PROGRESS > gathered / MIN_PROGRESS {
-                session.record_gathered_input(now);
+        let before_data = link.bytes_before_data();
+        let (placed, read) = link.read_into_data(|data| {
+            let request = ReadRequest { max, data, before_data };
+            match transport.socket_to_busy_poll().filter(|_| busy_reads > 0) {
+                Some(socket) => socket.poll_busily(cx, request, busy_reads),
+                None => transport.poll_read(cx, request),
             }
-            return false;
-        };
+        });
+        let Poll::Ready(read) = read else { return false };
         match read.and_then(|bytes| inject_failure(messenger).map(|()| bytes)) {
             Ok(bytes) => {
-                perf::add(Stat::RecvBytes, bytes.len());
-                self.bytes_read += bytes.len() as u64;
+                perf::add(Stat::RecvBytes, placed + bytes.len());
+                self.bytes_read += (placed + bytes.len()) as u64;
                 link.feed(bytes);
             }
             Err(error) => self.fault(error, session, now),
@@ -227,10 +217,6 @@ impl LinkIo {
     /// Returns whether the peer has sent bytes that wait to be read.
     pub(super) fn has_input(&mut self) -> bool {
         self.transport().is_some_and(|transport| transport.has_input())
-    }
-
-    pub(super) fn unshare(&mut self) {
-        self.transport().into_iter().for_each(Transport::unshare);
     }
 }
 

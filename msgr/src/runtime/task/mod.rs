@@ -19,6 +19,7 @@ mod pacing;
 mod peer_check;
 mod recv_room;
 mod reporter;
+mod seat;
 mod session_task;
 mod socket_share;
 mod span;

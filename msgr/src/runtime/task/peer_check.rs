@@ -88,7 +88,7 @@ impl PeerCheck {
     ) -> (bool, bool) {
         let SocketHealth { unsent, few_unread, is_window_shut, round_trip, .. } = health;
         let losses = health.send_losses + health.recv_losses;
-        let (sent, received) = (io.bytes_written.saturating_sub(unsent), io.bytes_received());
+        let (sent, received) = (io.bytes_written.saturating_sub(unsent), io.bytes_read);
         let mut congestion = mailbox.limits.budget.congestion.lock();
         // A peer's full socket loses packets too.
         if let Some((moved, lost)) = self.earlier.replace((sent + received, losses))

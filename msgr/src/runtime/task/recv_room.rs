@@ -6,7 +6,7 @@
 use std::task::Context;
 use std::time::Instant;
 
-use super::link_io::{LinkIo, ReadLimit};
+use super::link_io::LinkIo;
 use crate::Counter;
 use crate::proto::{Backpressure, RecvUsage, Session};
 use crate::runtime::budget::{ALLOWANCE, Claim};
@@ -18,9 +18,6 @@ const MIN_READ: usize = 4 << 10;
 
 /// A frame asks for room once this much of it has arrived. Claiming a length costs a peer nothing.
 const ASK_FROM: usize = ALLOWANCE - MIN_READ;
-
-/// A frame of this size fills its chunks well enough that copying it out of them would save little.
-const WELL_FILLED: usize = 1 << 20;
 
 pub(super) struct RecvRoom {
     pub claim: Claim,
@@ -58,7 +55,7 @@ impl RecvRoom {
         session: &mut Session,
         (messenger, mailbox): (&MessengerState, &Mailbox),
         now: Instant,
-    ) -> Option<ReadLimit> {
+    ) -> Option<usize> {
         let (RecvUsage { held, missing, .. }, is_scarce) =
             (self.usage, self.claim.pool.is_scarce());
         // While memory is plentiful, `held` counts whole chunks, and so says little of what has arrived.
@@ -88,8 +85,7 @@ impl RecvRoom {
             0 => ALLOWANCE.saturating_sub(held).max(MIN_READ),
             _ => missing + ALLOWANCE,
         };
-        let may_gather = self.reserved > 0 || !is_scarce;
-        self.waiting.is_none().then_some(ReadLimit { max, may_gather })
+        self.waiting.is_none().then_some(max)
     }
 
     /// Measures and books what is held now. Call this at the end of each turn.
@@ -103,13 +99,9 @@ impl RecvRoom {
         if has_ended {
             (self.frame_end, self.reserved) = (io.bytes_read, 0);
         }
-        self.arrived = io.bytes_received().saturating_sub(self.frame_end) as usize;
-        if self.usage.held > self.reserved.max(ASK_FROM)
-            && self.reserved < WELL_FILLED
-            && self.claim.pool.is_scarce()
-        {
+        self.arrived = io.bytes_read.saturating_sub(self.frame_end) as usize;
+        if self.usage.held > self.reserved.max(ASK_FROM) && self.claim.pool.is_scarce() {
             session.unshare_input();
-            io.unshare();
             self.usage = measure(session, io);
         }
         let (used, needed) = (self.claim.used(), self.usage.held.max(self.reserved));

@@ -16,12 +16,13 @@ use super::pacing::Pacing;
 use super::peer_check::PeerCheck;
 use super::recv_room::RecvRoom;
 use super::reporter::Reporter;
+use super::seat::Seat;
 use super::socket_share::SocketShare;
 use super::span::ConnectionSpan;
 use super::spare_memory::SpareMemory;
 use super::tcp_check::TcpCheck;
 use crate::fairness::CHECK_INTERVAL;
-use crate::perf::{self, Direction, Histogram, activity};
+use crate::perf::{self, Direction, Histogram, Stat, activity};
 use crate::proto::{Action, LinkDecision, Session, UpgradeAction};
 use crate::runtime::batch::Batch;
 use crate::runtime::budget::Claim;
@@ -33,7 +34,9 @@ use crate::runtime::pending_link::{LinkRouter, PendingLink};
 use crate::runtime::spin;
 use crate::runtime::status::Phase;
 use crate::runtime::turn_queue::Ticket;
+use crate::runtime::worker::Worker;
 use crate::transport::{DetachedTransport, Transport};
+use crate::types::chunks::CHUNK;
 use crate::{Error, Event};
 
 /// A task yields to the worker's other tasks after this many turns.
@@ -61,10 +64,13 @@ pub(in crate::runtime) struct SessionTask {
     spare_memory: SpareMemory,
     socket_share: SocketShare,
     pacing: Pacing,
-    /// When the checks of the four fields above run next.
+    seat: Seat,
+    /// When the checks of the five fields above run next.
     check_due: Option<Instant>,
     tcp_check: TcpCheck,
     ticket: Ticket,
+    /// The worker that the session moves to when the current poll ends.
+    destination: Option<Worker>,
     /// When the current poll must end. It is `None` once that time has come.
     yield_at: Option<Instant>,
     /// The time that the current poll has spent in dispatch.
@@ -86,12 +92,14 @@ pub(in crate::runtime) struct SessionTask {
     _running: watch::Receiver<()>,
 }
 
-/// The way in which a session was started.
+/// The way in which a session has come to its worker.
 pub(in crate::runtime) enum Origin {
     /// The peer asked for it, on this transport.
     Accepted(DetachedTransport),
     /// The embedder asked for it. The `previous` session with that peer may still be closing.
     Connect { previous: Option<Arc<Mailbox>> },
+    /// It has run on another worker.
+    Moved,
 }
 
 /// The result of a step. `Break` carries the session's final event.
@@ -120,9 +128,11 @@ impl SessionTask {
             spare_memory: SpareMemory::default(),
             socket_share: SocketShare::default(),
             pacing: Pacing::default(),
+            seat: Seat::new(mailbox.worker()),
             check_due: None,
             tcp_check: TcpCheck::default(),
             ticket: Ticket::default(),
+            destination: None,
             yield_at: None,
             in_handlers: Duration::ZERO,
             mail: Mail::default(),
@@ -140,9 +150,17 @@ impl SessionTask {
         })
     }
 
-    /// Runs the session until it ends. The final event is reported when the task is dropped.
-    pub(crate) async fn run(mut self: Box<Self>, origin: Origin) {
+    /// Runs the session on its worker.
+    pub(crate) fn spawn(self: Box<Self>, origin: Origin) {
+        self.seat.worker.clone().spawn(self.run(origin));
+    }
+
+    /// Runs the session until it ends or moves. The final event is reported when the task is dropped.
+    async fn run(mut self: Box<Self>, origin: Origin) {
+        let has_moved = matches!(origin, Origin::Moved);
+        perf::add(if has_moved { Stat::MovedConnections } else { Stat::CreatedConnections }, 1);
         match origin {
+            Origin::Moved => self.io.register_here(&mut self.session, clock::now()),
             Origin::Accepted(transport) => {
                 let _span = self.span.enter(&self.mailbox);
                 self.session.log_accepted();
@@ -155,7 +173,10 @@ impl SessionTask {
         let mut timer = pin!(tokio::time::sleep_until(tokio::time::Instant::now()));
         let event = loop {
             match poll_fn(|cx| self.poll_in_order(cx, timer.as_mut())).await {
-                Continue(()) => tokio::task::yield_now().await,
+                Continue(()) => match self.destination.take() {
+                    Some(worker) => return self.move_to(worker),
+                    None => tokio::task::yield_now().await,
+                },
                 Break(event) => break event,
             }
         };
@@ -176,6 +197,15 @@ impl SessionTask {
         });
     }
 
+    /// Leaves this worker, and what the session has counted or kept on it.
+    fn move_to(mut self: Box<Self>, worker: Worker) {
+        self.begin_wait();
+        (self.ticket, self.polls_socket) = Default::default();
+        self.spare_memory.leave_worker();
+        self.seat.move_to(worker);
+        self.spawn(Origin::Moved);
+    }
+
     /// Waits until the worker's time is this session's, and pays for what it then takes.
     fn poll_in_order(&mut self, cx: &mut Context<'_>, timer: Pin<&mut Sleep>) -> Poll<Flow> {
         ready!(self.ticket.poll_begin(cx, self.mailbox.id));
@@ -183,7 +213,12 @@ impl SessionTask {
         (self.yield_at, self.in_handlers) = (Some(began + MAX_TIME_PER_POLL), Duration::ZERO);
         let outcome = self.poll_turns(cx, timer, began);
         let bytes = self.io.bytes_moved() - bytes_before;
-        self.ticket.end(self.mailbox.id, clock::now() - began, self.in_handlers, bytes);
+        let length = clock::now() - began;
+        self.ticket.end(self.mailbox.id, length, self.in_handlers, bytes);
+        // A poll that has moved nothing may only have spun.
+        if bytes > 0 || !self.in_handlers.is_zero() {
+            self.seat.record(began, length);
+        }
         outcome
     }
 
@@ -247,19 +282,39 @@ impl SessionTask {
         Continue(if busy { Turn::Busy } else { Turn::Idle })
     }
 
-    /// Reads once, and dispatches the messages that are complete. Returns whether to read again.
+    /// Reads up to about a chunk, and dispatches the messages that are complete. Returns whether to read again.
     fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
         let Self { session, messenger, mailbox, .. } = self;
         let wanted_input = session.wants_input();
         let room = self.recv_room.poll(cx, session, (messenger, mailbox), now);
         let is_polling = std::mem::take(&mut self.polls_socket) && spin::spins_for(mailbox.id);
-        let busy_reads = if is_polling { BUSY_READS } else { 0 };
-        let has_read = room
-            .is_some_and(|limit| self.io.read(cx, (limit, busy_reads), session, messenger, now));
-        if has_read {
-            self.end_wait(false, if is_polling { clock::now() } else { now });
+        let mut busy_reads = if is_polling { BUSY_READS } else { 0 };
+        let (bytes_before, mut has_read) = (self.io.bytes_read, false);
+        while let Some(max) = room
+            && self.io.read(
+                cx,
+                (max, std::mem::take(&mut busy_reads)),
+                &mut self.session,
+                &self.messenger,
+                now,
+            )
+        {
+            if !std::mem::replace(&mut has_read, true) {
+                self.end_wait(false, if is_polling { clock::now() } else { now });
+            }
+            self.handle_actions(cx, now)?;
+            // Each long payload takes reads of its own, but the replies to several can still share a write.
+            let bytes = (self.io.bytes_read - bytes_before) as usize;
+            if self.session.link().is_none_or(|link| link.bytes_before_data() == usize::MAX)
+                || bytes >= CHUNK
+                || max < usize::MAX
+            {
+                break;
+            }
         }
-        self.handle_actions(cx, now)?;
+        if !has_read {
+            self.handle_actions(cx, now)?;
+        }
         Continue(has_read || !wanted_input && self.session.wants_input())
     }
 
@@ -304,9 +359,11 @@ impl SessionTask {
             self.socket_share.check(session, io);
             self.mail.messages.shrink_to(spare_memory.kept_capacity());
             mailbox.recheck_limits();
+            self.seat.check(&messenger.spawner, now).inspect(|it| mailbox.move_unless_pinned(it));
         }
         if self.check_due.is_none()
             && (spare_memory.needs_check(io)
+                || self.seat.needs_check()
                 || self.socket_share.needs_check()
                 || self.pacing.needs_check(io)
                 || mailbox.is_blocked_on_peer()
@@ -326,6 +383,9 @@ impl SessionTask {
             self.io.close();
             return Break(Event::Closed(reason));
         }
+        if let Some(worker) = self.mail.move_to.take() {
+            (self.destination, self.yield_at) = (Some(worker), None);
+        }
         if let Some(woken_at) = self.mail.woken_at.take() {
             perf::record_time(Histogram::WakeTime, now.saturating_duration_since(woken_at));
         }
@@ -333,7 +393,7 @@ impl SessionTask {
             perf::record(Histogram::SendBatch, self.mail.messages.len() as u64);
         }
         for (message, limit) in self.mail.messages.drain(..) {
-            perf::add_message(Direction::Out, &message);
+            perf::add_message(Direction::Out, (message.kind, message.size()));
             self.session.send(message, limit);
         }
         if std::mem::take(&mut self.mail.close) {

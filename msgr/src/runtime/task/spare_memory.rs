@@ -52,7 +52,6 @@ impl SpareMemory {
         // connection would copy its bytes back at once.
         if self.busy.is_none() {
             session.unshare_input();
-            io.unshare();
         }
         // A few paused connections would otherwise hold the whole pool, and all others would have to copy.
         if self.busy.is_none()
@@ -66,6 +65,10 @@ impl SpareMemory {
             session.unshare_output();
         }
         self.bytes_at_check = io.bytes_moved();
+    }
+
+    pub(super) fn leave_worker(&mut self) {
+        self.busy = None;
     }
 
     fn update_busy(&mut self, bytes_moved: u64) {

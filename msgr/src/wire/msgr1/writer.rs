@@ -3,6 +3,7 @@
 use super::message::{
     COMPLETE, Footer, HEADER_LEN, Header, SEED, SIGNED, Signer, TAG_KEEPALIVE2_ACK, TAG_MESSAGE,
 };
+use crate::types::crc::combine;
 use crate::wire::codec::Encoder;
 use crate::wire::control::ControlFrame;
 use crate::wire::{OutBuffer, crc32c};
@@ -36,7 +37,7 @@ impl Msgr1Writer {
         let mut footer = Footer {
             front_crc: crc32c(SEED, front),
             middle_crc: crc32c(SEED, middle),
-            data_crc: data.chunks().fold(SEED, |crc, chunk| crc32c(crc, chunk)),
+            data_crc: combine(SEED, data.crc(), data.len()),
             signature: 0,
             flags: COMPLETE,
         };

@@ -61,26 +61,34 @@ impl Gcm {
 
     /// Encrypts or decrypts `input`, and appends the result to `out`. `input` must be under 2 GiB.
     pub(super) fn update(&mut self, input: &[u8], out: &mut BytesMut) {
-        if input.is_empty() {
-            return;
-        }
         out.reserve(input.len());
-        let (room, mut written) = (out.spare_capacity_mut().as_mut_ptr().cast(), 0);
-        // SAFETY: GCM writes as many bytes as it reads, and `out` has room for them. They count as
-        // part of it only if all were written.
+        // SAFETY: `out` has room for the bytes. They count as part of it only if all were written.
         unsafe {
-            let done = ffi::EVP_CipherUpdate(
-                self.context.as_ptr(),
-                room,
-                &mut written,
-                input.as_ptr(),
-                input.len() as i32,
-            );
-            self.is_sound &= done == 1 && written as usize == input.len();
-            if self.is_sound {
+            if self.update_raw(input, out.spare_capacity_mut().as_mut_ptr().cast()) {
                 out.set_len(out.len() + input.len());
             }
         }
+    }
+
+    /// Encrypts or decrypts `input` into `out`, which must be as long.
+    pub(super) fn update_into(&mut self, input: &[u8], out: &mut [u8]) {
+        // SAFETY: The slice has room for the bytes.
+        unsafe { self.update_raw(input, out[..input.len()].as_mut_ptr()) };
+    }
+
+    /// Returns whether all bytes were written.
+    ///
+    /// # Safety
+    /// `out` must have room for as many bytes as `input` has.
+    unsafe fn update_raw(&mut self, input: &[u8], out: *mut u8) -> bool {
+        if !input.is_empty() {
+            let (context, len, mut written) = (self.context.as_ptr(), input.len() as i32, 0);
+            // SAFETY: GCM writes as many bytes as it reads.
+            let done =
+                unsafe { ffi::EVP_CipherUpdate(context, out, &mut written, input.as_ptr(), len) };
+            self.is_sound &= done == 1 && written as usize == input.len();
+        }
+        self.is_sound
     }
 
     /// Ends a block that was encrypted, and returns its authentication tag.

@@ -1,176 +1,124 @@
 //! Decrypts and verifies frames in secure mode.
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::cipher::{Cipher, INLINE_LEN, last_block_len, padded};
-use super::sink::Sink;
+use super::gcm::TAG_LEN;
+use crate::Error;
 use crate::perf::{self, Stat};
-use crate::types::chunks::{CHUNK, MIN_ROOM};
+use crate::types::chunks::{self, ChunkPool, is_permanent};
+use crate::types::{PLACED_FROM, Placement};
 use crate::wire::frame::{
     Body, Frame, PREAMBLE_LEN, Preamble, STATUS_ABORTED, STATUS_COMPLETE, unshare_once,
 };
 use crate::wire::input::Input;
-use crate::{Error, Payload};
+use crate::wire::long_data::LongData;
 
 /// Reads encrypted frames. No byte of a block is parsed before its GCM tag has been verified.
 pub(in crate::wire) struct SecureReader {
     cipher: Cipher,
-    /// The current frame's preamble, and as much of its first segment as has been decrypted.
-    current: Option<(Preamble, Bytes)>,
-    first_is_copied: bool,
-    /// The length of the block that is being decrypted, and its plaintext so far.
-    block: Option<(usize, Payload)>,
-    /// The part of the current frame's last block that is dropped once it has been decrypted.
-    gap: Option<Gap>,
+    current: Option<PartialFrame>,
 }
 
-/// The data segment of a frame, with its padding, while it is being discarded.
-#[derive(Clone, Copy)]
-struct Gap {
-    /// The length of the plaintext before the gap.
-    start: usize,
-    len: usize,
-    /// How many of its bytes have not been decrypted yet.
-    left: usize,
+/// A frame whose first block has been read.
+struct PartialFrame {
+    preamble: Preamble,
+    /// As much of the first segment as has been decrypted.
+    first: Bytes,
+    first_is_copied: bool,
+    discards_data: bool,
+    /// The padded front and middle, and the data, once the last block of a frame with long data has begun.
+    long: Option<(Bytes, LongData)>,
 }
 
 impl SecureReader {
     pub(crate) fn new(cipher: Cipher) -> Self {
-        Self { cipher, current: None, first_is_copied: false, block: None, gap: None }
+        Self { cipher, current: None }
     }
 
     pub(crate) fn is_mid_frame(&self) -> bool {
-        self.current.is_some() || self.block.is_some()
+        self.current.is_some()
     }
 
-    /// Returns how many bytes the current block still needs.
+    /// Returns about how many bytes the current frame still needs, with those that are unparsed.
     pub(crate) fn missing(&self) -> usize {
-        self.block.as_ref().map_or(0, |(len, plain)| len - plain.len()) + self.left_to_discard()
-    }
-
-    pub(crate) fn left_to_discard(&self) -> usize {
-        self.gap.map_or(0, |gap| gap.left)
+        self.current.as_ref().map_or(0, |it| match &it.long {
+            Some((_, data)) => data.missing_memory() + TAG_LEN,
+            None => {
+                let discarded = if it.discards_data { it.preamble.lengths[3] as usize } else { 0 };
+                it.preamble.total_len() as usize - discarded + TAG_LEN
+            }
+        })
     }
 
     /// Makes the current frame come without its data.
     pub(crate) fn discard_data(&mut self) {
-        if let Some((Preamble { lengths, .. }, _)) = &self.current {
-            let [_, front, middle, len] = lengths.map(padded);
-            self.gap.get_or_insert(Gap { start: front + middle, len, left: len });
-        }
+        self.current.iter_mut().for_each(|frame| frame.discards_data = true);
     }
 
     pub(crate) fn footprint(&self) -> usize {
-        let first = self.current.as_ref().map_or(0, |(_, first)| first.len());
-        first + self.block.as_ref().map_or(0, |(_, plain)| plain.footprint())
+        self.current.as_ref().map_or(0, |PartialFrame { first, long, .. }| {
+            first.len() + long.as_ref().map_or(0, |(head, data)| head.len() + data.footprint())
+        })
     }
 
-    /// Returns the current block's plaintext so far.
-    pub(crate) fn plaintext(&mut self) -> Option<&mut Payload> {
-        self.block.as_mut().map(|(_, plain)| plain)
-    }
-
-    /// Returns the plaintext of a block of `len` bytes, once its tag has been verified. Each piece
-    /// is decrypted as it arrives, while it is in the cache. The gap of a frame's last block counts
-    /// towards neither `len` nor the plaintext.
-    fn decrypt_block(
-        &mut self,
-        input: &mut Input,
-        len: usize,
-        is_last: bool,
-    ) -> Result<Option<Payload>, Error> {
-        let (_, plain) = self.block.get_or_insert_with(|| {
-            self.cipher.begin();
-            (len, Payload::new())
-        });
-        while plain.len() < len {
-            let gap = self.gap.as_mut().filter(|gap| is_last && gap.left > 0);
-            let end = gap.as_ref().map_or(len, |gap| gap.start);
-            if let Some(gap) = gap.filter(|_| plain.len() == end) {
-                let Some(piece) = input.take_piece(gap.left) else { return Ok(None) };
-                Sink::new(piece.len(), drop).pass(&mut self.cipher.gcm, &piece);
-                gap.left -= piece.len();
-                continue;
-            }
-            let (before, Some(piece)) = (plain.len(), input.take_piece(end - plain.len())) else {
-                return Ok(None);
-            };
-            // A short piece in the middle is copied. It could keep a whole chunk alive, which
-            // `Payload::footprint` allows for only at the ends.
-            let keep = |decrypted: Bytes| {
-                let is_at_an_end =
-                    plain.is_empty() || plain.len() + decrypted.len() + MIN_ROOM > len;
-                if is_at_an_end || decrypted.len() >= CHUNK - MIN_ROOM {
-                    plain.push_shared(decrypted);
-                } else {
-                    plain.push(Bytes::copy_from_slice(&decrypted));
-                }
-            };
-            Sink::new(piece.len(), keep).pass(&mut self.cipher.gcm, &piece);
-            if plain.len() != before + piece.len() {
-                return Err(Error::Tampered);
-            }
-        }
-        let Some(tag) = input.take_array() else { return Ok(None) };
-        perf::add(Stat::RecvEncryptedBytes, len);
-        let plain = self.block.take().map(|(_, plain)| plain);
-        if self.cipher.gcm.verify(tag) { Ok(plain) } else { Err(Error::Tampered) }
+    pub(in crate::wire) fn long_data(&mut self) -> Option<&mut LongData> {
+        self.current.as_mut()?.long.as_mut().map(|(_, data)| data)
     }
 
     pub(crate) fn preamble(&mut self, input: &mut Input) -> Result<Option<Preamble>, Error> {
         if self.current.is_none()
-            && (input.len() > 0 || self.block.is_some())
-            && let Some(block) = self.decrypt_block(input, PREAMBLE_LEN + INLINE_LEN, false)?
+            && let Some(mut first) = read_block(&mut self.cipher, input, PREAMBLE_LEN + INLINE_LEN)?
         {
-            let mut block = block.into_bytes();
-            let preamble = Preamble::parse(&std::array::from_fn(|n| block[n]))?;
-            block.advance(PREAMBLE_LEN);
-            (self.current, self.first_is_copied) = (Some((preamble, block)), false);
+            let preamble = Preamble::parse(&std::array::from_fn(|n| first[n]))?;
+            first.advance(PREAMBLE_LEN);
+            let (first_is_copied, discards_data, long) = Default::default();
+            self.current =
+                Some(PartialFrame { preamble, first, first_is_copied, discards_data, long });
         }
-        Ok(self.current.as_ref().map(|(preamble, _)| *preamble))
+        Ok(self.current.as_ref().map(|frame| frame.preamble))
     }
 
-    pub(crate) fn body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
-        let body = self.decrypt_body(input);
-        if let Some((_, first)) = &mut self.current {
-            unshare_once(first, &mut self.first_is_copied);
+    pub(crate) fn body(
+        &mut self,
+        input: &mut Input,
+        placement: &Placement,
+    ) -> Result<Option<Body>, Error> {
+        let Some(current) = &mut self.current else { return Ok(None) };
+        let body = current.read(&mut self.cipher, input, placement)?;
+        match body {
+            Some(_) => self.current = None,
+            None => unshare_once(&mut current.first, &mut current.first_is_copied),
         }
-        body
+        Ok(body)
     }
+}
 
-    fn decrypt_body(&mut self, input: &mut Input) -> Result<Option<Body>, Error> {
-        let Some((preamble, first)) = &self.current else { return Ok(None) };
-        let (preamble, lengths) = (*preamble, preamble.lengths);
-        if first.len() < padded(lengths[0]) {
-            let Some(rest) = self.decrypt_block(input, padded(lengths[0]) - INLINE_LEN, false)?
-            else {
-                return Ok(None);
-            };
-            self.current
-                .iter_mut()
-                .for_each(|(_, first)| *first = [&first[..], &rest.to_vec()].concat().into());
+impl PartialFrame {
+    fn read(
+        &mut self,
+        cipher: &mut Cipher,
+        input: &mut Input,
+        placement: &Placement,
+    ) -> Result<Option<Body>, Error> {
+        let (preamble, lengths) = (self.preamble, self.preamble.lengths);
+        if self.first.len() < padded(lengths[0]) {
+            let rest = read_block(cipher, input, padded(lengths[0]) - INLINE_LEN)?;
+            let Some(rest) = rest else { return Ok(None) };
+            self.first = [&self.first[..], &rest].concat().into();
         }
         let (mut frame, mut status) =
             (Frame { tag: preamble.tag, ..Frame::default() }, STATUS_COMPLETE);
         if preamble.segment_count() > 1 {
-            let kept_len = last_block_len(&preamble) - self.gap.map_or(0, |gap| gap.len);
-            let Some(mut block) = self.decrypt_block(input, kept_len, true)? else {
-                return Ok(None);
+            let last = if self.discards_data || lengths[3] as usize >= PLACED_FROM {
+                self.read_long(cipher, input, placement, &mut frame)?
+            } else {
+                self.read_short(cipher, input, &mut frame)?
             };
-            let mut segment = |len: u32| {
-                let segment = block.split_front(len as usize);
-                block.split_front(padded(len) - len as usize);
-                segment
-            };
-            for n in [1, 2] {
-                frame.head[n] = segment(lengths[n]).to_vec().into();
-            }
-            if self.gap.take().is_none() {
-                frame.data = segment(lengths[3]);
-            }
-            status = block.chunks().next().map_or(0, |epilogue| epilogue[0] & 0x0f);
+            let Some(late_status) = last else { return Ok(None) };
+            status = late_status & 0x0f;
         }
-        frame.head[0] = self.current.take().map(|(_, first)| first).unwrap_or_default();
+        frame.head[0] = std::mem::take(&mut self.first);
         frame.head[0].truncate(lengths[0] as usize);
         match status {
             STATUS_COMPLETE => Ok(Some(Body::Complete(frame))),
@@ -178,4 +126,84 @@ impl SecureReader {
             _ => Err(Error::protocol("a frame has an unknown status")),
         }
     }
+
+    /// Decrypts the last block in one go, once all of it has arrived. Returns the frame's status.
+    fn read_short(
+        &self,
+        cipher: &mut Cipher,
+        input: &mut Input,
+        frame: &mut Frame,
+    ) -> Result<Option<u8>, Error> {
+        let block = read_block(cipher, input, last_block_len(&self.preamble))?;
+        let Some(block) = block else { return Ok(None) };
+        let [_, front, middle, data] = self.preamble.lengths;
+        let mut at = 0;
+        let [front, middle, data] = [front, middle, data].map(|len| segment(&block, &mut at, len));
+        (frame.head[1], frame.head[2], frame.data) = (front, middle, data.into());
+        Ok(Some(block[at]))
+    }
+
+    /// Decrypts the last block as it arrives, while it is in the cache. Returns the frame's status at its end.
+    fn read_long(
+        &mut self,
+        cipher: &mut Cipher,
+        input: &mut Input,
+        placement: &Placement,
+        frame: &mut Frame,
+    ) -> Result<Option<u8>, Error> {
+        let [_, front, middle, data_len] = self.preamble.lengths;
+        let head_len = padded(front) + padded(middle);
+        if self.long.is_none() {
+            let Some(ciphertext) = input.take(head_len) else { return Ok(None) };
+            let mut head = BytesMut::new();
+            cipher.begin();
+            cipher.gcm.update(&ciphertext, &mut head);
+            let placement = Some(placement).filter(|_| !self.discards_data);
+            let data = LongData::new(&self.preamble, &self.first, placement, false);
+            self.long = Some((head.freeze(), data));
+        }
+        let Some((_, data)) = &mut self.long else { return Ok(None) };
+        data.decrypt(&input.take_up_to(data.missing()), |from, to| {
+            cipher.gcm.update_into(from, to)
+        });
+        let tail_len = last_block_len(&self.preamble) - head_len - data_len as usize;
+        let Some(tail) = (data.missing() == 0).then(|| input.take(tail_len + TAG_LEN)).flatten()
+        else {
+            return Ok(None);
+        };
+        let tail = finish_block(cipher, &tail)?;
+        perf::add(Stat::RecvEncryptedBytes, head_len + data_len as usize);
+        if let Some((head, data)) = self.long.take() {
+            let mut at = 0;
+            [frame.head[1], frame.head[2]] =
+                [front, middle].map(|len| segment(&head, &mut at, len));
+            frame.data = data.finish().0;
+        }
+        Ok(Some(tail[padded(data_len) - data_len as usize]))
+    }
+}
+
+/// Returns the segment of `len` bytes at `at`, and moves that past its padding. It is copied if it would keep much else
+/// alive.
+fn segment(block: &Bytes, at: &mut usize, len: u32) -> Bytes {
+    let bytes = block.slice(*at..*at + len as usize);
+    *at += padded(len);
+    let is_cheap = bytes.is_empty() || bytes.len() >= block.len() / 2 || is_permanent(&bytes);
+    if is_cheap { bytes } else { chunks::copy(&bytes) }
+}
+
+/// Returns the plaintext of a block of `len` bytes, once all of it has arrived and its tag has been verified.
+fn read_block(cipher: &mut Cipher, input: &mut Input, len: usize) -> Result<Option<Bytes>, Error> {
+    let Some(ciphertext) = input.take(len + TAG_LEN) else { return Ok(None) };
+    cipher.begin();
+    finish_block(cipher, &ciphertext).map(Some)
+}
+
+/// Decrypts the last bytes of a block, which end with its tag.
+fn finish_block(cipher: &mut Cipher, ciphertext: &[u8]) -> Result<Bytes, Error> {
+    let (ciphertext, tag) = ciphertext.split_last_chunk().ok_or(Error::Tampered)?;
+    let decrypt = |plain: &mut BytesMut| cipher.gcm.update(ciphertext, plain);
+    let plain = ChunkPool::Ciphers.make_unshared(ciphertext.len(), decrypt);
+    perf::add(Stat::RecvEncryptedBytes, ciphertext.len());
+    if cipher.gcm.verify(*tag) { Ok(plain) } else { Err(Error::Tampered) }
 }

@@ -1,4 +1,4 @@
-//! The destination of a cipher's output.
+//! The destination of the ciphertext that is sent.
 
 use bytes::{Bytes, BytesMut};
 
@@ -30,7 +30,7 @@ impl<F: FnMut(Bytes)> Sink<F> {
         &mut self.chunk
     }
 
-    /// Encrypts or decrypts `input`, and collects the result.
+    /// Encrypts `input`, and collects the result.
     pub(super) fn pass(&mut self, gcm: &mut Gcm, mut input: &[u8]) {
         while !input.is_empty() {
             let chunk = self.room(input.len().min(chunks::MIN_ROOM));

@@ -178,8 +178,9 @@ options! {
     /// The period of osd_max_markdown_count.
     osd_max_markdown_period: Duration = "600";
 
-    /// The number of msgr-worker threads.
-    ms_async_op_threads: Number<1, 256> = "3";
+    /// The number of msgr-worker threads. Without it there is one for each core that the process may
+    /// use, or in ms_async_affinity_cores, up to 8.
+    ms_async_op_threads: Option<Number<1, 256>> = "";
     /// The CPUs that the workers are pinned to, in turn.
     ms_async_affinity_cores: Vec<usize> = "";
 

@@ -73,6 +73,7 @@ impl Config {
                 priority: options.ms_tcp_priority.0 as u8,
             },
             loopback_only: !self.may_be_exposed(),
+            placement: Default::default(),
             spins: options.ms_async_spin,
             offers_upgrade: true,
             requires_rdma: options.ms_async_rdma_required,

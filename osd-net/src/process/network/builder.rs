@@ -8,7 +8,7 @@ use osd_net_msgr::messenger::MessengerConfig;
 use osd_net_msgr::proto::{PacketMarks, Settings};
 use osd_net_msgr::transport::UdProvider;
 use osd_net_msgr::wire::codec::AddrVec;
-use osd_net_msgr::{Policies, PosixStack};
+use osd_net_msgr::{Placement, Policies, PosixStack};
 #[cfg(feature = "rdma")]
 use osd_net_rdma::RdmaStack;
 
@@ -33,7 +33,10 @@ impl Network {
             label: name.to_string(),
             policies: Policies::new(Policy::lossy_client()),
             stack: self.config().public_stack(),
-            settings: self.config().messenger_settings(self.auth.clone()),
+            settings: Settings {
+                placement: self.placement.clone(),
+                ..self.config().messenger_settings(self.auth.clone())
+            },
             my_addrs: None,
         }
     }
@@ -80,6 +83,26 @@ impl MessengerBuilder<'_> {
         self
     }
 
+    /// Receives payloads of 32 KiB and more into the embedder's memory, if the peer has proved its key.
+    ///
+    /// `lend` is asked for up to 256 KiB at a time, on a worker, so it must not block. The whole pages of what it returns
+    /// are used, however many those are. If it returns `None`, the messenger uses its own memory for that piece. A
+    /// buffer is dropped with the last payload that uses it, on any thread, and counts against `ms_memory_budget` and
+    /// the throttle until then.
+    pub fn lend_buffers<B: AsRef<[u8]> + AsMut<[u8]> + Send + Sync + 'static>(
+        mut self,
+        lend: impl Fn(usize) -> Option<B> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.placement.lend_with(lend);
+        self
+    }
+
+    /// Makes each payload's [block checksums](crate::Payload::block_checksums) in the pass that checks its frame.
+    pub fn with_block_checksums(mut self) -> Self {
+        self.settings.placement.block_checksums = true;
+        self
+    }
+
     /// Overrides the stack that the options give.
     pub(crate) fn with_stack(self, stack: StackType) -> Self {
         Self { stack, ..self }
@@ -98,6 +121,7 @@ impl MessengerBuilder<'_> {
         self.settings.max_message_bytes = HEARTBEAT_MAX_MESSAGE_BYTES;
         self.settings.send_queue_bytes = HEARTBEAT_SEND_QUEUE_BYTES;
         self.settings.spins = false;
+        self.settings.placement = Placement::default();
         if self.network.config().options.osd_heartbeat_use_min_delay_socket {
             self.settings.marks = MIN_DELAY;
         }
@@ -113,6 +137,7 @@ impl MessengerBuilder<'_> {
     pub(crate) fn for_monitors(mut self, my_addrs: Option<AddrVec>) -> Self {
         self.settings.handshake_timeout = self.network.config().options.mon_client_hunt_interval;
         self.settings.idle_timeout = self.network.config().options.mon_client_ping_timeout;
+        self.settings.placement = Placement::default();
         Self { my_addrs, ..self.label("monitor") }
     }
 

@@ -5,16 +5,19 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use osd_net_msgr::Workers;
 use osd_net_msgr::auth::AuthConfig;
 use osd_net_msgr::transport::UdProvider;
+use osd_net_msgr::{Placement, Worker, Workers};
 #[cfg(feature = "rdma")]
 use osd_net_rdma::{Dispatcher, verbs};
 use tokio::task::AbortHandle;
 
 use super::registry::MessengerRegistry;
-use crate::process::config::{Config, ConfigError, LiveConfig};
+use crate::process::config::{Config, ConfigError, LiveConfig, Number};
 use crate::process::perf::PerfCollection;
+
+/// A host has many OSDs, and a store needs cores too. This many workers can fill a link of 200 Gbit/s.
+const MAX_DEFAULT_WORKERS: usize = 8;
 
 /// The resources that all messengers of a process share: the configuration, the keys, the
 /// `msgr-worker-N` threads and the RDMA dispatcher. Ceph keeps the like in its `CephContext` and
@@ -27,6 +30,8 @@ pub struct Network {
     config: Arc<Config>,
     pub(crate) live_config: Arc<LiveConfig>,
     pub(crate) auth: AuthConfig,
+    /// An OSD sets this for the messengers that it builds.
+    pub(crate) placement: Placement,
     pub(crate) perf: Arc<PerfCollection>,
     pub(crate) messengers: Arc<MessengerRegistry>,
     // Fields are dropped in order, and the workers' connections must release their queue pairs
@@ -46,9 +51,14 @@ impl Network {
     /// read or lacks this entity's key, if `ms_memory_budget` is too small, or if a thread cannot
     /// be started.
     pub fn new(config: &Config) -> io::Result<Self> {
-        let options = &config.options;
-        let (count, cpus) = (options.ms_async_op_threads.0, &options.ms_async_affinity_cores);
-        Self::with_workers(config, || Workers::start(count as usize, cpus))
+        let (mut config, cpus) = (config.clone(), &config.options.ms_async_affinity_cores);
+        let cores = match cpus.len() {
+            0 => std::thread::available_parallelism().map_or(1, usize::from),
+            listed => listed,
+        };
+        let default = Number(cores.min(MAX_DEFAULT_WORKERS) as u64);
+        let count = config.options.ms_async_op_threads.get_or_insert(default).0;
+        Self::with_workers(&config, || Workers::start(count as usize, cpus))
     }
 
     /// Makes a network whose workers `start` gives, once the options have been checked.
@@ -80,6 +90,7 @@ impl Network {
             config: Arc::new(config.clone()),
             live_config: Arc::new(LiveConfig::new(config)),
             auth,
+            placement: Placement::default(),
             perf: Arc::new(PerfCollection::new(
                 &workers,
                 #[cfg(feature = "rdma")]
@@ -96,6 +107,11 @@ impl Network {
     /// second, and before a scrape. The call never delays a worker.
     pub fn export_metrics(&self) {
         self.perf.export();
+    }
+
+    /// Returns the `msgr-worker-N` threads, in their order.
+    pub fn workers(&self) -> &[Worker] {
+        self.workers.all()
     }
 
     /// Returns the configuration that the network was made from.

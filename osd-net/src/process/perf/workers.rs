@@ -1,7 +1,7 @@
 //! The sections that come from the workers: one for each worker, with Ceph's counter names, one for
 //! each message type, and one for the memory budget.
 
-use osd_net_msgr::perf::{AvgCount, Direction, Histogram, MESSAGE_TYPES, Stat};
+use osd_net_msgr::perf::{AvgCount, Direction, Histogram, MESSAGE_TYPES, Stat, counted_elsewhere};
 use osd_net_msgr::runtime::{BudgetView, WorkerView};
 
 use super::section::{Bucket, Reading, Section, Value};
@@ -46,10 +46,11 @@ pub(super) fn sections(workers: &[(String, WorkerView)]) -> Vec<Section> {
     let types =
         NAMED_TYPES.iter().map(|(kind, name)| (vec![*kind], *name)).chain([(unnamed, "other")]);
     let by_type = types.map(|(kinds, name)| type_section(workers, &kinds, name));
-    workers.iter().map(worker_section).chain(by_type).collect()
+    workers.iter().enumerate().map(worker_section).chain(by_type).collect()
 }
 
-fn worker_section((name, worker): &(String, WorkerView)) -> Section {
+/// The first worker's section also has what was counted on threads that are no workers.
+fn worker_section((index, (name, worker)): (usize, &(String, WorkerView))) -> Section {
     let shard = &worker.shard;
     let messages = |direction| {
         Value::Total(shard.by_type.iter().map(|kind| kind[direction as usize].count.get()).sum())
@@ -68,10 +69,12 @@ fn worker_section((name, worker): &(String, WorkerView)) -> Section {
             Value::Time(worker.activity.busy().as_nanos() as u64),
         ),
     ];
-    let names = Stat::ALL.iter().map(|stat| (stat.name(), stat.help()));
-    let names = names.chain(Counter::ALL.iter().map(|counter| (counter.name(), counter.help())));
-    for ((name, help), count) in names.zip(shard.stats.iter().chain(&shard.events)) {
-        readings.push(Reading::new(name, help, Value::Total(count.get())));
+    for (stat, count) in Stat::ALL.iter().zip(&shard.stats) {
+        let total = count.get() + if index == 0 { counted_elsewhere(*stat) } else { 0 };
+        readings.push(Reading::new(stat.name(), stat.help(), Value::Total(total)));
+    }
+    for (counter, count) in Counter::ALL.iter().zip(&shard.events) {
+        readings.push(Reading::new(counter.name(), counter.help(), Value::Total(count.get())));
     }
     for (histogram, buckets) in Histogram::ALL.iter().zip(&shard.histograms) {
         let buckets = buckets

@@ -5,6 +5,7 @@ use osd_net_msgr::Permit;
 use osd_net_msgr::wire::codec::{Decoder, Encoder, UTime};
 use smallvec::SmallVec;
 
+use super::codes::WRITE;
 use super::common::{VERSION, check_header};
 use super::encoded_operation::EncodedOperation;
 use super::request::{OsdOp, RareFields, RequestId, SnapContext};
@@ -65,6 +66,9 @@ impl OsdOp {
         (message.version, message.compat_version) =
             (if rare.span.is_some() { TRACED_VERSION } else { VERSION }, 3);
         message.front = front;
+        let first_input = self.ops.iter().find(|op| !op.input.is_empty());
+        let write = first_input.filter(|op| op.header.code == WRITE);
+        message.data_offset = write.map_or(0, |op| op.header.extent().0 as u16);
         self.ops.into_iter().for_each(|op| message.data.append(op.input));
         message
     }

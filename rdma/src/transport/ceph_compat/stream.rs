@@ -9,7 +9,8 @@ use std::task::{Context, Poll};
 
 use bytes::{Bytes, BytesMut};
 use osd_net_msgr::Error;
-use osd_net_msgr::transport::{BusyPoll, ReadBuffer, Transport, TransportKind};
+use osd_net_msgr::perf;
+use osd_net_msgr::transport::{BusyPoll, ReadRequest, Transport, TransportKind, read_into_chunk};
 use osd_net_msgr::wire::OutBuffer;
 
 use super::cm_events::CmEvents;
@@ -23,8 +24,6 @@ use crate::verbs::Completion;
 pub(super) struct CephStream {
     handle: QpHandle,
     unread: UnreadRecvs,
-    /// SENDs are copied into this. It reads into a chunk of memory that the worker's links share.
-    read_buffer: ReadBuffer,
     /// This is empty between polls, and is kept for its allocation.
     events: QpEvents,
     /// With rdma_cm, these take the place of a socket in reporting that the peer has closed.
@@ -45,7 +44,6 @@ impl CephStream {
             cm_events,
             is_disconnected: false,
             unread: UnreadRecvs::default(),
-            read_buffer: ReadBuffer::default(),
             events: QpEvents::default(),
             end_of_stream_sent: false,
             error: None,
@@ -101,14 +99,12 @@ impl Transport for CephStream {
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
-        wanted: usize,
-        _max: usize,
+        mut request: ReadRequest<'_>,
     ) -> Poll<Result<Bytes, Error>> {
         self.poll_events(cx)?;
-        match self
-            .read_buffer
-            .poll_fill(wanted, |chunk| self.unread.copy_to(chunk, &mut self.handle))
-        {
+        let copy = |chunk: &mut _| self.unread.copy_to((&mut request, chunk), &mut self.handle);
+        let (bytes, outcome) = read_into_chunk(copy);
+        match outcome.map_ok(|()| bytes) {
             Poll::Pending if self.is_disconnected && !self.has_input() => {
                 Poll::Ready(Err(Error::PeerClosed))
             }
@@ -118,14 +114,6 @@ impl Transport for CephStream {
 
     fn has_input(&self) -> bool {
         !self.unread.buffers.is_empty()
-    }
-
-    fn footprint(&self) -> usize {
-        self.read_buffer.footprint()
-    }
-
-    fn unshare(&mut self) {
-        self.read_buffer.unshare();
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut OutBuffer) -> Poll<Result<(), Error>> {
@@ -188,26 +176,34 @@ struct UnreadRecvs {
 }
 
 impl UnreadRecvs {
-    /// Copies as many bytes as fit into `chunk`, and reposts each buffer that it empties.
-    fn copy_to(&mut self, chunk: &mut BytesMut, handle: &mut QpHandle) -> Poll<Result<(), Error>> {
-        let start = chunk.len();
-        while let Some((buffer, len)) = self.buffers.front() {
+    /// Copies bytes into the request's data segment and then into `chunk`, and reposts each buffer that it empties.
+    fn copy_to(
+        &mut self,
+        (request, chunk): (&mut ReadRequest<'_>, &mut BytesMut),
+        handle: &mut QpHandle,
+    ) -> Poll<Result<(), Error>> {
+        let (limit, mut copied) = (request.before_data.min(chunk.capacity()), 0);
+        while let Some((buffer, len)) = self.buffers.front().filter(|_| copied < request.max.max(1))
+        {
             let bytes = &buffer[..*len];
             // The empty SEND stays in the queue, and is reported after the bytes before it.
             let is_end_of_stream = bytes.is_empty();
-            if is_end_of_stream && chunk.len() == start {
+            if is_end_of_stream && copied == 0 {
                 return Poll::Ready(Err(Error::PeerClosed));
             }
-            let count = (bytes.len() - self.offset).min(chunk.capacity() - chunk.len());
-            chunk.extend_from_slice(&bytes[self.offset..][..count]);
-            self.offset += count;
+            let rest = request.place(&bytes[self.offset..]);
+            let (taken, left) = rest.split_at(rest.len().min(limit - chunk.len()));
+            chunk.extend_from_slice(taken);
+            copied += bytes.len() - left.len() - self.offset;
+            self.offset = bytes.len() - left.len();
             if is_end_of_stream || self.offset < bytes.len() {
                 break;
             }
             self.offset = 0;
             self.buffers.pop_front().map_or(Ok(()), |(buffer, _)| handle.post_recv(buffer))?;
         }
-        handle.device.stats.add(Stat::SendBytesCopied, chunk.len() - start);
-        if chunk.len() > start { Poll::Ready(Ok(())) } else { Poll::Pending }
+        perf::add_copy(chunk.len());
+        handle.device.stats.add(Stat::SendBytesCopied, copied);
+        if copied > 0 { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 }

@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use osd_net_msgr::Error;
 use osd_net_msgr::proto::Side;
-use osd_net_msgr::transport::{ConnectedQp, Transport};
+use osd_net_msgr::transport::{ConnectedQp, ReadRequest, Transport};
 use osd_net_msgr::wire::OutBuffer;
 
 use super::stream::RcStream;
@@ -76,7 +76,7 @@ async fn exchange(
 async fn read(stream: &mut RcStream, mut expected: &[u8]) -> Result<(), Error> {
     while !expected.is_empty() {
         let bytes = poll_fn(|cx| {
-            let read = stream.poll_read(cx, 0, usize::MAX);
+            let read = stream.poll_read(cx, ReadRequest::up_to(usize::MAX));
             let _ = stream.poll_progress(cx)?;
             read
         });

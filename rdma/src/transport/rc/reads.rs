@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::task::Waker;
 
 use bytes::Bytes;
+use osd_net_msgr::Payload;
 
 use super::limits::{MAX_REMOTE_BUFS, RESERVED_FOR_CONTROL};
 use super::rails::{Rails, ReadEvent};
@@ -140,7 +141,7 @@ impl Reads {
 
 fn to_heap(bytes: &[u8], device: &Device) -> State {
     device.stats.add(Stat::BulkBytesCopied, bytes.len());
-    State::OnHeap(Bytes::copy_from_slice(bytes))
+    State::OnHeap(Payload::copy_to_pages(bytes))
 }
 
 /// Returns whether the READ's target is a bounce buffer, or `None` if it cannot be pushed now.

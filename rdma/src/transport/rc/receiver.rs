@@ -10,7 +10,8 @@ use std::task::{Poll, Waker};
 
 use bytes::{Bytes, BytesMut};
 use osd_net_msgr::Error;
-use osd_net_msgr::transport::ReadBuffer;
+use osd_net_msgr::perf;
+use osd_net_msgr::transport::{ReadRequest, read_into_chunk};
 
 use super::credits::Credits;
 use super::imm_data::ImmData;
@@ -50,8 +51,6 @@ pub(super) struct Receiver {
     /// A further piece is read only while fewer bytes than this are read ahead. `poll_read` sets the
     /// limit and `push_reads` resets it to 0, so nothing more is fetched for a session that has paused.
     read_ahead_limit: usize,
-    /// SENDs are copied into this. It reads into a chunk of memory that the worker's links share.
-    read_buffer: ReadBuffer,
     /// Whether input has arrived since the last `poll_read` or `take_new_input`.
     has_new_input: bool,
     end_of_stream: bool,
@@ -131,49 +130,36 @@ impl Receiver {
         }
     }
 
-    /// Returns the next bytes of the stream. The session has no use for fewer than `wanted` bytes,
-    /// and has room for `max`.
+    /// Returns the next bytes of the stream.
     ///
     /// This registers no waker. The caller has done so by taking the QP's events.
     pub(super) fn poll_read(
         &mut self,
-        wanted: usize,
-        max: usize,
+        mut request: ReadRequest<'_>,
         credits: &mut Credits,
         handle: &mut QpHandle,
     ) -> Poll<Result<Bytes, Error>> {
-        self.read_ahead_limit = max;
+        self.read_ahead_limit = request.max;
         self.has_new_input = false;
         let stream = &mut self.stream;
         match stream.front() {
             None if self.end_of_stream => Poll::Ready(Err(Error::PeerClosed)),
             None => Poll::Pending,
-            // Any bytes that `read_buffer` still holds come earlier in the stream.
-            Some(StreamPart::Read) if !self.read_buffer.is_filling() => {
+            Some(StreamPart::Read) => {
                 let Some(piece) = self.reads.pop() else { return Poll::Pending };
                 stream.pop_front();
                 // The piece uses up part of the room that the session offered.
-                self.read_ahead_limit = max.saturating_sub(piece.len());
-                Poll::Ready(Ok(piece))
+                self.read_ahead_limit = request.max.saturating_sub(piece.len());
+                let Some(data) = request.data.filter(|data| piece.len() <= data.missing()) else {
+                    return Poll::Ready(Ok(piece));
+                };
+                data.adopt(piece);
+                Poll::Ready(Ok(Bytes::new()))
             }
-            Some(_) => {
-                // The bytes before a READ must not wait for the chunk to fill, because what follows
-                // them is not copied into it.
-                let read_follows = stream.iter().any(|part| matches!(part, StreamPart::Read));
-                let min_len = if read_follows { 0 } else { wanted };
-                let filled = self.read_buffer.poll_fill(min_len, |chunk| {
-                    if stream.is_empty() {
-                        return Poll::Pending;
-                    }
-                    copy_sends(stream, chunk, credits, handle);
-                    Poll::Ready(Ok(()))
-                });
-                // If those bytes are part of a long payload, they would keep a nearly empty chunk
-                // alive for as long as the payload lives. So they get an allocation of their own.
-                let would_pin_chunk = read_follows && wanted > 0;
-                filled.map_ok(
-                    |bytes| if would_pin_chunk { Bytes::copy_from_slice(&bytes) } else { bytes },
-                )
+            Some(StreamPart::Send { .. }) => {
+                let copy =
+                    |chunk: &mut _| copy_sends(stream, (&mut request, chunk), credits, handle);
+                Poll::Ready(Ok(read_into_chunk(copy).0))
             }
         }
     }
@@ -191,35 +177,34 @@ impl Receiver {
 
     /// Returns the memory that is held for bytes which the session has not read yet.
     pub(super) fn footprint(&self) -> usize {
-        self.read_buffer.footprint() + self.reads.begun_bytes
-    }
-
-    /// Stops sharing the worker's chunk until the next read.
-    pub(super) fn unshare(&mut self) {
-        self.read_buffer.unshare();
+        self.reads.begun_bytes
     }
 }
 
-/// Copies whole SENDs from the front of `stream` into `chunk`, and grants their credits again.
+/// Copies whole SENDs from the front of `stream` into the request's data segment and then into `chunk`, and grants
+/// their credits again.
 ///
 /// SENDs are copied so that a handler which keeps its messages can never starve the SRQ.
 fn copy_sends(
     stream: &mut VecDeque<StreamPart>,
-    chunk: &mut BytesMut,
+    (request, chunk): (&mut ReadRequest<'_>, &mut BytesMut),
     credits: &mut Credits,
     handle: &mut QpHandle,
 ) {
-    let start = chunk.len();
-    let mut needs_recall = false;
+    let (mut copied, mut needs_recall) = (0, false);
     while let Some(&StreamPart::Send { ref buf, data_len, imm }) = stream.front()
         && data_len <= chunk.capacity() - chunk.len()
+        && chunk.len() < request.before_data
+        && copied < request.max.max(1)
     {
-        chunk.extend_from_slice(&buf[..data_len]);
+        chunk.extend_from_slice(request.place(&buf[..data_len]));
+        copied += data_len;
         // Dropping the buffer gives it back, which must happen before its credit is granted.
         stream.pop_front();
         needs_recall |= credits.on_data_consumed(imm, &mut handle.lease);
     }
-    handle.device.stats.add(Stat::SendBytesCopied, chunk.len() - start);
+    perf::add_copy(chunk.len());
+    handle.device.stats.add(Stat::SendBytesCopied, copied);
     if needs_recall {
         handle.device.recall_credits();
     }

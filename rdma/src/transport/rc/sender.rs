@@ -5,6 +5,7 @@ use std::task::Waker;
 
 use bytes::Bytes;
 use osd_net_msgr::wire::OutBuffer;
+use osd_net_msgr::{Payload, perf};
 
 use super::credits::Credits;
 use super::imm_data::ImmData;
@@ -156,9 +157,11 @@ impl Sender {
         }
         let max_offset = max_send_len - remote_buf::encoded_len(rails);
         let (offset, bytes) = out.find_shared(self.bulk_threshold, max_offset)?;
-        // The pieces are of equal length, because a short remainder would have to be copied.
+        // The pieces are of equal length, because a short remainder would have to be copied. They end with a page,
+        // so that the peer can keep each as it is.
         let piece_count = bytes.len().div_ceil(max_read_len);
-        Some(BulkPiece { offset, bytes: bytes.slice(..bytes.len().div_ceil(piece_count)) })
+        let len = bytes.len().div_ceil(piece_count).next_multiple_of(Payload::BLOCK_LEN);
+        Some(BulkPiece { offset, bytes: bytes.slice(..len.min(max_read_len).min(bytes.len())) })
     }
 }
 
@@ -170,6 +173,7 @@ fn to_registered(bytes: &Bytes, device: &Device) -> Option<Bytes> {
     }
     let mut copy = device.pools.bulk.alloc(bytes.len(), None)?;
     copy.copy_from_slice(bytes);
+    perf::add_copy(bytes.len());
     device.stats.add(Stat::BulkBytesCopied, bytes.len());
     Some(Bytes::from_owner(copy))
 }

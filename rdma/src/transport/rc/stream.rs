@@ -12,7 +12,9 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use osd_net_msgr::Error;
 use osd_net_msgr::proto::Side;
-use osd_net_msgr::transport::{BufferPool, BusyPoll, RailStatuses, Transport, TransportKind};
+use osd_net_msgr::transport::{
+    BufferPool, BusyPoll, RailStatuses, ReadRequest, Transport, TransportKind,
+};
 use osd_net_msgr::wire::OutBuffer;
 
 use super::credits::Credits;
@@ -212,11 +214,10 @@ impl Transport for RcStream {
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
-        wanted: usize,
-        max: usize,
+        request: ReadRequest<'_>,
     ) -> Poll<Result<Bytes, Error>> {
         self.poll_events(cx)?;
-        self.receiver.poll_read(wanted, max, &mut self.credits, &mut self.handle)
+        self.receiver.poll_read(request, &mut self.credits, &mut self.handle)
     }
 
     fn has_input(&self) -> bool {
@@ -225,10 +226,6 @@ impl Transport for RcStream {
 
     fn footprint(&self) -> usize {
         self.receiver.footprint()
-    }
-
-    fn unshare(&mut self) {
-        self.receiver.unshare();
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, out: &mut OutBuffer) -> Poll<Result<(), Error>> {

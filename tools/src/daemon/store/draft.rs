@@ -2,7 +2,7 @@
 
 use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Output};
 
-use super::object::{MAX_OBJECT_SIZE, Metadata, Object};
+use super::object::{Data, MAX_OBJECT_SIZE, Metadata, Object};
 use super::object_data::BLOCK_SIZE;
 use super::reads::{MAX_OMAP_ENTRIES, Reader};
 use super::writes::Writer;
@@ -12,7 +12,7 @@ const MAX_WORK: u64 = 4 * MAX_OBJECT_SIZE;
 
 /// The most bytes that the operations of one request may give back, since it can have thousands of
 /// reads. This is the default `ms_max_message_size`, which the largest page of an omap needs.
-const MAX_OUTPUT: u64 = 256 << 20;
+pub(super) const MAX_OUTPUT: u64 = 256 << 20;
 
 /// Visiting one entry of a table takes about as long as copying this many bytes.
 const ENTRY_WORK: u64 = 256;
@@ -20,10 +20,10 @@ const ENTRY_WORK: u64 = 256;
 /// Ceph's `CEPH_OSD_OP_FLAG_FAILOK`.
 const FAIL_OK: u32 = 2;
 
-struct Draft<F, I> {
-    writer: Writer<F>,
+struct Draft<D, F, I> {
+    writer: Writer<D, F>,
     /// The object as it was, if it existed. This is `None` if the request writes in place.
-    original: Option<Option<Object>>,
+    original: Option<Option<Object<D>>>,
     /// The flags of each operation that is still to come.
     flags: I,
     /// Each of these is `None` once it has run out. All later operations then fail before they do any work, even if
@@ -37,7 +37,7 @@ struct Draft<F, I> {
 #[inline]
 pub(super) fn run(
     op: &OsdOp,
-    object: &mut Option<Object>,
+    object: &mut Option<Object<impl Data>>,
     reserve: impl FnMut(u64) -> Result<(), Errno>,
 ) -> OsdOpReply {
     let existed = object.is_some();
@@ -60,7 +60,7 @@ pub(super) fn run(
     reply
 }
 
-impl<F: FnMut(u64) -> Result<(), Errno>, I: Iterator<Item = u32>> Draft<F, I> {
+impl<D: Data, F: FnMut(u64) -> Result<(), Errno>, I: Iterator<Item = u32>> Draft<D, F, I> {
     #[inline]
     fn perform(&mut self, operation: Operation) -> Result<Output, Errno> {
         let may_fail = self.flags.next().is_some_and(|flags| flags & FAIL_OK != 0);
@@ -92,7 +92,7 @@ fn spend(left: &mut Option<u64>, bytes: u64) -> Result<(), Errno> {
 /// Returns at most how many bytes an operation touches that are neither its input nor its output. A read sees the
 /// tables of `stored`, which is the object before the request's writes.
 #[inline]
-fn work_of(operation: &Operation, object: &Object, stored: &Object) -> u64 {
+fn work_of<D: Data>(operation: &Operation, object: &Object<D>, stored: &Object<D>) -> u64 {
     use Operation::*;
     let (size, Metadata { xattrs, omap, .. }) = (object.size(), stored.metadata());
     match operation {

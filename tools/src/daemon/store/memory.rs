@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use osd_net::osd::{Errno, ObjectId, Operation, OsdOp, OsdOpReply, Request, Usage};
 use parking_lot::Mutex;
 
-use super::object::Object;
+use super::job::Job;
+use super::object::{Data, Object};
+use super::object_data::ObjectData;
 use super::{draft, reads};
 
 /// The bytes that each object is charged for its bookkeeping, on top of its names and its content.
@@ -25,47 +27,42 @@ const BATCH: usize = 256;
 /// A worker waits this long for a shard in order to learn a reply's size. That outlasts an ordinary request.
 const LOCK_PATIENCE: Duration = Duration::from_micros(200);
 
-pub(in crate::daemon) struct MemStore {
+/// The questions that a store answers without its objects' data.
+pub(super) trait Catalog {
+    fn used_bytes(&self) -> u64;
+
+    /// Returns how much a request's reads would give at most, unless another request has the object's shard.
+    fn reply_size(&self, op: &OsdOp) -> Option<usize>;
+
+    fn usage(&self, objects: Range<ObjectId>) -> Usage;
+
+    fn remove_pool(&self, pool: i64);
+}
+
+pub(super) struct MemStore<D = ObjectData> {
     /// An object's shard follows from its name, since only a cluster's clients give it a hash.
-    shards: [Mutex<BTreeMap<ObjectId, Object>>; SHARDS],
+    shards: [Mutex<BTreeMap<ObjectId, Object<D>>>; SHARDS],
     hasher: RandomState,
     capacity: u64,
-    free_bytes: AtomicU64,
+    /// This is off for a moment if a pool is removed while one of its objects is worked on apart.
+    used_bytes: AtomicI64,
     /// The bytes that have been given back, in all.
     freed_bytes: AtomicU64,
     last_version: AtomicU64,
 }
 
-impl MemStore {
+impl<D: Data> MemStore<D> {
     pub(super) fn new(capacity: u64) -> Self {
-        let (shards, hasher, freed_bytes, last_version) = Default::default();
-        Self { shards, hasher, capacity, free_bytes: capacity.into(), freed_bytes, last_version }
-    }
-
-    pub(super) fn used_bytes(&self) -> u64 {
-        self.capacity - self.free_bytes.load(Ordering::Relaxed)
+        let (shards, hasher, used_bytes, freed_bytes, last_version) = Default::default();
+        Self { shards, hasher, capacity, used_bytes, freed_bytes, last_version }
     }
 
     pub(super) fn freed_bytes(&self) -> u64 {
         self.freed_bytes.load(Ordering::Relaxed)
     }
 
-    fn shard(&self, id: &ObjectId) -> &Mutex<BTreeMap<ObjectId, Object>> {
+    fn shard(&self, id: &ObjectId) -> &Mutex<BTreeMap<ObjectId, Object<D>>> {
         &self.shards[self.hasher.hash_one(&id.name) as usize % SHARDS]
-    }
-
-    /// Returns how much a request's reads would give at most, unless another request has the object's shard.
-    pub(super) fn reply_size(&self, op: &OsdOp) -> Option<usize> {
-        let mut id = op.object_id();
-        let shard = self.shard(&id).try_lock_for(LOCK_PATIENCE).filter(|_| !op.is_listing())?;
-        let object = shard.get(&id).or_else(|| {
-            id.hash = 0;
-            shard.get(&id)
-        });
-        // A write that is still queued may be about to create the object.
-        let object = object?;
-        let sizes = op.operations().map(|operation| reads::largest_output(&operation, object));
-        Some(sizes.sum::<u64>() as usize)
     }
 
     /// Moves every small allocation of the objects, so that they lie side by side again.
@@ -77,9 +74,9 @@ impl MemStore {
         }
     }
 
-    pub(super) fn execute(&self, request: &Request) -> OsdOpReply {
-        let op = request.op();
-        if op.is_listing() {
+    pub(super) fn execute(&self, job: &impl Job) -> OsdOpReply {
+        let op = job.op();
+        if let Some(request) = job.request().filter(|_| op.is_listing()) {
             return OsdOpReply::performing(op, |operation| match operation {
                 Operation::List { cursor, max, .. } => {
                     Ok(request
@@ -88,50 +85,43 @@ impl MemStore {
                 _ => Err(Errno::NOT_SUPPORTED),
             });
         }
-        match request.osd_map() {
-            Some(_) => self.execute_on_object(op.object_id(), op, request.may_grow()),
-            None => self.execute_standalone(op),
-        }
+        let (id, may_grow) = place_of(job);
+        self.execute_on_object(id, op, may_grow)
     }
 
-    /// Runs a request outside a cluster, where one client may give an object a hash and another none.
-    pub(super) fn execute_standalone(&self, op: &OsdOp) -> OsdOpReply {
-        let mut id = op.object_id();
-        id.hash = 0;
-        self.execute_on_object(id, op, Ok(()))
+    /// Returns a copy of an object, for [`transact_apart`](Self::transact_apart).
+    pub(super) fn get(&self, id: &ObjectId) -> Option<Object<D>> {
+        self.shard(id).lock().get(id).cloned()
     }
 
-    pub(super) fn usage(&self, Range { start, end }: Range<ObjectId>) -> Usage {
-        let mut usage = Usage::default();
-        for shard in &self.shards {
-            let mut next = Some(start.clone());
-            while let Some(first) = next {
-                let shard = shard.lock();
-                let mut objects = shard.range(&first..&end);
-                for (_, object) in objects.by_ref().take(BATCH) {
-                    (usage.objects, usage.bytes) = (usage.objects + 1, usage.bytes + object.size());
-                }
-                next = objects.next().map(|(id, _)| id.clone());
-            }
-        }
-        usage
+    /// Runs a request on a copy of its object. Returns the reply, and how many more bytes are now charged for it.
+    pub(super) fn transact_apart(
+        &self,
+        op: &OsdOp,
+        (id, object): (&ObjectId, &mut Option<Object<D>>),
+        may_grow: Result<(), Errno>,
+    ) -> (OsdOpReply, i64) {
+        let before = Self::cost(id, object.as_ref());
+        let reply = self.transact(op, object, Self::overhead(id), may_grow);
+        (reply, Self::cost(id, object.as_ref()) - before)
     }
 
-    pub(super) fn remove_pool(&self, pool: i64) {
-        for shard in &self.shards {
-            loop {
-                let mut shard = shard.lock();
-                let ids = shard.range(ObjectId::all_in(pool)).take(BATCH).map(|(id, _)| id.clone());
-                let ids: Vec<_> = ids.collect();
-                let removed: Vec<_> = ids.iter().filter_map(|id| shard.remove_entry(id)).collect();
-                drop(shard);
-                if removed.is_empty() {
-                    break;
-                }
-                let bytes = removed.iter().map(|(id, object)| overhead(id) + object.cost()).sum();
-                self.give_back(bytes);
-            }
-        }
+    /// Stores or removes an object, for which `charged` more bytes have been charged already.
+    pub(super) fn put(&self, id: ObjectId, object: Option<Object<D>>, charged: i64) {
+        let (cost, mut shard) = (Self::cost(&id, object.as_ref()), self.shard(&id).lock());
+        let old = shard.remove(&id);
+        self.used_bytes
+            .fetch_add(cost - Self::cost(&id, old.as_ref()) - charged, Ordering::Relaxed);
+        shard.extend(object.map(|object| (id, object)));
+    }
+
+    fn cost(id: &ObjectId, object: Option<&Object<D>>) -> i64 {
+        object.map_or(0, |it| Self::overhead(id) + it.cost()) as i64
+    }
+
+    /// Returns the bytes that an object is charged besides its content.
+    fn overhead(id: &ObjectId) -> u64 {
+        OBJECT_OVERHEAD + D::OVERHEAD + (id.namespace.len() + id.key.len() + id.name.len()) as u64
     }
 
     fn first_objects(&self, range: Range<ObjectId>, count: usize) -> Vec<ObjectId> {
@@ -157,7 +147,7 @@ impl MemStore {
                 .with_version(self.last_version.load(Ordering::Relaxed));
         };
         let mut object = stored.as_deref_mut().map(std::mem::take);
-        let reply = self.transact(op, &mut object, overhead(&id), may_grow);
+        let reply = self.transact(op, &mut object, Self::overhead(&id), may_grow);
         match (stored, object) {
             (Some(stored), Some(object)) => *stored = object,
             (None, Some(object)) => _ = shard.insert(id, object),
@@ -170,16 +160,17 @@ impl MemStore {
     fn transact(
         &self,
         op: &OsdOp,
-        object: &mut Option<Object>,
+        object: &mut Option<Object<D>>,
         overhead: u64,
         may_grow: Result<(), Errno>,
     ) -> OsdOpReply {
-        let cost = |object: &Option<Object>| object.as_ref().map_or(0, |it| overhead + it.cost());
+        let cost =
+            |object: &Option<Object<D>>| object.as_ref().map_or(0, |it| overhead + it.cost());
         let mut charged = cost(object);
         let limit = may_grow.err().map(|errno| (errno, object.clone()));
         let mut reply =
             draft::run(op, object, |content| self.charge(&mut charged, overhead + content));
-        let size = |object: &Option<Object>| object.as_ref().map(Object::size);
+        let size = |object: &Option<Object<D>>| object.as_ref().map(Object::size);
         if let Some((errno, original)) = limit.filter(|(_, original)| size(object) > size(original))
         {
             (reply, *object) = (OsdOpReply::failing(op, errno), original);
@@ -200,7 +191,7 @@ impl MemStore {
     }
 
     fn give_back(&self, bytes: u64) {
-        self.free_bytes.fetch_add(bytes, Ordering::Relaxed);
+        self.used_bytes.fetch_sub(bytes as i64, Ordering::Relaxed);
         self.freed_bytes.fetch_add(bytes, Ordering::Relaxed);
     }
 
@@ -209,11 +200,74 @@ impl MemStore {
         let Some(more) = needed.checked_sub(*charged).filter(|more| *more > 0) else {
             return Ok(());
         };
-        let taken = self
-            .free_bytes
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(more));
+        let with_more = |used: i64| {
+            used.checked_add_unsigned(more).filter(|sum| i128::from(*sum) <= self.capacity.into())
+        };
+        let taken = self.used_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, with_more);
         taken.map(|_| *charged += more).map_err(|_| Errno::NO_SPACE)
     }
+}
+
+impl<D: Data> Catalog for MemStore<D> {
+    fn used_bytes(&self) -> u64 {
+        self.used_bytes.load(Ordering::Relaxed).try_into().unwrap_or(0)
+    }
+
+    fn reply_size(&self, op: &OsdOp) -> Option<usize> {
+        let mut id = op.object_id();
+        let shard = self.shard(&id).try_lock_for(LOCK_PATIENCE).filter(|_| !op.is_listing())?;
+        let object = shard.get(&id).or_else(|| {
+            id.hash = 0;
+            shard.get(&id)
+        });
+        // A write that is still queued may be about to create the object.
+        let object = object?;
+        let sizes = op.operations().map(|operation| reads::largest_output(&operation, object));
+        Some(sizes.sum::<u64>() as usize)
+    }
+
+    fn usage(&self, Range { start, end }: Range<ObjectId>) -> Usage {
+        let mut usage = Usage::default();
+        for shard in &self.shards {
+            let mut next = Some(start.clone());
+            while let Some(first) = next {
+                let shard = shard.lock();
+                let mut objects = shard.range(&first..&end);
+                for (_, object) in objects.by_ref().take(BATCH) {
+                    (usage.objects, usage.bytes) = (usage.objects + 1, usage.bytes + object.size());
+                }
+                next = objects.next().map(|(id, _)| id.clone());
+            }
+        }
+        usage
+    }
+
+    fn remove_pool(&self, pool: i64) {
+        for shard in &self.shards {
+            loop {
+                let mut shard = shard.lock();
+                let ids = shard.range(ObjectId::all_in(pool)).take(BATCH).map(|(id, _)| id.clone());
+                let ids: Vec<_> = ids.collect();
+                let removed: Vec<_> = ids.iter().filter_map(|id| shard.remove_entry(id)).collect();
+                drop(shard);
+                if removed.is_empty() {
+                    break;
+                }
+                let bytes =
+                    removed.iter().map(|(id, object)| Self::overhead(id) + object.cost()).sum();
+                self.give_back(bytes);
+            }
+        }
+    }
+}
+
+/// Returns the id of a job's object, and whether that may grow. Outside a cluster, one client may give an object a
+/// hash and another none.
+pub(super) fn place_of(job: &impl Job) -> (ObjectId, Result<(), Errno>) {
+    let mut id = job.op().object_id();
+    let in_cluster = job.request().filter(|request| request.osd_map().is_some());
+    id.hash = in_cluster.map_or(0, |_| id.hash);
+    (id, in_cluster.map_or(Ok(()), Request::may_grow))
 }
 
 fn reallocated(mut id: ObjectId) -> ObjectId {
@@ -221,11 +275,6 @@ fn reallocated(mut id: ObjectId) -> ObjectId {
         *name = Bytes::copy_from_slice(name);
     }
     id
-}
-
-/// Returns the bytes that an object is charged besides its content.
-fn overhead(id: &ObjectId) -> u64 {
-    OBJECT_OVERHEAD + (id.namespace.len() + id.key.len() + id.name.len()) as u64
 }
 
 #[cfg(test)]

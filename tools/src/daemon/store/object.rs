@@ -1,13 +1,13 @@
-//! One object of the memory store, and how much of the store's capacity it takes.
+//! One object of a store, and how much of the store's capacity it takes.
 
+use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use osd_net::osd::Truncation;
+use osd_net::Payload;
+use osd_net::osd::{Errno, Truncation};
 use rpds::RedBlackTreeMapSync;
-
-use super::object_data::ObjectData;
 
 /// This is the default of Ceph's `osd_max_object_size`.
 pub(super) const MAX_OBJECT_SIZE: u64 = 128 << 20;
@@ -15,9 +15,35 @@ pub(super) const MAX_OBJECT_SIZE: u64 = 128 << 20;
 /// The bytes that an attribute or an omap entry is charged for its bookkeeping.
 const ENTRY_OVERHEAD: u64 = 256;
 
+/// The bytes of one object, which may be sparse. A clone keeps what it had, so that a request can be undone.
+pub(super) trait Data: Clone + Default + Send + Sync + 'static {
+    /// The bytes that each object is charged for its data, besides their length.
+    const OVERHEAD: u64 = 0;
+
+    fn len(&self) -> usize;
+
+    /// Returns the part of `range` that lies within the object.
+    fn read(&self, range: Range<usize>) -> Result<Payload, Errno>;
+
+    /// Writes at `offset`, and extends the object if necessary. Earlier reads are not affected.
+    fn write(&mut self, offset: usize, data: &Payload);
+
+    /// Replaces the whole content.
+    fn replace(&mut self, data: &Payload);
+
+    /// Sets the size. What is added reads as zeros.
+    fn resize(&mut self, len: usize);
+
+    /// Returns at most how many bytes a write at this offset has to fill or to copy besides its own.
+    fn work_at(&self, offset: u64) -> u64;
+
+    /// Returns the same content, with its small parts in new allocations.
+    fn reallocated(&self) -> Self;
+}
+
 #[derive(Clone, Default)]
-pub(super) struct Object {
-    pub(super) data: ObjectData,
+pub(super) struct Object<D> {
+    pub(super) data: D,
     /// Most objects have none. It is shared with the copy that undoes a request, until it changes.
     metadata: Option<Arc<Metadata>>,
     pub(super) modified: Option<SystemTime>,
@@ -50,7 +76,7 @@ pub(super) static NO_METADATA: LazyLock<Metadata> = LazyLock::new(Metadata::defa
 /// The bytes that the tables of an object take even if they are empty.
 pub(super) const METADATA_OVERHEAD: u64 = 128;
 
-impl Object {
+impl<D: Data> Object<D> {
     pub(super) fn size(&self) -> u64 {
         self.data.len() as u64
     }

@@ -6,7 +6,10 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 use osd_net::Payload;
+use osd_net::osd::Errno;
 use smallvec::SmallVec;
+
+use super::object::Data;
 
 /// A small write may have to copy a whole block, which argues for small blocks. Over RDMA each
 /// block of a reply is one READ, which argues for large ones.
@@ -15,7 +18,7 @@ pub(super) const BLOCK_SIZE: usize = 256 << 10;
 /// A block of this size shares at most two of its pages with other allocations, so moving it would gain little.
 const MOVED_BELOW: usize = 64 << 10;
 
-/// The content of one object, which may be sparse.
+/// The content of one object, in memory.
 #[derive(Clone, Default)]
 pub(super) struct ObjectData {
     /// Each entry holds the start of its block, and the rest of the block reads as zeros. The first
@@ -24,14 +27,14 @@ pub(super) struct ObjectData {
     len: usize,
 }
 
-impl ObjectData {
-    pub(super) fn len(&self) -> usize {
+impl Data for ObjectData {
+    fn len(&self) -> usize {
         self.len
     }
 
-    /// Returns the part of `range` that lies within the object. A whole block is shared with the
-    /// result. A part of one is copied, since sharing it would keep the whole block alive.
-    pub(super) fn read(&self, range: Range<usize>) -> Payload {
+    /// A whole block is shared with the result. A part of one is copied, since sharing it would keep the whole block
+    /// alive.
+    fn read(&self, range: Range<usize>) -> Result<Payload, Errno> {
         let mut output = Payload::new();
         for (index, part) in split_by_block(range.start..range.end.min(self.len)) {
             let block = &self.blocks[index];
@@ -40,11 +43,10 @@ impl ObjectData {
             output.push(if is_whole { block.clone() } else { Bytes::copy_from_slice(stored) });
             output.append(zeros(part.len() - stored.len()));
         }
-        output
+        Ok(output)
     }
 
-    /// Writes at `offset`, and extends the object if necessary. Earlier reads are not affected.
-    pub(super) fn write(&mut self, offset: usize, data: &Payload) {
+    fn write(&mut self, offset: usize, data: &Payload) {
         let end = offset + data.len();
         if end > self.len {
             self.extend_to(end);
@@ -68,16 +70,15 @@ impl ObjectData {
         }
     }
 
-    /// Replaces the whole content. Unless the object shrinks, its blocks are reused.
-    pub(super) fn replace(&mut self, data: &Payload) {
+    /// Unless the object shrinks, its blocks are reused.
+    fn replace(&mut self, data: &Payload) {
         if data.len() < self.len {
             *self = Self::default();
         }
         self.write(0, data);
     }
 
-    /// Sets the size. What is added reads as zeros.
-    pub(super) fn resize(&mut self, len: usize) {
+    fn resize(&mut self, len: usize) {
         if len >= self.len {
             return self.extend_to(len);
         }
@@ -90,17 +91,14 @@ impl ObjectData {
         self.len = len;
     }
 
-    /// Returns the same content, with its small blocks in new allocations.
-    pub(super) fn reallocated(&self) -> Self {
+    fn reallocated(&self) -> Self {
         let moved = |it: &Bytes| {
             if it.len() < MOVED_BELOW { Bytes::copy_from_slice(it) } else { it.clone() }
         };
         Self { blocks: self.blocks.iter().map(moved).collect(), len: self.len }
     }
 
-    /// Returns at most how many bytes a write at this offset has to fill or to copy besides
-    /// its own.
-    pub(super) fn work_at(&self, offset: u64) -> u64 {
+    fn work_at(&self, offset: u64) -> u64 {
         let (index, within) = ((offset / BLOCK_SIZE as u64) as usize, offset as usize % BLOCK_SIZE);
         let block = self.blocks.get(index).filter(|block| !block.is_empty());
         let stored = block.map_or(0, Bytes::len);
@@ -108,7 +106,9 @@ impl ObjectData {
         let new_blocks = index.saturating_sub(self.blocks.len()).min(BLOCK_SIZE);
         (copied + within.saturating_sub(stored) + new_blocks * size_of::<Bytes>()) as u64
     }
+}
 
+impl ObjectData {
     fn extend_to(&mut self, len: usize) {
         let count = len.div_ceil(BLOCK_SIZE);
         self.blocks.reserve_exact(count - self.blocks.len());
@@ -181,7 +181,10 @@ mod tests {
                 }
                 _ => {
                     let expected = model.iter().skip(offset).take(len).copied();
-                    reads.push((content.read(offset..offset + len), expected.collect::<Vec<_>>()));
+                    reads.push((
+                        content.read(offset..offset + len).unwrap(),
+                        expected.collect::<Vec<_>>(),
+                    ));
                 }
             }
             assert_eq!(content.len(), model.len());

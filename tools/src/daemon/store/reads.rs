@@ -10,7 +10,7 @@ use osd_net::Payload;
 use osd_net::osd::{ChecksumKind, Comparison, Errno, Operation, Output};
 use twox_hash::{XxHash32, XxHash64};
 
-use super::object::{Metadata, NO_METADATA, Object};
+use super::object::{Data, Metadata, NO_METADATA, Object};
 
 /// This is the default of Ceph's `osd_max_omap_entries_per_request`.
 pub(super) const MAX_OMAP_ENTRIES: u64 = 1024;
@@ -20,17 +20,17 @@ const MAX_CHECKSUMS: usize = 1 << 20;
 
 /// What an operation sees. As in Ceph, a request's own writes show in the object's size and in whether
 /// it exists, but not in its content.
-pub(super) struct Reader<'a> {
+pub(super) struct Reader<'a, D> {
     /// The object after the request's writes so far.
-    pub(super) object: &'a Object,
+    pub(super) object: &'a Object<D>,
     pub(super) exists: bool,
     /// The object before the request. It can be missing only within a write.
-    pub(super) stored: Option<&'a Object>,
+    pub(super) stored: Option<&'a Object<D>>,
     /// Whether the client has allowed the operation to fail.
     pub(super) may_fail: bool,
 }
 
-impl Reader<'_> {
+impl<D: Data> Reader<'_, D> {
     #[inline]
     pub(super) fn perform(&self, operation: Operation) -> Result<Output, Errno> {
         use Operation::*;
@@ -120,7 +120,7 @@ impl Reader<'_> {
         })
     }
 
-    fn stored(&self) -> Result<&Object, Errno> {
+    fn stored(&self) -> Result<&Object<D>, Errno> {
         self.stored.ok_or(Errno::NO_ENTRY)
     }
 
@@ -135,7 +135,7 @@ impl Reader<'_> {
         if offset >= end {
             return Ok(Payload::new());
         }
-        Ok(self.stored()?.data.read(offset as usize..end as usize))
+        self.stored()?.data.read(offset as usize..end as usize)
     }
 
     fn checksum(
@@ -167,7 +167,7 @@ impl Reader<'_> {
 }
 
 /// Returns at most how many bytes an operation gives back. An entry's bookkeeping covers its encoding.
-pub(super) fn largest_output(operation: &Operation, object: &Object) -> u64 {
+pub(super) fn largest_output(operation: &Operation, object: &Object<impl Data>) -> u64 {
     use Operation::*;
     let Metadata { xattrs, omap, omap_header } = object.metadata();
     match operation {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use osd_net::Thread;
 
-use super::memory::MemStore;
+use super::memory::{Catalog, MemStore};
 
 /// Clients cannot waste much more than a gigabyte in this time.
 const INTERVAL: Duration = Duration::from_millis(250);

@@ -6,24 +6,24 @@ use bytes::Bytes;
 use osd_net::Payload;
 use osd_net::osd::{Errno, Operation, Truncation};
 
-use super::object::{MAX_OBJECT_SIZE, METADATA_OVERHEAD, Metadata, Object, Table, effective};
+use super::object::{Data, MAX_OBJECT_SIZE, METADATA_OVERHEAD, Metadata, Object, Table, effective};
 use super::object_data::{BLOCK_SIZE, zeros};
 
 /// This is the default of Ceph's `osd_max_attr_name_len`.
 const MAX_XATTR_NAME_LEN: usize = 100;
 
 /// An object as a request's writes leave it.
-pub(super) struct Writer<F> {
+pub(super) struct Writer<D, F> {
     /// As in Ceph, a removed object keeps its version, time and truncations until the request ends.
-    pub(super) object: Object,
+    pub(super) object: Object<D>,
     pub(super) exists: bool,
     pub(super) has_written: bool,
     /// Makes room for the object to cost this many bytes.
     reserve: F,
 }
 
-impl<F: FnMut(u64) -> Result<(), Errno>> Writer<F> {
-    pub(super) fn new(object: Option<Object>, reserve: F) -> Self {
+impl<D: Data, F: FnMut(u64) -> Result<(), Errno>> Writer<D, F> {
+    pub(super) fn new(object: Option<Object<D>>, reserve: F) -> Self {
         Self {
             exists: object.is_some(),
             object: object.unwrap_or_default(),
@@ -112,20 +112,20 @@ impl<F: FnMut(u64) -> Result<(), Errno>> Writer<F> {
     }
 
     /// Returns the object in order to change it.
-    fn existing(&mut self) -> Result<&mut Object, Errno> {
+    fn existing(&mut self) -> Result<&mut Object<D>, Errno> {
         self.has_written |= self.exists;
         self.exists.then_some(&mut self.object).ok_or(Errno::NO_ENTRY)
     }
 
     /// Makes room for this many more bytes, and creates the object if it is missing.
-    fn grow(&mut self, bytes: u64) -> Result<&mut Object, Errno> {
+    fn grow(&mut self, bytes: u64) -> Result<&mut Object<D>, Errno> {
         (self.reserve)(self.object.cost() + bytes)?;
         self.exists = true;
         self.existing()
     }
 
     /// Makes room for data of this size.
-    fn sized(&mut self, size: u64) -> Result<&mut Object, Errno> {
+    fn sized(&mut self, size: u64) -> Result<&mut Object<D>, Errno> {
         self.grow(size.saturating_sub(self.object.size()))
     }
 

@@ -1,0 +1,216 @@
+//! `--store scratch`: objects' data goes to a file with `O_DIRECT`, from the buffers in which it has arrived.
+//!
+//! All else about an object stays in a [`MemStore`], so a request means what it means there. It runs in three steps,
+//! while its object is its own:
+//!
+//! 1. The ranges that it reads are loaded.
+//! 2. Its operations run, and note what they change.
+//! 3. The changes are written. If that fails, the object stays as it was.
+
+#[allow(unsafe_code)]
+mod aio;
+mod file;
+mod table;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply};
+use osd_net::{Connection, LogLimit, Payload};
+use tokio::sync::Semaphore;
+
+pub(in crate::daemon) use self::file::Removal;
+use self::file::{BLOCK, ScratchFile};
+use self::table::Table;
+use super::draft::MAX_OUTPUT;
+use super::job::Job;
+use super::memory::{MemStore, place_of};
+use super::object::Data;
+use super::object_data::zeros;
+
+/// All requests together may have loaded this much. A request for a checksum has a small reply, so the library's
+/// budget does not hold it back.
+const MAX_LOADED: usize = 2 * MAX_OUTPUT as usize;
+
+pub(super) struct Scratch {
+    pub(super) objects: MemStore<DiskData>,
+    file: Arc<ScratchFile>,
+    loaded_bytes: Semaphore,
+}
+
+/// An object's data, and what the current request has loaded of it and changed.
+#[derive(Clone, Default)]
+pub(super) struct DiskData {
+    table: Option<Arc<Table>>,
+    len: usize,
+    /// The ranges that the request reads, by their starts.
+    loaded: Option<Arc<BTreeMap<usize, Payload>>>,
+    changes: Vec<Change>,
+}
+
+#[derive(Clone)]
+enum Change {
+    Write(usize, Payload),
+    Truncate(usize),
+}
+
+impl Scratch {
+    pub(super) fn open(path: &Path, capacity: u64) -> anyhow::Result<(Self, Removal)> {
+        let (file, removal) = ScratchFile::open(path, capacity)?;
+        let (objects, loaded_bytes) = (MemStore::new(capacity), Semaphore::new(MAX_LOADED));
+        Ok((Self { objects, file: file.into(), loaded_bytes }, removal))
+    }
+
+    /// Prepares the calling worker for the store's jobs.
+    pub(super) fn start_on_worker() -> io::Result<()> {
+        aio::start()
+    }
+
+    /// Runs a job. No other for its object may run meanwhile.
+    pub(super) async fn execute(&self, job: &impl Job) -> OsdOpReply {
+        let (op, (id, may_grow)) = (job.op(), place_of(job));
+        let stored = self.objects.get(&id);
+        if op.is_listing() || stored.is_none() && !op.is_write() {
+            return self.objects.execute(job);
+        }
+        let (mut object, connection) = (stored.clone(), job.connection());
+        let ranges = ranges_to_read(op, object.as_ref().map_or(0, |it| it.data.len));
+        let bytes: usize = ranges.iter().map(|(start, end)| end - start + 2 * BLOCK).sum();
+        if bytes > MAX_LOADED {
+            return OsdOpReply::failing(op, Errno::TOO_LARGE);
+        }
+        let _room = self.loaded_bytes.acquire_many(bytes as u32).await;
+        if let Some(object) = &mut object
+            && let Err(error) = object.data.load(ranges, connection).await
+        {
+            return failure(op, &error);
+        }
+        let (reply, charged) = self.objects.transact_apart(op, (&id, &mut object), may_grow);
+        let written = match &mut object {
+            Some(object) => object.data.flush(&self.file, connection).await,
+            None => Ok(()),
+        };
+        if op.is_write() || reply.has_changes() {
+            self.objects.put(id, if written.is_ok() { object } else { stored }, charged);
+        }
+        written.map_or_else(|error| failure(op, &error), |()| reply)
+    }
+}
+
+/// Returns the end of each range that the request's operations may read, by its start.
+fn ranges_to_read(op: &OsdOp, size: usize) -> BTreeMap<usize, usize> {
+    let mut ranges = BTreeMap::new();
+    for operation in op.operations() {
+        let (offset, len) = match operation {
+            Operation::Read { offset, len: 0, .. }
+            | Operation::Checksum { offset: offset @ 0, len: 0, .. } => (offset, u64::MAX),
+            Operation::Read { offset, len, .. }
+            | Operation::SparseRead { offset, len, .. }
+            | Operation::Checksum { offset, len, .. } => (offset, len),
+            Operation::CompareExtent { offset, data, .. } => (offset, data.len() as u64),
+            _ => continue,
+        };
+        let end = offset.saturating_add(len).min(size as u64);
+        if offset < end {
+            let longest = ranges.entry(offset as usize).or_insert(0);
+            *longest = (end as usize).max(*longest);
+        }
+    }
+    ranges
+}
+
+fn failure(op: &OsdOp, error: &io::Error) -> OsdOpReply {
+    static LIMIT: LogLimit = LogLimit::new();
+    if let Some(left_out) = LIMIT.admit() {
+        tracing::warn!("the scratch file has failed a request: {error}{left_out}");
+    }
+    let is_full = error.kind() == io::ErrorKind::StorageFull;
+    OsdOpReply::failing(op, if is_full { Errno::NO_SPACE } else { Errno::IO })
+}
+
+impl DiskData {
+    async fn load(
+        &mut self,
+        ranges: BTreeMap<usize, usize>,
+        connection: &Connection,
+    ) -> io::Result<()> {
+        let mut loaded = BTreeMap::new();
+        for (start, end) in ranges {
+            let data = match &self.table {
+                Some(table) => {
+                    let blocks = table.read(start / BLOCK..end.div_ceil(BLOCK), connection).await?;
+                    blocks.slice(start % BLOCK..start % BLOCK + end - start)
+                }
+                None => zeros(end - start),
+            };
+            loaded.insert(start, data);
+        }
+        self.loaded = (!loaded.is_empty()).then(|| loaded.into());
+        Ok(())
+    }
+
+    async fn flush(&mut self, file: &Arc<ScratchFile>, connection: &Connection) -> io::Result<()> {
+        self.loaded = None;
+        if self.changes.is_empty() {
+            return Ok(());
+        }
+        let mut edit = self.table.get_or_insert_with(|| Table::new(file).into()).edit(connection);
+        for change in std::mem::take(&mut self.changes) {
+            match change {
+                Change::Write(offset, data) => edit.write(offset, &data).await?,
+                Change::Truncate(len) => edit.truncate(len).await?,
+            }
+        }
+        edit.commit();
+        Ok(())
+    }
+}
+
+impl Data for DiskData {
+    /// An object's last block is rarely full.
+    const OVERHEAD: u64 = BLOCK as u64;
+
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    /// A request reads its object as it was before, so the changes do not matter here.
+    fn read(&self, Range { start, end }: Range<usize>) -> Result<Payload, Errno> {
+        let len = end.min(self.len).saturating_sub(start);
+        if len == 0 {
+            return Ok(Payload::new());
+        }
+        let loaded =
+            self.loaded.as_ref().and_then(|it| it.get(&start)).filter(|it| it.len() >= len);
+        debug_assert!(loaded.is_some(), "whatever a request reads has been loaded");
+        loaded.map(|data| data.slice(0..len)).ok_or(Errno::IO)
+    }
+
+    fn write(&mut self, offset: usize, data: &Payload) {
+        self.len = self.len.max(offset + data.len());
+        self.changes.push(Change::Write(offset, data.clone()));
+    }
+
+    fn replace(&mut self, data: &Payload) {
+        *self = Self::default();
+        self.write(0, data);
+    }
+
+    fn resize(&mut self, len: usize) {
+        if len < std::mem::replace(&mut self.len, len) {
+            self.changes.push(Change::Truncate(len));
+        }
+    }
+
+    /// A write may have to read a block at each end, and to extend the table up to its offset.
+    fn work_at(&self, offset: u64) -> u64 {
+        2 * BLOCK as u64 + offset.saturating_sub(self.len as u64).min(1 << 30) / 256
+    }
+
+    fn reallocated(&self) -> Self {
+        self.clone()
+    }
+}
