@@ -83,7 +83,7 @@ lint: packages
 bench: packages
 	tests/lab/install --bench
 	cargo build --locked --release --workspace --bins --example measure
-	$(RELEASE)/examples/measure tcp depths workloads light overheads micro peers
+	$(RELEASE)/examples/measure osd rados shallow tcp namespaces depths workloads light overheads micro peers
 	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs rails heartbeats
 
 ## Run many simulator seeds, check that it notices a broken protocol or rule, test heartbeats under load,

@@ -62,6 +62,11 @@ impl Cluster {
         succeed(self.script("restart-monitor").arg(name));
     }
 
+    /// Starts one more stock OSD beside `osd.0`.
+    pub fn add_stock_osd(&self, id: u32) {
+        succeed(self.script("add-osd").arg(id.to_string()));
+    }
+
     /// Sends a signal to a daemon such as `osd.0`.
     pub fn signal(&self, daemon: &str, signal: Signal) {
         let pid = std::fs::read_to_string(self.file(&format!("run/{daemon}.pid"))).unwrap();

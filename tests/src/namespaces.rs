@@ -23,6 +23,11 @@ pub struct Hosts {
     count: usize,
 }
 
+fn enter(namespace: &str) {
+    let file = File::open(namespace).unwrap();
+    move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+}
+
 impl Hosts {
     /// Creates the namespaces of [`HOSTS`] hosts, and moves the calling thread into the switch's.
     #[allow(clippy::new_without_default, reason = "this changes the machine")]
@@ -34,8 +39,7 @@ impl Hosts {
     pub fn with_count(count: usize) -> Self {
         let hosts = Self { name: format!("osd-net-{:08x}", fastrand::u32(..)), count };
         succeed(Command::new("ip").args(["netns", "add", &hosts.name]));
-        let switch = File::open(format!("/run/netns/{}", hosts.name)).unwrap();
-        move_into_link_name_space(switch.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+        enter(&hosts.switch_path());
         (0..count).for_each(|host| {
             _ = shell(&format!(
                 "ip netns add {0}{host} && ip -n {0}{host} link set lo up",
@@ -57,6 +61,23 @@ impl Hosts {
             }
         }
         hosts
+    }
+
+    fn switch_path(&self) -> String {
+        format!("/run/netns/{}", self.name)
+    }
+
+    /// Returns the file of one host's namespace.
+    pub fn path(&self, host: usize) -> String {
+        format!("{}{host}", self.switch_path())
+    }
+
+    /// Calls `work` with this thread on one host.
+    pub fn within<T>(&self, host: usize, work: impl FnOnce() -> T) -> T {
+        enter(&self.path(host));
+        let result = work();
+        enter(&self.switch_path());
+        result
     }
 
     /// Returns shell text that runs its arguments on one host.

@@ -52,11 +52,16 @@ impl Client {
             let mut replies = Vec::new();
             for request in requests {
                 self.last_tid += 1;
-                self.connection.send(request.clone().with_tid(self.last_tid).encode()).await.unwrap();
+                self.connection
+                    .send(request.clone().with_tid(self.last_tid).encode())
+                    .await
+                    .unwrap();
             }
             while replies.len() < requests.len() {
                 match with_timeout("a reply", self.inbox.recv()).await.unwrap() {
-                    Received::Message(_, message) => replies.push(OsdOpReply::decode(message).unwrap()),
+                    Received::Message(_, message) => {
+                        replies.push(OsdOpReply::decode(message).unwrap())
+                    }
                     other => assert!(!self.connection.is_closed(), "{other:?}"),
                 }
             }
@@ -104,10 +109,14 @@ fn queued_requests_get_the_memory_stores_answers_and_every_block_is_freed() {
     let file_len = disk.path(0).metadata().unwrap().len();
     for round in 0..40 {
         let mut request = |n: usize| {
-            let operations: Vec<_> = (0..rng.usize(1..4)).map(|_| random_operation(&mut rng)).collect();
+            let operations: Vec<_> =
+                (0..rng.usize(1..4)).map(|_| random_operation(&mut rng)).collect();
             let whole = [Operation::read(0, 0)];
             let name = (n % 3).to_string();
-            [OsdOp::with_operations(1, name.clone(), operations), OsdOp::with_operations(1, name, whole)]
+            [
+                OsdOp::with_operations(1, name.clone(), operations),
+                OsdOp::with_operations(1, name, whole),
+            ]
         };
         let requests: Vec<_> = (0..20).flat_map(&mut request).collect();
         let [expected, on_disk, delayed] = clients.each_mut().map(|client| {
@@ -145,8 +154,14 @@ fn large_writes_and_reads_are_hardly_copied_and_are_summed_once_on_each_replica(
             // The primary also reads each write back. A last block that is not whole is summed again with its zeros.
             let moved = if id == 0 { 2.0 * written } else { written };
             let limit = if size % 4096 == 0 { 1.01 } else { 1.25 };
-            assert!(received > written && copied < 0.02 * moved, "osd.{id}, {size}: {copied} of {moved}");
-            assert!((1.0..limit).contains(&(summed / moved)), "osd.{id}, {size}: {summed} of {moved}");
+            assert!(
+                received > written && copied < 0.02 * moved,
+                "osd.{id}, {size}: {copied} of {moved}"
+            );
+            assert!(
+                (1.0..limit).contains(&(summed / moved)),
+                "osd.{id}, {size}: {summed} of {moved}"
+            );
         }
     }
     let mut writer = Writer::new(&daemons);
@@ -211,7 +226,8 @@ fn only_a_file_that_the_daemon_has_made_is_used_and_none_outlasts_it() {
 #[test]
 fn requests_wait_for_the_delay_side_by_side() {
     let daemon = Daemon::start("--store-delay 3s --ms-async-op-threads 1");
-    let request = |n: u32| OsdOp::with_operations(1, (n % 2).to_string(), [Operation::write(0, "x")]);
+    let request =
+        |n: u32| OsdOp::with_operations(1, (n % 2).to_string(), [Operation::write(0, "x")]);
     let began = Instant::now();
     Client::new(&daemon).run(&Vec::from_iter((0..200).map(request)));
     assert!((3..100).contains(&began.elapsed().as_secs()));

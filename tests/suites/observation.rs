@@ -104,7 +104,7 @@ fn promtool_and_daemonperf_accept_our_counters() {
         succeed(Command::new("ceph").arg("daemonperf").arg(&daemon.socket).args(["1", "2"]));
     let last = shown.lines().last().unwrap().replace("\x1b[0m", "");
     assert!(
-        shown.contains("rmsg") && shown.contains("Worker-2") && last.contains(['k', 'M']),
+        shown.contains("rmsg") && shown.contains("Worker-0") && last.contains(['k', 'M']),
         "{shown}"
     );
 }
@@ -220,7 +220,7 @@ fn the_log_level_changes_at_run_time() {
 #[test]
 fn every_command_has_a_table_and_every_program_its_completions_and_manual() {
     let other = Daemon::start("-i 1");
-    let daemon = Daemon::start(&format!("--peer 1={}", other.addr));
+    let daemon = Daemon::start(&format!("--peer 1={} --ms-async-op-threads 2", other.addr));
     let _load = load(&daemon);
     until("the peer is up and the load has started", || {
         daemon.peer(1)["state"] == "up" && daemon.ctl("perf dump").contains("osd_op_reply")
@@ -228,9 +228,9 @@ fn every_command_has_a_table_and_every_program_its_completions_and_manual() {
     for (words, part) in [
         ("peers", "  up  "),
         ("dump_osd_network", "  back  "),
-        ("dump_threads", "msgr-worker-2"),
+        ("dump_threads", "msgr-worker-0"),
         ("messenger dump", "heartbeat-front"),
-        ("perf dump", "Worker-0  Worker-1  Worker-2"),
+        ("perf dump", "Worker-0  Worker-1"),
         ("perf schema", "Messages handed to the handler."),
         ("perf histogram dump", "msgr_turn_lat"),
         ("rdma status", "none"),

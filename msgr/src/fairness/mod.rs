@@ -24,4 +24,4 @@ pub use crowd::{Candidate, Crowd, Sent};
 pub use pool::{Holding, Pool, Progress};
 pub(crate) use shaper::{Class, Shaper};
 pub use stall::{CHECK_INTERVAL, Congestion, Observation, StallWatch};
-pub use turns::{TimeUsed, Turn, Turns};
+pub use turns::{SMALL_TIME, TimeUsed, Turn, Turns};

@@ -24,9 +24,10 @@ const CREDIT: Duration = Duration::from_millis(1);
 /// come in this time, or its peer would take the silence for a fault.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
-/// A turn is small if it moves at most this many bytes, and takes at most this long.
+/// The most bytes that a small turn moves.
 const SMALL_BYTES: u64 = 16 << 10;
-const SMALL_TIME: Duration = Duration::from_micros(200);
+/// The longest time that a small turn takes.
+pub const SMALL_TIME: Duration = Duration::from_micros(200);
 /// Most of a small turn's time goes to system calls that a busy connection spreads over many requests, so it is
 /// charged only this fraction.
 const SMALL_FRACTION: u32 = 8;
@@ -38,10 +39,10 @@ const SUDDEN_TIME: Duration = Duration::from_micros(50);
 /// What one turn has taken.
 #[derive(Clone, Copy)]
 pub struct Turn {
-    /// The time from its beginning to its end. That is not charged, since a write often makes the kernel run the reader.
+    /// The time from its beginning to its end. That is charged with care, since a write often makes the kernel run the reader.
     pub length: Duration,
-    /// The CPU time. It need not be measured while nobody waits.
-    pub on_cpu: Duration,
+    /// The CPU time, to within a slice. It need not be measured while nobody waits, or for a turn under [`SMALL_TIME`].
+    pub on_cpu: Option<Duration>,
     /// The part of `length` that handlers have taken.
     pub in_handlers: Duration,
     /// The bytes that were read and written.
@@ -110,10 +111,16 @@ impl<T> Turns<T> {
     ) {
         self.spent_in_slice += length;
         self.latest_id = id;
-        let time = on_cpu.max(in_handlers.min(2 * used.longest + SUDDEN_TIME));
+        let unmeasured = if on_cpu.is_some() { in_handlers } else { length };
+        let time = on_cpu.unwrap_or_default().max(unmeasured.min(2 * used.longest + SUDDEN_TIME));
         used.longest = time.max(used.longest - used.longest / 8);
         let is_small = bytes <= SMALL_BYTES && time <= SMALL_TIME;
         used.due += if is_small { time / SMALL_FRACTION } else { time };
+    }
+
+    /// Records that the worker polls its sockets for a reason of its own.
+    pub fn end_slice(&mut self) {
+        self.spent_in_slice = Duration::ZERO;
     }
 
     /// Begins a slice, and adds the waiters whose turns fill it to `due`, in their order. Those that are far ahead

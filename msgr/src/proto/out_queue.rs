@@ -131,6 +131,11 @@ impl OutQueue {
         self.unacked.is_empty() && self.pending.is_empty()
     }
 
+    /// Returns whether a message or a replay waits to be framed.
+    pub(super) fn has_unframed(&self) -> bool {
+        !self.pending.is_empty() || self.framed_on_link < self.unacked.len()
+    }
+
     pub(super) fn unacked_bytes(&self) -> usize {
         self.unacked_bytes
     }

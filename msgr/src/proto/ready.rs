@@ -115,6 +115,14 @@ impl Ready {
         self.throttled_since.is_none()
     }
 
+    #[inline]
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.wants_input()
+            && self.in_queue.is_empty()
+            && self.keepalive_to_ack.is_none()
+            && !self.upgrade.as_ref().is_some_and(|it| it.has_actions())
+    }
+
     pub(super) fn set_backpressure(&mut self, backpressure: Backpressure) {
         self.backpressure = backpressure;
         self.frame_progress =

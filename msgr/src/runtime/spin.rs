@@ -10,6 +10,7 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::spin_policy::{SpinPolicy, WaitEnd};
+use super::turn_queue;
 use crate::perf::activity::{self, ThreadState};
 use crate::proto::SessionId;
 use crate::transport::BusyPoll;
@@ -91,15 +92,18 @@ pub(super) fn end_wait(session: SessionId, now: Instant) {
 }
 
 /// Records that a session has no more work, and begins a spin if the policy wants one.
-pub(super) fn begin_wait(session: SessionId, cq: impl FnOnce() -> Option<Arc<dyn BusyPoll>>) {
+pub(super) fn begin_wait(
+    session: SessionId,
+    now: Instant,
+    cq: impl FnOnce() -> Option<Arc<dyn BusyPoll>>,
+) {
     STATE.with_borrow_mut(|state| {
         let Phase::Working { since } = state.phase else { return };
         if state.latest_session != session {
             return;
         }
-        let now = Instant::now();
         state.serves_one = !std::mem::take(&mut state.has_switched);
-        state.phase = match state.policy.begin_wait(now - since) {
+        state.phase = match state.policy.begin_wait(now.saturating_duration_since(since)) {
             Some(limit) => Phase::Spinning { since: now, until: now + limit },
             None => Phase::Sleeping { since: now, has_spun: false },
         };
@@ -157,6 +161,7 @@ pub(super) async fn run() {
                 state.expire(after);
             });
         }
+        turn_queue::end_slice();
         tokio::task::yield_now().await;
     }
 }

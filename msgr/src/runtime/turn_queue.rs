@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::fairness::{TimeUsed, Turn, Turns};
+use crate::fairness::{SMALL_TIME, TimeUsed, Turn, Turns};
 use crate::proto::SessionId;
 
 thread_local! {
@@ -19,6 +19,9 @@ struct State {
     turns: Turns<Waker>,
     /// This is set while [`run`] sleeps.
     scheduler: Option<Waker>,
+    /// The thread's CPU time when the slice began, or its latest long turn ended. Reading it takes a system call, which
+    /// for each turn would cost a tenth of a small request.
+    cpu_time: Duration,
 }
 
 /// One session's standing in its worker's queue.
@@ -26,22 +29,21 @@ struct State {
 pub(super) struct Ticket {
     used: TimeUsed,
     is_queued: bool,
-    /// The thread's CPU time when the turn began. Reading it takes a system call, so only a turn that had to wait has it.
-    cpu_at_start: Option<Duration>,
+    has_waited: bool,
 }
 
 impl Ticket {
     /// Waits until the session may run. It must call [`end`](Self::end) afterwards.
     #[inline]
     pub(super) fn poll_begin(&mut self, cx: &mut Context<'_>, id: SessionId) -> Poll<()> {
-        STATE.with_borrow_mut(|State { turns, scheduler }| {
+        STATE.with_borrow_mut(|State { turns, scheduler, .. }| {
             let has_waited = self.is_queued;
             self.is_queued = match has_waited {
                 true => turns.is_waiting(id, &self.used),
                 false => !turns.ask(id, &mut self.used, || cx.waker().clone()),
             };
             if !self.is_queued {
-                self.cpu_at_start = has_waited.then(cpu_time);
+                self.has_waited = has_waited;
                 return Poll::Ready(());
             }
             scheduler.take().into_iter().for_each(Waker::wake);
@@ -57,11 +59,19 @@ impl Ticket {
         in_handlers: Duration,
         bytes: u64,
     ) {
-        let on_cpu =
-            self.cpu_at_start.map_or(Duration::ZERO, |start| cpu_time().saturating_sub(start));
-        let turn = Turn { length, on_cpu, in_handlers, bytes };
-        STATE.with_borrow_mut(|state| state.turns.end(id, &mut self.used, turn));
+        STATE.with_borrow_mut(|state| {
+            let on_cpu = (self.has_waited && length > SMALL_TIME).then(|| {
+                let earlier = std::mem::replace(&mut state.cpu_time, cpu_time());
+                state.cpu_time.saturating_sub(earlier).min(length)
+            });
+            state.turns.end(id, &mut self.used, Turn { length, on_cpu, in_handlers, bytes });
+        });
     }
+}
+
+/// Records that the worker is about to poll its sockets. Unless sessions wait, the next ones may then run at once.
+pub(super) fn end_slice() {
+    STATE.with_borrow_mut(|state| state.turns.end_slice());
 }
 
 fn cpu_time() -> Duration {
@@ -83,7 +93,10 @@ pub(super) async fn run() {
         })
         .await;
         tokio::task::yield_now().await;
-        STATE.with_borrow_mut(|state| state.turns.next_slice(&mut due));
+        STATE.with_borrow_mut(|state| {
+            state.turns.next_slice(&mut due);
+            state.cpu_time = cpu_time();
+        });
         due.drain(..).for_each(Waker::wake);
     }
 }

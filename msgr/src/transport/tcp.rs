@@ -197,16 +197,27 @@ impl TcpTransport {
     }
 
     fn sendmsg(&self, out: &OutBuffer) -> io::Result<usize> {
-        let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
-        let mut count = 0;
-        for (slot, slice) in slices.iter_mut().zip(out.slices()) {
-            *slot = IoSlice::new(slice);
-            count += 1;
-        }
         perf::add(Stat::SendSyscalls, 1);
-        // `writev` would raise SIGPIPE, which the embedder may not ignore.
-        let (control, flags) = (&mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL);
-        Ok(rustix::net::sendmsg(&self.stream, &slices[..count], control, flags)?)
+        // `write` would raise SIGPIPE, which the embedder may not ignore.
+        let flags = SendFlags::NOSIGNAL;
+        // One slice spares the kernel the copy of a list, and a short list spares us the clearing of a long one.
+        Ok(match out.slices().len() {
+            1 => rustix::net::send(&self.stream, out.slices().next().unwrap_or_default(), flags),
+            ..=4 => self.send_slices::<4>(out, flags),
+            _ => self.send_slices::<SLICES_PER_WRITE>(out, flags),
+        }?)
+    }
+
+    fn send_slices<const N: usize>(
+        &self,
+        out: &OutBuffer,
+        flags: SendFlags,
+    ) -> Result<usize, Errno> {
+        let mut slices = [IoSlice::new(&[]); N];
+        slices.iter_mut().zip(out.slices()).for_each(|(slot, slice)| *slot = IoSlice::new(slice));
+        let (slices, control) =
+            (&slices[..out.slices().len().min(N)], &mut SendAncillaryBuffer::default());
+        rustix::net::sendmsg(&self.stream, slices, control, flags)
     }
 }
 

@@ -61,7 +61,7 @@ impl OutBuffer {
     }
 
     /// Returns the waiting bytes in order.
-    pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
+    pub fn slices(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         let mut gathered = &self.gathered[..];
         self.pieces.iter().map(move |piece| match piece {
             Piece::Shared(bytes) => &bytes[..],

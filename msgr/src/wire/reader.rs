@@ -20,9 +20,10 @@ use crate::{Error, Payload};
 /// of one request and the start of the next, up to its data. Whatever it takes of that data must be copied.
 pub(crate) const LOOKAHEAD: usize = 512;
 
-/// Long data is expected until this many frames in a row have had none. Their extra reads cost about as much as one
-/// copy that is saved.
-const SHORT_FRAMES_TO_FORGET: u8 = 16;
+/// Long data is expected until this many frames in a row have had none, which is more than a client's usual run of
+/// reads. A frame with short data counts as several, since it needs a read of its own meanwhile.
+const FRAMES_TO_FORGET: u8 = u8::MAX;
+const SHORT_DATA_WEIGHT: u8 = 16;
 
 /// Turns bytes into frames, wherever the reads cut them. It allocates only for bytes that have
 /// arrived.
@@ -42,6 +43,8 @@ pub struct FrameReader {
     pub(crate) placement: Placement,
     /// How many frames have come since the latest with long data, or since the start.
     short_frames: u8,
+    /// Until this is set, the peer has only claimed to have long data, and a few bytes of that keep no memory.
+    has_had_long_data: bool,
     /// The negotiated algorithm, and the limits on a decompressed control frame and message.
     pub(crate) compression: Option<(Algorithm, [u64; 2])>,
 }
@@ -118,7 +121,7 @@ impl FrameReader {
         };
         if data >= PLACED_FROM {
             head.saturating_sub(self.input.len()).max(LOOKAHEAD)
-        } else if self.short_frames < SHORT_FRAMES_TO_FORGET && self.secure.is_none() {
+        } else if self.short_frames < FRAMES_TO_FORGET && self.secure.is_none() {
             (head + data).saturating_sub(self.input.len()) + LOOKAHEAD
         } else {
             usize::MAX
@@ -231,10 +234,17 @@ impl FrameReader {
         });
         let Some(complete) = verdict.transpose()? else {
             unshare_once(&mut current.frame.head[0], &mut current.first_is_copied);
+            let unproven = current.long_data.as_mut().filter(|_| !self.has_had_long_data);
+            unproven.and_then(LongData::placed).into_iter().for_each(DataSegment::shrink);
             return Ok(None);
         };
-        let is_long = current.preamble.lengths[3] as usize >= PLACED_FROM;
-        self.short_frames = if is_long { 0 } else { self.short_frames.saturating_add(1) };
+        match current.preamble.lengths[3] as usize {
+            0 => self.short_frames = self.short_frames.saturating_add(1),
+            1..PLACED_FROM => {
+                self.short_frames = self.short_frames.saturating_add(SHORT_DATA_WEIGHT)
+            }
+            _ => (self.short_frames, self.has_had_long_data) = (0, true),
+        }
         Ok(self
             .current
             .take()

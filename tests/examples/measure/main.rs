@@ -5,13 +5,17 @@
 
 #[allow(unsafe_code)]
 mod allocations;
+mod ceilings;
 mod depths;
 mod echo;
 mod light_client;
 mod micro;
+mod namespaces;
 mod overheads;
 mod rails;
 mod rdma;
+mod real_osd;
+mod shallow;
 mod versus_ceph;
 mod workloads;
 
@@ -19,8 +23,12 @@ use std::process::ExitCode;
 
 use osd_net_tests::wait::block_on;
 
-const SECTIONS: [(&str, fn()); 11] = [
+const SECTIONS: [(&str, fn()); 15] = [
+    ("osd", real_osd::run),
+    ("rados", real_osd::end_to_end),
+    ("shallow", shallow::run),
     ("tcp", versus_ceph::tcp),
+    ("namespaces", namespaces::run),
     ("depths", depths::run),
     ("workloads", workloads::run),
     ("light", light_client::run),
@@ -64,6 +72,11 @@ fn quantile(mut values: Vec<f64>, quantile: f64) -> f64 {
 fn medians<const N: usize>(rounds: usize, mut round: impl FnMut() -> [f64; N]) -> [f64; N] {
     let all: Vec<_> = (0..rounds).map(|_| round()).collect();
     std::array::from_fn(|n| quantile(all.iter().map(|it| it[n]).collect(), 0.5))
+}
+
+/// Returns the median ratio of two rates. Each pair is measured back to back, because the machine drifts.
+fn paired(rounds: usize, figure: impl Fn() -> f64, baseline: impl Fn() -> f64) -> f64 {
+    medians(rounds, || [figure() / baseline()])[0]
 }
 
 fn verdict(is_met: bool) -> &'static str {

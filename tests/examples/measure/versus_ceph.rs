@@ -1,6 +1,7 @@
 //! Runs `bench-osd` and the messenger benchmarks of Ceph 18 and 20 in turn. Beside them it measures
 //! the ceiling of the bare transport, and UCX.
 
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use osd_net_tests::lab::{self, CephBenchmark, Process, free_addr, succeed};
 use osd_net_tests::wait::until;
 use rustix::process::Signal;
 
+use crate::ceilings::bare_sockets;
 use crate::{at_least, at_most, medians, rounds, verdict};
 
 #[derive(Clone, Copy)]
@@ -52,8 +54,8 @@ pub(crate) fn tcp() {
         ip: "127.0.0.1",
         flags: "",
         seconds: 1.0,
-        ceiling: bare_sockets,
-        ucx: Some(ucx),
+        ceiling: |row| bare_sockets(row.size, row.depth, 2 * row.ops),
+        ucx: Some(faster_ucx),
     };
     let one_mib = row(1 << 20, 8, 3000, [1.2, 1.15]);
     let rows = [
@@ -175,17 +177,19 @@ fn start_server(mut command: Command, port: u16) -> Process {
     server
 }
 
-fn bare_sockets(row: &Row) -> f64 {
-    let arguments = [row.size, row.depth, row.ops * 2].map(|it| it.to_string());
-    succeed(Command::new(lab::file("polling_tcp")).args(arguments)).trim().parse().unwrap()
+/// Returns the rate of the faster UCX: Debian's, or conda-forge's if the lab has that.
+fn faster_ucx(row: &Row) -> f64 {
+    let newest = Some(lab::file("ucx/bin/ucx_perftest")).filter(|path| path.exists());
+    let programs = newest.into_iter().chain(["ucx_perftest".into()]);
+    programs.map(|program| ucx(&program, row)).fold(0.0, f64::max)
 }
 
 /// Returns the rate of UCX over TCP. At depth 1 it measures round trips. Otherwise it streams one
 /// buffer one way, with no checksum and no replies.
-fn ucx(&Row { size, depth, ops, .. }: &Row) -> f64 {
+fn ucx(program: &Path, &Row { size, depth, ops, .. }: &Row) -> f64 {
     let port = free_addr("127.0.0.1").port();
     let side = || {
-        let mut command = Command::new("ucx_perftest");
+        let mut command = Command::new(program);
         // Without these, UCX would use shared memory.
         command.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo").args(["-p", &port.to_string()]);
         command

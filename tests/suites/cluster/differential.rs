@@ -181,7 +181,10 @@ pub(crate) async fn random_requests_get_a_stock_osds_answers(release: &'static s
         // Below this many keys, BlueStore's removal of a range misses those that its own request has set.
         "rocksdb delete range threshold = 0",
     ];
-    let (cluster, disk) = (Cluster::start(release, &lines), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    let (cluster, disk) = (
+        Cluster::start(release, &lines),
+        tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
+    );
     cluster.create_osd_1();
     let scratch = format!("--store scratch --store-path {}", disk.path().join("file").display());
     let _daemon = cluster.join_under("exec", if release == "18" { &scratch } else { "" });

@@ -79,7 +79,7 @@ fn frames_that_all_wait_for_more_do_not_deadlock() {
 }
 
 fn turn(length: Duration, on_cpu: Duration, bytes: u64) -> Turn {
-    Turn { length, on_cpu, in_handlers: length, bytes }
+    Turn { length, on_cpu: Some(on_cpu), in_handlers: length, bytes }
 }
 
 /// Runs a worker for ten seconds. Connection 0 is light, and asks 200 times a second. Each of the others always has

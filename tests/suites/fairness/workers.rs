@@ -16,7 +16,8 @@ fn moves_end_with_even_loads() {
     for seed in 0..200 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (workers, heaviest) = (rng.usize(1..9), FULL_LOAD >> rng.u32(..8));
-        let mut connections: Vec<_> = (0..rng.usize(1..100)).map(|_| (0, rng.u32(1..heaviest))).collect();
+        let mut connections: Vec<_> =
+            (0..rng.usize(1..100)).map(|_| (0, rng.u32(1..heaviest))).collect();
         let mut loads = vec![0; workers];
         loads[0] = connections.iter().map(|(_, load)| load).sum();
         for round in 0.. {

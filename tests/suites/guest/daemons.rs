@@ -39,7 +39,7 @@ pub(crate) async fn bench_osd_verifies_and_the_device_counts_the_packets() {
 }
 
 pub(crate) async fn dump_threads_shows_one_polling_thread_beside_the_workers() {
-    let daemon = Daemon::start(&daemon_flags(RXE0));
+    let daemon = Daemon::start(&format!("{} --ms-async-op-threads 3", daemon_flags(RXE0)));
     daemon.bench(&format!("{RDMA} --ops 100"));
     let names = daemon.check_threads(&daemon.ceph_admin("dump_threads"));
     let workers = ["msgr-worker-0", "msgr-worker-1", "msgr-worker-2"];

@@ -138,6 +138,18 @@ impl Session {
         }
     }
 
+    /// Returns whether the session is ready, and has no action, no part of a frame and nothing to write. It then needs
+    /// no call until bytes or messages come, or its [`deadline`](Self::deadline) does.
+    #[inline]
+    pub(crate) fn is_at_rest(&self) -> bool {
+        let (State::Ready(ready), Some(link)) = (&self.state, &self.link) else { return false };
+        let has_output = !link.writer.out.is_empty() || link.writer.is_mid_frame();
+        ready.is_at_rest()
+            && self.events.is_empty()
+            && self.close_deadline.is_none()
+            && !(has_output || link.reader.is_mid_frame() || self.out_queue.has_unframed())
+    }
+
     /// Acts on the deadlines that have passed, and completes a close. Returns whether that has
     /// changed [`wanted_link`](Self::wanted_link) or given [`poll_action`](Self::poll_action)
     /// something to return.

@@ -10,6 +10,13 @@ impl Session {
         (released.send + released.reply > 0).then(|| std::mem::take(released))
     }
 
+    /// Releases the lossy messages that the transport has taken.
+    pub(crate) fn release_written(&mut self) {
+        if let (State::Ready(_), Some(link)) = (&self.state, &self.link) {
+            self.out_queue.release_written(&link.writer);
+        }
+    }
+
     /// Measures what the session has read and not yet dispatched.
     pub(crate) fn recv_usage(&self) -> RecvUsage {
         let (State::Ready(ready), Some(link)) = (&self.state, &self.link) else {

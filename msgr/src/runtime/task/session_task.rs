@@ -36,14 +36,15 @@ use crate::runtime::status::Phase;
 use crate::runtime::turn_queue::Ticket;
 use crate::runtime::worker::Worker;
 use crate::transport::{DetachedTransport, Transport};
-use crate::types::chunks::CHUNK;
 use crate::{Error, Event};
 
 /// A task yields to the worker's other tasks after this many turns.
 const MAX_TURNS_PER_POLL: usize = 8;
 /// It yields sooner once it has moved this many bytes, because tokio polls the sockets only then.
 const MAX_BYTES_PER_POLL: u64 = 1 << 20;
-/// It dispatches no further message after this long, since a few bytes can ask for much work.
+/// A turn reads again only while it has fewer bytes than this, which is a little less than one read can take.
+const MAX_BYTES_PER_TURN: u64 = 224 << 10;
+/// A task dispatches no further message after this long, since a few bytes can ask for much work.
 const MAX_TIME_PER_POLL: Duration = Duration::from_millis(1);
 
 /// A turn that busy-polls tries its socket this many times. The worker's other sockets and its mail
@@ -75,6 +76,8 @@ pub(in crate::runtime) struct SessionTask {
     yield_at: Option<Instant>,
     /// The time that the current poll has spent in dispatch.
     in_handlers: Duration,
+    /// The latest time that was read. A handler's time counts from there, which saves a read of the clock.
+    clock_read_at: Instant,
     /// This is kept between turns, so that its buffers are used again.
     mail: Mail,
     /// Whether the latest bytes that moved were written, so that the peer is likely to be next.
@@ -112,6 +115,15 @@ enum Turn {
     Idle,
 }
 
+/// What a turn's reads have found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Input {
+    Nothing,
+    /// There were bytes, and the transport will wake the task at the next.
+    Drained,
+    MayHaveMore,
+}
+
 impl SessionTask {
     pub(crate) fn new(
         messenger: Arc<MessengerState>,
@@ -135,6 +147,7 @@ impl SessionTask {
             destination: None,
             yield_at: None,
             in_handlers: Duration::ZERO,
+            clock_read_at: clock::now(),
             mail: Mail::default(),
             awaits_peer: false,
             polls_socket: false,
@@ -181,7 +194,7 @@ impl SessionTask {
             }
         };
         // Otherwise the worker would count its next sleep as work.
-        self.begin_wait();
+        self.begin_wait(clock::now());
         // An ended session dispatches nothing more, so it holds no memory while it lingers.
         self.admission.cancel(&self.mailbox);
         self.recv_room.release();
@@ -199,7 +212,7 @@ impl SessionTask {
 
     /// Leaves this worker, and what the session has counted or kept on it.
     fn move_to(mut self: Box<Self>, worker: Worker) {
-        self.begin_wait();
+        self.begin_wait(clock::now());
         (self.ticket, self.polls_socket) = Default::default();
         self.spare_memory.leave_worker();
         self.seat.move_to(worker);
@@ -213,7 +226,12 @@ impl SessionTask {
         (self.yield_at, self.in_handlers) = (Some(began + MAX_TIME_PER_POLL), Duration::ZERO);
         let outcome = self.poll_turns(cx, timer, began);
         let bytes = self.io.bytes_moved() - bytes_before;
-        let length = clock::now() - began;
+        let ended = clock::now();
+        let outcome = outcome.map(Poll::Ready).unwrap_or_else(|| {
+            self.polls_socket = self.begin_wait(ended);
+            if self.polls_socket { Poll::Ready(Continue(())) } else { Poll::Pending }
+        });
+        let length = ended - began;
         self.ticket.end(self.mailbox.id, length, self.in_handlers, bytes);
         // A poll that has moved nothing may only have spun.
         if bytes > 0 || !self.in_handlers.is_zero() {
@@ -222,18 +240,18 @@ impl SessionTask {
         outcome
     }
 
-    /// Takes turns until there is nothing to do. It is ready with `Continue` if work is left or
-    /// the task busy-polls, but the worker's other tasks should run first.
+    /// Takes turns until there is nothing to do. Returns `None` then, and `Continue` if work is left
+    /// but the worker's other tasks should run first.
     fn poll_turns(
         &mut self,
         cx: &mut Context<'_>,
         mut timer: Pin<&mut Sleep>,
         began: Instant,
-    ) -> Poll<Flow> {
+    ) -> Option<Flow> {
         let bytes_before = self.io.bytes_moved();
         for turn in 0..MAX_TURNS_PER_POLL {
             match self.turn(cx, if turn == 0 { began } else { clock::now() }) {
-                Break(event) => return Poll::Ready(Break(event)),
+                Break(event) => return Some(Break(event)),
                 Continue(_) if self.yield_at.is_none() => break,
                 Continue(Turn::Busy)
                     if self.io.bytes_moved() - bytes_before > MAX_BYTES_PER_POLL =>
@@ -242,28 +260,24 @@ impl SessionTask {
                 }
                 Continue(Turn::Busy) => {}
                 Continue(Turn::Idle) if self.poll_deadline(cx, timer.as_mut()).is_ready() => {}
-                Continue(Turn::Idle) if self.mailbox.register_waker(cx.waker()) => {
-                    self.polls_socket = self.begin_wait();
-                    return if self.polls_socket {
-                        Poll::Ready(Continue(()))
-                    } else {
-                        Poll::Pending
-                    };
-                }
+                Continue(Turn::Idle) if self.mailbox.register_waker(cx.waker()) => return None,
                 Continue(Turn::Idle) => {}
             }
         }
-        Poll::Ready(Continue(()))
+        Some(Continue(()))
     }
 
     /// Takes one turn: it reads and dispatches first, and then frames and writes.
     fn turn(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<Turn> {
         let _span = self.span.enter(&self.mailbox);
         activity::begin_turn(self.mailbox.id, now);
+        self.clock_read_at = now;
         self.handle_mail(now)?;
-        self.handle_actions(cx, now)?;
+        if !self.session.is_at_rest() {
+            self.handle_actions(cx, now)?;
+        }
         self.io.poll_connect(cx, &mut self.session, &self.messenger, now);
-        let mut busy = self.receive(cx, now)?;
+        let input = self.receive(cx, now)?;
         // The mail is taken again, so that the handler's replies to this read go in one write.
         let has_new_link = self.handle_mail(now)?;
         if has_new_link {
@@ -271,65 +285,66 @@ impl SessionTask {
             // refuse that peer.
             return Continue(Turn::Busy);
         }
-        busy |= self.poll_upgrade(cx, now)?;
-        busy |= self.send(cx, now);
+        let mut busy = self.poll_upgrade(cx, now)?;
+        let has_written = self.send(cx, now);
+        busy |= self.session.handle_timeout(now) | self.release_sent();
         self.recv_room.update(&mut self.session, &mut self.io);
         self.mailbox.claims.both().into_iter().for_each(Claim::settle_if_more_is_held);
         self.socket_share.update(&mut self.io, &self.mailbox.limits.budget);
         busy |= self.run_checks(now);
         self.mailbox.gauges.set(self.session.queue_status());
-        busy |= !self.io.is_as_wanted(&self.session);
+        busy |= !self.io.is_as_wanted(&self.session) || input == Input::MayHaveMore;
+        // A turn that has moved bytes is followed by another, unless it has plainly left nothing to do.
+        busy |= (has_written || input == Input::Drained) && !self.session.is_at_rest();
         Continue(if busy { Turn::Busy } else { Turn::Idle })
     }
 
-    /// Reads up to about a chunk, and dispatches the messages that are complete. Returns whether to read again.
-    fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
+    /// Reads up to about a chunk, and dispatches the messages that are complete. Each long payload takes reads of its
+    /// own, but the replies to several can so share a write.
+    fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<Input> {
         let Self { session, messenger, mailbox, .. } = self;
         let wanted_input = session.wants_input();
         let room = self.recv_room.poll(cx, session, (messenger, mailbox), now);
         let is_polling = std::mem::take(&mut self.polls_socket) && spin::spins_for(mailbox.id);
-        let mut busy_reads = if is_polling { BUSY_READS } else { 0 };
-        let (bytes_before, mut has_read) = (self.io.bytes_read, false);
-        while let Some(max) = room
-            && self.io.read(
-                cx,
-                (max, std::mem::take(&mut busy_reads)),
-                &mut self.session,
-                &self.messenger,
-                now,
-            )
-        {
-            if !std::mem::replace(&mut has_read, true) {
-                self.end_wait(false, if is_polling { clock::now() } else { now });
-            }
-            self.handle_actions(cx, now)?;
-            // Each long payload takes reads of its own, but the replies to several can still share a write.
-            let bytes = (self.io.bytes_read - bytes_before) as usize;
-            if self.session.link().is_none_or(|link| link.bytes_before_data() == usize::MAX)
-                || bytes >= CHUNK
-                || max < usize::MAX
-            {
+        let (bytes_before, mut input) = (self.io.bytes_read, Input::Nothing);
+        while let Some(max) = room {
+            let busy_reads = if is_polling && input == Input::Nothing { BUSY_READS } else { 0 };
+            if !self.io.read(cx, (max, busy_reads), &mut self.session, &self.messenger, now) {
                 break;
             }
+            if std::mem::replace(&mut input, Input::Drained) == Input::Nothing {
+                self.clock_read_at = if is_polling { clock::now() } else { self.clock_read_at };
+                self.end_wait(false, self.clock_read_at);
+            }
+            self.handle_actions(cx, now)?;
+            // While memory is scarce, each read has to be booked before the next.
+            if self.io.bytes_read - bytes_before >= MAX_BYTES_PER_TURN || max < usize::MAX {
+                return Continue(Input::MayHaveMore);
+            }
         }
-        if !has_read {
+        if input == Input::Nothing {
             self.handle_actions(cx, now)?;
         }
-        Continue(has_read || !wanted_input && self.session.wants_input())
+        let has_resumed = !wanted_input && self.session.wants_input();
+        Continue(if has_resumed { Input::MayHaveMore } else { input })
     }
 
-    /// Frames the queued messages, writes once, and lets waiting senders go on. Returns whether
-    /// anything has changed.
+    /// Frames the queued messages, and writes once. Returns whether that has moved bytes or brought a fault.
     fn send(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {
         self.session.frame_output(now);
-        let mut busy = self.session.handle_timeout(now);
-        if self.io.write(cx, &mut self.session, &self.messenger, now) {
+        let has_written = self.io.write(cx, &mut self.session, &self.messenger, now);
+        if has_written {
             self.end_wait(true, now);
-            busy = true;
+            self.session.release_written();
         }
-        let Some(released) = self.session.take_released() else { return busy };
+        has_written
+    }
+
+    /// Lets the senders go on whose room has been freed. Returns whether dispatch may go on too.
+    fn release_sent(&mut self) -> bool {
         // A message may have waited for these very bytes to leave.
-        busy | self.mailbox.release(&released) | self.session.is_throttled()
+        let released = self.session.take_released();
+        released.is_some_and(|it| self.mailbox.release(&it) | self.session.is_throttled())
     }
 
     /// Tells the session if a slow step of the upgrade to RDMA has ended. Returns whether one has.
@@ -424,17 +439,16 @@ impl SessionTask {
 
     /// Carries out the session's actions until it has no more.
     fn handle_actions(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
-        let (mut dispatched, mut latest_end, _batch) = (0, None, Batch::open());
+        let (mut dispatched, _batch) = (0, Batch::open());
         loop {
             self.admit_next_message(cx);
             match self.session.poll_action(now) {
                 Some(Action::Throttle) => self.admission.cancel(&self.mailbox),
                 Some(Action::Dispatch(message)) => {
                     dispatched += 1;
-                    let began = latest_end.unwrap_or_else(clock::now);
                     self.dispatch.message(&self.mailbox, message);
-                    let ended = *latest_end.insert(clock::now());
-                    self.in_handlers += ended - began;
+                    let ended = clock::now();
+                    self.in_handlers += ended - std::mem::replace(&mut self.clock_read_at, ended);
                     self.yield_at.take_if(|at| ended > *at);
                 }
                 Some(Action::Event(event)) if event.is_final() => return Break(event),
@@ -513,12 +527,12 @@ impl SessionTask {
 
     /// Lets the worker spin before it sleeps. Returns whether the task should busy-poll its socket
     /// meanwhile, which it does only if nothing else is likely to come first.
-    fn begin_wait(&mut self) -> bool {
+    fn begin_wait(&mut self, now: Instant) -> bool {
         if !self.messenger.local.settings.spins {
             return false;
         }
         let transport = self.io.ready_transport();
-        spin::begin_wait(self.mailbox.id, || transport.as_ref()?.busy_poll());
+        spin::begin_wait(self.mailbox.id, now, || transport.as_ref()?.busy_poll());
         self.awaits_peer
             && transport.is_some_and(|it| it.socket_to_busy_poll().is_some())
             && self.session.wants_input()

@@ -172,8 +172,10 @@ fn long_data_of_msgr1_is_placed_and_keeps_its_checksum() {
     let mut sent = crate::Message::new(42).with_front("front").with_data(vec![7; 100_000]);
     sent.data_offset = 512;
     let mut out = crate::wire::OutBuffer::default();
-    msgr1::Msgr1Writer { source: crate::EntityName::client(1), signer: None }.message(&sent, 1, &mut out);
-    let mut reader = FrameReader { msgr1: Some(Box::new(Msgr1Reader::new(None))), ..Default::default() };
+    msgr1::Msgr1Writer { source: crate::EntityName::client(1), signer: None }
+        .message(&sent, 1, &mut out);
+    let mut reader =
+        FrameReader { msgr1: Some(Box::new(Msgr1Reader::new(None))), ..Default::default() };
     let stream: Bytes = out.slices().flatten().copied().collect();
     assert_eq!(le32(&stream, stream.len() - 13), crc32c(0, &sent.data.to_vec()));
     reader.feed(stream);

@@ -183,13 +183,17 @@ impl PartialFrame {
     }
 }
 
-/// Returns the segment of `len` bytes at `at`, and moves that past its padding. It is copied if it would keep much else
-/// alive.
+/// Returns the segment of `len` bytes at `at`, and moves that past its padding. A short one is copied if it would keep the
+/// others alive.
 fn segment(block: &Bytes, at: &mut usize, len: u32) -> Bytes {
     let bytes = block.slice(*at..*at + len as usize);
     *at += padded(len);
-    let is_cheap = bytes.is_empty() || bytes.len() >= block.len() / 2 || is_permanent(&bytes);
-    if is_cheap { bytes } else { chunks::copy(&bytes) }
+    let is_cheap = bytes.is_empty() || bytes.len() > chunks::CHUNK || is_permanent(&bytes);
+    if is_cheap {
+        return bytes;
+    }
+    perf::add_copy(bytes.len());
+    Bytes::copy_from_slice(&bytes)
 }
 
 /// Returns the plaintext of a block of `len` bytes, once all of it has arrived and its tag has been verified.

@@ -33,5 +33,5 @@ pub(crate) use self::live::LiveConfig;
 pub(crate) use self::mon_host::{look_up_srv_records, resolve_mon_host};
 pub use self::options::OptionInfo;
 pub(crate) use self::source::Source;
+pub(crate) use self::value::StackType;
 pub use self::value::parse_size;
-pub(crate) use self::value::{Number, StackType};

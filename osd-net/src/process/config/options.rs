@@ -1,5 +1,6 @@
 //! The table of all options, from which parsing, `--help`, `config show` and the manual follow.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use osd_net_msgr::auth::{AuthMethods, AuthName};
@@ -14,6 +15,9 @@ use crate::{EntityAddr, EntityType, Mode};
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
+
+/// By default there are no more workers than this, since a host has many OSDs and their stores need cores too.
+const MAX_DEFAULT_WORKERS: usize = 8;
 
 /// Describes one option, for `--help` and the manual.
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +65,9 @@ macro_rules! options {
             }
 
             pub(super) fn show(&self, name: &str) -> Option<String> {
+                if name == "ms_async_op_threads" {
+                    return Some(self.workers().to_string());
+                }
                 match name {
                     $(stringify!($name) => Some(self.$name.show()),)+
                     _ => None,
@@ -73,6 +80,16 @@ macro_rules! options {
 impl Options {
     pub(super) fn is_client(&self) -> bool {
         self.name.to_string().starts_with("client.")
+    }
+
+    /// Returns `ms_async_op_threads`, whose default depends on the cores. They are counted once, so that the value
+    /// stays the same.
+    pub(crate) fn workers(&self) -> usize {
+        static CORES: LazyLock<usize> =
+            LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let listed = Some(self.ms_async_affinity_cores.len()).filter(|count| *count > 0);
+        let default = || listed.unwrap_or_else(|| *CORES).min(MAX_DEFAULT_WORKERS);
+        self.ms_async_op_threads.as_ref().map_or_else(default, |count| count.0 as usize)
     }
 }
 

@@ -13,11 +13,8 @@ use osd_net_rdma::{Dispatcher, verbs};
 use tokio::task::AbortHandle;
 
 use super::registry::MessengerRegistry;
-use crate::process::config::{Config, ConfigError, LiveConfig, Number};
+use crate::process::config::{Config, ConfigError, LiveConfig};
 use crate::process::perf::PerfCollection;
-
-/// A host has many OSDs, and a store needs cores too. This many workers can fill a link of 200 Gbit/s.
-const MAX_DEFAULT_WORKERS: usize = 8;
 
 /// The resources that all messengers of a process share: the configuration, the keys, the
 /// `msgr-worker-N` threads and the RDMA dispatcher. Ceph keeps the like in its `CephContext` and
@@ -51,14 +48,8 @@ impl Network {
     /// read or lacks this entity's key, if `ms_memory_budget` is too small, or if a thread cannot
     /// be started.
     pub fn new(config: &Config) -> io::Result<Self> {
-        let (mut config, cpus) = (config.clone(), &config.options.ms_async_affinity_cores);
-        let cores = match cpus.len() {
-            0 => std::thread::available_parallelism().map_or(1, usize::from),
-            listed => listed,
-        };
-        let default = Number(cores.min(MAX_DEFAULT_WORKERS) as u64);
-        let count = config.options.ms_async_op_threads.get_or_insert(default).0;
-        Self::with_workers(&config, || Workers::start(count as usize, cpus))
+        let (count, cpus) = (config.options.workers(), &config.options.ms_async_affinity_cores);
+        Self::with_workers(config, || Workers::start(count, cpus))
     }
 
     /// Makes a network whose workers `start` gives, once the options have been checked.

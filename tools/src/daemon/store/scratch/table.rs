@@ -106,7 +106,6 @@ impl Edit<'_> {
         let head = (offset.wrapping_neg() % BLOCK).min(data.len());
         let tail = head + (data.len() - head) / BLOCK * BLOCK;
         self.patch(offset, data, 0..head).await?;
-        self.patch(offset + tail, data, tail..data.len()).await?;
         let (mut index, mut whole) = ((offset + head) / BLOCK, data.slice(head..tail));
         let batch_len =
             if whole.is_aligned(0) { BLOCKS_PER_TRANSFER * BLOCK } else { COPIED_AT_ONCE };
@@ -114,7 +113,7 @@ impl Edit<'_> {
             self.write_blocks(index, whole.take_front(batch_len)).await?;
             index += batch_len / BLOCK;
         }
-        Ok(())
+        self.patch(offset + tail, data, tail..data.len()).await
     }
 
     /// Cuts the object off at `len`. If it grows again, the rest of its last block must read as zeros.
