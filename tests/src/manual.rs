@@ -9,5 +9,8 @@ mod embedding {}
 #[doc = include_str!("../../docs/serving.md")]
 mod serving {}
 
+#[doc = include_str!("../../docs/disks.md")]
+mod disks {}
+
 #[doc = include_str!("../../docs/testing.md")]
 mod testing {}

@@ -99,12 +99,10 @@ impl Writer {
     pub async fn check_every_replica(&self) {
         for daemon in 0..self.connections.len() {
             self.acknowledged.iter().for_each(|n| self.request(daemon, *n, Operation::read(0, 0)));
-            for n in &self.acknowledged {
-                assert_eq!(
-                    self.reply().await.into_data(),
-                    Ok(content(*n)),
-                    "write {n} on osd.{daemon}"
-                );
+            for _ in &self.acknowledged {
+                let reply = self.reply().await;
+                let n = reply.tid();
+                assert_eq!(reply.into_data(), Ok(content(n)), "write {n} on osd.{daemon}");
             }
         }
     }

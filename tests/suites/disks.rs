@@ -65,6 +65,16 @@ impl Client {
                     other => assert!(!self.connection.is_closed(), "{other:?}"),
                 }
             }
+            let request = |reply: &OsdOpReply| {
+                &requests[requests.len() - 1 - (self.last_tid - reply.tid()) as usize]
+            };
+            for name in requests.iter().map(OsdOp::object) {
+                let of_object = replies.iter().filter(|reply| request(reply).object() == name);
+                assert!(
+                    of_object.map(OsdOpReply::tid).is_sorted(),
+                    "an object's replies keep their order"
+                );
+            }
             replies.sort_by_key(OsdOpReply::tid);
             replies
         })
@@ -164,10 +174,33 @@ fn large_writes_and_reads_are_hardly_copied_and_are_summed_once_on_each_replica(
             );
         }
     }
+    let write =
+        |n: usize| OsdOp::with_operations(1, "one", [Operation::write(0, vec![1; n * 999])]);
+    Client::new(&daemons[0]).run(&Vec::from_iter((0..200).map(write)));
     let mut writer = Writer::new(&daemons);
     writer.start(200);
     assert_eq!(block_on(writer.finish()), 0);
     block_on(writer.check_every_replica());
+}
+
+#[test]
+fn a_fragmented_file_costs_no_copy() {
+    let disk = Disk::new();
+    let daemon = Daemon::start(&disk.flags(0));
+    let mut client = Client::new(&daemon);
+    let each = |step, operation: Operation| {
+        let request = |n: usize| OsdOp::with_operations(1, n.to_string(), [operation.clone()]);
+        Vec::from_iter((0..1000).step_by(step).map(request))
+    };
+    client.run(&each(1, Operation::write_full(vec![1; 4096])));
+    client.run(&each(2, Operation::Delete));
+    let (before, data) = (daemon.count("msgr_copied_bytes"), random_bytes(1, 1 << 20));
+    // The first write tells the connection that large ones may come.
+    for name in ["a", "b"] {
+        client.one(name, Operation::write_full(data.clone())).unwrap();
+    }
+    assert!(client.one("a", Operation::read(0, 0)).unwrap() == data);
+    assert!(daemon.count("msgr_copied_bytes") - before < 300 << 10);
 }
 
 #[test]

@@ -161,7 +161,7 @@ fn a_daemon_stays_under_the_memory_bound_in_the_manual() {
     let figure = manual.split_once("takes at most **").unwrap().1.split_once(" MiB**").unwrap().0;
     let max_mib: u64 = figure.replace(',', "").parse().unwrap();
 
-    let daemon = Daemon::start("");
+    let daemon = Daemon::start("--ms-async-op-threads 3");
     let (mut owner, object) = (RawPeer::client(daemon.addr), bytes(LARGEST_OBJECT - 4096));
     call(&mut owner, request(0, Operation::write_full(object)));
     call_all(&mut owner, (1..1_600_000).map(|n| request(n, Operation::write_full(bytes(80)))));

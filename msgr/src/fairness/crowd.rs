@@ -75,8 +75,10 @@ impl Crowd {
             self.rate = match sum.shows_overflow() {
                 // Members report several times in each window, so a long one means that the last crowd has gone.
                 _ if elapsed >= 2 * WINDOW => 0,
+                _ if members < MIN_MEMBERS => measured,
                 // One burst can overflow a link that was idle for the rest of the window.
                 true => measured.max(self.rate - self.rate / DECLINE_FRACTION),
+                false if measured < self.rate / 2 => self.rate,
                 // The link may have had room for more.
                 false => measured.max(self.rate + self.rate / GROWTH_FRACTION),
             };

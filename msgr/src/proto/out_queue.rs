@@ -215,9 +215,13 @@ impl OutQueue {
         true
     }
 
+    pub(super) fn owes_ack(&self) -> bool {
+        self.last_ack_sent != self.in_seq
+    }
+
     /// Frames an `ACK`, unless a message's header has carried the same number.
     pub(super) fn write_ack(&mut self, writer: &mut FrameWriter) {
-        if self.last_ack_sent != self.in_seq {
+        if self.owes_ack() {
             self.last_ack_sent = self.in_seq;
             writer.control(&ControlFrame::Ack { seq: self.in_seq });
         }

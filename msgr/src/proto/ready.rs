@@ -116,8 +116,9 @@ impl Ready {
     }
 
     #[inline]
-    pub(super) fn is_at_rest(&self) -> bool {
+    pub(super) fn is_at_rest(&self, out_queue: &OutQueue) -> bool {
         self.wants_input()
+            && (self.lossy || !out_queue.owes_ack())
             && self.in_queue.is_empty()
             && self.keepalive_to_ack.is_none()
             && !self.upgrade.as_ref().is_some_and(|it| it.has_actions())

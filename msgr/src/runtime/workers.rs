@@ -11,7 +11,7 @@ use tokio::task::{JoinHandle, JoinSet};
 use super::budget::{Budget, BudgetView};
 use super::thread::{self, Name, Thread};
 use super::worker::{Worker, WorkerView, with_local_tasks};
-use super::{spin, turn_queue};
+use super::{batch, spin, turn_queue};
 use crate::fairness::balance;
 use crate::perf::Shard;
 use crate::perf::activity::Activity;
@@ -177,6 +177,7 @@ fn start_one(
     })?;
     runtime.spawn(spin::run());
     runtime.spawn(turn_queue::run());
+    runtime.spawn(batch::run());
     runtime.spawn(trim_chunks());
     Ok((Worker::new(index, runtime, shard, running.thread.activity()), running))
 }
@@ -196,6 +197,7 @@ fn start_runtime(
             Ok(runtime) => {
                 let _ = report.send(Ok(runtime.handle().clone()));
                 let _ = runtime.block_on(with_local_tasks(stopped));
+                batch::flush();
             }
             Err(error) => _ = report.send(Err(error)),
         }

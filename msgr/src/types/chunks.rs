@@ -19,7 +19,7 @@ pub(crate) const CHUNK: usize = 256 << 10;
 pub(crate) const MIN_ROOM: usize = 32 << 10;
 
 /// A pool tracks at most this many chunks. An older one is freed when its last slice is dropped.
-const POOLED_CHUNKS: usize = 64;
+const POOLED_CHUNKS: usize = 48;
 
 /// A pool keeps this many chunks after a [`trim`].
 const SPARE_CHUNKS: usize = 4;

@@ -21,6 +21,7 @@ const FEW_BYTES: usize = 16 << 10;
 pub struct DataSegment {
     /// The pieces that are full.
     done: Payload,
+    done_footprint: usize,
     piece: Option<Piece>,
     /// The first few bytes, while they have no piece.
     early: Vec<u8>,
@@ -49,7 +50,16 @@ impl DataSegment {
         summer: Option<Summer>,
     ) -> Self {
         let (offset, done) = (offset as usize % PAGE, Payload::new());
-        Self { done, piece: None, early: Vec::new(), missing: len, offset, lender, summer }
+        Self {
+            done,
+            done_footprint: 0,
+            piece: None,
+            early: Vec::new(),
+            missing: len,
+            offset,
+            lender,
+            summer,
+        }
     }
 
     /// Returns how many bytes have not arrived.
@@ -131,12 +141,14 @@ impl DataSegment {
         }
         self.summer.iter_mut().for_each(|summer| summer.update(&bytes));
         self.missing -= bytes.len();
-        self.done.push(bytes);
+        // A buffer of its own has whole pages, and may need one more to be aligned.
+        let footprint = bytes.len().next_multiple_of(PAGE) + PAGE;
+        self.push(bytes, footprint);
     }
 
     /// Returns the memory that is kept alive.
     pub(crate) fn footprint(&self) -> usize {
-        self.done.footprint() + self.early.len() + self.piece.as_ref().map_or(0, |it| it.footprint)
+        self.done_footprint + self.early.len() + self.piece.as_ref().map_or(0, |it| it.footprint)
     }
 
     /// Gives the first piece back, if it has only a few bytes.
@@ -178,8 +190,13 @@ impl DataSegment {
         self.piece.iter_mut().for_each(|piece| piece.filled += count);
         if let Some(piece) = self.piece.take_if(|piece| piece.filled == piece.end) {
             let bytes = Bytes::from_owner(Owner(piece.memory)).slice(piece.start..piece.end);
-            self.done.push_part_of(bytes, piece.footprint);
+            self.push(bytes, piece.footprint);
         }
+    }
+
+    fn push(&mut self, bytes: Bytes, footprint: usize) {
+        self.done_footprint += footprint;
+        self.done.push_part_of(bytes, footprint);
     }
 }
 

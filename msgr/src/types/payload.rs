@@ -30,19 +30,42 @@ const SHARE_CRC_FROM: usize = 2 << 10;
 #[derive(Default)]
 pub struct Payload {
     // Most payloads are one buffer, which then needs no `Vec`.
-    first: Bytes,
-    rest: Vec<Bytes>,
+    first: Piece,
+    rest: Vec<Piece>,
     len: usize,
-    /// At most how many more bytes the buffers keep alive, as far as the messenger has made them.
-    slack: usize,
     /// The checksums of exactly these bytes. Any change must replace them.
     pub(super) sums: KeptSums,
+}
+
+#[derive(Clone, Default)]
+struct Piece {
+    bytes: Bytes,
+    /// The size of the allocation that the bytes lie in, if the messenger has made or borrowed it, and otherwise 0.
+    allocation: usize,
+}
+
+impl Piece {
+    fn split_to(&mut self, count: usize) -> Self {
+        Self { bytes: self.bytes.split_to(count), allocation: self.allocation }
+    }
+
+    /// Returns whether the two are neighbouring parts of one allocation, as after a cut.
+    fn is_continued_by(&self, next: &Self) -> bool {
+        self.bytes.as_ptr_range().end == next.bytes.as_ptr()
+            && self.allocation == next.allocation
+            && self.bytes.len() + next.bytes.len() <= self.allocation
+    }
 }
 
 impl Payload {
     /// Creates an empty payload.
     pub const fn new() -> Self {
-        Self { first: Bytes::new(), rest: Vec::new(), len: 0, slack: 0, sums: KeptSums::new() }
+        Self {
+            first: Piece { bytes: Bytes::new(), allocation: 0 },
+            rest: Vec::new(),
+            len: 0,
+            sums: KeptSums::new(),
+        }
     }
 
     /// Returns the length in bytes.
@@ -57,16 +80,7 @@ impl Payload {
 
     /// Adds a buffer at the end.
     pub fn push(&mut self, chunk: Bytes) {
-        if chunk.is_empty() {
-            return;
-        }
-        self.len += chunk.len();
-        if self.first.is_empty() {
-            self.first = chunk;
-        } else {
-            self.rest.push(chunk);
-        }
-        self.sums = KeptSums::new();
+        self.push_piece(Piece { bytes: chunk, allocation: 0 });
     }
 
     /// Adds another payload at the end.
@@ -85,15 +99,13 @@ impl Payload {
             && longer.is_summed()
             && (shorter.len < PLACED_FROM || shorter.is_summed());
         let crc = keeps_crc.then(|| crc::combine(self.crc(), other.crc(), other.len));
-        self.slack += other.slack;
-        self.push(other.first);
-        self.extend(other.rest);
+        other.into_pieces().for_each(|piece| self.push_piece(piece));
         crc.into_iter().for_each(|crc| self.sums.set_crc(crc));
     }
 
     /// Returns the buffers of the chain in order. They may have any length, but none is empty.
     pub fn chunks(&self) -> impl Iterator<Item = &Bytes> {
-        std::iter::once(&self.first).filter(|first| !first.is_empty()).chain(&self.rest)
+        self.pieces().map(|piece| &piece.bytes)
     }
 
     /// Removes and returns the first `count` bytes, or all of them if there are fewer. This has
@@ -107,7 +119,8 @@ impl Payload {
         front
     }
 
-    /// Returns a part of the bytes, which shares their buffers and the checksums of their blocks.
+    /// Returns a part of the bytes, which shares their buffers and the checksums of their blocks. A part under 32 KiB
+    /// of a received payload is copied instead.
     ///
     /// # Panics
     /// Panics if the range does not lie within the payload.
@@ -140,7 +153,7 @@ impl Payload {
 
     /// Returns the bytes as one buffer. This copies them only if the chain has several buffers.
     pub fn into_bytes(self) -> Bytes {
-        if self.rest.is_empty() { self.first } else { self.to_vec().into() }
+        if self.rest.is_empty() { self.first.bytes } else { self.to_vec().into() }
     }
 
     fn is_summed(&self) -> bool {
@@ -150,33 +163,44 @@ impl Payload {
 
 // These methods measure and limit the memory that a payload keeps alive.
 impl Payload {
-    /// Adds bytes that keep an allocation of `footprint` bytes alive.
-    pub(crate) fn push_part_of(&mut self, bytes: Bytes, footprint: usize) {
-        self.slack += footprint - bytes.len();
-        self.push(bytes);
+    /// Adds bytes that lie in an allocation of this size.
+    pub(crate) fn push_part_of(&mut self, bytes: Bytes, allocation: usize) {
+        self.push_piece(Piece { bytes, allocation });
+    }
+
+    #[inline]
+    fn push_piece(&mut self, piece: Piece) {
+        if piece.bytes.is_empty() {
+            return;
+        }
+        self.len += piece.bytes.len();
+        if self.first.bytes.is_empty() {
+            self.first = piece;
+        } else {
+            self.rest.push(piece);
+        }
+        self.sums = KeptSums::new();
+    }
+
+    fn pieces(&self) -> impl Iterator<Item = &Piece> {
+        std::iter::once(&self.first).filter(|first| !first.bytes.is_empty()).chain(&self.rest)
+    }
+
+    fn into_pieces(self) -> impl Iterator<Item = Piece> {
+        std::iter::once(self.first).chain(self.rest)
     }
 
     /// Removes fewer bytes than there are from the front, and returns them. It never copies.
     fn split_front(&mut self, count: usize) -> Payload {
-        let (mut front, slack, blocks) = (Self::new(), self.slack, self.sums.blocks().cloned());
-        // Each part keeps the other's share of the buffer that is cut.
-        let mut cut = [count, self.first.len().saturating_sub(count)];
-        if count < self.first.len() {
-            front.push(self.first.split_to(count));
+        let (mut front, blocks) = (Self::new(), self.sums.blocks().cloned());
+        if count < self.first.bytes.len() {
+            front.push_piece(self.first.split_to(count));
             (self.len, self.sums) = (self.len - count, KeptSums::new());
         } else {
-            let whole = std::mem::take(self);
-            for mut chunk in std::iter::once(whole.first).chain(whole.rest) {
-                let taken = chunk.split_to(chunk.len().min(count - front.len));
-                if !taken.is_empty() {
-                    cut = if chunk.is_empty() { [0; 2] } else { [taken.len(), chunk.len()] };
-                }
-                front.push(taken);
-                self.push(chunk);
+            for mut piece in std::mem::take(self).into_pieces() {
+                front.push_piece(piece.split_to(piece.bytes.len().min(count - front.len)));
+                self.push_piece(piece);
             }
-        }
-        if slack > 0 {
-            (front.slack, self.slack) = (slack + cut[1], slack + cut[0]);
         }
         // A short part would keep far more checksums alive than it has a use for.
         for (part, start) in [(&front, 0), (self, count)] {
@@ -187,20 +211,23 @@ impl Payload {
     }
 
     fn copy_if_short(&mut self) {
-        if self.len < PLACED_FROM && self.slack > 0 {
+        if self.len < PLACED_FROM && self.pieces().any(|piece| piece.allocation > 0) {
             *self = self.to_vec().into();
         }
     }
 
-    /// Returns an upper bound on the memory that the payload keeps alive.
+    /// Returns the memory that the payload keeps alive, as far as the messenger knows it.
+    #[inline]
     pub(crate) fn footprint(&self) -> usize {
-        self.len + self.slack
+        let own = |piece: &Piece| piece.allocation.max(piece.bytes.len());
+        let apart = self.pieces().zip(&self.rest).filter(|(one, next)| !one.is_continued_by(next));
+        apart.fold(own(&self.first), |sum, (_, next)| sum + own(next)).max(self.len)
     }
 
     /// Returns by how much that exceeds what a received payload usually keeps, as when a lent buffer is far too long.
     #[inline]
     pub(crate) fn excess(&self) -> usize {
-        self.slack.saturating_sub(self.len / 2)
+        self.footprint().saturating_sub(self.len + self.len / 2)
     }
 
     /// Copies a tiny payload, because it may be a slice of a large buffer of the embedder's.
@@ -314,6 +341,19 @@ mod tests {
         assert_eq!([&small, &large, &payload].map(Payload::footprint), [1, piece.len(), 1]);
         drop(large);
         assert!(piece.is_unique());
+    }
+
+    #[test]
+    fn cutting_and_joining_leaves_the_footprint_as_it_was() {
+        let mut payload = Payload::new();
+        (0..8).for_each(|_| payload.push_part_of(vec![0; 8 * PLACED_FROM].into(), 9 * PLACED_FROM));
+        for _ in 0..100 {
+            let mut rest = std::mem::take(&mut payload);
+            while !rest.is_empty() {
+                payload.append(rest.take_front(PLACED_FROM));
+            }
+            assert_eq!(payload.footprint(), 8 * 9 * PLACED_FROM);
+        }
     }
 
     #[test]

@@ -34,7 +34,7 @@ impl LongData {
         let offset = if is_seen { message::data_offset(header) } else { 0 };
         let blocks_at = Some(offset).filter(|_| is_seen && placement.block_checksums);
         let lender = placement.lender.clone().filter(|_| is_seen);
-        let summer = is_summed.then(|| Summer::new(blocks_at));
+        let summer = (is_summed || blocks_at.is_some()).then(|| Summer::new(blocks_at));
         Self::Placed(Box::new(DataSegment::new((len, offset), lender, summer)))
     }
 

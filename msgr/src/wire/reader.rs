@@ -207,7 +207,8 @@ impl FrameReader {
         frame.data = algorithm.decompress(&frame.data.into_bytes(), &mut room)?.into();
         if frame.data.len() >= PLACED_FROM {
             let extent = (frame.data.len(), message::data_offset(&frame.head[0]));
-            let mut placed = DataSegment::new(extent, self.placement.lender.clone(), None);
+            let summer = self.placement.block_checksums.then(|| Summer::new(Some(extent.1)));
+            let mut placed = DataSegment::new(extent, self.placement.lender.clone(), summer);
             frame.data.chunks().for_each(|chunk| placed.copy(chunk));
             frame.data = placed.finish();
         }

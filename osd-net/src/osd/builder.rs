@@ -128,7 +128,7 @@ impl OsdBuilder {
     }
 
     /// Makes each payload's [block checksums](crate::Payload::block_checksums) in the pass that checks its frame. A
-    /// store that keeps them then never reads the bytes itself.
+    /// store that keeps them then need not read a large payload itself.
     pub fn with_block_checksums(mut self) -> Self {
         self.network.placement.block_checksums = true;
         self

@@ -184,13 +184,16 @@ fn direct_io(path: &Path, load: Load, writes: bool) -> f64 {
 pub(crate) fn end_to_end() {
     let cluster = Cluster::start("20", &[]);
     let _memory = join(&cluster, 1, "memory", "--store-size 4G");
+    let _null = join(&cluster, 2, "null", "--store null");
     println!("Stock `rados bench` of Ceph 20 at depth 16: operations a second");
     println!("The stock OSD has memstore, so this compares stores too.");
-    println!("mode        size  stock write   our write  ratio  stock read    our read  ratio");
+    println!(
+        "mode        size  stock write   our write  ratio  stock read    our read  ratio  null write  ratio"
+    );
     for (mode, size) in
         [("crc", 4 << 10), ("secure", 4 << 10), ("crc", 4 << 20), ("secure", 4 << 20)]
     {
-        let run = |pool: &str| {
+        let run = |pool: &str, reads: bool| {
             let bench = |words: &str| {
                 let line = format!("-p {pool} --ms-client-mode {mode} bench 2 {words} -t 16");
                 let text = succeed(&mut cluster.rados(&line));
@@ -201,24 +204,26 @@ pub(crate) fn end_to_end() {
             let most = ((1 << 30) / size).min(20_000);
             let rates = [
                 bench(&format!("write -b {size} --max-objects {most} --no-cleanup")),
-                bench("rand --no-verify"),
+                if reads { bench("rand --no-verify") } else { 0.0 },
             ];
-            succeed(&mut cluster.rados(&format!("-p {pool} cleanup")));
+            if reads {
+                succeed(&mut cluster.rados(&format!("-p {pool} cleanup")));
+            }
             rates
         };
-        let [stock_write, stock_read, write, read] = medians(rounds(3), || {
-            let [[a, b], [c, d]] = ["bench", "memory"].map(run);
-            [a, b, c, d]
+        let [stock_write, stock_read, write, read, null] = medians(rounds(3), || {
+            let [[a, b], [c, d]] = ["bench", "memory"].map(|pool| run(pool, true));
+            [a, b, c, d, run("null", false)[0]]
         });
         println!(
-            "{mode:6} {:5} KiB {stock_write:12.0} {write:11.0} {:5.2}x {stock_read:11.0} {read:11.0} {:5.2}x",
+            "{mode:6} {:5} KiB {stock_write:12.0} {write:11.0} {:5.2}x {stock_read:11.0} {read:11.0} {:5.2}x {null:11.0} {:5.2}x",
             size >> 10,
             write / stock_write,
-            read / stock_read
+            read / stock_read,
+            null / stock_write
         );
     }
 
-    let _null = join(&cluster, 2, "null", "--store null");
     let file = keyring(&[["osd.0", AES_KEY, ""], ["client.admin", AES_KEY, "allow *"]]);
     let keys = format!("--keyring {}", file.path().display());
     let (standalone, flags) =

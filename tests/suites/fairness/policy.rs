@@ -222,7 +222,14 @@ fn a_crowds_shares_follow_the_rate_of_its_link() {
         }
         assert!(carried > 0.85 * link, "{carried} of {link}");
     }
-    assert_eq!(crowd.share(10, Sent::default(), now), None);
+    // A few members that go on for an hour without loss say nothing of a faster link.
+    for members in
+        [10, 40].map(|members| std::iter::repeat_n(members, 14_400)).into_iter().flatten()
+    {
+        now += CHECK_INTERVAL;
+        let share = crowd.share(members, Sent { bytes: 250_000, losses: 0 }, now);
+        assert!(share.is_none_or(|share| members == 40 && share < 60_000), "{share:?}");
+    }
 }
 
 #[test]

@@ -65,7 +65,7 @@ impl Job for Write {
 }
 
 impl Replicator {
-    /// Starts the loop that sends the copies on `worker`. It ends with the replicator.
+    /// Starts the loops that send the copies and await the acks on `worker`. They end with the replicator.
     pub(super) fn start(
         (osd, worker): (&OsdHandle, &Worker),
         store: Store,
@@ -73,9 +73,16 @@ impl Replicator {
         max_message_size: usize,
     ) -> Self {
         let ((applied, mut to_copy), sender) = (mpsc::unbounded_channel(), osd.clone());
+        let (sent, mut to_answer) = mpsc::unbounded_channel();
         worker.spawn(async move {
             while let Some((write, reply)) = to_copy.recv().await {
-                send_copies(&sender, write, reply).await;
+                let _ = sent.send(send_copies(&sender, write, reply).await);
+            }
+        });
+        // One loop awaits all acks, so that the replies keep the order of the writes.
+        worker.spawn(async move {
+            while let Some(answer) = to_answer.recv().await {
+                answer.await;
             }
         });
         Self { osd: osd.clone(), replica_count, max_message_size, store, applied }
@@ -165,18 +172,19 @@ impl Job for Copied {
     }
 }
 
-/// Sends a write's copies. The acks are awaited by another task, so that the next write need not wait for them.
+/// Sends a write's copies. Returns the future that awaits their acks and answers the client, which the next write's
+/// copies need not wait for.
 async fn send_copies(
     osd: &OsdHandle,
     Write { request, copy, replicas, .. }: Write,
     reply: OsdOpReply,
-) {
+) -> impl Future<Output = ()> + use<> {
     let mut acks = Vec::new();
     for replica in replicas {
         let ack = osd.ask(&replica, copy.clone(), ACK_TIMEOUT).await;
         acks.push((ack.inspect_err(|_| replica.mark_down()), replica));
     }
-    tokio::spawn(async move {
+    async move {
         let mut outcome = Ok(());
         for (ack, replica) in acks {
             outcome = outcome.and(result_of(ack, &replica).await);
@@ -185,7 +193,7 @@ async fn send_copies(
             Ok(()) => request.reply(reply),
             Err(errno) => request.fail(errno),
         }
-    });
+    }
 }
 
 fn session_if_up(peer: &Peer) -> Option<Connection> {

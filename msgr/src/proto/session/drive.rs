@@ -144,7 +144,7 @@ impl Session {
     pub(crate) fn is_at_rest(&self) -> bool {
         let (State::Ready(ready), Some(link)) = (&self.state, &self.link) else { return false };
         let has_output = !link.writer.out.is_empty() || link.writer.is_mid_frame();
-        ready.is_at_rest()
+        ready.is_at_rest(&self.out_queue)
             && self.events.is_empty()
             && self.close_deadline.is_none()
             && !(has_output || link.reader.is_mid_frame() || self.out_queue.has_unframed())

@@ -42,7 +42,10 @@ impl Session {
 
     /// Copies the messages that wait for the throttle out of whatever buffers they share.
     pub(crate) fn copy_waiting_messages(&mut self) {
-        if let State::Ready(ready) = &mut self.state {
+        // Lent memory is the embedder's to manage, and holds up no other link.
+        if let (State::Ready(ready), Some(link)) = (&mut self.state, &self.link)
+            && link.reader.placement.lender.is_none()
+        {
             ready.in_queue.copy_all();
         }
     }

@@ -45,7 +45,7 @@ impl Pacing {
         let rate = members.and_then(|members| budget.crowd.lock().share(members, lately, now));
         if std::mem::replace(&mut self.is_paced, rate.is_some()) || rate.is_some() {
             // Sockets at one rate would send their bursts in step.
-            transport.pace_socket(rate.map(|rate| fastrand::u64(rate * 2 / 3..=rate * 3 / 2)));
+            transport.pace_socket(rate.map(|rate| fastrand::u64(rate * 2 / 3..=rate * 4 / 3)));
         }
     }
 

@@ -24,7 +24,7 @@ use super::tcp_check::TcpCheck;
 use crate::fairness::CHECK_INTERVAL;
 use crate::perf::{self, Direction, Histogram, Stat, activity};
 use crate::proto::{Action, LinkDecision, Session, UpgradeAction};
-use crate::runtime::batch::Batch;
+use crate::runtime::batch::{self, Batch};
 use crate::runtime::budget::Claim;
 use crate::runtime::clock;
 use crate::runtime::dispatch::Dispatch;
@@ -258,7 +258,8 @@ impl SessionTask {
                 {
                     break;
                 }
-                Continue(Turn::Busy) => {}
+                // The threads that have been given work must not wait for all of a long transfer.
+                Continue(Turn::Busy) => batch::flush(),
                 Continue(Turn::Idle) if self.poll_deadline(cx, timer.as_mut()).is_ready() => {}
                 Continue(Turn::Idle) if self.mailbox.register_waker(cx.waker()) => return None,
                 Continue(Turn::Idle) => {}
@@ -439,16 +440,16 @@ impl SessionTask {
 
     /// Carries out the session's actions until it has no more.
     fn handle_actions(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
-        let (mut dispatched, _batch) = (0, Batch::open());
+        let mut batch = Batch::open(self.mailbox.id);
         loop {
             self.admit_next_message(cx);
             match self.session.poll_action(now) {
                 Some(Action::Throttle) => self.admission.cancel(&self.mailbox),
                 Some(Action::Dispatch(message)) => {
-                    dispatched += 1;
                     self.dispatch.message(&self.mailbox, message);
                     let ended = clock::now();
                     self.in_handlers += ended - std::mem::replace(&mut self.clock_read_at, ended);
+                    batch.count_message(ended);
                     self.yield_at.take_if(|at| ended > *at);
                 }
                 Some(Action::Event(event)) if event.is_final() => return Break(event),
@@ -459,8 +460,8 @@ impl SessionTask {
                 None => break,
             }
         }
-        if dispatched > 0 {
-            perf::record(Histogram::RecvBatch, dispatched);
+        if batch.messages() > 0 {
+            perf::record(Histogram::RecvBatch, batch.messages());
         }
         Continue(())
     }

@@ -87,8 +87,8 @@ impl MessengerBuilder<'_> {
     ///
     /// `lend` is asked for up to 256 KiB at a time, on a worker, so it must not block. The whole pages of what it returns
     /// are used, however many those are. If it returns `None`, the messenger uses its own memory for that piece. A
-    /// buffer is dropped with the last payload that uses it, on any thread, and counts against `ms_memory_budget` and
-    /// the throttle until then.
+    /// buffer is dropped with the last payload that uses it, on any thread. It counts against `ms_memory_budget` while its message
+    /// arrives or is queued for sending, and against the throttle while the message is held.
     pub fn lend_buffers<B: AsRef<[u8]> + AsMut<[u8]> + Send + Sync + 'static>(
         mut self,
         lend: impl Fn(usize) -> Option<B> + Send + Sync + 'static,

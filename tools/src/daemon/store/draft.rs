@@ -8,11 +8,11 @@ use super::reads::{MAX_OMAP_ENTRIES, Reader};
 use super::writes::Writer;
 
 /// The most bytes that one request may fill or read through, beyond those that it carries or gets back.
-const MAX_WORK: u64 = 4 * MAX_OBJECT_SIZE;
+pub(super) const MAX_WORK: u64 = 4 * MAX_OBJECT_SIZE;
 
 /// The most bytes that the operations of one request may give back, since it can have thousands of
 /// reads. This is the default `ms_max_message_size`, which the largest page of an omap needs.
-pub(super) const MAX_OUTPUT: u64 = 256 << 20;
+const MAX_OUTPUT: u64 = 256 << 20;
 
 /// Visiting one entry of a table takes about as long as copying this many bytes.
 const ENTRY_WORK: u64 = 256;

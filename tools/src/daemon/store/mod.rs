@@ -1,6 +1,6 @@
 //! The daemon's object stores, which have just what real clients need.
 //!
-//! None has snapshots, object classes or watches.
+//! They have no snapshots, object classes or watches.
 //!
 //! | Module | Job |
 //! | --- | --- |
@@ -164,7 +164,8 @@ impl Service for Store {
     }
 
     fn reply_size(&self, request: &OsdOp) -> Option<usize> {
-        self.catalog()?.reply_size(request)
+        // A write that still waits may be about to enlarge the object.
+        self.catalog().filter(|_| !self.sequencer.is_busy(request))?.reply_size(request)
     }
 
     fn usage(&self, objects: Range<ObjectId>) -> Option<Usage> {

@@ -27,9 +27,19 @@ pub(super) struct Turn {
 }
 
 impl Sequencer {
+    fn hash(&self, op: &OsdOp) -> u64 {
+        self.hasher.hash_one((op.pool(), op.namespace(), op.object()))
+    }
+
+    /// Returns whether the request's object has a job.
+    pub(super) fn is_busy(&self, op: &OsdOp) -> bool {
+        let object = self.hash(op);
+        self.waiting[object as usize % SHARDS].lock().contains_key(&object)
+    }
+
     /// Puts a job behind all earlier ones for its object.
     pub(super) fn enter(self: &Arc<Self>, op: &OsdOp) -> Turn {
-        let object = self.hasher.hash_one((op.pool(), op.namespace(), op.object()));
+        let object = self.hash(op);
         let earlier = match self.waiting[object as usize % SHARDS].lock().entry(object) {
             Entry::Vacant(entry) => {
                 entry.insert(VecDeque::new());

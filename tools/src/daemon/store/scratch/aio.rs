@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -39,7 +40,8 @@ thread_local! {
 
 /// The memory of one transfer, in at most 1,024 buffers of whole blocks.
 pub(super) enum Memory {
-    ToWrite(Payload),
+    /// This range of the payload is written.
+    ToWrite(Payload, Range<usize>),
     /// Each buffer is filled to its capacity.
     ToRead(Vec<Buffer>),
 }
@@ -155,10 +157,13 @@ impl Memory {
     fn slices(&mut self) -> (u16, Vec<libc::iovec>) {
         let slice = |start: *mut u8, iov_len| libc::iovec { iov_base: start.cast(), iov_len };
         match self {
-            Self::ToWrite(data) => (
-                IOCB_CMD_PWRITEV,
-                data.chunks().map(|it| slice(it.as_ptr().cast_mut(), it.len())).collect(),
-            ),
+            Self::ToWrite(data, range) => {
+                let parts = parts_of(data, range.clone());
+                (
+                    IOCB_CMD_PWRITEV,
+                    parts.map(|it| slice(it.as_ptr().cast_mut(), it.len())).collect(),
+                )
+            }
             Self::ToRead(buffers) => (
                 IOCB_CMD_PREADV,
                 buffers
@@ -173,7 +178,7 @@ impl Memory {
         let done =
             usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result as i32))?;
         let wanted = match &self {
-            Self::ToWrite(data) => data.len(),
+            Self::ToWrite(_, range) => range.len(),
             Self::ToRead(buffers) => buffers.iter().map(|it| it.capacity() - it.len()).sum(),
         };
         if done != wanted {
@@ -189,6 +194,16 @@ impl Memory {
         }
         Ok(self)
     }
+}
+
+/// Yields the bytes in a range of a payload. Unlike [`Payload::slice`], this copies no short range.
+pub(super) fn parts_of(data: &Payload, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
+    let parts = data.chunks().scan(0, move |end, chunk| {
+        let start = std::mem::replace(end, *end + chunk.len());
+        let within = |at: usize| at.clamp(start, *end) - start;
+        (start < range.end).then(|| &chunk[within(range.start)..within(range.end)])
+    });
+    parts.filter(|part| !part.is_empty())
 }
 
 fn check(result: c_long) -> io::Result<usize> {

@@ -1,10 +1,10 @@
 //! The scratch file: its mark of ownership, and its free blocks.
 
 use std::collections::BTreeMap;
-use std::fs::{File, Metadata};
-use std::io::{self, Read, Write};
+use std::fs::{File, Metadata, TryLockError};
+use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,6 +20,9 @@ pub(super) const BLOCK: usize = Payload::BLOCK_LEN;
 /// Block 0 begins with this, so that a file which a killed daemon has left can be told from any other.
 const MARK: &[u8] =
     b"osd-netd scratch store: this file holds nothing that lasts, and may be deleted\n";
+
+/// The file has room for an eighth more than the store holds, up to the default of `osd_client_message_size_cap`.
+const MAX_HEADROOM: u64 = 500 << 20;
 
 /// A write looks at this many free ranges for one that holds all of it, before it is split.
 const RANGES_TO_TRY: usize = 64;
@@ -40,12 +43,17 @@ impl ScratchFile {
     /// Makes the file, or takes one over that an earlier daemon has made, and reserves `size` bytes in it.
     pub(super) fn open(path: &Path, size: u64) -> anyhow::Result<(Self, Removal)> {
         let cannot = || format!("cannot use {} as --store-path", path.display());
-        let mut file = claim(path).with_context(cannot)?;
-        let removal = Removal { path: path.into(), identity: identity(&file.metadata()?) };
-        file.set_len(0).and_then(|()| file.write_all(MARK)).with_context(cannot)?;
-        // A write that extends a file blocks its thread.
-        rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, size.saturating_add(BLOCK as u64))
-            .with_context(|| format!("{}: choose a disk with room for --store-size", cannot()))?;
+        let file = claim(path).with_context(cannot)?;
+        let removal = Removal { path: path.canonicalize()?, identity: identity(&file.metadata()?) };
+        file.set_len(0).and_then(|()| file.write_all_at(MARK, 0)).with_context(cannot)?;
+        // A write that extends a file blocks its thread. One that replaces blocks needs both for a moment.
+        let reserved = size.saturating_add((size / 8).min(MAX_HEADROOM) + BLOCK as u64);
+        rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, reserved).with_context(|| {
+            format!(
+                "{}: choose a file system that has fallocate, and room for --store-size",
+                cannot()
+            )
+        })?;
         rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)
             .with_context(|| format!("{}: choose a file system that has O_DIRECT", cannot()))?;
         Ok((Self { file: file.into(), free: BTreeMap::from([(1, u64::MAX)]).into() }, removal))
@@ -91,25 +99,29 @@ impl ScratchFile {
 /// Returns a file that is ours to overwrite, and locks it.
 fn claim(path: &Path) -> anyhow::Result<File> {
     let options = || File::options().read(true).write(true).mode(0o600).clone();
-    let file = match options().create_new(true).open(path) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            let has_mark = || {
-                let mut start = [0; MARK.len()];
-                File::open(path).and_then(|mut it| it.read_exact(&mut start)).is_ok()
-                    && start == MARK
-            };
-            if !(path.is_file() && has_mark()) {
-                bail!(Usage(format!(
-                    "--store-path {} exists, and osd-netd did not make it: name a new file",
-                    path.display()
-                )));
-            }
-            options().open(path)?
-        }
-        made => made?,
+    let foreign = || {
+        let path = path.display();
+        Usage(format!("--store-path {path} exists, and osd-netd did not make it: name a new file"))
     };
-    file.try_lock().context("another osd-netd has it: give each daemon its own file")?;
-    Ok(file)
+    let file = match options().create_new(true).open(path) {
+        Ok(file) => file.write_all_at(MARK, 0).map(|()| file)?,
+        // Even opening a device can have an effect.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists && !path.is_file() => {
+            bail!(foreign())
+        }
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => options().open(path)?,
+        Err(error) => bail!(error),
+    };
+    let mut start = [0; MARK.len()];
+    if file.read_exact_at(&mut start, 0).is_err() || start != MARK {
+        bail!(foreign());
+    }
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            bail!("another osd-netd has it: give each daemon its own file")
+        }
+        locked => Ok(locked.map(|()| file)?),
+    }
 }
 
 fn identity(metadata: &Metadata) -> (u64, u64) {

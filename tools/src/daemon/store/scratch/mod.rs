@@ -18,27 +18,29 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply};
+use osd_net::osd::{Errno, Operation, OsdOp, OsdOpReply, Request};
 use osd_net::{Connection, LogLimit, Payload};
 use tokio::sync::Semaphore;
 
 pub(in crate::daemon) use self::file::Removal;
 use self::file::{BLOCK, ScratchFile};
 use self::table::Table;
-use super::draft::MAX_OUTPUT;
+use super::draft::MAX_WORK;
 use super::job::Job;
 use super::memory::{MemStore, place_of};
-use super::object::Data;
+use super::object::{Data, MAX_OBJECT_SIZE};
 use super::object_data::zeros;
 
-/// All requests together may have loaded this much. A request for a checksum has a small reply, so the library's
-/// budget does not hold it back.
-const MAX_LOADED: usize = 2 * MAX_OUTPUT as usize;
+/// Small requests together may work on this many bytes, and large ones on as many more. A request for a checksum or
+/// for zeros is short and has a short reply, so the library's budget does not hold it back.
+const WORKING_BYTES: usize = 256 << 20;
+const LARGE_FROM: usize = 8 << 20;
 
 pub(super) struct Scratch {
     pub(super) objects: MemStore<DiskData>,
     file: Arc<ScratchFile>,
-    loaded_bytes: Semaphore,
+    /// The room for small requests, and that for large ones.
+    working_bytes: [Semaphore; 2],
 }
 
 /// An object's data, and what the current request has loaded of it and changed.
@@ -60,8 +62,8 @@ enum Change {
 impl Scratch {
     pub(super) fn open(path: &Path, capacity: u64) -> anyhow::Result<(Self, Removal)> {
         let (file, removal) = ScratchFile::open(path, capacity)?;
-        let (objects, loaded_bytes) = (MemStore::new(capacity), Semaphore::new(MAX_LOADED));
-        Ok((Self { objects, file: file.into(), loaded_bytes }, removal))
+        let working_bytes = [const { Semaphore::const_new(WORKING_BYTES) }; 2];
+        Ok((Self { objects: MemStore::new(capacity), file: file.into(), working_bytes }, removal))
     }
 
     /// Prepares the calling worker for the store's jobs.
@@ -78,11 +80,13 @@ impl Scratch {
         }
         let (mut object, connection) = (stored.clone(), job.connection());
         let ranges = ranges_to_read(op, object.as_ref().map_or(0, |it| it.data.len));
-        let bytes: usize = ranges.iter().map(|(start, end)| end - start + 2 * BLOCK).sum();
-        if bytes > MAX_LOADED {
+        let loaded: usize = ranges.iter().map(|(start, end)| end - start + 2 * BLOCK).sum();
+        if loaded > MAX_WORK as usize {
             return OsdOpReply::failing(op, Errno::TOO_LARGE);
         }
-        let _room = self.loaded_bytes.acquire_many(bytes as u32).await;
+        let bytes = (loaded + bytes_to_fill(op)).min(WORKING_BYTES);
+        let _room =
+            self.working_bytes[usize::from(bytes >= LARGE_FROM)].acquire_many(bytes as u32).await;
         if let Some(object) = &mut object
             && let Err(error) = object.data.load(ranges, connection).await
         {
@@ -93,7 +97,8 @@ impl Scratch {
             Some(object) => object.data.flush(&self.file, connection).await,
             None => Ok(()),
         };
-        if op.is_write() || reply.has_changes() {
+        // A request that has not run must not bring back an object whose pool has been removed meanwhile.
+        if op.is_write() && !job.request().is_some_and(Request::is_void) {
             self.objects.put(id, if written.is_ok() { object } else { stored }, charged);
         }
         written.map_or_else(|error| failure(op, &error), |()| reply)
@@ -120,6 +125,15 @@ fn ranges_to_read(op: &OsdOp, size: usize) -> BTreeMap<usize, usize> {
         }
     }
     ranges
+}
+
+/// Returns at most how many bytes the request writes without carrying them.
+fn bytes_to_fill(op: &OsdOp) -> usize {
+    let filled = |operation| match operation {
+        Operation::WriteSame { len, .. } | Operation::Zero { len, .. } => MAX_OBJECT_SIZE.min(len),
+        _ => 0,
+    };
+    op.operations().map(filled).sum::<u64>() as usize
 }
 
 fn failure(op: &OsdOp, error: &io::Error) -> OsdOpReply {

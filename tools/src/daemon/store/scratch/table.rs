@@ -9,7 +9,7 @@ use std::sync::Arc;
 use osd_net::{Connection, Payload};
 use parking_lot::Mutex;
 
-use super::aio::{self, Memory};
+use super::aio::{self, Memory, parts_of};
 use super::file::{BLOCK, ScratchFile};
 use crate::daemon::store::object_data::zeros;
 
@@ -142,8 +142,8 @@ impl Edit<'_> {
         let (index, start) = (offset / BLOCK, offset % BLOCK);
         let old = self.table.read(index..index + 1, self.connection).await?;
         let mut block = self.connection.buffer(BLOCK);
-        copy_part(&old, 0, &mut block);
-        copy_part(data, part.start, &mut block[start..start + part.len()]);
+        copy_part(&old, 0..BLOCK, &mut block);
+        copy_part(data, part, &mut block[start..]);
         self.write_blocks(index, block.into()).await
     }
 
@@ -165,7 +165,7 @@ impl Edit<'_> {
             aio::submit(
                 &file.file,
                 start * BLOCK as u64,
-                Memory::ToWrite(data.slice(at - len..at).aligned(0)),
+                Memory::ToWrite(data.clone(), at - len..at),
             )
         };
         // Every transfer must end before a failure frees its blocks.
@@ -194,11 +194,6 @@ fn numbers(blocks: impl Iterator<Item = Block>) -> impl Iterator<Item = u64> {
     blocks.map(|block| block.number).filter(|number| *number != 0)
 }
 
-/// Fills `target` with the bytes of `data` from `start` on.
-fn copy_part(data: &Payload, mut start: usize, mut target: &mut [u8]) {
-    for chunk in data.chunks() {
-        let part = chunk.get(start..).unwrap_or_default();
-        start = start.saturating_sub(chunk.len());
-        let _ = io::Write::write(&mut target, part);
-    }
+fn copy_part(data: &Payload, range: Range<usize>, mut target: &mut [u8]) {
+    parts_of(data, range).for_each(|part| _ = io::Write::write(&mut target, part));
 }
