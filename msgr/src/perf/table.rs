@@ -37,7 +37,7 @@ crate::named_enum! {
     Histogram {
         /// The time that the handler took, for one message in 61.
         HandlerTime = "msgr_handler_lat",
-        /// The time that a connection held its worker for one read and one write.
+        /// The time that a connection held its worker for one turn of reading and writing.
         TurnTime = "msgr_turn_lat",
         /// The time from a send on an idle connection until its worker took the message.
         WakeTime = "msgr_wake_lat",

@@ -1,5 +1,5 @@
-//! The task that runs one session. Its unit of work is a *turn*: at most one read and one write of
-//! the link, and all that the [`Session`](crate::proto::Session) does between them.
+//! The task that runs one session. Its unit of work is a *turn*: reads of up to about 256 KiB and one
+//! write of the link, and all that the [`Session`](crate::proto::Session) does between them.
 //!
 //! | File | Job |
 //! | --- | --- |
@@ -11,6 +11,8 @@
 //! | `peer_check`, `tcp_check` | Periodic checks for a peer that has stopped or gone, and for a stuck socket |
 //! | `spare_memory` | Frees what a burst has left |
 //! | `socket_share` | Bounds the kernel's buffers |
+//! | `pacing` | Limits the socket's rate while a crowd overflows its link |
+//! | `seat` | Measures the session's load, and finds it a better worker |
 //! | `span` | The connection's `tracing` span |
 
 mod admission;

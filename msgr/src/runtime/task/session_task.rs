@@ -1,4 +1,6 @@
-//! The loop that runs a session. [`SessionTask::turn`] is the path of every message.
+//! The task that runs a session: how it starts, waits, moves and ends. `turn` has the path of every message.
+
+mod turn;
 
 use std::future::poll_fn;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -10,6 +12,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use tokio::time::Sleep;
 
+use self::turn::Turn;
 use super::admission::Admission;
 use super::link_io::LinkIo;
 use super::pacing::Pacing;
@@ -21,11 +24,9 @@ use super::socket_share::SocketShare;
 use super::span::ConnectionSpan;
 use super::spare_memory::SpareMemory;
 use super::tcp_check::TcpCheck;
-use crate::fairness::CHECK_INTERVAL;
-use crate::perf::{self, Direction, Histogram, Stat, activity};
-use crate::proto::{Action, LinkDecision, Session, UpgradeAction};
-use crate::runtime::batch::{self, Batch};
-use crate::runtime::budget::Claim;
+use crate::perf::{self, Stat};
+use crate::proto::Session;
+use crate::runtime::batch;
 use crate::runtime::clock;
 use crate::runtime::dispatch::Dispatch;
 use crate::runtime::mailbox::{Mail, Mailbox};
@@ -42,14 +43,8 @@ use crate::{Error, Event};
 const MAX_TURNS_PER_POLL: usize = 8;
 /// It yields sooner once it has moved this many bytes, because tokio polls the sockets only then.
 const MAX_BYTES_PER_POLL: u64 = 1 << 20;
-/// A turn reads again only while it has fewer bytes than this, which is a little less than one read can take.
-const MAX_BYTES_PER_TURN: u64 = 224 << 10;
 /// A task dispatches no further message after this long, since a few bytes can ask for much work.
 const MAX_TIME_PER_POLL: Duration = Duration::from_millis(1);
-
-/// A turn that busy-polls tries its socket this many times. The worker's other sockets and its mail
-/// wait meanwhile, for a few microseconds.
-const BUSY_READS: usize = 16;
 
 const LINGER_TIMEOUT: Error =
     Error::TimedOut { during: "waiting for the peer to close", option: "ms_close_timeout" };
@@ -107,22 +102,6 @@ pub(in crate::runtime) enum Origin {
 
 /// The result of a step. `Break` carries the session's final event.
 type Flow<T = ()> = ControlFlow<Event, T>;
-
-/// Whether another turn may find more to do.
-#[derive(Clone, Copy)]
-enum Turn {
-    Busy,
-    Idle,
-}
-
-/// What a turn's reads have found.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Input {
-    Nothing,
-    /// There were bytes, and the transport will wake the task at the next.
-    Drained,
-    MayHaveMore,
-}
 
 impl SessionTask {
     pub(crate) fn new(
@@ -268,243 +247,6 @@ impl SessionTask {
         Some(Continue(()))
     }
 
-    /// Takes one turn: it reads and dispatches first, and then frames and writes.
-    fn turn(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<Turn> {
-        let _span = self.span.enter(&self.mailbox);
-        activity::begin_turn(self.mailbox.id, now);
-        self.clock_read_at = now;
-        self.handle_mail(now)?;
-        if !self.session.is_at_rest() {
-            self.handle_actions(cx, now)?;
-        }
-        self.io.poll_connect(cx, &mut self.session, &self.messenger, now);
-        let input = self.receive(cx, now)?;
-        // The mail is taken again, so that the handler's replies to this read go in one write.
-        let has_new_link = self.handle_mail(now)?;
-        if has_new_link {
-            // The embedder must hear of a link before any message is written to it, because it may
-            // refuse that peer.
-            return Continue(Turn::Busy);
-        }
-        let mut busy = self.poll_upgrade(cx, now)?;
-        let has_written = self.send(cx, now);
-        busy |= self.session.handle_timeout(now) | self.release_sent();
-        self.recv_room.update(&mut self.session, &mut self.io);
-        self.mailbox.claims.both().into_iter().for_each(Claim::settle_if_more_is_held);
-        self.socket_share.update(&mut self.io, &self.mailbox.limits.budget);
-        busy |= self.run_checks(now);
-        self.mailbox.gauges.set(self.session.queue_status());
-        busy |= !self.io.is_as_wanted(&self.session) || input == Input::MayHaveMore;
-        // A turn that has moved bytes is followed by another, unless it has plainly left nothing to do.
-        busy |= (has_written || input == Input::Drained) && !self.session.is_at_rest();
-        Continue(if busy { Turn::Busy } else { Turn::Idle })
-    }
-
-    /// Reads up to about a chunk, and dispatches the messages that are complete. Each long payload takes reads of its
-    /// own, but the replies to several can so share a write.
-    fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<Input> {
-        let Self { session, messenger, mailbox, .. } = self;
-        let wanted_input = session.wants_input();
-        let room = self.recv_room.poll(cx, session, (messenger, mailbox), now);
-        let is_polling = std::mem::take(&mut self.polls_socket) && spin::spins_for(mailbox.id);
-        let (bytes_before, mut input) = (self.io.bytes_read, Input::Nothing);
-        while let Some(max) = room {
-            let busy_reads = if is_polling && input == Input::Nothing { BUSY_READS } else { 0 };
-            if !self.io.read(cx, (max, busy_reads), &mut self.session, &self.messenger, now) {
-                break;
-            }
-            if std::mem::replace(&mut input, Input::Drained) == Input::Nothing {
-                self.clock_read_at = if is_polling { clock::now() } else { self.clock_read_at };
-                self.end_wait(false, self.clock_read_at);
-            }
-            self.handle_actions(cx, now)?;
-            // While memory is scarce, each read has to be booked before the next.
-            if self.io.bytes_read - bytes_before >= MAX_BYTES_PER_TURN || max < usize::MAX {
-                return Continue(Input::MayHaveMore);
-            }
-        }
-        if input == Input::Nothing {
-            self.handle_actions(cx, now)?;
-        }
-        let has_resumed = !wanted_input && self.session.wants_input();
-        Continue(if has_resumed { Input::MayHaveMore } else { input })
-    }
-
-    /// Frames the queued messages, and writes once. Returns whether that has moved bytes or brought a fault.
-    fn send(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {
-        self.session.frame_output(now);
-        let has_written = self.io.write(cx, &mut self.session, &self.messenger, now);
-        if has_written {
-            self.end_wait(true, now);
-            self.session.release_written();
-        }
-        has_written
-    }
-
-    /// Lets the senders go on whose room has been freed. Returns whether dispatch may go on too.
-    fn release_sent(&mut self) -> bool {
-        // A message may have waited for these very bytes to leave.
-        let released = self.session.take_released();
-        released.is_some_and(|it| self.mailbox.release(&it) | self.session.is_throttled())
-    }
-
-    /// Tells the session if a slow step of the upgrade to RDMA has ended. Returns whether one has.
-    fn poll_upgrade(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<bool> {
-        let Some(Poll::Ready(outcome)) = self.io.transport().map(|it| it.poll_upgrade(cx)) else {
-            return Continue(false);
-        };
-        self.session.handle_upgrade_outcome(outcome, now);
-        // This may switch the writes, so it must come before the next one.
-        self.handle_actions(cx, now)?;
-        Continue(true)
-    }
-
-    /// Runs the periodic checks that are due. Returns whether another turn must follow.
-    fn run_checks(&mut self, now: Instant) -> bool {
-        let Self { session, io, recv_room, spare_memory, messenger, mailbox, .. } = self;
-        let is_due = self.check_due.take_if(|due| now >= *due).is_some();
-        if is_due {
-            self.pacing.check(io, &mailbox.limits.budget, now);
-            self.peer_check.run(
-                (session, io),
-                (recv_room, &self.pacing),
-                (messenger, mailbox),
-                now,
-            );
-            spare_memory.free(session, io, mailbox);
-            self.socket_share.check(session, io);
-            self.mail.messages.shrink_to(spare_memory.kept_capacity());
-            mailbox.recheck_limits();
-            self.seat.check(&messenger.spawner, now).inspect(|it| mailbox.move_unless_pinned(it));
-        }
-        if self.check_due.is_none()
-            && (spare_memory.needs_check(io)
-                || self.seat.needs_check()
-                || self.socket_share.needs_check()
-                || self.pacing.needs_check(io)
-                || mailbox.is_blocked_on_peer()
-                || PeerCheck::is_needed(session, recv_room, mailbox))
-        {
-            self.check_due = Some(now + CHECK_INTERVAL);
-        }
-        is_due | self.tcp_check.run(session, io, &messenger.local.settings, now)
-    }
-
-    /// Passes on to the session all that the connection's handles and the router have left for it.
-    /// Returns whether there was an accepted link.
-    fn handle_mail(&mut self, now: Instant) -> Flow<bool> {
-        let mailbox = &self.mailbox;
-        mailbox.take_mail(&mut self.mail);
-        if let Some(reason) = self.mail.abort.take() {
-            self.io.close();
-            return Break(Event::Closed(reason));
-        }
-        if let Some(worker) = self.mail.move_to.take() {
-            (self.destination, self.yield_at) = (Some(worker), None);
-        }
-        if let Some(woken_at) = self.mail.woken_at.take() {
-            perf::record_time(Histogram::WakeTime, now.saturating_duration_since(woken_at));
-        }
-        if !self.mail.messages.is_empty() {
-            perf::record(Histogram::SendBatch, self.mail.messages.len() as u64);
-        }
-        for (message, limit) in self.mail.messages.drain(..) {
-            perf::add_message(Direction::Out, (message.kind, message.size()));
-            self.session.send(message, limit);
-        }
-        if std::mem::take(&mut self.mail.close) {
-            self.session.close(now);
-        }
-        let has_links = !self.mail.links.is_empty();
-        for link in std::mem::take(&mut self.mail.links) {
-            self.handle_accepted_link(link, now);
-        }
-        Continue(has_links)
-    }
-
-    /// Carries out the session's decision on a link from its peer, as in a connection race.
-    fn handle_accepted_link(
-        &mut self,
-        PendingLink { request, transport }: PendingLink,
-        now: Instant,
-    ) {
-        match self.session.handle_accepted_link(request, now) {
-            LinkDecision::Taken => self.io.attach(transport.detached, &mut self.session, now),
-            LinkDecision::Rejected(it) => self.router.clone().resume_handshake(it, transport),
-            LinkDecision::Dropped => {}
-            LinkDecision::SessionEnded(request) => {
-                self.next_session_links.push(PendingLink { request, transport });
-            }
-        }
-    }
-
-    /// Carries out the session's actions until it has no more.
-    fn handle_actions(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
-        let mut batch = Batch::open(self.mailbox.id);
-        loop {
-            self.admit_next_message(cx);
-            match self.session.poll_action(now) {
-                Some(Action::Throttle) => self.admission.cancel(&self.mailbox),
-                Some(Action::Dispatch(message)) => {
-                    self.dispatch.message(&self.mailbox, message);
-                    let ended = clock::now();
-                    self.in_handlers += ended - std::mem::replace(&mut self.clock_read_at, ended);
-                    batch.count_message(ended);
-                    self.yield_at.take_if(|at| ended > *at);
-                }
-                Some(Action::Event(event)) if event.is_final() => return Break(event),
-                Some(Action::Event(event)) => self.handle_event(event),
-                Some(Action::Upgrade(action)) => self.handle_upgrade(action),
-                Some(Action::FellBack(reason)) => self.reporter.report_fallback(reason),
-                Some(Action::Fault(error)) => self.fault_after_writing(error, now),
-                None => break,
-            }
-        }
-        if batch.messages() > 0 {
-            perf::record(Histogram::RecvBatch, batch.messages());
-        }
-        Continue(())
-    }
-
-    #[inline]
-    fn admit_next_message(&mut self, cx: &mut Context<'_>) {
-        let Self { session, admission, messenger, mailbox, dispatch, .. } = self;
-        let Some(message) = session.throttled_message() else { return admission.cancel(mailbox) };
-        if self.yield_at.is_some()
-            && let Poll::Ready(permit) = admission.poll(cx, message, (messenger, mailbox, dispatch))
-        {
-            session.admit(permit);
-        }
-    }
-
-    fn handle_event(&mut self, event: Event) {
-        if matches!(event, Event::Connected | Event::Accepted | Event::Resumed) {
-            // Their state is that of the previous socket.
-            (self.socket_share, self.pacing) = Default::default();
-            self.io.handle_ready(&mut self.session, &self.messenger);
-            self.reporter.report_ready(&mut self.session, self.io.transport());
-        }
-        if self.reporter.report_event(&event) {
-            self.dispatch.event(&self.mailbox, event);
-        }
-    }
-
-    fn handle_upgrade(&mut self, action: UpgradeAction) {
-        let Some(transport) = self.io.transport() else { return };
-        let is_last_step = matches!(action, UpgradeAction::SwitchReads);
-        transport.handle_upgrade(action);
-        if is_last_step {
-            self.reporter.report_upgrade(transport);
-        }
-    }
-
-    fn fault_after_writing(&mut self, error: Error, now: Instant) {
-        if let (Some(transport), Some(link)) = (self.io.transport(), self.session.link()) {
-            transport.try_write(link.output());
-        }
-        self.io.fault(error, &mut self.session, now);
-    }
-
     /// Waits for the earliest deadline. Most deadlines recede with every message, and resetting a
     /// timer takes a lock. So the timer is set to a later time only once it has fired.
     fn poll_deadline(&self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<()> {
@@ -516,14 +258,6 @@ impl SessionTask {
             timer.as_mut().reset(deadline);
         }
         timer.poll(cx)
-    }
-
-    /// Tells the worker that this task has found work.
-    fn end_wait(&mut self, awaits_peer: bool, now: Instant) {
-        self.awaits_peer = awaits_peer;
-        if self.messenger.local.settings.spins {
-            spin::end_wait(self.mailbox.id, now);
-        }
     }
 
     /// Lets the worker spin before it sleeps. Returns whether the task should busy-poll its socket
