@@ -94,7 +94,7 @@ fn random_operation(rng: &mut fastrand::Rng) -> Operation {
     };
     let (offset, len, truncation) = (number(), number(), None);
     let data = random_bytes(rng.u64(..), len as usize).into();
-    match rng.u8(..16) {
+    match rng.u8(..17) {
         0..4 => Write { offset, data, truncation },
         4 => WriteFull { data },
         5 => Append { data },
@@ -106,6 +106,14 @@ fn random_operation(rng: &mut fastrand::Rng) -> Operation {
         10 => Checksum { offset, len, chunk_len: 0, kind: ChecksumKind::Crc32c, seed: 7 },
         11 => SparseRead { offset, len, truncation },
         12 => CompareExtent { offset, data: vec![0; 2].into(), truncation },
+        // This is a `CHECKSUM` of an unknown kind, whose error depends on the object.
+        13 => {
+            let mut arguments = [0xff; 28];
+            arguments[..20].copy_from_slice(
+                &[&offset.to_le_bytes()[..], &len.to_le_bytes(), &[0; 4]].concat(),
+            );
+            Other { code: 0x121f, arguments, data }
+        }
         _ => Read { offset, len, truncation },
     }
 }

@@ -155,7 +155,7 @@ pub(crate) async fn an_embedder_gets_the_monitors_options_without_asking(release
     let cluster = Cluster::start(release, &[]);
     cluster.create_osd_1();
     cluster.ceph("config set osd.1 ms_bind_port_min 7500");
-    cluster.ceph("config set osd.1 ms_async_op_threads 2");
+    cluster.ceph("config set osd.1 ms_async_op_threads 9");
     let config =
         cluster.config("osd.1").with("keyring", cluster.file("osd.1").to_str().unwrap()).unwrap();
     let network = Network::new(&config.with("admin_socket", "").unwrap()).unwrap();
@@ -167,7 +167,7 @@ pub(crate) async fn an_embedder_gets_the_monitors_options_without_asking(release
     assert_eq!(cluster.ceph_json("tell osd.1 greet you"), json!({ "hello": "you" }));
     assert_eq!(
         cluster.ceph_json("tell osd.1 config show")["needs_restart"],
-        json!({ "ms_async_op_threads": "2" })
+        json!({ "ms_async_op_threads": "9" })
     );
 }
 

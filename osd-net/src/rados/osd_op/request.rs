@@ -1,5 +1,6 @@
 //! [`OsdOp`], and the calls that build and read it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -8,7 +9,9 @@ use osd_net_msgr::{Permit, clock};
 use smallvec::{SmallVec, smallvec};
 
 use super::admission::Admission;
-use super::codes::{LIST_SNAPS, SET_ALLOC_HINT, TYPE_MASK, TYPE_PG};
+use super::codes::{
+    CHECKSUM, CMP_EXT, LIST_SNAPS, READ, SET_ALLOC_HINT, SPARSE_READ, TYPE_MASK, TYPE_PG,
+};
 use super::common::{FLAG_ON_DISK, FLAG_PG_OP, FLAG_READ, FLAG_RETURN_VEC, FLAG_WRITE};
 use super::encoded_operation::{EncodedOperation, OpHeader};
 use super::object_id::{CEPH_NOSNAP, CEPH_SNAPDIR, ObjectId};
@@ -289,6 +292,19 @@ impl OsdOp {
     pub fn operations(&self) -> impl Iterator<Item = Operation> {
         let ops = if self.is_void() { &[] } else { &self.ops[..] };
         ops.iter().map(Operation::decode)
+    }
+
+    /// Returns each range of the object's data that running the request may read, so that a store can load them
+    /// first. A range may reach past the object's end.
+    pub fn ranges_to_read(&self) -> impl Iterator<Item = Range<u64>> {
+        // A malformed operation counts too, since the error that it gets may depend on the data.
+        self.headers().filter_map(|header| match (header.code, header.extent()) {
+            (READ, (offset, 0)) | (CHECKSUM, (offset @ 0, 0)) => Some(offset..u64::MAX),
+            (READ | SPARSE_READ | CHECKSUM | CMP_EXT, (offset, len)) => {
+                Some(offset..offset.saturating_add(len))
+            }
+            _ => None,
+        })
     }
 
     #[inline]

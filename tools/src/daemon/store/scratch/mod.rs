@@ -108,17 +108,8 @@ impl Scratch {
 /// Returns the end of each range that the request's operations may read, by its start.
 fn ranges_to_read(op: &OsdOp, size: usize) -> BTreeMap<usize, usize> {
     let mut ranges = BTreeMap::new();
-    for operation in op.operations() {
-        let (offset, len) = match operation {
-            Operation::Read { offset, len: 0, .. }
-            | Operation::Checksum { offset: offset @ 0, len: 0, .. } => (offset, u64::MAX),
-            Operation::Read { offset, len, .. }
-            | Operation::SparseRead { offset, len, .. }
-            | Operation::Checksum { offset, len, .. } => (offset, len),
-            Operation::CompareExtent { offset, data, .. } => (offset, data.len() as u64),
-            _ => continue,
-        };
-        let end = offset.saturating_add(len).min(size as u64);
+    for Range { start: offset, end } in op.ranges_to_read() {
+        let end = end.min(size as u64);
         if offset < end {
             let longest = ranges.entry(offset as usize).or_insert(0);
             *longest = (end as usize).max(*longest);
