@@ -36,14 +36,17 @@ const SMALL_FRACTION: u32 = 8;
 /// meanwhile. So that time counts only up to twice a recent turn's length, plus this.
 const SUDDEN_TIME: Duration = Duration::from_micros(50);
 
+/// A turn whose CPU time is not measured costs at least the kernel's copy of its bytes, at this speed.
+const BYTES_PER_NANOSECOND: u64 = 4;
+
 /// What one turn has taken.
 #[derive(Clone, Copy)]
 pub struct Turn {
-    /// The time from its beginning to its end. That is charged with care, since a write often makes the kernel run the reader.
+    /// The time from its beginning to its end. That is not charged, since a write often makes the kernel run the reader.
     pub length: Duration,
-    /// The CPU time, to within a slice. It need not be measured while nobody waits, or for a turn under [`SMALL_TIME`].
-    pub on_cpu: Option<Duration>,
-    /// The part of `length` that handlers have taken.
+    /// The CPU time. It need not be measured while nobody waits, or for a turn under [`SMALL_TIME`].
+    pub on_cpu: Duration,
+    /// The part of `length` that handlers have taken, with the reads of their messages.
     pub in_handlers: Duration,
     /// The bytes that were read and written.
     pub bytes: u64,
@@ -111,8 +114,8 @@ impl<T> Turns<T> {
     ) {
         self.spent_in_slice += length;
         self.latest_id = id;
-        let unmeasured = if on_cpu.is_some() { in_handlers } else { length };
-        let time = on_cpu.unwrap_or_default().max(unmeasured.min(2 * used.longest + SUDDEN_TIME));
+        let in_handlers = in_handlers.min(2 * used.longest + SUDDEN_TIME);
+        let time = on_cpu.max(in_handlers).max(Duration::from_nanos(bytes / BYTES_PER_NANOSECOND));
         used.longest = time.max(used.longest - used.longest / 8);
         let is_small = bytes <= SMALL_BYTES && time <= SMALL_TIME;
         used.due += if is_small { time / SMALL_FRACTION } else { time };

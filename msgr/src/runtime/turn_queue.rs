@@ -19,9 +19,9 @@ struct State {
     turns: Turns<Waker>,
     /// This is set while [`run`] sleeps.
     scheduler: Option<Waker>,
-    /// The thread's CPU time when the slice began, or its latest long turn ended. Reading it takes a system call, which
-    /// for each turn would cost a tenth of a small request.
-    cpu_time: Duration,
+    /// The value of [`time_off_cpu`] when the slice began, or its latest long turn ended. Reading it takes a system
+    /// call, which for each turn would cost a tenth of a small request.
+    off_cpu: Duration,
 }
 
 /// One session's standing in its worker's queue.
@@ -61,9 +61,11 @@ impl Ticket {
     ) {
         STATE.with_borrow_mut(|state| {
             let on_cpu = (self.has_waited && length > SMALL_TIME).then(|| {
-                let earlier = std::mem::replace(&mut state.cpu_time, cpu_time());
-                state.cpu_time.saturating_sub(earlier).min(length)
+                // The slice's other turns were short, so any time that another thread has had lies in this one.
+                let earlier = std::mem::replace(&mut state.off_cpu, time_off_cpu());
+                length.saturating_sub(state.off_cpu.saturating_sub(earlier))
             });
+            let on_cpu = on_cpu.unwrap_or_default();
             state.turns.end(id, &mut self.used, Turn { length, on_cpu, in_handlers, bytes });
         });
     }
@@ -74,8 +76,10 @@ pub(super) fn end_slice() {
     STATE.with_borrow_mut(|state| state.turns.end_slice());
 }
 
-fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+/// Returns for how long the calling thread has not run, since some fixed time.
+fn time_off_cpu() -> Duration {
+    let read = |clock| Duration::try_from(clock_gettime(clock)).unwrap_or_default();
+    read(ClockId::Monotonic).saturating_sub(read(ClockId::ThreadCPUTime))
 }
 
 /// The task that begins each slice. Each time that it yields, tokio runs the other tasks and polls the sockets.
@@ -95,7 +99,7 @@ pub(super) async fn run() {
         tokio::task::yield_now().await;
         STATE.with_borrow_mut(|state| {
             state.turns.next_slice(&mut due);
-            state.cpu_time = cpu_time();
+            state.off_cpu = time_off_cpu();
         });
         due.drain(..).for_each(Waker::wake);
     }

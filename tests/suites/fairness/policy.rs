@@ -79,7 +79,7 @@ fn frames_that_all_wait_for_more_do_not_deadlock() {
 }
 
 fn turn(length: Duration, on_cpu: Duration, bytes: u64) -> Turn {
-    Turn { length, on_cpu: Some(on_cpu), in_handlers: length, bytes }
+    Turn { length, on_cpu, in_handlers: length, bytes }
 }
 
 /// Runs a worker for ten seconds. Connection 0 is light, and asks 200 times a second. Each of the others always has
@@ -131,6 +131,25 @@ fn busy_connections_get_equal_time_whatever_their_requests_cost() {
 fn a_connection_with_long_turns_is_not_left_waiting_by_a_crowd() {
     let (_, had) = run_worker(&[&[200_000], &[80; 400][..]].concat());
     assert!((1.6..4.0).contains(&had[1].as_secs_f64()), "{:?}", had[1]);
+}
+
+#[test]
+fn a_light_connection_does_not_pay_for_the_reader_that_its_write_wakes() {
+    let (mut turns, mut used) = (Turns::default(), [(); 2].map(|()| TimeUsed::default()));
+    let [length, in_handlers] = [190, 5].map(Duration::from_micros);
+    for _ in 0..100 {
+        turns.end(
+            1,
+            &mut used[1],
+            Turn { length, on_cpu: Duration::ZERO, in_handlers, bytes: 4096 },
+        );
+    }
+    turns.end(0, &mut used[0], turn(length, length, 128 << 10));
+    turns.end(2, &mut TimeUsed::default(), turn(length, length, 0));
+    assert!(!turns.ask(0, &mut used[0], || 0) && !turns.ask(1, &mut used[1], || 1));
+    let mut due = Vec::new();
+    turns.next_slice(&mut due);
+    assert_eq!(due[0], 1);
 }
 
 #[test]
