@@ -43,7 +43,7 @@ crate::named_enum! {
         WakeTime = "msgr_wake_lat",
         /// The round trip of a heartbeat.
         HeartbeatTime = "msgr_heartbeat_lat",
-        /// The messages that one read brought.
+        /// The messages that one turn's reads brought.
         RecvBatch = "msgr_recv_batch",
         /// The messages that a worker took from a connection's queue at once.
         SendBatch = "msgr_send_batch",

@@ -1,6 +1,6 @@
 //! Defers the wake-ups of other threads, so that one serves several messages.
 //!
-//! They wait until all messages of one read have been dispatched. If those are few, they also wait for the other
+//! They wait until all messages of one turn have been dispatched. If those are few, they also wait for the other
 //! connections that the worker is about to serve. With many shallow clients, that saves most context switches.
 
 use std::cell::RefCell;
@@ -11,6 +11,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use crate::perf::{self, Histogram};
 use crate::proto::SessionId;
 
 /// A wake-up is worth its cost for this many messages.
@@ -52,7 +53,7 @@ impl Batch {
         self.dispatched = Some((self.messages() + 1, now));
     }
 
-    pub(crate) fn messages(&self) -> u64 {
+    fn messages(&self) -> u64 {
         self.dispatched.map_or(0, |(count, _)| count)
     }
 }
@@ -73,6 +74,7 @@ impl State {
         let Some((count, now)) = batch.dispatched else {
             return !self.due.is_empty() && self.held.is_none();
         };
+        perf::record(Histogram::RecvBatch, count);
         let serves_one =
             std::mem::replace(&mut self.latest_session, batch.session) == batch.session;
         let flusher = self.flusher.as_ref().filter(|_| !serves_one && !self.due.is_empty());

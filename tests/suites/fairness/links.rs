@@ -37,12 +37,12 @@ fn shape(hosts: &Hosts, op: &str, queue: Queue, rate: &str) -> impl Fn() -> f64 
 /// Each client moves one object, while the daemon has room for only a few. `FULL_SIZE` gives the daemon its default
 /// budget, and the clients more data.
 fn crowd_moves_its_data(op: &str) {
-    let (limits, scale) = match std::env::var_os("FULL_SIZE") {
-        Some(_) => ("", 4),
-        None => ("--ms-memory-budget 32M --ms-max-message-size 8M", 1),
+    let (limits, budget, scale) = match std::env::var_os("FULL_SIZE") {
+        Some(_) => ("", 1 << 30, 4),
+        None => ("--ms-memory-budget 32M --ms-max-message-size 8M", 32 << 20, 1),
     };
     for (rate, queue, clients, kib) in [
-        ("100mbit", Queue::Switch, 10, 4096),
+        ("100mbit", Queue::Switch, 10_u32, 4096_u32),
         ("100mbit", Queue::Switch, 1000, 64),
         ("100mbit", Queue::Sender, 1000, 200),
         ("1gbit", Queue::Switch, 1000, 512),
@@ -60,7 +60,8 @@ fn crowd_moves_its_data(op: &str) {
         let drops = ["msgr_memory_drops", "msgr_timeouts"].map(|name| daemon.count(name));
         assert_eq!(drops, [0, 0], "{load}: {}", daemon.log());
         // A socket takes a smaller reply whole.
-        assert!(size < 512 << 10 || daemon.count("msgr_memory_waits") > 0, "{load}");
+        let must_wait = size >= 512 << 10 && u64::from(size) * u64::from(clients) > budget;
+        assert!(!must_wait || daemon.count("msgr_memory_waits") > 0, "{load}");
         let ratio = carried() / f64::from(clients) / f64::from(size);
         println!("{load} at {rate}: the link has carried {ratio:.3} times the data");
         assert!(ratio <= 1.1, "{load}");

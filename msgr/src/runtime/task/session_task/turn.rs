@@ -72,12 +72,13 @@ impl SessionTask {
     }
 
     /// Reads up to about a chunk, and dispatches the messages that are complete. Each long payload takes reads of its
-    /// own, but the replies to several can so share a write.
+    /// own, but the replies to several can so share a write, and their wake-ups one.
     fn receive(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow<Input> {
         let Self { session, messenger, mailbox, .. } = self;
         let wanted_input = session.wants_input();
         let room = self.recv_room.poll(cx, session, (messenger, mailbox), now);
         let is_polling = std::mem::take(&mut self.polls_socket) && spin::spins_for(mailbox.id);
+        let mut batch = Batch::open(mailbox.id);
         let (bytes_before, mut input) = (self.io.bytes_read, Input::Nothing);
         while let Some(max) = room {
             let busy_reads = if is_polling && input == Input::Nothing { BUSY_READS } else { 0 };
@@ -88,14 +89,14 @@ impl SessionTask {
                 self.clock_read_at = if is_polling { clock::now() } else { self.clock_read_at };
                 self.end_wait(false, self.clock_read_at);
             }
-            self.handle_actions(cx, now)?;
+            self.handle_actions_in(&mut batch, cx, now)?;
             // While memory is scarce, each read has to be booked before the next.
             if self.io.bytes_read - bytes_before >= MAX_BYTES_PER_TURN || max < usize::MAX {
                 return Continue(Input::MayHaveMore);
             }
         }
         if input == Input::Nothing {
-            self.handle_actions(cx, now)?;
+            self.handle_actions_in(&mut batch, cx, now)?;
         }
         let has_resumed = !wanted_input && self.session.wants_input();
         Continue(if has_resumed { Input::MayHaveMore } else { input })
@@ -211,7 +212,10 @@ impl SessionTask {
 
     /// Carries out the session's actions until it has no more.
     fn handle_actions(&mut self, cx: &mut Context<'_>, now: Instant) -> Flow {
-        let mut batch = Batch::open(self.mailbox.id);
+        self.handle_actions_in(&mut Batch::open(self.mailbox.id), cx, now)
+    }
+
+    fn handle_actions_in(&mut self, batch: &mut Batch, cx: &mut Context<'_>, now: Instant) -> Flow {
         loop {
             self.admit_next_message(cx);
             match self.session.poll_action(now) {
@@ -228,13 +232,9 @@ impl SessionTask {
                 Some(Action::Upgrade(action)) => self.handle_upgrade(action),
                 Some(Action::FellBack(reason)) => self.reporter.report_fallback(reason),
                 Some(Action::Fault(error)) => self.fault_after_writing(error, now),
-                None => break,
+                None => return Continue(()),
             }
         }
-        if batch.messages() > 0 {
-            perf::record(Histogram::RecvBatch, batch.messages());
-        }
-        Continue(())
     }
 
     #[inline]
