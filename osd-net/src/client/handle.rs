@@ -1,204 +1,136 @@
-//! [`Client`], which connects an [`Objecter`] to the monitors and the OSDs.
+//! [`Client`], and the future of its [`Reply`].
 
-use std::collections::HashMap;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use osd_net_msgr::log_limited;
-use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 
-use super::objecter::{Action, Objecter};
-use crate::cluster::Monitor;
-use crate::process::network::TaskGuard;
-use crate::rados::{Backoff, CEPH_MSG_OSD_MAP, OsdOp, OsdOpReply};
-use crate::{Connection, EntityAddr, EntityType, Handler, Message, Messenger, SendError};
-
-/// A connection that has ended is replaced after this long. An OSD that refuses connections is then dialled
-/// ten times a second until the map shows it down, which costs it nothing.
-const RECONNECT_DELAY: Duration = Duration::from_millis(100);
+use super::driver::Driver;
+use super::target::Wait;
+use crate::cluster::{MapSource, MonClient, Monitor};
+use crate::rados::{OsdMap, OsdOp, OsdOpReply};
+use crate::{Connection, EntityName};
 
 /// Sends each request to its object's primary OSD, and sends it again until it is answered.
 ///
-/// A request waits while its PG has no primary, while the cluster is paused, and while its pool is full. One
-/// client's requests for an object run in the order of their submission, and none runs twice. Make one
-/// client for each [`Monitor`], since OSDs know a request by the monitor client's name and its number.
+/// A request waits while its PG has no primary, while the cluster is paused, and while its OSD asks for a backoff.
+/// A write also waits while its pool is full, and others may pass it then. Otherwise one client's requests
+/// for an object run in the order of their submission, if they have one priority. No write runs twice.
 ///
-/// Clones share their connections.
+/// Clones share their connections, which end with the last of them.
 #[derive(Clone)]
-pub struct Client(Arc<Inner>);
-
-struct Inner {
-    monitor: Monitor,
-    messenger: Arc<dyn Messenger>,
-    state: Mutex<State>,
-    _map_task: TaskGuard,
+pub struct Client {
+    driver: Arc<Driver>,
+    timeout: Option<Duration>,
 }
 
-#[derive(Default)]
-struct State {
-    objecter: Objecter,
-    callers: HashMap<u64, oneshot::Sender<OsdOpReply>>,
-    /// Each OSD's queue of messages, with the task that sends them.
-    sessions: HashMap<EntityAddr, (mpsc::UnboundedSender<Message>, TaskGuard)>,
-}
-
-/// The future of a request's reply. Dropping it cancels the request, which an OSD may still run.
+/// The future of a request's reply. Dropping it [cancels](Client::cancel) the request.
 #[must_use]
 pub struct Reply {
     client: Client,
     tid: u64,
-    receiver: oneshot::Receiver<OsdOpReply>,
+    /// This is `None` once the reply has been returned.
+    receiver: Option<oneshot::Receiver<OsdOpReply>>,
 }
 
 impl Client {
-    /// Makes a client of the monitors' cluster. It connects to an OSD when a request needs that.
+    /// Makes a client of the monitors' cluster. It connects to an OSD when a request needs that. An OSD calls
+    /// [`OsdHandle::new_client`](crate::OsdHandle::new_client) instead.
     pub fn new(monitor: &Monitor) -> Self {
-        let network = &monitor.client.network;
-        Self(Arc::new_cyclic(|client| Inner {
-            monitor: monitor.clone(),
-            messenger: network.messenger(monitor.client_name()).build(FromOsds(client.clone())),
-            state: Mutex::default(),
-            _map_task: network.spawn(follow_maps(monitor.clone(), client.clone())),
-        }))
+        Self::start(&monitor.client, monitor.client_name(), Arc::new(monitor.clone()))
     }
 
-    /// Returns the monitor client, which has the OSD map.
-    pub fn monitor(&self) -> &Monitor {
-        &self.0.monitor
+    pub(crate) fn start(monitor: &MonClient, name: EntityName, maps: Arc<dyn MapSource>) -> Self {
+        Self {
+            driver: Driver::start(&monitor.network, (name, monitor.last_request_tid.clone()), maps),
+            timeout: monitor.network.config().options.rados_osd_op_timeout.limit(),
+        }
     }
 
-    /// Sends a request, with a transaction id and a placement of the client's choosing. It is on its way
-    /// when this returns, and its reply has no deadline.
+    /// Returns a clone whose requests fail with [`Errno::TIMED_OUT`](crate::osd::Errno::TIMED_OUT) after this long,
+    /// instead of after `rados_osd_op_timeout`. An OSD that has such a request may still run it.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { driver: self.driver.clone(), timeout: Some(timeout) }
+    }
+
+    /// Returns the newest OSD map, which has the ids of the pools.
+    pub fn osd_map(&self) -> Arc<OsdMap> {
+        self.driver.maps.osd_map()
+    }
+
+    /// Sends a request, with a transaction id and a placement of the client's choosing. It is on its way when this
+    /// returns, and the client keeps it until its reply. So limit how many you submit at a time.
     ///
-    /// A request for a pool that has been deleted gets [`Errno::NO_ENTRY`](crate::osd::Errno::NO_ENTRY). One
-    /// over `ms_max_message_size` gets [`Errno::MESSAGE_TOO_LONG`](crate::osd::Errno::MESSAGE_TOO_LONG).
+    /// The client itself answers a request for a missing pool with [`Errno::NO_ENTRY`](crate::osd::Errno::NO_ENTRY),
+    /// and one over `ms_max_message_size` with [`Errno::MESSAGE_TOO_LONG`](crate::osd::Errno::MESSAGE_TOO_LONG).
     pub fn submit(&self, request: OsdOp) -> Reply {
         let (sender, receiver) = oneshot::channel();
-        let tid = self.0.update(|State { objecter, callers, .. }| {
-            objecter.handle_map(self.0.monitor.osd_map());
-            let tid = objecter.submit(request);
-            callers.insert(tid, sender);
-            tid
-        });
-        Reply { client: self.clone(), tid, receiver }
+        let tid = self.submit_with(request, |reply| _ = sender.send(reply));
+        Reply { client: self.clone(), tid, receiver: Some(receiver) }
+    }
+
+    /// Sends a request as [`submit`](Self::submit) does, and returns its transaction id. `on_reply` is called on a
+    /// worker, and never within this call. That wakes no other thread, but it must not block.
+    pub fn submit_with(
+        &self,
+        request: OsdOp,
+        on_reply: impl FnOnce(OsdOpReply) + Send + 'static,
+    ) -> u64 {
+        self.driver.submit(request, self.timeout, Box::new(on_reply))
+    }
+
+    /// Forgets a request, and drops its callback. Returns `false` if the request has never been sent, and so will
+    /// not run. Otherwise it may have run, or may still run.
+    pub fn cancel(&self, tid: u64) -> bool {
+        self.driver.cancel(tid).unwrap_or(true)
+    }
+
+    /// Returns what a request is waiting for, or `None` if it has ended.
+    pub fn waits_for(&self, tid: u64) -> Option<Wait> {
+        self.driver.waits_for(tid)
+    }
+
+    /// Returns the connection to an OSD that is up, and opens it if no request has. Use it to connect ahead of the
+    /// first request, or to see its transport.
+    pub fn connection(&self, osd: u32) -> Option<Connection> {
+        self.driver.connection(osd)
     }
 }
 
-impl Inner {
-    /// Gives the objecter input, and carries out its actions in their order.
-    fn update<T>(self: &Arc<Self>, input: impl FnOnce(&mut State) -> T) -> T {
-        let state = &mut *self.state.lock();
-        let result = input(state);
-        while let Some(action) = state.objecter.poll_action() {
-            match action {
-                Action::Send(addr, message) => {
-                    let session = state.sessions.entry(addr).or_insert_with(|| self.connect(addr));
-                    let _ = session.0.send(message);
-                }
-                Action::Complete(reply) => {
-                    if let Some(caller) = state.callers.remove(&reply.tid()) {
-                        let _ = caller.send(reply);
-                    }
-                }
-            }
-        }
-        result
-    }
-
-    fn connect(self: &Arc<Self>, addr: EntityAddr) -> (mpsc::UnboundedSender<Message>, TaskGuard) {
-        let (sender, queue) = mpsc::unbounded_channel();
-        let connection = self.messenger.connection(EntityType::OSD, addr);
-        let task = run_session(Arc::downgrade(self), connection, queue);
-        (sender, self.monitor.client.network.spawn(task))
+impl Reply {
+    /// Returns the request's transaction id.
+    pub fn tid(&self) -> u64 {
+        self.tid
     }
 }
 
-async fn follow_maps(monitor: Monitor, client: Weak<Inner>) {
-    let mut epoch: u32 = 0;
-    loop {
-        let map = monitor.wait_for_epoch(epoch.saturating_add(1)).await;
-        epoch = map.epoch();
-        if let Some(client) = client.upgrade() {
-            client.update(|state| state.objecter.handle_map(map));
-        }
-    }
-}
-
-/// Sends one OSD's messages until its connection ends, and then has them sent again.
-async fn run_session(
-    client: Weak<Inner>,
-    connection: Connection,
-    mut queue: mpsc::UnboundedReceiver<Message>,
-) {
-    let addr = connection.peer_addr();
-    let send_all = async {
-        while let Some(message) = queue.recv().await {
-            if let Err(SendError::TooLarge(message)) = connection.send(message).await
-                && let Some(client) = client.upgrade()
-            {
-                client.update(|state| state.objecter.handle_too_large(message.tid));
-            }
-        }
-    };
-    tokio::select! {
-        biased;
-        _ = connection.closed() => {}
-        () = send_all => return,
-    }
-    tokio::time::sleep(RECONNECT_DELAY).await;
-    if let Some(client) = client.upgrade() {
-        client.update(|state| {
-            state.sessions.remove(&addr);
-            state.objecter.handle_reset(addr);
-        });
-    }
-}
-
-struct FromOsds(Weak<Inner>);
-
-impl Handler for FromOsds {
-    fn message(&self, connection: &Connection, message: Message) {
-        let (Some(client), from) = (self.0.upgrade(), connection.peer_addr()) else { return };
-        let outcome = match message.kind {
-            OsdOpReply::KIND => OsdOpReply::decode(message)
-                .map(|reply| client.update(|state| state.objecter.handle_reply(from, reply))),
-            Backoff::KIND => Backoff::decode(&message)
-                .map(|backoff| client.update(|state| state.objecter.handle_backoff(from, backoff))),
-            CEPH_MSG_OSD_MAP => return client.monitor.client.handle_peers_maps(&message),
-            _ => Ok(()),
-        };
-        if let Err(error) = outcome {
-            log_limited!(WARN, "{from}: dropped for a message that cannot be read: {error}");
-            connection.mark_down();
-        }
-    }
-}
-
+/// If [`Client::cancel`] has forgotten the request, this never completes.
 impl Future for Reply {
     type Output = OsdOpReply;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<OsdOpReply> {
-        let received = Pin::new(&mut self.receiver).poll(context);
-        received.map(|reply| reply.expect("the sender stays until this future is dropped"))
+        let Some(receiver) = &mut self.receiver else { return Poll::Pending };
+        let received = ready!(Pin::new(receiver).poll(context));
+        self.receiver = None;
+        received.map_or(Poll::Pending, Poll::Ready)
     }
 }
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        self.client.0.update(|state| {
-            state.callers.remove(&self.tid);
-            state.objecter.cancel(self.tid);
-        });
+        if self.receiver.is_some() {
+            self.client.cancel(self.tid);
+        }
     }
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Client({})", self.0.messenger.name())
+        write!(f, "Client({})", self.driver.messenger.name())
     }
 }
 

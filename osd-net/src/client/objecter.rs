@@ -1,206 +1,294 @@
-//! Decides where and when each request is sent. It does no I/O.
+//! Decides where and when each request is sent. It does no I/O, and reads no clock.
 //!
 //! These hold at all times:
 //!
 //! - A request keeps its transaction id, so an OSD that has run it knows it again.
-//! - Requests that are sent together go in the order of their ids, which is that of their submission.
+//! - Whatever makes one request due again does so for all requests of its object, and due requests leave in the
+//!   order of their ids. So a write never passes an earlier one.
 //! - Only the reply to a request's latest attempt completes it.
+//! - A request is encoded when its connection has room, so one that is cancelled before that leaves nothing behind.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
-use crate::rados::{
-    Backoff, BackoffAction, Errno, ObjectId, OsdMap, OsdOp, OsdOpReply, PgId, Pool,
-};
-use crate::{EntityAddr, Message};
+use foldhash::fast::FixedState;
 
-/// Something that the owner of an [`Objecter`] must do.
-pub(super) enum Action {
-    /// Send this to the OSD at this address, after all that was sent there before.
-    Send(EntityAddr, Message),
-    /// Give the reply to the caller whose request has its transaction id.
-    Complete(OsdOpReply),
+use super::osd_session::{OsdSession, covers};
+use super::target::{Route, Target, Targets, Wait};
+use crate::rados::{Backoff, BackoffAction, Errno, OsdMap, OsdOp, OsdOpReply};
+use crate::{Message, Priority};
+
+/// Something that the owner of an [`Objecter`] must do. `C` stands for a request's caller.
+pub(super) enum Action<C> {
+    /// Connect to this OSD unless that is done, and send it what [`Objecter::poll_transmit`] gives.
+    Transmit(u32),
+    /// End the connection to this OSD.
+    Disconnect(u32),
+    Complete(C, OsdOpReply),
+    /// Ask the monitors for their newest epoch, and give it to [`Objecter::handle_newest_epoch`].
+    AskForNewestEpoch,
 }
 
-#[derive(Default)]
-pub(super) struct Objecter {
-    map: Arc<OsdMap>,
+pub(super) struct Objecter<C> {
+    targets: Targets,
+    requests: HashMap<u64, Pending<C>, FixedState>,
+    sessions: BTreeMap<u32, OsdSession>,
+    deadlines: BTreeSet<(Instant, u64)>,
     last_tid: u64,
-    requests: BTreeMap<u64, Pending>,
-    /// The objects whose requests an OSD has asked us to hold, by its address and the backoff's id.
-    backoffs: Vec<((EntityAddr, u64), Range<ObjectId>)>,
-    actions: VecDeque<Action>,
+    /// While the monitors are being asked for their epoch, this is the last request that their answer speaks for.
+    asked_through: Option<u64>,
+    actions: VecDeque<Action<C>>,
 }
 
-struct Pending {
+struct Pending<C> {
     op: OsdOp,
-    attempts: u16,
-    /// Where the latest attempt went. This is `None` while the request waits to be sent.
-    sent_to: Option<Target>,
+    caller: C,
+    deadline: Option<Instant>,
+    /// The request's target and hash, or what keeps it from having them.
+    place: Result<(Arc<Target>, u32), Wait>,
+    /// Whether the request must be sent, for the first time or again.
+    is_due: bool,
+    /// The OSD that the latest attempt went to, and that attempt's number.
+    latest_attempt: Option<(u32, u16)>,
+    /// A pool that the map of this epoch lacks did not exist when the request was submitted.
+    pool_known_by: Option<u32>,
 }
 
-/// Where a request belongs. If any of this changes, an OSD may have dropped the request.
-#[derive(PartialEq)]
-struct Target {
-    addr: EntityAddr,
-    /// The epoch of the primary's boot.
-    up_from: u32,
-    pg: PgId,
-    /// The objects of the PG, which change when it splits or merges.
-    objects: Range<ObjectId>,
-    acting: Vec<Option<u32>>,
-    /// The pool's `size` and `min_size`, and its `last_force_op_resend`.
-    pool: (u8, u8, u32),
+impl<C> Pending<C> {
+    fn osd(&self) -> Option<u32> {
+        self.place.as_ref().ok().map(|(target, _)| target.osd)
+    }
 }
 
-impl Objecter {
-    fn epoch(&self) -> u32 {
-        self.map.epoch()
+impl<C> Objecter<C> {
+    pub(super) fn new() -> Self {
+        Self {
+            targets: Targets::default(),
+            requests: HashMap::default(),
+            sessions: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+            last_tid: 0,
+            asked_through: None,
+            actions: VecDeque::new(),
+        }
     }
 
-    pub(super) fn poll_action(&mut self) -> Option<Action> {
+    pub(super) fn map(&self) -> &Arc<OsdMap> {
+        &self.targets.map
+    }
+
+    pub(super) fn poll_action(&mut self) -> Option<Action<C>> {
         self.actions.pop_front()
     }
 
-    /// Takes a new request, and returns its transaction id.
-    pub(super) fn submit(&mut self, op: OsdOp) -> u64 {
-        self.last_tid += 1;
-        let pending = Pending { op: op.with_tid(self.last_tid), attempts: 0, sent_to: None };
-        self.place(self.last_tid, pending);
-        self.last_tid
+    /// Takes a new request, which has its transaction id.
+    pub(super) fn submit(&mut self, op: OsdOp, deadline: Option<Instant>, caller: C) {
+        let (tid, place) = (op.tid(), Err(Wait::Map(op.pool())));
+        debug_assert!(tid > self.last_tid, "the ids give the order of submission");
+        self.last_tid = tid;
+        self.deadlines.extend(deadline.map(|at| (at, tid)));
+        let (is_due, latest_attempt, pool_known_by) = (true, None, None);
+        self.requests.insert(
+            tid,
+            Pending { op, caller, deadline, place, is_due, latest_attempt, pool_known_by },
+        );
+        self.place(tid);
     }
 
-    /// Forgets a request. An OSD that has it may still run it.
-    pub(super) fn cancel(&mut self, tid: u64) {
-        self.requests.remove(&tid);
+    /// Forgets a request. Returns its caller, and whether it has been sent.
+    pub(super) fn cancel(&mut self, tid: u64) -> Option<(C, bool)> {
+        self.remove(tid).map(|pending| (pending.caller, pending.latest_attempt.is_some()))
     }
 
-    /// Fails a request that the messenger cannot send.
-    pub(super) fn handle_too_large(&mut self, tid: u64) {
-        if let Some(Pending { op, .. }) = self.requests.remove(&tid) {
-            let refusal = OsdOpReply::failing(&op, Errno::MESSAGE_TOO_LONG);
-            self.actions.push_back(Action::Complete(refusal));
+    /// Ends a request with an error of the client's own.
+    pub(super) fn fail(&mut self, tid: u64, errno: Errno) {
+        if let Some(Pending { op, caller, .. }) = self.remove(tid) {
+            self.actions.push_back(Action::Complete(caller, OsdOpReply::failing(&op, errno)));
+        }
+    }
+
+    fn remove(&mut self, tid: u64) -> Option<Pending<C>> {
+        let pending = self.requests.remove(&tid)?;
+        if let Some(deadline) = pending.deadline {
+            self.deadlines.remove(&(deadline, tid));
+        }
+        if pending.is_due
+            && let Some(session) = pending.osd().and_then(|osd| self.sessions.get_mut(&osd))
+        {
+            session.unsent.remove(&tid);
+        }
+        Some(pending)
+    }
+
+    pub(super) fn waits_for(&self, tid: u64) -> Option<Wait> {
+        let Pending { op, place, .. } = self.requests.get(&tid)?;
+        let wait_at = |(target, hash): (Arc<Target>, u32)| match self.sessions.get(&target.osd) {
+            Some(session) if session.holds_back(op, &target, hash) => {
+                Wait::Backoff(target.osd, target.pg)
+            }
+            _ => Wait::Reply(target.osd),
+        };
+        Some(place.clone().map_or_else(|wait| wait, wait_at))
+    }
+
+    /// Returns the next message for an OSD. Call this only while its connection has room.
+    pub(super) fn poll_transmit(&mut self, osd: u32) -> Option<Message> {
+        let session = self.sessions.get_mut(&osd)?;
+        if let Some(ack) = session.acks.pop_front() {
+            // A message of a higher priority could pass requests that the OSD must still drop.
+            return Some(ack.encode().with_priority(Priority::DEFAULT));
+        }
+        loop {
+            let pending = self.requests.get_mut(&session.unsent.pop_first()?)?;
+            debug_assert!(pending.is_due && pending.osd() == Some(osd));
+            let (target, hash) = pending.place.as_ref().ok()?;
+            if !session.holds_back(&pending.op, target, *hash) {
+                let attempt =
+                    pending.latest_attempt.map_or(0, |(_, last)| last.wrapping_add(1).max(1));
+                (pending.is_due, pending.latest_attempt) = (false, Some((osd, attempt)));
+                let op = pending.op.clone().placed(target.pg.seed, *hash, self.targets.map.epoch());
+                return Some(op.at_shard(target.pg, target.shard).with_attempt(attempt).encode());
+            }
+        }
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(at, _)| *at)
+    }
+
+    pub(super) fn handle_time(&mut self, now: Instant) {
+        while let Some(&(_, tid)) = self.deadlines.first().filter(|(at, _)| *at <= now) {
+            self.fail(tid, Errno::TIMED_OUT);
         }
     }
 
     /// Takes in the newest map. If epochs were skipped, any request may have been dropped in one of them.
     pub(super) fn handle_map(&mut self, map: Arc<OsdMap>) {
-        if map.epoch() > self.epoch() {
-            let has_skipped = map.epoch() - self.epoch() > 1;
-            self.map = map;
-            self.place_all(|_| has_skipped);
+        if map.epoch() <= self.map().epoch() {
+            return;
+        }
+        let old = std::mem::replace(&mut self.targets, Targets::new(map.clone())).map;
+        let process = |map: &OsdMap, osd| Some((map.client_addr(osd)?, map.osd(osd)?.up_from));
+        let has_gone = |osd| process(&old, osd) != process(&map, osd);
+        for osd in Vec::from_iter(self.sessions.keys().copied().filter(|osd| has_gone(*osd))) {
+            self.sessions.remove(&osd);
+            self.actions.push_back(Action::Disconnect(osd));
+        }
+        let has_skipped = map.epoch() - old.epoch() > 1;
+        self.place_all(|pending| has_skipped || pending.osd().is_some_and(has_gone));
+    }
+
+    pub(super) fn handle_newest_epoch(&mut self, epoch: u32) {
+        let asked_through = self.asked_through.take();
+        for (_, pending) in self.requests.iter_mut().filter(|(tid, _)| Some(**tid) <= asked_through)
+        {
+            pending.pool_known_by.get_or_insert(epoch);
+        }
+        self.place_all(|_| false);
+    }
+
+    /// Begins a session with an OSD before any request needs it.
+    pub(super) fn open_session(&mut self, osd: u32) {
+        if self.map().client_addr(osd).is_some() {
+            self.sessions.entry(osd).or_default();
+            self.actions.push_back(Action::Transmit(osd));
         }
     }
 
     /// Takes in that the connection to an OSD has ended, and with it that OSD's backoffs.
-    pub(super) fn handle_reset(&mut self, addr: EntityAddr) {
-        self.backoffs.retain(|((osd, _), _)| *osd != addr);
-        self.place_all(|pending| pending.was_sent_to(addr));
+    pub(super) fn handle_reset(&mut self, osd: u32) {
+        self.sessions.remove(&osd);
+        self.send_again(|pending| pending.osd() == Some(osd));
     }
 
-    pub(super) fn handle_reply(&mut self, from: EntityAddr, reply: OsdOpReply) {
-        let is_awaited = |pending: &&Pending| {
-            let latest = pending.op.attempt();
-            pending.was_sent_to(from) && reply.attempt().is_none_or(|attempt| attempt == latest)
-        };
-        if self.requests.get(&reply.tid()).filter(is_awaited).is_some()
-            && let Some(pending) = self.requests.remove(&reply.tid())
-        {
-            match reply.result() {
-                Err(Errno::TRY_AGAIN) => {
-                    self.place(reply.tid(), Pending { sent_to: None, ..pending })
-                }
-                _ => self.actions.push_back(Action::Complete(reply)),
-            }
-        }
-    }
-
-    pub(super) fn handle_backoff(&mut self, from: EntityAddr, mut backoff: Backoff) {
-        self.backoffs.retain(|(key, _)| *key != (from, backoff.id));
-        match backoff.action {
-            BackoffAction::Block => {
-                self.backoffs.push(((from, backoff.id), backoff.objects.clone()));
-                backoff.action = BackoffAction::AckBlock;
-                self.actions.push_back(Action::Send(from, backoff.encode()));
-            }
-            BackoffAction::Unblock => self.place_all(|pending| {
-                pending.was_sent_to(from) && backoff.objects.contains(&pending.op.object_id())
-            }),
-            BackoffAction::AckBlock => {}
-        }
-    }
-
-    /// Sends each request that is not where it belongs, and each for which `is_lost` holds.
-    fn place_all(&mut self, is_lost: impl Fn(&Pending) -> bool) {
-        for (tid, mut pending) in std::mem::take(&mut self.requests) {
-            if is_lost(&pending) {
-                pending.sent_to = None;
-            }
-            self.place(tid, pending);
-        }
-    }
-
-    /// Sends a request unless it must wait or has been sent to its target, and keeps it for its reply.
-    fn place(&mut self, tid: u64, mut pending: Pending) {
-        let (map, op) = (&self.map, &pending.op);
-        let Some(pool) = map.pool(op.pool()) else {
-            // No pool id is given twice, so only a higher one can be that of a pool which is new to us.
-            if op.pool() <= map.pool_max {
-                let missing = OsdOpReply::failing(op, Errno::NO_ENTRY);
-                return self.actions.push_back(Action::Complete(missing));
-            }
-            self.requests.insert(tid, pending);
+    pub(super) fn handle_reply(&mut self, osd: u32, reply: OsdOpReply) {
+        let tid = reply.tid();
+        let is_latest =
+            |(to, attempt)| to == osd && reply.attempt().is_none_or(|it| it == u32::from(attempt));
+        let Some(pending) =
+            self.requests.get_mut(&tid).filter(|it| it.latest_attempt.is_some_and(is_latest))
+        else {
             return;
         };
-        let key = if op.locator_key().is_empty() { op.object() } else { op.locator_key() };
-        // A listing names no object, and its caller has chosen its PG.
-        let hash = if op.is_listing() { op.hash() } else { pool.hash_of(op.namespace(), key) };
-        let target = target_of(map, pool, hash).filter(|_| !must_wait(map, pool, op));
-        if pending.sent_to != target {
-            pending.sent_to = None;
-            if let Some(target) = target {
-                let op = pending.op.placed(target.pg.seed, hash, map.epoch());
-                pending.op = op.with_attempt(pending.attempts);
-                if !self.is_backed_off(target.addr, &pending.op) {
-                    pending.attempts = pending.attempts.wrapping_add(1).max(1);
-                    self.actions.push_back(Action::Send(target.addr, pending.op.clone().encode()));
-                    pending.sent_to = Some(target);
+        if reply.result() == Err(Errno::TRY_AGAIN) {
+            pending.is_due = true;
+            self.place(tid);
+        } else if let Some(Pending { caller, .. }) = self.remove(tid) {
+            self.actions.push_back(Action::Complete(caller, reply));
+        }
+    }
+
+    /// Returns `false` if the OSD has sent more backoffs than it may.
+    pub(super) fn handle_backoff(&mut self, osd: u32, backoff: Backoff) -> bool {
+        let Some(session) = self.sessions.get_mut(&osd) else { return true };
+        match backoff.action {
+            BackoffAction::Block => {
+                self.actions.push_back(Action::Transmit(osd));
+                return session.block(backoff);
+            }
+            BackoffAction::Unblock if session.unblock(&backoff) => {
+                self.send_again(|Pending { op, place, .. }| {
+                    place.as_ref().is_ok_and(|(target, hash)| {
+                        target.osd == osd && covers(&backoff, op, target, *hash)
+                    })
+                })
+            }
+            BackoffAction::Unblock | BackoffAction::AckBlock => {}
+        }
+        true
+    }
+
+    /// Makes the requests for which `is_lost` holds due, and queues them.
+    fn send_again(&mut self, is_lost: impl Fn(&Pending<C>) -> bool) {
+        let lost = self.requests.iter_mut().filter(|(_, pending)| is_lost(pending));
+        let mut tids = Vec::new();
+        for (tid, pending) in lost {
+            pending.is_due = true;
+            tids.push(*tid);
+        }
+        tids.into_iter().for_each(|tid| self.place(tid));
+    }
+
+    /// Places every request anew. Those for which `is_lost` holds become due even where they were.
+    fn place_all(&mut self, is_lost: impl Fn(&Pending<C>) -> bool) {
+        self.sessions.values_mut().for_each(|session| session.unsent.clear());
+        self.requests.values_mut().for_each(|pending| pending.is_due |= is_lost(pending));
+        Vec::from_iter(self.requests.keys().copied()).into_iter().for_each(|tid| self.place(tid));
+    }
+
+    /// Finds a request's target, and queues the request there if it is due.
+    fn place(&mut self, tid: u64) {
+        let Some(pending) = self.requests.get_mut(&tid) else { return };
+        match self.targets.route(&pending.op) {
+            Route::Fail(errno) => self.fail(tid, errno),
+            Route::Wait(Wait::Map(_))
+                if pending.pool_known_by.is_some_and(|it| it <= self.targets.map.epoch()) =>
+            {
+                self.fail(tid, Errno::NO_ENTRY)
+            }
+            Route::Wait(wait) => {
+                if matches!(wait, Wait::Map(_))
+                    && pending.pool_known_by.is_none()
+                    && self.asked_through.is_none()
+                {
+                    self.asked_through = Some(self.last_tid);
+                    self.actions.push_back(Action::AskForNewestEpoch);
                 }
+                // An OSD drops a write to a full pool without a word, so the request is sent again afterwards.
+                (pending.place, pending.is_due) = (Err(wait), true);
+            }
+            Route::To(target, hash) => {
+                pending.is_due |= pending.place.as_ref().is_ok_and(|(old, _)| *old != target);
+                if pending.is_due {
+                    let unsent = &mut self.sessions.entry(target.osd).or_default().unsent;
+                    if unsent.is_empty() {
+                        self.actions.push_back(Action::Transmit(target.osd));
+                    }
+                    unsent.insert(tid);
+                }
+                pending.place = Ok((target, hash));
             }
         }
-        self.requests.insert(tid, pending);
     }
-
-    fn is_backed_off(&self, addr: EntityAddr, op: &OsdOp) -> bool {
-        let mut of_osd = self.backoffs.iter().filter(|((osd, _), _)| *osd == addr);
-        of_osd.any(|(_, objects)| objects.contains(&op.object_id()))
-    }
-}
-
-impl Pending {
-    fn was_sent_to(&self, addr: EntityAddr) -> bool {
-        self.sent_to.as_ref().is_some_and(|target| target.addr == addr)
-    }
-}
-
-/// Returns `None` while the object's PG has no primary.
-fn target_of(map: &OsdMap, pool: &Pool, hash: u32) -> Option<Target> {
-    let pg = pool.pg_of(hash);
-    let mapping = map.pg_mapping(pg).ok()?;
-    let primary = map.osd(mapping.acting_primary?).filter(|osd| osd.up)?;
-    Some(Target {
-        addr: primary.addrs?.public,
-        up_from: primary.up_from,
-        pg,
-        objects: pool.objects_of(pg.seed),
-        acting: mapping.acting,
-        pool: (pool.size, pool.min_size, pool.resend_epoch),
-    })
-}
-
-/// Returns whether a pause or a full pool holds the request back.
-fn must_wait(map: &OsdMap, pool: &Pool, op: &OsdOp) -> bool {
-    let is_write = op.is_write();
-    map.pauses(is_write) || (is_write && pool.fullness().is_some() && op.waits_when_full())
 }

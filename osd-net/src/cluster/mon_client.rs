@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
-use osd_net_msgr::Watched;
+use osd_net_msgr::wire::codec::Decoder;
+use osd_net_msgr::{Watched, clock};
 use tokio::sync::{mpsc, oneshot};
 
 use super::map_follower::MapFollower;
@@ -25,6 +27,8 @@ const MAX_BEFORE_PEER_MAPS: usize = 64;
 pub(crate) struct MonClient {
     session: Arc<MonSession>,
     pub(crate) network: Network,
+    /// The transaction id of the latest request that this entity has sent to an OSD.
+    pub(crate) last_request_tid: Arc<AtomicU64>,
     _session_task: Arc<TaskGuard>,
 }
 
@@ -51,7 +55,10 @@ impl MonClient {
         let messenger = network.messenger(name).for_monitors(my_addrs).build(session.clone());
         let _session_task = Arc::new(network.spawn(session.clone().run(messenger, mon_host)));
         let follower = MapFollower::new(session.clone(), receiver);
-        (Self { session, network: network.clone(), _session_task }, follower)
+        // An OSD keeps its name when it restarts, so its requests must not repeat the ids of an earlier process.
+        let now = clock::system_time().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let last_request_tid = Arc::new(osd.map_or(0, |_| now.as_micros() as u64).into());
+        (Self { session, network: network.clone(), last_request_tid, _session_task }, follower)
     }
 
     /// Waits until everything that the client's purpose needs has arrived.
@@ -124,11 +131,22 @@ impl MonClient {
         }
     }
 
-    /// Runs a monitor command. It is sent again in each new session, until it is answered.
+    /// Runs a monitor command.
     pub(crate) async fn command(&self, json: &str) -> Result<Bytes, ClusterError> {
+        self.ask(|tid| mon::command(self.fsid().unwrap_or_default(), json).with_tid(tid)).await
+    }
+
+    /// Asks for the epoch of the monitors' newest OSD map.
+    pub(crate) async fn newest_epoch(&self) -> Result<u32, ClusterError> {
+        let version = self.ask(mon::newest_epoch_request).await?;
+        Ok(Decoder::new(&version).get().unwrap_or_default())
+    }
+
+    /// Sends the request that `encode` makes for a new id. It is sent again in each new session, until it is answered.
+    async fn ask(&self, encode: impl FnOnce(u64) -> Message) -> Result<Bytes, ClusterError> {
         static NEXT_TID: AtomicU64 = AtomicU64::new(1);
         let tid = NEXT_TID.fetch_add(1, Ordering::Relaxed);
-        let request = mon::command(self.fsid().unwrap_or_default(), json).with_tid(tid);
+        let request = encode(tid);
         let (ack_sender, mut ack) = oneshot::channel();
         self.session.pending_commands.lock().insert(tid, ack_sender);
 

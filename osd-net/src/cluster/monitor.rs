@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use osd_net_msgr::Watched;
+use tokio::sync::futures::Notified;
 
 use super::discovery::find_monitors;
 use super::map_follower::MapFollower;
+use super::map_source::MapSource;
 use super::mon_client::MonClient;
 use super::mon_session::Purpose;
 use crate::EntityName;
@@ -75,6 +77,20 @@ impl Monitor {
     /// Fails if the monitor answers with an error, or not within `client_mount_timeout`.
     pub async fn command(&self, json: &str) -> Result<Bytes, ClusterError> {
         self.client.command(json).await
+    }
+}
+
+impl MapSource for Monitor {
+    fn osd_map(&self) -> Arc<OsdMap> {
+        self.map.get()
+    }
+
+    fn changed(&self) -> Notified<'_> {
+        self.map.changed()
+    }
+
+    fn mon_client(&self) -> Option<MonClient> {
+        Some(self.client.clone())
     }
 }
 

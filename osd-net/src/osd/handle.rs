@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use osd_net_msgr::clock;
+use tokio::sync::futures::Notified;
 
 use super::health::Health;
 use super::heartbeat::Liveness;
@@ -15,10 +16,11 @@ use super::pgs::CurrentView;
 use super::questions::{Answer, AskError, Questions};
 use super::refusal::Refusals;
 use super::store::{Overflow, StoreStatus};
-use crate::cluster::{MgrClient, MonClient};
+use crate::client::Client;
+use crate::cluster::{MapSource, MgrClient, MonClient};
 use crate::process::network::Network;
 use crate::rados::{ClusterError, ClusterErrorKind, OsdMap, PgId};
-use crate::{Connection, Error, Message};
+use crate::{Connection, EntityName, Error, Message};
 
 /// A handle to an OSD, for its own handlers and threads. [`OsdBuilder::handle`](crate::OsdBuilder::handle)
 /// gives it before the OSD starts, and [`OsdNetwork::handle`](crate::OsdNetwork::handle) afterwards.
@@ -157,9 +159,16 @@ impl OsdHandle {
     /// # Errors
     /// Fails as that does, and if the OSD is not running in a cluster.
     pub async fn monitor_command(&self, json: &str) -> Result<Bytes, ClusterError> {
-        let monitor = self.running().and_then(|running| running.monitor.clone());
         let not_joined = || ClusterErrorKind::Config.because("the OSD is not running in a cluster");
-        monitor.ok_or_else(not_joined)?.command(json).await
+        self.mon_client().ok_or_else(not_joined)?.command(json).await
+    }
+
+    /// Makes a client that sends requests under this OSD's name and key, as for a copy from another pool. It follows
+    /// the OSD's own map, and has connections of its own, so keep it.
+    ///
+    /// Returns `None` before the start, and for a standalone OSD.
+    pub fn new_client(&self) -> Option<Client> {
+        Some(Client::start(&self.mon_client()?, EntityName::osd(self.id()), Arc::new(self.clone())))
     }
 
     /// Returns the OSD's session with the manager, if it has one now.
@@ -215,6 +224,20 @@ impl OsdHandle {
             Duration::from_nanos((time.as_nanos() as u64).saturating_add_signed(ahead))
         };
         Some(shifted(bounds.lower)..=shifted(bounds.upper?))
+    }
+}
+
+impl MapSource for OsdHandle {
+    fn osd_map(&self) -> Arc<OsdMap> {
+        self.0.view.map()
+    }
+
+    fn changed(&self) -> Notified<'_> {
+        self.0.view.changed()
+    }
+
+    fn mon_client(&self) -> Option<MonClient> {
+        self.running()?.monitor.clone()
     }
 }
 

@@ -45,7 +45,7 @@ pub(crate) mod builder;
 pub use self::pgs::Support;
 pub use self::requests::{ClassMethod, Request, Requests, Service};
 pub use crate::rados::{
-    Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ObjectId, Operation, OsdOp,
-    OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, Usage, WatchAction, WatchEvent,
-    Watcher,
+    Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ListedObject, Listing,
+    ObjectId, Operation, OsdOp, OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation,
+    Usage, WatchAction, WatchEvent, Watcher,
 };

@@ -40,8 +40,9 @@ pub use self::osd_maps::EncodedMap;
 pub(crate) use self::osd_maps::{CEPH_MSG_OSD_MAP, EncodedOsdMaps, maps_after};
 pub(crate) use self::osd_op::{Admission, Gate, KeptReply, ReplySize};
 pub use self::osd_op::{
-    Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ObjectId, Operation, OsdOp,
-    OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation, WatchAction, WatchEvent, Watcher,
+    Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ListedObject, Listing,
+    ObjectId, Operation, OsdOp, OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation,
+    WatchAction, WatchEvent, Watcher,
 };
 pub(crate) use self::osd_ping::{ClockBounds, OsdPing, Ping, Sender};
 pub use self::osd_state::MonRequest;

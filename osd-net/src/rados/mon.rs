@@ -17,6 +17,8 @@ pub(crate) const CEPH_MSG_MON_MAP: u16 = 4;
 pub(crate) const CEPH_MSG_MON_SUBSCRIBE: u16 = 15;
 const CEPH_MSG_AUTH: u16 = 17;
 const CEPH_MSG_AUTH_REPLY: u16 = 18;
+pub(crate) const CEPH_MSG_MON_GET_VERSION: u16 = 19;
+pub(crate) const CEPH_MSG_MON_GET_VERSION_REPLY: u16 = 20;
 pub(crate) const MSG_MON_COMMAND: u16 = 50;
 pub(crate) const MSG_MON_COMMAND_ACK: u16 = 51;
 pub(crate) const MSG_CONFIG: u16 = 62;
@@ -53,6 +55,11 @@ pub(crate) fn command(fsid: Uuid, json: &str) -> Message {
     message(MSG_MON_COMMAND, (1, 1), paxos_header(0).put(fsid).put(1u32).put(json))
 }
 
+/// Encodes an `MMonGetVersion` that asks for the epoch of the newest OSD map. The reply repeats `handle`.
+pub(crate) fn newest_epoch_request(handle: u64) -> Message {
+    message(CEPH_MSG_MON_GET_VERSION, (1, 1), Encoder::default().put(handle).put("osdmap"))
+}
+
 /// Decodes an `MOSDPGCreate2`, and returns the monitor's epoch and the PGs.
 pub(crate) fn pgs_to_create(message: &Message) -> Result<(u32, Vec<PgId>), DecodeError> {
     let mut front = Decoder::new(&message.front);
@@ -77,7 +84,7 @@ pub(crate) enum MonMessage {
     Config(BTreeMap<String, String>),
     /// An `MAuthReply`, with the encrypted rotating keys or the monitor's error code.
     AuthReply(Result<Bytes, i32>),
-    /// An `MMonCommandAck`.
+    /// An `MMonCommandAck`, or an `MMonGetVersionReply` with the encoded version for its output.
     CommandAck { tid: u64, result: i32, status: Bytes, output: Bytes },
     /// Any other message.
     Other(Message),
@@ -104,6 +111,10 @@ impl MonMessage {
                 let (_, (result, status)): ([u8; PAXOS_HEADER_LEN], _) = front.get()?;
                 let output = message.data.into_bytes();
                 Self::CommandAck { tid: message.tid, result, status, output }
+            }
+            CEPH_MSG_MON_GET_VERSION_REPLY => {
+                let (tid, output) = (front.get()?, Bytes::copy_from_slice(front.raw(8)?));
+                Self::CommandAck { tid, result: 0, status: Bytes::new(), output }
             }
             _ => Self::Other(message),
         })

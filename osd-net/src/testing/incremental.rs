@@ -129,7 +129,7 @@ fn encode_pool(out: &mut Encoder, (id, pool): (i64, &PoolDraft), map: &MapDraft)
     let flags = FLAG_HASHPSPOOL
         | if pool.is_at_quota { FLAG_FULL | FLAG_FULL_QUOTA } else { 0 }
         | if has_full_osd { FLAG_FULL } else { 0 };
-    let (rule, min_size, tier_of, resend_epoch) = ((id - 1) as u8, 1u8, -1i64, 0u32);
+    let (rule, min_size, no_tier, resend_epoch) = ((id - 1) as u8, 1u8, -1i64, 0u32);
     out.versioned(29, 5, |out| {
         out.put([REPLICATED, pool.size, rule, RJENKINS])
             .put(pool.pg_num)
@@ -138,7 +138,14 @@ fn encode_pool(out: &mut Encoder, (id, pool): (i64, &PoolDraft), map: &MapDraft)
         out.put(pool.snapshots).put([0; 4]).put(pool.snapshots as u32);
         (1..=pool.snapshots).for_each(|id| _ = out.put(id).versioned(1, 1, |_| ()));
         out.put(EMPTY).put([0; 8]).put(flags).put([0; 4]).put(min_size);
-        out.put([0; 16]).put(EMPTY).put(tier_of).put([0; 17]).put(EMPTY).versioned(1, 1, |_| ());
+        out.put([0; 16])
+            .put(EMPTY)
+            .put(no_tier)
+            .put(0u8)
+            .put(no_tier)
+            .put(no_tier)
+            .put(EMPTY)
+            .versioned(1, 1, |_| ());
         out.put([0; 44]).put(EMPTY).put([0; 34]).versioned(1, 1, |_| ());
         out.put([0; 4]).put(EMPTY).put([0; 28]).put(resend_epoch);
     });

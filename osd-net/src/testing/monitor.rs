@@ -87,6 +87,12 @@ impl State {
         if request.kind == CEPH_MSG_MON_SUBSCRIBE {
             return self.subscribe(session, front);
         }
+        if request.kind == CEPH_MSG_MON_GET_VERSION {
+            let (handle, mut out): (u64, _) = (front.get()?, Encoder::default());
+            out.put(handle).put(u64::from(self.map.epoch())).put(1u64);
+            let _ = session.reply(message(CEPH_MSG_MON_GET_VERSION_REPLY, (2, 1), &mut out));
+            return Ok(());
+        }
         let (epoch, _): (u32, [u8; PAXOS_HEADER_LEN - 4]) = front.get()?;
         let sender = session.peer_name().map_or(0, |name| name.id() as u32);
         let is_up_here =

@@ -93,6 +93,7 @@ pub fn osd_messages(bytes: &[u8]) {
         message.version = 8;
         message
     };
+    let _ = osd_net::osd::Listing::decode(data.clone().into());
     let _ = osd_net::osd::Backoff::decode(&message(osd_net::osd::Backoff::KIND));
     let _ = (OsdOpReply::decode(message(OsdOpReply::KIND)), Stat::decode(data.clone().into()));
     if let Ok(request) = OsdOp::decode(message(OsdOp::KIND)) {

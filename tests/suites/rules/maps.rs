@@ -69,6 +69,6 @@ fn a_client_without_a_monitor_gets_the_newer_maps_from_its_osd() {
         let started = Instant::now();
         client.submit(append(pool, "log", "a")).await.result().unwrap();
         assert!(started.elapsed() < Duration::from_secs(1));
-        assert_eq!(client.monitor().osd_map().epoch(), sim.osd_map().epoch());
+        assert_eq!(client.osd_map().epoch(), sim.osd_map().epoch());
     });
 }

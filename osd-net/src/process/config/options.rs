@@ -188,6 +188,8 @@ options! {
     mon_client_ping_timeout: Duration = "30";
     /// How long anything that needs the monitors waits for them. 0 means no limit.
     client_mount_timeout: OptionalTimeout = "300";
+    /// How long a client's request waits for its reply. 0 means no limit.
+    rados_osd_op_timeout: OptionalTimeout = "0";
     /// The time between two beacons to the monitors.
     osd_beacon_report_interval: Duration = "60";
     /// An OSD stops once it is marked down more often than this within osd_max_markdown_period.

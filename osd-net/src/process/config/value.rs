@@ -294,15 +294,24 @@ impl Value for SecretKey {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OptionalTimeout(pub(crate) Duration);
 
+impl OptionalTimeout {
+    /// This is three years, which no timer overflows on.
+    const NONE: Duration = Duration::from_secs(100_000_000);
+
+    pub(crate) fn limit(self) -> Option<Duration> {
+        Some(self.0).filter(|limit| *limit != Self::NONE)
+    }
+}
+
 impl Value for OptionalTimeout {
     const PLACEHOLDER: &'static str = Duration::PLACEHOLDER;
 
     fn parse(text: &str) -> Result<Self, String> {
-        Duration::parse(if text.parse() == Ok(0.0) { "1e8" } else { text }).map(Self)
+        if text.parse() == Ok(0.0) { Ok(Self(Self::NONE)) } else { Duration::parse(text).map(Self) }
     }
 
     fn show(&self) -> String {
-        self.0.show()
+        self.limit().unwrap_or_default().show()
     }
 }
 

@@ -27,6 +27,7 @@ pub(crate) struct CrushMap {
     pub(super) tunables: Tunables,
     /// The level of the hierarchy that is named `host`.
     host_kind: Option<i32>,
+    pub(crate) bucket_names: BTreeMap<i32, String>,
     /// The device class of each OSD that has one.
     pub(crate) classes: BTreeMap<i32, i32>,
     /// The choose args by pool, and then by the index of their bucket.
@@ -109,7 +110,10 @@ impl Decode for CrushMap {
         let rules = sparse_list(input, max_rules)?;
         let type_names: Vec<(i32, Bytes)> = input.get()?;
         let host_kind = type_names.iter().find(|(_, name)| name == "host").map(|(kind, _)| *kind);
-        let _item_and_rule_names: Vec<Vec<(i32, Bytes)>> = input.get_many(2)?;
+        let (item_names, _rule_names): (Vec<(i32, Bytes)>, Vec<(i32, Bytes)>) = input.get()?;
+        let of_buckets = item_names.iter().filter(|(id, _)| *id < 0);
+        let bucket_names =
+            of_buckets.map(|(id, name)| (*id, String::from_utf8_lossy(name).into())).collect();
 
         let ((local_tries, local_fallback_tries), retries): (_, u32) = input.get()?;
         let (descend_once, vary_r): (u32, u8) = input.get()?;
@@ -140,7 +144,16 @@ impl Decode for CrushMap {
             msr_descents,
             msr_collision_tries,
         };
-        Ok(Self { buckets, rules, max_devices, tunables, host_kind, classes, choose_args })
+        Ok(Self {
+            buckets,
+            rules,
+            max_devices,
+            tunables,
+            host_kind,
+            bucket_names,
+            classes,
+            choose_args,
+        })
     }
 }
 

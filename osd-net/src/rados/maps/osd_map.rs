@@ -118,7 +118,7 @@ impl OsdMap {
     }
 
     /// Returns whether `ceph osd pause` tells clients to hold back their writes, or their reads.
-    pub(crate) fn pauses(&self, writes: bool) -> bool {
+    pub fn pauses(&self, writes: bool) -> bool {
         self.flags & if writes { FLAG_PAUSE_WRITES } else { FLAG_PAUSE_READS } != 0
     }
 
@@ -143,6 +143,17 @@ impl OsdMap {
 
     pub(crate) fn is_up(&self, id: u32) -> bool {
         self.osd(id).is_some_and(|osd| osd.up)
+    }
+
+    /// Returns the address at which clients reach an OSD that is up.
+    pub(crate) fn client_addr(&self, id: u32) -> Option<EntityAddr> {
+        Some(self.osd(id).filter(|osd| osd.up)?.addrs?.public)
+    }
+
+    /// Returns the name of the CRUSH host that holds an OSD, if there is one.
+    pub fn host_of(&self, osd: u32) -> Option<&str> {
+        let crush = self.crush().ok()?;
+        crush.bucket_names.get(&crush.host_of(osd)?).map(String::as_str)
     }
 
     /// Returns whether `noup` is set for the cluster, this OSD, a bucket above it, or its class.

@@ -59,8 +59,6 @@ pub(crate) enum PlacementError {
     UnreadableCrushMap(DecodeError),
     #[error("CRUSH rule {0}: {1}")]
     Rule(u8, CrushError),
-    #[error("this release cannot read the pg_temp of a pool with ec_optimizations")]
-    OptimizedPgTemp,
 }
 
 impl OsdMap {
@@ -139,8 +137,7 @@ impl OsdMap {
 
         let temp = self.overrides.pg_temp.get(&pg).map(|temp| self.keep_up(pool, temp));
         let (acting, first) = match temp.filter(|temp| !temp.is_empty()) {
-            Some(_) if pool.has_ec_optimizations() => return Err(PlacementError::OptimizedPgTemp),
-            Some(temp) => (temp.clone(), temp.into_iter().flatten().next()),
+            Some(temp) => (pool.in_shard_order(&temp), temp.into_iter().flatten().next()),
             None => (up.clone(), up_primary),
         };
         let primary_temp = self.overrides.primary_temp.get(&pg);

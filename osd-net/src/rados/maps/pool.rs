@@ -19,6 +19,9 @@ const MAX_PGS: u32 = 1 << 20;
 
 const TYPE_ERASURE: u8 = 3;
 
+/// Ceph 20 has added `nonprimary_shards` in this version of a pool.
+const NONPRIMARY_SHARDS_VERSION: u8 = 32;
+
 /// Every pool that is not set to this old hash of Linux's uses `rjenkins`.
 const STR_HASH_LINUX: u8 = 1;
 
@@ -26,6 +29,7 @@ const STR_HASH_LINUX: u8 = 1;
 pub(crate) const FLAG_HASHPSPOOL: u64 = 1;
 pub(crate) const FLAG_FULL: u64 = 1 << 1;
 pub(crate) const FLAG_FULL_QUOTA: u64 = 1 << 10;
+const FLAG_EC_OVERWRITES: u64 = 1 << 2;
 const FLAG_SELFMANAGED_SNAPS: u64 = 1 << 13;
 const FLAG_CREATING: u64 = 1 << 15;
 const FLAG_EIO: u64 = 1 << 16;
@@ -54,6 +58,16 @@ pub struct Pool {
     pub flags: u64,
     /// With fewer OSDs than this, a PG must serve nothing.
     pub min_size: u8,
+    /// The pool's quota in bytes, or 0 if it has none.
+    pub quota_max_bytes: u64,
+    /// The pool's quota in objects, or 0 if it has none.
+    pub quota_max_objects: u64,
+    /// The cache tier to which clients send this pool's reads.
+    pub read_tier: Option<i64>,
+    /// The cache tier to which clients send this pool's writes.
+    pub write_tier: Option<i64>,
+    /// A bit for each shard that cannot be the primary, in a pool with Ceph 20's optimised erasure coding.
+    nonprimary_shards: u128,
     /// The snapshots of the whole pool. There are none if its clients manage their own.
     pub(crate) snap_context: SnapContext,
     /// The tags of each application that uses the pool, which capabilities can name.
@@ -78,7 +92,7 @@ impl UnnamedPool {
 
 impl Decode for UnnamedPool {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        let (_, mut pool) = input.versioned("a pool", ANY_VERSION)?;
+        let (version, mut pool) = input.versioned("a pool", ANY_VERSION)?;
         let ([kind, size, crush_rule, object_hash], (pg_num, pgp_num)): ([u8; 4], _) =
             pool.get()?;
         if pg_num > MAX_PGS {
@@ -90,10 +104,15 @@ impl Decode for UnnamedPool {
         let snap_context =
             SnapContext { sequence, snapshots: snapshots.into_keys().rev().collect() };
         let ((_owner, flags), (_replay_interval, min_size)): ((u64, _), (u32, _)) = pool.get()?;
-        let (_quotas, (tiers, tier_of)): ([u8; 16], (Vec<u64>, i64)) = pool.get()?;
+        let ((quota_max_bytes, quota_max_objects), (tiers, tier_of)): (_, (Vec<u64>, i64)) =
+            pool.get()?;
+        let (_cache_mode, (read_tier, write_tier)): (u8, (i64, i64)) = pool.get()?;
         skip_cache_settings_and_options(&mut pool)?;
         let (applications, (UTime(created), _pg_targets)): (_, (_, [u8; 20])) = pool.get()?;
         let resend_epoch = pool.get()?;
+        let is_optimized =
+            flags & FLAG_EC_OPTIMIZATIONS != 0 && version >= NONPRIMARY_SHARDS_VERSION;
+        let nonprimary_shards = if is_optimized { decode_nonprimary_shards(&mut pool)? } else { 0 };
         let (id, name, is_erasure_coded) = (0, String::new(), kind == TYPE_ERASURE);
         Ok(Self(Pool {
             id,
@@ -106,6 +125,11 @@ impl Decode for UnnamedPool {
             is_erasure_coded,
             flags,
             min_size,
+            quota_max_bytes,
+            quota_max_objects,
+            read_tier: (read_tier >= 0).then_some(read_tier),
+            write_tier: (write_tier >= 0).then_some(write_tier),
+            nonprimary_shards,
             snap_context,
             applications,
             created,
@@ -117,12 +141,28 @@ impl Decode for UnnamedPool {
 }
 
 fn skip_cache_settings_and_options(pool: &mut Decoder<'_>) -> Result<(), DecodeError> {
-    let _cache_mode_and_overlays: [u8; 17] = pool.get()?;
     let _properties: Vec<(Bytes, Bytes)> = pool.get()?;
     let (_hit_set, _cache_limits): (Skipped, [u8; 44]) = pool.get()?;
     let (_erasure_code_profile, _recencies): (Bytes, [u8; 34]) = pool.get()?;
     let (_options, _old_resend_epoch): (Skipped, u32) = pool.get()?;
     Ok(())
+}
+
+/// Reads on from `last_force_op_resend` to `nonprimary_shards`, which is two words of 7 bits to a byte.
+fn decode_nonprimary_shards(pool: &mut Decoder<'_>) -> Result<u128, DecodeError> {
+    let (_autoscale_mode, (_last_merge, is_stretched)): (u8, (Skipped, bool)) = pool.get()?;
+    let _stretch_settings = pool.raw(if is_stretched { 16 } else { 0 })?;
+    let mut shards = 0;
+    for word in [0, 64] {
+        for shift in (0..64).step_by(7) {
+            let byte: u8 = pool.get()?;
+            shards |= u128::from(u64::from(byte & 0x7f) << shift) << word;
+            if byte < 0x80 {
+                break;
+            }
+        }
+    }
+    Ok(shards)
 }
 
 pub(super) fn pool_name(encoded: &Bytes) -> String {
@@ -166,11 +206,21 @@ impl Pool {
             ..end.unwrap_or(ObjectId::first_at(self.id.saturating_add(1), 0, false))
     }
 
+    /// Returns whether the pool is full or has reached its quota, so that clients hold their writes back.
+    pub fn is_full(&self) -> bool {
+        self.flags & FLAG_FULL != 0
+    }
+
+    /// Returns whether a write may change a part of an object. An erasure-coded pool needs `allow_ec_overwrites`.
+    pub fn allows_overwrites(&self) -> bool {
+        !self.is_erasure_coded || self.flags & FLAG_EC_OVERWRITES != 0
+    }
+
     /// If the pool is full, returns the error that says why.
     pub(crate) fn fullness(&self) -> Option<Errno> {
         let errno =
             if self.flags & FLAG_FULL_QUOTA != 0 { Errno::OVER_QUOTA } else { Errno::NO_SPACE };
-        (self.flags & FLAG_FULL != 0).then_some(errno)
+        self.is_full().then_some(errno)
     }
 
     /// Returns whether a client, such as rbd, has ever made a snapshot of its own in the pool.
@@ -202,9 +252,28 @@ impl Pool {
         (self.size, self.pg_num, self.pgp_num, self.crush_rule, self.flags & !FLAG_CREATING)
     }
 
-    /// Returns whether the pool has Ceph 20's optimised erasure coding.
-    pub(super) fn has_ec_optimizations(&self) -> bool {
-        self.flags & FLAG_EC_OPTIMIZATIONS != 0
+    /// Returns the first `count` shards, beginning with those that can be the primary.
+    fn shards_primary_first(&self, count: usize) -> impl Iterator<Item = usize> {
+        let is_nonprimary =
+            |shard: &usize| self.nonprimary_shards.unbounded_shr(*shard as u32) & 1 != 0;
+        (0..count)
+            .filter(move |shard| !is_nonprimary(shard))
+            .chain((0..count).filter(is_nonprimary))
+    }
+
+    /// Puts the OSDs of a `pg_temp` in the order of their shards. The map has those that can be the primary first.
+    pub(super) fn in_shard_order(&self, pg_temp: &[Option<u32>]) -> Vec<Option<u32>> {
+        let mut acting = pg_temp.to_vec();
+        self.shards_primary_first(pg_temp.len())
+            .zip(pg_temp)
+            .for_each(|(shard, osd)| acting[shard] = *osd);
+        acting
+    }
+
+    /// Returns the shard that a PG's primary holds, in an erasure-coded pool. One OSD may hold several.
+    pub(crate) fn primary_shard(&self, acting: &[Option<u32>], primary: Option<u32>) -> Option<u8> {
+        let shard = self.shards_primary_first(acting.len()).find(|shard| acting[*shard] == primary);
+        shard.filter(|_| self.is_erasure_coded)?.try_into().ok()
     }
 
     /// Makes a replicated pool with one PG.
@@ -222,6 +291,11 @@ impl Pool {
             is_erasure_coded: false,
             flags: 0,
             min_size: 1,
+            quota_max_bytes: 0,
+            quota_max_objects: 0,
+            read_tier: None,
+            write_tier: None,
+            nonprimary_shards: 0,
             snap_context: SnapContext::default(),
             applications: BTreeMap::new(),
             created: SystemTime::UNIX_EPOCH,

@@ -1,13 +1,19 @@
 //! What a request demands of its OSD, which the rules read from its flags and its operations' headers.
 
 use super::codes::*;
-use super::common::{FLAG_BALANCE_READS, FLAG_FULL_FORCE, FLAG_FULL_TRY, FLAG_LOCALIZE_READS};
+use super::common::{
+    FLAG_BALANCE_READS, FLAG_FULL_FORCE, FLAG_FULL_TRY, FLAG_LOCALIZE_READS, FLAG_READ,
+};
 use super::encoded_operation::{EncodedOperation, MAX_KEYS, OpHeader};
 use super::operation::Operation;
 use super::request::OsdOp;
+use crate::rados::maps::{OsdMap, Pool};
 
 /// This is `CEPH_OSD_FLAG_RWORDERED`.
 const FLAG_ORDERED: u32 = 0x4000;
+
+/// This is `CEPH_OSD_FLAG_IGNORE_OVERLAY`.
+const FLAG_IGNORE_OVERLAY: u32 = 0x2_0000;
 
 impl OsdOp {
     #[inline]
@@ -62,9 +68,30 @@ impl OsdOp {
         self.flags & FLAG_FULL_FORCE != 0
     }
 
-    /// Returns whether the client's flags ask for a write to wait while its pool is full.
+    /// Returns whether the client must hold the request back while its pool is full.
     pub(crate) fn waits_when_full(&self) -> bool {
-        self.flags & (FLAG_FULL_TRY | FLAG_FULL_FORCE) == 0
+        (self.is_write() || self.is_ordered())
+            && self.flags & (FLAG_FULL_TRY | FLAG_FULL_FORCE) == 0
+    }
+
+    /// Returns whether the client must hold the request back for a pause of reads or of writes.
+    pub(crate) fn is_paused_in(&self, map: &OsdMap) -> bool {
+        map.pauses(self.is_write()) || (self.flags & FLAG_READ != 0 && map.pauses(false))
+    }
+
+    /// Returns whether the request goes to its pool's cache tier, if there is one.
+    pub(crate) fn follows_overlay(&self) -> bool {
+        self.flags & FLAG_IGNORE_OVERLAY == 0 && !self.is_listing()
+    }
+
+    /// Returns the hash that places the request in this pool. A listing has that of its cursor.
+    pub(crate) fn hash_in(&self, pool: &Pool) -> u32 {
+        match (self.rare().locator_hash, self.locator_key()) {
+            _ if self.is_listing() => self.hash,
+            (hash @ 0.., _) => hash as u32,
+            (_, []) => pool.hash_of(&self.namespace, &self.object),
+            (_, key) => pool.hash_of(&self.namespace, key),
+        }
     }
 
     /// Returns whether a replica may answer this read.

@@ -39,6 +39,8 @@ impl Errno {
     pub const NOT_SUPPORTED: Self = Self(95);
     /// `ESHUTDOWN`, which Ceph calls `EBLOCKLISTED`: the OSD map has the client on its blocklist.
     pub const BLOCKLISTED: Self = Self(108);
+    /// `ETIMEDOUT`: a request has had no reply by its deadline, or a watcher has not answered.
+    pub const TIMED_OUT: Self = Self(110);
     /// `EHOSTDOWN`: an OSD that must have a copy cannot be reached.
     pub const HOST_DOWN: Self = Self(112);
     /// `EDQUOT`: the pool has reached its quota.

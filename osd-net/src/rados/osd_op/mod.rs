@@ -36,7 +36,7 @@ pub(crate) use self::admission::{Admission, Gate};
 pub use self::errno::Errno;
 pub use self::object_id::ObjectId;
 pub use self::operation::{ChecksumKind, Comparison, Operation, Truncation, WatchAction};
-pub use self::output::{CloneInfo, Output, Stat};
+pub use self::output::{CloneInfo, ListedObject, Listing, Output, Stat};
 pub(crate) use self::reply::KeptReply;
 pub use self::reply::OsdOpReply;
 pub(crate) use self::reply_size::ReplySize;

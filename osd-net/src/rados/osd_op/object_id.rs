@@ -64,6 +64,10 @@ impl ObjectId {
         }
     }
 
+    pub(super) fn is_max(&self) -> bool {
+        self.is_max
+    }
+
     fn place(&self) -> impl Ord {
         (self.is_max, self.pool, self.hash.reverse_bits())
     }

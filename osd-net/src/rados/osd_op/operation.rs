@@ -102,7 +102,8 @@ pub enum Operation {
     OmapCompare { assertions: Vec<(Bytes, Comparison, Bytes)> },
 
     /// Lists up to `max` objects of the request's placement group, from `cursor` on. Answer it with
-    /// [`Request::listing`](crate::osd::Request::listing).
+    /// [`Request::listing`](crate::osd::Request::listing). A client begins at the start of [`ObjectId::all_in`], and
+    /// reads a [`Listing`](super::Listing).
     List { cursor: ObjectId, max: u64, first_epoch: u32 },
     /// Calls a method of an object class. Answer it with `Output::data`.
     Call { class: Bytes, method: Bytes, input: Payload },

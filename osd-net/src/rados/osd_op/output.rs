@@ -47,6 +47,42 @@ impl Stat {
     }
 }
 
+/// One page of a pool's objects, which answers an [`Operation::List`](super::Operation::List).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Listing {
+    /// The objects of the request's namespace. There may be none, although more follow.
+    pub objects: Vec<ListedObject>,
+    /// The cursor of the next page, unless this is the pool's last.
+    pub next: Option<ObjectId>,
+}
+
+/// An object in a [`Listing`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ListedObject {
+    /// The namespace.
+    pub namespace: Bytes,
+    /// The name.
+    pub name: Bytes,
+    /// The locator key, which is empty unless the object was written with one.
+    pub key: Bytes,
+}
+
+osd_net_msgr::encoded_as_fields!(ListedObject { namespace, name, key });
+
+impl Listing {
+    /// Decodes the data of a reply.
+    ///
+    /// # Errors
+    /// Fails if the data is malformed.
+    pub fn decode(data: Payload) -> Result<Self, DecodeError> {
+        let data = data.into_bytes();
+        let (next, objects) = Decoder::new(&data).versioned("a listing", 1)?.1.get()?;
+        Ok(Self { objects, next: Some(next).filter(|next: &ObjectId| !next.is_max()) })
+    }
+}
+
 /// Ceph's `clone_info`: an old state of an object, which is kept for some snapshots.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CloneInfo {
@@ -139,8 +175,8 @@ impl Output {
 
     /// Gives some objects, and the cursor at which the listing goes on.
     pub(crate) fn objects(objects: Vec<ObjectId>, next: &ObjectId) -> Self {
-        let entries: Vec<_> =
-            objects.into_iter().map(|id| (id.namespace, (id.name, id.key))).collect();
+        let listed = |ObjectId { namespace, name, key, .. }| ListedObject { namespace, name, key };
+        let entries: Vec<_> = objects.into_iter().map(listed).collect();
         Self::data(
             Encoder::default().versioned(1, 1, |out| _ = out.put(next).put(entries)).finish(),
         )

@@ -12,7 +12,9 @@ use super::admission::Admission;
 use super::codes::{
     CHECKSUM, CMP_EXT, LIST_SNAPS, READ, SET_ALLOC_HINT, SPARSE_READ, TYPE_MASK, TYPE_PG,
 };
-use super::common::{FLAG_ON_DISK, FLAG_PG_OP, FLAG_READ, FLAG_RETURN_VEC, FLAG_WRITE};
+use super::common::{
+    FLAG_FULL_TRY, FLAG_ON_DISK, FLAG_PG_OP, FLAG_READ, FLAG_RETURN_VEC, FLAG_WRITE,
+};
 use super::encoded_operation::{EncodedOperation, OpHeader};
 use super::object_id::{CEPH_NOSNAP, CEPH_SNAPDIR, ObjectId};
 use super::operation::Operation;
@@ -156,6 +158,9 @@ impl OsdOp {
     #[inline]
     fn push(&mut self, operation: Operation) {
         assert!(self.ops.len() < u16::MAX.into(), "too many operations in one request");
+        if let Operation::List { cursor, .. } = &operation {
+            self.hash = cursor.hash;
+        }
         let encoded = operation.encode();
         if encoded.header.code == LIST_SNAPS {
             self.snapshot = CEPH_SNAPDIR;
@@ -221,6 +226,30 @@ impl OsdOp {
     #[must_use]
     pub fn in_namespace(self, namespace: impl Into<Bytes>) -> Self {
         Self { namespace: namespace.into(), ..self }
+    }
+
+    /// Sets the locator key, which places the object instead of its name. Objects with one key share a PG.
+    #[must_use]
+    pub fn with_locator_key(mut self, key: impl Into<Bytes>) -> Self {
+        self.rare_mut().locator_key = key.into();
+        self
+    }
+
+    /// Makes a write go to its OSD even while its pool is full, where it would wait otherwise. It then fails if it
+    /// needs room. This is `CEPH_OSD_FLAG_FULL_TRY`, with which a client can remove objects from a full pool.
+    #[must_use]
+    pub fn with_full_try(mut self) -> Self {
+        self.flags |= FLAG_FULL_TRY;
+        self
+    }
+
+    /// Addresses a PG, which may be of another pool, and in an erasure-coded pool its primary's shard.
+    pub(crate) fn at_shard(mut self, pg: PgId, shard: Option<u8>) -> Self {
+        self.pgid = pg;
+        if shard.is_some() || self.rare.is_some() {
+            self.rare_mut().shard = shard.map_or(-1, |it| it as i8);
+        }
+        self
     }
 
     /// Sets the object's placement by hand: the placement group's number in its pool, the
@@ -372,6 +401,10 @@ impl OsdOp {
     /// [`Request::snap_context`](crate::osd::Request::snap_context) also has those of the pool.
     pub fn snap_context(&self) -> &SnapContext {
         &self.rare().snap_context
+    }
+
+    fn rare_mut(&mut self) -> &mut RareFields {
+        self.rare.get_or_insert_with(|| Box::new(USUAL_FIELDS.clone()))
     }
 
     pub(super) fn rare(&self) -> &RareFields {

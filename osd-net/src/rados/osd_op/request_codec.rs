@@ -35,10 +35,11 @@ impl OsdOp {
         let mut front = Encoder::with_capacity(len);
         front.versioned(1, 1, |out| _ = out.put(self.pgid).put(rare.shard));
         front.put(self.hash).put(self.epoch).put(self.flags);
-        // A blank `osd_reqid_t` stands for the sender's name and the header's transaction id.
+        // A blank `osd_reqid_t` stands for the sender's name and the header's transaction id. It still has the
+        // incarnation, since a stock OSD aborts if that differs from the later field.
         front.versioned(2, 2, |out| match rare.id {
             Some(id) => _ = out.put(id.client).put(id.tid).put(id.incarnation),
-            None => _ = out.put([0; 21]),
+            None => _ = out.put([0; 17]).put(self.incarnation),
         });
         front.put(rare.trace);
         if let Some(span) = &rare.span {

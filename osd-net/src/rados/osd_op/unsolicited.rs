@@ -13,9 +13,6 @@ use crate::{DecodeError, Message};
 
 const CEPH_MSG_WATCH_NOTIFY: u16 = 44;
 
-/// `ETIMEDOUT` is the result of a notification that some watcher did not answer.
-const TIMED_OUT: Errno = Errno(110);
-
 /// One watch: the global id of its client, and the cookie that the client gave it.
 pub type Watcher = (u64, u64);
 
@@ -41,7 +38,7 @@ impl WatchEvent {
                 (1u8, cookie, notify_id, notifier, payload)
             }
             Self::Complete { cookie, notify_id, replies, missed } => {
-                result = if missed.is_empty() { 0 } else { TIMED_OUT.to_result() };
+                result = if missed.is_empty() { 0 } else { Errno::TIMED_OUT.to_result() };
                 data = Encoder::default().put(replies).put(missed).finish();
                 (2, cookie, notify_id, 0, Bytes::new())
             }
@@ -70,9 +67,11 @@ pub struct Backoff {
     pub action: BackoffAction,
     /// The number that all its steps share, which is unique within a connection.
     pub id: u64,
-    /// The placement group, in a replicated pool.
+    /// The placement group.
     pub pg: PgId,
-    /// The objects.
+    /// The sender's shard of that, in an erasure-coded pool.
+    pub shard: Option<u8>,
+    /// The objects. A range that ends where it starts stands for that one object.
     pub objects: Range<ObjectId>,
     /// The epoch of the sender's map.
     pub epoch: u32,
@@ -95,13 +94,18 @@ impl Backoff {
 
     /// Makes the first step.
     pub fn block(id: u64, pg: PgId, objects: Range<ObjectId>, epoch: u32) -> Self {
-        Self { action: BackoffAction::Block, id, pg, objects, epoch }
+        Self { action: BackoffAction::Block, id, pg, shard: None, objects, epoch }
+    }
+
+    /// Returns whether the backoff concerns this object.
+    pub(crate) fn covers(&self, object: &ObjectId) -> bool {
+        self.objects.start == *object || self.objects.contains(object)
     }
 
     /// Encodes the backoff.
     pub fn encode(&self) -> Message {
         let mut out = Encoder::default();
-        out.versioned(1, 1, |out| _ = out.put(self.pg).put(-1i8));
+        out.versioned(1, 1, |out| _ = out.put(self.pg).put(self.shard.map_or(-1, |it| it as i8)));
         out.put(self.epoch)
             .put(self.action as u8)
             .put(self.id)
@@ -116,7 +120,7 @@ impl Backoff {
     /// Fails if the message has another type, or is malformed.
     pub fn decode(message: &Message) -> Result<Self, DecodeError> {
         let mut front = Decoder::new(&message.front);
-        let pg = front.versioned("a placement group", 1)?.1.get()?;
+        let (pg, shard): (_, i8) = front.versioned("a placement group", 1)?.1.get()?;
         let ((epoch, action), (id, (start, end))): ((_, u8), _) = front.get()?;
         let actions = [BackoffAction::Block, BackoffAction::AckBlock, BackoffAction::Unblock];
         let action =
@@ -125,6 +129,7 @@ impl Backoff {
             action: action.ok_or(DecodeError::Invalid("the message is no backoff"))?,
             id,
             pg,
+            shard: shard.try_into().ok(),
             objects: start..end,
             epoch,
         })
