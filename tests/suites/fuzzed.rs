@@ -126,3 +126,25 @@ fn mesh() {
     assert!(text.contains("LOSSY") && page.contains("&lt;script&gt;&quot;"), "{text}{page}");
     run_mutated(fuzz::mesh, input.as_bytes(), 2000);
 }
+
+#[test]
+fn figures_of_another_host() {
+    let most = u64::MAX;
+    let tally = json!({ "ops": most, "bytes": most, "errors": most, "latencies": { most.to_string(): most, "0": 0 } });
+    let tallies = json!({ "read": tally, "write": tally });
+    let groups = json!([[[0, 1], { "ops": -1, "seconds": 1e308, "stalls": 3 }]]);
+    let stats = json!({
+        "targets": [{ "tallies": tallies, "seconds": 1e308, "not_started": most, "other_errors": most, "first_error": "a" }],
+        "osds": { "7": tallies },
+        "evidence": { "groups": { "read": groups, "write": groups } },
+        "timeline": { "doublings": 255, "intervals": [tally] },
+    });
+    let figures =
+        json!({ "stats": stats, "cpu_seconds": -1, "leftovers": { "count": most, "why": null } });
+    let input = json!({ "job": 0, "from": 1, "stage": { "Done": { "Ok": figures } } }).to_string();
+    let details: Value =
+        serde_json::from_str(&osd_net_tools::bench::read_crew_input(input.as_bytes()).unwrap())
+            .unwrap();
+    assert_eq!(details["osds"][0]["ops"], most);
+    run_mutated(fuzz::mesh, input.as_bytes(), 2000);
+}

@@ -80,6 +80,13 @@ pub(crate) fn size(bytes: usize) -> String {
     }
 }
 
+/// Formats a size with one decimal, in the largest unit that it reaches.
+pub(crate) fn rounded_size(bytes: u64) -> String {
+    let units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    let unit = bytes.checked_ilog(1024).unwrap_or(0);
+    format!("{:.1} {}", bytes as f64 / 1024f64.powi(unit as i32), units[unit as usize])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

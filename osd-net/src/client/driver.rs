@@ -258,9 +258,10 @@ async fn enforce_deadlines(driver: Weak<Driver>, new_deadline: Arc<Notify>) {
 
 async fn ask_for_newest_epoch(driver: Weak<Driver>, maps: Arc<dyn MapSource>) {
     let epoch = loop {
-        match maps.newest_epoch().await {
-            Some(epoch) => break epoch,
-            None => tokio::time::sleep(MAX_RECONNECT_DELAY).await,
+        let Some(monitors) = maps.mon_client() else { return };
+        // The request's own deadline ends the wait for monitors that do not answer.
+        if let Ok(epoch) = monitors.newest_epoch().await {
+            break epoch;
         }
     };
     if let Some(driver) = driver.upgrade() {
@@ -325,7 +326,10 @@ impl Handler for FromOsds {
                     _ => Ok(()),
                 }
             }),
-            CEPH_MSG_OSD_MAP => return driver.maps.handle_peers_maps(&message),
+            CEPH_MSG_OSD_MAP => {
+                driver.maps.mon_client().inspect(|monitors| monitors.handle_peers_maps(&message));
+                Ok(())
+            }
             _ => Ok(()),
         };
         if let Err(error) = outcome {

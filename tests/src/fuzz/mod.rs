@@ -186,9 +186,11 @@ pub fn admin_request(bytes: &[u8]) {
     .unwrap();
 }
 
-/// Reads the input as a mesh's list of hosts and as its messages, and renders the results among them.
+/// Reads the input as a mesh's list of hosts and as its messages, and renders the results among them. It also
+/// reads it as the figures of a host that takes part in a benchmark.
 /// No text of a peer may control a terminal, or become an element of the page.
 pub fn mesh(bytes: &[u8]) {
+    let _ = osd_net_tools::bench::read_crew_input(bytes);
     let [text, page] = osd_net_tools::bench::read_mesh_input(bytes);
     assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{text:?}");
     assert!(!page.contains("<script"), "{page}");

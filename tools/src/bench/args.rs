@@ -7,14 +7,16 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Parser, Subcommand};
 use osd_net::EntityAddr;
 
-use super::compare::Compare;
 use super::mesh::Mesh;
+use super::pool::PoolSpec;
+use super::results::Compare;
 use super::sweep::Sweep;
+use super::target::TargetSpec;
 use super::workload::Workload;
 use crate::cli::{self, Usage};
 use crate::output::FormatFlags;
 
-/// Measures an OSD with real object operations. With no --addr or --osd it starts a local osd-netd and
+/// Measures a pool or an OSD with real object operations. With no --pool or --addr it starts a local osd-netd and
 /// measures that. It works on objects of its own, and removes them afterwards.
 #[derive(Parser)]
 #[command(name = "bench-osd", version)]
@@ -23,14 +25,17 @@ pub(super) struct Args {
     pub(super) command: Option<Command>,
     /// The address of an osd-netd or a ceph_perf_msgr_server. Several are measured at once
     #[arg(long, global = true, value_delimiter = ',')]
-    pub(super) addr: Vec<EntityAddr>,
-    /// An OSD of the Ceph cluster that -c names, or several
+    addr: Vec<EntityAddr>,
+    /// Load only this OSD of the pool, or several
     #[arg(long, global = true, value_name = "ID", value_delimiter = ',', requires = "pool")]
+    osd: Vec<u32>,
+    /// A pool of the Ceph cluster that -c names. Without --osd, all of it is loaded
+    #[arg(short, long, global = true, value_name = "NAME")]
     #[arg(conflicts_with_all = ["addr", "store", "store_path", "store_delay", "dispatch"])]
-    pub(super) osd: Vec<u32>,
-    /// The pool to use with --osd
-    #[arg(short, long, global = true, value_name = "NAME", requires = "osd")]
-    pub(super) pool: Option<String>,
+    pool: Option<String>,
+    /// Keep the objects in this namespace of the pool
+    #[arg(short = 'N', long, global = true, value_name = "NAME", requires = "pool")]
+    namespace: Option<String>,
     #[command(flatten)]
     pub(super) workload: Workload,
     #[command(flatten)]
@@ -38,6 +43,16 @@ pub(super) struct Args {
     /// Save the results, for `compare`
     #[arg(long, global = true, value_name = "FILE")]
     pub(super) save: Option<PathBuf>,
+    /// Write the results as one HTML page, with plots
+    #[arg(long, value_name = "FILE")]
+    pub(super) report: Option<PathBuf>,
+    /// Run this job on several hosts together, each given as NAME or IP with an optional :PORT. Start the same
+    /// command on each, and the first prints the results
+    #[arg(long, value_name = "A,B,C", num_args = 1..)]
+    pub(super) hosts: Vec<String>,
+    /// Begin without the missing hosts once none has come for this long
+    #[arg(long, value_name = "S", default_value = "30", value_parser = cli::seconds, requires = "hosts")]
+    pub(super) wait: Duration,
     /// The local daemon's store
     #[arg(long, global = true, value_parser = ["memory", "null", "scratch"], conflicts_with = "addr")]
     pub(super) store: Option<String>,
@@ -57,14 +72,42 @@ pub(super) struct Args {
     #[arg(long, global = true, value_parser = ["inline", "queued"], conflicts_with = "addr")]
     pub(super) dispatch: Option<String>,
     /// Afterwards, show the local daemon's threads
-    #[arg(long, conflicts_with_all = ["addr", "osd", "json", "format"])]
+    #[arg(long, conflicts_with_all = ["addr", "pool", "json", "format"])]
     pub(super) dump_threads: bool,
+}
+
+impl Args {
+    pub(super) fn pool(&self) -> Option<PoolSpec> {
+        Some(PoolSpec {
+            name: self.pool.clone()?,
+            namespace: self.namespace.clone().unwrap_or_default(),
+        })
+    }
+
+    /// Returns what the flags name as the target, unless that is to be a local daemon.
+    pub(super) fn target(&self) -> Option<TargetSpec> {
+        match self.pool() {
+            Some(pool) if self.osd.is_empty() => Some(TargetSpec::Pool(pool)),
+            Some(pool) => Some(TargetSpec::Osds(pool, self.osd.clone())),
+            None => (!self.addr.is_empty()).then(|| TargetSpec::Addrs(self.addr.clone())),
+        }
+    }
+
+    /// Returns whether a flag shows that the user means a local daemon.
+    pub(super) fn names_local_daemon(&self) -> bool {
+        self.store.is_some()
+            || self.store_delay.is_some()
+            || self.dispatch.is_some()
+            || self.dump_threads
+    }
 }
 
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// Run a grid of sizes and depths, over TCP and over RDMA where that works
     Sweep(Sweep),
+    /// Remove the objects that killed runs have left in a pool. Runs that are alive keep theirs
+    Cleanup,
     /// Compare two saved results
     Compare(Compare),
     /// Measure every path between some hosts, and name the bad ones. Run the same command on each
@@ -82,7 +125,12 @@ fn applies(command: &str, flag: &str) -> bool {
         "mesh" => {
             is_format || ["conf", "seconds", cli::CLIENT_ID].contains(&flag) || cli::is_option(flag)
         }
-        _ => true,
+        "cleanup" => {
+            is_format
+                || ["conf", "pool", "namespace", "timeout", cli::CLIENT_ID].contains(&flag)
+                || cli::is_option(flag)
+        }
+        _ => !["bssplit", "report", "hosts", "wait"].contains(&flag),
     }
 }
 

@@ -17,6 +17,9 @@ use crate::ctl::{client, render};
 
 const PROGRAM: &str = "osd-netd";
 
+/// The store counts less than this for an object besides its data.
+const OBJECT_OVERHEAD: u64 = 8192;
+
 /// A child process, which is killed on drop.
 pub(super) struct LocalDaemon {
     pub(super) addr: EntityAddr,
@@ -43,8 +46,10 @@ impl LocalDaemon {
             |wanted| options.flags.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value);
         let socket =
             flag("admin_socket").map_or_else(|| folder.path().join("osd.asok"), PathBuf::from);
-        let work = sweep.map_or(args.workload, |sweep| sweep.largest(args.workload));
-        let objects = u64::from(work.connections) * u64::from(work.depth);
+        let work = sweep.map_or(args.workload.clone(), |sweep| sweep.largest(&args.workload));
+        let objects = u64::from(work.connections) * work.objects.unwrap_or(work.depth.into());
+        work.check_object_count(objects)?;
+        let overhead = OBJECT_OVERHEAD * work.sizes().len() as u64;
 
         let sibling = std::env::current_exe().map(|path| path.with_file_name(PROGRAM));
         let mut command =
@@ -52,7 +57,7 @@ impl LocalDaemon {
         // A cluster's ceph.conf may name the addresses and the socket of a real osd.0.
         command.args(["--exit-with-parent", "--public-addr=127.0.0.1", "--cluster-addr=127.0.0.1"]);
         command.arg("--admin-socket").arg(&socket);
-        command.arg(format!("--store-size={}", objects * (work.size as u64 + 8192)));
+        command.arg(format!("--store-size={}", objects * (work.bytes_per_object() + overhead)));
         command.args(args.store.iter().map(|store| format!("--store={store}")));
         command.args(
             args.store_path.iter().flat_map(|path| ["--store-path".as_ref(), path.as_os_str()]),

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use hdrhistogram::Histogram;
 use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
 
-use super::stats::Stats;
+use super::stats::{Stats, Tally};
 use super::workload::Workload;
 use crate::output::print_note;
 use crate::table::printable;
@@ -50,61 +50,64 @@ impl StepProgress {
     }
 }
 
-/// The progress of one measured phase of a workload.
+/// The progress of one phase of a workload.
 pub(super) struct LoadProgress {
     bar: ProgressBar,
-    workload: Workload,
+    counts_ops: bool,
     start: Instant,
     /// The time between two lines of figures, if there are any.
     interval: Option<Duration>,
     lines: u32,
-    /// The time of the latest line, and the latencies until then.
-    previous: (Instant, Histogram<u64>),
+    last_line: Instant,
 }
 
 impl LoadProgress {
-    pub(super) fn new(workload: &Workload, start: Instant) -> Self {
+    /// Begins the bar. If there are to be lines of figures, it has `stats` keep the recent operations apart.
+    pub(super) fn new(workload: &Workload, start: Instant, stats: &mut Stats) -> Self {
         let bar = bar(workload.ops.unwrap_or(workload.seconds.as_millis() as u64));
         let by_default =
             (bar.is_hidden() && workload.seconds > SHORT_RUN).then_some(Duration::from_secs(1));
         let interval = workload.interval.or(by_default).filter(|it| !it.is_zero());
+        stats.recent = interval.map(|_| Tally::default());
         Self {
             bar,
-            workload: *workload,
+            counts_ops: workload.ops.is_some(),
             start,
             interval,
             lines: 0,
-            previous: (start, Stats::new().latencies),
+            last_line: start,
         }
     }
 
-    /// Updates the bar, and prints a line if one is due. `stats` gives the totals of the phase.
-    pub(super) fn show(&mut self, ops: u64, what: &str, stats: impl FnOnce() -> Stats) {
+    /// Updates the bar, and prints a line if one is due.
+    pub(super) fn show(&mut self, what: &str, stats: &Mutex<Stats>) {
         let elapsed = self.start.elapsed();
-        self.bar.set_position(if self.workload.ops.is_some() {
-            ops
-        } else {
-            elapsed.as_millis() as u64
-        });
-        self.bar.set_message(format!("{ops} {what}"));
         let due = self.interval.map_or(0, |interval| elapsed.div_duration_f64(interval) as u32);
-        if std::mem::replace(&mut self.lines, due) < due {
-            let line = self.line(stats());
+        let is_line_due = std::mem::replace(&mut self.lines, due) < due;
+        // The workers need the lock, so it is free again before anything is printed.
+        let (ops, errors, recent) = {
+            let Stats { targets, recent, .. } = &mut *stats.lock();
+            let ops = targets.iter().map(|it| it.tallies.read.ops + it.tallies.write.ops).sum();
+            let recent = recent.as_mut().filter(|_| is_line_due).map(std::mem::take);
+            (ops, targets.iter().map(|it| it.errors()).sum(), recent)
+        };
+        self.bar.set_position(if self.counts_ops { ops } else { elapsed.as_millis() as u64 });
+        self.bar.set_message(format!("{ops} {what}"));
+        if let Some(recent) = recent {
+            let line = self.line(&recent, errors);
             self.bar.suspend(|| print_note(format_args!("{line}")));
         }
     }
 
     /// Describes the time since the previous line.
-    fn line(&mut self, Stats { mut latencies, errors, .. }: Stats) -> String {
+    fn line(&mut self, recent: &Tally, errors: u64) -> String {
         let now = Instant::now();
-        let (since, earlier) = std::mem::replace(&mut self.previous, (now, latencies.clone()));
-        let _ = latencies.subtract(earlier);
-        let rate = latencies.len() as f64 / (now - since).as_secs_f64();
-        let mib = rate * self.workload.size as f64 / f64::from(1 << 20);
-        let [p50, p99, max] = [0.5, 0.99, 1.0].map(|it| match latencies.is_empty() {
-            true => "-".into(),
-            false => (latencies.value_at_quantile(it) / 1000).to_string(),
-        });
+        let seconds = (now - std::mem::replace(&mut self.last_line, now)).as_secs_f64();
+        let (rate, mib) =
+            (recent.ops as f64 / seconds, recent.bytes as f64 / seconds / f64::from(1 << 20));
+        let latencies =
+            recent.micros_at([0.5, 0.99, 1.0]).map(|it| it.map(|micros| format!("{micros:.0}")));
+        let [p50, p99, max] = latencies.unwrap_or(["-"; 3].map(String::from));
         format!(
             "{:6.1} s {rate:8.0} ops/s {mib:8.1} MiB/s  p50 {p50:>5} µs  p99 {p99:>5} µs  max {max:>6} µs  {errors} errors",
             (now - self.start).as_secs_f64()

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use osd_net::Config;
 
-use super::report::Report;
-use super::run::{self, StopFlag};
+use super::crew::Crew;
+use super::results::Report;
+use super::run;
+use super::stop::StopFlag;
 use super::target::TargetSpec;
 use super::workload::{Workload, parse_object_size};
 use crate::output::print_note;
-use crate::table::{self, Table};
 
 #[derive(clap::Args)]
 pub(super) struct Sweep {
@@ -26,9 +27,18 @@ pub(super) struct Sweep {
 
 impl Sweep {
     /// Returns the workload that needs the most room in the store.
-    pub(super) fn largest(&self, base: Workload) -> Workload {
-        let (size, depth) = (self.sizes.iter().copied().max(), self.depths.iter().copied().max());
-        Workload { size: size.unwrap_or(0), depth: depth.unwrap_or(1), ..base }
+    pub(super) fn largest(&self, base: &Workload) -> Workload {
+        self.workloads(base).max_by_key(|it| (it.size, it.depth)).unwrap_or(base.clone())
+    }
+
+    pub(super) fn workloads(&self, base: &Workload) -> impl Iterator<Item = Workload> {
+        let grid =
+            self.sizes.iter().flat_map(|size| self.depths.iter().map(move |depth| (*size, *depth)));
+        grid.map(|size_and_depth| {
+            let mut workload = base.clone();
+            (workload.size, workload.depth) = size_and_depth;
+            workload
+        })
     }
 
     /// Runs the grid. If it is stopped or a run fails, the finished runs are still returned. After
@@ -36,25 +46,22 @@ impl Sweep {
     pub(super) async fn run(
         &self,
         config: &Config,
-        specs: &[TargetSpec],
-        base: Workload,
+        spec: &TargetSpec,
+        base: &Workload,
         stop: &StopFlag,
     ) -> (Vec<Report>, anyhow::Result<()>) {
         let mut runs = Vec::new();
         let outcome = async {
             let mut stacks = stacks(config)?;
-            for (&size, &depth) in self
-                .sizes
-                .iter()
-                .flat_map(|size| self.depths.iter().map(move |depth| (size, depth)))
-            {
+            for workload in self.workloads(base) {
                 for config in stacks.clone() {
                     if stop.is_set() {
                         return Ok(());
                     }
-                    let report =
-                        run::run(config, specs, Workload { size, depth, ..base }, stop).await?;
-                    if let Some(why) = &report.fallback_reason {
+                    let report = run::run(config, spec, &workload, stop, &Crew::ALONE).await?;
+                    if let Some(why) =
+                        report.fallback_reason.as_ref().filter(|_| report.details.objects_left == 0)
+                    {
                         print_note(format_args!("bench-osd: the sweep leaves RDMA out: {why}"));
                         stacks.pop();
                     } else {
@@ -85,41 +92,4 @@ fn stacks(config: &Config) -> anyhow::Result<Vec<Config>> {
         .flatten()
         .map(|stack| Ok(config.clone().with("ms_public_type", stack)?))
         .collect()
-}
-
-/// The headings of a table of runs.
-pub(super) const HEADINGS: [&str; 10] = [
-    "transport",
-    "size",
-    "depth",
-    "ops/s",
-    "MiB/s",
-    "p50 µs",
-    "p99 µs",
-    "p99.9 µs",
-    "CPU µs/op",
-    "errors",
-];
-
-/// Returns a run's row under [`HEADINGS`].
-pub(super) fn cells(run: &Report) -> [String; 10] {
-    let latency = &run.latency_us;
-    [
-        run.transport.clone(),
-        table::size(run.size),
-        run.depth.to_string(),
-        format!("{:.0}", run.ops_per_sec),
-        format!("{:.1}", run.mib_per_sec()),
-        format!("{:.0}", latency.p50),
-        format!("{:.0}", latency.p99),
-        format!("{:.0}", latency.p999),
-        format!("{:.2}", run.cpu_us_per_op),
-        run.errors.to_string(),
-    ]
-}
-
-pub(super) fn table(runs: &[Report]) -> Table {
-    let mut table = Table::new(HEADINGS);
-    runs.iter().for_each(|run| table.add(cells(run)));
-    table
 }

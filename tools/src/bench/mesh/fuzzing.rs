@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::paths::{Measurements, PathId};
 use super::protocol::{Body, Envelope, Status, Transport};
 use super::report::Report;
-use super::{hosts, html, suspects, text};
+use super::{html, suspects, text};
+use crate::bench::hosts;
 
 const HOSTS: usize = 3;
 

@@ -4,7 +4,7 @@ use super::paths::{Judged, PathId, mib};
 use super::protocol::{Sample, Transport};
 use super::report::Report;
 use super::suspects::Subject;
-use crate::bench::page::{escape, page};
+use crate::bench::results::{escape, page};
 use crate::probe::{Fault, Verdict, quantile};
 
 /// With more hosts than this, a cell has only its colour, and its figures appear under the pointer.

@@ -8,7 +8,7 @@ use super::report::{AllToOne, Report};
 use super::rounds::{all_pairs, pack};
 use super::suspects::{self, Subject, Suspect};
 use crate::bench::progress::StepProgress;
-use crate::bench::run::StopFlag;
+use crate::bench::stop::StopFlag;
 use crate::probe::{Fault, Verdict};
 
 /// This many of a suspect host's paths are measured again. They share that host, so each takes a round.

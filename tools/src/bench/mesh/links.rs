@@ -11,8 +11,8 @@ use osd_net::{Connection, EntityType, Handler, Message, Messenger};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::hosts::Host;
 use super::protocol::{self, Body, Envelope, Order, Status};
+use crate::bench::hosts::Host;
 use crate::output::print_note;
 use crate::probe::{Fault, Verdict};
 

@@ -5,7 +5,7 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `args`, `hosts` | Read the flags, and resolve the list of hosts. |
+//! | `args` | Reads the flags. |
 //! | `protocol`, `links` | Carry orders and results between any two hosts. |
 //! | `node` | Sets up this host's messengers. |
 //! | `follower`, `measure` | Carry out the leader's orders. |
@@ -17,7 +17,6 @@ mod args;
 mod dispatcher;
 mod follower;
 pub(super) mod fuzzing;
-mod hosts;
 mod html;
 mod leader;
 mod links;
@@ -38,8 +37,8 @@ use self::dispatcher::Dispatcher;
 use self::follower::Follower;
 use self::node::Node;
 use self::report::Report;
-use super::run::StopFlag;
-use super::saved::OutputFile;
+use super::results::OutputFile;
+use super::stop::StopFlag;
 use crate::logging::Log;
 use crate::output::{Format, print_note};
 

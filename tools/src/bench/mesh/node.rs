@@ -1,18 +1,14 @@
 //! This host's part of a mesh: its place in the list, its listener, and the messengers that it dials with.
 
-use std::hash::Hasher;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::bail;
-use osd_net::{Config, EntityName, Error, Messenger, MessengerBuilder, Network, Policy};
+use osd_net::{Config, EntityName, Messenger, MessengerBuilder, Network, Policy};
 
 use super::args::Mesh;
-use super::hosts::{self, Host};
 use super::links::{Links, Queue};
 use super::protocol::{self, Order, Status, Transport};
-use crate::cli::Usage;
-use crate::output::print_note;
+use crate::bench::hosts::{self, Host};
 use crate::probe::{Fault, Prober, Verdict};
 
 /// Opening a card may take many seconds. The messenger's own deadlines end a failed attempt sooner.
@@ -47,18 +43,14 @@ impl Node {
         let tries_rdma = requires_rdma || cfg!(feature = "rdma") && !args.tcp_only;
         let network = Network::new(&mesh_config(config, tries_rdma)?)?;
 
-        let (links, orders, statuses) = Links::new(hosts.clone(), flags_hash(&hosts, args.seconds));
+        let (links, orders, statuses) = Links::new(
+            hosts.clone(),
+            hosts::flags_hash(&hosts, args.seconds.as_nanos().to_le_bytes()),
+        );
         let listener =
             network.messenger(EntityName::osd(0)).default_policy(Policy::stateless_server());
         let listener = listener.build(links.clone());
-        let me = bind(&*listener, &hosts, config).await?;
-        print_note(format_args!(
-            "bench-osd: this is {}, host {} of {}, on {}",
-            hosts[me].name,
-            me + 1,
-            hosts.len(),
-            hosts[me].addr
-        ));
+        let me = hosts::bind(&*listener, &hosts, config).await?;
         let mut node = Self {
             hosts,
             me,
@@ -114,82 +106,9 @@ impl Node {
     }
 }
 
-/// Gives the public network the RDMA stack, which listens for both transports, and the cluster
+/// Gives the public network the RDMA stack, which listens for both transports, and leaves the cluster
 /// network the TCP one.
 fn mesh_config(config: &Config, tries_rdma: bool) -> anyhow::Result<Config> {
-    let lists = |option, method| config.get(option).is_some_and(|it| it.contains(method));
-    let keyring = config
-        .get("keyring")
-        .filter(|_| lists("auth_service_required", "cephx"))
-        .unwrap_or_default();
-    if !keyring.is_empty()
-        && !lists("auth_client_required", "cephx")
-        && !lists("auth_service_required", "none")
-    {
-        bail!(Usage("the hosts could not connect to each other: auth_client_required must list cephx, as auth_service_required does".into()));
-    }
-    let options = [
-        // A host that accepts no keys must not connect with one, since the others are like it.
-        ("keyring", &*keyring),
-        ("ms_public_type", if tries_rdma { "async+rdma" } else { "async+posix" }),
-        ("ms_cluster_type", "async+posix"),
-        ("ms_async_rdma_required", "false"),
-        ("ms_async_rdma_ceph_peers", "false"),
-        ("ms_max_message_size", "1M"),
-    ];
-    Ok(options
-        .into_iter()
-        .try_fold(config.clone(), |config, (name, value)| config.with(name, value))?)
-}
-
-fn flags_hash(hosts: &[Host], seconds: Duration) -> u64 {
-    let mut hasher = twox_hash::XxHash64::with_seed(0);
-    hosts.iter().for_each(|host| hasher.write(format!("{},", host.name).as_bytes()));
-    hasher.write(&seconds.as_nanos().to_le_bytes());
-    hasher.finish()
-}
-
-/// Listens on the first free address of the list that is this machine's, and returns its place.
-/// So several copies on one machine each find their own. `public_addr` narrows the choice.
-async fn bind(listener: &dyn Messenger, hosts: &[Host], config: &Config) -> anyhow::Result<usize> {
-    let mut local = Vec::new();
-    for (place, host) in hosts.iter().enumerate() {
-        local.extend(host.is_local()?.then_some(place));
-    }
-    if config.get("public_addr").is_some_and(|it| !it.is_empty()) {
-        let wanted = config.public_addr()?.socket();
-        let is_wanted = |place: &usize| {
-            let addr = hosts[*place].addr;
-            addr.ip() == wanted.ip() && [0, addr.port()].contains(&wanted.port())
-        };
-        // A ceph.conf may give the address of a daemon, which is not on the list.
-        if local.iter().any(is_wanted) {
-            local.retain(is_wanted);
-        } else {
-            print_note(format_args!(
-                "bench-osd: public_addr, {}, is not this host's entry in --hosts, and is ignored",
-                wanted.ip()
-            ));
-        }
-    }
-    let mut taken = None;
-    for place in local {
-        match listener.bind(hosts[place].addr.into()).await {
-            Ok(_) => return Ok(place),
-            Err(Error::Bind { cause, .. }) if cause.kind() == std::io::ErrorKind::AddrInUse => {
-                taken = Some(place)
-            }
-            Err(error @ Error::Exposed(_)) => bail!(Usage(error.to_string())),
-            Err(error) => return Err(error.into()),
-        }
-    }
-    match taken {
-        Some(place) => bail!(
-            "{} is in use: give this host another port in --hosts, as in NAME:7301",
-            hosts[place].addr
-        ),
-        None => bail!(Usage(
-            "no address in --hosts is this host's: add the one that `ip address` shows".into()
-        )),
-    }
+    let config = hosts::config_between_hosts(config)?.with("ms_max_message_size", "1M")?;
+    Ok(config.with("ms_public_type", if tries_rdma { "async+rdma" } else { "async+posix" })?)
 }

@@ -12,7 +12,7 @@ use crate::output::{Format, print_note};
 use crate::table::Table;
 
 #[derive(clap::Args)]
-pub(super) struct Compare {
+pub(in crate::bench) struct Compare {
     /// The earlier file
     before: PathBuf,
     /// The later file
@@ -83,7 +83,7 @@ impl Compare {
     ///
     /// Fails if a file cannot be read, if the two have no workload in common, or if the later one is
     /// past the threshold.
-    pub(super) fn run(&self, format: Format) -> anyhow::Result<()> {
+    pub(in crate::bench) fn run(&self, format: Format) -> anyhow::Result<()> {
         let (before, after) =
             (SavedResults::read(&self.before)?.runs, SavedResults::read(&self.after)?.runs);
         let pairs = pair(&before, &after);

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::page::{escape, page};
-use super::plot::{Line, Plot};
+use super::page::{escape, page, suspect_list, table};
+use super::plot::{Axis, Line, Plot};
 use super::report::Report;
 use super::saved::SavedResults;
-use super::sweep::{HEADINGS, cells};
+use super::text::{sweep_cells, sweep_suspects};
 
 /// A plotted line's name, its SVG `stroke-dasharray`, and the function that reads its value.
 type Metric = (&'static str, &'static str, fn(&Report) -> f64);
@@ -36,13 +36,12 @@ const SECTIONS: [Section; 3] = [
     },
 ];
 
-pub(super) fn render(saved: &SavedResults) -> String {
+pub(in crate::bench) fn render(saved: &SavedResults) -> String {
     let runs = &saved.runs;
     let transports: BTreeSet<_> = runs.iter().map(|run| &run.transport[..]).collect();
     let about = runs.first().map(|run| {
         let (op, Report { addr, connections, mode, .. }) = (run.op.plural(), run);
-        let SavedResults { host, kernel, version, .. } = saved;
-        format!("{op} to {addr} on {connections} connection(s) in {mode} mode, from {host} (Linux {kernel}), by bench-osd {version}.")
+        format!("{op} to {addr} on {connections} connection(s) in {mode} mode, {}", saved.origin())
     });
     let mut body = format!("<p>Measured: {}</p>\n", escape(&about.unwrap_or("nothing.".into())));
     if transports.iter().all(|it| *it == "tcp") {
@@ -50,21 +49,13 @@ pub(super) fn render(saved: &SavedResults) -> String {
             "<p>RDMA was not measured. <code>osd-netctl doctor --addr ADDR</code> says why.</p>\n";
     }
     if runs.iter().any(|run| run.errors > 0) {
-        body += "<p class=bad>Some operations failed. They are in no figure, and are counted in the table.</p>\n";
+        body += "<p class=bad>Some operations failed. They are in no rate, and are counted in the table.</p>\n";
+    }
+    if runs.iter().any(|run| run.details.suspects.is_some()) {
+        body += &suspect_list(sweep_suspects(runs));
     }
     SECTIONS.iter().for_each(|section| body += &render_section(section, runs, &transports));
-
-    let row = |tag: &str, cells: &[String]| {
-        format!(
-            "<tr>{}</tr>\n",
-            cells.iter().map(|it| format!("<{tag}>{}</{tag}>", escape(it))).collect::<String>()
-        )
-    };
-    let rows: String = runs.iter().map(|run| row("td", &cells(run))).collect();
-    body += &format!(
-        "<h2>Every run</h2>\n<div class=wide><table>\n{}{rows}</table></div>\n",
-        row("th", &HEADINGS.map(Into::into))
-    );
+    body += &table("Every run", &sweep_cells(runs));
     page("osd-net sweep", &body)
 }
 
@@ -84,7 +75,7 @@ fn render_section(section: &Section, runs: &[Report], transports: &BTreeSet<&str
                 dashes,
                 points: runs
                     .iter()
-                    .map(|run| (run.size, read(run)))
+                    .map(|run| (run.size as f64, read(run)))
                     .filter(|(_, value)| *value > 0.0)
                     .collect(),
             };
@@ -94,7 +85,9 @@ fn render_section(section: &Section, runs: &[Report], transports: &BTreeSet<&str
     };
     let panels: Vec<_> =
         runs.iter().map(|run| run.depth).collect::<BTreeSet<_>>().into_iter().map(lines).collect();
-    let plot = Plot::fitting(section.unit, panels.iter().flat_map(|(_, lines)| lines));
+    let all = || panels.iter().flat_map(|(_, lines)| lines);
+    let plot =
+        Plot { unit: section.unit, x: Axis::sizes_for(all()), y: Axis::logarithmic_for(all()) };
     let legend: String =
         panels.iter().take(1).flat_map(|(_, lines)| lines).map(Line::legend_entry).collect();
     let plots: String =

@@ -1,9 +1,14 @@
-//! The list that `--hosts` gives.
+//! The list that `--hosts` gives, and how a host takes its place in that.
 
+use std::hash::Hasher;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use anyhow::bail;
+use osd_net::{Config, Error, Messenger};
+
 use crate::cli::Usage;
+use crate::output::print_note;
 
 /// This port is in the range of every Ceph release, so firewalls are open for it. It is far from
 /// the start of that range, where OSDs take theirs.
@@ -89,6 +94,96 @@ fn check(hosts: &[Host]) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+/// Returns the configuration with which the hosts talk to each other, over TCP.
+pub(super) fn config_between_hosts(config: &Config) -> anyhow::Result<Config> {
+    let lists = |option, method| config.get(option).is_some_and(|it| it.contains(method));
+    let keyring = config
+        .get("keyring")
+        .filter(|_| lists("auth_service_required", "cephx"))
+        .unwrap_or_default();
+    if !keyring.is_empty()
+        && !lists("auth_client_required", "cephx")
+        && !lists("auth_service_required", "none")
+    {
+        bail!(Usage("the hosts could not connect to each other: auth_client_required must list cephx, as auth_service_required does".into()));
+    }
+    let options = [
+        // A host that accepts no keys must not connect with one, since the others are like it.
+        ("keyring", &*keyring),
+        ("ms_public_type", "async+posix"),
+        ("ms_cluster_type", "async+posix"),
+        ("ms_async_rdma_required", "false"),
+        ("ms_async_rdma_ceph_peers", "false"),
+    ];
+    Ok(options
+        .into_iter()
+        .try_fold(config.clone(), |config, (name, value)| config.with(name, value))?)
+}
+
+/// Returns a hash of the list and of the other `flags` that all hosts must share.
+pub(super) fn flags_hash(hosts: &[Host], flags: impl AsRef<[u8]>) -> u64 {
+    let mut hasher = twox_hash::XxHash64::with_seed(0);
+    hosts.iter().for_each(|host| hasher.write(format!("{},", host.name).as_bytes()));
+    hasher.write(flags.as_ref());
+    hasher.finish()
+}
+
+/// Listens on the first free address of the list that is this machine's, and returns its place.
+/// So several copies on one machine each find their own. `public_addr` narrows the choice.
+pub(super) async fn bind(
+    listener: &dyn Messenger,
+    hosts: &[Host],
+    config: &Config,
+) -> anyhow::Result<usize> {
+    let mut local = Vec::new();
+    for (place, host) in hosts.iter().enumerate() {
+        local.extend(host.is_local()?.then_some(place));
+    }
+    if config.get("public_addr").is_some_and(|it| !it.is_empty()) {
+        let wanted = config.public_addr()?.socket();
+        let is_wanted = |place: &usize| {
+            let addr = hosts[*place].addr;
+            addr.ip() == wanted.ip() && [0, addr.port()].contains(&wanted.port())
+        };
+        // A ceph.conf may give the address of a daemon, which is not on the list.
+        if local.iter().any(is_wanted) {
+            local.retain(is_wanted);
+        } else {
+            print_note(format_args!(
+                "bench-osd: public_addr, {}, is not this host's entry in --hosts, and is ignored",
+                wanted.ip()
+            ));
+        }
+    }
+    let mut taken = None;
+    for place in local {
+        match listener.bind(hosts[place].addr.into()).await {
+            Ok(_) => {
+                let (Host { name, addr }, count) = (&hosts[place], hosts.len());
+                print_note(format_args!(
+                    "bench-osd: this is {name}, host {} of {count}, on {addr}",
+                    place + 1
+                ));
+                return Ok(place);
+            }
+            Err(Error::Bind { cause, .. }) if cause.kind() == std::io::ErrorKind::AddrInUse => {
+                taken = Some(place)
+            }
+            Err(error @ Error::Exposed(_)) => bail!(Usage(error.to_string())),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    match taken {
+        Some(place) => bail!(
+            "{} is in use: give this host another port in --hosts, as in NAME:7301",
+            hosts[place].addr
+        ),
+        None => bail!(Usage(
+            "no address in --hosts is this host's: add the one that `ip address` shows".into()
+        )),
+    }
 }
 
 #[cfg(test)]

@@ -12,23 +12,23 @@ use tempfile::NamedTempFile;
 use super::report::{Report, SCHEMA};
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct SavedResults {
+pub(in crate::bench) struct SavedResults {
     schema: u32,
     /// The release of osd-net that made the runs.
     #[serde(default)]
-    pub(super) version: String,
+    version: String,
     /// When the results were made, in seconds since the Unix epoch.
     #[serde(default)]
-    pub(super) time: u64,
+    time: u64,
     #[serde(default)]
-    pub(super) host: String,
+    host: String,
     #[serde(default)]
-    pub(super) kernel: String,
-    pub(super) runs: Vec<Report>,
+    kernel: String,
+    pub(in crate::bench) runs: Vec<Report>,
 }
 
 impl SavedResults {
-    pub(super) fn new(runs: Vec<Report>) -> Self {
+    pub(in crate::bench) fn new(runs: Vec<Report>) -> Self {
         let system = rustix::system::uname();
         Self {
             schema: SCHEMA,
@@ -68,21 +68,26 @@ impl SavedResults {
         saved.map_err(|error| invalid(&error))
     }
 
-    pub(super) fn to_json(&self) -> anyhow::Result<String> {
+    /// Says where the runs were made, as the end of a sentence.
+    pub(super) fn origin(&self) -> String {
+        format!("from {} (Linux {}), by bench-osd {}.", self.host, self.kernel, self.version)
+    }
+
+    pub(in crate::bench) fn to_json(&self) -> anyhow::Result<String> {
         Ok(serde_json::to_string_pretty(self)? + "\n")
     }
 }
 
 /// An output file. It is checked before the run, so that a bad path wastes no measurement. It is
 /// replaced atomically afterwards, so that a failed run leaves the old file intact.
-pub(super) struct OutputFile {
+pub(in crate::bench) struct OutputFile {
     path: PathBuf,
     /// The file that is renamed to `path`. A device or a pipe has none, and is written in place.
     temporary: Option<NamedTempFile>,
 }
 
 impl OutputFile {
-    pub(super) fn new(path: &Path) -> anyhow::Result<Self> {
+    pub(in crate::bench) fn new(path: &Path) -> anyhow::Result<Self> {
         let context = || format!("cannot write {}", path.display());
         let path =
             path.canonicalize().or_else(|_| std::path::absolute(path)).with_context(context)?;
@@ -97,7 +102,7 @@ impl OutputFile {
         Ok(Self { temporary: temporary.transpose().with_context(context)?, path })
     }
 
-    pub(super) fn write(self, text: &str) -> anyhow::Result<()> {
+    pub(in crate::bench) fn write(self, text: &str) -> anyhow::Result<()> {
         let written = match self.temporary {
             Some(mut temporary) => temporary
                 .write_all(text.as_bytes())
