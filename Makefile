@@ -8,7 +8,7 @@ FUZZ_SECONDS = 600
 AS_ROOT = $(or $(CI),$(filter 0,$(shell id -u)))
 ALL = --workspace --features "osd-net-tests/lab$(if $(AS_ROOT), osd-net-tests/root)"
 SLOW_SUITES = ceph disks fairness fuzzed limits memory observation peers placement sessions simulation
-QUICK_SUITES = release conformance fake_device habits keys layers log reports resends rules sharing tools
+QUICK_SUITES = release bench conformance fake_device habits keys layers log reports resends rules sharing tools
 
 # The latest release, and where it is built from the history.
 COMMIT = $(file <tests/saved/release/commit)
@@ -38,9 +38,9 @@ test: packages lab
 	cargo build --locked $(ALL) --bins --examples
 	cargo test --locked $(ALL) --no-run
 	$(MAKE) --no-print-directory --keep-going --jobs --output-sync test-guest test-cluster test-rest
-	cargo test --locked $(ALL) --test mesh
+	cargo test --locked $(ALL) --test mesh --test pool
 
-# These three mostly wait, or use one core, so they run side by side. A mesh needs the machine to itself.
+# These three mostly wait, or use one core, so they run side by side. A mesh and a search for suspects need the machine to themselves.
 test-guest:
 	cargo test --locked $(ALL) --test guest
 test-cluster:
@@ -83,11 +83,11 @@ lint: packages
 bench: packages
 	tests/lab/install --bench
 	cargo build --locked --release --workspace --bins --example measure
-	$(RELEASE)/examples/measure osd rados shallow tcp namespaces depths workloads light overheads micro peers model
+	$(RELEASE)/examples/measure osd rados pool shallow tcp namespaces depths workloads light overheads micro peers model
 	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs rails heartbeats
 
 ## Run many simulator seeds, check that it notices a broken protocol or rule, test heartbeats under load,
-## run many meshes and a large one, and run Ceph's model checker for longer.
+## run many meshes and a large one, benchmark a pool through faults, and run Ceph's model checker for longer.
 soak: lab
 	cargo run --locked --release --example simulate -- $(SEEDS)
 	RULES_SEEDS=50000 cargo test --locked --workspace --test rules
@@ -96,6 +96,8 @@ soak: lab
 	cargo build --locked --workspace
 	SOAK_SECONDS=600 cargo test --locked $(ALL) --test peers -- --nocapture saturating
 	SOAK_RUNS=10 cargo test --locked $(ALL) --test mesh -- --nocapture --include-ignored healthy
+	SOAK_RUNS=10 cargo test --locked $(ALL) --test pool -- --nocapture
+	SOAK_SECONDS=600 SOAK_SEED=random cargo test --locked $(ALL) --test cluster -- --nocapture a_verified_run
 	SOAK_OPS=100000 cargo test --locked $(ALL) --test cluster -- --nocapture model_checker
 	SOAK_REQUESTS=200000 SOAK_SEED=random cargo test --locked $(ALL) --test cluster -- --nocapture random_requests
 

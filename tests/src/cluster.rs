@@ -8,7 +8,7 @@ use osd_net::Config;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::daemon::{Daemon, bench};
+use crate::daemon::{Daemon, bench, command};
 use crate::lab::{self, succeed};
 use crate::wait::until;
 
@@ -64,7 +64,16 @@ impl Cluster {
 
     /// Starts one more stock OSD beside `osd.0`.
     pub fn add_stock_osd(&self, id: u32) {
-        succeed(self.script("add-osd").arg(id.to_string()));
+        self.add_stock_osd_with(id, &[]);
+    }
+
+    pub fn add_stock_osd_with(&self, id: u32, flags: &[&str]) {
+        succeed(self.script("add-osd").arg(id.to_string()).args(flags));
+    }
+
+    /// Starts a stock OSD that has been killed.
+    pub fn restart_osd(&self, id: u32) {
+        succeed(self.script("restart-osd").arg(id.to_string()));
     }
 
     /// Sends a signal to a daemon such as `osd.0`.
@@ -191,6 +200,10 @@ impl Cluster {
 
     fn join_with(&self, prefix: &str, keyring: &Path, flags: &str) -> Daemon {
         Daemon::start_under(prefix, &format!("{} {flags}", self.join_flags(keyring)))
+    }
+
+    pub fn bench_command(&self, flags: &str) -> Command {
+        command("bench-osd", &format!("{} {flags}", self.conf_flag()))
     }
 
     pub fn bench(&self, flags: &str) -> Value {

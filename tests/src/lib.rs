@@ -20,6 +20,7 @@ pub mod namespaces;
 pub mod numbered;
 pub mod osd;
 pub mod own_memory;
+pub mod pool;
 pub mod proxy;
 pub mod raw_peer;
 pub mod replicas;

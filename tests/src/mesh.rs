@@ -1,4 +1,4 @@
-//! Runs `bench-osd mesh` on several hosts, as an operator does.
+//! Runs `bench-osd` in the background, as an operator does on each host of a mesh.
 
 use std::fs::File;
 use std::process::Command;
@@ -9,21 +9,26 @@ use tempfile::TempDir;
 use crate::lab::{Process, program};
 use crate::wait::until;
 
-/// One host's `bench-osd mesh`, whose output goes to files.
+/// One host's `bench-osd`, whose output goes to files.
 pub struct Member {
     pub process: Process,
     folder: TempDir,
 }
 
 impl Member {
-    /// `prefix` is shell text that ends by running its arguments. `flags` is split at white space.
+    /// Starts a mesh. `prefix` is shell text that ends by running its arguments. `flags` is split at white space.
     pub fn start(prefix: &str, flags: &str) -> Self {
+        Self::bench(prefix, &format!("mesh {flags}"))
+    }
+
+    /// Starts any other run in the same way.
+    pub fn bench(prefix: &str, flags: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let [output, log] =
             ["output", "log"].map(|name| File::create(folder.path().join(name)).unwrap());
         let mut command = Command::new("sh");
         command.args(["-c", &format!("{prefix} \"$@\""), "sh"]).arg(program("bench-osd"));
-        command.arg("mesh").args(flags.split_whitespace()).stdout(output).stderr(log);
+        command.args(flags.split_whitespace()).stdout(output).stderr(log);
         Self { process: Process::spawn(&mut command), folder }
     }
 

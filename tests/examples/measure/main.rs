@@ -13,6 +13,7 @@ mod micro;
 mod model;
 mod namespaces;
 mod overheads;
+mod pool;
 mod rails;
 mod rdma;
 mod real_osd;
@@ -24,9 +25,10 @@ use std::process::ExitCode;
 
 use osd_net_tests::wait::block_on;
 
-const SECTIONS: [(&str, fn()); 16] = [
+const SECTIONS: [(&str, fn()); 17] = [
     ("osd", real_osd::run),
     ("rados", real_osd::end_to_end),
+    ("pool", pool::run),
     ("shallow", shallow::run),
     ("tcp", versus_ceph::tcp),
     ("namespaces", namespaces::run),

@@ -1,5 +1,6 @@
 //! osd-net in stock Ceph clusters, which keep their defaults. `osd.0` is Ceph's, and `osd.1` is ours.
 
+mod bench;
 mod captures;
 mod client;
 mod conformance;
@@ -7,6 +8,7 @@ mod declined;
 mod differential;
 mod embedding;
 mod failures;
+mod finding;
 mod harm;
 mod lifecycle;
 mod maps;
@@ -73,6 +75,12 @@ mod ceph_18 {
     against!("18":
         declined::a_tier_or_a_snapshot_makes_requests_wait_until_it_is_undone,
         declined::a_service_gets_the_pools_that_it_supports,
+        bench::a_run_waits_out_a_pause_and_goes_on_through_a_split,
+        bench::an_erasure_coded_pool_is_measured_while_its_primaries_move,
+        bench::a_verified_run_outlives_kills_reweights_and_splits,
+        #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
+        finding::each_program_finds_the_cluster_and_the_key_where_rados_does,
+        objecter::our_client_follows_a_cache_tier,
         maps::a_client_that_is_far_behind_or_older_still_learns_of_new_maps,
         #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
         maps::an_osd_without_monitors_learns_from_its_peers,
@@ -103,6 +111,12 @@ mod ceph_20 {
         failures::the_osds_of_one_machine_have_one_vote,
         embedding::the_shortest_osd_serves_rados_and_keeps_the_rules,
         objecter::our_client_puts_objects_where_rados_finds_them,
+        objecter::our_osd_is_a_client_of_a_stock_one,
+        bench::an_erasure_coded_pool_is_measured_while_its_primaries_move,
+        bench::a_job_that_would_fill_a_pool_is_refused_and_a_full_pool_is_left_clean,
+        bench::cleanup_removes_what_a_killed_run_left_and_nothing_else,
+        bench::several_hosts_load_one_pool_with_the_clusters_key,
+        bench::a_verified_run_outlives_kills_reweights_and_splits,
         embedding::the_file_osd_keeps_its_objects_across_a_restart,
         embedding::the_released_file_osd_works_and_its_folder_opens,
         embedding::an_osd_that_peers_gets_maps_sessions_and_a_say_in_heartbeats,

@@ -174,6 +174,12 @@ async fn open_routes(
             let access = access.expect("a target in a cluster has a pool");
             let link = access.link(connections);
             let connections = PoolAccess::connect(&link, &access.primaries()?).await?;
+            // A reply starts an operation on any other connection, which costs a wake-up if that has another worker. So
+            // all begin on one worker, and move when that has too much to do.
+            for connection in &connections {
+                connection.set_worker(network.workers().first());
+                connection.set_worker(None);
+            }
             routes.push(Route { target: 0, link, connections, primary: None });
         }
     }

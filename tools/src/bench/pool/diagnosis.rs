@@ -9,10 +9,11 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::access::PoolAccess;
-use super::suspects::{Candidate, Inquiry, SLOW_FACTOR, Suspect};
+use super::suspects::{Candidate, Inquiry, SLOW_FACTOR, Subject, Suspect};
 use crate::bench::load::{Access, Blocks, Object, Patience, Phase, Source};
 use crate::bench::stats::{Evidence, Group, Kind};
 use crate::bench::workload::Workload;
+use crate::output::print_note;
 
 /// This is deep enough to fill a slow port, and too shallow for an OSD's own queues to matter much.
 const RETEST_DEPTH: u32 = 8;
@@ -60,18 +61,35 @@ impl Diagnosis<'_> {
             verifies: false,
         };
         self.try_candidates(&mut inquiry, evidence, of_kind, &mut suspects).await;
-        if suspects.is_empty() && self.may_load() && inquiry.has_blind_spot(evidence) {
-            let echoes = self
-                .load(self.objects(|_| true), Access::Echo, self.workload.depth, ROUNDS as u32)
-                .await;
-            let mut inquiry = Inquiry::new(evidence, |osd| self.access.host_of(osd));
-            self.try_candidates(
-                &mut inquiry,
-                &echoes.unwrap_or_default(),
-                |_| Access::Echo,
-                &mut suspects,
-            )
-            .await;
+        let blind_spots = inquiry.blind_spots(evidence);
+        if suspects.is_empty() && !blind_spots.is_empty() {
+            return self.ask_the_primaries(evidence, &blind_spots).await;
+        }
+        suspects
+    }
+
+    /// Judges the OSDs by requests that involve no replica, since the run's writes cannot judge these subjects.
+    async fn ask_the_primaries(
+        &self,
+        evidence: &Evidence,
+        blind_spots: &[Subject],
+    ) -> Vec<Suspect> {
+        let Some(echoes) = self
+            .load(self.objects(|_| true), Access::Echo, self.workload.depth, ROUNDS as u32)
+            .await
+        else {
+            return Vec::new();
+        };
+        let (mut inquiry, mut suspects) =
+            (Inquiry::new(evidence, |osd| self.access.host_of(osd)), Vec::new());
+        self.try_candidates(&mut inquiry, &echoes, |_| Access::Echo, &mut suspects).await;
+        let primaries = Vec::from_iter(self.access.primaries().unwrap_or_default());
+        for subject in blind_spots.iter().filter(|it| !it.is_in(&primaries)) {
+            let unjudged = subject.accused(
+                "it is in nearly every PG and the primary of none, so this run cannot judge it"
+                    .into(),
+            );
+            print_note(format_args!("bench-osd: {unjudged}"));
         }
         suspects
     }

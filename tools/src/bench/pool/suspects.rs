@@ -109,12 +109,17 @@ impl Inquiry {
         self.named.extend(subject.osds.iter().filter(|_| is_suspect));
     }
 
-    /// Returns whether some subject is in nearly every write. If that is slow, no write is fast.
-    pub(super) fn has_blind_spot(&self, evidence: &Evidence) -> bool {
+    /// Returns the subjects that are in nearly every write. If one of them is slow, no write is fast.
+    pub(super) fn blind_spots(&self, evidence: &Evidence) -> Vec<Subject> {
         let sets = self.sets(evidence, Kind::Write);
         let is_everywhere =
-            |subject| sets.sum(subject).ops > sets.total.ops * (1.0 - FASTEST_SHARE);
-        sets.total.ops >= MIN_OPS && self.subjects.iter().any(is_everywhere)
+            |subject: &&Subject| sets.sum(subject).ops > sets.total.ops * (1.0 - FASTEST_SHARE);
+        self.subjects
+            .iter()
+            .filter(|_| sets.total.ops >= MIN_OPS)
+            .filter(is_everywhere)
+            .cloned()
+            .collect()
     }
 
     /// Returns the subject that is in far more of the stalled operations than of all, with its and their number.
@@ -336,7 +341,7 @@ mod tests {
         let is_blind = |shape| {
             let (inquiry, evidence) =
                 inquiry(shape, 1, |_, seconds| Group { ops: 100.0, seconds, stalls: 0.0 });
-            inquiry.has_blind_spot(&evidence)
+            !inquiry.blind_spots(&evidence).is_empty()
         };
         assert!(
             is_blind(Shape { size: 3, ..SHAPES[2] })
