@@ -4,7 +4,7 @@ use std::process::Command;
 
 use osd_net_tests::cluster::{Cluster, UUID};
 use osd_net_tests::daemon::Daemon;
-use osd_net_tests::lab::{ceph_program, program, succeed};
+use osd_net_tests::lab::{ceph_program, file, program, succeed};
 
 const CONF: &str = "etc/ceph.conf";
 

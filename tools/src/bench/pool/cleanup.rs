@@ -128,10 +128,10 @@ impl Search<'_> {
         Ok(alive)
     }
 
-    /// Returns the size and the time of a run's lease, if it has one.
+    /// Returns the content of a run's lease, if it has one.
     async fn state_of_lease(&self, run: RunId) -> anyhow::Result<Option<Payload>> {
-        let stat = self.link.request(&lease::object_of(self.access, run), [Operation::Stat]);
-        match self.ask(stat).await?.into_data() {
+        let read = self.link.request(&lease::object_of(self.access, run), [Operation::read(0, 0)]);
+        match self.ask(read).await?.into_data() {
             Ok(state) => Ok(Some(state)),
             Err(Errno::NO_ENTRY) => Ok(None),
             Err(errno) => {

@@ -1,12 +1,11 @@
 //! [`Lease`], by which `bench-osd cleanup` tells a run that is alive from one that was killed.
 //!
-//! A run rewrites one empty object each second. The cleanup watches that for a change, so it needs no clock that the
+//! A run writes a new random number to one object each second. The cleanup watches that for a change, so it needs no clock that the
 //! two hosts agree on.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use osd_net::Bytes;
 use osd_net::client::Client;
 use osd_net::osd::{Errno, Operation, OsdOp};
 use tokio::sync::oneshot;
@@ -50,7 +49,12 @@ impl Lease {
         let link = access.link_of([client.clone()]);
         let (renewal_link, renewed) = (link.clone(), object.clone());
         let renewal = move || {
-            renewal_link.request(&renewed, [Operation::write_full(Bytes::new())]).with_full_try()
+            renewal_link
+                .request(
+                    &renewed,
+                    [Operation::write_full(fastrand::u64(..).to_le_bytes().to_vec())],
+                )
+                .with_full_try()
         };
         let task = tokio::spawn(renew(client, renewal, object.clone(), ended));
         Self { link, object, end, task }
