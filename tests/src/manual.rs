@@ -9,6 +9,9 @@ mod embedding {}
 #[doc = include_str!("../../docs/serving.md")]
 mod serving {}
 
+#[doc = include_str!("../../docs/client.md")]
+mod client {}
+
 #[doc = include_str!("../../docs/disks.md")]
 mod disks {}
 

@@ -200,6 +200,7 @@ fn a_run_whose_connection_is_cut_comes_back_for_its_objects() {
         &format!("--addr {} --depth 2 --seconds 100 --json", daemon.addr),
     ));
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["seconds"].as_f64() < Some(100.0), "{report}");
     // The second connection may be cut too, which the run must then say.
     let says_so = String::from_utf8(output.stderr).unwrap().contains("objects are left");
     assert!(
@@ -286,6 +287,22 @@ fn a_host_that_is_missing_or_has_other_flags_is_an_error_and_the_rest_still_run(
         alone.log().contains("has not answered within --wait: connection refused"),
         "{}",
         alone.log()
+    );
+}
+
+#[test]
+fn a_host_that_starts_again_is_not_added_to_a_job_that_has_begun() {
+    let crew = Crew::new(2);
+    let [first, second] = [0, 1].map(|place| crew.start(place, "--rate 100 --seconds 3000 -i 0.1"));
+    second.until_it_logs(" ops/s ");
+    drop(second);
+    let mut again = crew.start(1, "--rate 100 --seconds 3000 -i 0.1");
+    again.finish(1);
+    assert!(
+        again.log().contains("has begun without this process"),
+        "{}{}",
+        again.log(),
+        first.log()
     );
 }
 

@@ -139,9 +139,10 @@ fn figures_of_another_host() {
         "evidence": { "groups": { "read": groups, "write": groups } },
         "timeline": { "doublings": 255, "intervals": [tally] },
     });
-    let figures =
-        json!({ "stats": stats, "cpu_seconds": -1, "leftovers": { "count": most, "why": null } });
-    let input = json!({ "job": 0, "from": 1, "stage": { "Done": { "Ok": figures } } }).to_string();
+    let figures = json!({ "stats": stats, "cpu_seconds": -1 });
+    let input =
+        json!({ "job": 0, "from": 1, "process": 2, "stage": { "Done": { "Ok": figures } } })
+            .to_string();
     let details: Value =
         serde_json::from_str(&osd_net_tools::bench::read_crew_input(input.as_bytes()).unwrap())
             .unwrap();

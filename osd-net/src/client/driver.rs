@@ -65,7 +65,8 @@ struct Link {
 impl Driver {
     pub(super) fn start(
         network: &Network,
-        (name, last_tid): (EntityName, Arc<AtomicU64>),
+        name: EntityName,
+        last_tid: Arc<AtomicU64>,
         maps: Arc<dyn MapSource>,
     ) -> Arc<Self> {
         let new_deadline = Arc::new(Notify::new());

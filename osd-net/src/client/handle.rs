@@ -18,7 +18,7 @@ use crate::{Connection, EntityName};
 ///
 /// A request waits while its PG has no primary, while the cluster is paused, and while its OSD asks for a backoff.
 /// A write also waits while its pool is full, and others may pass it then. Otherwise one client's requests
-/// for an object run in the order of their submission, if they have one priority. No write runs twice.
+/// for an object run in the order of their submission. No write runs twice.
 ///
 /// Clones share their connections, which end with the last of them.
 #[derive(Clone)]
@@ -45,7 +45,7 @@ impl Client {
 
     pub(crate) fn start(monitor: &MonClient, name: EntityName, maps: Arc<dyn MapSource>) -> Self {
         Self {
-            driver: Driver::start(&monitor.network, (name, monitor.last_request_tid.clone()), maps),
+            driver: Driver::start(&monitor.network, name, monitor.last_request_tid.clone(), maps),
             timeout: monitor.network.config().options.rados_osd_op_timeout.limit(),
         }
     }
@@ -62,7 +62,7 @@ impl Client {
         self.driver.maps.osd_map()
     }
 
-    /// Sends a request, with a transaction id and a placement of the client's choosing. It is on its way when this
+    /// Sends a request, with a transaction id, a priority and a placement of the client's choosing. It is on its way when this
     /// returns, and the client keeps it until its reply. So limit how many you submit at a time.
     ///
     /// The client itself answers a request for a missing pool with [`Errno::NO_ENTRY`](crate::osd::Errno::NO_ENTRY),

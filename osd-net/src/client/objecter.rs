@@ -3,8 +3,8 @@
 //! These hold at all times:
 //!
 //! - A request keeps its transaction id, so an OSD that has run it knows it again.
-//! - Whatever makes one request due again does so for all requests of its object, and due requests leave in the
-//!   order of their ids. So a write never passes an earlier one.
+//! - A map, a reset or a backoff that makes one request due again does so for all requests of its object. Due
+//!   requests leave in the order of their ids, and with one priority. So a write never passes an earlier one.
 //! - Only the reply to a request's latest attempt completes it.
 //! - A request is encoded when its connection has room, so one that is cancelled before that leaves nothing behind.
 
@@ -18,6 +18,10 @@ use super::osd_session::{OsdSession, covers};
 use super::target::{Route, Target, Targets, Wait};
 use crate::rados::{Backoff, BackoffAction, Errno, OsdMap, OsdOp, OsdOpReply};
 use crate::{Message, Priority};
+
+/// An OSD knows which requests a backoff has dropped by their order around its acknowledgement, so no message may
+/// pass another.
+const PRIORITY: Priority = Priority::DEFAULT;
 
 /// Something that the owner of an [`Objecter`] must do. `C` stands for a request's caller.
 pub(super) enum Action<C> {
@@ -136,8 +140,7 @@ impl<C> Objecter<C> {
     pub(super) fn poll_transmit(&mut self, osd: u32) -> Option<Message> {
         let session = self.sessions.get_mut(&osd)?;
         if let Some(ack) = session.acks.pop_front() {
-            // A message of a higher priority could pass requests that the OSD must still drop.
-            return Some(ack.encode().with_priority(Priority::DEFAULT));
+            return Some(ack.encode().with_priority(PRIORITY));
         }
         loop {
             let pending = self.requests.get_mut(&session.unsent.pop_first()?)?;
@@ -148,7 +151,12 @@ impl<C> Objecter<C> {
                     pending.latest_attempt.map_or(0, |(_, last)| last.wrapping_add(1).max(1));
                 (pending.is_due, pending.latest_attempt) = (false, Some((osd, attempt)));
                 let op = pending.op.clone().placed(target.pg.seed, *hash, self.targets.map.epoch());
-                return Some(op.at_shard(target.pg, target.shard).with_attempt(attempt).encode());
+                return Some(
+                    op.at_shard(target.pg, target.shard)
+                        .with_attempt(attempt)
+                        .with_priority(PRIORITY)
+                        .encode(),
+                );
             }
         }
     }
@@ -211,6 +219,7 @@ impl<C> Objecter<C> {
         else {
             return;
         };
+        // A replica that cannot serve a read answers this. As in Ceph, only that request is sent again.
         if reply.result() == Err(Errno::TRY_AGAIN) {
             pending.is_due = true;
             self.place(tid);

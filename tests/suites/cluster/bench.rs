@@ -54,9 +54,7 @@ pub(crate) async fn a_run_waits_out_a_pause_and_goes_on_through_a_split(release:
     cluster.ceph("osd unpause");
     runs.iter().for_each(until_it_goes_on);
     cluster.ceph("osd pool set bench pg_num 32");
-    until("the PGs have split", || {
-        cluster.ceph_json("osd dump")["pools"][0]["pg_placement_num"] == 32
-    });
+    until("the PGs have split", || cluster.ceph_json("osd dump")["pools"][0]["pg_num"] == 32);
     runs.iter().for_each(until_it_goes_on);
     let report = stop(&mut runs[0], Signal::HUP);
     stop(&mut runs[1], Signal::TERM);

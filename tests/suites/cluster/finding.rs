@@ -51,8 +51,9 @@ impl Form {
         self.files.iter().for_each(|(path, text)| std::fs::write(home.join(path), text).unwrap());
         let mounted = r#"mount --bind ../etc /etc/ceph && exec "$@""#;
         format!(
-            "cd {0}/here && exec env HOME={0} unshare --mount sh -c '{mounted}' sh",
-            home.display()
+            "cd {0}/here && exec env HOME={0} LAB={1} unshare --mount sh -c '{mounted}' sh",
+            home.display(),
+            file("").display()
         )
     }
 }

@@ -57,7 +57,7 @@ impl LocalDaemon {
         // A cluster's ceph.conf may name the addresses and the socket of a real osd.0.
         command.args(["--exit-with-parent", "--public-addr=127.0.0.1", "--cluster-addr=127.0.0.1"]);
         command.arg("--admin-socket").arg(&socket);
-        command.arg(format!("--store-size={}", objects * (work.bytes_per_object() + overhead)));
+        command.arg(format!("--store-size={}", objects * (work.bytes_per_object(1) + overhead)));
         command.args(args.store.iter().map(|store| format!("--store={store}")));
         command.args(
             args.store_path.iter().flat_map(|path| ["--store-path".as_ref(), path.as_os_str()]),

@@ -75,7 +75,7 @@ async fn clean_up(args: &Args, options: &Options, format: Format) -> anyhow::Res
     let config = options.cluster_config(None)?;
     let _log = Log::start(&config, tracing::Level::ERROR)?;
     cli::raise_file_limit();
-    let network = Network::new(&fetch_config(&config).await?)?;
+    let network = Network::new(&config_for_pool(&config).await?)?;
     pool::clean_up(
         &network,
         &pool,
@@ -104,7 +104,7 @@ async fn measure(
     let _log = Log::start(&config, tracing::Level::ERROR)?;
     cli::raise_file_limit();
     if args.pool().is_some() {
-        config = fetch_config(&config).await?;
+        config = config_for_pool(&config).await?;
     }
     let stop = StopFlag::new()?;
     let (spec, daemon) = match args.target() {
@@ -152,6 +152,12 @@ async fn measure(
         daemon.stop().await?;
     }
     check_runs(&saved.runs, &spec).and(published).and(outcome)
+}
+
+/// Adds the monitors' options. `--timeout` takes the place of a request's own deadline, whose errors would hide how
+/// long an OSD has stalled.
+async fn config_for_pool(config: &Config) -> anyhow::Result<Config> {
+    Ok(fetch_config(config).await?.with("rados_osd_op_timeout", "0")?)
 }
 
 /// Refuses flags that contradict each other, or that would measure something else than the user expects.
@@ -220,12 +226,16 @@ fn check_runs(runs: &[Report], spec: &TargetSpec) -> anyhow::Result<()> {
     let errors = runs.iter().find_map(|run| run.first_error.as_ref());
     let errors =
         errors.map(|first| format!("{} errors; the first: {first}", sum(|run| run.errors)));
-    let leftovers = runs.iter().find_map(|run| run.details.cleanup_error.as_ref()).map(|why| {
-        let advice = spec.pool().map_or(String::new(), |pool| {
-            format!(", which `bench-osd cleanup {}` removes", pool.flags())
+    let leftovers =
+        runs.iter().find_map(|run| run.details.leftovers.cleanup_error.as_ref()).map(|why| {
+            let advice = spec.pool().map_or(String::new(), |pool| {
+                format!(", which `bench-osd cleanup {}` removes", pool.flags())
+            });
+            format!(
+                "up to {} objects are left{advice}: {why}",
+                sum(|run| run.details.leftovers.objects_left)
+            )
         });
-        format!("up to {} objects are left{advice}: {why}", sum(|run| run.details.objects_left))
-    });
     match &Vec::from_iter(errors.into_iter().chain(leftovers))[..] {
         [] => Ok(()),
         faults => bail!("{}", faults.join("; ")),

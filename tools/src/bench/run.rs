@@ -7,7 +7,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::crew::Crew;
 use super::load::{self, Access, Lane, Leftovers, Link, Patience, Phase};
-use super::pool::{Diagnosis, Lease, Suspect};
+use super::pool::{Diagnosis, Findings, Lease};
 use super::results::{Figures, Report, Setting};
 use super::stats::Stats;
 use super::stop::StopFlag;
@@ -39,7 +39,8 @@ pub(super) async fn run(
 ) -> anyhow::Result<Report> {
     // `--depth` already bounds the send queue, so its own limit need not hold a request back. The memory budget
     // follows that limit, so no reply has to wait for another.
-    let largest = workload.sizes().iter().map(|it| it.size as u64).max().unwrap_or(0);
+    let largest =
+        workload.sizes().iter().map(|it| workload.object_len(it.size) as u64).max().unwrap_or(0);
     let twice_in_flight = (2 * u64::from(workload.depth))
         .saturating_mul(spec.generators(workload))
         .saturating_mul(largest + 1024);
@@ -54,19 +55,21 @@ pub(super) async fn run(
         workload,
         patience: Patience::new(workload.timeout, targets.pool.is_some(), stop),
     };
-    let lease = targets.pool.as_ref().map(|access| Lease::begin(access, targets.run));
+    let lease = targets.pool.as_ref().map(|access| Lease::begin(&network, access, targets.run));
 
     let mut figures = run.measure(crew).await;
-    let clients = crew.collect(&mut figures).await;
+    let clients = crew.exchange(&mut figures).await;
     let is_judged = matches!(spec, TargetSpec::Pool(_)) && crew.is_first();
-    let suspects =
-        if is_judged { Some(run.find_suspects(&figures.stats, crew.size()).await) } else { None };
-    figures.leftovers.merge(run.remove_objects(lease).await);
-    crew.hand_in(&figures).await;
+    let findings =
+        if is_judged { run.find_suspects(&figures.stats, crew.size()).await } else { None };
+    crew.release();
+    let leftovers = run.remove_objects(lease).await;
 
     let setting =
         Setting { workload, spec, connections: &targets.connections, pool: targets.pool.as_ref() };
-    Ok(Report::new(&setting, figures, &clients, suspects))
+    let mut report = Report::new(&setting, figures, &clients);
+    (report.details.findings, report.details.leftovers) = (findings, leftovers);
+    Ok(report)
 }
 
 impl Run<'_> {
@@ -92,11 +95,7 @@ impl Run<'_> {
             0 => phase(self.workload, "ops").run(&self.targets.sources).await,
             _ => prepared,
         };
-        Figures {
-            stats,
-            cpu_seconds: (cpu_time() - cpu_before).as_secs_f64(),
-            leftovers: Leftovers::default(),
-        }
+        Figures { stats, cpu_seconds: (cpu_time() - cpu_before).as_secs_f64() }
     }
 
     async fn fill(&self, stats: &mut Stats) {
@@ -119,24 +118,21 @@ impl Run<'_> {
         }
     }
 
-    async fn find_suspects(&self, stats: &Stats, hosts: u64) -> Vec<Suspect> {
-        let Targets { pool: Some(access), sources, content, .. } = self.targets else {
-            return Vec::new();
-        };
+    async fn find_suspects(&self, stats: &Stats, hosts: u64) -> Option<Findings> {
+        let Targets { pool, sources, content, .. } = self.targets;
         let (workload, patience, may_load) =
             (self.workload, &self.patience, stats.total().errors() == 0);
         let total_depth = workload.depth * hosts as u32;
-        Diagnosis {
-            access,
+        let diagnosis = Diagnosis {
+            access: pool.as_ref()?,
             source: &sources[0],
             content,
             workload,
             patience,
             total_depth,
             may_load,
-        }
-        .run(&stats.evidence)
-        .await
+        };
+        Some(diagnosis.run(&stats.evidence).await)
     }
 
     async fn remove_objects(&self, lease: Option<Lease>) -> Leftovers {
@@ -165,7 +161,7 @@ impl Run<'_> {
         }
         let leftovers = load::remove(&lanes, &self.patience).await;
         // A connection that has answered nothing would not answer its closing either.
-        for client in direct_clients().filter(|_| leftovers.count == 0) {
+        for client in direct_clients().filter(|_| leftovers.objects_left == 0) {
             client.shutdown().await;
         }
         leftovers

@@ -35,9 +35,10 @@ impl FromStr for SizeMix {
         let entries: Vec<_> = text.split(':').map(parse_entry).collect::<Result<_, _>>()?;
         let left = 100.0 - entries.iter().filter_map(|(_, percent)| *percent).sum::<f64>();
         let open = entries.iter().filter(|(_, percent)| percent.is_none()).count();
+        let adds_up = if open == 0 { left.abs() <= ROUNDING } else { left > 0.0 };
         if entries.len() > MAX_SIZES {
             return Err("a mix has at most 64 sizes");
-        } else if if open == 0 { left.abs() > ROUNDING } else { left <= 0.0 } {
+        } else if !adds_up {
             return Err(
                 "the percentages must add up to 100, or leave some for the sizes without one",
             );

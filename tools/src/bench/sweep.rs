@@ -59,8 +59,10 @@ impl Sweep {
                         return Ok(());
                     }
                     let report = run::run(config, spec, &workload, stop, &Crew::ALONE).await?;
-                    if let Some(why) =
-                        report.fallback_reason.as_ref().filter(|_| report.details.objects_left == 0)
+                    if let Some(why) = report
+                        .fallback_reason
+                        .as_ref()
+                        .filter(|_| report.details.leftovers.objects_left == 0)
                     {
                         print_note(format_args!("bench-osd: the sweep leaves RDMA out: {why}"));
                         stacks.pop();

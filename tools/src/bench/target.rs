@@ -202,14 +202,19 @@ async fn count_in_pool(
     let room = Room::measure(access, if let TargetSpec::Osds(_, osds) = spec { osds } else { &[] })
         .await?;
     let generators = spec.generators(workload) * hosts;
-    let (objects, bytes) =
-        (generators * sizes.len() as u64, generators.saturating_mul(workload.bytes_per_object()));
+    // `min_size` is at least the number of data shards.
+    let each = workload.bytes_per_object(if access.pool.is_erasure_coded {
+        access.pool.min_size
+    } else {
+        1
+    });
+    let (objects, bytes) = (generators * sizes.len() as u64, generators.saturating_mul(each));
     let count = workload.objects.unwrap_or_else(|| match spec {
         TargetSpec::Pool(_) => {
             let wanted =
                 (OBJECTS_PER_SLOT * depth).max(access.pool.pg_num.next_power_of_two().into());
             let limits = [
-                DEFAULT_BYTES / workload.bytes_per_object(),
+                DEFAULT_BYTES / each,
                 room.times(objects, bytes) / 2,
                 workload.ops.unwrap_or(u64::MAX),
             ];

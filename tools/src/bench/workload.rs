@@ -163,11 +163,14 @@ impl Workload {
         self.object_len(size).checked_div(size).unwrap_or(1) as u64
     }
 
-    /// Returns the bytes that one object of each size takes in a store.
-    pub(super) fn bytes_per_object(&self) -> u64 {
+    /// Returns the bytes that one object of each size takes in a store, if it is spread over this many shards.
+    pub(super) fn bytes_per_object(&self, shards: u8) -> u64 {
         self.sizes()
             .iter()
-            .map(|it| self.object_len(it.size).max(1).next_multiple_of(4096) as u64)
+            .map(|it| {
+                self.object_len(it.size).max(1).next_multiple_of(4096 * usize::from(shards.max(1)))
+                    as u64
+            })
             .sum()
     }
 

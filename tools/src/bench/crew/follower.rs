@@ -41,7 +41,12 @@ impl Follower {
         stop: &StopFlag,
     ) -> anyhow::Result<Self> {
         let (status, order) = (
-            watch::Sender::new(Status { job, from, stage: Stage::Preparing }),
+            watch::Sender::new(Status {
+                job,
+                from,
+                process: fastrand::u64(..),
+                stage: Stage::Preparing,
+            }),
             watch::Sender::new(None),
         );
         let (orders, stopper) = (order.clone(), stop.clone());
@@ -79,15 +84,21 @@ impl Follower {
         self.wait_for(|order| *order == Order::Start, self.stop.wait()).await;
     }
 
+    /// Gives the leader the figures, and waits until the others have measured too, unless this host is stopped.
     pub(super) async fn hand_in(&self, outcome: Result<Figures, String>) {
         self.status.send_modify(|status| status.stage = Stage::Done(outcome.into()));
-        self.wait_for(is_final, self.stop.wait_for_giving_up()).await;
+        self.wait_for(
+            |order| *order == Order::Linger || is_final(order),
+            self.stop.wait_for_giving_up(),
+        )
+        .await;
+        self.wait_for(is_final, self.stop.wait()).await;
     }
 
     /// Returns the leader's name, if it has this host's figures.
     pub(super) fn outcome(&self) -> anyhow::Result<&str> {
         match &*self.order.borrow() {
-            Some((Order::Leave, _)) => Ok(&self.leader),
+            Some((Order::Linger | Order::Leave, _)) => Ok(&self.leader),
             Some((Order::Refused(why), _)) => bail!("{}: {why}", self.leader),
             _ => bail!("interrupted before {} had this host's figures", self.leader),
         }
@@ -128,13 +139,16 @@ impl Contact {
         let (mut fault, mut figures_sent_on) = (None, None);
         loop {
             let connection = self.messenger.connection(EntityType::OSD, self.leader.addr.into());
-            let status = self.status.borrow_and_update().clone();
             // The figures may be large, so they cross each connection only once.
-            if !matches!(status.stage, Stage::Done(_))
-                || figures_sent_on.replace(connection.id()) != Some(connection.id())
-            {
-                let _ = connection.try_send(protocol::encode(&status));
-            }
+            let message = match &*self.status.borrow_and_update() {
+                status @ Status { stage: Stage::Done(_), .. }
+                    if figures_sent_on.replace(connection.id()) == Some(connection.id()) =>
+                {
+                    protocol::encode(&Status { stage: Stage::Ready, ..*status })
+                }
+                status => protocol::encode(status),
+            };
+            let _ = connection.try_send(message);
             tokio::select! {
                 Ok(()) = self.status.changed() => {}
                 () = tokio::time::sleep(REPEAT_INTERVAL) => {}
@@ -145,6 +159,9 @@ impl Contact {
             let latest = self.order.borrow().clone();
             let why = match latest {
                 Some((order, _)) if is_final(&order) => return,
+                Some((Order::Linger, at)) if at.elapsed() > DEAD_AFTER => {
+                    return obey(Order::Leave, &self.order, &self.stop);
+                }
                 Some((_, at)) if at.elapsed() > DEAD_AFTER => "it has stopped answering".into(),
                 None if Instant::now() > self.first_deadline => {
                     format!(

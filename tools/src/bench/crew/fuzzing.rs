@@ -11,10 +11,7 @@ pub fn read_crew_input(bytes: &[u8]) -> Option<String> {
     let theirs = outcome.unwrap_or_else(Figures::failed).with_host("host");
     let mut figures = theirs.clone();
     figures.merge(&theirs);
-    serde_json::to_string(&Details::new(
-        figures,
-        &[("host".into(), theirs)],
-        Some(|osd: u32| osd.to_string()),
-    ))
-    .ok()
+    let details =
+        Details::new(figures.stats, &[("host".into(), theirs)], Some(|osd: u32| osd.to_string()));
+    serde_json::to_string(&details).ok()
 }

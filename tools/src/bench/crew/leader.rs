@@ -32,6 +32,7 @@ struct State {
 
 struct Member {
     connection: Connection,
+    process: u64,
     stage: Stage,
     heard_at: Instant,
 }
@@ -102,6 +103,11 @@ impl Leader {
         parts
     }
 
+    /// Lets the other hosts remove their objects.
+    pub(super) fn release(&self) {
+        self.order(Order::Leave);
+    }
+
     /// Sends the other hosts away, and waits until they have gone.
     pub(super) async fn dismiss(&self, why: String) {
         self.order(Order::Refused(why));
@@ -122,7 +128,11 @@ impl Leader {
 
     fn order_for(&self, order: &Option<Order>, member: &Member) -> Order {
         match (&member.stage, order) {
+            (Stage::Done(outcome), _) if outcome.is_ok() && *order != Some(Order::Leave) => {
+                Order::Linger
+            }
             (Stage::Done(_), _) => Order::Leave,
+            (_, Some(Order::Leave)) => Order::Refused("the job has ended without this host".into()),
             (_, Some(refusal @ Order::Refused(_))) => refusal.clone(),
             (_, Some(order)) if !self.stop.is_set() => order.clone(),
             _ => Order::Stop,
@@ -135,33 +145,32 @@ impl Leader {
         }
     }
 
-    fn take(&self, connection: &Connection, Status { job, from, stage }: Status) -> Option<Order> {
+    fn take(&self, connection: &Connection, status: Status) -> Option<Order> {
+        let Status { job, from, process, stage } = status;
         let State { order, members, latest_arrival } = &mut *self.state.lock();
         let is_gathering = *order.as_ref()? == Order::Gather;
-        let Some(member) = members.get_mut(from).filter(|_| job == self.job && from > 0) else {
-            return Some(Order::Refused(
-                "the flags differ between the hosts, so use one command everywhere".into(),
-            ));
+        let refused = |why: &str| Some(Order::Refused(why.into()));
+        let Some(place) = members.get_mut(from).filter(|_| job == self.job && from > 0) else {
+            return refused("the flags differ between the hosts, so use one command everywhere");
         };
-        match member {
-            None if !is_gathering => {
-                return Some(Order::Refused(
-                    "the job has begun without this host: raise --wait".into(),
-                ));
+        let heard_at = Instant::now();
+        let stage = match place.take_if(|member| member.process == process) {
+            Some(Member { stage: done @ Stage::Done(_), .. }) => done,
+            Some(_) => stage,
+            None if is_gathering => {
+                *latest_arrival = heard_at;
+                stage
             }
-            None => *latest_arrival = Instant::now(),
-            Some(Member { stage: Stage::Done(_), .. }) => return Some(Order::Leave),
-            Some(_) => {}
-        }
+            None => {
+                return refused(
+                    "the job has begun without this process: start it in time, or raise --wait",
+                );
+            }
+        };
         self.news.notify_one();
-        Some(self.order_for(
-            order,
-            member.insert(Member {
-                connection: connection.clone(),
-                stage,
-                heard_at: Instant::now(),
-            }),
-        ))
+        let member =
+            place.insert(Member { connection: connection.clone(), process, stage, heard_at });
+        Some(self.order_for(order, member))
     }
 }
 

@@ -55,6 +55,7 @@ impl Crew {
         let network =
             Network::new(&config.with("ms_max_message_size", protocol::MAX_MESSAGE_SIZE)?)?;
         let (job, size) = (hosts::flags_hash(&hosts, job), hosts.len() as u64);
+        // A host learns its place only by listening, so each is ready to lead.
         let leader = Arc::new(Leader::new(&hosts, job, stop));
         let listener = network
             .messenger(EntityName::osd(0))
@@ -84,18 +85,21 @@ impl Crew {
         }
     }
 
-    /// On the first host, adds the others' figures to its own, and returns each host's by its name.
-    pub(super) async fn collect(&self, figures: &mut Figures) -> Vec<(String, Figures)> {
+    /// Waits until all have measured. The first host then adds the others' figures to its own, and returns each host's by
+    /// its name. Any other goes on waiting until it is [released](Self::release).
+    pub(super) async fn exchange(&self, figures: &mut Figures) -> Vec<(String, Figures)> {
         match &self.role {
-            Role::Leader(leader) => leader.collect(figures).await,
-            _ => Vec::new(),
+            Role::Alone => {}
+            Role::Leader(leader) => return leader.collect(figures).await,
+            Role::Follower(follower) => follower.hand_in(Ok(figures.clone())).await,
         }
+        Vec::new()
     }
 
-    /// On any other host, gives the first its figures.
-    pub(super) async fn hand_in(&self, figures: &Figures) {
-        if let Role::Follower(follower) = &self.role {
-            follower.hand_in(Ok(figures.clone())).await;
+    /// Lets the other hosts remove their objects.
+    pub(super) fn release(&self) {
+        if let Role::Leader(leader) = &self.role {
+            leader.release();
         }
     }
 

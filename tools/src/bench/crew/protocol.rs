@@ -28,15 +28,17 @@ pub(super) struct Status {
     pub(super) job: u64,
     /// The sender's place in the list.
     pub(super) from: usize,
+    /// A random number, which tells the sender from an earlier process in its place.
+    pub(super) process: u64,
     pub(super) stage: Stage,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Stage {
     Preparing,
-    /// The host waits for the start, or has had it.
+    /// The host waits for the start, or has had it. It also repeats this once it has sent its figures.
     Ready,
-    /// The host has removed its objects, or could not begin.
+    /// The host has measured, or could not begin.
     Done(Box<Result<Figures, String>>),
 }
 
@@ -47,7 +49,8 @@ pub(super) enum Order {
     Prepare,
     Start,
     Stop,
-    /// The leader has the follower's figures.
+    /// The leader has the follower's figures. Removing objects now would disturb the hosts that still measure.
+    Linger,
     Leave,
     /// The follower has no part in the job, for this reason.
     Refused(String),

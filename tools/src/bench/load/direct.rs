@@ -11,6 +11,7 @@ use osd_net::{
     SendError,
 };
 use parking_lot::Mutex;
+use tokio::task::AbortHandle;
 
 use super::link::Outcome;
 
@@ -31,6 +32,8 @@ struct Requests(Mutex<Table>);
 struct Table {
     /// Each request's callback, with the id of its connection.
     callbacks: HashMap<u64, (u64, Callback), RandomState>,
+    /// The tasks of the requests that have had to wait for room. A cancelled write must not follow its removal.
+    waiting: HashMap<u64, AbortHandle>,
     last_tid: u64,
     /// The reply to a request up to this one may be late, since some have been given up.
     cancelled_through: Option<u64>,
@@ -74,11 +77,11 @@ impl DirectClient {
         };
         // A full queue is no error, since `--depth` bounds what waits for it.
         if let Err(refusal) = connection.try_send(request.with_tid(tid).encode()) {
-            connection.worker().spawn(send_when_there_is_room(
-                connection.clone(),
-                requests.clone(),
-                refusal,
-            ));
+            let (mut table, send) = (
+                requests.0.lock(),
+                send_when_there_is_room(connection.clone(), requests.clone(), refusal),
+            );
+            table.waiting.insert(tid, connection.worker().spawn(send).abort_handle());
         }
         tid
     }
@@ -87,6 +90,7 @@ impl DirectClient {
         let mut table = self.requests.0.lock();
         table.cancelled_through = Some(table.last_tid);
         table.callbacks.remove(&tid);
+        table.waiting.remove(&tid).inspect(AbortHandle::abort);
     }
 }
 
@@ -97,7 +101,9 @@ async fn send_when_there_is_room(
 ) {
     let message = refusal.into_message();
     let tid = message.tid;
-    if let Err(error) = connection.send(message).await {
+    let sent = connection.send(message).await;
+    requests.0.lock().waiting.remove(&tid);
+    if let Err(error) = sent {
         let request = requests.0.lock().callbacks.remove(&tid);
         request.into_iter().for_each(|(_, callback)| {
             callback(Err(format!("{}: {error}", connection.peer_addr())))

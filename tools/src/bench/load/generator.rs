@@ -55,14 +55,20 @@ pub(in crate::bench) enum Access {
     Echo,
 }
 
+/// What all generators of a phase share.
+pub(super) struct Common {
+    pub(super) access: Access,
+    pub(super) depth: usize,
+    pub(super) start: Instant,
+    pub(super) stats: Mutex<Stats>,
+    /// This is notified when a generator ends, or has caught up with a fixed rate.
+    pub(super) wake_main: Notify,
+}
+
 pub(super) struct Generator {
     source: Arc<Source>,
-    access: Access,
-    start: Instant,
+    phase: Arc<Common>,
     state: Mutex<State>,
-    stats: Arc<Mutex<Stats>>,
-    /// This is notified when the generator ends, or has caught up with a fixed rate.
-    wake_main: Arc<Notify>,
 }
 
 struct State {
@@ -100,21 +106,17 @@ enum Step {
 }
 
 impl Generator {
-    pub(super) fn new(
-        (source, access): (Arc<Source>, Access),
-        (schedule, depth, start): (Schedule, usize, Instant),
-        (stats, wake_main): (Arc<Mutex<Stats>>, Arc<Notify>),
-    ) -> Arc<Self> {
+    pub(super) fn new(source: Arc<Source>, schedule: Schedule, phase: Arc<Common>) -> Arc<Self> {
         let state = State {
             schedule,
-            slots: (0..depth).map(|_| None).collect(),
-            idle_slots: (0..depth).collect(),
+            slots: (0..phase.depth).map(|_| None).collect(),
+            idle_slots: (0..phase.depth).collect(),
             is_behind: false,
             replies: 0,
             samples: Vec::new(),
             has_ended: false,
         };
-        Arc::new(Self { source, access, start, state: state.into(), stats, wake_main })
+        Arc::new(Self { source, phase, state: state.into() })
     }
 
     /// Starts the operations that are due. Returns when the next is, if the generator waits only for that.
@@ -161,7 +163,7 @@ impl Generator {
                 Next::Due(due) => due,
                 Next::Later(due) => {
                     if std::mem::take(&mut state.is_behind) {
-                        self.wake_main.notify_one();
+                        self.phase.wake_main.notify_one();
                     }
                     return Some(due);
                 }
@@ -173,7 +175,7 @@ impl Generator {
             };
             state.is_behind |= state.idle_slots.is_empty();
             let (slot, block) = (state.idle_slots.pop()?, blocks.choose());
-            let step = match self.access {
+            let step = match self.phase.access {
                 Access::Mix { read_percent, .. } if fastrand::u8(..100) < read_percent => {
                     Step::Read
                 }
@@ -234,7 +236,7 @@ impl Generator {
         state.replies += 1;
         if checked.is_ok()
             && step == Step::Write
-            && matches!(self.access, Access::Mix { verifies: true, .. })
+            && matches!(self.phase.access, Access::Mix { verifies: true, .. })
         {
             state.slots[slot] =
                 Some(self.send(blocks, slot, Planned { step: Step::ReadBack(now), ..operation }));
@@ -272,7 +274,7 @@ impl Generator {
     }
 
     fn note_error(&self, why: String, ending: Ending) -> Ending {
-        self.stats.lock().targets[self.source.target].first_error.get_or_insert(why);
+        self.phase.stats.lock().targets[self.source.target].first_error.get_or_insert(why);
         ending
     }
 
@@ -293,7 +295,7 @@ impl Generator {
             kind: if matches!(step, Step::Read | Step::Echo) { Kind::Read } else { Kind::Write },
             bytes: blocks.locate(block).2,
             ending,
-            at: now - self.start,
+            at: now - self.phase.start,
             latency: answered - due,
             service_time: answered - sent,
             placement,
@@ -304,7 +306,7 @@ impl Generator {
     }
 
     fn hand_in(&self, state: &mut State) {
-        let stats = &mut *self.stats.lock();
+        let stats = &mut *self.phase.stats.lock();
         state.samples.drain(..).for_each(|sample| stats.record(self.source.target, &sample));
     }
 
@@ -325,18 +327,19 @@ impl Generator {
             }
             self.record(state, blocks, operation, ending, now);
         }
+        state.schedule.stop();
         self.end(state, now);
     }
 
-    /// A target that fails early is still measured over the whole run, or its rate would be that of its good time.
+    /// At a low rate the last operation ends well before the run does, and the whole of that counts.
     fn end(&self, state: &mut State, now: Instant) {
         state.has_ended = true;
         self.hand_in(state);
         let length: Duration =
-            state.schedule.until().map_or(now, |until| until.max(now)) - self.start;
-        let target = &mut self.stats.lock().targets[self.source.target];
+            state.schedule.until().map_or(now, |until| until.max(now)) - self.phase.start;
+        let target = &mut self.phase.stats.lock().targets[self.source.target];
         target.seconds = target.seconds.max(length.as_secs_f64());
         target.not_started += state.schedule.not_started;
-        self.wake_main.notify_one();
+        self.phase.wake_main.notify_one();
     }
 }

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::MissedTickBehavior;
 
-use super::generator::{Access, Generator, Source};
+use super::generator::{Access, Common, Generator, Source};
 use super::schedule::Schedule;
 use super::watchdog::{Patience, TICK};
 use crate::bench::progress::LoadProgress;
@@ -20,6 +19,9 @@ const BLOCKING_SLEEP_THRESHOLD: Duration = Duration::from_millis(2);
 
 /// After a stop signal, the operations in flight get this long to finish.
 const STOP_GRACE: Duration = Duration::from_secs(1);
+
+/// A tick that is this late shows that the process was stopped, as by Ctrl-Z. It is half of what counts as a stall.
+const FREEZE: Duration = Duration::from_millis(500);
 
 /// One stretch of load: a warm-up, the measurement, or a second look at a suspect.
 pub(in crate::bench) struct Phase<'a> {
@@ -38,25 +40,28 @@ impl Phase<'_> {
             return stats;
         }
         let mut progress = LoadProgress::new(workload, start, &mut stats);
-        let (stats, wake_main) = (Arc::new(Mutex::new(stats)), Arc::new(Notify::new()));
+        let (access, depth) = (self.access, workload.depth as usize);
+        let common = Arc::new(Common {
+            access,
+            depth,
+            start,
+            stats: stats.into(),
+            wake_main: Notify::new(),
+        });
         let generator = |(source, index): (&Arc<Source>, u64)| {
             let schedule = Schedule::new(workload, (index, sources.len() as u64), start);
-            let shared = (stats.clone(), wake_main.clone());
-            Generator::new(
-                (source.clone(), self.access),
-                (schedule, workload.depth as usize, start),
-                shared,
-            )
+            Generator::new(source.clone(), schedule, common.clone())
         };
         let generators = Vec::from_iter(sources.iter().zip(0..).map(generator));
         let mut watchdogs = Vec::from_iter(generators.iter().map(|_| self.patience.watchdog()));
 
         let (mut ticks, mut stopped_at) = (tokio::time::interval(TICK), None::<Instant>);
+        let mut was_frozen = false;
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let due = generators.iter().filter_map(Generator::start_due_operations).min();
             if generators.iter().all(|generator| generator.has_ended()) {
-                return std::mem::take(&mut stats.lock());
+                break;
             }
             tokio::select! {
                 biased;
@@ -64,19 +69,33 @@ impl Phase<'_> {
                     stopped_at = Some(Instant::now());
                     generators.iter().for_each(|generator| generator.stop());
                 }
-                _ = ticks.tick() => {
+                tick = ticks.tick() => {
+                    // No OSD is to blame for the time in which this process did not run.
+                    if tick.elapsed() > FREEZE {
+                        was_frozen = true;
+                        watchdogs.fill_with(|| self.patience.watchdog());
+                    }
                     for (generator, watchdog) in generators.iter().zip(&mut watchdogs) {
                         let failure = watchdog.check(generator.progress(), || generator.waits_for()).err();
                         if failure.is_some() || stopped_at.is_some_and(|at| at.elapsed() > STOP_GRACE) {
                             generator.give_up(failure);
                         }
                     }
-                    progress.show(self.label, &stats);
+                    progress.show(self.label, &common.stats);
                 }
-                () = wake_main.notified() => {}
+                () = common.wake_main.notified() => {}
                 () = sleep_until(due) => {}
             }
         }
+        let mut stats = std::mem::take(&mut *common.stats.lock());
+        // A target that has failed early is measured for as long as the others, or its rate would be that of its good time.
+        for target in stats.targets.iter_mut().filter(|target| target.errors() > 0) {
+            target.seconds = target.seconds.max(start.elapsed().as_secs_f64());
+        }
+        if was_frozen {
+            stats.evidence.forget_stalls();
+        }
+        stats
     }
 }
 

@@ -8,7 +8,7 @@ use osd_net::client::Client;
 use osd_net::osd::{Errno, Listing, ObjectId, Operation, OsdOp, OsdOpReply};
 use osd_net::{Network, Payload};
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::access::{PoolAccess, PoolSpec};
 use super::lease::{self, RENEWAL_INTERVAL};
@@ -20,7 +20,10 @@ use crate::output::{Format, print_note};
 const PAGE: u64 = 1024;
 
 /// A run counts as dead once it has missed this many renewals of its lease.
-const MISSED_RENEWALS: u32 = 5;
+const MISSED_RENEWALS: u32 = 8;
+
+/// The count begins again this often at most, since an OSD may be slow for good.
+const MAX_RESTARTS: u32 = 3;
 
 /// The objects that some runs have in a pool.
 type Runs = BTreeMap<RunId, Vec<Arc<Object>>>;
@@ -56,10 +59,12 @@ pub(in crate::bench) async fn clean_up(
         print_note(format_args!("bench-osd: {run} is still running, and keeps its objects"))
     });
     let left = load::remove(&lanes, patience).await;
-    let removed = dead.values().map(|objects| objects.len() as u64).sum::<u64>() - left.count;
-    let result = json!({ "removed": removed, "runs": dead.len(), "running": alive.len(), "objects_left": left.count });
+    let removed =
+        dead.values().map(|objects| objects.len() as u64).sum::<u64>() - left.objects_left;
+    let result = json!({ "removed": removed, "runs": dead.len(), "running": alive.len(), "objects_left": left.objects_left });
     format.print(&result, || format!("removed {removed} objects of {} runs\n", dead.len()))?;
-    left.why.map_or(Ok(()), |why| Err(anyhow!("{} objects are left: {why}", left.count)))
+    left.cleanup_error
+        .map_or(Ok(()), |why| Err(anyhow!("{} objects are left: {why}", left.objects_left)))
 }
 
 impl Search<'_> {
@@ -111,19 +116,22 @@ impl Search<'_> {
 
     /// Takes out the runs that renew their leases, and returns their ids.
     async fn take_alive(&self, runs: &mut Runs) -> anyhow::Result<Vec<RunId>> {
-        let mut before = Vec::new();
-        for run in runs.keys() {
-            before.push((*run, self.state_of_lease(*run).await?));
-        }
-        if !runs.is_empty() {
-            sleep(RENEWAL_INTERVAL * MISSED_RENEWALS).await;
-        }
-        let mut alive = Vec::new();
-        for (run, state) in before {
-            if self.state_of_lease(run).await? != state {
-                runs.remove(&run);
-                alive.push(run);
+        let (mut first_seen, mut alive, mut missed) = (BTreeMap::new(), Vec::new(), 0);
+        let mut restarts_left = MAX_RESTARTS;
+        while !runs.is_empty() && missed <= MISSED_RENEWALS {
+            missed += 1;
+            for run in Vec::from_iter(runs.keys().copied()) {
+                let (asked_at, state) = (Instant::now(), self.state_of_lease(run).await?);
+                // Whatever has held up this read, such as a pause, has held up the renewals too.
+                if asked_at.elapsed() > RENEWAL_INTERVAL && restarts_left > 0 {
+                    (missed, restarts_left) = (0, restarts_left - 1);
+                }
+                if *first_seen.entry(run).or_insert(state.clone()) != state {
+                    runs.remove(&run);
+                    alive.push(run);
+                }
             }
+            sleep(RENEWAL_INTERVAL).await;
         }
         Ok(alive)
     }

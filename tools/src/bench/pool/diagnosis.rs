@@ -9,11 +9,10 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::access::PoolAccess;
-use super::suspects::{Candidate, Inquiry, SLOW_FACTOR, Subject, Suspect};
+use super::suspects::{Candidate, Findings, Inquiry, SLOW_FACTOR, Subject};
 use crate::bench::load::{Access, Blocks, Object, Patience, Phase, Source};
 use crate::bench::stats::{Evidence, Group, Kind};
 use crate::bench::workload::Workload;
-use crate::output::print_note;
 
 /// This is deep enough to fill a slow port, and too shallow for an OSD's own queues to matter much.
 const RETEST_DEPTH: u32 = 8;
@@ -45,27 +44,27 @@ pub(in crate::bench) struct Diagnosis<'a> {
 }
 
 impl Diagnosis<'_> {
-    pub(in crate::bench) async fn run(&self, evidence: &Evidence) -> Vec<Suspect> {
-        let (mut inquiry, mut suspects) =
-            (Inquiry::new(evidence, |osd| self.access.host_of(osd)), Vec::new());
-        while let Some((subject, own, all)) =
-            inquiry.find_staller(evidence).filter(|_| suspects.len() < MAX_SUSPECTS)
+    pub(in crate::bench) async fn run(&self, evidence: &Evidence) -> Findings {
+        let (mut inquiry, mut findings) = (self.inquiry(evidence), Findings::default());
+        while findings.suspects.len() < MAX_SUSPECTS
+            && let Some((subject, own, all)) = inquiry.find_staller(evidence)
         {
-            suspects.push(subject.accused(format!(
+            let detail = format!(
                 "of {all} operations that stalled for over a second, {own} were waiting for it"
-            )));
+            );
+            findings.suspects.push(subject.accused(detail));
             inquiry.settle(&subject, true);
         }
-        let of_kind = |kind| Access::Mix {
-            read_percent: if kind == Kind::Read { 100 } else { 0 },
-            verifies: false,
-        };
-        self.try_candidates(&mut inquiry, evidence, of_kind, &mut suspects).await;
+        self.try_candidates(&mut inquiry, evidence, false, &mut findings).await;
         let blind_spots = inquiry.blind_spots(evidence);
-        if suspects.is_empty() && !blind_spots.is_empty() {
-            return self.ask_the_primaries(evidence, &blind_spots).await;
+        if findings.suspects.is_empty() && !blind_spots.is_empty() {
+            self.ask_the_primaries(evidence, &blind_spots, &mut findings).await;
         }
-        suspects
+        findings
+    }
+
+    fn inquiry(&self, evidence: &Evidence) -> Inquiry {
+        Inquiry::new(evidence, |osd| self.access.host_of(osd))
     }
 
     /// Judges the OSDs by requests that involve no replica, since the run's writes cannot judge these subjects.
@@ -73,25 +72,27 @@ impl Diagnosis<'_> {
         &self,
         evidence: &Evidence,
         blind_spots: &[Subject],
-    ) -> Vec<Suspect> {
-        let Some(echoes) = self
+        findings: &mut Findings,
+    ) {
+        let echoes = self
             .load(self.objects(|_| true), Access::Echo, self.workload.depth, ROUNDS as u32)
-            .await
-        else {
-            return Vec::new();
-        };
-        let (mut inquiry, mut suspects) =
-            (Inquiry::new(evidence, |osd| self.access.host_of(osd)), Vec::new());
-        self.try_candidates(&mut inquiry, &echoes, |_| Access::Echo, &mut suspects).await;
-        let primaries = Vec::from_iter(self.access.primaries().unwrap_or_default());
-        for subject in blind_spots.iter().filter(|it| !it.is_in(&primaries)) {
-            let unjudged = subject.accused(
-                "it is in nearly every PG and the primary of none, so this run cannot judge it"
-                    .into(),
-            );
-            print_note(format_args!("bench-osd: {unjudged}"));
-        }
-        suspects
+            .await;
+        let asked = Vec::from_iter(
+            echoes.iter().flat_map(|it| it.groups(Kind::Read)).flat_map(|it| it.0).copied(),
+        );
+        let why =
+            if echoes.is_some() { "it is the primary of none" } else { "the run has ended early" };
+        let unjudged = blind_spots.iter().filter(|subject| !subject.is_in(&asked));
+        findings
+            .unjudged
+            .extend(unjudged.map(|it| it.accused(format!("it is in nearly every PG, and {why}"))));
+        self.try_candidates(
+            &mut self.inquiry(evidence),
+            &echoes.unwrap_or_default(),
+            true,
+            findings,
+        )
+        .await;
     }
 
     fn may_load(&self) -> bool {
@@ -102,19 +103,18 @@ impl Diagnosis<'_> {
         &self,
         inquiry: &mut Inquiry,
         evidence: &Evidence,
-        access: impl Fn(Kind) -> Access,
-        suspects: &mut Vec<Suspect>,
+        is_of_echoes: bool,
+        findings: &mut Findings,
     ) {
-        let mut cleared = 0;
-        while cleared < MAX_CLEARED
-            && suspects.len() < MAX_SUSPECTS
+        let mut not_named = 0;
+        while not_named < MAX_CLEARED
+            && findings.suspects.len() < MAX_SUSPECTS
             && let Some(candidate) = inquiry.find_candidate(evidence)
         {
-            let access = access(candidate.kind);
-            let what = match (access, candidate.kind) {
-                (Access::Echo, _) => "requests that need no replica",
-                (_, Kind::Read) => "reads",
-                (_, Kind::Write) => "writes",
+            let (access, what) = match candidate.kind {
+                _ if is_of_echoes => (Access::Echo, "requests that need no replica"),
+                Kind::Read => (Access::Mix { read_percent: 100, verifies: false }, "reads"),
+                Kind::Write => (Access::Mix { read_percent: 0, verifies: false }, "writes"),
             };
             let (own, others) = candidate.seconds;
             let finding = format!(
@@ -122,17 +122,23 @@ impl Diagnosis<'_> {
                 milliseconds(own),
                 milliseconds(others)
             );
+            let queueing = f64::from(self.total_depth.max(RETEST_DEPTH));
             let detail = match self.retest(inquiry, &candidate, access).await {
                 Some(rounds) => confirmed(&rounds).map(|factor| {
                     format!("{finding}; loaded alone, it is {factor:.1} times as slow as another")
                 }),
-                None => (own / others
-                    > BEYOND_QUEUEING * f64::from(self.total_depth.max(RETEST_DEPTH)))
-                .then_some(finding),
+                None if own / others > BEYOND_QUEUEING * queueing => Some(finding),
+                None => {
+                    let detail = format!(
+                        "{finding}; it may only be the busiest, since it could not be tried again"
+                    );
+                    findings.unjudged.push(candidate.subject.accused(detail));
+                    None
+                }
             };
             inquiry.settle(&candidate.subject, detail.is_some());
-            cleared += usize::from(detail.is_none());
-            suspects.extend(detail.map(|detail| candidate.subject.accused(detail)));
+            not_named += usize::from(detail.is_none());
+            findings.suspects.extend(detail.map(|detail| candidate.subject.accused(detail)));
         }
     }
 

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use osd_net::Network;
 use osd_net::client::Client;
 use osd_net::osd::{Errno, Operation, OsdOp};
 use tokio::sync::oneshot;
@@ -43,7 +44,8 @@ impl Lease {
     }
 
     /// Renews a run's lease until it is ended. That has a connection of its own, so it never queues behind the load.
-    pub(in crate::bench) fn begin(access: &PoolAccess, run: RunId) -> Self {
+    /// It runs on a worker, since the main thread blocks if nobody reads its log.
+    pub(in crate::bench) fn begin(network: &Network, access: &PoolAccess, run: RunId) -> Self {
         let (client, object, (end, ended)) =
             (Client::new(&access.monitor), Arc::new(object_of(access, run)), oneshot::channel());
         let link = access.link_of([client.clone()]);
@@ -56,7 +58,7 @@ impl Lease {
                 )
                 .with_full_try()
         };
-        let task = tokio::spawn(renew(client, renewal, object.clone(), ended));
+        let task = network.workers()[0].spawn(renew(client, renewal, object.clone(), ended));
         Self { link, object, end, task }
     }
 

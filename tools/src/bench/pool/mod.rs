@@ -22,4 +22,4 @@ pub(super) use self::diagnosis::Diagnosis;
 pub(super) use self::lease::Lease;
 pub(super) use self::placements::Placements;
 pub(super) use self::room::Room;
-pub(super) use self::suspects::Suspect;
+pub(super) use self::suspects::{Findings, Suspect};

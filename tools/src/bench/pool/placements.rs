@@ -59,7 +59,8 @@ fn place(map: &OsdMap, pool: &Pool, pg: PgId) -> Option<Placement> {
         osds.dedup();
         osds
     };
-    // A read of coded data needs the data shards, which come first. By default `min_size` is at most one more.
+    // A read of coded data needs the data shards, which come first. By default `min_size` is their number or one more.
+    // It is safer to leave one out than to count a shard that is not read, which would clear a slow OSD.
     let read = with_first(if pool.is_erasure_coded {
         usize::from(pool.min_size).saturating_sub(1)
     } else {

@@ -5,6 +5,7 @@ use osd_net::client::Wait;
 use serde_json::Value;
 
 use super::access::PoolAccess;
+use crate::output::print_note;
 use crate::table;
 
 /// A job may take this share of the free space. Ceph warns of an OSD a tenth before it is full, and no pool fills
@@ -30,12 +31,11 @@ impl Room {
     ) -> anyhow::Result<Self> {
         let pool = &access.pool;
         ensure!(!pool.is_full(), Wait::Room);
-        let df = access
-            .monitor
-            .command(r#"{"prefix": "df", "format": "json"}"#)
-            .await
-            .unwrap_or_default();
-        let df: Value = serde_json::from_slice(&df).unwrap_or_default();
+        let df = access.monitor.command(r#"{"prefix": "df", "format": "json"}"#).await;
+        let df = df.inspect_err(|why| {
+            print_note(format_args!("bench-osd: cannot check the pool's free space: {why}"))
+        });
+        let df: Value = serde_json::from_slice(&df.unwrap_or_default()).unwrap_or_default();
         let entry = df["pools"].as_array().into_iter().flatten().find(|it| it["id"] == pool.id);
         let stat = |key: &str| entry.and_then(|it| it["stats"][key].as_u64()).unwrap_or(0);
         // A pool counts as full as soon as it has reached a quota.

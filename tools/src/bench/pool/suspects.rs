@@ -26,6 +26,14 @@ const STALL_ODDS: f64 = 20.0;
 /// It must also be in this share of them, since a pause or a hiccup of the client stalls some operations of every OSD.
 const MIN_SHARE_OF_STALLS: f64 = 1.0 / 3.0;
 
+/// What a run has found out about a pool. The fields are keys of a report.
+#[derive(Default, Serialize, Deserialize)]
+pub(in crate::bench) struct Findings {
+    pub(in crate::bench) suspects: Vec<Suspect>,
+    /// Those that may be slow, and could be neither named nor cleared.
+    pub(in crate::bench) unjudged: Vec<Suspect>,
+}
+
 /// An entry of the report. It has both names if the host has no other OSD in the pool, since then nothing tells the two apart.
 #[derive(Clone, Serialize, Deserialize)]
 pub(in crate::bench) struct Suspect {
@@ -128,14 +136,10 @@ impl Inquiry {
         let all = sum(sets.iter().map(|it| &it.total));
         let judge = |subject: &Subject| {
             let own = sum(&sets.each_ref().map(|it| it.sum(subject)));
-            let (share, usual) = (own.stalls / all.stalls, own.ops / all.ops);
-            // By Chernoff's bound, the chance of such a share is below e to the power of minus this.
-            let term = |seen: f64, expected: f64| {
-                if seen > 0.0 { seen * (seen / expected).ln() } else { 0.0 }
-            };
-            let surprise = all.stalls * (term(share, usual) + term(1.0 - share, 1.0 - usual));
+            // A write has more OSDs than a read, so each kind is compared with its own.
+            let surprise: f64 = sets.iter().map(|it| surprise(&it.sum(subject), &it.total)).sum();
             let is_beyond_chance = surprise > (STALL_ODDS * self.subjects.len() as f64).ln();
-            (share > usual && share >= MIN_SHARE_OF_STALLS && is_beyond_chance)
+            (is_beyond_chance && own.stalls >= MIN_SHARE_OF_STALLS * all.stalls)
                 .then(|| (surprise, subject.clone(), own.stalls))
         };
         let mut found = Vec::from_iter(self.subjects.iter().filter_map(judge));
@@ -239,6 +243,18 @@ impl Sets<'_> {
     }
 }
 
+/// Says how far the share of the stalls that are `own` is above its share of `all` operations, or below. By Chernoff's
+/// bound, the chance of that is under e to the power of minus the distance.
+fn surprise(own: &Group, all: &Group) -> f64 {
+    if all.stalls <= 0.0 {
+        return 0.0;
+    }
+    let (share, usual) = (own.stalls / all.stalls, own.ops / all.ops);
+    let term =
+        |seen: f64, expected: f64| if seen > 0.0 { seen * (seen / expected).ln() } else { 0.0 };
+    (all.stalls * (term(share, usual) + term(1.0 - share, 1.0 - usual))).copysign(share - usual)
+}
+
 fn sum<'a>(groups: impl IntoIterator<Item = &'a Group>) -> Group {
     let mut sum = Group::default();
     groups.into_iter().for_each(|group| sum.add(group));
@@ -334,6 +350,16 @@ mod tests {
         for blameless in [|_: &[u32]| false, |_: &[u32]| true] {
             assert_eq!(staller(blameless), None);
         }
+    }
+
+    #[test]
+    fn writes_that_stall_everywhere_name_nobody_beside_reads_that_do_not() {
+        let (inquiry, mut evidence) =
+            inquiry(SHAPES[1], 1, |_, _| Group { ops: 300.0, seconds: 1.0, stalls: 1.0 });
+        (0..4).for_each(|osd| {
+            evidence.add(Kind::Read, &[osd], &Group { ops: 6000.0, seconds: 1.0, stalls: 0.0 })
+        });
+        assert_eq!(inquiry.find_staller(&evidence), None);
     }
 
     #[test]

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::bench::load::Leftovers;
 use crate::bench::stats::Stats;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -10,7 +9,6 @@ pub(in crate::bench) struct Figures {
     pub(in crate::bench) stats: Stats,
     /// The CPU time of `bench-osd` while it measured.
     pub(in crate::bench) cpu_seconds: f64,
-    pub(in crate::bench) leftovers: Leftovers,
 }
 
 impl Figures {
@@ -23,17 +21,13 @@ impl Figures {
 
     /// Names the host in each error.
     pub(in crate::bench) fn with_host(mut self, host: &str) -> Self {
-        let errors = self.stats.targets.iter_mut().map(|target| &mut target.first_error);
-        errors
-            .chain([&mut self.leftovers.why])
-            .flatten()
-            .for_each(|why| *why = format!("{host}: {why}"));
+        let errors = self.stats.targets.iter_mut().filter_map(|target| target.first_error.as_mut());
+        errors.for_each(|why| *why = format!("{host}: {why}"));
         self
     }
 
     pub(in crate::bench) fn merge(&mut self, other: &Self) {
         self.stats.merge(&other.stats);
         self.cpu_seconds += other.cpu_seconds;
-        self.leftovers.merge(other.leftovers.clone());
     }
 }

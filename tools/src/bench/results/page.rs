@@ -23,12 +23,16 @@ pub(super) fn table(title: &str, cells: &Cells) -> String {
     format!("<h2>{title}</h2>\n<div class=wide><table>\n{rows}</table></div>\n")
 }
 
-pub(super) fn suspect_list(lines: impl Iterator<Item = String>) -> String {
-    match &String::from_iter(lines.map(|line| format!("<li class=bad>{}</li>\n", escape(&line))))[..]
-    {
-        "" => {
-            "<h2>Suspects</h2>\n<p>None: no OSD and no host is slower than the others.</p>\n".into()
-        }
-        items => format!("<h2>Suspects</h2>\n<ul>\n{items}</ul>\n"),
+pub(super) fn suspect_list(findings: &[(&str, String)]) -> String {
+    let item = |(label, text): &(&str, String)| match *label {
+        "suspect" => format!("<li class=bad>{}</li>\n", escape(text)),
+        _ => format!("<li>{label}: {}</li>\n", escape(text)),
+    };
+    match findings {
+        [] => "<h2>Suspects</h2>\n<p>None: no OSD and no host stands out.</p>\n".into(),
+        _ => format!(
+            "<h2>Suspects</h2>\n<ul>\n{}</ul>\n",
+            String::from_iter(findings.iter().map(item))
+        ),
     }
 }

@@ -1,14 +1,13 @@
 //! [`Report`], the result of one run. Its fields are the keys of the JSON.
 
-use std::collections::BTreeMap;
-
 use osd_net::Connection;
 use serde::{Deserialize, Serialize};
 
+use super::details::{Details, Latencies, Part};
 use super::figures::Figures;
-use crate::bench::pool::{PoolAccess, Suspect};
+use crate::bench::pool::PoolAccess;
 use crate::bench::size_mix::Share;
-use crate::bench::stats::{ByKind, Tally, TargetStats};
+use crate::bench::stats::TargetStats;
 use crate::bench::target::TargetSpec;
 use crate::bench::workload::{Operation, RateProcess, Workload};
 
@@ -84,79 +83,6 @@ pub(super) struct Variant {
     pub(super) rate_process: Option<RateProcess>,
 }
 
-/// The parts of a run's figures. The report of one target among several has none.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(in crate::bench) struct Details {
-    #[serde(flatten)]
-    pub(super) by_kind: Kinds,
-    /// Each OSD as a primary, and each host with its OSDs.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) osds: Option<Vec<Row>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) hosts: Option<Vec<Row>>,
-    /// Only a run on a whole pool looks for these.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) suspects: Option<Vec<Suspect>>,
-    /// Each host that has made load, if there were several.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(super) clients: Vec<Row>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(super) timeline: Vec<Interval>,
-    /// How many of the run's objects may not have been removed, and why.
-    pub(in crate::bench) objects_left: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(in crate::bench) cleanup_error: Option<String>,
-}
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Latencies {
-    pub(super) p50: f64,
-    pub(super) p99: f64,
-    pub(super) p999: f64,
-    pub(super) max: f64,
-}
-
-/// The figures of some of a run's operations.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Part {
-    pub(super) ops: u64,
-    pub(super) errors: u64,
-    pub(super) ops_per_sec: f64,
-    pub(super) bytes_per_sec: f64,
-    pub(super) latency_us: Latencies,
-}
-
-/// The reads and the writes apart, as far as there were any.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct Kinds {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) reads: Option<Part>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) writes: Option<Part>,
-}
-
-/// The figures of an OSD or of a host.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Row {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) osd: Option<u32>,
-    pub(super) host: String,
-    #[serde(flatten)]
-    pub(super) all: Part,
-    #[serde(flatten)]
-    pub(super) by_kind: Kinds,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Interval {
-    /// The seconds from the run's start to the interval's end.
-    pub(super) until: f64,
-    #[serde(flatten)]
-    pub(super) all: Part,
-}
-
 /// What a run was asked to do, and where.
 pub(in crate::bench) struct Setting<'a> {
     pub(in crate::bench) workload: &'a Workload,
@@ -166,87 +92,11 @@ pub(in crate::bench) struct Setting<'a> {
     pub(in crate::bench) pool: Option<&'a PoolAccess>,
 }
 
-impl Part {
-    fn new(tally: &Tally, seconds: f64) -> Self {
-        let per_second = |count: u64| if seconds > 0.0 { count as f64 / seconds } else { 0.0 };
-        let [p50, p99, p999, max] = tally.micros_at([0.5, 0.99, 0.999, 1.0]).unwrap_or_default();
-        Self {
-            ops: tally.ops,
-            errors: tally.errors,
-            ops_per_sec: per_second(tally.ops),
-            bytes_per_sec: per_second(tally.bytes),
-            latency_us: Latencies { p50, p99, p999, max },
-        }
-    }
-}
-
-impl Kinds {
-    fn new(tallies: &ByKind<Tally>, seconds: f64) -> Self {
-        let part = |tally| {
-            Some(Part::new(tally, seconds)).filter(|it| it.latency_us.max > 0.0 || it.errors > 0)
-        };
-        Self { reads: part(&tallies.read), writes: part(&tallies.write) }
-    }
-}
-
-impl Row {
-    fn new(osd: Option<u32>, host: String, tallies: &ByKind<Tally>, seconds: f64) -> Self {
-        Self {
-            osd,
-            host,
-            all: Part::new(&tallies.both(), seconds),
-            by_kind: Kinds::new(tallies, seconds),
-        }
-    }
-}
-
-impl Details {
-    /// `host_of` is given in a cluster.
-    pub(in crate::bench) fn new(
-        figures: Figures,
-        clients: &[(String, Figures)],
-        host_of: Option<impl Fn(u32) -> String>,
-    ) -> Self {
-        let Figures { stats, leftovers, .. } = figures;
-        let TargetStats { tallies, seconds, .. } = stats.total();
-        let (mut osds, mut hosts) = (Vec::new(), BTreeMap::<_, ByKind<Tally>>::new());
-        for (host_of, (osd, tallies)) in
-            host_of.iter().flat_map(|it| std::iter::repeat(it).zip(&stats.osds))
-        {
-            osds.push(Row::new(Some(*osd), host_of(*osd), tallies, seconds));
-            hosts.entry(host_of(*osd)).or_default().merge(tallies);
-        }
-        let of_client = |(host, figures): &(String, Figures)| {
-            let total = figures.stats.total();
-            let mut row = Row::new(None, host.clone(), &total.tallies, total.seconds);
-            row.all.errors = total.errors();
-            row
-        };
-        let intervals =
-            stats.timeline.intervals(seconds).into_iter().filter(|(start, until, _)| until > start);
-        Self {
-            by_kind: Kinds::new(&tallies, seconds),
-            osds: host_of.is_some().then_some(osds),
-            hosts: host_of.map(|_| {
-                hosts.into_iter().map(|(host, it)| Row::new(None, host, &it, seconds)).collect()
-            }),
-            suspects: None,
-            clients: clients.iter().map(of_client).collect(),
-            timeline: intervals
-                .map(|(start, until, it)| Interval { until, all: Part::new(&it, until - start) })
-                .collect(),
-            objects_left: leftovers.count,
-            cleanup_error: leftovers.why.filter(|_| leftovers.count > 0),
-        }
-    }
-}
-
 impl Report {
     pub(in crate::bench) fn new(
         setting: &Setting<'_>,
         figures: Figures,
         clients: &[(String, Figures)],
-        suspects: Option<Vec<Suspect>>,
     ) -> Self {
         let total = figures.stats.total();
         let cpu_us_per_op = match total.tallies.both().ops {
@@ -266,7 +116,16 @@ impl Report {
             .map(of_target)
             .collect();
         let host_of = setting.pool.map(|access| |osd| access.host_of(osd));
-        let details = Details { suspects, ..Details::new(figures, clients, host_of) };
+        let mut details = Details::new(figures.stats, clients, host_of);
+        if let TargetSpec::Osds(_, named) = setting.spec {
+            let others = details
+                .osds
+                .iter()
+                .flatten()
+                .filter(|row| row.osd.is_some_and(|osd| !named.contains(&osd)));
+            details.ops_elsewhere =
+                Some(others.map(|row| row.all.ops).fold(0, u64::saturating_add));
+        }
         Self { targets, details, ..Self::of(setting, &total, setting.connections, cpu_us_per_op) }
     }
 

@@ -1,8 +1,9 @@
 //! Renders one run as an HTML page.
 
+use super::details::{Part, Row};
 use super::page::{escape, page, suspect_list, table};
 use super::plot::{Axis, Line, Plot};
-use super::report::{Part, Report, Row};
+use super::report::Report;
 use super::saved::SavedResults;
 
 pub(in crate::bench) fn render(saved: &SavedResults) -> String {
@@ -14,16 +15,11 @@ pub(in crate::bench) fn render(saved: &SavedResults) -> String {
     body += "</dl>\n";
     for (label, why) in [
         ("The first error", &run.first_error),
-        ("Some objects were not removed", &run.details.cleanup_error),
+        ("Some objects were not removed", &run.details.leftovers.cleanup_error),
     ] {
         body.extend(why.as_ref().map(|why| format!("<p class=bad>{label}: {}</p>\n", escape(why))));
     }
-    body.extend(
-        run.details
-            .suspects
-            .as_ref()
-            .map(|suspects| suspect_list(suspects.iter().map(ToString::to_string))),
-    );
+    body.extend(run.details.findings.as_ref().map(|findings| suspect_list(&findings.lines())));
     body += &over_time(run);
     body.extend(
         run.details.osds.as_ref().filter(|rows| rows.len() > 1).map(|rows| shares(run, rows)),
@@ -71,7 +67,7 @@ fn shares(run: &Report, rows: &[Row]) -> String {
         columns.map(|read| rows.iter().map(|row| read(row).0).fold(f64::MIN_POSITIVE, f64::max));
     let mut html = "<h2>Each OSD's share</h2>\n<table class=bars><tr><th></th><th>Operations, as a primary</th><th>Their p99</th></tr>\n".to_owned();
     for row in rows {
-        let mut suspects = run.details.suspects.iter().flatten();
+        let mut suspects = run.details.findings.iter().flat_map(|it| &it.suspects);
         let is_suspect =
             suspects.any(|it| it.osd == row.osd || it.host.as_ref() == Some(&row.host));
         let (class, mark) = if is_suspect { ("bad", ", a suspect") } else { ("tcp", "") };

@@ -6,7 +6,7 @@ use super::page::{escape, page, suspect_list, table};
 use super::plot::{Axis, Line, Plot};
 use super::report::Report;
 use super::saved::SavedResults;
-use super::text::{sweep_cells, sweep_suspects};
+use super::text::{sweep_cells, sweep_findings};
 
 /// A plotted line's name, its SVG `stroke-dasharray`, and the function that reads its value.
 type Metric = (&'static str, &'static str, fn(&Report) -> f64);
@@ -51,8 +51,8 @@ pub(in crate::bench) fn render(saved: &SavedResults) -> String {
     if runs.iter().any(|run| run.errors > 0) {
         body += "<p class=bad>Some operations failed. They are in no rate, and are counted in the table.</p>\n";
     }
-    if runs.iter().any(|run| run.details.suspects.is_some()) {
-        body += &suspect_list(sweep_suspects(runs));
+    if runs.iter().any(|run| run.details.findings.is_some()) {
+        body += &suspect_list(&sweep_findings(runs));
     }
     SECTIONS.iter().for_each(|section| body += &render_section(section, runs, &transports));
     body += &table("Every run", &sweep_cells(runs));

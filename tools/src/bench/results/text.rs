@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::report::{Kinds, Latencies, Part, Report, Row, Variant};
-use crate::bench::pool::Suspect;
+use super::details::{Kinds, Latencies, Part, Row};
+use super::report::{Report, Variant};
+use crate::bench::pool::{Findings, Suspect};
 use crate::bench::size_mix::Share;
 use crate::table::{self, Table, printable};
 
@@ -63,6 +64,10 @@ impl Report {
         ];
         lines.extend((*not_started > 0).then(|| {
             ("overload", format!("{not_started} more were due and never started: lower --rate"))
+        }));
+        let moved = details.ops_elsewhere.filter(|count| *count > 0);
+        lines.extend(moved.map(|count| {
+            ("elsewhere", format!("{count} of them went to other OSDs, since the map has changed"))
         }));
         if *ops > 0 {
             lines.push((
@@ -152,6 +157,18 @@ impl Report {
     }
 }
 
+impl Findings {
+    /// Returns a line for each entry, with its label.
+    pub(super) fn lines(&self) -> Vec<(&'static str, String)> {
+        let labelled = |label| move |entry: &Suspect| (label, entry.to_string());
+        self.suspects
+            .iter()
+            .map(labelled("suspect"))
+            .chain(self.unjudged.iter().map(labelled("unjudged")))
+            .collect()
+    }
+}
+
 impl fmt::Display for Latencies {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { p50, p99, p999, max } = self;
@@ -176,16 +193,11 @@ impl fmt::Display for Report {
             .iter()
             .try_for_each(|(label, text)| writeln!(f, "{label:12}{}", printable(text)))?;
         self.tables().into_iter().try_for_each(|(_, cells)| write!(f, "\n{}", to_table(cells)))?;
-        match self.details.suspects.as_deref() {
-            None => Ok(()),
-            Some([]) => writeln!(f, "\nsuspects    none"),
-            Some(suspects) => {
-                writeln!(f)?;
-                suspects.iter().try_for_each(|suspect| {
-                    writeln!(f, "suspect     {}", printable(&suspect.to_string()))
-                })
-            }
-        }
+        let Some(lines) = self.details.findings.as_ref().map(Findings::lines) else {
+            return Ok(());
+        };
+        writeln!(f, "{}", if lines.is_empty() { "\nsuspects    none" } else { "" })?;
+        lines.iter().try_for_each(|(label, text)| writeln!(f, "{label:12}{}", printable(text)))
     }
 }
 
@@ -214,17 +226,24 @@ pub(super) fn sweep_cells(runs: &[Report]) -> Cells {
     std::iter::once(headings.map(String::from).into()).chain(runs.iter().map(of_run)).collect()
 }
 
-/// Returns a line for each suspect of each run.
-pub(super) fn sweep_suspects(runs: &[Report]) -> impl Iterator<Item = String> {
-    runs.iter().flat_map(|run| {
-        run.details.suspects.iter().flatten().map(|it| format!("{}: {it}", run.workload()))
-    })
+/// Returns the lines of each run's findings.
+pub(super) fn sweep_findings(runs: &[Report]) -> Vec<(&'static str, String)> {
+    let of_run = |run: &Report| {
+        let (lines, workload) =
+            (run.details.findings.as_ref().map(Findings::lines), run.workload());
+        lines
+            .into_iter()
+            .flatten()
+            .map(move |(label, text)| (label, format!("{text} ({workload})")))
+    };
+    runs.iter().flat_map(of_run).collect()
 }
 
 pub(in crate::bench) fn sweep_table(runs: &[Report]) -> String {
-    let suspects: String =
-        sweep_suspects(runs).map(|line| format!("suspect in {}\n", printable(&line))).collect();
-    format!("{}{suspects}", to_table(sweep_cells(runs)))
+    let findings = sweep_findings(runs)
+        .into_iter()
+        .map(|(label, text)| format!("{label:12}{}\n", printable(&text)));
+    format!("{}{}", to_table(sweep_cells(runs)), String::from_iter(findings))
 }
 
 fn to_table(cells: Cells) -> Table {

@@ -46,7 +46,7 @@ pub(in crate::bench) struct Evidence {
     groups: ByKind<Groups>,
     /// This host's operations that have not stalled.
     #[serde(skip)]
-    usual: Group,
+    usual: ByKind<Group>,
 }
 
 /// JSON has no lists for keys, so this travels as a list of pairs.
@@ -59,11 +59,11 @@ impl Evidence {
             return;
         }
         let seconds = sample.service_time.as_secs_f64();
-        let has_stalled =
-            sample.service_time > STALL && seconds > STALL_FACTOR * self.usual.mean_seconds();
+        let has_stalled = sample.service_time > STALL
+            && seconds > STALL_FACTOR * self.usual[sample.kind].mean_seconds();
         let operation = Group { ops: 1.0, seconds, stalls: u8::from(has_stalled).into() };
         if !has_stalled {
-            self.usual.add(&operation);
+            self.usual[sample.kind].add(&operation);
         }
         self.add(sample.kind, &placement.members[sample.kind], &operation);
     }
@@ -73,6 +73,11 @@ impl Evidence {
             Some(known) => known.add(group),
             None => _ = self.groups[kind].0.insert(members.into(), *group),
         }
+    }
+
+    pub(in crate::bench) fn forget_stalls(&mut self) {
+        let ByKind { read, write } = &mut self.groups;
+        read.0.values_mut().chain(write.0.values_mut()).for_each(|group| group.stalls = 0.0);
     }
 
     pub(super) fn merge(&mut self, other: &Self) {
