@@ -24,6 +24,7 @@ use crate::{Message, Priority};
 const PRIORITY: Priority = Priority::DEFAULT;
 
 /// Something that the owner of an [`Objecter`] must do. `C` stands for a request's caller.
+#[expect(clippy::large_enum_variant, reason = "a box would cost every reply an allocation")]
 pub(super) enum Action<C> {
     /// Connect to this OSD unless that is done, and send it what [`Objecter::poll_transmit`] gives.
     Transmit(u32),

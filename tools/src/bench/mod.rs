@@ -137,7 +137,10 @@ async fn measure(
     let saved = SavedResults::new(runs);
     let published = match (&saved.runs[..], &outcome) {
         ([], Ok(())) => Ok(()),
-        ([], Err(error)) => Ok(crew.give_up(format!("{error:#}")).await),
+        ([], Err(error)) => {
+            crew.give_up(format!("{error:#}")).await;
+            Ok(())
+        }
         _ => match crew.reporter() {
             Some(leader) => {
                 leader.map(|name| print_note(format_args!("bench-osd: {name} has the results")))

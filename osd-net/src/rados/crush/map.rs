@@ -110,7 +110,8 @@ impl Decode for CrushMap {
         let rules = sparse_list(input, max_rules)?;
         let type_names: Vec<(i32, Bytes)> = input.get()?;
         let host_kind = type_names.iter().find(|(_, name)| name == "host").map(|(kind, _)| *kind);
-        let (item_names, _rule_names): (Vec<(i32, Bytes)>, Vec<(i32, Bytes)>) = input.get()?;
+        let item_names: Vec<(i32, Bytes)> = input.get()?;
+        let _rule_names: Vec<(i32, Bytes)> = input.get()?;
         let of_buckets = item_names.iter().filter(|(id, _)| *id < 0);
         let bucket_names =
             of_buckets.map(|(id, name)| (*id, String::from_utf8_lossy(name).into())).collect();

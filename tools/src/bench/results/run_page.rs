@@ -59,10 +59,9 @@ fn over_time(run: &Report) -> String {
 
 /// Draws each OSD's share of the operations, and its p99, as bars.
 fn shares(run: &Report, rows: &[Row]) -> String {
-    let columns: [&dyn Fn(&Row) -> (f64, String); 2] =
-        [&|row| (run.share_of(row), format!("{:.1}%", 100.0 * run.share_of(row))), &|row| {
-            (row.all.latency_us.p99, format!("{:.0} µs", row.all.latency_us.p99))
-        }];
+    let share = |row: &Row| (run.share_of(row), format!("{:.1}%", 100.0 * run.share_of(row)));
+    let p99 = |row: &Row| (row.all.latency_us.p99, format!("{:.0} µs", row.all.latency_us.p99));
+    let columns = [&share as &dyn Fn(&Row) -> _, &p99];
     let longest =
         columns.map(|read| rows.iter().map(|row| read(row).0).fold(f64::MIN_POSITIVE, f64::max));
     let mut html = "<h2>Each OSD's share</h2>\n<table class=bars><tr><th></th><th>Operations, as a primary</th><th>Their p99</th></tr>\n".to_owned();
