@@ -31,6 +31,18 @@ fn until_it_goes_on(run: &Member) {
     until("the run goes on", || busy_lines() > before);
 }
 
+/// Prints the state of the cluster and of the run if the test fails, which shows which of them has stopped.
+struct StateOnFailure<'a>(&'a Cluster, &'a Member);
+
+impl Drop for StateOnFailure<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            _ = self.0.program("ceph", "--connect-timeout 30 health detail").status();
+            self.1.log().lines().rev().take(3).for_each(|line| println!("{line}"));
+        }
+    }
+}
+
 /// Stops a run, which must have had no error, and returns its report.
 fn stop(run: &mut Member, signal: Signal) -> Value {
     run.process.signal(signal);
@@ -217,7 +229,7 @@ pub(crate) async fn a_verified_run_outlives_kills_reweights_and_splits(release: 
     let load = "--pool three --verify --rw randrw --bssplit 4K/90:64K --object-size 256K --objects 64 --rate 300 --timeout 300";
     let (mut run, mut faults) = (start(&cluster, load), Vec::new());
     until_it_goes_on(&run);
-    let started = Instant::now();
+    let (started, state) = (Instant::now(), StateOnFailure(&cluster, &run));
     while started.elapsed() < length || faults.len() < 3 {
         let osd = rng.u32(..4);
         // Each kind of fault comes once before any comes again.
@@ -239,6 +251,7 @@ pub(crate) async fn a_verified_run_outlives_kills_reweights_and_splits(release: 
         faults.push(fault);
         until_it_goes_on(&run);
     }
+    drop(state);
     let report = stop(&mut run, Signal::INT);
     println!(
         "{} operations in {} s, through {} faults",
