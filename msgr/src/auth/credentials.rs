@@ -26,8 +26,8 @@ const OWN_TICKET_LIFETIME: Duration = Duration::from_secs(3600);
 /// share one.
 pub struct Credentials {
     pub(super) name: AuthName,
-    pub(super) key: Key,
-    keyring: Keyring,
+    /// The entity's own key, and the keyring as it was last read. Take this lock after `issued`.
+    keys: Mutex<(Key, Keyring)>,
     pub(super) issued: Mutex<Issued>,
 }
 
@@ -47,7 +47,26 @@ impl Credentials {
     /// Creates the credentials of `name`. Returns `None` if the keyring has no key for it.
     pub fn new(name: AuthName, keyring: Keyring) -> Option<Arc<Self>> {
         let key = keyring.find(|it| *it == name)?.1.clone();
-        Some(Arc::new(Self { name, key, keyring, issued: Mutex::default() }))
+        Some(Arc::new(Self { name, keys: (key, keyring).into(), issued: Mutex::default() }))
+    }
+
+    pub(super) fn key(&self) -> Key {
+        self.keys.lock().0.clone()
+    }
+
+    /// Uses this key from the next handshake on.
+    pub fn rotate_key(&self, key: Key) {
+        self.keys.lock().0 = key;
+    }
+
+    /// Takes a keyring that has been read again. Returns whether its key for this entity has changed. Only then is
+    /// that key used, since a file that has not changed may be older than a [rotation](Self::rotate_key).
+    pub fn replace_keyring(&self, new: Keyring) -> bool {
+        let (key, old) = &mut *self.keys.lock();
+        let own_in = |keyring: &Keyring| Some(keyring.find(|it| *it == self.name)?.1.clone());
+        let changed = own_in(&new).filter(|new| own_in(old).is_none_or(|old| !old.is_same(new)));
+        *old = new;
+        changed.map(|new| *key = new).is_some()
     }
 
     /// Stops presenting and accepting self-issued tickets. From now on only the monitors' count.
@@ -95,14 +114,10 @@ impl Credentials {
     /// Issues a ticket to ourselves, encrypted with our own key.
     pub(super) fn own_ticket(&self, expires: SystemTime) -> Result<Ticket, Error> {
         let principal = Principal { name: self.name.clone(), global_id: 0, caps: String::new() };
-        let created = SystemTime::now();
-        let info = ServiceTicketInfo {
-            principal,
-            created,
-            expires,
-            session_key: self.key.generate_like()?,
-        };
-        let ciphertext = self.key.encrypt(Usage::TicketInfo, |out| _ = out.put(&info))?;
+        let (created, key) = (SystemTime::now(), self.key());
+        let info =
+            ServiceTicketInfo { principal, created, expires, session_key: key.generate_like()? };
+        let ciphertext = key.encrypt(Usage::TicketInfo, |out| _ = out.put(&info))?;
         let blob = TicketBlob { secret_id: own_secret_id(&self.name), ciphertext };
         Ok(Ticket {
             blob,
@@ -139,7 +154,8 @@ impl Credentials {
             let key = issued.service_keys.get(&blob.secret_id).ok_or_else(stale)?;
             return Ok(decrypt(key, "its ticket is from another cluster".into())?.0);
         }
-        let found = self.keyring.find(|name| own_secret_id(name) == blob.secret_id);
+        let (_, keyring) = &*self.keys.lock();
+        let found = keyring.find(|name| own_secret_id(name) == blob.secret_id);
         let (entry, key) = found.ok_or_else(|| Error::auth("its name is not in our keyring"))?;
         let (mut decrypted, plain) =
             decrypt(key, format!("its key for {} is not the one in our keyring", entry.name))?;

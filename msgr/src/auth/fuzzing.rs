@@ -11,7 +11,7 @@ use crate::{EntityType, Error, Mode};
 
 /// Passes `outer` unchanged, and `inner` properly encrypted, to every step of cephx.
 pub fn exchange(credentials: &Arc<Credentials>, outer: &Bytes, inner: &[u8]) -> Result<(), Error> {
-    let encrypt = |usage| credentials.key.encrypt(usage, |out| _ = out.raw(inner));
+    let encrypt = |usage| credentials.key().encrypt(usage, |out| _ = out.raw(inner));
     let mut blob = credentials.own_ticket(std::time::SystemTime::now())?.blob;
     blob.ciphertext = encrypt(Usage::TicketInfo)?;
     let start = |request: u16| Encoder::default().put(request).put(0u32).finish();

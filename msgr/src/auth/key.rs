@@ -58,6 +58,10 @@ impl Key {
         Decoder::new(&wiped(bytes)).get()
     }
 
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        aws_lc_rs::constant_time::verify_slices_are_equal(&self.secret, &other.secret).is_ok()
+    }
+
     /// Generates a random key of the same type as this one.
     pub(super) fn generate_like(&self) -> Result<Self, Error> {
         let len = if self.kind == AES { 16 } else { 32 };

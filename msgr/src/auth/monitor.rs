@@ -49,7 +49,7 @@ impl AuthClient for MonitorAuth {
             .put(GET_AUTH_SESSION_KEY)
             .put(3u8)
             .put(ours)
-            .put(self.0.key.answer_challenge(theirs, ours)?);
+            .put(self.0.key().answer_challenge(theirs, ours)?);
         Ok(answer.put(old.unwrap_or_default()).put(wanted).finish())
     }
 
@@ -61,7 +61,7 @@ impl AuthClient for MonitorAuth {
         let mut input = reply_body(auth_done_payload, GET_AUTH_SESSION_KEY)?;
         let mut tickets = self.0.issued.lock().tickets.clone();
         let session_key =
-            take_tickets(&mut input, &self.0.key, &mut tickets)?.filter(|_| global_id != 0);
+            take_tickets(&mut input, &self.0.key(), &mut tickets)?.filter(|_| global_id != 0);
         let session_key =
             session_key.ok_or_else(|| Error::auth("the monitor gave no ticket or no id"))?;
 
@@ -100,8 +100,11 @@ impl Credentials {
     /// Stores the rotating keys from the payload of an `MAuthReply`. It fails if the monitor
     /// refused, or if the reply is not encrypted with our key.
     pub fn take_service_keys(&self, reply: &Bytes) -> Result<(), Error> {
-        let plain =
-            decrypt(&self.key, Usage::RotatingKeys, reply_body(reply, GET_ROTATING_KEYS)?.blob()?)?;
+        let plain = decrypt(
+            &self.key(),
+            Usage::RotatingKeys,
+            reply_body(reply, GET_ROTATING_KEYS)?.blob()?,
+        )?;
         // Each entry has an id, a version, the key and its expiry. The monitors leave out old keys.
         type Rotating = (u64, (u8, (Key, u64)));
         let (_version, keys): (u8, Vec<Rotating>) = Decoder::new(&plain).get()?;

@@ -233,7 +233,7 @@ mod tests {
         let (service, now) =
             (credentials(&[1; 16]), SystemTime::UNIX_EPOCH + Duration::new(1 << 30, 5));
         service.defer_to_monitors();
-        service.issued.lock().service_keys.insert(1, service.key.clone());
+        service.issued.lock().service_keys.insert(1, service.key());
         for len in 1..=32 {
             let name = format!("client.{}", "a".repeat(len)).parse().unwrap();
             let principal = Principal { name, global_id: 7, caps: "allow r".into() };
@@ -241,10 +241,10 @@ mod tests {
                 principal,
                 created: now,
                 expires: now,
-                session_key: service.key.clone(),
+                session_key: service.key(),
             };
             let ciphertext =
-                service.key.encrypt(Usage::TicketInfo, |out| _ = out.put(&info)).unwrap();
+                service.key().encrypt(Usage::TicketInfo, |out| _ = out.put(&info)).unwrap();
             let decrypt = |ciphertext: Vec<u8>| {
                 service
                     .decrypt_ticket(

@@ -1,11 +1,11 @@
 //! The facts of a connection that the sibling crates need, and that are no part of the API.
 
 use super::Connection;
-use crate::RdmaFault;
 use crate::auth::datagram::LinkSecret;
 use crate::proto::{QueueStatus, QueuedBytes, SocketAddrs};
 use crate::runtime::Phase;
 use crate::transport::{RailStatus, TcpInfo};
+use crate::{Arrival, Hold, RdmaFault};
 
 /// A connection's state, for `messenger dump`.
 #[derive(Debug)]
@@ -71,6 +71,11 @@ pub fn link_secret(connection: &Connection) -> Option<LinkSecret> {
 /// Returns why the connection's latest attempt at the upgrade to RDMA has failed.
 pub fn fallback_fault(connection: &Connection) -> Option<RdmaFault> {
     connection.0.status(|status| status.fallback_reason.clone())
+}
+
+/// Returns the connection's next message, if that has begun to arrive and has to wait.
+pub fn held_message(connection: &Connection) -> Option<(Arrival, Hold)> {
+    connection.0.status(|status| status.held_message)
 }
 
 /// Asks the kernel about a connection's socket, while it has one. This waits for no worker.

@@ -14,7 +14,7 @@ pub use connection::Connection;
 pub use handler::Handler;
 pub use inbox::{Inbox, Received};
 pub use inspection::{
-    Inspection, fallback_fault, link_secret, queue_status, socket_addrs, tcp_info,
+    Inspection, fallback_fault, held_message, link_secret, queue_status, socket_addrs, tcp_info,
 };
 pub use stack::{MessengerConfig, PosixStack, Stack};
 pub use traits::Messenger;

@@ -36,5 +36,7 @@ crate::named_enum! {
         MemoryWaits = "msgr_memory_waits",
         /// Links dropped for `ms_memory_budget`: they had stopped while others waited, or got unannounced replies.
         MemoryDrops = "msgr_memory_drops",
+        /// Sockets that a lossless session has left because they kept losing packets.
+        LossyFlows = "msgr_lossy_flows",
     }
 }

@@ -77,8 +77,15 @@ struct Transcript {
 }
 
 impl Link {
-    /// Creates a link whose output begins with `our_banner`.
-    pub(super) fn new(side: Side, addrs: SocketAddrs, mut our_banner: Banner) -> Self {
+    /// Creates a link whose output begins with `our_banner`. `crc_data` is the value of `ms_crc_data`.
+    pub(super) fn new(
+        side: Side,
+        addrs: SocketAddrs,
+        mut our_banner: Banner,
+        crc_data: bool,
+    ) -> Self {
+        let mut reader = FrameReader::default();
+        reader.accepts_blank_crcs = !crc_data;
         if addrs.starts_on_rdma {
             our_banner.supported &= !banner::UPGRADE;
             our_banner.required &= !banner::UPGRADE;
@@ -86,7 +93,7 @@ impl Link {
         let (mut writer, sent) = (FrameWriter::default(), our_banner.to_bytes().to_vec());
         writer.out.copy(&sent);
         Self {
-            reader: FrameReader::default(),
+            reader,
             writer,
             side,
             addrs,
@@ -107,7 +114,7 @@ impl Link {
 
     /// Creates an accepted link for msgr1, which has a banner of its own and signs no transcript.
     pub(super) fn for_msgr1(addrs: SocketAddrs) -> Self {
-        let link = Self::new(Side::Accepting, addrs, Banner::default());
+        let link = Self::new(Side::Accepting, addrs, Banner::default(), true);
         Self { writer: FrameWriter::default(), transcript: None, ..link }
     }
 

@@ -10,12 +10,12 @@
 
 use std::collections::VecDeque;
 
-use crate::Message;
 use crate::perf::{self, Stat};
 use crate::types::FairQueue;
 use crate::wire::FrameWriter;
 use crate::wire::control::ControlFrame;
 use crate::wire::message::{self, SeqAck};
+use crate::{Message, Receipt};
 
 /// The limit that a message in the one queue counts against. Replies have their own limit, or two peers that
 /// flood each other could not answer.
@@ -117,6 +117,7 @@ struct Unwritten {
     cost: usize,
     limit: QueueLimit,
     band: u8,
+    _receipt: Receipt,
 }
 
 impl OutQueue {
@@ -200,7 +201,13 @@ impl OutQueue {
             if lossy {
                 let len = writer.out.len() - before;
                 let (cost, band) = (message.cost(), message.priority.band());
-                self.unwritten.push_back(Unwritten { len, cost, limit, band });
+                self.unwritten.push_back(Unwritten {
+                    len,
+                    cost,
+                    limit,
+                    band,
+                    _receipt: message.receipt,
+                });
                 self.unwritten_len += len;
             } else {
                 self.unacked_bytes += message.cost();

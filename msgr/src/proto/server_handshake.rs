@@ -53,7 +53,7 @@ pub struct AcceptedLink {
 impl ServerHandshake {
     /// Begins the handshake of a socket that has just been accepted.
     pub fn new(local: &LocalEntity, addrs: SocketAddrs, now: Instant) -> Box<Self> {
-        let link = Link::new(Side::Accepting, addrs, local.banner);
+        let link = Link::new(Side::Accepting, addrs, local.banner, local.settings.crc_data);
         Self::begin(link, Protocol::Msgr2(Handshake::accept()), local, now)
     }
 

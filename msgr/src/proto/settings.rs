@@ -33,6 +33,10 @@ pub struct Settings {
     pub upgrade_timeout: Duration,
     /// `ms_tcp_reconnect_timeout`.
     pub tcp_reconnect_timeout: Duration,
+    /// `ms_tcp_reconnect_loss`.
+    pub tcp_reconnect_loss: f64,
+    /// `ms_crc_data`.
+    pub crc_data: bool,
     /// Whether that timeout also ends a lossy session that this side began. Set it only if the
     /// session's owner then connects again, as heartbeats do.
     pub reconnects_lossy: bool,
@@ -58,6 +62,8 @@ pub struct Settings {
 
     /// The local address of the sockets that this side connects. Without it, the route decides.
     pub source_ip: Option<IpAddr>,
+    /// The port that sockets connect from, or 0 for any.
+    pub source_port: u16,
     /// `ms_tcp_dscp` and `ms_tcp_priority`.
     pub marks: PacketMarks,
     /// Whether the messenger refuses to listen where other hosts could reach it.
@@ -102,6 +108,8 @@ impl Default for Settings {
             close_timeout: Duration::from_secs(5),
             upgrade_timeout: Duration::from_secs(3),
             tcp_reconnect_timeout: Duration::from_secs(2),
+            tcp_reconnect_loss: 0.005,
+            crc_data: true,
             reconnects_lossy: false,
             initial_backoff: Duration::from_millis(200),
             max_backoff: Duration::from_secs(15),
@@ -115,6 +123,7 @@ impl Default for Settings {
             listen_backlog: 4096,
 
             source_ip: None,
+            source_port: 0,
             marks: PacketMarks::default(),
             loopback_only: false,
             spins: true,

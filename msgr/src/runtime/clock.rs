@@ -12,12 +12,38 @@ const SIMULATED_DATE: Duration = Duration::from_secs(1_800_000_000);
 thread_local! {
     /// When the simulation on this thread began, if there is one.
     static SIMULATION_START: Cell<Option<Instant>> = const { Cell::new(None) };
+    static COARSE_TIME: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// Returns the monotonic time, as tokio's timers see it.
 #[inline]
 pub fn now() -> Instant {
     tokio::time::Instant::now().into_std()
+}
+
+/// Returns the time as [`now`] does. While a session writes, it is that of the session's latest read of the clock,
+/// so that a batch of [receipts](crate::Receipt) costs none.
+#[inline]
+pub fn coarse_now() -> Instant {
+    COARSE_TIME.get().unwrap_or_else(now)
+}
+
+/// While this guard lives, [`coarse_now`] stands still.
+pub(super) struct Coarse;
+
+impl Coarse {
+    #[inline]
+    pub(super) fn begin(now: Instant) -> Self {
+        COARSE_TIME.set(Some(now));
+        Self
+    }
+}
+
+impl Drop for Coarse {
+    #[inline]
+    fn drop(&mut self) {
+        COARSE_TIME.set(None);
+    }
 }
 
 /// Returns the monotonic time since the first call, or since the simulation began.

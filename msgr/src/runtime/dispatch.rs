@@ -1,16 +1,28 @@
 //! Calls the embedder's handler for one connection, on that connection's worker.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::mailbox::Mailbox;
 use crate::perf::{self, Direction, Histogram, activity};
-use crate::{Error, Event, Message};
+use crate::{Arrival, Error, Event, Message};
 
 /// The handler is timed for one message in this many, because two reads of the clock cost more than
 /// all the counters. The number is prime, so that it matches no workload's period.
 const TIME_ONE_IN: u64 = 61;
+
+thread_local! {
+    static ARRIVAL: Cell<Option<Arrival>> = const { Cell::new(None) };
+}
+
+/// Returns the arrival of the message for which this thread's handler has been called. It is kept beside the
+/// message, because every queue would have to copy it otherwise.
+#[inline]
+pub fn current_arrival() -> Option<Arrival> {
+    ARRIVAL.get()
+}
 
 /// The embedder's `Handler`, bound to one `Connection`. The `messenger` layer implements this,
 /// because those two types are its own.
@@ -28,10 +40,11 @@ pub(super) struct Dispatch(pub Option<Box<dyn DispatchTarget>>);
 
 impl Dispatch {
     /// Passes a message to the embedder, unless the connection has been marked down.
-    pub(super) fn message(&self, mailbox: &Mailbox, message: Message) {
+    pub(super) fn message(&self, mailbox: &Mailbox, message: Message, arrival: Arrival) {
         if mailbox.is_aborted() {
             return;
         }
+        ARRIVAL.set(Some(arrival));
         let count = perf::add_message(Direction::In, (message.kind, message.size()));
         let began = count.filter(|count| count % TIME_ONE_IN == 1).map(|_| Instant::now());
         self.call(mailbox, |target| target.message(message));

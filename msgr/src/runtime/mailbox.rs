@@ -18,7 +18,7 @@ use super::traffic_class::TrafficClass;
 use super::worker::Worker;
 use crate::proto::{PeerKey, QueueLimit, QueuedBytes, SessionId, Settings, Side};
 use crate::runtime::clock;
-use crate::{EntityAddr, EntityType, Error, Message, Permit, SendError};
+use crate::{Arrival, EntityAddr, EntityType, Error, Hold, Message, Permit, SendError};
 
 pub(super) const UNANNOUNCED_REPLIES: &str =
     "the memory held for peers, with replies that their handler did not announce";
@@ -377,7 +377,16 @@ impl Mailbox {
 
     /// Returns whether senders or dispatches wait for the peer to read what is queued.
     pub(super) fn is_blocked_on_peer(&self) -> bool {
-        self.is_reply_full.load(Ordering::Relaxed) || self.senders_wait.load(Ordering::Relaxed)
+        self.is_reply_full() || self.senders_wait.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn is_reply_full(&self) -> bool {
+        self.is_reply_full.load(Ordering::Relaxed)
+    }
+
+    /// Nobody waits for this part of the status to change, so nobody is woken.
+    pub(super) fn publish_held_message(&self, held: Option<(Arrival, Hold)>) {
+        self.status.lock().held_message = held;
     }
 
     /// Registers the task to be woken by the next mail. Returns `false` if there is mail already.

@@ -194,7 +194,7 @@ impl MessengerState {
             }
             Error::OverLimit { .. } => Counter::OverLimit,
             Error::TimedOut { .. } => Counter::Timeouts,
-            Error::Corrupt(_) | Error::Tampered => Counter::CorruptFrames,
+            Error::Corrupt(_) | Error::NoChecksum | Error::Tampered => Counter::CorruptFrames,
             Error::Auth(_) => Counter::AuthFailures,
             Error::Protocol(_) | Error::Incompatible(_) | Error::WrongPeer(_) => {
                 Counter::ProtocolErrors

@@ -50,6 +50,7 @@ mod workers;
 
 pub use budget::BudgetView;
 pub(crate) use dispatch::DispatchTarget;
+pub use dispatch::current_arrival;
 pub use listener::ListenPlan;
 pub(crate) use listener::{listen, listen_with_cm};
 pub use log_limit::LogLimit;

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::proto::{PeerInfo, QueueStatus, SocketAddrs};
 use crate::transport::{BufferPool, RailStatuses, TransportKind, WatchedSocket};
-use crate::{Error, RdmaFault};
+use crate::{Arrival, Error, Hold, RdmaFault};
 
-/// The facts that change only when a link begins, upgrades or ends.
+/// The facts that change only when a link begins, upgrades or ends, or when a message has to wait.
 #[derive(Default)]
 pub(crate) struct Status {
     pub phase: Phase,
@@ -27,6 +27,8 @@ pub(crate) struct Status {
     /// The reference is weak, so that a handle which outlives its link pins no memory.
     pub buffer_pool: Option<Weak<dyn BufferPool>>,
     pub rails: Option<RailStatuses>,
+    /// The next message, if it has begun to arrive and could not be dispatched in the latest turn.
+    pub held_message: Option<(Arrival, Hold)>,
 }
 
 /// The state of a connection, as its handles see it.

@@ -124,6 +124,11 @@ impl LinkTransport {
             .map_or(SendProgress::Done, |tcp| tcp_info::send_progress(&tcp.stream, timeout))
     }
 
+    /// Returns the counts of the socket, if that carries the messages.
+    pub(crate) fn flow_counts(&self, messages: u64) -> Option<crate::fairness::FlowCounts> {
+        tcp_info::flow_counts(&self.tcp.as_ref().filter(|_| self.rdma.is_none())?.stream, messages)
+    }
+
     /// Returns what the kernel knows of the peer. Beside a queue pair the socket carries nothing, and ends only
     /// when the peer has gone.
     pub(crate) fn socket_health(&self) -> SocketHealth {

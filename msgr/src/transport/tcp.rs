@@ -1,7 +1,7 @@
 //! The TCP transport.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
 
@@ -43,10 +43,21 @@ impl TcpTransport {
         addr: SocketAddr,
         settings: &Settings,
     ) -> Result<(Self, SocketAddrs), Error> {
-        let (source, interval) = (settings.source_ip, settings.tcp_reconnect_timeout / 2);
+        let (ip, port) = (settings.source_ip, settings.source_port);
+        let any: IpAddr = if addr.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
+        let source = (ip.is_some() || port != 0).then(|| SocketAddr::new(ip.unwrap_or(any), port));
+        let interval = settings.tcp_reconnect_timeout / 2;
         let attempt = async || {
             let socket = if addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            source.iter().try_for_each(|ip| socket.bind(SocketAddr::new(*ip, 0)))?;
+            source.iter().try_for_each(|source| socket.bind(*source))?;
+            if port != 0 {
+                // A port that was bound would be lost to the whole host for as long as its socket is in TIME_WAIT.
+                rustix::net::sockopt::set_socket_linger(&socket, Some(std::time::Duration::ZERO))?;
+            }
             tcp_options::mark_packets(&socket, addr.is_ipv6(), settings.marks)?;
             socket.connect(addr).await
         };
@@ -61,7 +72,8 @@ impl TcpTransport {
         let (tcp, addrs) = Self::new(tokio::select! {
             biased;
             outcome = attempt() => outcome?,
-            outcome = later_attempts => outcome?,
+            // A given port makes one flow, so another socket would take the same path.
+            outcome = later_attempts, if port == 0 => outcome?,
         })?;
         // A socket connects to itself if it is given the port of a local daemon that is down.
         if addrs.local == addrs.remote { Err(Error::Refused) } else { Ok((tcp, addrs)) }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::fairness::FlowCounts;
+
 /// This much of `struct tcp_info` has every field that is read. The `libc` crate's struct ends too soon.
 const LEN: usize = 232;
 
@@ -59,6 +61,7 @@ fields! {
     tcpi_rcv_space at 96,
     tcpi_total_retrans at 100,
     tcpi_notsent_bytes at 144,
+    tcpi_min_rtt at 148,
     tcpi_data_segs_out at 156,
     tcpi_delivered at 192,
     tcpi_dsack_dups at 216,
@@ -103,6 +106,21 @@ pub(super) fn send_progress(socket: impl AsFd, timeout: Duration) -> SendProgres
     } else {
         SendProgress::Done
     }
+}
+
+/// A socket whose round trips are longer by this than twice their shortest has filled a queue.
+const QUEUEING_US: u32 = 1000;
+
+/// Returns a socket's packets and losses, unless the kernel is too old to tell a late packet from a lost one.
+pub(super) fn flow_counts(socket: impl AsFd, messages: u64) -> Option<FlowCounts> {
+    let info = TcpInfo::read(socket.as_fd())?;
+    let unqueued_rtt = info.tcpi_min_rtt()?.saturating_mul(2).saturating_add(QUEUEING_US);
+    Some(FlowCounts {
+        sent: info.tcpi_data_segs_out()?.into(),
+        lost: info.tcpi_total_retrans()?.saturating_sub(info.tcpi_dsack_dups()?).into(),
+        messages,
+        is_congesting: info.tcpi_notsent_bytes()? > 0 && info.tcpi_rtt()? > unqueued_rtt,
+    })
 }
 
 /// Returns the size of the socket's largest packets.

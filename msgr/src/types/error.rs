@@ -49,9 +49,17 @@ pub enum Error {
         /// The option that sets the deadline.
         option: &'static str,
     },
+    /// A lossless session has left a socket that kept losing packets, and connects again from another port.
+    #[error(
+        "TCP keeps losing packets, so the session moves to another port: look for a bad link with `osd-netctl survey`"
+    )]
+    LossyFlow,
     /// A checksum did not match.
     #[error("bad checksum in a frame's {0}: the network or a host's memory is corrupting data")]
     Corrupt(&'static str),
+    /// The peer sends no checksums, and `ms_crc_data` asks for them.
+    #[error("a frame has no checksums: if the cluster has ms_crc_data = false, set that here too")]
+    NoChecksum,
     /// An encrypted frame or the handshake's signature fails verification.
     #[error("a frame fails its authentication: something on the path is changing the stream")]
     Tampered,

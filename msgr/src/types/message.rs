@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Payload, Permit};
+use super::{Payload, Permit, Receipt};
 
 /// The priority of a message. Order is kept only among messages of one priority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,6 +50,7 @@ pub struct Message {
     pub data: Payload,
     pub(crate) discarded_len: u32,
     pub(crate) permit: Permit,
+    pub(crate) receipt: Receipt,
 }
 
 impl Message {
@@ -67,6 +68,7 @@ impl Message {
             data: Payload::new(),
             discarded_len: 0,
             permit: Permit::default(),
+            receipt: Receipt::default(),
         }
     }
 
@@ -122,5 +124,13 @@ impl Permit {
     /// the permit in its place.
     pub fn take_from(message: &mut Message) -> Self {
         std::mem::take(&mut message.permit)
+    }
+}
+
+impl Receipt {
+    /// Makes the receipt go with a message that is about to be sent.
+    #[inline]
+    pub fn attach_to(self, message: &mut Message) {
+        message.receipt = self;
     }
 }

@@ -3,6 +3,7 @@
 //! Nothing here does I/O.
 
 mod addr;
+mod arrival;
 pub(crate) mod chunks;
 pub(crate) mod crc;
 mod data_segment;
@@ -21,9 +22,11 @@ mod permit;
 mod placement;
 mod policy;
 mod rdma_fault;
+mod receipt;
 mod transport;
 
 pub use addr::{AddrParseError, EntityAddr};
+pub use arrival::{Arrival, Hold};
 pub use data_segment::DataSegment;
 pub(crate) use data_segment::PLACED_FROM;
 pub use entity::{EntityName, EntityType};
@@ -39,6 +42,7 @@ pub(crate) use permit::{Release, Shares};
 pub use placement::{Lender, Placement, PooledBuffer};
 pub use policy::{Policies, Policy};
 pub use rdma_fault::{RdmaFault, RdmaFaultKind};
+pub use receipt::{Receipt, ReceiptHolder};
 pub use transport::Transport;
 
 pub(crate) type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;

@@ -35,6 +35,9 @@ const SHORT_DATA_WEIGHT: u8 = 16;
 pub struct FrameReader {
     /// The frame layout, which the banners negotiate.
     pub revision: Revision,
+    /// Whether all of a frame's checksums may be 0, as they are from a Ceph daemon with `ms_crc_data = false`. Any
+    /// other frame is still verified.
+    pub(crate) accepts_blank_crcs: bool,
     input: Input,
     current: Option<PartialFrame>,
     secure: Option<Box<SecureReader>>,
@@ -222,7 +225,10 @@ impl FrameReader {
         let (input, revision) = (&mut self.input, self.revision);
         let verdict = current.read_segments(input, revision, &self.placement).and_then(|()| {
             match &self.msgr1 {
-                None => current.finish(input, revision),
+                None => {
+                    let epilogue = current.read_epilogue(input, revision)?;
+                    Some(current.verify(&epilogue, revision, self.accepts_blank_crcs))
+                }
                 Some(msgr1) if !msgr1.has_footer() => Some(Ok(true)),
                 Some(msgr1) => Some(msgr1.verify(
                     &input.take(msgr1::FOOTER_LEN)?,
@@ -350,12 +356,6 @@ impl PartialFrame {
         }
     }
 
-    /// Reads the epilogue, and returns the outcome of [`verify`](Self::verify).
-    fn finish(&self, input: &mut Input, revision: Revision) -> Option<Result<bool, Error>> {
-        let epilogue = self.read_epilogue(input, revision)?;
-        Some(self.verify(&epilogue, revision))
-    }
-
     fn read_epilogue(&self, input: &mut Input, revision: Revision) -> Option<Epilogue> {
         Some(match revision {
             Revision::V21 if self.preamble.segment_count() == 1 => {
@@ -374,7 +374,12 @@ impl PartialFrame {
     }
 
     /// Checks the checksums. Returns whether the frame is complete, as opposed to aborted.
-    fn verify(&self, epilogue: &Epilogue, revision: Revision) -> Result<bool, Error> {
+    fn verify(
+        &self,
+        epilogue: &Epilogue,
+        revision: Revision,
+        accepts_blank: bool,
+    ) -> Result<bool, Error> {
         let complete = match (revision, epilogue.status & 0x0f) {
             (Revision::V21, STATUS_COMPLETE) => true,
             (Revision::V21, STATUS_ABORTED) => false,
@@ -389,7 +394,11 @@ impl PartialFrame {
         {
             let crc = self.frame.head.get(n).map_or(self.data_crc, |s| crc32c(SEED, s));
             if crc != epilogue.crcs[n] {
-                return Err(Error::Corrupt(name));
+                match epilogue.crcs == [0; 4] {
+                    true if accepts_blank => break,
+                    true => return Err(Error::NoChecksum),
+                    false => return Err(Error::Corrupt(name)),
+                }
             }
         }
         Ok(complete)

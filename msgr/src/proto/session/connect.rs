@@ -22,7 +22,12 @@ impl Session {
     /// Reports that the socket which the session wanted is connected. The handshake begins.
     pub fn handle_connected(&mut self, addrs: SocketAddrs) {
         if let State::StartConnect { deadline } = self.state {
-            self.link = Some(Link::new(Side::Connecting, addrs, self.local.banner));
+            self.link = Some(Link::new(
+                Side::Connecting,
+                addrs,
+                self.local.banner,
+                self.local.settings.crc_data,
+            ));
             let handshake = Handshake::connect(self.peer_type);
             self.set_state(State::Handshake { deadline, handshake });
         }

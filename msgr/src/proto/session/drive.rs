@@ -76,6 +76,13 @@ impl Session {
         matches!(&self.state, State::Ready(ready) if ready.in_queue.is_throttled())
     }
 
+    /// Returns whether a message, or part of a frame, has been read and not yet dispatched.
+    #[inline]
+    pub(crate) fn has_undispatched_input(&self) -> bool {
+        let (State::Ready(ready), Some(link)) = (&self.state, &self.link) else { return false };
+        !ready.in_queue.is_empty() || link.reader.is_mid_frame()
+    }
+
     /// Returns the message that waits.
     pub(crate) fn throttled_message(&self) -> Option<&Message> {
         if let State::Ready(ready) = &self.state {

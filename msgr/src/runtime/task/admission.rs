@@ -12,7 +12,7 @@ use crate::runtime::dispatch::Dispatch;
 use crate::runtime::mailbox::Mailbox;
 use crate::runtime::messenger_state::MessengerState;
 use crate::types::{BoxFuture, Shares};
-use crate::{Counter, Message, Permit};
+use crate::{Counter, Hold, Message, Permit};
 
 #[derive(Default)]
 pub(super) struct Admission {
@@ -70,6 +70,21 @@ impl Admission {
             waiting.give_up(mailbox);
         }
         mailbox.claims.replies.cancel(std::mem::take(&mut self.guessed));
+    }
+
+    /// Returns what the message waits for.
+    pub(super) fn hold(&self, mailbox: &Mailbox) -> Hold {
+        match &self.waiting {
+            _ if mailbox.is_reply_full() => Hold::Memory,
+            Some(Waiting { delay: None, throttle, .. }) if !mailbox.is_dispatch_paused() => {
+                if throttle.has_waited && !throttle.is_met {
+                    Hold::Throttle
+                } else {
+                    Hold::Memory
+                }
+            }
+            _ => Hold::Dispatch,
+        }
     }
 
     /// Returns the message's permit, once it may be dispatched.

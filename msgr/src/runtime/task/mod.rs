@@ -7,8 +7,9 @@
 //! | `link_io` | Opens and drops the link's transport, and moves its bytes |
 //! | `reporter` | Keeps the connection's status, the counters and the log |
 //! | `admission` | Decides when the next message may be dispatched |
+//! | `arrivals` | Times each message until it is dispatched |
 //! | `recv_room` | Decides when the rest of a frame may be read |
-//! | `peer_check`, `tcp_check` | Periodic checks for a peer that has stopped or gone, and for a stuck socket |
+//! | `peer_check`, `tcp_check` | Periodic checks for a peer that has stopped or gone, and for a stuck or lossy socket |
 //! | `spare_memory` | Frees what a burst has left |
 //! | `socket_share` | Bounds the kernel's buffers |
 //! | `pacing` | Limits the socket's rate while a crowd overflows its link |
@@ -16,6 +17,7 @@
 //! | `span` | The connection's `tracing` span |
 
 mod admission;
+mod arrivals;
 mod link_io;
 mod pacing;
 mod peer_check;

@@ -14,6 +14,7 @@ use tokio::time::Sleep;
 
 use self::turn::Turn;
 use super::admission::Admission;
+use super::arrivals::Arrivals;
 use super::link_io::LinkIo;
 use super::pacing::Pacing;
 use super::peer_check::PeerCheck;
@@ -55,6 +56,7 @@ pub(in crate::runtime) struct SessionTask {
     session: Session,
     io: LinkIo,
     admission: Admission,
+    arrivals: Arrivals,
     recv_room: RecvRoom,
     peer_check: PeerCheck,
     spare_memory: SpareMemory,
@@ -114,6 +116,7 @@ impl SessionTask {
             session,
             io: LinkIo::default(),
             admission: Admission::default(),
+            arrivals: Arrivals::new(clock::now()),
             recv_room: RecvRoom::new(&mailbox),
             peer_check: PeerCheck::default(),
             spare_memory: SpareMemory::default(),

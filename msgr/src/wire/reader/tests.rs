@@ -183,3 +183,28 @@ fn long_data_of_msgr1_is_placed_and_keeps_its_checksum() {
     assert!(frame.data.is_aligned(512) && frame.data == sent.data);
     assert_eq!(frame.data.crc(), crc32c(SEED, &sent.data.to_vec()));
 }
+
+#[test]
+fn blank_checksums_pass_only_where_the_option_allows_and_damage_never_does() {
+    let frame = Frame {
+        tag: 17,
+        head: [vec![1; 41].into(), Bytes::new(), Bytes::new()],
+        data: vec![7; 99].into(),
+    };
+    let mut stream = encode(&[frame], Revision::V21);
+    let read = |stream: &[u8], accepts_blank_crcs| {
+        let mut reader = FrameReader { accepts_blank_crcs, ..FrameReader::default() };
+        reader.feed(Bytes::copy_from_slice(stream));
+        drain(&mut reader).map(|bodies| bodies.len())
+    };
+    let len = stream.len();
+    stream[len - 4..].fill(0);
+    assert!(
+        [false, true]
+            .iter()
+            .all(|accepts| matches!(read(&stream, *accepts), Err(Error::Corrupt("data"))))
+    );
+    stream[len - 12..].fill(0);
+    stream[PREAMBLE_LEN + 41..][..4].fill(0);
+    assert!(matches!((read(&stream, false), read(&stream, true)), (Err(Error::NoChecksum), Ok(1))));
+}

@@ -13,7 +13,7 @@ use crate::runtime::budget::Claim;
 use crate::runtime::pending_link::PendingLink;
 use crate::runtime::task::peer_check::PeerCheck;
 use crate::runtime::{clock, spin};
-use crate::{Error, Event};
+use crate::{Error, Event, Hold};
 
 /// A turn reads again only while it has fewer bytes than this, which is a little less than one read can take.
 const MAX_BYTES_PER_TURN: u64 = 224 << 10;
@@ -65,6 +65,7 @@ impl SessionTask {
         self.socket_share.update(&mut self.io, &self.mailbox.limits.budget);
         busy |= self.run_checks(now);
         self.mailbox.gauges.set(self.session.queue_status());
+        self.arrivals.end_turn(self.hold(), &self.mailbox, self.clock_read_at);
         busy |= !self.io.is_as_wanted(&self.session) || input == Input::MayHaveMore;
         // A turn that has moved bytes is followed by another, unless it has plainly left nothing to do.
         busy |= (has_written || input == Input::Drained) && !self.session.is_at_rest();
@@ -82,6 +83,7 @@ impl SessionTask {
         let (bytes_before, mut input) = (self.io.bytes_read, Input::Nothing);
         while let Some(max) = room {
             let busy_reads = if is_polling && input == Input::Nothing { BUSY_READS } else { 0 };
+            let is_first = !self.session.has_undispatched_input();
             if !self.io.read(cx, (max, busy_reads), &mut self.session, &self.messenger, now) {
                 break;
             }
@@ -89,6 +91,7 @@ impl SessionTask {
                 self.clock_read_at = if is_polling { clock::now() } else { self.clock_read_at };
                 self.end_wait(false, self.clock_read_at);
             }
+            self.arrivals.handle_read(is_first, self.clock_read_at);
             self.handle_actions_in(&mut batch, cx, now)?;
             // While memory is scarce, each read has to be booked before the next.
             if self.io.bytes_read - bytes_before >= MAX_BYTES_PER_TURN || max < usize::MAX {
@@ -102,8 +105,19 @@ impl SessionTask {
         Continue(if has_resumed { Input::MayHaveMore } else { input })
     }
 
+    /// Returns what the next message waits for, if any of it has arrived.
+    #[inline]
+    fn hold(&self) -> Option<Hold> {
+        self.session.has_undispatched_input().then(|| match self.session.is_throttled() {
+            true => self.admission.hold(&self.mailbox),
+            false if self.recv_room.is_waiting() => Hold::Memory,
+            false => Hold::Bytes,
+        })
+    }
+
     /// Frames the queued messages, and writes once. Returns whether that has moved bytes or brought a fault.
     fn send(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {
+        let _for_receipts = clock::Coarse::begin(self.clock_read_at);
         self.session.frame_output(now);
         let has_written = self.io.write(cx, &mut self.session, &self.messenger, now);
         if has_written {
@@ -160,7 +174,7 @@ impl SessionTask {
         {
             self.check_due = Some(now + CHECK_INTERVAL);
         }
-        is_due | self.tcp_check.run(session, io, &messenger.local.settings, now)
+        is_due | self.tcp_check.run(session, io, messenger, now)
     }
 
     /// Passes on to the session all that the connection's handles and the router have left for it.
@@ -222,7 +236,8 @@ impl SessionTask {
             match self.session.poll_action(now) {
                 Some(Action::Throttle) => self.admission.cancel(&self.mailbox),
                 Some(Action::Dispatch(message)) => {
-                    self.dispatch.message(&self.mailbox, message);
+                    let arrival = self.arrivals.dispatch(&self.mailbox, self.clock_read_at);
+                    self.dispatch.message(&self.mailbox, message, arrival);
                     let ended = clock::now();
                     self.in_handlers += ended - std::mem::replace(&mut self.clock_read_at, ended);
                     batch.count_message(ended);
@@ -253,6 +268,8 @@ impl SessionTask {
         if matches!(event, Event::Connected | Event::Accepted | Event::Resumed) {
             // Their state is that of the previous socket.
             (self.socket_share, self.pacing) = Default::default();
+            self.tcp_check.handle_new_link();
+            self.arrivals.handle_read(true, self.clock_read_at);
             self.io.handle_ready(&mut self.session, &self.messenger);
             self.reporter.report_ready(&mut self.session, self.io.transport());
         }
