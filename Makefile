@@ -8,7 +8,7 @@ FUZZ_SECONDS = 600
 AS_ROOT = $(or $(CI),$(filter 0,$(shell id -u)))
 ALL = --workspace --features "osd-net-tests/lab$(if $(AS_ROOT), osd-net-tests/root)"
 SLOW_SUITES = ceph disks fairness fuzzed limits memory observation peers placement sessions simulation
-QUICK_SUITES = release bench conformance fake_device habits keys layers log reports resends rules sharing tools
+QUICK_SUITES = release bench conformance fake_device habits keys layers log reports requests resends rules sharing tools
 
 # The latest release, and where it is built from the history.
 COMMIT = $(file <tests/saved/release/commit)
@@ -83,11 +83,11 @@ lint: packages
 bench: packages
 	tests/lab/install --bench
 	cargo build --locked --release --workspace --bins --example measure
-	$(RELEASE)/examples/measure osd rados pool shallow tcp namespaces depths workloads light overheads micro peers model
+	$(RELEASE)/examples/measure osd rados pool shallow tcp namespaces depths workloads light overheads tracker watch micro peers model
 	LIMIT_S=1800 tests/lab/rxe-vm $(RELEASE)/examples/measure rdma verbs rails heartbeats
 
 ## Run many simulator seeds, check that it notices a broken protocol or rule, test heartbeats under load,
-## run many meshes and a large one, benchmark a pool through faults, and run Ceph's model checker for longer.
+## run many meshes and a large one, watch a cluster for an hour, benchmark a pool through faults, and run Ceph's model checker for longer.
 soak: lab
 	cargo run --locked --release --example simulate -- $(SEEDS)
 	RULES_SEEDS=50000 cargo test --locked --workspace --test rules
@@ -95,7 +95,8 @@ soak: lab
 	tests/mutations
 	cargo build --locked --workspace
 	SOAK_SECONDS=600 cargo test --locked $(ALL) --test peers -- --nocapture saturating
-	SOAK_RUNS=10 cargo test --locked $(ALL) --test mesh -- --nocapture --include-ignored healthy
+	SOAK_RUNS=10 cargo test --locked $(ALL) --test mesh -- --nocapture --include-ignored healthy two_percent
+	SOAK_SECONDS=3600 cargo test --locked $(ALL) --test cluster -- --nocapture raises_no_alert
 	SOAK_RUNS=10 cargo test --locked $(ALL) --test pool -- --nocapture
 	SOAK_SECONDS=600 SOAK_SEED=random cargo test --locked $(ALL) --test cluster -- --nocapture a_verified_run
 	SOAK_OPS=100000 cargo test --locked $(ALL) --test cluster -- --nocapture model_checker

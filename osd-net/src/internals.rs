@@ -63,3 +63,12 @@ pub fn read_keyring(config: &Config) {
 pub fn select_heartbeat_peers(up: &[u32], whoami: u32, count: usize) -> BTreeSet<u32> {
     crate::osd::peers::select_heartbeat_peers(up, whoami, count)
 }
+
+/// Builds a messenger that answers as the test kit's monitor does, for a map in which these OSDs are up.
+#[cfg(feature = "testing")]
+pub fn monitor_of(
+    network: &crate::Network,
+    osds: &[crate::EntityAddr],
+) -> std::sync::Arc<dyn crate::Messenger> {
+    crate::testing::monitor::with_osds(network, osds)
+}

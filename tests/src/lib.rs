@@ -15,6 +15,7 @@ pub mod lab;
 #[cfg(doctest)]
 mod manual;
 pub mod mesh;
+pub mod metrics;
 pub mod model;
 pub mod namespaces;
 pub mod numbered;

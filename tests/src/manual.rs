@@ -12,6 +12,9 @@ mod serving {}
 #[doc = include_str!("../../docs/client.md")]
 mod client {}
 
+#[doc = include_str!("../../docs/requests.md")]
+mod requests {}
+
 #[doc = include_str!("../../docs/disks.md")]
 mod disks {}
 

@@ -122,6 +122,11 @@ impl Hosts {
     }
 }
 
+/// Returns the start of an nftables rule that matches the TCP packets on one of a bond's `members`.
+pub fn on_one_member_of(members: u32) -> String {
+    format!("jhash ip saddr . tcp sport . tcp dport mod {members} seed 7 == 0")
+}
+
 /// Returns shell text that applies an nftables rule to arriving packets, in the table `ip wall`.
 pub fn input_rule(rule: &str) -> String {
     let chain = "nft add chain ip wall in '{ type filter hook input priority 0; }'";

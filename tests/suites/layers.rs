@@ -11,10 +11,14 @@ const LAYERS: [(&str, &str, &str); 5] = [
     (
         "osd-net/src/osd",
         "crate::osd",
-        "health refusal pgs store heartbeat peers questions handle requests epochs membership commands \
+        "health refusal ops pgs store heartbeat peers questions handle requests epochs membership commands \
          dispatch listening network builder",
     ),
-    ("tools/src", "crate", "table output logging cli probe daemon ctl bench bin"),
+    (
+        "tools/src",
+        "crate",
+        "table output logging cli content prometheus probe daemon ctl bench bin",
+    ),
 ];
 
 fn files_below(path: &Path) -> Vec<PathBuf> {

@@ -1,6 +1,5 @@
 //! Counters, the admin socket, the Prometheus endpoint and `osd-netctl`, as an operator uses them.
 
-use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
@@ -10,6 +9,7 @@ use osd_net::{AdminSocket, Config, Connection, EntityName, EntityType, Message, 
 use osd_net_tests::daemon::{Daemon, admin_request, command, expect_doctor_failure, fails};
 use osd_net_tests::keys::{AES_KEY, OTHER_KEY, keyring};
 use osd_net_tests::lab::{self, Process, free_addr, program, shell, succeed};
+use osd_net_tests::metrics::{check_with_promtool, scrape};
 use osd_net_tests::namespaces::Hosts;
 use osd_net_tests::raw_peer::RawPeer;
 use osd_net_tests::rig::Rig;
@@ -27,14 +27,6 @@ fn total(dump: &Value, counter: &str) -> u64 {
 fn load(daemon: &Daemon) -> Process {
     let flags = format!("--addr {} --rate 1000 --seconds 300", daemon.addr);
     Process::spawn(command("bench-osd", &flags).stdout(Stdio::null()))
-}
-
-fn scrape(addr: SocketAddr) -> String {
-    let (mut stream, mut reply) = (TcpStream::connect(addr).unwrap(), String::new());
-    stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: osd\r\n\r\n").unwrap();
-    stream.read_to_string(&mut reply).unwrap();
-    assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
-    reply.split_once("\r\n\r\n").unwrap().1.into()
 }
 
 fn with_metrics() -> (Daemon, SocketAddr) {
@@ -95,10 +87,9 @@ fn promtool_and_daemonperf_accept_our_counters() {
     let (daemon, metrics) = with_metrics();
     let (_load, _silent) = (load(&daemon), TcpStream::connect(metrics).unwrap());
     until("the load has started", || total(&daemon.admin("perf dump"), "msgr_recv_messages") > 0);
-    let (file, text) = (tempfile::NamedTempFile::new().unwrap(), scrape(metrics));
+    let text = scrape(metrics);
     assert!(text.contains("osd_net_msgr_turn_seconds_bucket"), "{text}");
-    std::fs::write(&file, text).unwrap();
-    shell(&format!("{} check metrics <{}", lab::file("promtool").display(), file.path().display()));
+    check_with_promtool(&text);
 
     let shown =
         succeed(Command::new("ceph").arg("daemonperf").arg(&daemon.socket).args(["1", "2"]));
@@ -327,4 +318,44 @@ fn doctor_names_a_path_that_drops_large_frames() {
     let mut doctor =
         command("osd-netctl", &format!("--addr {} --ms-connection-ready-timeout 6", daemon.addr));
     expect_doctor_failure(&mut doctor, "large frames", "did not get through", "same MTU");
+}
+
+#[test]
+fn a_flag_without_an_effect_is_refused() {
+    for (flags, takers) in [
+        ("osd.0 peers --count 2", "--count is only for top,"),
+        ("osd.0 top --timeout 5", "--timeout is only for survey,"),
+        ("peers --ms-type async+rdma", "doctor, qualify, survey and watch"),
+        ("survey --socket /run/a", "top and a daemon's commands"),
+        ("survey --osd-heartbeat-grace 1", "doctor and qualify"),
+        ("watch --json", "--json is only for"),
+        ("qualify --osd 1", "--osd is only for doctor,"),
+    ] {
+        fails("osd-netctl", flags, 2, takers);
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
+fn promtool_accepts_the_alert_rules_and_the_dashboards_queries() {
+    let promtool = |args: &[&str]| succeed(Command::new(lab::file("promtool")).args(args));
+    promtool(&[
+        "test",
+        "rules",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../tools/monitoring/alerts_test.yml"),
+    ]);
+    let dashboard: Value =
+        serde_json::from_str(include_str!("../../tools/monitoring/dashboard.json")).unwrap();
+    let rule = |panel: &Value| json!({ "record": "panel", "expr": panel["targets"][0]["expr"] });
+    let rules: Value = dashboard["panels"].as_array().unwrap().iter().map(rule).collect();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &file,
+        json!({ "groups": [{ "name": "dashboard", "rules": rules }] }).to_string(),
+    )
+    .unwrap();
+    assert!(
+        promtool(&["check", "rules", "--lint=none", file.path().to_str().unwrap()])
+            .contains("7 rules found")
+    );
 }

@@ -225,3 +225,31 @@ async fn a_message_for_an_inbox_that_nobody_reads_ends_its_session() {
     connection.send(message(0, 10)).await.unwrap();
     client.event(|event| matches!(event, Event::Reset)).await;
 }
+
+#[tokio::test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
+async fn a_session_leaves_a_flow_that_keeps_losing_packets_and_loses_nothing() {
+    let _hosts = osd_net_tests::namespaces::Hosts::with_count(0);
+    let rig = Rig::posix("127.0.0.1");
+    let (sender, connection, receiver) = rig.lossless_pair(&rig).await;
+    let port = || osd_net_msgr::messenger::socket_addrs(&connection).map(|it| it.local.port());
+    let bad_port = port().unwrap();
+    osd_net_tests::lab::shell(&osd_net_tests::namespaces::input_rule(&format!(
+        "tcp sport {bad_port} numgen random mod 30 0 drop"
+    )));
+    let (mut sent, began) = (0, std::time::Instant::now());
+    while port().is_none_or(|port| port == bad_port) {
+        assert!(
+            began.elapsed() < osd_net_tests::wait::WAIT_TIMEOUT,
+            "the session stays on its port"
+        );
+        for tid in sent..sent + 10 {
+            connection.send(Message::new(1).with_tid(tid).with_data(vec![0; 1000])).await.unwrap();
+        }
+        for tid in sent..sent + 10 {
+            assert_eq!(receiver.message().await.1.tid, tid);
+        }
+        sent += 10;
+    }
+    assert_eq!(sender.count(osd_net::Counter::LossyFlows), 1);
+}

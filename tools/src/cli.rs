@@ -8,8 +8,8 @@ use std::time::Duration;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command, Parser};
 use clap_complete::Shell;
-use osd_net::Config;
-use tokio::signal::unix::{SignalKind, signal};
+use osd_net::{Config, Network};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::output::print_note;
 
@@ -315,6 +315,25 @@ pub(crate) fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
             _ = int.recv() => {}
         }
     })
+}
+
+/// SIGHUP, which logrotate sends to a Ceph daemon and which follows a closed terminal. A service outlives it.
+pub(crate) struct Hangups(Signal);
+
+impl Hangups {
+    /// Catches the signal from now on.
+    pub(crate) fn catch() -> std::io::Result<Self> {
+        signal(SignalKind::hangup()).map(Self)
+    }
+
+    /// Reads the network's keyring again at each signal.
+    pub(crate) async fn reload_keys(mut self, network: Network) {
+        while self.0.recv().await.is_some() {
+            network
+                .reload_keyring()
+                .unwrap_or_else(|error| tracing::warn!("the old keys stay: {error}"));
+        }
+    }
 }
 
 /// Raises the soft limit on open files to the hard limit, since each connection needs a descriptor.

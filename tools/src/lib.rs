@@ -3,9 +3,11 @@
 
 pub mod bench;
 mod cli;
+mod content;
 pub mod ctl;
 pub mod daemon;
 mod logging;
 mod output;
 mod probe;
+mod prometheus;
 mod table;

@@ -5,15 +5,13 @@ use std::time::Duration;
 
 use osd_net_msgr::wire::codec::AddrVec;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::mon_client::MonClient;
 use crate::process::config::{Config, Source};
-use crate::rados::mgr::{self, ShownOption};
+use crate::rados::mgr::{self, MgrWishes, ShownOption};
 use crate::{Connection, EntityAddr, EntityName, EntityType, Event, Handler, Message};
-
-/// This is the default of `mgr_stats_period`, which holds until the manager has given its own.
-const DEFAULT_STATS_PERIOD: Duration = Duration::from_secs(5);
 
 /// The delay before a new session. A manager ends the first one while it fetches our metadata.
 const RECONNECT_DELAY: Duration = Duration::from_secs(1);
@@ -22,14 +20,21 @@ const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 pub(crate) struct MgrClient {
     /// This is set once the session has been opened with `MMgrOpen`.
     session: Mutex<Option<Connection>>,
-    stats_period: Mutex<Duration>,
+    wishes: Mutex<MgrWishes>,
+    /// This is notified to have the next report sent at once.
+    pub(crate) flush: Notify,
     /// This gets the sessions' messages and events.
     handler: Box<dyn Handler>,
 }
 
 impl MgrClient {
     pub(crate) fn new(handler: Box<dyn Handler>) -> Arc<Self> {
-        Arc::new(Self { session: None.into(), stats_period: DEFAULT_STATS_PERIOD.into(), handler })
+        Arc::new(Self {
+            session: None.into(),
+            wishes: MgrWishes::DEFAULT.into(),
+            flush: Notify::new(),
+            handler,
+        })
     }
 
     pub(crate) fn session(&self) -> Option<Connection> {
@@ -42,7 +47,7 @@ impl MgrClient {
         self: Arc<Self>,
         monitor: MonClient,
         (osd, public_addrs): (u32, AddrVec),
-        mut report: impl FnMut() -> Option<Message>,
+        mut report: impl FnMut(MgrWishes) -> Vec<Message>,
     ) {
         let builder = monitor.network.messenger(EntityName::osd(osd));
         let messenger =
@@ -74,7 +79,7 @@ impl MgrClient {
         session: &Connection,
         (monitor, osd): (&MonClient, u32),
         is_active: impl Fn() -> bool,
-        mut report: impl FnMut() -> Option<Message>,
+        mut report: impl FnMut(MgrWishes) -> Vec<Message>,
     ) {
         let live_config = &monitor.network.live_config;
         let config = live_config.current();
@@ -83,15 +88,14 @@ impl MgrClient {
         self.handler.event(session, Event::Connected);
         while is_active() && Arc::ptr_eq(&config, &live_config.current()) {
             let changed = monitor.state().changed();
-            if let Some(stats) = report() {
-                let _ = session.try_send(stats);
-            }
-            let period = *self.stats_period.lock();
+            let wishes = *self.wishes.lock();
+            report(wishes).into_iter().for_each(|message| _ = session.try_send(message));
             tokio::select! {
                 biased;
                 _ = session.closed() => return,
                 () = changed => {}
-                () = sleep(period) => {}
+                () = self.flush.notified() => {}
+                () = sleep(wishes.stats_period) => {}
             }
         }
     }
@@ -108,8 +112,8 @@ fn shown_options(config: &Config) -> Vec<ShownOption> {
 
 impl Handler for MgrClient {
     fn message(&self, connection: &Connection, message: Message) {
-        if let Some(period) = mgr::stats_period(&message) {
-            *self.stats_period.lock() = period;
+        if let Some(wishes) = MgrWishes::decode(&message) {
+            *self.wishes.lock() = wishes;
         }
         self.handler.message(connection, message);
     }

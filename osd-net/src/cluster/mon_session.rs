@@ -148,6 +148,9 @@ impl MonSession {
                 all_refused &= matches!(error, Error::Auth(_));
                 self.state.update(|state| state.last_error = Some(format!("{addr}: {error}")));
             }
+            if all_refused && self.has_new_key() {
+                continue;
+            }
             self.state.update(|state| {
                 // At the start, the caller gets this as an error. If the key is revoked later, only
                 // the log can tell the operator.
@@ -159,6 +162,12 @@ impl MonSession {
             });
             tokio::time::sleep(HUNT_DELAY).await;
         }
+    }
+
+    /// Reads the keyring again, since an operator may have rotated the key that the monitors refuse.
+    fn has_new_key(&self) -> bool {
+        let reload = |credentials| self.config.current().reload_keys(credentials);
+        self.credentials.as_deref().is_some_and(|it| reload(it).unwrap_or(false))
     }
 
     /// Stays with one monitor until it fails. When the tickets are due, this reconnects to the same

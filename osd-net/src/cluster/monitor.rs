@@ -57,6 +57,11 @@ impl Monitor {
         EntityName::client(id as i64)
     }
 
+    /// Returns whether there is a session with a monitor now. Without one, the map grows stale and the tickets expire.
+    pub fn is_connected(&self) -> bool {
+        self.client.session().is_some()
+    }
+
     /// Returns the newest OSD map that has arrived.
     pub fn osd_map(&self) -> Arc<OsdMap> {
         self.map.get()

@@ -1,5 +1,7 @@
 //! The packet counters that the kernel or the card keeps for a connection.
 
+use std::time::Duration;
+
 use osd_net_msgr::messenger::{socket_addrs, tcp_info};
 
 use crate::process::network::Network;
@@ -17,8 +19,12 @@ pub struct PacketCounts {
     pub retransmitted: Option<u64>,
     /// The retransmitted segments that the peer reported as duplicates. Those were late, not lost.
     pub duplicates: Option<u64>,
-    /// The peer's segments that arrived out of order, as they do after a loss on the way here.
+    /// The peer's segments that arrived out of order, as they do after a loss on the way here, or if it reorders them.
     pub received_out_of_order: Option<u64>,
+    /// The TCP segments that the peer's kernel has not acknowledged yet. This is no total.
+    pub unacked: Option<u64>,
+    /// TCP's estimate of a round trip.
+    pub round_trip: Option<Duration>,
     /// The most payload that one segment carries, which follows from the path's MTU.
     pub max_segment_bytes: Option<u64>,
 }
@@ -38,6 +44,8 @@ impl PacketCounts {
             retransmitted: info.tcpi_total_retrans().map(u64::from),
             duplicates: info.tcpi_dsack_dups().map(u64::from),
             received_out_of_order: info.tcpi_rcv_ooopack().map(u64::from),
+            unacked: info.tcpi_unacked().map(u64::from),
+            round_trip: info.tcpi_rtt().map(|micros| Duration::from_micros(micros.into())),
             max_segment_bytes: info.tcpi_snd_mss().map(u64::from),
         }
     }

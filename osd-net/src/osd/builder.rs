@@ -10,16 +10,17 @@ use super::epochs::{Epochs, MapCallback, PgInputs};
 use super::handle::{OsdHandle, Running};
 use super::health::Guarded;
 use super::heartbeat::PeerEvent;
-use super::listening::{Listening, listen};
+use super::listening::{self, Listening, listen};
 use super::membership::{Member, Membership, StoreUsage};
 use super::network::OsdNetwork;
+use super::ops::OpTracker;
 use super::peers::{Peer, PeerEventCallback, PeerTable};
 use super::pgs::PgTracker;
 use super::refusal::Refusals;
 use super::requests::{Requests, Rules};
 use crate::cluster::{self, MgrClient, MonClient, Purpose};
 use crate::process::admin::AdminSocket;
-use crate::process::config::ConfigError;
+use crate::process::config::{ConfigError, NoAddress};
 use crate::process::network::Network;
 use crate::rados::osd_state::{OsdIdentity, StoreKind};
 use crate::rados::{ClusterError, EncodedMap, OsdMap, Uuid};
@@ -50,6 +51,9 @@ pub enum StartError {
     /// The options give no address for the OSD.
     #[error(transparent)]
     Config(ConfigError),
+    /// This host has no working address on one of the OSD's networks. That may pass, so try again later.
+    #[error("{0}")]
+    NetworkDown(String),
     /// A messenger could not listen, or may not without a keyring.
     #[error(transparent)]
     Bind(Error),
@@ -176,7 +180,7 @@ impl OsdBuilder {
     }
 
     /// Listens on the configured addresses. After [`join`](Self::join), it first fetches the
-    /// options that the monitors keep, and then also boots and waits until the OSD map shows it up.
+    /// options that the monitors keep and waits for its networks to be up, and then also boots and waits until the OSD map shows it up.
     ///
     /// The clients' requests go to the service in `clients`. `osds` gets the messages of other OSDs on the
     /// cluster network, and may be `()` if there are none. Both may be called before this function returns.
@@ -201,17 +205,19 @@ impl OsdBuilder {
             monitors = cluster::find_monitors(&network).await.map_err(StartError::Join)?;
         }
         let (network, config) = (&network, network.config());
-        let plans = config.listen_plans(&monitors).map_err(StartError::Config)?;
-        let admin = (is_in_cluster || config.admin_socket().is_some())
-            .then(|| AdminSocket::start_at(config.admin_socket(), network));
-        let admin = admin.transpose().map_err(StartError::AdminSocket)?;
+        let plans = listening::plan(network, &monitors).await.map_err(|error| match error {
+            NoAddress::Misconfigured(error) => StartError::Config(error),
+            NoAddress::NotYet(why) => StartError::NetworkDown(why),
+        })?;
+        let admin = start_admin(network, is_in_cluster).map_err(StartError::AdminSocket)?;
+        let ops = OpTracker::new(osd.id(), network.live_config.clone());
 
         let guarded = |name, handler| Guarded { name, handler, health: osd.0.health.clone() };
         let (service, support) = (clients.service.clone(), clients.service.support());
         let (pg_inputs, queued_inputs) = PgInputs::new();
         let from_clients = FromClients {
             osd: osd.clone(),
-            rules: Rules::new(clients, (config, support), is_in_cluster),
+            rules: Rules::new(clients, (config, support), ops.clone(), is_in_cluster),
             tell_queue: admin.as_ref().filter(|_| is_in_cluster).map(|it| it.tell_queue.clone()),
         };
         let embedder = guarded("the handler for OSDs", Box::new(osds));
@@ -220,8 +226,10 @@ impl OsdBuilder {
         let Listening { public, table, addr_vecs } = listening.await.map_err(StartError::Bind)?;
         network.perf.add_source(Arc::<PeerTable>::downgrade(&table));
         network.perf.add_source(Arc::<Refusals>::downgrade(&osd.0.refusals));
+        network.perf.add_source(Arc::<OpTracker>::downgrade(&ops));
         if let Some(admin) = &admin {
             commands::register_peer_commands(admin, &table, !is_in_cluster);
+            commands::register_op_commands(admin, &ops, &public);
         }
         let Some(uuid) = self.uuid else {
             let running = osd.set_running(Running { table, monitor: None, manager: None });
@@ -258,9 +266,10 @@ impl OsdBuilder {
         let _epochs_task = Some(network.spawn(epochs.run(queued_inputs)));
 
         let member =
-            Member::new((osd.clone(), identity), (support, self.usage), monitor, pg_inputs);
+            Member::new((osd.clone(), identity), (support, self.usage), monitor, (pg_inputs, ops));
         if let Some(admin) = &admin {
             commands::register_membership_commands(admin, &member);
+            commands::register_stock_commands(admin);
         }
         let membership =
             Membership::boot(member, service, manager).await.map_err(StartError::Join)?;
@@ -272,6 +281,19 @@ impl OsdBuilder {
             public,
             running,
         })
+    }
+}
+
+/// An OSD in a cluster always has its commands, for `ceph tell`. Like Ceph's, it boots even if it cannot make their
+/// socket, as when a reboot has emptied `/run`. Only a socket that is in use stops it, since that may be its own twin's.
+fn start_admin(network: &Network, is_in_cluster: bool) -> io::Result<Option<AdminSocket>> {
+    let path = network.config().admin_socket();
+    match (is_in_cluster || path.is_some()).then(|| AdminSocket::start_at(path, network)) {
+        Some(Err(error)) if is_in_cluster && error.kind() != io::ErrorKind::AddrInUse => {
+            tracing::warn!("only `ceph tell` reaches this OSD's commands: {error}");
+            AdminSocket::start_at(None, network).map(Some)
+        }
+        started => started.transpose(),
     }
 }
 

@@ -34,11 +34,7 @@ impl Handler for FromClients {
             (ExtensionMessage::KIND, _)
                 if ExtensionMessage::decode(&message) == Some(ExtensionMessage::AddrRequest) =>
             {
-                match self.osd.running() {
-                    Some(running) => answer_addr_request(&running.table, connection, message),
-                    // The closed connection makes the peer ask again.
-                    None => self.osd.0.refusals.disconnect(Refusal::NotBooted, connection),
-                }
+                tell_addrs(&self.osd, connection, message)
             }
             _ => self.rules.handle_other(connection, message),
         }
@@ -62,11 +58,19 @@ impl FromClients {
             Some(Ok(command)) if self.rules.may_tell(connection) => queue.push(connection, command),
             Some(Ok(command)) => {
                 refusals.record(Refusal::NotPermitted, connection);
-                let why = "this needs a key with the osd caps `allow *`".into();
-                let _ = connection.reply(command.reply(Err((Errno::NOT_PERMITTED, why))));
+                let why = "this needs a key with the osd caps `allow *`";
+                let _ = connection.reply(command.refusal(Errno::NOT_PERMITTED, why));
             }
             _ => refusals.disconnect(Refusal::Malformed, connection),
         }
+    }
+}
+
+fn tell_addrs(osd: &OsdHandle, connection: &Connection, request: Message) {
+    match osd.running() {
+        Some(running) => answer_addr_request(&running.table, connection, request),
+        // The closed connection makes the peer ask again.
+        None => osd.0.refusals.disconnect(Refusal::NotBooted, connection),
     }
 }
 
@@ -81,7 +85,7 @@ impl Handler for FromOsds {
     fn message(&self, connection: &Connection, message: Message) {
         let osd = &self.osd;
         if connection.peer_type() != EntityType::OSD {
-            return;
+            return self.answer_probe(connection, message);
         }
         match message.kind {
             CEPH_MSG_OSD_MAP => {
@@ -103,18 +107,35 @@ impl Handler for FromOsds {
     }
 
     fn event(&self, connection: &Connection, event: Event) {
-        let refusals = &self.osd.0.refusals;
         if connection.peer_type() != EntityType::OSD {
-            return refusals.disconnect(Refusal::NotAnOsd, connection);
+            return;
         }
         // These events come before any queued message is written to the new socket, so the wrong
         // OSD receives nothing.
         if matches!(event, Event::Connected | Event::Accepted | Event::Resumed)
             && self.osd.running().is_some_and(|it| it.table.has_anothers_addr(connection))
         {
-            refusals.disconnect(Refusal::WrongAddress, connection);
+            self.osd.0.refusals.disconnect(Refusal::WrongAddress, connection);
         }
         self.embedder.event(connection, event);
+    }
+}
+
+impl FromOsds {
+    /// Answers the messages with which `osd-netctl` probes the cluster network, and runs no command for them. Any other
+    /// message of a client ends its connection.
+    fn answer_probe(&self, connection: &Connection, message: Message) {
+        if ExtensionMessage::decode(&message) == Some(ExtensionMessage::AddrRequest) {
+            return tell_addrs(&self.osd, connection, message);
+        }
+        let is_command =
+            message.kind == Command::KIND && message.front.len() as u64 <= MAX_REQUEST_BYTES;
+        match is_command.then(|| Command::decode(&message)) {
+            Some(Ok(it)) => {
+                _ = connection.reply(it.refusal(Errno::NOT_PERMITTED, "use the public address"))
+            }
+            _ => self.osd.0.refusals.disconnect(Refusal::NotAnOsd, connection),
+        }
     }
 }
 

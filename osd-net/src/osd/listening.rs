@@ -1,6 +1,7 @@
 //! Builds an OSD's four messengers, and has them listen.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use osd_net_msgr::runtime::ListenPlan;
 use osd_net_msgr::wire::codec::AddrVec;
@@ -8,9 +9,13 @@ use osd_net_msgr::wire::codec::AddrVec;
 use super::dispatch::{FromClients, FromOsds};
 use super::heartbeat::{HeartbeatMessenger, MapSharing};
 use super::peers::{PeerContext, PeerEventCallback, PeerTable};
+use crate::process::config::NoAddress;
 use crate::process::network::Network;
 use crate::rados::{OsdAddrs, OsdOp};
-use crate::{EntityName, EntityType, Error, Messenger, Policy};
+use crate::{EntityAddr, EntityName, EntityType, Error, Messenger, Policy};
+
+/// How often an OSD that waits for a network looks at this host's addresses.
+const NETWORK_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) struct Listening {
     pub(super) public: Arc<dyn Messenger>,
@@ -18,6 +23,32 @@ pub(super) struct Listening {
     pub(super) table: Arc<PeerTable>,
     /// Each messenger's addresses, in the order of the fields of [`OsdAddrs`].
     pub(super) addr_vecs: [AddrVec; 4],
+}
+
+/// Chooses the addresses. An OSD of a cluster waits up to `client_mount_timeout` for a network that is not up yet.
+pub(super) async fn plan(
+    network: &Network,
+    monitors: &[EntityAddr],
+) -> Result<[ListenPlan; 4], NoAddress> {
+    let (config, began) = (network.config(), osd_net_msgr::clock::now());
+    let patience =
+        if monitors.is_empty() { Duration::ZERO } else { config.options.client_mount_timeout.0 };
+    let mut logged = None;
+    loop {
+        match config.listen_plans(monitors) {
+            Err(NoAddress::NotYet(why)) if osd_net_msgr::clock::now() - began < patience => {
+                if logged.replace(why.clone()).as_ref() != Some(&why) {
+                    tracing::warn!("waiting for the network: {why}");
+                }
+                // The caller's runtime may have no timers.
+                let _ = network
+                    .workers
+                    .spawn(async { tokio::time::sleep(NETWORK_POLL_INTERVAL).await })
+                    .await;
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 pub(super) async fn listen(

@@ -14,6 +14,8 @@ mod health;
 
 mod refusal;
 
+mod ops;
+
 pub(crate) mod pgs;
 
 mod store;
@@ -46,6 +48,6 @@ pub use self::pgs::Support;
 pub use self::requests::{ClassMethod, Request, Requests, Service};
 pub use crate::rados::{
     Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ListedObject, Listing,
-    ObjectId, Operation, OsdOp, OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation,
-    Usage, WatchAction, WatchEvent, Watcher,
+    ObjectId, Operation, OsdOp, OsdOpReply, Output, RequestId, SnapContext, Stat, TraceContext,
+    Truncation, Usage, WatchAction, WatchEvent, Watcher,
 };

@@ -50,10 +50,26 @@ pub(crate) fn open(id: u32, options: &[ShownOption]) -> Message {
     message(MSG_MGR_OPEN, (3, 1), out.put(Encoder::default().put(defaults).finish()))
 }
 
-/// If the message is an `MMgrConfigure`, returns how often the manager wants statistics.
-pub(crate) fn stats_period(message: &Message) -> Option<Duration> {
-    let seconds: u32 = Decoder::new(&message.front).get().ok()?;
-    (message.kind == MSG_MGR_CONFIGURE && seconds > 0).then(|| Duration::from_secs(seconds.into()))
+/// What an `MMgrConfigure` asks for.
+#[derive(Clone, Copy)]
+pub(crate) struct MgrWishes {
+    pub(crate) stats_period: Duration,
+    /// The least priority of the counters that the manager wants.
+    pub(crate) stats_threshold: u32,
+}
+
+impl MgrWishes {
+    /// These are the defaults of the manager's options, which hold until it has given its own.
+    pub(crate) const DEFAULT: Self =
+        Self { stats_period: Duration::from_secs(5), stats_threshold: 5 };
+
+    /// Returns `None` for any other message.
+    pub(crate) fn decode(message: &Message) -> Option<Self> {
+        let (seconds, stats_threshold): (u32, _) = Decoder::new(&message.front).get().ok()?;
+        let stats_period = Duration::from_secs(seconds.into());
+        (message.kind == MSG_MGR_CONFIGURE && seconds > 0)
+            .then_some(Self { stats_period, stats_threshold })
+    }
 }
 
 /// How much a store holds of some objects. `ceph df` shows it, and the monitors enforce quotas by it.
@@ -108,6 +124,28 @@ pub(crate) struct OsdStat {
     /// The number of this report. The manager ignores one that is not above the last.
     pub(crate) sequence: u32,
     pub(crate) pg_count: u32,
+    /// The time that the store has lately taken for a write, which `ceph osd perf` shows.
+    pub(crate) commit_latency: Duration,
+    pub(crate) ping_times: BTreeMap<u32, PingTimes>,
+}
+
+/// The round trips of the heartbeats to one peer, from which the manager raises `OSD_SLOW_PING_TIME`.
+pub(crate) struct PingTimes {
+    pub(crate) last_update: SystemTime,
+    /// For the back and then the front interface: the average, the least and the most of 1, 5 and 15 minutes, and the latest.
+    pub(crate) interfaces: [[Duration; 10]; 2],
+}
+
+impl Encode for PingTimes {
+    fn encode(&self, out: &mut Encoder) {
+        out.put(
+            self.last_update.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
+                as u32,
+        );
+        for time in self.interfaces.as_flattened() {
+            out.put(u32::try_from(time.as_micros()).unwrap_or(u32::MAX));
+        }
+    }
 }
 
 /// The fields of a `pg_stat_t` that are not zero.
@@ -149,17 +187,18 @@ impl Encode for OsdStat {
         let available = total.saturating_sub(used);
         out.versioned(14, 2, |out| {
             out.put(total >> 10).put(used >> 10).put(available >> 10);
-            // There are no snapshots to trim, heartbeat peers, queue ages or latencies.
-            out.put([0; 16])
-                .versioned(1, 1, |out| _ = out.put(0u32))
-                .versioned(2, 2, |out| _ = out.put([0; 16]));
+            // There are no snapshots to trim, and no queue ages. A write is committed and applied at once.
+            let latency = self.commit_latency.as_nanos() as u64;
+            out.put([0; 8]).put(Vec::from_iter(self.ping_times.keys())).put(0u32);
+            out.versioned(1, 1, |out| _ = out.put(0u32))
+                .versioned(2, 2, |out| _ = out.put(latency).put(latency));
             // `ceph osd last-stat-seq` has the number of the report below the epoch.
             out.put(self.up_from).put(self.sequence).put(self.up_from).put(self.pg_count);
             out.put(used >> 10).put([0; 16]);
             out.put(Statfs { total, used });
             // There are no alerts or repairs. If one OSD did not say that it counts by pool, `ceph df`
             // would change its method for the whole cluster.
-            out.put([0; 12]).put(1u32).put(1u32).put(1u32).put(0u32);
+            out.put([0; 12]).put(1u32).put(1u32).put(1u32).put(Vec::from_iter(&self.ping_times));
         });
     }
 }

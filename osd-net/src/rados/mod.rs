@@ -22,6 +22,7 @@ mod extension;
 pub(crate) mod header;
 pub(crate) mod maps;
 pub(crate) mod mgr;
+pub(crate) mod mgr_report;
 pub(crate) mod mon;
 mod osd_maps;
 mod osd_op;
@@ -38,11 +39,11 @@ pub use self::maps::{OsdAddrs, OsdInfo, OsdMap, PgMapping, Pool};
 pub use self::mgr::Usage;
 pub use self::osd_maps::EncodedMap;
 pub(crate) use self::osd_maps::{CEPH_MSG_OSD_MAP, EncodedOsdMaps, maps_after};
-pub(crate) use self::osd_op::{Admission, Gate, KeptReply, ReplySize};
+pub(crate) use self::osd_op::{Admission, Gate, KeptReply, OpSummary, ReplySize};
 pub use self::osd_op::{
     Backoff, BackoffAction, ChecksumKind, CloneInfo, Comparison, Errno, ListedObject, Listing,
-    ObjectId, Operation, OsdOp, OsdOpReply, Output, RequestId, SnapContext, Stat, Truncation,
-    WatchAction, WatchEvent, Watcher,
+    ObjectId, Operation, OsdOp, OsdOpReply, Output, RequestId, SnapContext, Stat, TraceContext,
+    Truncation, WatchAction, WatchEvent, Watcher,
 };
 pub(crate) use self::osd_ping::{ClockBounds, OsdPing, Ping, Sender};
 pub use self::osd_state::MonRequest;

@@ -35,7 +35,7 @@ mod host;
 mod incremental;
 mod links;
 mod map_draft;
-mod monitor;
+pub(crate) mod monitor;
 mod panics;
 mod pipe;
 mod simulation;

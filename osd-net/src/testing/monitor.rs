@@ -244,6 +244,22 @@ impl State {
     }
 }
 
+/// Builds a monitor on real sockets, whose OSDs are up at these addresses. A benchmark can so have a large map.
+#[cfg(feature = "internals")]
+pub(crate) fn with_osds(
+    network: &crate::Network,
+    osds: &[crate::EntityAddr],
+) -> Arc<dyn crate::Messenger> {
+    let monitor = SimulatedMonitor::default();
+    monitor.0.lock().commit(|map| {
+        for (addr, id) in osds.iter().zip(0..) {
+            map.osds.entry(id).or_default().addrs = Some([*addr; 4].map(Into::into));
+        }
+    });
+    let builder = network.messenger(EntityName::new(crate::EntityType::MON, 0));
+    builder.default_policy(crate::Policy::stateless_server()).build(monitor)
+}
+
 fn raise_up_thru(map: &mut MapDraft, osd: u32, epoch: u32) {
     let osd = map.osds.entry(osd).or_default();
     osd.up_thru = osd.up_thru.max(epoch);

@@ -19,13 +19,14 @@ mod rdma;
 mod real_osd;
 mod shallow;
 mod versus_ceph;
+mod watch;
 mod workloads;
 
 use std::process::ExitCode;
 
 use osd_net_tests::wait::block_on;
 
-const SECTIONS: [(&str, fn()); 17] = [
+const SECTIONS: [(&str, fn()); 19] = [
     ("osd", real_osd::run),
     ("rados", real_osd::end_to_end),
     ("pool", pool::run),
@@ -36,6 +37,8 @@ const SECTIONS: [(&str, fn()); 17] = [
     ("workloads", workloads::run),
     ("light", light_client::run),
     ("overheads", || block_on(overheads::run())),
+    ("tracker", overheads::tracker),
+    ("watch", watch::run),
     ("micro", micro::run),
     ("peers", || block_on(overheads::peers())),
     ("model", model::run),

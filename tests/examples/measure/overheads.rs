@@ -26,7 +26,7 @@ pub(crate) async fn run() {
     std::thread::spawn(dumping).join().unwrap();
 }
 
-fn raise_file_limit() {
+pub(crate) fn raise_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 }
@@ -68,6 +68,20 @@ async fn counting() {
         "Heap allocations for each message: {:.4}",
         (allocations::so_far() - before) as f64 / 200_000.0
     );
+}
+
+/// Measures what it costs to record each request, with many pairs of short runs.
+pub(crate) fn tracker() {
+    let rate = |is_on: bool| {
+        let daemon = Daemon::start(&format!("--store null --osd-enable-op-tracker {is_on}"));
+        daemon.bench("--depth 32 --warmup 0.05 --seconds 0.15")["ops_per_sec"].as_f64().unwrap()
+    };
+    let [ratio] = medians(rounds(151), || {
+        let first = fastrand::bool();
+        let rates = [first, !first].map(rate);
+        [rates[usize::from(first)] / rates[usize::from(!first)]]
+    });
+    at_most("Tracking requests at 4 KiB, depth 32, in % of the time", (ratio - 1.0) * 100.0, 3.0);
 }
 
 /// Measures the latency of a small message that is queued behind 13 of 4 MiB on one connection. With

@@ -14,6 +14,7 @@ mod lifecycle;
 mod maps;
 mod moves;
 mod objecter;
+mod operations;
 mod pgs;
 mod protocol;
 mod random_requests;
@@ -22,6 +23,7 @@ mod setup;
 mod space;
 mod stores;
 mod survey;
+mod watch;
 
 use std::process::Command;
 
@@ -81,6 +83,14 @@ mod ceph_18 {
         #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
         finding::each_program_finds_the_cluster_and_the_key_where_rados_does,
         objecter::our_client_follows_a_cache_tier,
+        operations::a_request_that_the_store_holds_raises_slow_ops,
+        operations::a_cluster_without_data_checksums_is_joined_and_measured,
+        operations::what_runbooks_send_to_every_osd_succeeds,
+        operations::the_manager_has_our_counters_latency_and_heartbeats,
+        #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
+        operations::it_boots_after_a_power_cut,
+        #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
+        watch::a_lossy_member_of_a_bond_is_reported_and_cleared,
         maps::a_client_that_is_far_behind_or_older_still_learns_of_new_maps,
         #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
         maps::an_osd_without_monitors_learns_from_its_peers,
@@ -141,6 +151,11 @@ mod ceph_20 {
         setup::a_named_cluster_is_joined_with_the_key_and_mode_in_ceph_args,
         setup::a_clock_that_is_hours_off_changes_nothing,
         survey::osds_that_never_answer_do_not_hold_up_the_rest,
+        #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
+        survey::the_cluster_network_is_seen_from_a_host_that_is_on_it,
+        operations::a_request_that_the_store_holds_raises_slow_ops,
+        operations::keys_rotate_and_a_hangup_ends_nothing,
+        watch::a_healthy_cluster_under_load_raises_no_alert,
     );
 }
 

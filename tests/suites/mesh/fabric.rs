@@ -2,7 +2,7 @@
 
 use osd_net_tests::lab::shell;
 use osd_net_tests::mesh::{Member, expect_suspects, paths};
-use osd_net_tests::namespaces::Hosts;
+use osd_net_tests::namespaces::{Hosts, on_one_member_of};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -41,10 +41,14 @@ fn expect_after(plant: impl FnOnce(&Hosts), suspects: Value) -> Value {
 }
 
 /// `make soak` sets the number of runs.
+fn runs() -> std::ops::Range<usize> {
+    0..std::env::var("SOAK_RUNS").map_or(1, |runs| runs.parse().unwrap())
+}
+
 #[test]
 #[cfg_attr(not(feature = "root"), ignore = "it needs root")]
 fn a_healthy_fabric_has_no_suspect() {
-    for _ in 0..std::env::var("SOAK_RUNS").map_or(1, |runs| runs.parse().unwrap()) {
+    for _ in runs() {
         let report = expect_after(|_| (), json!([]));
         for path in paths(&report) {
             let latency = &path["latency_us"];
@@ -61,6 +65,77 @@ fn a_healthy_fabric_has_no_suspect() {
 fn one_percent_of_loss_is_blamed_on_its_direction() {
     let rule = format!("ip saddr {} numgen random mod 100 0 drop", ip(2));
     expect_after(|hosts| hosts.filter(5, &rule), json!([path_suspect(2, 5, "lossy")]));
+}
+
+/// Runs a mesh of four hosts, of which the third has this fault on one member of its bond. Returns its worst path.
+fn worst_path_to_a_bond(members: u32, action: &str, verdict: &str) -> Value {
+    let (_turn, hosts) = (take_turn(), Hosts::with_count(4));
+    hosts.filter(2, &format!("{} {action}", on_one_member_of(members)));
+    let report =
+        expect_suspects(&mut start(&hosts, 4, &[], "--seconds 0.5"), &host_suspect(2, verdict));
+    let worst = paths(&report)
+        .filter(|it| it["verdict"] == verdict)
+        .max_by_key(|it| it["flows"]["bad"].as_u64());
+    let worst = worst.unwrap().clone();
+    let Value::Number(port) = &worst["flows"]["source_port"] else { panic!("{worst}") };
+    let share = worst["flows"]["bad_share"].as_f64().unwrap();
+    assert!(
+        share > 0.0 && share < 1.0 && worst["detail"].as_str().unwrap().contains(" of 32 flows"),
+        "{worst}"
+    );
+    if action == "drop" && worst["to"] == ip(2) {
+        let from = (0..4).find(|host| worst["from"] == ip(*host)).unwrap();
+        let hangs = format!(
+            "import socket; s = socket.socket(); s.bind(('', {port})); s.settimeout(0.5); print(s.connect_ex(('{}', 7300)))",
+            ip(2)
+        );
+        assert_eq!(
+            hosts.shell(from, &format!("python3 -c \"{hangs}\"")).trim(),
+            "11",
+            "the flow that is named must be a bad one"
+        );
+    }
+    worst
+}
+
+#[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
+fn a_dead_member_of_a_bond_is_found() {
+    let worst = worst_path_to_a_bond(2, "drop", "lossy");
+    assert!(worst["detail"].as_str().unwrap().starts_with("nothing gets through"), "{worst}");
+}
+
+#[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
+fn two_percent_of_loss_on_one_member_of_a_bond_is_found() {
+    for members in runs().flat_map(|_| [4, 2]) {
+        worst_path_to_a_bond(members, "numgen random mod 50 0 drop", "lossy");
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "root"), ignore = "it needs root")]
+fn half_of_the_hosts_can_be_slow_and_all_can_be_slower_than_their_cards() {
+    let (_turn, hosts) = (take_turn(), Hosts::with_count(4));
+    for (host, rate) in ["200mbit", "40mbit", "200mbit", "40mbit"].into_iter().enumerate() {
+        let shape = format!("root tbf rate {rate} burst 64k latency 20ms");
+        shell(&format!("tc qdisc add dev public{host} {shape}"));
+        hosts.shell(host, &format!("tc qdisc add dev public {shape}"));
+    }
+    let slow =
+        |hosts: &[usize]| hosts.iter().map(|host| host_suspect(*host, "slow")[0].take()).collect();
+    expect_suspects(
+        &mut start(&hosts, 4, &[], "--seconds 0.3 --link-speed 200Mb/s"),
+        &slow(&[3, 1]),
+    );
+    let report = expect_suspects(
+        &mut start(&hosts, 3, &[], "--seconds 0.2 --link-speed 1G"),
+        &slow(&[0, 1, 2]),
+    );
+    assert!(
+        paths(&report)
+            .any(|it| it["detail"].as_str().unwrap().contains("the cards should give 119"))
+    );
 }
 
 #[test]
@@ -158,10 +233,12 @@ fn a_first_host_that_is_cut_off_names_itself_as_the_others_do() {
 fn a_port_that_collapses_under_many_senders_is_named() {
     let plant = |hosts: &Hosts| {
         hosts.shell(0, "nft add table ip wall; nft add set ip wall flooded '{ type ipv4_addr; timeout 500ms; }'");
-        hosts.filter(
+        hosts.shell(
             0,
-            "tcp flags syn limit rate over 10/second burst 4 packets update @flooded { ip daddr }",
+            "nft add set ip wall recent '{ type ipv4_addr; flags dynamic; timeout 200ms; }'",
         );
+        let is_new_sender = "tcp flags syn ip saddr != @recent add @recent { ip saddr }";
+        hosts.filter(0, &format!("{is_new_sender} limit rate over 10/second burst 4 packets update @flooded {{ ip daddr }}"));
         hosts.filter(0, "ip daddr @flooded meta length > 1400 drop");
     };
     let report = expect_after(plant, host_suspect(0, "slow"));

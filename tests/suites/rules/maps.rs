@@ -33,6 +33,24 @@ fn a_request_waits_for_its_map_and_later_ones_wait_behind_it() {
 }
 
 #[test]
+fn a_request_knows_that_it_has_arrived_before_its_map() {
+    Simulation::run(1, async |sim| {
+        let (pool, builder) = (sim.create_pool("data", 1, &[0]), sim.osd(0));
+        let (sender, mut requests) = tokio::sync::mpsc::unbounded_channel();
+        let clients =
+            osd_net::osd::Requests::new(&builder.handle(), move |request| _ = sender.send(request));
+        let osd = builder.start(clients, ()).await.unwrap();
+        sim.settle().await;
+        let (client, epoch) = (RawClient::new(sim, 1, &osd), sim.osd_map().epoch());
+        client.send(placed_at(sim, epoch + 1, 1, append(pool, "log", "a"))).await;
+        tokio::time::sleep(Duration::from_millis(7500)).await;
+        sim.change_map(|_| ());
+        let arrived_at = requests.recv().await.unwrap().arrived_at();
+        assert_eq!(Instant::from_std(arrived_at).elapsed().as_secs(), 7);
+    });
+}
+
+#[test]
 fn a_wait_for_a_map_is_limited_in_bytes_and_in_time() {
     Simulation::run(1, async |sim| {
         let pool = sim.create_pool("data", 1, &[0]);

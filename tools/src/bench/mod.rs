@@ -5,7 +5,7 @@
 //! | `args`, `workload`, `size_mix` | Hold the flags. |
 //! | `target`, `local_daemon` | Connect to what is measured, and start a daemon if nothing is named. |
 //! | `run`, `sweep` | Take one workload through its phases, and repeat that for a grid of them. |
-//! | `load`, `content` | Make the load. |
+//! | `load` | Makes the load. |
 //! | `pool` | Keeps a run from harming a pool, and names the pool's suspects. |
 //! | `stats`, `progress`, `results` | Keep the figures, and show them during a run and afterwards. |
 //! | `stop` | Ends a run at a signal. |
@@ -13,7 +13,6 @@
 //! | `mesh` | Measures the paths between hosts instead. |
 
 mod args;
-mod content;
 mod crew;
 mod hosts;
 mod load;

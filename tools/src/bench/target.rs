@@ -7,10 +7,10 @@ use anyhow::ensure;
 use bytes::Bytes;
 use osd_net::{Connection, EntityAddr, Network};
 
-use super::content::random_bytes;
 use super::load::{Blocks, CONTENT_OFFSETS, DirectClient, Link, Object, RunId, Source};
 use super::pool::{Lease, PoolAccess, PoolSpec, Room};
 use super::workload::Workload;
+use crate::content::random_bytes;
 
 /// By default a whole pool gets this many objects for each operation in flight, so that two seldom meet at one.
 const OBJECTS_PER_SLOT: u64 = 32;

@@ -8,12 +8,66 @@ use osd_net::doctor::{Finding, Verdict, examine_host, examine_path};
 use osd_net::{Config, EntityAddr, Network};
 use serde_json::{Value, json};
 
+use super::survey;
+use crate::cli::Options;
 use crate::output::Format;
 use crate::table::printable;
 
 /// What identifies a card in its folder of sysfs.
 const CARD_FILES: [&str; 6] =
     ["node_type", "hca_type", "board_id", "fw_ver", "device/vendor", "device/device"];
+
+/// The seconds that the monitors get to say where an OSD is.
+const MOUNT_TIMEOUT: &str = "10";
+
+/// Returns the options to use, and the address of `--osd` or `--addr`.
+///
+/// An OSD of a cluster needs a ticket from the monitors, and answers only to its address with the nonce. So an address
+/// is looked for in the map of the cluster that `survey` would use, unless a flag gives a key without any monitor.
+pub(super) async fn locate(
+    config: Config,
+    options: &Options,
+    osd: Option<u32>,
+    addr: Option<EntityAddr>,
+) -> anyhow::Result<(Config, Option<EntityAddr>)> {
+    let connect = async |config: Config| {
+        survey::connect(&config.with("client_mount_timeout", MOUNT_TIMEOUT)?).await
+    };
+    if let Some(id) = osd {
+        let (network, monitor) = connect(config).await?;
+        let map = monitor.osd_map();
+        let info = map
+            .osd(id)
+            .with_context(|| format!("the cluster has no osd.{id}: see `ceph osd tree`"))?;
+        let addrs = info
+            .addrs
+            .filter(|_| info.up)
+            .with_context(|| format!("osd.{id} is down in the OSD map"))?;
+        return Ok((network.config().clone(), Some(addrs.public)));
+    }
+    let is_set = |config: &Config, name| config.get(name).is_some_and(|it| !it.is_empty());
+    let is_standalone = !is_set(&config, "mon_host") && is_set(&config, "keyring");
+    let of_cluster =
+        options.cluster_config(None).ok().filter(|it| is_set(it, "mon_host") && !is_standalone);
+    // If the monitors cannot be asked, the checks say so themselves.
+    if let (Some(wanted), Some(of_cluster)) = (addr, of_cluster)
+        && let Ok((network, monitor)) = connect(of_cluster).await
+    {
+        let map = monitor.osd_map();
+        let listed = map
+            .osds()
+            .filter(|(_, it)| it.up)
+            .filter_map(|(_, it)| it.addrs)
+            .flat_map(|it| [it.public, it.cluster]);
+        if let Some(found) = listed.into_iter().find(|it| it.socket() == wanted.socket()) {
+            return Ok((
+                network.config().clone(),
+                Some(if wanted.nonce() == 0 { found } else { wanted }),
+            ));
+        }
+    }
+    Ok((config, addr))
+}
 
 /// Checks this host, and the path to `addr` if there is one. Fails if any check does.
 pub(super) async fn run(

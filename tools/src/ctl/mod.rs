@@ -1,4 +1,4 @@
-//! `osd-netctl`, which runs admin commands, `top`, `doctor`, `qualify` and `survey`.
+//! `osd-netctl`, which runs admin commands, `top`, `doctor`, `qualify`, `survey` and `watch`.
 
 mod args;
 pub(crate) mod client;
@@ -6,8 +6,10 @@ mod doctor;
 pub(crate) mod render;
 mod screen;
 mod socket;
+mod stock;
 mod survey;
 mod top;
+mod watch;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -15,7 +17,7 @@ use std::process::ExitCode;
 use anyhow::bail;
 use clap::Subcommand;
 
-use self::args::OwnCommand::{Doctor, Qualify, Survey, Top};
+use self::args::OwnCommand::{Doctor, Qualify, Survey, Top, Watch};
 use self::args::{Args, OwnCommand};
 use crate::cli::{self, Options, Usage};
 use crate::logging::Log;
@@ -32,14 +34,16 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     // After a daemon's name, the parser takes every word for that daemon's command.
     let own = args.command.or((command == "top").then_some(Top));
     let config = match own {
-        Some(Survey) => options.cluster_config(None),
+        Some(Survey | Watch) => options.cluster_config(None),
+        Some(Doctor) if args.osd.is_some() => options.cluster_config(None),
         // These fetch tickets from the monitors, if a file, a flag or a variable names any.
         Some(Doctor | Qualify) if cli::set_ceph_variable().is_some() => {
             options.cluster_config(None)
         }
         _ => options.config_from_flags("client.admin"),
     }?;
-    let _log = Log::start(&config, tracing::Level::ERROR)?;
+    let level = if let Some(Watch) = own { tracing::Level::WARN } else { tracing::Level::ERROR };
+    let _log = Log::start(&config, level)?;
     let usage = |text: &str| Usage(format!("{text}; see --help"));
     match (own, args.addr) {
         (None, _) if command.is_empty() => {
@@ -59,11 +63,13 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
                 "qualify needs --addr: the address of `osd-netd --ms-type async+rdma` on another host"
             ))
         }
-        _ if args.report.is_some() => bail!(usage("--report is only for qualify")),
-        (Some(Doctor), addr) => return doctor::run(&config, addr, format).await,
-        (_, Some(_)) => bail!(usage("--addr is only for doctor and qualify")),
-        (Some(Survey), None) => return survey::run(&config, args.timeout, format).await,
-        (Some(Top), None) if format != Format::Plain => bail!(usage("top has no --json")),
+        (Some(Doctor), addr) => {
+            let (config, addr) = doctor::locate(config, &options, args.osd, addr).await?;
+            return doctor::run(&config, addr, format).await;
+        }
+        (Some(Survey), _) => return survey::run(&config, args.timeout, format).await,
+        (Some(Watch), _) => return watch::run(&config, args.prometheus_addr).await,
+        (Some(Top), _) if format != Format::Plain => bail!(usage("top has no --json")),
         _ => {}
     }
     // A flag overrides the search for a daemon's socket, but a variable that is always set does not.

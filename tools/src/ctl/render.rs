@@ -64,6 +64,17 @@ const CONNECTIONS: Columns = &[
     ("latest fault", "/latest_fault"),
 ];
 
+const OPS: Columns = &[
+    ("seconds", "/duration"),
+    ("state", "/type_data/flag_point"),
+    ("memory", "/type_data/waits/memory"),
+    ("throttle", "/type_data/waits/throttle"),
+    ("map", "/type_data/waits/map"),
+    ("store", "/type_data/waits/store"),
+    ("send queue", "/type_data/waits/send_queue"),
+    ("request", "/description"),
+];
+
 const RAILS: Columns = &[
     ("id", "/id"),
     ("rail", "/addr"),
@@ -88,7 +99,12 @@ pub(crate) fn render(command: &str, reply: &Value) -> String {
         }
         Some(_) if begins("peers") => list(PEERS, &reply["peers"]),
         Some(_) if begins("dump_osd_network") => list(ROUND_TRIPS, &reply["entries"]),
-        Some(_) if begins("messenger dump") => {
+        Some(_) if reply["ops"].is_array() && !begins("dump_blocked_ops_count") => {
+            ops(&reply["ops"])
+        }
+        Some(_) if reply["Ops"].is_array() => ops(&reply["Ops"]),
+        // A stock daemon's has another form.
+        Some(_) if begins("messenger dump") && reply["messengers"][0].is_object() => {
             let messenger = |it: &Value| {
                 let title = Table::new(["label", "name", "addr"].map(|key| cell(&it[key])));
                 format!(
@@ -101,10 +117,21 @@ pub(crate) fn render(command: &str, reply: &Value) -> String {
         }
         Some(sections) if begins("perf dump") => counters(sections),
         Some(sections) if begins("perf schema") => schema(sections),
-        Some(sections) if begins("perf histogram dump") => histograms(sections),
+        // A stock daemon's histograms have two axes.
+        Some(sections)
+            if begins("perf histogram dump")
+                && sections.values().flat_map(fields).all(|(_, it)| it["axes"][1].is_null()) =>
+        {
+            histograms(sections)
+        }
         Some(_) if begins("perf reset") => key_value_lines(&reply["success"]),
         _ => key_value_lines(reply),
     }
+}
+
+/// Renders a list of requests. Each wait is in seconds.
+pub(super) fn ops(ops: &Value) -> String {
+    list(OPS, ops)
 }
 
 /// Renders the rails of these connections, if any has some.
@@ -218,7 +245,10 @@ fn counters(sections: &Map<String, Value>) -> String {
         table.to_string()
     };
     let kind = |name: &str| name.split('-').next().map(str::to_owned);
-    sections.chunk_by(|a, b| kind(a.0) == kind(b.0)).map(group).collect::<Vec<_>>().join("\n")
+    let are_alike = |a: &(&String, &Value), b: &(&String, &Value)| {
+        kind(a.0) == kind(b.0) && fields(a.1).map(|it| it.0).eq(fields(b.1).map(|it| it.0))
+    };
+    sections.chunk_by(are_alike).map(group).collect::<Vec<_>>().join("\n")
 }
 
 /// Renders `perf schema`, with one entry for all the sections of a kind.

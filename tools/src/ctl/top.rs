@@ -7,20 +7,24 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::client::request;
-use super::render::{cell, items};
+use super::client::{Refused, request};
+use super::render::{cell, items, ops};
 use super::screen::Screen;
 use crate::table::{Table, printable};
 
 /// The first view appears after at most this long, whatever the interval.
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The daemon's dumps at one moment.
+/// A stock daemon gives all of its requests, of which this many are shown.
+const OLDEST_OPS: usize = 10;
+
+/// The daemon's dumps at one moment. One that the daemon does not have is null.
 struct Sample {
     at: Instant,
     threads: Value,
     messengers: Value,
     counters: Value,
+    ops: Value,
 }
 
 /// Shows views until `count` is reached, `q` is pressed or a signal arrives. With `count`, or
@@ -53,8 +57,11 @@ pub(super) async fn run(
             "osd-netctl top: {}, every {interval:?}; q quits",
             socket.display()
         ));
-        let view =
-            format!("{title}\n{}\n\n{}\n{}", delta.totals(), delta.threads(), delta.connections());
+        let view = [format!("{title}\n{}\n", delta.totals())]
+            .into_iter()
+            .chain(delta.tables())
+            .collect::<Vec<_>>()
+            .join("\n");
         match &screen {
             Some(screen) => screen.show(&view)?,
             None => writeln!(std::io::stdout(), "{view}")?,
@@ -66,11 +73,22 @@ pub(super) async fn run(
 
 impl Sample {
     async fn take(socket: &Path) -> anyhow::Result<Self> {
+        let optional = async |command| match request(socket, command).await {
+            Err(error) if error.is::<Refused>() => Ok(Value::Null),
+            reply => reply,
+        };
+        let ops = match optional("dump_oldest_ops").await? {
+            Value::Null => optional("dump_ops_in_flight").await?,
+            oldest => oldest,
+        };
+        let messengers = optional("messenger dump").await?["messengers"].clone();
         Ok(Self {
             at: Instant::now(),
-            threads: request(socket, "dump_threads").await?["threads"].take(),
+            threads: optional("dump_threads").await?["threads"].clone(),
             counters: request(socket, "perf dump").await?,
-            messengers: request(socket, "messenger dump").await?["messengers"].take(),
+            // A stock daemon gives only the names of its messengers.
+            messengers: if messengers[0].is_string() { Value::Null } else { messengers },
+            ops,
         })
     }
 
@@ -119,10 +137,40 @@ impl Delta<'_> {
         let [mib_in, mib_out] = [bytes_in, bytes_out].map(|it| it / f64::from(1 << 20));
         // An empty sum is -0.0. Adding 0.0 keeps that from being printed as "-0".
         let [up, down] = ["up", "down"].map(|state| self.now.total(state) + 0.0);
+        let traffic = format!(
+            "in {messages_in:.0} msg/s, {mib_in:.1} MiB/s   out {messages_out:.0} msg/s, {mib_out:.1} MiB/s"
+        );
+        if self.now.threads.is_null() {
+            let count = self.now.total("msgr_active_connections");
+            return format!(
+                "{traffic}\nconnections {count}   a stock Ceph daemon does not show its threads, peers or connections here"
+            );
+        }
+        let count = self.now.connections().count();
         format!(
-            "in {messages_in:.0} msg/s, {mib_in:.1} MiB/s   out {messages_out:.0} msg/s, {mib_out:.1} MiB/s\n\
-             connections {}   peers {up} up, {down} down   reconnects {reconnects:.0}/s   throttle waits {throttled:.0}/s",
-            self.now.connections().count()
+            "{traffic}\nconnections {count}   peers {up} up, {down} down   reconnects {reconnects:.0}/s   throttle waits {throttled:.0}/s"
+        )
+    }
+
+    /// Returns a table for each dump that the daemon has.
+    fn tables(&self) -> impl Iterator<Item = String> {
+        let Sample { threads, messengers, ops, .. } = self.now;
+        let threads = (!threads.is_null()).then(|| self.threads().to_string());
+        let connections = (!messengers.is_null()).then(|| self.connections().to_string());
+        [threads, ops["num_ops"].as_u64().map(|count| self.oldest_ops(count)), connections]
+            .into_iter()
+            .flatten()
+    }
+
+    fn oldest_ops(&self, count: u64) -> String {
+        let mut oldest = items(&self.now.ops["ops"]).to_vec();
+        oldest.sort_by(|a, b| {
+            b["age"].as_f64().unwrap_or(0.0).total_cmp(&a["age"].as_f64().unwrap_or(0.0))
+        });
+        oldest.truncate(OLDEST_OPS);
+        format!(
+            "requests in flight: {count}\n{}",
+            if count == 0 { String::new() } else { ops(&oldest.into()) }
         )
     }
 

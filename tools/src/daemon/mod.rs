@@ -5,7 +5,7 @@
 //! through the thread `osd-op` first.
 
 mod args;
-mod prometheus;
+mod exporter;
 mod replication;
 mod store;
 
@@ -28,7 +28,7 @@ use crate::logging::Log;
 /// have itself marked down.
 const BOOT_FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Runs the daemon until SIGTERM or SIGINT, or until its cluster stops it.
+/// Runs the daemon until SIGTERM or SIGINT, or until its cluster stops it. SIGHUP has it read its keyring again.
 pub fn main() -> ExitCode {
     cli::main(run)
 }
@@ -41,6 +41,7 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     let log = Log::start(&config, tracing::Level::WARN)?;
     cli::raise_file_limit();
     let mut stop = std::pin::pin!(cli::stop_signal()?);
+    let hangups = cli::Hangups::catch()?;
     if args.exit_with_parent {
         set_parent_process_death_signal(Some(Signal::TERM))?;
     }
@@ -65,9 +66,10 @@ async fn run(args: Args, options: Options) -> anyhow::Result<()> {
     // joined last.
     let _op_thread;
     let network = Network::new(&config)?;
+    tokio::spawn(hangups.reload_keys(network.clone()));
     let _upkeep = store.start(network.workers()).await?;
     let _exporter = match args.prometheus_addr {
-        Some(addr) => Some(prometheus::start(addr, network.clone()).await?),
+        Some(addr) => Some(exporter::start(addr, network.clone()).await?),
         None => None,
     };
     let builder = match args.osd_uuid {

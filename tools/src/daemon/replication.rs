@@ -58,7 +58,10 @@ impl Job for Write {
 
     fn finish(self, reply: OsdOpReply) {
         match reply.result() {
-            Ok(()) => _ = self.applied.clone().send((self, reply)),
+            Ok(()) => {
+                self.request.mark_event("waiting for sub ops");
+                let _ = self.applied.clone().send((self, reply));
+            }
             Err(_) => self.request.reply(reply),
         }
     }

@@ -62,7 +62,7 @@ impl Log {
         Ok(Self { queue, filter, thread: Some(thread) })
     }
 
-    /// Adds the admin commands `config set debug_ms`, `log filter` and `log stats`.
+    /// Makes the log follow `config set debug_ms`, and adds the admin commands `log filter` and `log stats`.
     pub(crate) fn register_commands(&self, admin: &AdminSocket) {
         let handle = self.filter.clone();
         admin.on_log_level(move |debug_ms| _ = handle.modify(|filter| filter.debug_ms = debug_ms));

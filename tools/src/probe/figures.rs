@@ -1,4 +1,4 @@
-//! The latency and the loss of a path, and the limits past which they are faults.
+//! The latency, the loss and the bad flows of a path, and the limits past which they are faults.
 
 use std::time::Duration;
 
@@ -21,6 +21,12 @@ pub(crate) fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Opt
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
     values.get((values.len() as f64 * share) as usize).copied()
+}
+
+/// Formats bytes as MiB, with a decimal only if the number is small.
+pub(crate) fn mib(bytes: f64) -> String {
+    let mib = bytes / f64::from(1 << 20);
+    format!("{mib:.*}", usize::from(mib < 10.0))
 }
 
 /// The times of round trips, in microseconds.
@@ -84,13 +90,83 @@ impl Loss {
         (1..MIN_LOST_PACKETS).contains(&self.lost)
     }
 
-    pub(crate) fn fault(self) -> Option<Fault> {
+    /// `flows` are those that have lost the packets.
+    pub(crate) fn fault(self, flows: FlowReport) -> Option<Fault> {
         (self.is_doubtful() && self.lost >= MIN_LOST_PACKETS).then(|| {
             let percent = self.share() * 100.0;
-            Fault::new(
-                Verdict::Lossy,
-                format!("{percent:.2}% of the packets are lost under a light load"),
-            )
+            let mut detail = format!("{percent:.2}% of the packets are lost under a light load");
+            if flows.probed > 1 && flows.lossy.count > 0 {
+                detail += &format!(", by {}", flows.describe(flows.lossy));
+            }
+            Fault::new(Verdict::Lossy, detail)
+        })
+    }
+}
+
+/// The flows of a path that have one fault.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct BadFlows {
+    pub(crate) count: u16,
+    /// The source port of one of them.
+    pub(crate) port: u16,
+}
+
+impl BadFlows {
+    pub(super) fn add(&mut self, port: u16) {
+        *self = Self { count: self.count + 1, port };
+    }
+}
+
+/// How the flows over one path have fared. No flow is counted as bad twice.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct FlowReport {
+    pub(crate) probed: u16,
+    pub(crate) destination_port: u16,
+    /// These could not connect, or have stopped getting through.
+    pub(crate) silent: BadFlows,
+    /// These have connected, but a large packet did not get through.
+    pub(crate) narrow: BadFlows,
+    pub(crate) lossy: BadFlows,
+}
+
+impl FlowReport {
+    fn describe(self, BadFlows { count, port }: BadFlows) -> String {
+        let Self { probed, destination_port, .. } = self;
+        let percent = 100.0 * f64::from(count) / f64::from(probed.max(1));
+        format!(
+            "{count} of {probed} flows ({percent:.0}%), such as the one from port {port} to port {destination_port}"
+        )
+    }
+
+    /// Returns the fault of the flows that do not get through at all.
+    pub(crate) fn blockage(self) -> Option<Fault> {
+        let fault = |verdict, what: &str, flows: BadFlows| {
+            (flows.count > 0)
+                .then(|| Fault::new(verdict, format!("{what} {}", self.describe(flows))))
+        };
+        fault(Verdict::Mtu, "large frames do not get through on", self.narrow)
+            .or_else(|| fault(Verdict::Lossy, "nothing gets through on", self.silent))
+    }
+
+    pub(crate) fn bad_count(self) -> u32 {
+        [self.silent, self.narrow, self.lossy].iter().map(|it| u32::from(it.count)).sum()
+    }
+
+    pub(crate) fn bad_share(self) -> f64 {
+        f64::from(self.bad_count()) / f64::from(self.probed.max(1))
+    }
+
+    /// Returns the `flows` of a JSON result.
+    pub(crate) fn to_json(self) -> serde_json::Value {
+        let example = [self.narrow, self.silent, self.lossy]
+            .into_iter()
+            .find(|it| it.count > 0 && it.port > 0);
+        serde_json::json!({
+            "probed": self.probed,
+            "bad": self.bad_count(),
+            "bad_share": self.bad_share(),
+            "source_port": example.map(|it| it.port),
+            "destination_port": self.destination_port,
         })
     }
 }

@@ -1,13 +1,15 @@
 //! One connection whose round trips are timed.
 
 use std::collections::HashMap;
-use std::ops::RangeInclusive;
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use osd_net::doctor::PacketCounts;
 use osd_net::{
-    Connection, EntityAddr, EntityType, Message, Messenger, MessengerBuilder, Network, Payload,
+    Connection, EntityAddr, EntityName, EntityType, Error, Message, Messenger, Network, Payload,
 };
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -23,9 +25,29 @@ const FRAME_OVERHEAD: RangeInclusive<usize> = 80..=208;
 /// A payload of this size fills a packet of any MTU that Ethernet has.
 const LARGE_PAYLOAD: usize = 16 << 10;
 
+/// This is Linux's default range of ports for outgoing connections, which firewalls expect.
+pub(super) const SOURCE_PORTS: Range<u16> = 32768..61000;
+const MAX_PORT_TRIES: usize = 32;
+
+/// A path, and how to make probes for it.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub(crate) network: Network,
+    pub(crate) name: EntityName,
+    pub(crate) source: Option<IpAddr>,
+    pub(crate) addr: EntityAddr,
+    /// Whether the stack is that of `ms_cluster_type`, and not that of `ms_public_type`.
+    pub(crate) has_cluster_stack: bool,
+    /// Whether that stack is RDMA.
+    pub(crate) is_rdma: bool,
+    pub(crate) request: Message,
+}
+
 /// Sends copies of one request, each of which the peer answers under the same transaction id.
 pub(crate) struct Prober {
     pub(crate) connection: Connection,
+    /// The port that it connects from, or 0 if the kernel has chosen.
+    pub(super) port: u16,
     network: Network,
     request: Message,
     /// The longest wait for the connection, and for any one reply.
@@ -38,28 +60,59 @@ pub(crate) struct Prober {
 
 impl Prober {
     /// Connects with a messenger of its own, so that the counters of the socket start at zero.
+    ///
+    /// With a `port` other than 0 it makes one flow, from there or else from another port that is free.
     pub(crate) async fn connect(
-        network: &Network,
-        messenger: MessengerBuilder<'_>,
-        addr: EntityAddr,
-        request: Message,
+        route: &Route,
+        mut port: u16,
         time_limit: Duration,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, (u16, Fault)> {
+        let mut tries = 1..MAX_PORT_TRIES;
+        loop {
+            let prober = Self::dial(route, port, time_limit);
+            return match timeout(time_limit, prober.connection.ready()).await {
+                Ok(Ok(())) => Ok(prober),
+                Ok(Err(Error::Io(error)))
+                    if error.kind() == ErrorKind::AddrInUse && tries.next().is_some() =>
+                {
+                    port = fastrand::u16(SOURCE_PORTS);
+                    continue;
+                }
+                Ok(Err(error)) => Err((port, error.into())),
+                Err(_) => Err((port, prober.silence())),
+            };
+        }
+    }
+
+    fn dial(route: &Route, port: u16, time_limit: Duration) -> Self {
+        let Route { network, name, addr, request, .. } = route.clone();
+        let mut builder = network.messenger(name).connect_from_port(port);
+        if let Some(ip) = route.source {
+            builder = builder.connect_from(ip);
+        }
+        if route.has_cluster_stack {
+            builder = builder.on_cluster_network();
+        }
         let (sender, replies) = mpsc::channel(MAX_QUEUED_REPLIES);
-        let messenger = messenger.build(move |_: &Connection, reply: Message| {
+        let messenger = builder.build(move |_: &Connection, reply: Message| {
             let _ = sender.try_send((reply.tid, Instant::now()));
         });
-        let prober = Self {
-            connection: messenger.connection(EntityType::OSD, addr),
-            network: network.clone(),
+        let connection = messenger.connection(EntityType::OSD, addr);
+        Self {
+            connection,
+            port,
+            network,
             request,
             time_limit,
             sent_at: HashMap::new(),
             replies,
             _messenger: messenger,
-        };
-        timeout(time_limit, prober.connection.ready()).await.map_err(|_| prober.silence())??;
-        Ok(prober)
+        }
+    }
+
+    /// Returns the size of a payload that nearly fills one packet, and certainly needs no second.
+    pub(crate) fn single_packet_payload(&self) -> Option<usize> {
+        (self.counts().max_segment_bytes? as usize).checked_sub(*FRAME_OVERHEAD.end())
     }
 
     pub(crate) fn set_time_limit(&mut self, time_limit: Duration) {

@@ -27,7 +27,7 @@ impl Verdict {
                 "Check the port's speed with `ethtool`, its shaping, and the host's load."
             }
             Self::Lossy => {
-                "Check the cable, the optics, and the error counters of each port on the way."
+                "Check the cable, the optics, and the error counters of each port on the way, and of each member of a bond."
             }
             Self::Mtu => {
                 "Give every host and switch port the same MTU. `tracepath` shows a path's."
@@ -76,9 +76,11 @@ impl From<Error> for Fault {
                     "there is no route, or a firewall prohibits the connection",
                 );
             }
-            Error::Auth(_) | Error::HandshakeCut | Error::Incompatible(_) | Error::WrongPeer(_) => {
-                Verdict::Refused
-            }
+            Error::Auth(_)
+            | Error::NoChecksum
+            | Error::HandshakeCut
+            | Error::Incompatible(_)
+            | Error::WrongPeer(_) => Verdict::Refused,
             Error::Corrupt(_) | Error::Tampered => Verdict::Lossy,
             Error::Rdma(_) => Verdict::Fallback,
             _ => Verdict::Unreachable,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use osd_net_msgr::auth::Key;
 use serde_json::{Value, json};
 
 use crate::AdminSocket;
@@ -17,6 +18,19 @@ pub(crate) fn register_membership_commands(admin: &AdminSocket, member: &Arc<Mem
     };
     register("status", "show the OSD's state in the cluster", status);
     register("pgs", "list the OSD's placement groups, and why any is not served", list_pgs);
+    register(
+        "flush_pg_stats",
+        "report to the manager now, and show that report's number",
+        |member| member.flush_stats().into(),
+    );
+
+    let credentials = member.monitor.network.credentials().cloned();
+    admin.register("rotate-key", "use the key that `ceph tell -i FILE` sends along", move |arguments| {
+        let text = arguments.get("input").ok_or("send the new key along, with `ceph tell -i FILE`")?;
+        let key = Key::from_base64(text.trim()).map_err(|why| format!("the key cannot be read: {why}"))?;
+        credentials.as_ref().ok_or("this OSD uses no key")?.rotate_key(key);
+        Ok(json!({ "success": "the key is used from the next handshake on: put it into the keyring too" }))
+    });
 }
 
 /// The keys are those of Ceph's OSD, and `reason`.

@@ -1,4 +1,4 @@
-//! Keeps the round-trip times of one interface's pings for 15 minutes, for `dump_osd_network`.
+//! Keeps the round-trip times of one interface's pings for 15 minutes, for `dump_osd_network` and the manager.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -45,7 +45,7 @@ impl RoundTrips {
         match self.minutes.front_mut() {
             Some((began, stats)) if now < *began + MINUTE => *stats = stats.merge(sample),
             _ => {
-                self.minutes.truncate(MINUTES_KEPT - 1);
+                self.minutes.truncate(MINUTES_KEPT);
                 self.minutes.push_front((now, sample));
             }
         }
@@ -54,5 +54,15 @@ impl RoundTrips {
     /// Summarises the last `minutes` minutes, counting only minutes in which a reply arrived.
     pub(crate) fn over_last(&self, minutes: usize) -> Option<RoundTripStats> {
         self.minutes.iter().take(minutes).map(|(_, stats)| *stats).reduce(RoundTripStats::merge)
+    }
+
+    /// Does the same without the minute that has begun.
+    pub(crate) fn over_whole(&self, minutes: usize) -> Option<RoundTripStats> {
+        self.minutes
+            .iter()
+            .skip(1)
+            .take(minutes)
+            .map(|(_, stats)| *stats)
+            .reduce(RoundTripStats::merge)
     }
 }

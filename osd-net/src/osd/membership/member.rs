@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use osd_net_msgr::Watched;
@@ -13,6 +14,7 @@ use super::metadata::OsdKind;
 use crate::cluster::MonClient;
 use crate::osd::epochs::PgInputs;
 use crate::osd::handle::OsdHandle;
+use crate::osd::ops::OpTracker;
 use crate::osd::pgs::{Support, View};
 use crate::rados::osd_state::OsdIdentity;
 
@@ -32,6 +34,9 @@ pub(crate) struct Member {
     pub(crate) monitor: MonClient,
     pub(crate) state: Watched<OsdState>,
     pub(super) pg_inputs: PgInputs,
+    pub(super) ops: Arc<OpTracker>,
+    /// The number of the latest report to the manager.
+    pub(super) reports: AtomicU32,
     usage: Option<StoreUsage>,
     /// The kinds of other OSDs, each with the `up_from` of the process that it holds for.
     pub(super) kinds: Mutex<BTreeMap<u32, (u32, OsdKind)>>,
@@ -42,10 +47,21 @@ impl Member {
         (osd, identity): (OsdHandle, OsdIdentity),
         (support, usage): (Support, Option<StoreUsage>),
         monitor: MonClient,
-        pg_inputs: PgInputs,
+        (pg_inputs, ops): (PgInputs, Arc<OpTracker>),
     ) -> Arc<Self> {
-        let (state, kinds) = (Watched::new(OsdState::Booting), Mutex::default());
-        Arc::new(Self { osd, identity, support, monitor, state, pg_inputs, usage, kinds })
+        let (state, kinds, reports) = (Watched::new(OsdState::Booting), Mutex::default(), 0.into());
+        Arc::new(Self {
+            osd,
+            identity,
+            support,
+            monitor,
+            state,
+            pg_inputs,
+            ops,
+            reports,
+            usage,
+            kinds,
+        })
     }
 
     pub(crate) fn view(&self) -> Arc<View> {
@@ -68,6 +84,17 @@ impl Member {
     pub(super) fn total_and_used(&self) -> Option<(u64, u64)> {
         let StoreUsage { total_bytes, used_bytes } = self.usage.as_ref()?;
         Some((*total_bytes, self.osd.0.health.guard("with_store_usage", used_bytes)?))
+    }
+
+    /// Has a report sent to the manager now. Returns the number that `ceph osd last-stat-seq` reaches with it.
+    pub(crate) fn flush_stats(&self) -> u64 {
+        let next = self.reports.load(Ordering::SeqCst).wrapping_add(1);
+        self.osd
+            .running()
+            .and_then(|it| it.manager.clone())
+            .inspect(|manager| manager.flush.notify_one());
+        let up_from = self.osd.osd_map().osd(self.identity.id).map_or(0, |it| it.up_from);
+        u64::from(up_from) << 32 | u64::from(next)
     }
 
     /// Returns whether another OSD is known to be Ceph's own.

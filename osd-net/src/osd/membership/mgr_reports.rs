@@ -3,20 +3,22 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use osd_net_msgr::clock;
 
 use super::member::Member;
+use super::mgr_figures::{Figures, ping_times};
 use crate::Message;
 use crate::osd::pgs::{OwnPg, OwnPgs, View};
 use crate::osd::store::PgReport;
-use crate::rados::mgr::{self, OsdStat, PG_REMAPPED, PgStat};
+use crate::rados::mgr::{self, MgrWishes, OsdStat, PG_REMAPPED, PgStat};
 use crate::rados::{OsdMap, PgId};
 
 pub(super) struct MgrReporter {
     member: Arc<Member>,
-    reports: u32,
+    figures: Figures,
     /// Each PG as it was last reported, with the epoch and the time since which it has been so.
     unchanged_since: BTreeMap<PgId, (OwnPg, (u32, SystemTime))>,
     /// The bytes that the store holds of each pool. The manager keeps a pool's figure until it is replaced.
@@ -25,12 +27,25 @@ pub(super) struct MgrReporter {
 
 impl MgrReporter {
     pub(super) fn new(member: Arc<Member>) -> Self {
-        Self { member, reports: 0, unchanged_since: BTreeMap::new(), pool_bytes: BTreeMap::new() }
+        Self {
+            member,
+            figures: Figures::default(),
+            unchanged_since: BTreeMap::new(),
+            pool_bytes: BTreeMap::new(),
+        }
     }
 
-    /// Encodes an `MPGStats`. Returns `None` while the OSD is down, since its PGs are then another's to report.
-    pub(super) fn encode_stats(&mut self) -> Option<Message> {
+    /// Encodes the next reports. There are none while the OSD is down, since its PGs are then another's to report.
+    pub(super) fn encode(&mut self, wishes: MgrWishes) -> Vec<Message> {
+        let Some(stats) = self.encode_stats(wishes) else { return Vec::new() };
+        vec![stats, self.figures.encode_report(&self.member, wishes)]
+    }
+
+    /// Encodes an `MPGStats`.
+    fn encode_stats(&mut self, wishes: MgrWishes) -> Option<Message> {
         let member = self.member.clone();
+        // The number is taken first, so that a report which `flush_pg_stats` has promised has nothing older.
+        let sequence = member.reports.fetch_add(1, Ordering::SeqCst).wrapping_add(1);
         let (View { map, pgs, .. }, whoami) = (&*member.view(), member.identity.id);
         let up_from = map.osd(whoami).filter(|_| member.identity.is_up_in(map))?.up_from;
         // The manager compares the times with its own clock, which is that of the monitors.
@@ -42,7 +57,6 @@ impl MgrReporter {
             .as_ref()
             .map_or_else(clock::system_time, |it| it.now());
         self.record_changes(map, pgs, now);
-        self.reports = self.reports.wrapping_add(1);
 
         let (reports, no_report) =
             (member.osd.0.store.pg_reports.lock().clone(), PgReport::default());
@@ -53,7 +67,7 @@ impl MgrReporter {
             *bytes = bytes.saturating_add(usage.bytes);
         }
 
-        let (reported, only_ours) = ((map.epoch(), self.reports), [whoami]);
+        let (reported, only_ours) = ((map.epoch(), sequence), [whoami]);
         let pg_stats =
             self.unchanged_since.iter().filter_map(|(id, (OwnPg { role, mapping, .. }, since))| {
                 let report = reports.get(id).unwrap_or(&no_report);
@@ -90,8 +104,10 @@ impl MgrReporter {
             total_bytes,
             used_bytes,
             up_from,
-            sequence: self.reports,
+            sequence,
             pg_count: pgs.by_id.len() as u32,
+            commit_latency: self.figures.commit_latency(&member, wishes.stats_period),
+            ping_times: ping_times(&member.osd.peers(), now),
         };
         Some(mgr::pg_stats(map, osd_stat, pg_stats.collect(), &self.pool_bytes))
     }

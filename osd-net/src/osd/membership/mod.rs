@@ -21,6 +21,7 @@ mod given_up;
 mod lifecycle;
 mod member;
 mod metadata;
+mod mgr_figures;
 mod mgr_reports;
 mod mon_reports;
 mod neighbours;

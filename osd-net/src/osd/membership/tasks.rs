@@ -55,7 +55,9 @@ impl Membership {
             (MgrReporter::new(member.clone()), (identity.id, identity.addr_vecs[0].clone()));
         let tasks = [
             network.spawn(MonReporter::new(member.clone(), metadata).run()),
-            network.spawn(manager.run(monitor.clone(), known_as, move || reporter.encode_stats())),
+            network.spawn(
+                manager.run(monitor.clone(), known_as, move |wishes| reporter.encode(wishes)),
+            ),
             network.spawn(failure_reporter::run(member.clone())),
             network.spawn(neighbours::run(member.clone())),
             network.spawn(given_up::save_changes(member.clone())),

@@ -1,7 +1,10 @@
 //! The peer table's section of the perf counters.
 
+use metrics::{describe_gauge, gauge};
+
 use super::peer::Peer;
 use super::table::PeerTable;
+use crate::osd::heartbeat::Networks;
 use crate::process::perf::{Reading, Section, SectionSource, Value};
 
 impl SectionSource for PeerTable {
@@ -22,5 +25,29 @@ impl SectionSource for PeerTable {
                 count("degraded", "Peers whose RDMA datagrams are lost.", is_degraded),
             ],
         }
+    }
+
+    /// Says which peer fails on which network. A series cannot be removed, so that of a former peer is left at 0.
+    fn export_metrics(&self) {
+        describe_gauge!(
+            "osd_net_peer_failing",
+            "Whether a peer has stopped answering heartbeats on a network."
+        );
+        let mut exported = self.exported_peers.lock();
+        exported.extend(self.all().iter().map(Peer::id));
+        exported.retain(|id| {
+            let peer = self.get(*id);
+            let failing = peer.as_ref().and_then(Peer::failing_networks);
+            for (network, name) in [(Networks::Public, "public"), (Networks::Cluster, "cluster")] {
+                let labels = [
+                    ("osd", self.whoami().to_string()),
+                    ("peer", id.to_string()),
+                    ("network", name.into()),
+                ];
+                let is_failing = failing.is_some_and(|it| it == network || it == Networks::Both);
+                gauge!("osd_net_peer_failing", &labels).set(u8::from(is_failing));
+            }
+            peer.is_some()
+        });
     }
 }

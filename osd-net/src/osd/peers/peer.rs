@@ -7,7 +7,9 @@ use osd_net_msgr::{Watched, clock};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use crate::osd::heartbeat::{Cause, FailureDetector, HeartbeatConfig, PingTransport, RoundTrips};
+use crate::osd::heartbeat::{
+    Cause, FailureDetector, HeartbeatConfig, Networks, PeerEvent, PingTransport, RoundTrips,
+};
 use crate::rados::OsdAddrs;
 use crate::{Connection, EntityAddr, EntityType, Messenger};
 
@@ -95,6 +97,15 @@ impl Peer {
     pub fn is_up(&self) -> bool {
         let state = self.state();
         state.detector.is_up() && !state.is_removed
+    }
+
+    /// Returns the networks on which the peer has stopped answering heartbeats, unless the map shows it down.
+    pub(crate) fn failing_networks(&self) -> Option<Networks> {
+        let is_expected = self.addrs().is_some() || self.lookup_addr().is_some();
+        match self.state().detector.status() {
+            Some(PeerEvent::Down { networks, .. }) if is_expected => Some(networks),
+            _ => None,
+        }
     }
 
     /// Returns the peer's addresses. They are `None` until they have been learnt, and while the OSD

@@ -3,9 +3,9 @@
 //! A standalone OSD fills the table with `add_standalone`. In a cluster, `change_map` fills it,
 //! and `request_from_map` adds the OSDs that the embedder asks for.
 //!
-//! Locks are taken in this order: `map_update`, `entries`, and then a peer's state.
+//! Locks are taken in this order: `map_update` or `exported_peers`, `entries`, and then a peer's state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
@@ -29,6 +29,8 @@ pub(crate) struct PeerTable {
     /// never overwrite a newer one's.
     map_update: Mutex<MapUpdate>,
     entries: Mutex<BTreeMap<u32, Entry>>,
+    /// The peers that the latest export of the metrics has had.
+    pub(super) exported_peers: Mutex<BTreeSet<u32>>,
 }
 
 #[derive(Default)]
@@ -71,6 +73,7 @@ impl PeerTable {
             view,
             map_update: Mutex::default(),
             entries: Mutex::default(),
+            exported_peers: Mutex::default(),
         }
     }
 

@@ -8,6 +8,7 @@ use dashmap::{DashMap, Entry};
 
 use super::session::Session;
 use crate::Connection;
+use crate::osd::ops::TrackedOp;
 use crate::osd::refusal::Refusal;
 use crate::rados::OsdOp;
 
@@ -20,11 +21,14 @@ const MAX_BYTES: usize = 128 << 20;
 /// The bytes that a request takes besides its data.
 const REQUEST_OVERHEAD: usize = 4096;
 
+/// A request that has not been admitted, and its entry in the tracker.
+pub(super) type Incoming = (OsdOp, TrackedOp);
+
 #[derive(Default)]
 pub(super) struct MapWaiters {
     /// Each connection's requests, with the epoch that each waits for. A connection has an entry for as long
     /// as its [`pass_on`](Self::pass_on) runs.
-    queues: DashMap<u64, VecDeque<(u32, OsdOp)>>,
+    queues: DashMap<u64, VecDeque<(u32, Incoming)>>,
     /// The bytes of all waiting requests. A request counts until it has been admitted, so while this is 0,
     /// a new request cannot overtake any.
     bytes: AtomicUsize,
@@ -34,14 +38,14 @@ pub(super) struct MapWaiters {
 #[expect(clippy::large_enum_variant, reason = "a box would cost every request an allocation")]
 pub(super) enum Queued {
     /// The request need not wait.
-    No(OsdOp),
+    No(Incoming),
     /// It is its connection's first, so [`MapWaiters::pass_on`] must be started.
     First,
     /// It waits behind others, or has been dropped with its connection.
     Later,
 }
 
-fn cost(request: &OsdOp) -> usize {
+fn cost((request, _): &Incoming) -> usize {
     request.data_len() + REQUEST_OVERHEAD
 }
 
@@ -49,7 +53,7 @@ impl MapWaiters {
     pub(super) fn enqueue(
         &self,
         Session { connection, osd, .. }: &Session,
-        request: OsdOp,
+        request: Incoming,
         (epoch, our_epoch): (u32, u32),
     ) -> Queued {
         let has_map = epoch <= our_epoch;
@@ -66,6 +70,7 @@ impl MapWaiters {
             return Queued::Later;
         }
         self.bytes.fetch_add(cost(&request), Ordering::AcqRel);
+        request.1.wait_for_map();
         entry.or_default().push_back((epoch, request));
         if is_first { Queued::First } else { Queued::Later }
     }
@@ -74,24 +79,27 @@ impl MapWaiters {
     pub(super) async fn pass_on(
         &self,
         Session { connection, osd, .. }: &Session,
-        admit: impl Fn(OsdOp),
+        admit: impl Fn(Incoming),
     ) {
-        while let Some((epoch, request)) = self.next(connection) {
+        while let Some((epoch, mut request)) = self.next(connection) {
             let bytes = cost(&request);
             tokio::select! {
-                biased;
-                _ = connection.closed() => {}
-                _ = osd.0.view.wait_for_epoch(epoch) => admit(request),
-                () = tokio::time::sleep(MAX_WAIT) => {
-                    osd.0.refusals.disconnect(Refusal::MapTimeout, connection)
-                }
+                           biased;
+                           _ = connection.closed() => {}
+                           _ = osd.0.view.wait_for_epoch(epoch) => {
+            request.1.start();
+            admit(request);
             }
+                           () = tokio::time::sleep(MAX_WAIT) => {
+                               osd.0.refusals.disconnect(Refusal::MapTimeout, connection)
+                           }
+                       }
             let before = self.bytes.fetch_sub(bytes, Ordering::AcqRel);
             debug_assert!(before >= bytes);
         }
     }
 
-    fn next(&self, connection: &Connection) -> Option<(u32, OsdOp)> {
+    fn next(&self, connection: &Connection) -> Option<(u32, Incoming)> {
         let Entry::Occupied(mut queue) = self.queues.entry(connection.id()) else { return None };
         let next = queue.get_mut().pop_front();
         if next.is_none() {

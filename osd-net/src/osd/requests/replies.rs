@@ -12,10 +12,10 @@ use crate::{Connection, Message, SendError};
 pub(super) fn send_reply(
     connection: &Connection,
     request: &OsdOp,
-    reply: OsdOpReply,
+    reply: Message,
     refusals: &Refusals,
 ) {
-    if let Err(SendError::TooLarge(message)) = connection.reply(reply.encode())
+    if let Err(SendError::TooLarge(message)) = connection.reply(reply)
         && !send_shorter_page(connection, *message)
     {
         refusals.record(Refusal::ReplyTooLarge, connection);

@@ -1,17 +1,21 @@
 //! [`Request`]: a client's request that has been admitted, and awaits its reply.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::session::Session;
 use super::write_log::RunningWrite;
 use crate::Connection;
 use crate::osd::handle::Shared;
+use crate::osd::ops::TrackedOp;
 use crate::osd::pgs::View;
 use crate::osd::refusal::{Refusal, Response};
 use crate::rados::{
     Errno, ObjectId, OsdMap, OsdOp, OsdOpReply, Output, PgId, Pool, RequestId, SnapContext,
+    TraceContext,
 };
 
 /// The most objects in one reply. This is the default of Ceph's `osd_max_pgls`.
@@ -27,6 +31,7 @@ const ALL_NAMESPACES: &[u8] = b"\x01";
 #[must_use]
 pub struct Request {
     op: OsdOp,
+    tracked: TrackedOp,
     session: Arc<Session>,
     /// The map and the PGs by which the request was admitted. A standalone OSD has none.
     view: Option<Arc<View>>,
@@ -37,12 +42,12 @@ pub struct Request {
 impl Request {
     #[inline]
     pub(super) fn new(
-        op: OsdOp,
+        (op, tracked): (OsdOp, TrackedOp),
         session: Arc<Session>,
         view: Option<Arc<View>>,
         write: Option<RunningWrite>,
     ) -> Self {
-        Self { op, session, view, write, is_settled: false }
+        Self { op, tracked, session, view, write, is_settled: false }
     }
 
     /// Returns the request as the client has sent it. Run it with [`OsdOpReply::performing`].
@@ -59,6 +64,34 @@ impl Request {
     /// keep the ids of its latest writes, to know one that is sent again after a restart.
     pub fn id(&self) -> RequestId {
         self.op.id(self.session.client.name)
+    }
+
+    /// Returns when the request's first byte was read. In a simulation that is by tokio's clock.
+    pub fn arrived_at(&self) -> Instant {
+        self.tracked.first_byte
+    }
+
+    /// Returns the client's trace context, if it traces this request.
+    pub fn trace_context(&self) -> Option<TraceContext> {
+        self.op.trace_context()
+    }
+
+    /// Makes a `tracing` span for the work on this request: `request{id, connection, object, traceparent}`, at the
+    /// level `DEBUG`. Keep it, since each call makes a new one.
+    pub fn span(&self) -> tracing::Span {
+        tracing::debug_span!(
+            "request",
+            id = %self.id(),
+            connection = self.connection().id(),
+            object = %self.op.object().escape_ascii(),
+            traceparent = self.trace_context().map(tracing::field::display),
+        )
+    }
+
+    /// Records a step, such as `waiting for sub ops`, for `dump_ops_in_flight` and the history. Until the next, the dump
+    /// gives it as the request's `flag_point`. Beyond 64 events, each new one replaces the latest.
+    pub fn mark_event(&self, name: impl Into<Cow<'static, str>>) {
+        self.tracked.mark_event(name.into());
     }
 
     /// Returns whether the request may change its object.
@@ -169,7 +202,9 @@ impl Request {
             }
             None => {}
         }
-        session.reply(op, reply);
+        let mut reply = reply.encode();
+        self.tracked.reply(&self.op, &mut reply);
+        self.session.reply(&self.op, reply);
     }
 
     /// Answers with an error for the whole request.

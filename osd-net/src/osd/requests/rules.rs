@@ -8,12 +8,13 @@ use parking_lot::Mutex;
 use super::caps::Needs;
 use super::client_log::WriteId;
 use super::decide::{self, Decision, check_client, decide};
-use super::map_waiters::{MapWaiters, Queued};
+use super::map_waiters::{Incoming, MapWaiters, Queued};
 use super::request::Request;
 use super::service::{Requests, Service};
 use super::session::{Session, fingerprint};
 use super::write_log::{RunningWrite, WriteLog};
 use crate::osd::handle::OsdHandle;
+use crate::osd::ops::OpTracker;
 use crate::osd::pgs::{OwnPg, Support, View};
 use crate::osd::refusal::Refusal;
 use crate::process::config::Config;
@@ -34,6 +35,7 @@ pub(crate) struct Rules {
     service: Arc<dyn Service>,
     /// The sessions, by the id of the connection.
     sessions: DashMap<u64, Arc<Session>>,
+    ops: Arc<OpTracker>,
     map_waiters: MapWaiters,
     write_log: Arc<WriteLog>,
     /// One of these is held from a request's checks until the service has it. Otherwise a fenced
@@ -45,6 +47,7 @@ impl Rules {
     pub(crate) fn new(
         Requests { osd, service }: Requests,
         (config, support): (&Config, Support),
+        ops: Arc<OpTracker>,
         is_in_cluster: bool,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -53,6 +56,7 @@ impl Rules {
             is_in_cluster,
             service,
             sessions: DashMap::new(),
+            ops,
             map_waiters: MapWaiters::default(),
             write_log: Arc::default(),
             object_locks: [const { Mutex::new(()) }; OBJECT_LOCKS],
@@ -97,20 +101,25 @@ impl Rules {
                 self.handle.0.refusals.disconnect(Refusal::Malformed, connection);
             }
             Ok(op) if is_oversized => session.refuse(Refusal::Oversized, &op, 0),
-            Ok(op) if self.is_in_cluster => self.wait_for_map(session, op),
-            Ok(op) => self.admit(None, session, op),
+            Ok(op) => {
+                let tracked = self.ops.track((session.client.name, session.client.addr), &op);
+                match self.is_in_cluster {
+                    true => self.wait_for_map(session, (op, tracked)),
+                    false => self.admit(None, session, (op, tracked)),
+                }
+            }
         }
     }
 
     /// Admits a request once we have its client's map, and that of any peer which has seen us down.
     #[inline]
-    fn wait_for_map(self: &Arc<Self>, session: Arc<Session>, op: OsdOp) {
+    fn wait_for_map(self: &Arc<Self>, session: Arc<Session>, op: Incoming) {
         let view = self.handle.0.view.get();
         let our_epoch = view.map.epoch();
         if our_epoch == 0 {
-            return session.refuse(Refusal::NotBooted, &op, view.serial);
+            return session.refuse(Refusal::NotBooted, &op.0, view.serial);
         }
-        let epoch = op.epoch().max(self.handle.died_after(our_epoch).unwrap_or(0));
+        let epoch = op.0.epoch().max(self.handle.died_after(our_epoch).unwrap_or(0));
         match self.map_waiters.enqueue(&session, op, (epoch, our_epoch)) {
             Queued::No(op) => self.admit(Some(view), session, op),
             Queued::Later => {}
@@ -127,7 +136,12 @@ impl Rules {
     }
 
     #[inline]
-    fn admit(&self, mut view: Option<Arc<View>>, session: Arc<Session>, mut op: OsdOp) {
+    fn admit(
+        &self,
+        mut view: Option<Arc<View>>,
+        session: Arc<Session>,
+        (mut op, tracked): Incoming,
+    ) {
         let health = &self.handle.0.health;
         let class_method = |class: &[u8], method: &[u8]| self.service.class_method(class, method);
         let Some(needs) = health.guard("Service::class_method", || Needs::of(&op, class_method))
@@ -155,7 +169,7 @@ impl Rules {
             Some(None) => return,
             write => write.flatten(),
         };
-        let request = Request::new(op, session, view, write);
+        let request = Request::new((op, tracked), session, view, write);
         match refusal {
             Some(refusal) => request.refuse(refusal),
             None if request.is_void() => request.discard(),

@@ -17,7 +17,7 @@ use crate::osd::handle::{OsdHandle, Shared};
 use crate::osd::refusal::{Refusal, Response};
 use crate::osd::store::Hold;
 use crate::rados::{Admission, Gate, OsdMap, OsdOp, OsdOpReply, maps_after};
-use crate::{Connection, EntityName, Principal};
+use crate::{Connection, EntityName, Message, Principal};
 
 pub(super) struct Session {
     pub(super) osd: OsdHandle,
@@ -71,7 +71,7 @@ impl Session {
     }
 
     #[inline]
-    pub(super) fn reply(&self, request: &OsdOp, reply: OsdOpReply) {
+    pub(super) fn reply(&self, request: &OsdOp, reply: Message) {
         send_reply(&self.connection, request, reply, &self.osd.0.refusals);
     }
 
@@ -87,7 +87,7 @@ impl Session {
             Response::Fail(errno) => {
                 let mut reply = OsdOpReply::failing(request, errno);
                 reply.epoch = reply.epoch.max(view.map.epoch());
-                self.reply(request, reply);
+                self.reply(request, reply.encode());
             }
             Response::Nothing => {}
             Response::Disconnect => connection.mark_down(),

@@ -137,7 +137,12 @@ impl RunningWrite {
         match log.begin(id, request.attempt() > 0, &request.admission) {
             None => {}
             Some(Found::Done(kept)) => {
-                send_reply(connection, request, OsdOpReply::repeating(request, kept), refusals);
+                send_reply(
+                    connection,
+                    request,
+                    OsdOpReply::repeating(request, kept).encode(),
+                    refusals,
+                );
                 return None;
             }
             // Waiting for a void attempt would end in a dropped connection. That makes the client's other
@@ -171,7 +176,12 @@ impl RunningWrite {
         let (kept, queue) = (reply.to_kept(), queue_status(connection));
         let mut log = self.lease.log.lock();
         if let Some(latest) = log.end(self.id) {
-            send_reply(&latest.0, &latest.1, OsdOpReply::repeating(&latest.1, &kept), refusals);
+            send_reply(
+                &latest.0,
+                &latest.1,
+                OsdOpReply::repeating(&latest.1, &kept).encode(),
+                refusals,
+            );
         }
         log.measure_depth(queue.out_seq + queue.queued, queue.max_in_flight);
         let is_current = log.note_interruptions(interruptions);

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::commands::{Arguments, CommandTable};
-use super::{connections, rdma, threads};
-use crate::process::config::{Config, LiveConfig};
+use super::{config, connections, rdma, threads};
 use crate::process::network::Network;
 use crate::process::perf::{Filter, PerfCollection};
 
@@ -14,7 +13,7 @@ use crate::process::perf::{Filter, PerfCollection};
 pub(super) fn command_table(network: &Network) -> Arc<CommandTable> {
     let table = Arc::new(CommandTable::default());
     add_help_commands(&table);
-    add_config_commands(&table, &network.live_config);
+    config::add_commands(&table, &network.live_config);
     add_perf_commands(&table, &network.perf);
     table.add("version", "show the version of osd-net", |_| {
         Ok(json!({ "version": env!("CARGO_PKG_VERSION"), "release": "osd-net", "release_type": "stable" }))
@@ -45,27 +44,6 @@ fn add_help_commands(table: &Arc<CommandTable>) {
     );
 }
 
-fn add_config_commands(table: &CommandTable, config: &Arc<LiveConfig>) {
-    let add = |usage, help, run: fn(&LiveConfig, &Arguments) -> Result<Value, String>| {
-        let config = config.clone();
-        table.add(usage, help, move |arguments| run(&config, arguments));
-    };
-    add("config show", "show the value and the source of every option", |live, _| {
-        let (config, names) = (live.current(), Config::options().iter().map(|option| option.name));
-        let mut shown: Value = names.clone().map(|name| (name, config.get(name))).collect();
-        shown["sources"] = names.map(|name| (name, config.source(name).name())).collect();
-        shown["needs_restart"] = live.needs_restart().into_iter().collect();
-        Ok(shown)
-    });
-    add("config get <var>", "show the value of one option", |config, arguments| {
-        let name: String = arguments.parse("var")?;
-        match config.current().get(&name) {
-            Some(value) => Ok(json!({ name: value })),
-            None => Err(format!("there is no option {name:?}: see `config show`")),
-        }
-    });
-}
-
 fn add_perf_commands(table: &CommandTable, perf: &Arc<PerfCollection>) {
     let add = |usage, help, run: fn(&PerfCollection, &Arguments) -> Result<Value, String>| {
         let perf = perf.clone();
@@ -74,6 +52,12 @@ fn add_perf_commands(table: &CommandTable, perf: &Arc<PerfCollection>) {
     add("perf dump [logger] [counter]", "show the counters", |perf, arguments| {
         perf.dump(perf_filter(arguments))
     });
+    add("counter dump", "show the counters in the form that ceph-exporter reads", |perf, _| {
+        perf.dump(Filter::default()).map(without_labels)
+    });
+    add("counter schema", "describe the counters in that form", |perf, _| {
+        perf.schema().map(without_labels)
+    });
     add("perf schema", "describe the counters", |perf, _| perf.schema());
     add("perf histogram dump [logger] [counter]", "show the histograms", |perf, arguments| {
         perf.histograms(perf_filter(arguments))
@@ -81,6 +65,14 @@ fn add_perf_commands(table: &CommandTable, perf: &Arc<PerfCollection>) {
     add("perf reset <var>", "count from 0 again, in one section or in all", |perf, arguments| {
         perf.reset(arguments.get("var").unwrap_or_default())
     });
+}
+
+/// Gives each section the form of one that may have several sets of labels.
+fn without_labels(mut sections: Value) -> Value {
+    for counters in sections.as_object_mut().into_iter().flat_map(|it| it.values_mut()) {
+        *counters = json!([{ "labels": {}, "counters": counters.take() }]);
+    }
+    sections
 }
 
 fn perf_filter(arguments: &Arguments) -> Filter<'_> {

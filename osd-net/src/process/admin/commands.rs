@@ -17,6 +17,20 @@ pub(crate) const MAX_REQUEST_BYTES: u64 = 64 << 10;
 type Outcome = Result<Value, String>;
 type CommandFn = dyn Fn(Arguments) -> Pin<Box<dyn Future<Output = Outcome> + Send>> + Send + Sync;
 
+/// The key of a reply that says why a command has done nothing.
+const NO_EFFECT: &str = "no_effect";
+
+/// Returns the reply of a command that is valid in a Ceph cluster, and does nothing here. On the socket that is an
+/// error. For `ceph tell` it is a remark, since a runbook sends the same command to every OSD and stops at an error.
+pub(crate) fn no_effect(why: String) -> Value {
+    json!({ NO_EFFECT: why })
+}
+
+/// Returns why a command has had no effect, if that is its reply.
+pub(super) fn reason_for_no_effect(reply: &Value) -> Option<&str> {
+    reply[NO_EFFECT].as_str()
+}
+
 /// The arguments that an admin command was given, under the names that its usage line has.
 #[derive(Debug)]
 pub struct Arguments(BTreeMap<String, String>);
@@ -53,10 +67,13 @@ struct Command {
 struct Parameter {
     name: String,
     is_required: bool,
+    /// Whether it takes all the remaining words.
+    is_list: bool,
 }
 
 impl CommandTable {
-    /// Adds or replaces a command. In `usage`, `<name>` is required and `[name]` is optional.
+    /// Adds or replaces a command. In `usage`, `<name>` is required and `[name]` is optional. `<name...>` takes all
+    /// the remaining words. A command without `help` is not listed.
     pub(super) fn add(
         &self,
         usage: &str,
@@ -76,7 +93,8 @@ impl CommandTable {
         let (parameters, name): (Vec<_>, Vec<_>) =
             usage.split_whitespace().partition(|word| word.starts_with(['<', '[']));
         let parameter = |word: &str| Parameter {
-            name: word.trim_matches(['<', '>', '[', ']']).into(),
+            name: word.trim_matches(['<', '>', '[', ']', '.']).into(),
+            is_list: word.contains("..."),
             is_required: word.starts_with('<'),
         };
         let parameters = parameters.into_iter().map(parameter).collect();
@@ -87,10 +105,17 @@ impl CommandTable {
     /// Answers a request of the form `{"prefix": COMMAND}`. Each argument is either a further key,
     /// or a further word of the prefix. Any failure becomes `{"error": TEXT}`.
     pub(super) async fn run(&self, request: &[u8]) -> Value {
-        self.try_run(request).await.unwrap_or_else(|error| json!({ "error": error }))
+        let reply =
+            self.try_run(request, None).await.unwrap_or_else(|error| json!({ "error": error }));
+        reason_for_no_effect(&reply).map(|why| json!({ "error": why })).unwrap_or(reply)
     }
 
-    pub(super) async fn try_run(&self, request: &[u8]) -> Result<Value, String> {
+    /// `input` is what `ceph tell -i` has sent along. The command gets it as the argument `input`.
+    pub(super) async fn try_run(
+        &self,
+        request: &[u8],
+        input: Option<String>,
+    ) -> Result<Value, String> {
         let request: Value = serde_json::from_slice(request).unwrap_or_default();
         let line =
             request["prefix"].as_str().ok_or(r#"expected a request such as {"prefix": "help"}"#)?;
@@ -102,8 +127,9 @@ impl CommandTable {
         });
         let (command, rest) =
             found.ok_or_else(|| format!("there is no command {line:?}: try \"help\""))?;
-        let arguments =
+        let mut arguments =
             command.arguments(rest, &request).ok_or_else(|| format!("usage: {}", command.usage))?;
+        arguments.0.extend(input.map(|text| ("input".into(), text)));
         // A task of its own contains a panic, and lets the command finish even if its client leaves.
         let outcome = tokio::spawn(async move {
             activity::begin(ThreadState::Command, Instant::now());
@@ -116,15 +142,17 @@ impl CommandTable {
     /// Answers `help`.
     pub(super) fn help(&self) -> Value {
         let commands = self.0.lock();
-        commands.values().map(|command| (command.usage.clone(), command.help.clone())).collect()
+        let listed = commands.values().filter(|command| !command.help.is_empty());
+        listed.map(|command| (command.usage.clone(), command.help.clone())).collect()
     }
 
     /// Answers `get_command_descriptions`, against which Ceph's tools check a command line.
     pub(super) fn descriptions(&self) -> Value {
         let mut descriptions = Map::new();
         for (index, (name, command)) in self.0.lock().iter().enumerate() {
-            let parameters = command.parameters.iter().map(|Parameter { name, is_required }| {
-                json!({ "name": name, "type": "CephString", "req": is_required.to_string() })
+            let parameters = command.parameters.iter().map(|Parameter { name, is_required, is_list }| {
+                let count = if *is_list { "N" } else { "1" };
+                json!({ "name": name, "type": "CephString", "n": count, "req": is_required.to_string() })
             });
             let signature: Value = name.split(' ').map(Value::from).chain(parameters).collect();
             let description = json!({ "sig": signature, "help": command.help });
@@ -139,12 +167,19 @@ impl Command {
     /// Returns `None` if a required argument is missing, or if words are left over.
     fn arguments(&self, words: &[&str], request: &Value) -> Option<Arguments> {
         let (mut words, mut arguments) = (words.iter(), BTreeMap::new());
-        for Parameter { name, is_required } in &self.parameters {
-            let text = match &request[name] {
-                Value::Null => words.next().map(ToString::to_string),
-                Value::String(text) => Some(text.clone()),
-                other => Some(other.to_string()),
+        let text_of =
+            |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        for Parameter { name, is_required, is_list } in &self.parameters {
+            let texts: Vec<_> = match &request[name] {
+                Value::Null => words
+                    .by_ref()
+                    .take(if *is_list { usize::MAX } else { 1 })
+                    .map(ToString::to_string)
+                    .collect(),
+                Value::Array(values) if *is_list => values.iter().map(text_of).collect(),
+                value => vec![text_of(value)],
             };
+            let text = (!texts.is_empty()).then(|| texts.join(" "));
             if text.is_none() && *is_required {
                 return None;
             }

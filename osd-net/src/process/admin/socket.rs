@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use osd_net_msgr::runtime::OwnThread;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::AbortHandle;
@@ -72,7 +72,8 @@ impl AdminSocket {
     }
 
     /// Adds a command, or replaces the one of the same name. `usage` gives the name, the required
-    /// arguments and then the optional ones, as in `pg query <pg> [depth]`.
+    /// arguments and then the optional ones, as in `pg query <pg> [depth]`. The last may take all the remaining words, as in
+    /// `note <text...>`.
     ///
     /// `run` is called on the socket's thread, and other commands wait until it returns. An error
     /// or a panic reaches the operator as `{"error": TEXT}`.
@@ -98,19 +99,10 @@ impl AdminSocket {
         self.commands.add_async(usage, help, run);
     }
 
-    /// Has `apply` called with each new value of `debug_ms`, and adds the command `config set`. The
-    /// embedder owns the logger, so this crate cannot change the level itself.
+    /// Has `apply` called with each new value of `debug_ms`. The embedder owns the logger, so without this,
+    /// `config set` cannot change the level.
     pub fn on_log_level(&self, apply: impl Fn(u8) + Send + Sync + 'static) {
-        let config = self.config.clone();
-        config.on_log_level(Box::new(apply));
-        let help = "change an option that needs no restart, such as the log level debug_ms";
-        self.register("config set <var> <val>", help, move |arguments| {
-            let outcome = config.set_override(
-                &arguments.parse::<String>("var")?,
-                &arguments.parse::<String>("val")?,
-            );
-            Ok(json!({ "success": outcome.map_err(|error| error.to_string())? }))
-        });
+        self.config.on_log_level(Box::new(apply));
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::commands::CommandTable;
+use super::commands::{CommandTable, reason_for_no_effect};
 use crate::rados::{Command, Errno};
 use crate::{Connection, SendError};
 
@@ -28,10 +28,11 @@ impl TellQueue {
 
     /// Has a command run and answered. The caller must have checked that its client may send it.
     pub(crate) fn push(&self, connection: &Connection, command: Command) {
-        let busy = || Err((Errno::BUSY, "too many commands are waiting".into()));
         match self.0.try_reserve() {
             Ok(place) => place.send((connection.clone(), command)),
-            Err(_) => _ = connection.reply(command.reply(busy())),
+            Err(_) => {
+                _ = connection.reply(command.refusal(Errno::BUSY, "too many commands are waiting"))
+            }
         }
     }
 }
@@ -49,10 +50,12 @@ async fn answer_all(mut queue: mpsc::Receiver<Told>, commands: Arc<CommandTable>
 }
 
 async fn answer(connection: Connection, command: Command, commands: Arc<CommandTable>) {
-    let outcome = commands.try_run(command.json.as_bytes()).await;
-    let outcome =
-        outcome.map(|output| format!("{output:#}\n")).map_err(|why| (Errno::INVALID, why));
-    if let Err(error @ SendError::TooLarge(_)) = connection.reply(command.reply(outcome)) {
-        let _ = connection.reply(command.reply(Err((Errno::TOO_LARGE, error.to_string()))));
+    let reply = match commands.try_run(command.json.as_bytes(), command.input.clone()).await {
+        Ok(output) => command
+            .reply(reason_for_no_effect(&output).unwrap_or_default(), format!("{output:#}\n")),
+        Err(why) => command.refusal(Errno::INVALID, &why),
+    };
+    if let Err(error @ SendError::TooLarge(_)) = connection.reply(reply) {
+        let _ = connection.reply(command.refusal(Errno::TOO_LARGE, &error.to_string()));
     }
 }

@@ -78,20 +78,31 @@ impl Config {
         self.options.auth_supported.map_or((option, value), |all| ("auth_supported", all))
     }
 
+    fn read_credentials(&self) -> Result<Option<Arc<Credentials>>, ConfigError> {
+        Ok(self
+            .read_keys()?
+            .and_then(|keyring| Credentials::new(self.options.name.clone(), keyring)))
+    }
+
+    /// Reads the keys again. Returns whether this entity's own has changed.
+    pub(crate) fn reload_keys(&self, credentials: &Credentials) -> Result<bool, ConfigError> {
+        Ok(self.read_keys()?.is_some_and(|keyring| credentials.replace_keyring(keyring)))
+    }
+
     /// Reads the first keyring file that exists. If none does and there is no other key, the error
     /// names the first one.
-    fn read_credentials(&self) -> Result<Option<Arc<Credentials>>, ConfigError> {
+    fn read_keys(&self) -> Result<Option<Keyring>, ConfigError> {
         let (name, paths) = (&self.options.name, &self.options.keyring);
         let existing = paths.iter().find(|path| Path::new(path).exists());
         if let Some(key) = self.read_own_key()? {
             let keyring = existing.map(|path| read_keyring(Path::new(path))).transpose()?;
             let mut keyring = keyring.unwrap_or_default();
             keyring.set_key(name, key);
-            return Ok(Credentials::new(name.clone(), keyring));
+            return Ok(Some(keyring));
         }
         let Some(path) = existing.or(paths.first()) else { return Ok(None) };
-        let credentials = Credentials::new(name.clone(), read_keyring(Path::new(path))?);
-        credentials.map(Some).ok_or_else(|| {
+        let keyring = Some(read_keyring(Path::new(path))?).filter(|keyring| keyring.has(name));
+        keyring.map(Some).ok_or_else(|| {
             ConfigError(format!(
                 "{path} has no key for {name}: check --name, and --keyring or CEPH_KEYRING"
             ))

@@ -13,6 +13,22 @@ use super::options::Options;
 use super::source::Source;
 use crate::EntityAddr;
 
+/// The reason why a daemon has no address to listen on.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NoAddress {
+    #[error(transparent)]
+    Misconfigured(#[from] ConfigError),
+    /// The network may yet come up, as it does after a power cut.
+    #[error("{0}")]
+    NotYet(String),
+}
+
+impl From<NoAddress> for ConfigError {
+    fn from(error: NoAddress) -> Self {
+        Self(error.to_string())
+    }
+}
+
 impl Config {
     /// Returns the address on which a daemon listens for clients: `public_addr`, or else this
     /// host's address in `public_network`, or else loopback. If that gives an address of each
@@ -45,7 +61,7 @@ impl Config {
     pub(crate) fn listen_plans(
         &self,
         monitors: &[EntityAddr],
-    ) -> Result<[ListenPlan; 4], ConfigError> {
+    ) -> Result<[ListenPlan; 4], NoAddress> {
         let in_cluster = !monitors.is_empty();
         let mut public = self.public_addrs()?;
         if public.is_empty() {
@@ -105,36 +121,41 @@ impl Config {
         options.iter().any(|option| self.source(option) != Source::Default)
     }
 
-    fn public_addrs(&self) -> Result<Vec<EntityAddr>, ConfigError> {
+    fn public_addrs(&self) -> Result<Vec<EntityAddr>, NoAddress> {
         let Options { public_addr, public_network, public_network_interface, .. } = &self.options;
-        self.addrs_on(*public_addr, public_network, public_network_interface)
-            .map_err(|why| ConfigError(format!("public_network: {why}")))
+        self.addrs_on(*public_addr, ("public_network", public_network), public_network_interface)
     }
 
-    fn cluster_addrs(&self) -> Result<Vec<EntityAddr>, ConfigError> {
+    fn cluster_addrs(&self) -> Result<Vec<EntityAddr>, NoAddress> {
         let Options { cluster_addr, cluster_network, cluster_network_interface, .. } =
             &self.options;
-        self.addrs_on(*cluster_addr, cluster_network, cluster_network_interface)
-            .map_err(|why| ConfigError(format!("cluster_network: {why}")))
+        self.addrs_on(
+            *cluster_addr,
+            ("cluster_network", cluster_network),
+            cluster_network_interface,
+        )
     }
 
     /// Returns `given`, or else an address of each family that is turned on and has a network.
     fn addrs_on(
         &self,
         given: Option<EntityAddr>,
-        networks: &[String],
+        (option, networks): (&str, &[String]),
         names: &[String],
-    ) -> Result<Vec<EntityAddr>, String> {
+    ) -> Result<Vec<EntityAddr>, NoAddress> {
         if given.is_some() || networks.is_empty() {
             return Ok(given.into_iter().collect());
         }
+        let wrong = |why: &str| ConfigError(format!("{option}: {why}"));
+        let not_yet = |why| NoAddress::NotYet(format!("{option}: {why}"));
         let parse = |text: &String| {
-            text.parse().map_err(|_| format!("{text:?} is no network such as 192.0.2.0/24"))
+            text.parse().map_err(|_| wrong(&format!("{text:?} is no network such as 192.0.2.0/24")))
         };
         let networks = networks.iter().map(parse).collect::<Result<Vec<IpNet>, _>>()?;
-        let interfaces = interfaces::list(names)?;
-        let choose =
-            |networks: &Vec<IpNet>| interfaces::choose(&interfaces, networks).map(any_port);
+        let interfaces = interfaces::list(names).map_err(not_yet)?;
+        let choose = |networks: &Vec<IpNet>| {
+            interfaces::choose(&interfaces, networks).map(any_port).map_err(not_yet)
+        };
 
         let (ipv4, ipv6) =
             networks.iter().partition::<Vec<IpNet>, _>(|network| network.addr().is_ipv4());
@@ -145,7 +166,9 @@ impl Config {
         }
         families.retain(|(is_on, networks)| *is_on && !networks.is_empty());
         let chosen = match &families[..] {
-            [] => Err("each is of a family that ms_bind_ipv4 or ms_bind_ipv6 turns off".into()),
+            [] => {
+                Err(wrong("each is of a family that ms_bind_ipv4 or ms_bind_ipv6 turns off").into())
+            }
             _ => families.iter().map(|(_, networks)| choose(networks)).collect(),
         };
         // With neither option set, a host that has only IPv6 needs no more than its network.
@@ -163,12 +186,12 @@ fn any_port(ip: IpAddr) -> EntityAddr {
 }
 
 /// Returns the address at which the monitors see this host.
-fn addr_towards(monitors: &[EntityAddr]) -> Result<EntityAddr, ConfigError> {
+fn addr_towards(monitors: &[EntityAddr]) -> Result<EntityAddr, NoAddress> {
     let found =
         monitors.iter().find_map(|monitor| interfaces::source_towards(monitor.socket()).ok());
-    found
-        .map(any_port)
-        .ok_or_else(|| ConfigError("this host has no route to any monitor: check mon_host".into()))
+    found.map(any_port).ok_or_else(|| {
+        NoAddress::NotYet("this host has no route to any monitor: check mon_host".into())
+    })
 }
 
 /// Refuses an address that would put an OSD into the map which the cluster cannot reach.
@@ -197,7 +220,7 @@ mod tests {
     fn plans(options: &[(&str, &str)]) -> Result<[ListenPlan; 4], ConfigError> {
         let mut config = Config::new().with("auth_service_required", "none")?;
         options.iter().try_for_each(|(name, value)| config.set(name, value))?;
-        config.listen_plans(&["127.0.0.1:3300".parse().unwrap()])
+        Ok(config.listen_plans(&["127.0.0.1:3300".parse().unwrap()])?)
     }
 
     #[test]

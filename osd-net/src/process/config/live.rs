@@ -12,7 +12,7 @@ use super::options::TABLE;
 use super::source::Source;
 
 /// A change of these options takes effect at once. Any other needs a restart.
-const RUNTIME_OPTIONS: [&str; 7] = [
+const RUNTIME_OPTIONS: [&str; 13] = [
     "debug_ms",
     "osd_heartbeat_interval",
     "osd_heartbeat_grace",
@@ -20,9 +20,21 @@ const RUNTIME_OPTIONS: [&str; 7] = [
     "osd_beacon_report_interval",
     "osd_max_markdown_count",
     "osd_max_markdown_period",
+    "osd_enable_op_tracker",
+    "osd_op_complaint_time",
+    "osd_op_history_size",
+    "osd_op_history_duration",
+    "osd_op_history_slow_op_size",
+    "osd_op_history_slow_op_threshold",
 ];
 
 type LogLevelCallback = Box<dyn Fn(u8) + Send + Sync>;
+
+/// What has become of a change, with the text for the operator.
+pub(crate) enum Change {
+    Made(String),
+    NoEffect(String),
+}
 
 pub(crate) struct LiveConfig {
     /// The values that are in effect.
@@ -34,12 +46,18 @@ pub(crate) struct LiveConfig {
 struct Wanted {
     /// The values that a restart would give, together with those of `config set`.
     config: Config,
+    /// The same without those of `config set`, to which `config unset` goes back.
+    without_overrides: Config,
     on_log_level: Option<LogLevelCallback>,
 }
 
 impl LiveConfig {
     pub(crate) fn new(config: &Config) -> Self {
-        let wanted = Wanted { config: config.clone(), on_log_level: None };
+        let wanted = Wanted {
+            config: config.clone(),
+            without_overrides: config.clone(),
+            on_log_level: None,
+        };
         Self { current: Arc::new(config.clone()).into(), wanted: wanted.into() }
     }
 
@@ -62,23 +80,38 @@ impl LiveConfig {
         wanted.on_log_level = Some(apply);
     }
 
-    /// Runs `config set`. Returns the option's name and new value.
-    pub(crate) fn set_override(&self, name: &str, value: &str) -> Result<String, ConfigError> {
-        let name = normalize_name(name);
-        if !RUNTIME_OPTIONS.contains(&name.as_str()) {
-            let names = RUNTIME_OPTIONS.join(", ");
-            return Err(ConfigError(format!("only {names} can change while the daemon runs")));
+    /// Runs `config set`, or without a value `config unset`.
+    pub(crate) fn set_override(
+        &self,
+        name: &str,
+        value: Option<&str>,
+    ) -> Result<Change, ConfigError> {
+        let (name, mut wanted) = (normalize_name(name), self.wanted.lock());
+        let obstacle = match &name[..] {
+            _ if wanted.config.get(&name).is_none() => Some("osd-net has no such option"),
+            "debug_ms" if wanted.on_log_level.is_none() => Some("this daemon has a log of its own"),
+            name if !RUNTIME_OPTIONS.contains(&name) => {
+                Some("it cannot change while the daemon runs")
+            }
+            _ => None,
+        };
+        if let Some(why) = obstacle {
+            return Ok(Change::NoEffect(format!("{name} has no effect here: {why}")));
         }
-        let mut wanted = self.wanted.lock();
-        wanted.config.set_from(Source::Override, &name, value)?;
+        let Wanted { config, without_overrides, .. } = &mut *wanted;
+        match value {
+            Some(value) => config.set_from(Source::Override, &name, value)?,
+            None => config.copy_option(&name, without_overrides),
+        }
         self.apply(&wanted);
-        Ok(format!("{name} = {}", wanted.config.get(&name).unwrap_or_default()))
+        Ok(Change::Made(format!("{name} = {}", wanted.config.get(&name).unwrap_or_default())))
     }
 
     /// Takes the monitors' whole set of values, and logs each change that cannot take effect.
     pub(crate) fn set_from_monitors(&self, values: &BTreeMap<String, String>) {
         let mut wanted = self.wanted.lock();
         let before = wanted.config.clone();
+        wanted.without_overrides.set_from_monitors(values);
         for error in wanted.config.set_from_monitors(values) {
             tracing::warn!("{error}");
         }
@@ -125,9 +158,11 @@ mod tests {
         assert_eq!(live.current().get("ms_service_mode").unwrap(), "crc,secure");
         assert_eq!(live.needs_restart(), [("ms_service_mode", "secure".into())].into());
 
-        live.set_override("osd-heartbeat-grace", "7").unwrap();
+        live.set_override("osd-heartbeat-grace", Some("7")).unwrap();
         live.set_from_monitors(&BTreeMap::new());
         assert_eq!(live.current().get("osd_heartbeat_grace").unwrap(), "7");
         assert_eq!(live.needs_restart(), [].into());
+        live.set_override("osd_heartbeat_grace", None).unwrap();
+        assert_eq!(live.current().get("osd_heartbeat_grace").unwrap(), "20");
     }
 }

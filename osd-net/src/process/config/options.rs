@@ -186,7 +186,7 @@ options! {
     mon_client_hunt_interval: Duration = "3";
     /// How long a monitor may be silent before the client hunts for another.
     mon_client_ping_timeout: Duration = "30";
-    /// How long anything that needs the monitors waits for them. 0 means no limit.
+    /// How long anything that needs the monitors waits for them, and a joining OSD for its networks. 0 means no limit.
     client_mount_timeout: OptionalTimeout = "300";
     /// How long a client's request waits for its reply. 0 means no limit.
     rados_osd_op_timeout: OptionalTimeout = "0";
@@ -218,6 +218,11 @@ options! {
     /// How long TCP may get no answer before a lossless session or a heartbeat session reconnects.
     /// Heartbeat sessions wait at most a tenth of osd_heartbeat_grace.
     ms_tcp_reconnect_timeout: Duration = "2";
+    /// A lossless session that keeps losing this share of its TCP packets reconnects from another
+    /// port, which may take another member of a bond. 0 means never.
+    ms_tcp_reconnect_loss: Probability = "0.005";
+    /// With false, frames without checksums are accepted, as Ceph's daemons then send them. Ours always have them.
+    ms_crc_data: bool = "true";
     /// The DSCP of the packets of TCP sockets. 0 leaves them unmarked.
     ms_tcp_dscp: Number<0, 63> = "0";
     /// The priority of those packets in this host's own queues, as in SO_PRIORITY.
@@ -258,6 +263,19 @@ options! {
     osd_max_object_namespace_len: Number<0, { u64::MAX }> = "256";
     /// The object classes that the capability x allows. With * it allows all.
     osd_class_default_list: Vec<String> = "2pc_queue cas cephfs cmpomap fifo hello journal lock log numops otp queue rbd refcount rgw rgw_gc sem_set timeindex user version";
+
+    /// Record the way of each request, for dump_ops_in_flight and SLOW_OPS. Requests are counted in any case.
+    osd_enable_op_tracker: bool = "true";
+    /// A request that has had no answer for this long is slow, and raises SLOW_OPS.
+    osd_op_complaint_time: Duration = "30";
+    /// How many of the slowest finished requests dump_historic_ops has.
+    osd_op_history_size: Number<0, 100_000> = "20";
+    /// How long dump_historic_ops keeps a request.
+    osd_op_history_duration: Duration = "600";
+    /// How many of the latest slow requests dump_historic_slow_ops has.
+    osd_op_history_slow_op_size: Number<0, 100_000> = "20";
+    /// The time from which a finished request belongs in dump_historic_slow_ops.
+    osd_op_history_slow_op_threshold: Duration = "10";
 
     /// The time between two heartbeats to a peer.
     osd_heartbeat_interval: Duration = "6";

@@ -49,6 +49,8 @@ impl Config {
             close_timeout: options.ms_close_timeout,
             upgrade_timeout: options.ms_async_rdma_connect_timeout,
             tcp_reconnect_timeout: options.ms_tcp_reconnect_timeout,
+            tcp_reconnect_loss: options.ms_tcp_reconnect_loss.0,
+            crc_data: options.ms_crc_data,
             reconnects_lossy: false,
             initial_backoff: options.ms_initial_backoff,
             max_backoff: options.ms_max_backoff,
@@ -68,6 +70,7 @@ impl Config {
             compress_from_bytes: options.ms_osd_compress_min_size.0,
             compress_secure: options.ms_compress_secure,
             source_ip: None,
+            source_port: 0,
             marks: PacketMarks {
                 dscp: options.ms_tcp_dscp.0 as u8,
                 priority: options.ms_tcp_priority.0 as u8,

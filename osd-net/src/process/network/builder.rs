@@ -76,6 +76,14 @@ impl MessengerBuilder<'_> {
         self
     }
 
+    /// Connects from this TCP port, so the messenger can have one connection at a time. That is a single flow: if it gets no
+    /// answer, no other socket is tried. A tool can so probe one member of a bond. The connection ends with a reset,
+    /// which frees the port at once.
+    pub fn connect_from_port(mut self, port: u16) -> Self {
+        self.settings.source_port = port;
+        self
+    }
+
     /// Gives the messenger's TCP packets this DSCP, up to 63, and this `SO_PRIORITY`, up to 6, in place of
     /// `ms_tcp_dscp` and `ms_tcp_priority`.
     pub fn mark_packets(mut self, dscp: u8, priority: u8) -> Self {

@@ -5,7 +5,7 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use osd_net_msgr::auth::AuthConfig;
+use osd_net_msgr::auth::{AuthConfig, Credentials};
 use osd_net_msgr::transport::UdProvider;
 use osd_net_msgr::{Placement, Worker, Workers};
 #[cfg(feature = "rdma")]
@@ -123,13 +123,27 @@ impl Network {
         &self.config
     }
 
+    /// Reads the keyring again, and uses its keys from the next handshake on. Connections that are open stay so. The
+    /// call blocks while it reads the file.
+    ///
+    /// A process in a cluster does this by itself when the monitors refuse its key.
+    ///
+    /// # Errors
+    /// Fails if the keyring cannot be read, or lacks this entity's key. The old keys then stay.
+    pub fn reload_keyring(&self) -> Result<(), ConfigError> {
+        self.credentials().map_or(Ok(()), |it| self.config.reload_keys(it).map(drop))
+    }
+
+    pub(crate) fn credentials(&self) -> Option<&Arc<Credentials>> {
+        self.auth.connect_with.as_ref().or(self.auth.accept_with.as_ref())
+    }
+
     /// Returns a network with the same threads, keys and RDMA dispatcher, whose messengers follow
     /// `config`. The options of those shared resources keep their values.
     pub(crate) fn reconfigured(&self, config: &Config) -> Result<Self, ConfigError> {
         let config = config.with_shared_options_of(&self.config);
         // Tickets belong to the credentials, so messengers that the embedder builds must share them.
-        let credentials = self.auth.connect_with.as_ref().or(self.auth.accept_with.as_ref());
-        let auth = config.auth_with(credentials.cloned())?;
+        let auth = config.auth_with(self.credentials().cloned())?;
         let live_config = Arc::new(LiveConfig::new(&config));
         Ok(Self { config: Arc::new(config), live_config, auth, ..self.clone() })
     }

@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use osd_net_msgr::Workers;
 use osd_net_msgr::runtime::{BudgetView, WorkerView};
 use parking_lot::Mutex;
 
-use super::section::{Section, SectionSource, Value};
+use super::section::{Reading, Section, SectionSource, Value};
 use super::workers;
 
 /// The counterpart of Ceph's `PerfCountersCollection`. It keeps no thread or device alive.
@@ -66,9 +66,29 @@ impl PerfCollection {
         sections.push(workers::memory_section(&self.budget));
         #[cfg(feature = "rdma")]
         sections.extend(self.rdma_devices().iter().flat_map(super::rdma::sections));
-        let sources: Vec<_> = self.sources.lock().iter().filter_map(Weak::upgrade).collect();
-        sections.extend(sources.iter().map(|source| source.read_section()));
+        sections.extend(self.live_sources().iter().map(|source| source.read_section()));
         sections
+    }
+
+    pub(super) fn live_sources(&self) -> Vec<Arc<dyn SectionSource>> {
+        self.sources.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Returns each total that the workers keep, summed over all of them.
+    pub(crate) fn worker_totals(&self) -> Vec<Reading> {
+        let workers = self.workers.lock();
+        let mut sections = workers.iter().enumerate().map(workers::worker_section);
+        let mut totals = sections.next().map(|first| first.readings).unwrap_or_default();
+        for section in sections {
+            for (total, reading) in totals.iter_mut().zip(section.readings) {
+                if let (Value::Total(sum), Value::Total(count)) = (&mut total.value, reading.value)
+                {
+                    *sum = sum.wrapping_add(count);
+                }
+            }
+        }
+        totals.retain(|total| matches!(total.value, Value::Total(_)));
+        totals
     }
 
     /// Returns the status of each open RDMA device.

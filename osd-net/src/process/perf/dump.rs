@@ -23,6 +23,9 @@ const DAEMONPERF_COLUMNS: [(&str, &str); 5] = [
 /// The priority that makes `ceph daemonperf` show a counter.
 const PRIO_INTERESTING: u8 = 8;
 
+/// The priority that makes ceph-exporter export a counter.
+const PRIO_USEFUL: u8 = 5;
+
 /// The section and the counter that a command is limited to.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Filter<'a> {
@@ -45,6 +48,7 @@ impl PerfCollection {
     /// Answers `perf schema`.
     pub(crate) fn schema(&self) -> Result<Json, String> {
         self.to_json(Filter::default(), |Reading { name, help, value }| {
+            let is_of_requests = name == "op" || name.starts_with("op_");
             let (bits, metric_type, value_type) = match value {
                 Value::Total(_) => (INTEGER | COUNTER, "counter", "integer"),
                 Value::Time(_) => (TIME | COUNTER, "counter", "real"),
@@ -64,7 +68,7 @@ impl PerfCollection {
                 "value_type": value_type,
                 "description": help,
                 "nick": nick.unwrap_or_default(),
-                "priority": nick.map_or(0, |_| PRIO_INTERESTING),
+                "priority": nick.map_or(if is_of_requests { PRIO_USEFUL } else { 0 }, |_| PRIO_INTERESTING),
                 "units": if name.contains("bytes") { "bytes" } else { "none" },
             }))
         })
@@ -148,8 +152,7 @@ impl PerfCollection {
 
 /// Formats a histogram as Ceph formats a long-running average.
 fn average(buckets: &[Bucket], is_time: bool) -> Json {
-    let count = buckets.iter().map(|bucket| bucket.count).fold(0, u64::wrapping_add);
-    let sum = buckets.iter().map(|bucket| bucket.sum).fold(0, u64::wrapping_add);
+    let Bucket { count, sum } = Bucket::total(buckets);
     if is_time {
         json!({ "avgcount": count, "sum": seconds(sum), "avgtime": seconds(sum / count.max(1)) })
     } else {

@@ -13,6 +13,7 @@ const MAX_SAMPLES: u64 = 1 << 20;
 impl PerfCollection {
     pub(crate) fn export(&self) {
         let mut exported = self.exported.lock();
+        self.live_sources().iter().for_each(|source| source.export_metrics());
         for Section { name: section, metric_prefix, labels, readings } in self.read_sections() {
             for Reading { name, help, value } in readings {
                 let mut labels = labels.clone();
@@ -55,8 +56,11 @@ fn set_gauge(name: String, help: &'static str, labels: &Labels, value: f64) {
 /// Records the samples that a histogram has gained. Each one is recorded as the mean of its bucket.
 fn record_samples(stem: &str, help: &'static str, labels: &Labels, gained: &Value) {
     let Value::Histogram { is_time, buckets } = gained else { return };
-    let (name, unit) =
-        if *is_time { (stem.replace("_lat", "_seconds"), 1e9) } else { (stem.into(), 1.0) };
+    let (name, unit) = if *is_time {
+        (stem.trim_end_matches("_lat").to_owned() + "_seconds", 1e9)
+    } else {
+        (stem.into(), 1.0)
+    };
     describe_histogram!(name.clone(), help);
     let histogram = histogram!(name, labels);
     for (index, bucket) in buckets.iter().enumerate().filter(|(_, bucket)| bucket.count > 0) {

@@ -16,4 +16,4 @@ pub(crate) use self::collection::PerfCollection;
 pub(crate) use self::dump::Filter;
 #[cfg(feature = "rdma")]
 pub(crate) use self::rdma::{loss_counters, port_retransmissions};
-pub(crate) use self::section::{Reading, Section, SectionSource, Value};
+pub(crate) use self::section::{Bucket, Reading, Section, SectionSource, Value};

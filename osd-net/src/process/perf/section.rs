@@ -19,13 +19,16 @@ pub(super) type Labels = Vec<(&'static str, String)>;
 /// Supplies a section whenever the counters are read.
 pub(crate) trait SectionSource: Send + Sync {
     fn read_section(&self) -> Section;
+
+    /// Hands the `metrics` facade any series that have no place in the section.
+    fn export_metrics(&self) {}
 }
 
 /// One counter, with its present value.
 pub(crate) struct Reading {
-    pub(super) name: Cow<'static, str>,
-    pub(super) help: &'static str,
-    pub(super) value: Value,
+    pub(crate) name: Cow<'static, str>,
+    pub(crate) help: &'static str,
+    pub(crate) value: Value,
 }
 
 impl Reading {
@@ -50,13 +53,29 @@ pub(crate) enum Value {
     Histogram { is_time: bool, buckets: Vec<Bucket> },
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Bucket {
-    pub(super) count: u64,
-    pub(super) sum: u64,
+    pub(crate) count: u64,
+    pub(crate) sum: u64,
 }
 
 impl Bucket {
+    /// Adds a sample to a histogram. The last bucket takes all that are too large for the others.
+    #[inline]
+    pub(crate) fn record(buckets: &mut [Self], sample: u64) {
+        let index = ((u64::BITS - sample.leading_zeros()) as usize).min(buckets.len() - 1);
+        buckets[index] = buckets[index].merge(Self { count: 1, sum: sample });
+    }
+
+    #[inline]
+    pub(crate) fn merge(self, other: Self) -> Self {
+        Self { count: self.count.wrapping_add(other.count), sum: self.sum.wrapping_add(other.sum) }
+    }
+
+    pub(crate) fn total(buckets: &[Self]) -> Self {
+        buckets.iter().copied().fold(Self::default(), Self::merge)
+    }
+
     /// Returns the smallest and the largest sample that belong in the bucket with this index.
     pub(super) fn bounds(index: usize) -> (u64, u64) {
         (1 << index >> 1, (1 << index) - 1)

@@ -50,7 +50,7 @@ pub(super) fn sections(workers: &[(String, WorkerView)]) -> Vec<Section> {
 }
 
 /// The first worker's section also has what was counted on threads that are no workers.
-fn worker_section((index, (name, worker)): (usize, &(String, WorkerView))) -> Section {
+pub(super) fn worker_section((index, (name, worker)): (usize, &(String, WorkerView))) -> Section {
     let shard = &worker.shard;
     let messages = |direction| {
         Value::Total(shard.by_type.iter().map(|kind| kind[direction as usize].count.get()).sum())

@@ -94,7 +94,7 @@ impl OsdInfo {
     }
 
     /// Returns whether `ceph osd destroy` has been run for this OSD.
-    pub(crate) fn is_destroyed(&self) -> bool {
+    pub fn is_destroyed(&self) -> bool {
         self.state & DESTROYED != 0
     }
 

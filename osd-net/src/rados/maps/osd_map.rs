@@ -171,7 +171,7 @@ impl OsdMap {
     }
 
     /// Returns every OSD, in the order of their ids.
-    pub(crate) fn osds(&self) -> impl Iterator<Item = (u32, &OsdInfo)> {
+    pub fn osds(&self) -> impl Iterator<Item = (u32, &OsdInfo)> {
         (0..self.osds.len() as u32).filter_map(|id| Some((id, self.osd(id)?)))
     }
 

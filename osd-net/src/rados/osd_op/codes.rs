@@ -1,42 +1,58 @@
 //! Ceph's `CEPH_OSD_OP_*` codes, and the flags of one operation.
 
-pub(super) const READ: u16 = 0x1201;
-pub(super) const STAT: u16 = 0x1202;
-pub(super) const SPARSE_READ: u16 = 0x1205;
-pub(super) const NOTIFY: u16 = 0x1206;
-pub(super) const NOTIFY_ACK: u16 = 0x1207;
-pub(super) const ASSERT_VER: u16 = 0x1208;
-pub(super) const LIST_SNAPS: u16 = 0x120a;
-pub(super) const OMAP_GET_KEYS: u16 = 0x1211;
-pub(super) const OMAP_GET_VALS: u16 = 0x1212;
-pub(super) const OMAP_GET_HEADER: u16 = 0x1213;
-pub(super) const OMAP_GET_VALS_BY_KEYS: u16 = 0x1214;
-pub(super) const OMAP_CMP: u16 = 0x1219;
-pub(super) const CHECKSUM: u16 = 0x121f;
-pub(super) const CMP_EXT: u16 = 0x1220;
-pub(super) const GET_XATTR: u16 = 0x1301;
-pub(super) const GET_XATTRS: u16 = 0x1302;
-pub(super) const CMP_XATTR: u16 = 0x1303;
-pub(super) const CALL: u16 = 0x1401;
-pub(super) const PG_NLS: u16 = 0x1505;
-pub(super) const WRITE: u16 = 0x2201;
-pub(super) const WRITE_FULL: u16 = 0x2202;
-pub(super) const TRUNCATE: u16 = 0x2203;
-pub(super) const ZERO: u16 = 0x2204;
-pub(super) const DELETE: u16 = 0x2205;
-pub(super) const APPEND: u16 = 0x2206;
-pub(super) const TRIM_TRUNC: u16 = 0x2209;
-pub(super) const CREATE: u16 = 0x220d;
-pub(super) const WATCH: u16 = 0x220f;
-pub(super) const OMAP_SET_VALS: u16 = 0x2215;
-pub(super) const OMAP_SET_HEADER: u16 = 0x2216;
-pub(super) const OMAP_CLEAR: u16 = 0x2217;
-pub(super) const OMAP_RM_KEYS: u16 = 0x2218;
-pub(super) const SET_ALLOC_HINT: u16 = 0x2223;
-pub(super) const WRITE_SAME: u16 = 0x2226;
-pub(super) const OMAP_RM_KEY_RANGE: u16 = 0x222c;
-pub(super) const SET_XATTR: u16 = 0x2301;
-pub(super) const RM_XATTR: u16 = 0x2304;
+macro_rules! codes {
+    ($($name:ident = $code:literal, $shown:literal;)+) => {
+        $(pub(super) const $name: u16 = $code;)+
+
+        /// Returns an operation's name in Ceph's logs and dumps.
+        pub(super) fn name_of(code: u16) -> Option<&'static str> {
+            match code {
+                $($name => Some($shown),)+
+                _ => None,
+            }
+        }
+    };
+}
+
+codes! {
+    READ = 0x1201, "read";
+    STAT = 0x1202, "stat";
+    SPARSE_READ = 0x1205, "sparse-read";
+    NOTIFY = 0x1206, "notify";
+    NOTIFY_ACK = 0x1207, "notify-ack";
+    ASSERT_VER = 0x1208, "assert-version";
+    LIST_SNAPS = 0x120a, "list-snaps";
+    OMAP_GET_KEYS = 0x1211, "omap-get-keys";
+    OMAP_GET_VALS = 0x1212, "omap-get-vals";
+    OMAP_GET_HEADER = 0x1213, "omap-get-header";
+    OMAP_GET_VALS_BY_KEYS = 0x1214, "omap-get-vals-by-keys";
+    OMAP_CMP = 0x1219, "omap-cmp";
+    CHECKSUM = 0x121f, "checksum";
+    CMP_EXT = 0x1220, "cmpext";
+    GET_XATTR = 0x1301, "getxattr";
+    GET_XATTRS = 0x1302, "getxattrs";
+    CMP_XATTR = 0x1303, "cmpxattr";
+    CALL = 0x1401, "call";
+    PG_NLS = 0x1505, "pgnls";
+    WRITE = 0x2201, "write";
+    WRITE_FULL = 0x2202, "writefull";
+    TRUNCATE = 0x2203, "truncate";
+    ZERO = 0x2204, "zero";
+    DELETE = 0x2205, "delete";
+    APPEND = 0x2206, "append";
+    TRIM_TRUNC = 0x2209, "trimtrunc";
+    CREATE = 0x220d, "create";
+    WATCH = 0x220f, "watch";
+    OMAP_SET_VALS = 0x2215, "omap-set-vals";
+    OMAP_SET_HEADER = 0x2216, "omap-set-header";
+    OMAP_CLEAR = 0x2217, "omap-clear";
+    OMAP_RM_KEYS = 0x2218, "omap-rm-keys";
+    SET_ALLOC_HINT = 0x2223, "set-alloc-hint";
+    WRITE_SAME = 0x2226, "write-same";
+    OMAP_RM_KEY_RANGE = 0x222c, "omap-rm-key-range";
+    SET_XATTR = 0x2301, "setxattr";
+    RM_XATTR = 0x2304, "rmxattr";
+}
 
 /// Ceph's `do_osd_ops` sets no result for these operations if they succeed, so a positive one of the
 /// operation before them stands.

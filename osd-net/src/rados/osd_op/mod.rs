@@ -11,6 +11,7 @@
 //! | `admission` | The check that a request may still run |
 //! | `output`, `omap_page`, `errno` | What an operation gives back |
 //! | `object_id` | An object's full name |
+//! | `summary`, `trace` | What a request says about itself, for dumps and traces |
 //! | `unsolicited` | Watch events and backoffs |
 
 mod admission;
@@ -29,6 +30,8 @@ mod reply;
 mod reply_size;
 mod request;
 mod request_codec;
+mod summary;
+mod trace;
 mod unsolicited;
 mod validity;
 
@@ -41,6 +44,8 @@ pub(crate) use self::reply::KeptReply;
 pub use self::reply::OsdOpReply;
 pub(crate) use self::reply_size::ReplySize;
 pub use self::request::{OsdOp, RequestId, SnapContext};
+pub(crate) use self::summary::OpSummary;
+pub use self::trace::TraceContext;
 pub use self::unsolicited::{Backoff, BackoffAction, WatchEvent, Watcher};
 
 #[cfg(test)]

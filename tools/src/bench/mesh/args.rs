@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::cli::seconds;
+use crate::cli::{positive, seconds};
 
 #[derive(clap::Args)]
 pub(in crate::bench) struct Mesh {
@@ -23,4 +23,19 @@ pub(in crate::bench) struct Mesh {
     /// Measure only TCP, even between hosts that have RDMA
     #[arg(long)]
     pub(super) tcp_only: bool,
+    /// The bits per second that one connection should reach, as in 10G or 500M. A path with under half of it is
+    /// slow. The default is the speed of this host's card, up to 8G
+    #[arg(long, value_name = "SPEED", value_parser = bits_per_second)]
+    pub(super) link_speed: Option<f64>,
+}
+
+/// Parses a speed as `ethtool` and `tc` show it. It must have a prefix, since some tools count in Mbit/s and some do not.
+fn bits_per_second(text: &str) -> Result<f64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let factor = match unit.split_at_checked(1) {
+        Some(("G" | "g", "" | "b" | "bit" | "b/s" | "bit/s" | "bps" | "bE")) => 1e9,
+        Some(("M" | "m", "" | "b" | "bit" | "b/s" | "bit/s" | "bps")) => 1e6,
+        _ => return Err("expected bits per second, such as 10G, 25Gbit or 1000Mb/s"),
+    };
+    Ok(positive(number.trim())? * factor)
 }

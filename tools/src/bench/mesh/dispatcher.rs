@@ -69,6 +69,14 @@ impl<'a> Dispatcher<'a> {
         self.members[host].latest.as_ref().is_some_and(|(status, _)| status.has_rdma)
     }
 
+    /// Returns the bytes per second that the slower of two hosts' cards promises, if either is known.
+    pub(super) fn link_rate(&self, hosts: [usize; 2]) -> Option<f64> {
+        hosts
+            .iter()
+            .filter_map(|host| self.members[*host].latest.as_ref()?.0.link_rate)
+            .reduce(f64::min)
+    }
+
     /// Returns why a host is not taking part, if it is not.
     pub(super) fn absence(&self, host: usize) -> Option<Fault> {
         (!self.is_alive(host)).then(|| self.node.links.absence(host))

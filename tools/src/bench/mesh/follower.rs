@@ -35,7 +35,12 @@ impl<'a> Follower<'a> {
     /// Obeys until another host ends the mesh, and fails if that has found a fault.
     pub(super) async fn follow(&self, mut orders: Queue<Order>) -> anyhow::Result<()> {
         let node = self.node;
-        let mut status = Status { serial: 0, has_rdma: node.why_no_rdma.is_none(), outcome: None };
+        let mut status = Status {
+            serial: 0,
+            has_rdma: node.why_no_rdma.is_none(),
+            link_rate: node.link_rate,
+            outcome: None,
+        };
         let mut running: Option<Pin<Box<dyn Future<Output = Outcome>>>> = None;
         // This covers every attempt on both transports, and as many again for a second leader.
         let mut measurements_left = 4 * MAX_ATTEMPTS * (node.hosts.len() + 8);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::paths::{Measurements, PathId};
+use super::paths::{Attempt, Measurements, PathId};
 use super::protocol::{Body, Envelope, Status, Transport};
 use super::report::Report;
 use super::{html, suspects, text};
@@ -23,7 +23,10 @@ pub fn read_mesh_input(bytes: &[u8]) -> [String; 2] {
             && let Body::Status(Status { outcome: Some(outcome), has_rdma, .. }) = body
         {
             let transport = Transport::ALL[usize::from(has_rdma)];
-            measurements.add(PathId { transport, from, to }, outcome, 1.0);
+            measurements.add(
+                PathId { transport, from, to },
+                Attempt { outcome, allowance: 1.0, link_rate: None },
+            );
         }
     }
     let paths = measurements.judge();

@@ -1,11 +1,11 @@
 //! Renders a mesh as one HTML page, with heat maps of throughput and latency.
 
-use super::paths::{Judged, PathId, mib};
+use super::paths::{Judged, PathId};
 use super::protocol::{Sample, Transport};
 use super::report::Report;
 use super::suspects::Subject;
 use crate::bench::results::{escape, page};
-use crate::probe::{Fault, Verdict, quantile};
+use crate::probe::{Fault, Verdict, mib, quantile};
 
 /// With more hosts than this, a cell has only its colour, and its figures appear under the pointer.
 const MAX_HOSTS_WITH_FIGURES: usize = 16;

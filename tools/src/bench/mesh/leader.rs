@@ -2,14 +2,14 @@
 
 use super::dispatcher::Dispatcher;
 use super::node::Node;
-use super::paths::{Measurements, PathId, Paths, Usual, mib};
+use super::paths::{Attempt, Measurements, PathId, Paths, Usual};
 use super::protocol::{MAX_ATTEMPTS, Measurement, Outcome, Purpose, Transport};
 use super::report::{AllToOne, Report};
 use super::rounds::{all_pairs, pack};
 use super::suspects::{self, Subject, Suspect};
 use crate::bench::progress::StepProgress;
 use crate::bench::stop::StopFlag;
-use crate::probe::{Fault, Verdict};
+use crate::probe::{Fault, Verdict, mib};
 
 /// This many of a suspect host's paths are measured again. They share that host, so each takes a round.
 const RETESTS_PER_HOST: usize = 3;
@@ -121,7 +121,7 @@ impl Leader<'_> {
         for (index, round) in rounds.iter().enumerate() {
             self.progress.show(index, rounds.len(), &what);
             for (path, outcome) in self.measure_live(round, Purpose::First).await {
-                self.measurements.add(path, outcome, 1.0);
+                self.record(path, outcome, 1.0);
             }
         }
     }
@@ -151,9 +151,12 @@ impl Leader<'_> {
         let allowance = control
             .and_then(|(_, it)| it.ok())
             .map_or(1.0, |it| (it.bytes_per_sec / usual).min(1.0));
-        outcomes
-            .into_iter()
-            .for_each(|(path, outcome)| self.measurements.add(path, outcome, allowance));
+        outcomes.into_iter().for_each(|(path, outcome)| self.record(path, outcome, allowance));
+    }
+
+    fn record(&mut self, path: PathId, outcome: Outcome, allowance: f64) {
+        let link_rate = self.dispatcher.link_rate([path.from, path.to]);
+        self.measurements.add(path, Attempt { outcome, allowance, link_rate });
     }
 
     /// Measures those paths of a round whose hosts are still alive.

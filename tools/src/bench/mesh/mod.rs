@@ -7,13 +7,14 @@
 //! | --- | --- |
 //! | `args` | Reads the flags. |
 //! | `protocol`, `links` | Carry orders and results between any two hosts. |
-//! | `node` | Sets up this host's messengers. |
+//! | `node`, `card` | Set up this host's messengers, and find its card's speed. |
 //! | `follower`, `measure` | Carry out the leader's orders. |
 //! | `leader`, `dispatcher`, `rounds` | Decide what is measured when, and collect the results. |
 //! | `paths`, `suspects` | Give each path its verdict, and explain the verdicts. |
 //! | `report`, `text`, `html` | Show the outcome. |
 
 mod args;
+mod card;
 mod dispatcher;
 mod follower;
 pub(super) mod fuzzing;

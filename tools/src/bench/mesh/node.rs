@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use osd_net::{Config, EntityName, Messenger, MessengerBuilder, Network, Policy};
+use osd_net::{Config, EntityName, Messenger, Network, Policy};
 
 use super::args::Mesh;
+use super::card::promised_rate;
 use super::links::{Links, Queue};
 use super::protocol::{self, Order, Status, Transport};
 use crate::bench::hosts::{self, Host};
-use crate::probe::{Fault, Prober, Verdict};
+use crate::probe::{Fault, Flows, Route, Verdict};
 
 /// Opening a card may take many seconds. The messenger's own deadlines end a failed attempt sooner.
 const RDMA_CONNECT_TIMEOUT: Duration = Duration::from_secs(45);
@@ -26,6 +27,8 @@ pub(super) struct Node {
     pub(super) is_tcp_only: bool,
     /// Why this host cannot use RDMA on its listed address.
     pub(super) why_no_rdma: Option<String>,
+    /// The bytes per second that one connection can expect of this host's card, if that is known.
+    pub(super) link_rate: Option<f64>,
     network: Network,
     _listener: Arc<dyn Messenger>,
 }
@@ -52,6 +55,10 @@ impl Node {
         let listener = listener.build(links.clone());
         let me = hosts::bind(&*listener, &hosts, config).await?;
         let mut node = Self {
+            link_rate: args
+                .link_speed
+                .map(|bits| bits / 8.0)
+                .or_else(|| promised_rate(hosts[me].addr.ip())),
             hosts,
             me,
             seconds: args.seconds,
@@ -65,45 +72,47 @@ impl Node {
         };
         if tries_rdma {
             // A connection to this host itself tries the card, and no part of the network.
-            let to_itself = node.connect(me, Transport::Rdma, RDMA_CONNECT_TIMEOUT).await;
+            let to_itself = node.connect(me, Transport::Rdma, 1, RDMA_CONNECT_TIMEOUT).await;
             node.why_no_rdma = to_itself.err().map(|fault| fault.detail);
         }
-        node.links.start(me, &node.client(Transport::Tcp).build(node.links.clone()));
+        let dialer = node.network.messenger(client_name()).connect_from(node.hosts[me].addr.ip());
+        node.links.start(me, &dialer.on_cluster_network().build(node.links.clone()));
         Ok((node, orders, statuses))
     }
 
-    fn client(&self, transport: Transport) -> MessengerBuilder<'_> {
-        let name = EntityName::client(fastrand::i64(1..));
-        let builder = self.network.messenger(name).connect_from(self.hosts[self.me].addr.ip());
-        match transport {
-            Transport::Tcp => builder.on_cluster_network(),
-            Transport::Rdma => builder,
-        }
-    }
-
-    /// Opens a connection for one measurement.
+    /// Opens the flows for one measurement.
     pub(super) async fn connect(
         &self,
         to: usize,
         transport: Transport,
+        count: u16,
         time_limit: Duration,
-    ) -> Result<Prober, Fault> {
-        let (client, addr) = (self.client(transport), self.hosts[to].addr.into());
-        let connect_limit =
-            if transport == Transport::Rdma { RDMA_CONNECT_TIMEOUT } else { time_limit };
-        let mut prober =
-            Prober::connect(&self.network, client, addr, protocol::probe(), connect_limit).await?;
-        prober.set_time_limit(time_limit);
-        if transport == Transport::Rdma && prober.connection.transport() == osd_net::Transport::Tcp
-        {
-            let why = prober.connection.fallback_reason();
-            return Err(Fault::new(
-                Verdict::Fallback,
-                why.unwrap_or("this host measures only TCP".into()),
-            ));
+    ) -> Result<Flows, Fault> {
+        let is_rdma = transport == Transport::Rdma;
+        let route = Route {
+            network: self.network.clone(),
+            name: client_name(),
+            source: Some(self.hosts[self.me].addr.ip()),
+            addr: self.hosts[to].addr.into(),
+            has_cluster_stack: !is_rdma,
+            is_rdma,
+            request: protocol::probe(),
+        };
+        let mut flows =
+            Flows::open(&route, count, if is_rdma { RDMA_CONNECT_TIMEOUT } else { time_limit })
+                .await?;
+        flows.set_time_limit(time_limit);
+        let connection = &flows.best().connection;
+        if is_rdma && connection.transport() == osd_net::Transport::Tcp {
+            let why = connection.fallback_reason().unwrap_or("this host measures only TCP".into());
+            return Err(Fault::new(Verdict::Fallback, why));
         }
-        Ok(prober)
+        Ok(flows)
     }
+}
+
+fn client_name() -> EntityName {
+    EntityName::client(fastrand::i64(1..))
 }
 
 /// Gives the public network the RDMA stack, which listens for both transports, and leaves the cluster

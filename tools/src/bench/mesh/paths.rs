@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::protocol::{MAX_ATTEMPTS, Outcome, Sample, Transport};
-use crate::probe::{Fault, Latency, Loss, Verdict, quantile};
+use crate::probe::{Fault, Latency, Loss, Verdict, mib, quantile};
 
-/// A path is slow below this share of the usual throughput.
+/// A path is slow below this share of the usual throughput, or of what its cards promise.
 const SLOW_SHARE: f64 = 0.5;
 
-/// The usual path is better than this share of all. The median would not do, because one bad host of
-/// three spoils most paths.
-const USUAL_RANK: f64 = 0.75;
+/// The usual path is better than this share of all. If half of the hosts are bad, as few as a sixth of the
+/// paths are good.
+const USUAL_RANK: f64 = 0.84;
 
 /// A path gets a second look if it loses this share of all its packets, and that is several times as
 /// much as the others lose.
@@ -36,11 +36,13 @@ impl PathId {
     }
 }
 
-struct Attempt {
-    outcome: Outcome,
+pub(super) struct Attempt {
+    pub(super) outcome: Outcome,
     /// The share of its earlier throughput that a good path had at the same time. It is below 1 if
     /// the hosts have become busy.
-    allowance: f64,
+    pub(super) allowance: f64,
+    /// The bytes per second that the cards at both ends promise.
+    pub(super) link_rate: Option<f64>,
 }
 
 #[derive(Default)]
@@ -85,9 +87,10 @@ impl Usual {
 
     /// Returns whether a path without a fault may yet be lossy.
     fn may_be_lossy(&self, sample: Sample, attempts: usize) -> bool {
-        sample.loss.is_doubtful()
-            || attempts == 1
-                && sample.overall_loss > DOUBTFUL_OVERALL_LOSS + 3.0 * self.overall_loss
+        // A first attempt counts too few losses, since a flow pauses after each.
+        let has_lost_any = sample.loss.lost > 0
+            || sample.overall_loss > DOUBTFUL_OVERALL_LOSS + 3.0 * self.overall_loss;
+        sample.loss.is_doubtful() || attempts == 1 && has_lost_any
     }
 
     fn fault(&self, sample: Sample, attempts: &[Attempt]) -> Option<Fault> {
@@ -99,17 +102,20 @@ impl Usual {
                 );
                 Fault::new(Verdict::Mtu, detail)
             });
-        let is_fast_enough = |it: &Attempt| {
-            it.outcome.as_ref().is_ok_and(|sample| {
-                sample.bytes_per_sec >= self.bytes_per_sec * it.allowance * SLOW_SHARE
-            })
+        let slower_than = |rate: f64, whose: &str| {
+            let is_fast_enough = |it: &Attempt| {
+                it.outcome
+                    .as_ref()
+                    .is_ok_and(|sample| sample.bytes_per_sec >= rate * it.allowance * SLOW_SHARE)
+            };
+            let detail =
+                || format!("{} MiB/s, where {whose} {}", mib(sample.bytes_per_sec), mib(rate));
+            (!attempts.iter().any(is_fast_enough)).then(|| Fault::new(Verdict::Slow, detail()))
         };
-        let low_throughput = (!attempts.iter().any(is_fast_enough)).then(|| {
-            let (own, usual) = (mib(sample.bytes_per_sec), mib(self.bytes_per_sec));
-            Fault::new(Verdict::Slow, format!("{own} MiB/s, where other paths reach {usual}"))
-        });
+        let low_throughput = slower_than(self.bytes_per_sec, "other paths reach")
+            .or_else(|| slower_than(attempts.last()?.link_rate?, "the cards should give"));
         small_segments
-            .or(sample.loss.fault())
+            .or(sample.loss.fault(sample.flows))
             .or(low_throughput)
             .or(sample.latency.fault(self.min_latency))
     }
@@ -119,15 +125,9 @@ fn segment_bytes(sample: Sample) -> Option<f64> {
     Some(sample.max_segment_bytes?.min(MAX_COMPARED_SEGMENT) as f64)
 }
 
-/// Formats bytes as MiB, with a decimal only if the number is small.
-pub(super) fn mib(bytes: f64) -> String {
-    let mib = bytes / f64::from(1 << 20);
-    format!("{mib:.*}", usize::from(mib < 10.0))
-}
-
 impl Measurements {
-    pub(super) fn add(&mut self, path: PathId, outcome: Outcome, allowance: f64) {
-        self.0.entry(path).or_default().push(Attempt { outcome, allowance });
+    pub(super) fn add(&mut self, path: PathId, attempt: Attempt) {
+        self.0.entry(path).or_default().push(attempt);
     }
 
     pub(super) fn judge(&self) -> Paths {
@@ -148,8 +148,11 @@ impl Measurements {
             paths.entry(*id).and_modify(|path| {
                 path.fault.take_if(|_| is_excused);
                 // Figures vary, but a path that has failed twice needs no third attempt.
-                let enough = if path.sample.is_some() { MAX_ATTEMPTS } else { 2 };
+                let failures = self.0[id].iter().filter_map(Attempt::failure).count();
+                let enough = if failures == path.attempts { 2 } else { MAX_ATTEMPTS };
+                // A later attempt's flows may all have missed the bad member of a large bond.
                 let is_doubtful = path.fault.is_some()
+                    || path.sample.is_some_and(|it| it.flows.blockage().is_some())
                     || path.sample.is_some_and(|it| {
                         usual[id.transport as usize].may_be_lossy(it, path.attempts)
                     });
@@ -160,7 +163,14 @@ impl Measurements {
     }
 }
 
-/// Merges a path's attempts. It has a fault here only if most of them gave no figures.
+impl Attempt {
+    /// Returns the fault if the path, or any flow over it, did not get through.
+    fn failure(&self) -> Option<Fault> {
+        self.outcome.as_ref().map_or_else(|fault| Some(fault.clone()), |it| it.flows.blockage())
+    }
+}
+
+/// Merges a path's attempts. It has a fault here only if most of them have failed.
 fn combine(attempts: &[Attempt]) -> Judged {
     let samples = attempts.iter().filter_map(|it| it.outcome.as_ref().ok().copied());
     let sample = samples.reduce(|a, b| Sample {
@@ -170,12 +180,13 @@ fn combine(attempts: &[Attempt]) -> Judged {
             ..if a.latency.p50 < b.latency.p50 { a.latency } else { b.latency }
         },
         loss: Loss::merge(a.loss, b.loss),
+        flows: if a.flows.bad_count() > b.flows.bad_count() { a.flows } else { b.flows },
         overall_loss: a.overall_loss.max(b.overall_loss),
         retransmits: a.retransmits.max(b.retransmits),
         max_segment_bytes: a.max_segment_bytes.max(b.max_segment_bytes),
     });
-    let faults: Vec<_> = attempts.iter().filter_map(|it| it.outcome.as_ref().err()).collect();
-    let fault = faults.last().filter(|_| 2 * faults.len() > attempts.len()).copied().cloned();
+    let faults: Vec<_> = attempts.iter().filter_map(Attempt::failure).collect();
+    let fault = faults.last().filter(|_| 2 * faults.len() > attempts.len()).cloned();
     Judged { sample, fault, attempts: attempts.len(), needs_retest: false }
 }
 
@@ -192,19 +203,24 @@ mod tests {
             bytes_per_sec: 1e9,
             latency,
             loss,
+            flows: Default::default(),
             overall_loss: 0.0,
             retransmits: Some(0),
             max_segment_bytes: Some(1448),
         }
     }
 
+    fn attempt((outcome, allowance): &(Outcome, f64)) -> Attempt {
+        Attempt { outcome: outcome.clone(), allowance: *allowance, link_rate: None }
+    }
+
     /// Judges `PATH` after these attempts, among three hosts whose other paths are good.
     fn judge(attempts: &[(Outcome, f64)]) -> (Verdict, bool) {
         let mut all = Measurements::default();
         for (from, to) in [(1, 0), (0, 2), (2, 0), (1, 2), (2, 1)] {
-            all.add(PathId { from, to, ..PATH }, Ok(good()), 1.0);
+            all.add(PathId { from, to, ..PATH }, attempt(&(Ok(good()), 1.0)));
         }
-        attempts.iter().for_each(|(outcome, allowance)| all.add(PATH, outcome.clone(), *allowance));
+        attempts.iter().for_each(|it| all.add(PATH, attempt(it)));
         let path = &all.judge()[&PATH];
         (Fault::verdict_of(path.fault.as_ref()), path.needs_retest)
     }
@@ -231,6 +247,17 @@ mod tests {
         let attempt = (Ok(Sample { overall_loss: 0.01, ..good() }), 1.0);
         assert_eq!(judge(std::slice::from_ref(&attempt)), (Verdict::Ok, true));
         assert_eq!(judge(&[attempt.clone(), attempt]), (Verdict::Ok, false));
+    }
+
+    #[test]
+    fn flows_that_get_no_answer_count_if_most_attempts_have_some() {
+        let mut sample = good();
+        (sample.flows.probed, sample.flows.silent.count) = (32, 2);
+        let [bad, good] = [sample, good()].map(|it| (Ok(it), 1.0));
+        assert_eq!(judge(&[bad.clone(), bad.clone()]), (Verdict::Lossy, false));
+        assert_eq!(judge(&[bad.clone(), good.clone()]), (Verdict::Ok, true));
+        assert_eq!(judge(&[bad.clone(), good.clone(), bad.clone()]), (Verdict::Lossy, false));
+        assert_eq!(judge(&[bad, good.clone(), good]), (Verdict::Ok, false));
     }
 
     #[test]

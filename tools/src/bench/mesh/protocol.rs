@@ -9,7 +9,7 @@ use std::time::Duration;
 use osd_net::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::probe::{Fault, Latency, Loss};
+use crate::probe::{Fault, FlowReport, Latency, Loss};
 
 /// This is `CEPH_MSG_PING`, which a Ceph daemon ignores if its address is listed by mistake.
 const KIND: u16 = 2;
@@ -99,6 +99,8 @@ pub(super) struct Status {
     /// The serial number of the follower's latest order.
     pub(super) serial: u64,
     pub(super) has_rdma: bool,
+    /// The bytes per second that one connection can expect of the host's card.
+    pub(super) link_rate: Option<f64>,
     /// The outcome of that order's measurement, once it has ended.
     pub(super) outcome: Option<Outcome>,
 }
@@ -112,7 +114,9 @@ pub(super) struct Sample {
     pub(super) latency: Latency,
     /// The loss under a light load, which decides the verdict.
     pub(super) loss: Loss,
-    /// The share of packets that were lost in the whole measurement. Congestion loses some too, but
+    #[serde(default)]
+    pub(super) flows: FlowReport,
+    /// The share of packets that were lost under full load. Congestion loses some too, but
     /// this rests on many more packets.
     pub(super) overall_loss: f64,
     pub(super) retransmits: Option<u64>,

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::paths::{Judged, PathId, Paths, mib};
+use super::paths::{Judged, PathId, Paths};
 use super::protocol::Transport;
 use super::suspects::{Subject, Suspect};
-use crate::probe::{Fault, Latency};
+use crate::probe::{Fault, Latency, mib};
 
 const SCHEMA: u32 = 1;
 
@@ -112,6 +112,7 @@ impl Report {
             "latency_us": Latency::to_json(sample.map(|it| it.latency)),
             "retransmits": sample.and_then(|it| it.retransmits),
             "loss": sample.map(|it| it.loss.share()),
+            "flows": sample.map(|it| it.flows.to_json()),
             "attempts": attempts,
             "verdict": Fault::verdict_of(fault.as_ref()),
             "detail": fault.as_ref().map(|it| &it.detail),

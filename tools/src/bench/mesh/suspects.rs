@@ -64,6 +64,17 @@ pub(super) fn find(paths: &Paths, absent: &[Option<Fault>]) -> Vec<Suspect> {
         let mut blame = |subject, fault: &Fault| {
             suspects.push(Suspect { subject, transport: Some(transport), fault: fault.clone() });
         };
+        // Without one good path, no host is cleared, although the faults of the others would explain all of its own.
+        if candidates.len() > 2
+            && left.len() == counted.len()
+            && left.iter().all(|(_, it)| it.verdict == Verdict::Slow)
+        {
+            for host in candidates.drain(..) {
+                let own = left.iter().find(|(id, _)| id.from == host);
+                own.into_iter().for_each(|(_, fault)| blame(Subject::Host(host), fault));
+            }
+            left.clear();
+        }
         while let Some(host) = take_best(&mut candidates, &left) {
             let own: Vec<_> =
                 left.extract_if(.., |(id, _)| id.touches(host)).map(|(_, fault)| fault).collect();
@@ -137,6 +148,7 @@ mod tests {
         let paths = [Path { from: 0, to: 1 }, Path { from: 0, to: 2 }];
         assert_eq!(subjects(8, |it| it.from == 0 && it.to < 3), paths);
         assert_eq!(subjects(2, |_| true), [Path { from: 0, to: 1 }, Path { from: 1, to: 0 }]);
+        assert_eq!(subjects(3, |_| true), [Host(0), Host(1), Host(2)]);
         let several = subjects(8, |it| it.touches(6) || it.from == 3 || (it.from, it.to) == (0, 1));
         assert_eq!(several, [Host(6), Host(3), paths[0]]);
     }

@@ -1,9 +1,9 @@
 //! Renders a mesh for a terminal: a matrix for each transport, and then the suspects.
 
-use super::paths::{Judged, PathId, Usual, mib};
+use super::paths::{Judged, PathId, Usual};
 use super::protocol::Transport;
 use super::report::Report;
-use crate::probe::{Fault, Verdict};
+use crate::probe::{Fault, Verdict, mib};
 use crate::table::{Table, printable};
 
 /// With more hosts than this, a cell has one character, so that a row still fits on a line.

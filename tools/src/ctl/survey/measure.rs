@@ -5,38 +5,57 @@
 
 use std::time::Duration;
 
-use osd_net::{EntityAddr, EntityName, Message, Mode, Network, Payload, Transport};
-use tokio::time::{Instant, MissedTickBehavior, timeout_at};
+use osd_net::{EntityName, Message, Mode, Network, Payload, Transport};
+use tokio::time::{Instant, timeout_at};
 
-use crate::probe::{Fault, Latency, Loss, Prober, Verdict};
+use super::targets::{NetworkKind, Target};
+use crate::probe::{
+    Directions, Fault, FlowReport, Flows, Latency, LightLoad, Loss, Prober, Route, Slots, Verdict,
+    latency, mib, throughput,
+};
 
 const MSG_COMMAND: u16 = 97;
 
-/// The longest wait for the connection, and for any one reply.
+/// The longest wait for the connection, and for any one reply. A round of pings ends after this long too.
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 
+/// The pings of all flows to one OSD are about this far apart.
 const PING_INTERVAL: Duration = Duration::from_millis(1);
-const MAX_PINGS_IN_FLIGHT: usize = 64;
 
 /// The pings are sent at most this many times.
 const MAX_ROUNDS: usize = 3;
 
-/// The large requests have as many KiB in all as there are pings.
-const PINGS_PER_LARGE_REQUEST: usize = 16;
-const LARGE_PAYLOAD: usize = 16 << 10;
+/// For this many pings there is one empty round trip, which gives the latency. Those take at most this long.
+const PINGS_PER_ROUND_TRIP: usize = 16;
+const LATENCY_TIME: Duration = Duration::from_millis(250);
 
 /// An OSD sends the replies to a burst together, and this many fill a jumbo frame.
 const BURST: usize = 120;
 
+/// One transfer lasts at most this long, and has at most this many bytes. That is well over the burst which a shaper lets pass.
+const TRANSFER: (Duration, usize) = (Duration::from_millis(250), 2 << 20);
+
+/// A port is slow below this many bytes per second, which is 150 Mbit/s. So short a transfer to a busy OSD cannot tell
+/// faster ports apart.
+const SLOW_RATE: f64 = 150e6 / 8.0;
+
+/// TCP may take this many round trips to get up to speed.
+const SLOW_START_ROUND_TRIPS: f64 = 16.0;
+
+/// The fastest of this many transfers counts, since the OSD may have been busy.
+const MAX_TRANSFERS: usize = 3;
+
 /// What has been measured. A fault may leave some of it out.
-#[derive(Default)]
-pub(super) struct Figures {
-    pub(super) mode: Option<Mode>,
-    pub(super) transport: Option<Transport>,
-    pub(super) latency: Option<Latency>,
-    pub(super) retransmits: Option<u64>,
-    pub(super) loss: Option<Loss>,
-    pub(super) large_frames_pass: Option<bool>,
+#[derive(Clone, Default)]
+pub(in crate::ctl) struct Figures {
+    pub(in crate::ctl) mode: Option<Mode>,
+    pub(in crate::ctl) transport: Option<Transport>,
+    pub(in crate::ctl) latency: Option<Latency>,
+    pub(in crate::ctl) retransmits: Option<u64>,
+    pub(in crate::ctl) loss: Option<Loss>,
+    pub(in crate::ctl) flows: Option<FlowReport>,
+    pub(in crate::ctl) large_frames_pass: Option<bool>,
+    pub(in crate::ctl) bytes_per_sec: Option<f64>,
 }
 
 /// Returns the command `version`. Its front has the cluster's id, which no OSD checks, and a list of
@@ -48,96 +67,109 @@ fn request() -> Message {
     Message::new(MSG_COMMAND).with_front(front)
 }
 
-/// What all OSDs are measured with.
-#[derive(Clone)]
-pub(super) struct Plan {
-    pub(super) network: Network,
-    pub(super) client_name: EntityName,
-    pub(super) pings: usize,
-    pub(super) deadline: Instant,
+/// How much load one measurement puts on a path.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::ctl) struct Effort {
+    pub(in crate::ctl) flows: u16,
+    pub(in crate::ctl) pings: usize,
+    /// Whether it also checks large frames and the port's speed, and repeats pings that have decided nothing.
+    pub(in crate::ctl) is_thorough: bool,
 }
 
-pub(super) async fn measure(plan: &Plan, addr: EntityAddr) -> (Figures, Option<Fault>) {
-    let attempt = async || {
-        let mut figures = Figures::default();
-        let fault = measure_once(plan, addr, &mut figures).await.err();
-        (figures, fault)
+/// What a path is measured with.
+pub(in crate::ctl) struct Plan {
+    pub(in crate::ctl) network: Network,
+    pub(in crate::ctl) client_name: EntityName,
+    pub(in crate::ctl) effort: Effort,
+    /// All OSDs at one IP address share these.
+    pub(in crate::ctl) slots: Slots,
+    pub(in crate::ctl) deadline: Instant,
+}
+
+pub(in crate::ctl) fn down_in_map() -> Fault {
+    Fault::new(Verdict::Unreachable, "it is down in the OSD map")
+}
+
+pub(in crate::ctl) async fn measure(plan: &Plan, target: &Target) -> (Figures, Option<Fault>) {
+    let Some(addr) = target.addr.filter(|_| target.is_up) else {
+        return (Figures::default(), Some(down_in_map()));
     };
-    match attempt().await {
-        // Heavy loss or an OSD that stalls can look like a small MTU, but hardly twice.
-        (_, Some(Fault { verdict: Verdict::Mtu, .. })) => attempt().await,
-        outcome => outcome,
+    let option = |name: &str| plan.network.config().get(name).filter(|it| !it.is_empty());
+    let stack = option(&format!("ms_{}_type", target.network.name())).or(option("ms_type"));
+    let route = Route {
+        network: plan.network.clone(),
+        name: plan.client_name,
+        source: None,
+        addr,
+        has_cluster_stack: target.network == NetworkKind::Cluster,
+        is_rdma: stack.is_some_and(|it| it.contains("rdma")),
+        request: request(),
+    };
+    let mut outcome = measure_once(plan, &route).await;
+    // Heavy loss or an OSD that stalls can look like a small MTU, but hardly twice.
+    if plan.effort.is_thorough && Fault::verdict_of(outcome.1.as_ref()) == Verdict::Mtu {
+        outcome = measure_once(plan, &route).await;
+    }
+    outcome
+}
+
+async fn measure_once(plan: &Plan, route: &Route) -> (Figures, Option<Fault>) {
+    let mut figures = Figures::default();
+    let late = || Err(Fault::new(Verdict::Slow, "it has not finished within --timeout"));
+    let outcome = timeout_at(plan.deadline, run_steps(plan, route, &mut figures))
+        .await
+        .unwrap_or_else(|_| late());
+    // Loss can stall a later step, and is then the better explanation.
+    let fault = figures.loss_fault().or(outcome.err());
+    if Fault::verdict_of(fault.as_ref()) == Verdict::Mtu {
+        figures.large_frames_pass = Some(false);
+    }
+    (figures, fault)
+}
+
+impl Figures {
+    fn loss_fault(&self) -> Option<Fault> {
+        let flows = self.flows?;
+        flows.blockage().or(self.loss?.fault(flows))
     }
 }
 
-async fn measure_once(plan: &Plan, addr: EntityAddr, figures: &mut Figures) -> Result<(), Fault> {
-    let Plan { ref network, client_name: name, deadline, .. } = *plan;
+async fn run_steps(plan: &Plan, route: &Route, figures: &mut Figures) -> Result<(), Fault> {
+    let Plan { effort, deadline, .. } = *plan;
     // With a short deadline, a silent step must still end in time to be named.
-    let time_limit = TIME_LIMIT.min(deadline.saturating_duration_since(Instant::now()) / 2);
-    let mut prober =
-        Prober::connect(network, network.messenger(name), addr, request(), time_limit).await?;
-    (figures.mode, figures.transport) =
-        (Some(prober.connection.mode()), Some(prober.connection.transport()));
-    let before = prober.counts();
-    let outcome = timeout_at(deadline, run_steps(&mut prober, plan, figures)).await;
-    figures.retransmits = prober.rise(&before, |it| it.retransmitted);
-    let loss = figures.loss.and_then(Loss::fault);
-    match outcome {
-        // Heavy loss can stall a step, and is then the better explanation.
-        Ok(outcome) => loss.map_or(outcome, Err)?,
-        Err(_) => {
-            Err(loss.unwrap_or(Fault::new(Verdict::Slow, "it has not finished within --timeout")))?
-        }
-    }
-    prober
-        .connection
-        .fallback_reason()
-        .map_or(Ok(()), |why| Err(Fault::new(Verdict::Fallback, why)))
-}
+    let time_limit = || TIME_LIMIT.min(deadline.saturating_duration_since(Instant::now()) / 2);
+    let mut flows = Flows::open(route, effort.flows, time_limit()).await?;
+    let connection = flows.best().connection.clone();
+    (figures.mode, figures.transport) = (Some(connection.mode()), Some(connection.transport()));
+    figures.latency =
+        Some(latency(flows.best(), LATENCY_TIME, effort.pings / PINGS_PER_ROUND_TRIP).await?);
 
-async fn run_steps(prober: &mut Prober, plan: &Plan, figures: &mut Figures) -> Result<(), Fault> {
-    let Plan { pings, deadline, .. } = *plan;
-    // Pings that queue up share a packet, so a small MTU must be found before they are sent.
-    figures.latency = Some(Latency::of(&[prober.round_trip(Payload::new()).await?]));
-    let large_frames = check_large_frames(prober).await;
-    figures.large_frames_pass = Some(large_frames.is_ok());
-    large_frames?;
-
-    // One or two lost packets decide nothing, so more are sent while there is time.
-    for _ in 0..MAX_ROUNDS {
-        let began = Instant::now();
-        measure_loss(prober, pings, figures).await?;
-        let has_time = Instant::now() + 2 * began.elapsed() < deadline;
-        if !(has_time && figures.loss.is_some_and(Loss::is_undecided)) {
+    // One or two lost packets decide nothing, so more are sent.
+    for _ in 0..if effort.is_thorough { MAX_ROUNDS } else { 1 } {
+        let (gap, until) =
+            (PING_INTERVAL * u32::from(flows.report.probed - 1), Instant::now() + time_limit());
+        let load = LightLoad {
+            pings: effort.pings,
+            gap,
+            until,
+            directions: Directions::Both,
+            slots: plan.slots.clone(),
+        };
+        flows = flows.count_losses(&load).await?;
+        (figures.loss, figures.flows, figures.retransmits) =
+            (Some(flows.loss), Some(flows.report), Some(flows.lost_there));
+        if !flows.loss.is_undecided() {
             break;
         }
     }
-    Ok(())
-}
-
-/// Sends one round of pings and large requests, and adds its losses to those of the earlier rounds.
-async fn measure_loss(
-    prober: &mut Prober,
-    pings: usize,
-    figures: &mut Figures,
-) -> Result<(), Fault> {
-    let (before, earlier) = (prober.counts(), figures.loss.unwrap_or_default());
-    let round_trips = ping(prober, pings).await;
-    // A ping has a packet to itself, so one that arrives out of order follows a lost one.
-    let lost_replies = prober.rise(&before, |it| it.received_out_of_order).unwrap_or(0);
-    let count_loss = |prober: &Prober| {
-        let packets = prober.rise(&before, |it| it.sent).unwrap_or(pings as u64) + pings as u64;
-        Some(earlier.merge(Loss { lost: prober.lost_since(&before) + lost_replies, packets }))
-    };
-    figures.loss = count_loss(prober);
-    figures.latency = Some(Latency::of(&round_trips?));
-
-    let payload = Payload::from(vec![0; LARGE_PAYLOAD]);
-    for _ in 0..pings / PINGS_PER_LARGE_REQUEST {
-        prober.round_trip(payload.clone()).await?;
+    if effort.is_thorough {
+        check_large_frames(flows.best()).await?;
+        figures.large_frames_pass = Some(true);
+        if figures.loss_fault().is_none() {
+            check_speed(flows.best(), &plan.slots, figures).await?;
+        }
     }
-    figures.loss = count_loss(prober);
-    Ok(())
+    connection.fallback_reason().map_or(Ok(()), |why| Err(Fault::new(Verdict::Fallback, why)))
 }
 
 /// Checks the way to the OSD with large requests, and the way back with a burst of replies.
@@ -150,17 +182,25 @@ async fn check_large_frames(prober: &mut Prober) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Sends pings at a steady rate, without waiting for their replies. So the packet after a lost one
-/// reveals the loss at once, in either direction.
-async fn ping(prober: &mut Prober, count: usize) -> Result<Vec<Duration>, Fault> {
-    let (mut ticks, mut round_trips) = (tokio::time::interval(PING_INTERVAL), Vec::new());
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-    while round_trips.len() < count {
-        let may_send = prober.in_flight() < MAX_PINGS_IN_FLIGHT.min(count - round_trips.len());
-        tokio::select! {
-            reply = prober.reply(), if prober.in_flight() > 0 => round_trips.push(reply?),
-            _ = ticks.tick(), if may_send => prober.send(Payload::new()),
+/// Sends a short transfer, while no pings to the same host could be lost to it.
+async fn check_speed(
+    prober: &mut Prober,
+    slots: &Slots,
+    figures: &mut Figures,
+) -> Result<(), Fault> {
+    let latency = figures.latency.unwrap_or_default();
+    let least =
+        1.0 / (1.0 / SLOW_RATE + SLOW_START_ROUND_TRIPS * latency.p50 / 1e6 / TRANSFER.1 as f64);
+    let best = figures.bytes_per_sec.insert(0.0);
+    for _ in 0..MAX_TRANSFERS {
+        let _alone = slots.take_all().await;
+        *best = throughput(prober, TRANSFER, latency).await?.max(*best);
+        if *best >= least {
+            return Ok(());
         }
     }
-    Ok(round_trips)
+    Err(Fault::new(
+        Verdict::Slow,
+        format!("it takes only {} MiB/s, or {:.0} Mbit/s", mib(*best), *best * 8e-6),
+    ))
 }
