@@ -2,6 +2,7 @@
 rule_files: [alerts.yml]
 tests:
   - name: a lossy host raises one alert, which ends with the repair
+    interval: 1m
     input_series:
       - series: osd_net_path_verdict{instance="w",osd="1",host="a",network="cluster",verdict="lossy"}
         values: 1x5 stale
@@ -21,6 +22,7 @@ tests:
       - { eval_time: 7m, alertname: OsdNetBadPath }
 
   - name: one OSD that is down raises nothing, and a whole host does
+    interval: 1m
     input_series:
       - series: osd_net_path_verdict{instance="w",osd="1",host="a",network="public",verdict="unreachable"}
         values: 1x20
@@ -39,6 +41,7 @@ tests:
               summary: No OSD of b answers on the public network
 
   - name: a watch without monitors, and a peer that two OSDs miss
+    interval: 1m
     input_series:
       - series: osd_net_watch_monitor_up{instance="w"}
         values: 1 0x20

@@ -86,7 +86,6 @@ mod ceph_18 {
         operations::a_request_that_the_store_holds_raises_slow_ops,
         operations::a_cluster_without_data_checksums_is_joined_and_measured,
         operations::what_runbooks_send_to_every_osd_succeeds,
-        operations::the_manager_has_our_counters_latency_and_heartbeats,
         #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
         operations::it_boots_after_a_power_cut,
         #[cfg_attr(all(feature = "lab", not(feature = "root")), ignore = "it needs root")]
@@ -122,6 +121,7 @@ mod ceph_20 {
         embedding::the_shortest_osd_serves_rados_and_keeps_the_rules,
         objecter::our_client_puts_objects_where_rados_finds_them,
         objecter::our_osd_is_a_client_of_a_stock_one,
+        operations::the_manager_has_our_counters_latency_and_heartbeats,
         bench::an_erasure_coded_pool_is_measured_while_its_primaries_move,
         bench::a_job_that_would_fill_a_pool_is_refused_and_a_full_pool_is_left_clean,
         bench::cleanup_removes_what_a_killed_run_left_and_nothing_else,

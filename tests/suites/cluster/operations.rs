@@ -36,10 +36,8 @@ fn keys(value: &Value) -> Vec<String> {
 }
 
 pub(crate) async fn a_request_that_the_store_holds_raises_slow_ops(release: &'static str) {
-    let cluster = Cluster::start(
-        release,
-        &["osd op history slow op threshold = 0.000001", "mgr stats period = 1"],
-    );
+    let cluster =
+        Cluster::start(release, &["osd op history slow op threshold = 0", "mgr stats period = 1"]);
     cluster.create_osd_1();
     let daemon = cluster.join_under("exec", "--store-delay 1h");
     cluster.ceph("config set osd.1 osd_op_complaint_time 2");
@@ -195,10 +193,9 @@ pub(crate) async fn keys_rotate_and_a_hangup_ends_nothing(release: &'static str)
     // The next session with the monitor must be made with the new key.
     let expect_new_session = |daemon: &Daemon| {
         let session = || {
-            let mut dump = daemon.admin("messenger dump monitor");
-            Some(dump["messengers"][0]["connections"][0].take())
-                .filter(|it| it["state"] == "open")
-                .map(|mut it| it["id"].take())
+            let dump = daemon.admin("messenger dump monitor");
+            let connection = &dump["messengers"][0]["connections"][0];
+            (connection["state"] == "open").then(|| connection["id"].clone())
         };
         let before = session();
         cluster.restart_monitor("a");

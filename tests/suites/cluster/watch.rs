@@ -100,7 +100,9 @@ pub(crate) async fn a_lossy_member_of_a_bond_is_reported_and_cleared(release: &'
     watch.until_verdicts_are(&["ok", "ok"]);
     cluster.signal("osd.1", Signal::TERM);
     watch.until_verdicts_are(&["ok", "unreachable"]);
-    cluster.ceph("osd purge 1 --force");
+    // Without a manager, `osd purge` would wait for ever.
+    until("the OSD is down", || !cluster.is_up(1));
+    cluster.ceph("osd purge-actual 1 --yes-i-really-mean-it");
     watch.until_verdicts_are(&["ok"]);
 
     let log = watch.stop();

@@ -1,7 +1,7 @@
 //! Observes the flags and options. The type of each is recorded as the sample values that it
 //! accepts.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use osd_net_tests::lab::succeed;
 
@@ -72,10 +72,8 @@ fn read_flag(
     surface.add(&subject, value.iter().all(|it| it.starts_with('[')).then_some("alone"));
     let Some(placeholder) = value.first() else { return };
 
-    let exit_code = |line: String| {
-        let mut command = programs.command(&line);
-        command.stdin(Stdio::null()).output().unwrap().status.code()
-    };
+    let exit_code =
+        |command: &mut Command| command.stdin(Stdio::null()).output().unwrap().status.code();
     let samples = [NUMBERS, WORDS].into_iter().flat_map(str::split_whitespace);
     if !is_option {
         let listed =
@@ -83,14 +81,18 @@ fn read_flag(
         let described = text.split(" - ").skip(1).filter_map(|it| Some(it.split_once(':')?.0));
         // A bad value is refused before `--help` is seen. With a good one, `--help` keeps the
         // program from starting.
-        let is_accepted = |it: &&str| exit_code(format!("{program} {long}={it} --help")) == Some(0);
+        let is_accepted = |it: &&str| {
+            exit_code(&mut programs.command(&format!("{program} {long}={it} --help"))) == Some(0)
+        };
         surface.add(&subject, samples.chain(listed).chain(described).filter(is_accepted));
     } else if program == "osd-netctl" {
         // The programs share their options, so one program is enough. A bad value exits with 2. A
-        // good one gets as far as the missing socket, and exits with 1.
+        // good one gets as far as the missing socket, and exits with 1. The option is no flag here,
+        // since a flag is refused by a command that it has no effect on.
         let name = long.trim_start_matches('-').replace('-', "_");
         let is_accepted = |it: &&str| {
-            exit_code(format!("{program} --{name}={it} --socket /dev/null/none version")) == Some(1)
+            let mut command = programs.command("osd-netctl --socket /dev/null/none version");
+            exit_code(command.env("CEPH_ARGS", format!("--{name}={it}"))) == Some(1)
         };
         let accepted = samples.chain(OPTION_WORDS.split_whitespace()).filter(is_accepted);
         surface.add(&format!("option {name}"), accepted.chain([*placeholder]));

@@ -61,7 +61,7 @@ pub(in crate::osd) fn register_op_commands(
         |it| {
             json!({
                 "num to keep": it.config.options.osd_op_history_slow_op_size.0,
-                "threshold to keep": seconds(it.config.options.osd_op_history_slow_op_threshold),
+                "threshold to keep": seconds(it.config.options.osd_op_history_slow_op_threshold.0),
                 "Ops": it.list(&it.ops.history(it.now.0).1, usize::MAX),
             })
         },
@@ -99,7 +99,7 @@ impl Dump<'_> {
     }
 
     fn blocked(&self, limit: usize) -> Value {
-        let complaint_time = self.config.options.osd_op_complaint_time;
+        let complaint_time = self.config.options.osd_op_complaint_time.0;
         let records = self.older_than(complaint_time);
         json!({ "ops": self.list(&records, limit), "complaint_time": seconds(complaint_time), "num_blocked_ops": records.len() })
     }
@@ -107,7 +107,7 @@ impl Dump<'_> {
     fn historic(&self, records: &[Record]) -> Value {
         json!({
             "size": self.config.options.osd_op_history_size.0,
-            "duration": seconds(self.config.options.osd_op_history_duration),
+            "duration": seconds(self.config.options.osd_op_history_duration.0),
             "ops": self.list(records, usize::MAX),
         })
     }

@@ -21,9 +21,9 @@ impl Limits {
         let options = &config.options;
         Self {
             size: options.osd_op_history_size.0 as usize,
-            duration: options.osd_op_history_duration,
+            duration: options.osd_op_history_duration.0,
             slow_op_size: options.osd_op_history_slow_op_size.0 as usize,
-            slow_op_threshold: options.osd_op_history_slow_op_threshold,
+            slow_op_threshold: options.osd_op_history_slow_op_threshold.0,
         }
     }
 }

@@ -111,7 +111,7 @@ impl OpTracker {
     /// Returns how many requests have had no answer for `osd_op_complaint_time`, and the oldest of them. A reply
     /// that waits for its client to read it does not count, since that is no fault of the OSD's.
     pub(in crate::osd) fn slow_ops(&self, now: Instant) -> (u32, Option<Record>) {
-        let complaint_time = self.config.current().options.osd_op_complaint_time;
+        let complaint_time = self.config.current().options.osd_op_complaint_time.0;
         let is_slow = |it: &&Record| {
             !matches!(it.stage, Stage::Replied(_)) && it.duration(now) >= complaint_time
         };

@@ -7,7 +7,7 @@ use osd_net_msgr::auth::{AuthMethods, AuthName};
 use osd_net_msgr::wire::compression::Algorithm;
 
 use super::value::{
-    CompressMode, LogLevel, Number, OptionalTimeout, PartitionKey, Probability, RailAddrs,
+    Age, CompressMode, LogLevel, Number, OptionalTimeout, PartitionKey, Probability, RailAddrs,
     SecretKey, Size, StackType, Value,
 };
 use crate::{EntityAddr, EntityType, Mode};
@@ -267,15 +267,15 @@ options! {
     /// Record the way of each request, for dump_ops_in_flight and SLOW_OPS. Requests are counted in any case.
     osd_enable_op_tracker: bool = "true";
     /// A request that has had no answer for this long is slow, and raises SLOW_OPS.
-    osd_op_complaint_time: Duration = "30";
+    osd_op_complaint_time: Age = "30";
     /// How many of the slowest finished requests dump_historic_ops has.
     osd_op_history_size: Number<0, 100_000> = "20";
     /// How long dump_historic_ops keeps a request.
-    osd_op_history_duration: Duration = "600";
+    osd_op_history_duration: Age = "600";
     /// How many of the latest slow requests dump_historic_slow_ops has.
     osd_op_history_slow_op_size: Number<0, 100_000> = "20";
     /// The time from which a finished request belongs in dump_historic_slow_ops.
-    osd_op_history_slow_op_threshold: Duration = "10";
+    osd_op_history_slow_op_threshold: Age = "10";
 
     /// The time between two heartbeats to a peer.
     osd_heartbeat_interval: Duration = "6";

@@ -84,13 +84,35 @@ impl Value for Duration {
     const PLACEHOLDER: &'static str = "SECONDS";
 
     fn parse(text: &str) -> Result<Self, String> {
-        let seconds = parse_scaled(text, &[("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)]);
-        let seconds = seconds.filter(|seconds| (0.001..=1e8).contains(seconds));
-        seconds.map(Self::from_secs_f64).ok_or_else(|| "expected seconds, from 0.001 to 1e8".into())
+        parse_seconds(text, 0.001)
     }
 
     fn show(&self) -> String {
         self.as_secs_f64().to_string()
+    }
+}
+
+fn parse_seconds(text: &str, least: f64) -> Result<Duration, String> {
+    let seconds = parse_scaled(text, &[("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)]);
+    let seconds = seconds.filter(|seconds| (least..=1e8).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| format!("expected seconds, from {least} to 1e8"))
+}
+
+/// A time that an age is compared with. It sets no timer, so it may be 0.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Age(pub(crate) Duration);
+
+impl Value for Age {
+    const PLACEHOLDER: &'static str = Duration::PLACEHOLDER;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        parse_seconds(text, 0.0).map(Self)
+    }
+
+    fn show(&self) -> String {
+        self.0.show()
     }
 }
 
