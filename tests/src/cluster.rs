@@ -62,6 +62,10 @@ impl Cluster {
         succeed(self.script("restart-monitor").arg(name));
     }
 
+    pub fn restart_manager(&self) {
+        succeed(self.script("restart-manager").arg("x"));
+    }
+
     /// Starts one more stock OSD beside `osd.0`.
     pub fn add_stock_osd(&self, id: u32) {
         self.add_stock_osd_with(id, &[]);

@@ -24,6 +24,15 @@ groups:
         annotations:
           summary: "No OSD of {{ $labels.host }} answers on the {{ $labels.network }} network"
 
+      # Ceph does not notice a port that only its clients cannot reach.
+      - alert: OsdNetOsdUnreachable
+        expr: osd_net_path_verdict{verdict="unreachable"} and ignoring (verdict) osd_net_path_osd_up == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "osd.{{ $labels.osd }} is up, but does not answer on the {{ $labels.network }} network"
+
       - alert: OsdNetWatchHasNoMonitor
         expr: osd_net_watch_monitor_up == 0
         for: 10m

@@ -21,7 +21,7 @@ tests:
               description: "OSDs with that verdict: 2. The log of the watch on w has the details."
       - { eval_time: 7m, alertname: OsdNetBadPath }
 
-  - name: one OSD that is down raises nothing, and a whole host does
+  - name: one OSD that is down raises nothing, and one that is up or a whole host does
     interval: 1m
     input_series:
       - series: osd_net_path_verdict{instance="w",osd="1",host="a",network="public",verdict="unreachable"}
@@ -30,7 +30,17 @@ tests:
         values: 1x20
       - series: osd_net_path_verdict{instance="w",osd="3",host="b",network="public",verdict="unreachable"}
         values: 1x20
+      - series: osd_net_path_osd_up{instance="w",osd="1",host="a",network="public"}
+        values: 0x20
+      - series: osd_net_path_osd_up{instance="w",osd="3",host="b",network="public"}
+        values: 1x20
     alert_rule_test:
+      - eval_time: 15m
+        alertname: OsdNetOsdUnreachable
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: w, osd: "3", host: b, network: public, verdict: unreachable }
+            exp_annotations:
+              summary: osd.3 is up, but does not answer on the public network
       - { eval_time: 15m, alertname: OsdNetBadPath }
       - { eval_time: 5m, alertname: OsdNetHostUnreachable }
       - eval_time: 15m

@@ -26,9 +26,17 @@ const OWN_TICKET_LIFETIME: Duration = Duration::from_secs(3600);
 /// share one.
 pub struct Credentials {
     pub(super) name: AuthName,
-    /// The entity's own key, and the keyring as it was last read. Take this lock after `issued`.
-    keys: Mutex<(Key, Keyring)>,
+    /// Take this lock after `issued`.
+    keys: Mutex<Keys>,
     pub(super) issued: Mutex<Issued>,
+}
+
+struct Keys {
+    own: Key,
+    /// The key that the latest rotation has replaced.
+    previous: Option<Key>,
+    /// The keyring as it was last read.
+    keyring: Keyring,
 }
 
 /// The state that comes from the monitors.
@@ -47,22 +55,35 @@ impl Credentials {
     /// Creates the credentials of `name`. Returns `None` if the keyring has no key for it.
     pub fn new(name: AuthName, keyring: Keyring) -> Option<Arc<Self>> {
         let key = keyring.find(|it| *it == name)?.1.clone();
-        Some(Arc::new(Self { name, keys: (key, keyring).into(), issued: Mutex::default() }))
+        Some(Arc::new(Self {
+            name,
+            keys: Keys { own: key, previous: None, keyring }.into(),
+            issued: Mutex::default(),
+        }))
     }
 
     pub(super) fn key(&self) -> Key {
-        self.keys.lock().0.clone()
+        self.keys.lock().own.clone()
     }
 
     /// Uses this key from the next handshake on.
     pub fn rotate_key(&self, key: Key) {
-        self.keys.lock().0 = key;
+        let keys = &mut *self.keys.lock();
+        keys.previous = Some(std::mem::replace(&mut keys.own, key));
+    }
+
+    /// Exchanges the key for the one that it has replaced, if any. Call this when the key is refused, so that a
+    /// rotation to a wrong key does not lock the process out.
+    pub fn try_other_key(&self) {
+        if let Keys { own, previous: Some(previous), .. } = &mut *self.keys.lock() {
+            std::mem::swap(own, previous);
+        }
     }
 
     /// Takes a keyring that has been read again. Returns whether its key for this entity has changed. Only then is
     /// that key used, since a file that has not changed may be older than a [rotation](Self::rotate_key).
     pub fn replace_keyring(&self, new: Keyring) -> bool {
-        let (key, old) = &mut *self.keys.lock();
+        let Keys { own: key, keyring: old, .. } = &mut *self.keys.lock();
         let own_in = |keyring: &Keyring| Some(keyring.find(|it| *it == self.name)?.1.clone());
         let changed = own_in(&new).filter(|new| own_in(old).is_none_or(|old| !old.is_same(new)));
         *old = new;
@@ -154,7 +175,7 @@ impl Credentials {
             let key = issued.service_keys.get(&blob.secret_id).ok_or_else(stale)?;
             return Ok(decrypt(key, "its ticket is from another cluster".into())?.0);
         }
-        let (_, keyring) = &*self.keys.lock();
+        let keyring = &self.keys.lock().keyring;
         let found = keyring.find(|name| own_secret_id(name) == blob.secret_id);
         let (entry, key) = found.ok_or_else(|| Error::auth("its name is not in our keyring"))?;
         let (mut decrypted, plain) =

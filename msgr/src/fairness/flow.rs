@@ -56,7 +56,13 @@ impl FlowWatch {
     /// Takes a look at the socket. Returns whether to move, because it keeps losing at least this share of its packets.
     pub fn should_move(&mut self, counts: FlowCounts, bad_share: f64, now: Instant) -> bool {
         let fresh = Window { began: (now, counts), latest_lost: counts.lost, lossy_looks: 0 };
-        let Some(window) = self.window.as_mut().filter(|_| !counts.is_congesting) else {
+        // The kernel's counters have 32 bits, and a window in which one has wrapped says nothing.
+        let is_usable = |window: &&mut Window| {
+            !counts.is_congesting
+                && counts.sent >= window.began.1.sent
+                && counts.lost >= window.latest_lost
+        };
+        let Some(window) = self.window.as_mut().filter(is_usable) else {
             self.window = Some(fresh);
             return false;
         };
@@ -70,8 +76,7 @@ impl FlowWatch {
         {
             return false;
         }
-        let (sent, lost) =
-            (counts.sent.saturating_sub(before.sent), counts.lost.saturating_sub(before.lost));
+        let (sent, lost) = (counts.sent - before.sent, counts.lost - before.lost);
         let allowed = sent as f64 * bad_share;
         let is_bad = lost as f64 >= allowed;
         // A light load needs longer to show either.
@@ -96,7 +101,7 @@ mod tests {
         let (start, mut watch) = (Instant::now(), FlowWatch::default());
         let mut counts = FlowCounts { is_congesting, ..FlowCounts::default() };
         let mut look = |second: &u64| {
-            counts.sent += packets_per_second;
+            counts.sent = (counts.sent + packets_per_second) % (1 << 32);
             counts.messages += packets_per_second;
             counts.lost += losses(*second);
             watch.should_move(counts, 0.005, start + Duration::from_secs(*second))
@@ -117,5 +122,10 @@ mod tests {
         assert_eq!(moves(1000, false, |second| if second % 600 < 2 { 900 } else { 0 }), []);
         assert_eq!(moves(1000, false, |_| 1), []);
         assert_eq!(moves(1000, true, |_| 20), []);
+    }
+
+    #[test]
+    fn a_counter_that_wraps_moves_nothing() {
+        assert_eq!(moves(8_000_000, false, |_| 1), [0; 0]);
     }
 }

@@ -141,15 +141,20 @@ impl MonSession {
                 _ => mon_host.clone(),
             });
             fastrand::shuffle(&mut addrs);
-            let mut all_refused = true;
+            let (mut all_refused, mut any_refused) = (true, false);
             for addr in addrs {
                 let error = self.use_monitor(&*messenger, addr).await;
                 tracing::info!("the monitor at {addr}: {error}");
-                all_refused &= matches!(error, Error::Auth(_));
+                let is_refusal = matches!(error, Error::Auth(_));
+                (all_refused, any_refused) = (all_refused && is_refusal, any_refused || is_refusal);
                 self.state.update(|state| state.last_error = Some(format!("{addr}: {error}")));
             }
-            if all_refused && self.has_new_key() {
-                continue;
+            if let Some(credentials) = self.credentials.as_deref().filter(|_| any_refused) {
+                // An operator may have rotated the key, either in the keyring or with a wrong `rotate-key`.
+                if self.config.current().reload_keys(credentials).unwrap_or(false) {
+                    continue;
+                }
+                credentials.try_other_key();
             }
             self.state.update(|state| {
                 // At the start, the caller gets this as an error. If the key is revoked later, only
@@ -162,12 +167,6 @@ impl MonSession {
             });
             tokio::time::sleep(HUNT_DELAY).await;
         }
-    }
-
-    /// Reads the keyring again, since an operator may have rotated the key that the monitors refuse.
-    fn has_new_key(&self) -> bool {
-        let reload = |credentials| self.config.current().reload_keys(credentials);
-        self.credentials.as_deref().is_some_and(|it| reload(it).unwrap_or(false))
     }
 
     /// Stays with one monitor until it fails. When the tickets are due, this reconnects to the same

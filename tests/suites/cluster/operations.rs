@@ -101,6 +101,8 @@ pub(crate) async fn the_manager_has_our_counters_latency_and_heartbeats(release:
     until("the module is enabled", || {
         finish(&mut cluster.program("ceph", "mgr module enable prometheus")).status.success()
     });
+    // The manager starts itself again for a new module, which it cannot do under the lab's loader.
+    cluster.restart_manager();
 
     let _load = Process::spawn(
         cluster.bench_command("--pool ours --rate 20 --seconds 600").stderr(Stdio::null()),
@@ -160,6 +162,10 @@ pub(crate) async fn what_runbooks_send_to_every_osd_succeeds(release: &'static s
         .for_each(|line| _ = tell("*", line));
     assert_eq!(daemon.admin("config get ms_tcp_listen_backlog")["ms_tcp_listen_backlog"], "4096");
     assert!(daemon.admin("config set osd_max_backfills 2")["error"].is_string());
+    for other in ["--osd-max-backfills=2", "--debug-ms=loud"] {
+        let reply = daemon.admin(&format!("injectargs --osd-op-history-size=9 {other}"));
+        assert!(reply["error"].as_str().unwrap().contains("osd_op_history_size = 9"), "{reply}");
+    }
     let number: u64 = tell("1", "flush_pg_stats").trim().parse().unwrap();
     assert_eq!(cluster.osd(1)["up_from"], number >> 32);
     until("the monitors have that report", || {
@@ -219,6 +225,11 @@ pub(crate) async fn keys_rotate_and_a_hangup_ends_nothing(release: &'static str)
     // A key that is only put into the file is found when the monitors refuse the old one.
     std::fs::write(cluster.file("osd.1"), format!("[osd.1]\nkey = {}\n", rotate())).unwrap();
     cluster.ceph("auth commit-pending osd.1");
+    expect_new_session(&daemon);
+
+    // Another entity's key does not lock the OSD out.
+    std::fs::write(cluster.file("new"), cluster.ceph("auth get-key osd.0")).unwrap();
+    cluster.ceph(&format!("tell osd.1 rotate-key -i {}", cluster.file("new").display()));
     expect_new_session(&daemon);
     assert_eq!(
         (cluster.osd(1)["up_from"].take(), daemon.process.0.try_wait().unwrap()),

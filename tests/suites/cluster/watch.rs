@@ -117,7 +117,7 @@ pub(crate) async fn a_lossy_member_of_a_bond_is_reported_and_cleared(release: &'
 
 /// `SOAK_SECONDS` sets the length. The tickets expire every minute, so the watch must renew its own.
 pub(crate) async fn a_healthy_cluster_under_load_raises_no_alert(release: &'static str) {
-    let seconds = std::env::var("SOAK_SECONDS").map_or(20, |it| it.parse().unwrap());
+    let seconds: u32 = std::env::var("SOAK_SECONDS").map_or(20, |it| it.parse().unwrap());
     let cluster = Cluster::with_osds(release, 2, &["auth service ticket ttl = 60"]);
     let watch = Watch::start(&cluster);
     watch.until_verdicts_are(&["ok", "ok"]);
@@ -130,7 +130,7 @@ pub(crate) async fn a_healthy_cluster_under_load_raises_no_alert(release: &'stat
             .unwrap()
     };
     let [halfway, at_the_end] = [0, 1].map(|_| {
-        cluster.bench(&format!("--pool bench --rate 200 --seconds {}", seconds / 2));
+        (0..seconds / 20).for_each(|_| _ = cluster.bench("--pool bench --rate 200 --seconds 10"));
         resident()
     });
     println!(

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::figures::{FlowReport, Loss};
 use super::prober::{Prober, Route, SOURCE_PORTS};
-use super::verdict::Fault;
+use super::verdict::{Fault, Verdict};
 use crate::content::random_bytes;
 
 /// These miss one member of four once in 10,000 times, and one of eight once in 70.
@@ -99,10 +99,10 @@ enum End {
 }
 
 impl Flows {
-    /// Opens `count` flows at once, each with one socket. RDMA gets a single one, since it takes the same cables as TCP.
+    /// Opens `count` flows at once, each with one socket. RDMA gets a single one, since a queue pair costs the peer much memory.
     ///
     /// # Errors
-    /// Fails if none of them connects.
+    /// Fails if none of them connects, or if the peer refuses one.
     pub(crate) async fn open(
         route: &Route,
         count: u16,
@@ -121,8 +121,12 @@ impl Flows {
         for outcome in ports.map(connect).collect::<JoinSet<_>>().join_all().await {
             match outcome {
                 Ok(prober) => probers.push((prober, 0)),
+                Err((_, why)) if why.verdict == Verdict::Refused => return Err(why),
                 Err((port, why)) => {
-                    report.silent.add(port);
+                    match port {
+                        Some(port) => report.silent.add(port),
+                        None => report.probed -= 1,
+                    }
                     fault.get_or_insert(why);
                 }
             }

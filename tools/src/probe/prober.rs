@@ -11,6 +11,7 @@ use osd_net::doctor::PacketCounts;
 use osd_net::{
     Connection, EntityAddr, EntityName, EntityType, Error, Message, Messenger, Network, Payload,
 };
+use rustix::io::Errno;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
@@ -58,6 +59,19 @@ pub(crate) struct Prober {
     _messenger: Arc<dyn Messenger>,
 }
 
+/// Returns whether a connection has failed for want of a socket or a port here, which says nothing about its flow.
+fn is_local(error: &Error) -> bool {
+    let local = [
+        Errno::MFILE,
+        Errno::NFILE,
+        Errno::NOBUFS,
+        Errno::NOMEM,
+        Errno::ADDRINUSE,
+        Errno::ADDRNOTAVAIL,
+    ];
+    matches!(error, Error::Io(cause) if Errno::from_io_error(cause).is_some_and(|it| local.contains(&it)))
+}
+
 impl Prober {
     /// Connects with a messenger of its own, so that the counters of the socket start at zero.
     ///
@@ -66,7 +80,7 @@ impl Prober {
         route: &Route,
         mut port: u16,
         time_limit: Duration,
-    ) -> Result<Self, (u16, Fault)> {
+    ) -> Result<Self, (Option<u16>, Fault)> {
         let mut tries = 1..MAX_PORT_TRIES;
         loop {
             let prober = Self::dial(route, port, time_limit);
@@ -78,8 +92,8 @@ impl Prober {
                     port = fastrand::u16(SOURCE_PORTS);
                     continue;
                 }
-                Ok(Err(error)) => Err((port, error.into())),
-                Err(_) => Err((port, prober.silence())),
+                Ok(Err(error)) => Err(((!is_local(&error)).then_some(port), error.into())),
+                Err(_) => Err((Some(port), prober.silence())),
             };
         }
     }

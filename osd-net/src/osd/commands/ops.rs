@@ -49,7 +49,7 @@ pub(in crate::osd) fn register_op_commands(
     register("dump_blocked_ops_count", "count those", |it| it.blocked(0));
     register("dump_historic_ops", "show the slowest recent requests, oldest first", |it| {
         let mut slowest = it.ops.history(it.now.0).0;
-        slowest.sort_by_key(Record::first_byte);
+        slowest.sort_by_key(Record::order_of_arrival);
         it.historic(&slowest)
     });
     register("dump_historic_ops_by_duration", "show them, slowest first", |it| {
@@ -89,7 +89,7 @@ impl Dump<'_> {
         let mut records = self.ops.in_flight(is_old);
         records.extend(connections.iter().filter_map(Record::held_on).filter(is_old));
         records.retain(|it| self.is_wanted(it));
-        records.sort_by_key(Record::first_byte);
+        records.sort_by_key(Record::order_of_arrival);
         records
     }
 

@@ -77,6 +77,11 @@ impl Record {
         self.arrival.first_byte
     }
 
+    /// Returns a key that sorts requests as they have arrived. Those of one read have the same first byte.
+    pub(in crate::osd) fn order_of_arrival(&self) -> impl Ord + use<> {
+        (self.first_byte(), matches!(self.stage, Stage::Held(_)), self.arrival.dispatched)
+    }
+
     /// Returns the time from the first byte until the request was done, or else until `now`.
     #[inline]
     pub(in crate::osd) fn duration(&self, now: Instant) -> Duration {
@@ -110,7 +115,7 @@ impl Record {
     pub(in crate::osd) fn flag_point(&self) -> &str {
         match self.stage {
             Stage::Replied(_) if self.done.is_some() => "done",
-            _ if self.done.is_some() => "dropped without a reply",
+            _ if self.done.is_some() => "ended without a reply from the store",
             Stage::Held(Hold::Bytes) => "waiting for the rest of its bytes",
             Stage::Held(Hold::Memory) => "waiting for memory",
             Stage::Held(Hold::Throttle) => "waiting for the throttle",

@@ -55,13 +55,25 @@ fn change<'a>(
     options: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
 ) -> Result<Value, String> {
     let (mut made, mut ignored) = (Vec::new(), Vec::new());
+    // The socket shows only the text of a failure, so that must name what has changed.
+    let with_changes = |failure: String, made: &[String]| match made {
+        [] => failure,
+        _ => format!("{failure}; but now {}", made.join("; ")),
+    };
     for (name, value) in options {
-        match live.set_override(name, value).map_err(|error| error.to_string())? {
+        match live
+            .set_override(name, value)
+            .map_err(|error| with_changes(error.to_string(), &made))?
+        {
             Change::Made(text) => made.push(text),
             Change::NoEffect(text) => ignored.push(text),
         }
     }
-    let mut reply = if ignored.is_empty() { json!({}) } else { no_effect(ignored.join("; ")) };
+    let mut reply = if ignored.is_empty() {
+        json!({})
+    } else {
+        no_effect(with_changes(ignored.join("; "), &made))
+    };
     if !made.is_empty() {
         reply["success"] = made.join("; ").into();
     }

@@ -29,6 +29,9 @@ const MAX_ROUNDS: usize = 3;
 const PINGS_PER_ROUND_TRIP: usize = 16;
 const LATENCY_TIME: Duration = Duration::from_millis(250);
 
+/// The shortest of this many round trips is hardly ever late by chance.
+const MIN_ROUND_TRIPS: usize = 4;
+
 /// An OSD sends the replies to a burst together, and this many fill a jumbo frame.
 const BURST: usize = 120;
 
@@ -141,8 +144,8 @@ async fn run_steps(plan: &Plan, route: &Route, figures: &mut Figures) -> Result<
     let mut flows = Flows::open(route, effort.flows, time_limit()).await?;
     let connection = flows.best().connection.clone();
     (figures.mode, figures.transport) = (Some(connection.mode()), Some(connection.transport()));
-    figures.latency =
-        Some(latency(flows.best(), LATENCY_TIME, effort.pings / PINGS_PER_ROUND_TRIP).await?);
+    let round_trips = MIN_ROUND_TRIPS.max(effort.pings / PINGS_PER_ROUND_TRIP);
+    figures.latency = Some(latency(flows.best(), LATENCY_TIME, round_trips).await?);
 
     // One or two lost packets decide nothing, so more are sent.
     for _ in 0..if effort.is_thorough { MAX_ROUNDS } else { 1 } {

@@ -38,6 +38,11 @@ impl Judge {
             || self.is_firm && self.verdict != Some(Verdict::Ok)
     }
 
+    /// Returns whether a look has found a fault that the next may confirm.
+    pub(super) fn is_accused(&self) -> bool {
+        self.dissent.is_some() && (!self.is_firm || self.verdict == Some(Verdict::Ok))
+    }
+
     pub(super) fn suspect(&mut self) {
         self.is_suspected = true;
     }

@@ -14,7 +14,8 @@ fn latest(path: &Path) -> Option<&Figures> {
     Some(&path.latest.as_ref()?.0)
 }
 
-const OF_PATHS: [PathMetric; 7] = [
+const OF_PATHS: [PathMetric; 8] = [
+    ("osd_up", "gauge", "Whether the map shows the OSD up.", |it| Some(it.target.is_up.into())),
     ("packets_total", "counter", "The packets of the probes, in both directions.", |it| {
         Some(it.totals.packets as f64)
     }),

@@ -20,6 +20,7 @@ use std::time::Duration;
 use osd_net::cluster::{ClusterError, ClusterErrorKind, Monitor};
 use osd_net::{Config, Network};
 use parking_lot::Mutex;
+use tokio::task::{JoinError, JoinHandle, JoinSet};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use self::paths::Paths;
@@ -69,8 +70,10 @@ pub(super) async fn run(
     let watching = async {
         let (network, monitor) = connect(&config).await?;
         tokio::spawn(hangups.reload_keys(network.clone()));
-        let _task = AbortOnDrop(network.workers()[0].spawn(watch(network.clone(), monitor, state)));
-        std::future::pending().await
+        // If the task fails, the process ends, since its last verdicts must not be served for ever.
+        let mut task =
+            AbortOnDrop(network.workers()[0].spawn(watch(network.clone(), monitor, state)));
+        Err((&mut task.0).await?.into())
     };
     tokio::select! {
         outcome = watching => outcome,
@@ -78,7 +81,7 @@ pub(super) async fn run(
     }
 }
 
-struct AbortOnDrop(tokio::task::JoinHandle<()>);
+struct AbortOnDrop(JoinHandle<JoinError>);
 
 impl Drop for AbortOnDrop {
     fn drop(&mut self) {
@@ -102,10 +105,11 @@ async fn connect(config: &Config) -> anyhow::Result<(Network, Monitor)> {
     }
 }
 
-async fn watch(network: Network, monitor: Monitor, shared: Arc<Mutex<State>>) {
+/// Runs until a probe panics.
+async fn watch(network: Network, monitor: Monitor, shared: Arc<Mutex<State>>) -> JoinError {
     let (mut ticks, mut listed_at) = (tokio::time::interval(TICK), Instant::now());
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut probes = tokio::task::JoinSet::new();
+    let mut probes = JoinSet::new();
     loop {
         ticks.tick().await;
         let (now, map, state) = (Instant::now(), monitor.osd_map(), &mut *shared.lock());
@@ -119,7 +123,11 @@ async fn watch(network: Network, monitor: Monitor, shared: Arc<Mutex<State>>) {
             changes = state.paths.follow(targets(&map, network.config()), now);
             listed_at = now;
         }
-        while let Some(Ok((probe, (figures, fault)))) = probes.try_join_next() {
+        while let Some(ended) = probes.try_join_next() {
+            let (probe, (figures, fault)) = match ended {
+                Ok(outcome) => outcome,
+                Err(error) => return error,
+            };
             // Without monitors our ticket expires, and that is no fault of a path.
             let fault: Option<Fault> = fault;
             let is_ours =

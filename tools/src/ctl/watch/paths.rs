@@ -30,6 +30,9 @@ const LOOK_PAUSE: Duration = Duration::from_secs(10);
 /// A path that is in no doubt gets a look this often if there is time, since a glance sees neither the MTU of the way back nor a slow port.
 const ROUTINE_PERIOD: Duration = Duration::from_secs(60);
 
+/// Such paths get one look of this many, even while faults elsewhere want them all.
+const ROUTINE_SHARE: u64 = 4;
+
 const LOOK: Effort = Effort { flows: FLOWS, pings: *PINGS.end(), is_thorough: true };
 
 pub(super) struct Path {
@@ -58,6 +61,7 @@ pub(super) struct Paths {
     /// The usual latency on each network, as of the latest look.
     usual: [Option<f64>; 2],
     next_look: Option<Instant>,
+    looks: u64,
 }
 
 /// Returns the effort and the period of each glance, for this many paths.
@@ -154,10 +158,14 @@ impl Paths {
                 path.looked_at.is_none_or(|at| now >= at + pause)
             };
             let candidates = self.by_id.values_mut().filter(is_free).filter(wants_look);
-            if let Some(path) =
-                candidates.min_by_key(|path| (!path.judge.is_in_doubt(), path.looked_at))
-            {
+            // Confirming a fault comes first, so that a fault on many paths is reported as soon as one on a single path.
+            let is_routines_turn = self.looks.is_multiple_of(ROUTINE_SHARE);
+            let rank = |Path { judge, looked_at, .. }: &Path| {
+                (judge.is_in_doubt() == is_routines_turn, !judge.is_accused(), *looked_at)
+            };
+            if let Some(path) = candidates.min_by_key(|path| rank(path)) {
                 due.push(begin(path, LOOK));
+                self.looks += 1;
                 self.next_look = Some(now + LOOK_INTERVAL);
             }
         }
@@ -230,7 +238,7 @@ mod tests {
     fn watch(
         count: u32,
         seconds: u32,
-        loses: impl Fn(u32, u32) -> bool,
+        loses: impl Fn(&Probe, u32) -> bool,
     ) -> (Vec<usize>, Vec<(u32, String)>) {
         let (mut paths, start) = (Paths::default(), Instant::now());
         let (mut pings, mut log) = (vec![0; seconds as usize], Vec::new());
@@ -239,8 +247,7 @@ mod tests {
             let now = start + Duration::from_secs(second.into());
             for probe in paths.take_due(now) {
                 pings[second as usize] += probe.effort.pings;
-                let fault =
-                    loses(probe.target.osd, second).then(|| Fault::new(Verdict::Lossy, "some"));
+                let fault = loses(&probe, second).then(|| Fault::new(Verdict::Lossy, "some"));
                 let figures = Figures { mode: Some(osd_net::Mode::Crc), ..Figures::default() };
                 log.extend(
                     paths.finish(&probe, Some((figures, fault)), now).map(|line| (second, line)),
@@ -254,20 +261,38 @@ mod tests {
     #[test]
     fn the_load_is_bounded_for_any_cluster_and_any_faults() {
         for (count, bad) in [(1, 0), (12, 0), (100, 30), (2000, 0), (2000, 20)] {
-            let (pings, log) = watch(count, 600, |osd, _| osd < bad);
+            let (pings, log) = watch(count, 600, |probe, _| probe.target.osd < bad);
             let most = pings.windows(20).map(|it| it.iter().sum::<usize>() / 20).max().unwrap();
-            assert!(most <= 620, "{count} OSDs get {most} pings a second");
+            // That is 300 of the glances and of the looks, and one glance that a look has delayed.
+            assert!(most <= 640, "{count} OSDs get {most} pings a second");
             assert_eq!(log.len(), bad as usize);
         }
     }
 
     #[test]
     fn a_fault_is_reported_within_a_minute_and_cleared_within_another() {
-        let (_, log) = watch(100, 600, |osd, second| osd == 57 && (200..400).contains(&second));
+        let (_, log) =
+            watch(100, 600, |probe, second| probe.target.osd == 57 && (200..400).contains(&second));
         let [(found_at, found), (cleared_at, cleared)] = &log[..] else { panic!("{log:?}") };
         assert_eq!(found, "osd.57 is lossy on the public network, and was ok: some");
         assert_eq!(cleared, "osd.57 is ok on the public network, and was lossy");
         assert!((200..260).contains(found_at) && (400..460).contains(cleared_at), "{log:?}");
+    }
+
+    #[test]
+    fn a_fault_on_every_path_is_reported_as_soon() {
+        let (_, log) = watch(1000, 300, |_, second| second >= 200);
+        assert!((200..240).contains(&log[0].0), "{log:?}");
+    }
+
+    #[test]
+    fn lasting_faults_do_not_hide_one_that_only_a_look_sees() {
+        let is_bad = |probe: &Probe, second| {
+            probe.target.osd < 10
+                || probe.target.osd == 19 && probe.effort.is_thorough && second >= 300
+        };
+        let (_, log) = watch(20, 600, is_bad);
+        assert!(log.last().unwrap().1.starts_with("osd.19 is lossy"), "{log:?}");
     }
 
     #[test]
