@@ -43,7 +43,8 @@ fn the_ceph_tool_runs_every_admin_command() {
             "<addr>" => "127.0.0.1:1",
             "<var>" if usage.starts_with("perf") => "all",
             "<var>" => "debug_ms",
-            "<val>" | "[value]" => "0",
+            "<val...>" | "[value]" => "0",
+            "<injected_args...>" => "-- --debug-ms=0",
             _ if word.starts_with('[') => "",
             _ => word,
         };

@@ -29,6 +29,10 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// A shard that has become empty keeps room for this many records.
 const KEPT_CAPACITY: usize = 256;
 
+/// A shard with more records than this ends each with its reply. The throttle bounds the other records, but
+/// a client can leave any number of small replies unread.
+const MAX_FOLLOWED_REPLIES: usize = 4096;
+
 pub(in crate::osd) struct OpTracker {
     osd: u32,
     pub(in crate::osd) config: Arc<LiveConfig>,
@@ -219,6 +223,9 @@ impl TrackedOp {
         state.counters.count(is_write, bytes, now - self.first_byte, now - self.started);
         if let Some(key) = self.key {
             state.records[key].stage = Stage::Replied(now);
+            if state.records.len() > MAX_FOLLOWED_REPLIES {
+                return state.finish(key, now);
+            }
             drop(state);
             Receipt::new(shard, key).attach_to(reply);
         }

@@ -82,7 +82,9 @@ fn change<'a>(
 
 /// Parses flags of the forms `--name=value`, `--name value`, `--name` and `--no-name`.
 fn parse_flags(text: &str) -> Result<Vec<(&str, Option<&str>)>, String> {
-    let (mut words, mut flags) = (text.split_whitespace().peekable(), Vec::new());
+    // The `ceph` tool passes on the `--` that keeps it from taking the flags itself.
+    let mut words = text.split_whitespace().filter(|word| *word != "--").peekable();
+    let mut flags = Vec::new();
     while let Some(word) = words.next() {
         let flag = word
             .strip_prefix("--")
@@ -105,7 +107,7 @@ mod tests {
     fn each_form_of_a_flag_gives_its_option() {
         let expected = [("a", "1/5"), ("b-c", "-2"), ("d", "true"), ("e", "false")];
         assert_eq!(
-            parse_flags("--a=1/5 --b-c -2 --d --no-e").unwrap(),
+            parse_flags("-- --a=1/5 --b-c -2 --d --no-e").unwrap(),
             expected.map(|(name, value)| (name, Some(value)))
         );
         assert!(parse_flags("debug_ms 1").unwrap_err().contains("expected a flag"));
