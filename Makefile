@@ -8,7 +8,7 @@ FUZZ_SECONDS = 600
 AS_ROOT = $(or $(CI),$(filter 0,$(shell id -u)))
 ALL = --workspace --features "osd-net-tests/lab$(if $(AS_ROOT), osd-net-tests/root)"
 SLOW_SUITES = ceph disks fairness fuzzed limits memory observation peers placement sessions simulation
-QUICK_SUITES = release bench conformance fake_device habits keys layers log reports requests resends rules sharing tools
+QUICK_SUITES = release bench conformance fake_device habits keys layers log pg reports requests resends rules sharing tools
 
 # The latest release, and where it is built from the history.
 COMMIT = $(file <tests/saved/release/commit)

@@ -37,7 +37,7 @@ pub use runtime::{
     Bandwidth, LogLimit, TrafficClass, Watched, Worker, Workers, clock, spawn_local, thread,
 };
 pub use types::{
-    AddrParseError, Arrival, EntityAddr, EntityName, EntityType, Error, Event, Hold, Message, Mode,
-    Payload, Permit, Placement, Policies, Policy, PooledBuffer, Priority, RdmaFault, RdmaFaultKind,
-    Receipt, ReceiptHolder, SendError, Transport,
+    AddrParseError, Arrival, EntityAddr, EntityName, EntityType, Error, Event, Hold, Locator,
+    Message, Mode, Payload, Permit, Placement, Policies, Policy, PooledBuffer, Priority, RdmaFault,
+    RdmaFaultKind, Receipt, ReceiptHolder, SendError, Transport,
 };

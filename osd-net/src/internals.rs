@@ -5,10 +5,8 @@ use std::net::SocketAddr;
 
 pub use crate::osd::heartbeat::{Action, FailureDetector, Interface, PingTransport};
 use crate::process::config::Config;
-use crate::rados::mon::{self, MonMessage};
-use crate::rados::{
-    Command, EncodedOsdMaps, ExtensionMessage, OsdMap, OsdOp, OsdPing, PeeringMessage, PgId,
-};
+use crate::rados::mon::MonMessage;
+use crate::rados::{Command, EncodedOsdMaps, ExtensionMessage, OsdMap, OsdOp, OsdPing, PgId};
 use crate::{Bytes, DecodeError, Message};
 
 /// Decodes a message in every way that the monitor client and the heartbeat handler would.
@@ -18,14 +16,8 @@ pub fn decode_daemon_message(message: Message) {
     }
     let with_magic = [b"osd-net", &message.front[..]].concat();
     ExtensionMessage::decode(&message.clone().with_front(with_magic));
-    let _ = (Command::decode(&message), PeeringMessage::decode(&message));
-    let _ = (EncodedOsdMaps::from_peer(&message), mon::pgs_to_create(&message));
+    let _ = (Command::decode(&message), EncodedOsdMaps::from_peer(&message));
     let _ = MonMessage::decode(message);
-}
-
-/// Decodes a file from `ceph osd getmap` or `osdmaptool`.
-pub fn decode_osd_map(bytes: &Bytes) -> Result<OsdMap, DecodeError> {
-    OsdMap::decode(bytes)
 }
 
 /// Advances a map by one epoch, and reads the result as a daemon would.

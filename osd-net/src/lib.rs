@@ -11,6 +11,8 @@
 //! | --- | --- |
 //! | `OSD`: its messengers, heartbeats, boot and the checks of `do_op` | [`OsdBuilder`], [`OsdNetwork`], [`OsdHandle`] and [`osd::Requests`] |
 //! | `MOSDOp`, `MOSDOpReply` | The [`osd`] module |
+//! | `MOSDRepOp`, `MOSDPGLog`, `pg_info_t`, `PastIntervals` | The [`pg`] module |
+//! | `encode`, `ENCODE_START` | The [`codec`] module, and [`encoded!`] |
 //! | `MonClient`, `OSDMap` | The [`cluster`] module |
 //! | `Objecter` | [`client::Client`] |
 //! | `Messenger`, `Connection`, `Message` | The same names. [`Network::messenger`] makes one for a protocol of your own. |
@@ -33,6 +35,18 @@ pub mod cluster;
 pub mod client;
 
 pub mod osd;
+
+pub mod pg {
+    //! The messages about placement groups (PGs) that OSDs exchange, and what they carry. The names are Ceph's.
+    //!
+    //! [`OsdBuilder::on_pg_event`](crate::OsdBuilder::on_pg_event) gives each [`PgMessage`] once its map has come, and
+    //! [`OsdHandle::send_to`](crate::OsdHandle::send_to) sends one. [`PgMeta`] keeps a copy's log as its primary expects.
+    //!
+    //! Later releases of Ceph add fields, so build a structure with `..Default::default()`.
+
+    pub use crate::osd::peering::{NotSent, PgEvent};
+    pub use crate::rados::pg::*;
+}
 
 pub mod doctor;
 
@@ -62,5 +76,6 @@ pub use osd_net_msgr::{
 pub use process::admin::{AdminSocket, Arguments};
 pub use process::config::{Config, ConfigError, OptionInfo, parse_size};
 pub use process::network::{MessengerBuilder, Network, before_fork, spawn_thread};
+pub use rados::codec;
 /// The JSON library in whose values admin commands answer.
 pub use serde_json;

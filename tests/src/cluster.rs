@@ -23,7 +23,9 @@ pub fn loopback_ip() -> String {
 /// A running cluster. Dropping it stops the daemons and deletes their files.
 pub struct Cluster {
     folder: tempfile::TempDir,
-    release: &'static str,
+    pub release: &'static str,
+    /// The variables that `lab/ceph-cluster` is run with.
+    variables: Vec<(String, String)>,
     /// The address of the first monitor, and of the other daemons.
     pub ip: String,
 }
@@ -41,9 +43,11 @@ impl Cluster {
         lines: &[&str],
         variables: &[(&str, &str)],
     ) -> Self {
-        let cluster = Self { folder: tempfile::tempdir().unwrap(), release, ip: ip.into() };
-        let mut script = cluster.script("start");
-        let output = lab::finish(script.env("IP", ip).envs(variables.iter().copied()).args(lines));
+        let variables =
+            variables.iter().map(|(name, value)| ((*name).into(), (*value).into())).collect();
+        let cluster =
+            Self { folder: tempfile::tempdir().unwrap(), release, variables, ip: ip.into() };
+        let output = lab::finish(cluster.script("start").env("IP", ip).args(lines));
         assert!(
             output.status.success(),
             "{output:?}: {:?}",
@@ -54,7 +58,11 @@ impl Cluster {
 
     fn script(&self, verb: &str) -> Command {
         let mut script = lab::script("ceph-cluster");
-        script.env("RELEASE", self.release).arg(verb).arg(self.folder.path());
+        script
+            .envs(self.variables.clone())
+            .env("RELEASE", self.release)
+            .arg(verb)
+            .arg(self.folder.path());
         script
     }
 
@@ -218,5 +226,9 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         let _ = self.script("stop").status();
+        if std::thread::panicking() && std::env::var_os("KEEP_FAILED").is_some() {
+            self.folder.disable_cleanup(true);
+            eprintln!("the cluster's files stay in {}", self.folder.path().display());
+        }
     }
 }

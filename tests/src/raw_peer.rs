@@ -41,7 +41,7 @@ impl RawPeer {
         }
         peer.write(&Banner { supported, required: 0 }.to_bytes());
         peer.stream.read_exact(&mut [0; 26]).unwrap();
-        peer.send(ControlFrame::Hello { entity_type: kind.code(), peer_addr: None });
+        peer.send(ControlFrame::Hello { entity_type: kind.code(), peer_addr: Default::default() });
         assert!(matches!(peer.control(), ControlFrame::Hello { .. }));
         peer
     }
@@ -66,7 +66,7 @@ impl RawPeer {
         assert!(matches!(self.control(), ControlFrame::AuthDone { .. }));
         self.exchange_signatures();
         let addrs = AddrVec::from("127.0.0.1:0/9".parse::<osd_net::EntityAddr>().unwrap());
-        self.send(ControlFrame::ClientIdent { addrs, target: Some(addr), ident: IDENT });
+        self.send(ControlFrame::ClientIdent { addrs, target: addr.into(), ident: IDENT });
         assert!(matches!(self.control(), ControlFrame::ServerIdent { .. }));
         self
     }

@@ -47,6 +47,17 @@ fn osd_messages() {
     run_mutated(fuzz::osd_messages, &[&b"\x04data"[..], &front].concat(), 20_000);
 }
 
+/// The seeds are one message of each type, as Ceph 18 and Ceph 20 have sent it.
+#[test]
+fn pg_messages() {
+    let folder =
+        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds/pg_messages")).unwrap();
+    let mut seeds = Vec::from_iter(folder.map(|it| std::fs::read(it.unwrap().path()).unwrap()));
+    seeds.sort();
+    assert_eq!(fuzz::pg_messages(&seeds.concat()), 2 * osd_net::pg::PgMessage::KINDS.len() - 1);
+    seeds.iter().for_each(|seed| run_mutated(|bytes| _ = fuzz::pg_messages(bytes), seed, 600));
+}
+
 #[test]
 fn config_file() {
     run_mutated(
@@ -103,7 +114,7 @@ fn a_whole_map_that_claims_more_osd_ids_than_it_lists_is_refused() {
     let at = OSD_MAPS.windows(fields.len()).position(|window| window == fields).unwrap();
     let mut bytes = OSD_MAPS.to_vec();
     bytes[at + 4..][..4].copy_from_slice(&(1u32 << 18).to_le_bytes());
-    let error = osd_net::internals::decode_osd_map(&bytes.into()).unwrap_err();
+    let error = osd_net::cluster::OsdMap::decode(&bytes.into()).unwrap_err();
     assert!(error.to_string().contains("a state for each OSD id"), "{error}");
 }
 

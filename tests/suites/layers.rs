@@ -11,7 +11,7 @@ const LAYERS: [(&str, &str, &str); 5] = [
     (
         "osd-net/src/osd",
         "crate::osd",
-        "health refusal ops pgs store heartbeat peers questions handle requests epochs membership commands \
+        "health refusal ops pgs store heartbeat peers questions handle requests peering epochs membership commands \
          dispatch listening network builder",
     ),
     (

@@ -143,7 +143,13 @@ impl<F> Messenger for Stack<F> {
     }
 
     fn local_addr(&self) -> Option<EntityAddr> {
-        self.state().local.my_addr.get().copied()
+        self.state().local.my_addr()
+    }
+
+    fn rebind(&self) -> AddrVec {
+        self.state().local.renew_nonce();
+        self.state().mailboxes().iter().for_each(|it| it.abort(Error::MarkedDown));
+        self.state().local.addrs()
     }
 
     fn connection(&self, peer: EntityType, addr: EntityAddr) -> Connection {

@@ -36,6 +36,11 @@ pub trait Messenger: Sealed + Debug + Send + Sync {
     #[doc(hidden)]
     async fn listen(&self, plan: &ListenPlan) -> Result<AddrVec, Error>;
 
+    /// Gives the messenger's addresses a new nonce, marks every connection down, and returns the new addresses. This is
+    /// for the sibling crates, and is no part of the API.
+    #[doc(hidden)]
+    fn rebind(&self) -> AddrVec;
+
     /// Returns the address that the messenger listens on.
     fn local_addr(&self) -> Option<EntityAddr>;
 

@@ -14,7 +14,7 @@ use crate::auth::AuthConnectionMeta;
 use crate::wire::banner::{self, Banner};
 use crate::wire::compression::Algorithm;
 use crate::wire::control::ControlFrame;
-use crate::{EntityType, Error, Mode};
+use crate::{EntityAddr, EntityType, Error, Mode};
 
 pub(crate) const HANDSHAKE_TIMEOUT: Error =
     Error::TimedOut { during: "in the handshake", option: "ms_connection_ready_timeout" };
@@ -83,7 +83,7 @@ impl Handshake {
                 let Some(body) = link.reader.unframed(len) else { return Ok(Step::NeedsInput) };
                 link.handle_banner(Banner::from_body(&body)?)?;
                 let entity_type = local.name.kind().code();
-                let peer_addr = Some(link.addrs().remote.into());
+                let peer_addr = EntityAddr::from(link.addrs().remote).into();
                 link.send(ControlFrame::Hello { entity_type, peer_addr });
                 self.state = State::Hello;
             }

@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::Settings;
 use crate::wire::banner::{self, Banner};
@@ -20,16 +20,16 @@ pub const FEATURES: u64 = 0x3f01_cfb9_fffd_ffff
     | SERVER_SQUID
     | SERVER_TENTACLE;
 
-/// This changes only messages of peering and scrubbing, which osd-net leaves undecoded.
-const SERVER_QUINCY: u64 = 1 << 33;
+/// The peer is of Ceph 17 or later, whose PG statistics have more fields.
+pub const SERVER_QUINCY: u64 = 1 << 33;
 /// An OSD refuses clients in the map's blocklisted ranges.
 const RANGE_BLOCKLIST: u64 = 1 << 34;
 /// Placement follows CRUSH's multi-step retry rules.
 const CRUSH_MSR: u64 = 1 << 38;
-/// Clients send version 9 of `MOSDOp`.
-const SERVER_SQUID: u64 = 1 << 49;
-/// The OSD map's pools have more fields at their end.
-const SERVER_TENTACLE: u64 = 1 << 50;
+/// The peer is of Ceph 19 or later. Clients then send version 9 of `MOSDOp`, and a scrub's reservation has a nonce.
+pub const SERVER_SQUID: u64 = 1 << 49;
+/// The peer is of Ceph 20 or later. A transaction then travels in two buffers, and erasure coding has new messages.
+pub const SERVER_TENTACLE: u64 = 1 << 50;
 
 /// This is `CEPH_FEATURE_MSG_ADDR2`, the address encoding that msgr2's own frames use.
 pub(super) const REQUIRED_FEATURES: u64 = 1 << 59;
@@ -40,10 +40,10 @@ pub struct LocalEntity {
     pub(crate) settings: Settings,
     /// The protocol features that each link offers.
     pub banner: Banner,
-    /// The address that the messenger listens on. It is set once, by `bind`.
-    pub my_addr: OnceLock<EntityAddr>,
-    /// All its addresses, of both protocols and both families. The first is `my_addr`.
-    addr_vec: OnceLock<AddrVec>,
+    /// The addresses that the messenger has begun to listen on, of both protocols and both families.
+    bound: OnceLock<AddrVec>,
+    /// What has been added to their nonces since.
+    nonce_step: AtomicU32,
     /// While the messenger does not listen, this tells it from the others on its host.
     nonce: u32,
     global_seq: AtomicU64,
@@ -61,8 +61,8 @@ impl LocalEntity {
             name,
             settings,
             banner: Banner { supported: banner::REVISION_1 | compression, required: 0 },
-            my_addr: OnceLock::new(),
-            addr_vec: OnceLock::new(),
+            bound: OnceLock::new(),
+            nonce_step: AtomicU32::new(0),
             nonce,
             global_seq: global_seq.into(),
         }
@@ -79,28 +79,45 @@ impl LocalEntity {
     }
 
     /// Sets the addresses that peers are given. Returns `false` if they have been set before.
-    pub(crate) fn set_addrs(&self, addrs: AddrVec) -> bool {
-        let first = addrs.msgr2().next();
-        first.is_some_and(|addr| self.my_addr.set(addr).is_ok()) && self.addr_vec.set(addrs).is_ok()
+    pub fn set_addrs(&self, addrs: AddrVec) -> bool {
+        addrs.msgr2().count() > 0 && self.bound.set(addrs).is_ok()
+    }
+
+    /// Returns the addresses that peers are given. There are none while the messenger does not listen.
+    pub(crate) fn addrs(&self) -> AddrVec {
+        let step = self.nonce_step.load(Ordering::SeqCst);
+        self.bound.get().map(|addrs| addrs.with_nonces_raised(step)).unwrap_or_default()
+    }
+
+    /// Returns the first of those addresses.
+    pub fn my_addr(&self) -> Option<EntityAddr> {
+        self.addrs().msgr2().next()
+    }
+
+    /// Gives the addresses a new nonce, so that peers take this side for another process. The step is Ceph's.
+    pub(crate) fn renew_nonce(&self) {
+        self.nonce_step.fetch_add(1_000_000, Ordering::SeqCst);
     }
 
     /// Returns the list to give to a peer that knows us as `addr`. It must be the whole list, since
     /// Ceph's clients drop a session whose list differs from the one in the OSD map.
     pub(super) fn addr_vec_with(&self, addr: EntityAddr) -> AddrVec {
-        let whole = self.addr_vec.get().filter(|addrs| addrs.msgr2().any(|it| it == addr));
-        whole.cloned().unwrap_or_else(|| addr.into())
+        let whole = Some(self.addrs()).filter(|addrs| addrs.msgr2().any(|it| it == addr));
+        whole.unwrap_or_else(|| addr.into())
     }
 
     /// Returns our msgr1 address in the family of `local`.
     pub(super) fn msgr1_addr_on(&self, local: SocketAddr) -> EntityAddr {
-        let mut addrs = self.addr_vec.get().into_iter().flat_map(AddrVec::msgr1);
-        addrs.find(|addr| addr.socket().is_ipv4() == local.is_ipv4()).unwrap_or(local.into())
+        self.addrs()
+            .msgr1()
+            .find(|addr| addr.socket().is_ipv4() == local.is_ipv4())
+            .unwrap_or(local.into())
     }
 
     /// Returns our address for a peer that reaches this host at `ip`.
     pub(super) fn addr_on(&self, ip: IpAddr) -> EntityAddr {
-        match self.my_addr.get() {
-            Some(addr) if !addr.socket().ip().is_unspecified() => *addr,
+        match self.my_addr() {
+            Some(addr) if !addr.socket().ip().is_unspecified() => addr,
             Some(addr) => EntityAddr::new(SocketAddr::new(ip, addr.socket().port()), addr.nonce()),
             None => EntityAddr::new(SocketAddr::new(ip, 0), self.nonce),
         }
@@ -122,7 +139,7 @@ impl LocalEntity {
         Ident {
             gid: self.name.id(),
             global_seq: self.next_global_seq(),
-            supported: FEATURES,
+            supported: self.settings.features,
             required: REQUIRED_FEATURES,
             flags: if lossy { FLAG_LOSSY } else { 0 },
             cookie,

@@ -42,7 +42,7 @@ mod upgrade;
 pub use action::{Action, UpgradeAction, UpgradeOutcome};
 pub(crate) use handshake::HANDSHAKE_TIMEOUT;
 pub use link::{Link, Side, SocketAddrs};
-pub use local_entity::{FEATURES, LocalEntity};
+pub use local_entity::{FEATURES, LocalEntity, SERVER_QUINCY, SERVER_SQUID, SERVER_TENTACLE};
 pub use out_queue::{QueueLimit, QueueStatus, QueuedBytes};
 pub(crate) use ready::{Backpressure, MIN_PROGRESS, RecvUsage};
 pub use registry::{PeerKey, Registry, Route, SessionId};

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::auth_exchange::{AUTH_CEPHX, begin_verifying};
-use super::{FEATURES, Link, LocalEntity};
+use super::{Link, LocalEntity};
 use crate::auth::{AuthName, AuthorizerVerifier};
 use crate::wire::codec::Decoder;
 use crate::wire::control::{FLAG_LOSSY, Ident};
@@ -139,7 +139,7 @@ impl Msgr1Handshake {
                 accepted => return accepted,
             }
         };
-        link.output().copy(&reply(tag, &[]));
+        link.output().copy(&reply(local, tag, &[]));
         outcome
     }
 
@@ -159,7 +159,7 @@ impl Msgr1Handshake {
         }
         let methods = auth.methods(link.peer_type);
         if connect.auth_method != AUTH_CEPHX && methods.none {
-            self.ready = Some((reply(Reply::Ready, &[]), None));
+            self.ready = Some((reply(local, Reply::Ready, &[]), None));
             let stated = Decoder::new(authorizer).get::<((u8, AuthName), i64)>();
             return Ok(Some(stated.map_or(-1, |(_, global_id)| global_id)));
         }
@@ -169,23 +169,24 @@ impl Msgr1Handshake {
         let Some(verifier) = &self.verifier else {
             let (verifier, challenge) = begin_verifying(authorizer, link, local)?;
             self.verifier = Some(Box::new(verifier));
-            link.output().copy(&reply(Reply::ChallengeAuthorizer, &challenge));
+            link.output().copy(&reply(local, Reply::ChallengeAuthorizer, &challenge));
             return Ok(None);
         };
         let (payload, principal, meta) = verifier.verify(Mode::Crc, authorizer)?;
         let gid = principal.global_id() as i64;
         (link.principal, link.error_if_unanswered) = (Some(Arc::new(principal)), None);
-        self.ready = Some((reply(Reply::Ready, &payload), Some(meta.session_key.msgr1_signer()?)));
+        self.ready =
+            Some((reply(local, Reply::Ready, &payload), Some(meta.session_key.msgr1_signer()?)));
         Ok(Some(gid))
     }
 }
 
-fn reply(tag: Reply, auth_payload: &[u8]) -> Bytes {
+fn reply(local: &LocalEntity, tag: Reply, auth_payload: &[u8]) -> Bytes {
     // Only a request whose `connect_seq` is 0 is accepted, and `READY` must have the next one.
     let connect_seq = u32::from(matches!(tag, Reply::Ready));
     ConnectReply {
         tag,
-        features: FEATURES,
+        features: local.settings.features,
         connect_seq,
         protocol_version: PROTOCOL_VERSION,
         auth_payload,

@@ -159,7 +159,9 @@ impl ServerHandshake {
             ControlFrame::SessionReconnect { addrs, reconnect } => {
                 (addrs, SessionRequest::Reconnect(reconnect))
             }
-            ControlFrame::ClientIdent { addrs, target: Some(target), mut ident } => {
+            ControlFrame::ClientIdent { addrs, target, mut ident } => {
+                let target =
+                    target.to_msgr2().ok_or_else(|| Error::protocol("the peer named no target"))?;
                 ident.gid = self.verify_gid(ident.gid)?;
                 self.check_target(target, local)?;
                 self.check_features(&ident)?;

@@ -19,6 +19,8 @@ pub struct PacketMarks {
 /// A messenger's deadlines and limits. docs/configuration.md describes the option behind each.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// The Ceph feature bits that this side claims.
+    pub features: u64,
     /// `ms_connection_ready_timeout`.
     pub handshake_timeout: Duration,
     /// `ms_frame_timeout`.
@@ -101,6 +103,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            features: super::FEATURES,
             handshake_timeout: Duration::from_secs(10),
             frame_timeout: Duration::from_secs(150),
             idle_timeout: Duration::from_secs(900),

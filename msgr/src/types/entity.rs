@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// The kind of a Ceph process.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EntityType(u8);
 
 impl EntityType {
@@ -61,7 +61,7 @@ impl fmt::Debug for EntityType {
 }
 
 /// A process's type and number, such as `osd.3`.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EntityName {
     kind: EntityType,
     id: i64,

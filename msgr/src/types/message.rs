@@ -8,6 +8,12 @@ use super::{Payload, Permit, Receipt};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Priority(pub u16);
 
+impl Default for Priority {
+    fn default() -> Self {
+        Self::DEFAULT
+    }
+}
+
 impl Priority {
     /// This is for background work, such as recovery.
     pub const LOW: Self = Self(64);

@@ -39,7 +39,7 @@ pub use mode::Mode;
 pub use payload::Payload;
 pub use permit::Permit;
 pub(crate) use permit::{Release, Shares};
-pub use placement::{Lender, Placement, PooledBuffer};
+pub use placement::{Lender, Locator, Placement, PooledBuffer};
 pub use policy::{Policies, Policy};
 pub use rdma_fault::{RdmaFault, RdmaFaultKind};
 pub use receipt::{Receipt, ReceiptHolder};

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::crc::{self, SEED, Summer, crc32c};
 use super::kept_sums::{BlockSums, blocks_of};
 use super::pages::{PAGE, Pages};
-use super::{DataSegment, Payload};
+use super::{DataSegment, PLACED_FROM, Payload};
 use crate::perf;
 
 impl Payload {
@@ -40,6 +40,28 @@ impl Payload {
         let mut copy = copy.finish();
         copy.sums = self.sums.share();
         copy
+    }
+
+    /// Joins whole blocks with the parts of a block before and after them, which begin at `offset`. Where the blocks are
+    /// aligned and have their checksums, so has the result.
+    #[doc(hidden)]
+    pub fn around_blocks(offset: u64, [head, blocks, tail]: [Self; 3]) -> Self {
+        if head.is_empty() && tail.is_empty() {
+            return blocks;
+        }
+        let (is_placed, is_summed) = (blocks.len() >= PLACED_FROM, blocks.sums.blocks().is_some());
+        let (mut whole, mut sums) = (Self::new(), Vec::new());
+        for (part, at) in
+            [(head, offset), (blocks, 0), (tail, 0)].into_iter().filter(|it| !it.0.is_empty())
+        {
+            sums.extend(is_summed.then(|| part.block_checksums(at)).into_iter().flatten());
+            whole.append(if is_placed && part.len() < PAGE { part.aligned(at) } else { part });
+        }
+        if is_summed {
+            whole.sums = Default::default();
+            whole.sums.set_blocks(BlockSums::new(offset, whole.len(), sums.into()));
+        }
+        whole
     }
 
     /// Copies `bytes` into one buffer that begins at a page boundary.

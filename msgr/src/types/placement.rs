@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 /// Memory that goes back to its owner when it is dropped.
 pub trait PooledBuffer: AsRef<[u8]> + AsMut<[u8]> + Send + Sync {}
 
@@ -11,6 +13,9 @@ impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + Sync> PooledBuffer for T {}
 /// Gives the embedder's own memory for about this many bytes, if it has any.
 pub type Lender = Arc<dyn Fn(usize) -> Option<Box<dyn PooledBuffer>> + Send + Sync>;
 
+/// Gives the offset to place a message's data for, out of the message's type and its middle, which are not verified yet.
+pub type Locator = fn(u16, &Bytes) -> Option<u64>;
+
 /// Where large payloads go, and which checksums they keep.
 #[derive(Clone, Default)]
 pub struct Placement {
@@ -18,6 +23,8 @@ pub struct Placement {
     pub(crate) lender: Option<Lender>,
     /// Whether the pass that checks a frame also makes a checksum for each block.
     pub block_checksums: bool,
+    /// This is asked where a message has a middle, and its header gives no offset.
+    pub locator: Option<Locator>,
 }
 
 impl Placement {

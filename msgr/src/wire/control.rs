@@ -3,9 +3,9 @@
 
 use bytes::Bytes;
 
-use super::codec::{AddrVec, Decoder, Encoder};
+use super::codec::{AddrVec, AnyAddr, Decoder, Encoder};
 use super::upgrade::UpgradeFrame;
-use crate::{EntityAddr, Error, encoded_as_fields};
+use crate::{Error, encoded_as_fields};
 
 /// Declares each frame once: its tag, and its fields in wire order.
 macro_rules! control_frames {
@@ -54,7 +54,7 @@ macro_rules! control_frames {
 
 control_frames! {
     /// Gives the sender's type, and the receiver's address as the sender sees it.
-    1 => Hello { entity_type: u8, peer_addr: Option<EntityAddr> }
+    1 => Hello { entity_type: u8, peer_addr: AnyAddr }
     /// The connecting side proposes an authentication method and connection modes.
     2 => AuthRequest { method: u32, modes: Vec<u32>, payload: Bytes }
     /// The accepting side refuses them, and lists what it allows.
@@ -68,7 +68,7 @@ control_frames! {
     /// Signs all bytes that the sender has received. It is zeros if the method gives no key.
     7 => AuthSignature { signature: [u8; 32] }
     /// The connecting side asks for a new session.
-    8 => ClientIdent { addrs: AddrVec, target: Option<EntityAddr>, ident: Ident }
+    8 => ClientIdent { addrs: AddrVec, target: AnyAddr, ident: Ident }
     /// The accepting side begins the session.
     9 => ServerIdent { addrs: AddrVec, ident: Ident }
     /// The accepting side requires features that the connecting side lacks.

@@ -1,5 +1,7 @@
 //! The data segment of a frame, where it is long enough to be placed for the disk, or is being discarded.
 
+use bytes::Bytes;
+
 use super::frame::{MESSAGE_TAG, Preamble};
 use super::message;
 use crate::Payload;
@@ -17,11 +19,11 @@ pub(super) enum LongData {
 }
 
 impl LongData {
-    /// Begins the data of a frame whose first segment is `header`. Without a placement it is discarded. In crc mode it
+    /// Begins the data of a frame that has these segments before it. Without a placement it is discarded. In crc mode it
     /// `is_summed`.
     pub(super) fn new(
         preamble: &Preamble,
-        header: &[u8],
+        (header, middle): (&[u8], &Bytes),
         placement: Option<&Placement>,
         is_summed: bool,
     ) -> Self {
@@ -31,7 +33,7 @@ impl LongData {
         };
         // The embedder never sees the bytes of a compressed frame.
         let is_seen = preamble.tag == MESSAGE_TAG && !preamble.compressed;
-        let offset = if is_seen { message::data_offset(header) } else { 0 };
+        let offset = if is_seen { message::placed_for(header, middle, placement) } else { 0 };
         let blocks_at = Some(offset).filter(|_| is_seen && placement.block_checksums);
         let lender = placement.lender.clone().filter(|_| is_seen);
         let summer = (is_summed || blocks_at.is_some()).then(|| Summer::new(blocks_at));

@@ -1,11 +1,11 @@
 //! The `MESSAGE` frame: a `ceph_msg_header2`, and then the front, middle and data segments.
 
-use bytes::BufMut;
+use bytes::{BufMut, Bytes};
 
 use super::FrameWriter;
 use super::codec::Decoder;
 use super::frame::{Frame, MESSAGE_TAG};
-use crate::{Error, Message, Priority};
+use crate::{Error, Message, Placement, Priority};
 
 pub(crate) const HEADER_LEN: usize = 41;
 
@@ -51,6 +51,16 @@ pub(super) fn encode_header(message: &Message, numbers: SeqAck) -> [u8; HEADER_L
 #[inline]
 pub(super) fn data_offset(header: &[u8]) -> u64 {
     header.get(26..).and_then(<[u8]>::first_chunk).map_or(0, |it| u16::from_le_bytes(*it).into())
+}
+
+/// Returns the offset for which a message's long data is placed.
+pub(super) fn placed_for(header: &[u8], middle: &Bytes, placement: &Placement) -> u64 {
+    let kind =
+        header.get(16..).and_then(<[u8]>::first_chunk).map_or(0, |it| u16::from_le_bytes(*it));
+    match (data_offset(header), placement.locator) {
+        (0, Some(locate)) if !middle.is_empty() => locate(kind, middle).unwrap_or(0),
+        (offset, _) => offset,
+    }
 }
 
 /// Decodes a frame that has the tag [`MESSAGE_TAG`].

@@ -211,7 +211,10 @@ impl FrameReader {
         }
         frame.data = algorithm.decompress(&frame.data.into_bytes(), &mut room)?.into();
         if frame.data.len() >= PLACED_FROM {
-            let extent = (frame.data.len(), message::data_offset(&frame.head[0]));
+            let extent = (
+                frame.data.len(),
+                message::placed_for(&frame.head[0], &frame.head[2], &self.placement),
+            );
             let summer = self.placement.block_checksums.then(|| Summer::new(Some(extent.1)));
             let mut placed = DataSegment::new(extent, self.placement.lender.clone(), summer);
             frame.data.chunks().for_each(|chunk| placed.copy(chunk));
@@ -342,8 +345,8 @@ impl PartialFrame {
                 }
                 Step::Data => {
                     let placement = Some(placement).filter(|_| !self.discards_data);
-                    let begin =
-                        || LongData::new(&self.preamble, &self.frame.head[0], placement, true);
+                    let [header, _, middle] = &self.frame.head;
+                    let begin = || LongData::new(&self.preamble, (header, middle), placement, true);
                     let data = self.long_data.get_or_insert_with(begin);
                     data.copy(&input.take_up_to(data.missing()));
                     let (data, crc) = self.long_data.take_if(|it| it.missing() == 0)?.finish();

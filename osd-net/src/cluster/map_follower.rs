@@ -34,10 +34,10 @@ pub(crate) struct MapFollower {
 impl MapFollower {
     pub(super) fn new(session: Arc<MonSession>, queue: mpsc::Receiver<ReceivedMaps>) -> Self {
         Self {
+            map: session.purpose.first_map().cloned().unwrap_or_default(),
             session,
             queue,
             received: VecDeque::new(),
-            map: Arc::default(),
             monitors_have: (0, 0),
             continuous_session: None,
             requested: None,
@@ -63,7 +63,11 @@ impl MapFollower {
             let next = match &monitor {
                 Some(monitor) => self.next_from_monitor(monitor, &maps),
                 // The first maps must come from the monitors.
-                None => maps.map_after(&self.map).ok().flatten().filter(|_| self.map.epoch() > 0),
+                None => maps
+                    .map_after(&self.map)
+                    .ok()
+                    .flatten()
+                    .filter(|_| self.monitors_have.1 > 0 && self.map.epoch() > 0),
             };
             if let Some((map, encoded)) = next {
                 debug_assert!(map.epoch() > self.map.epoch());
@@ -117,7 +121,7 @@ impl MapFollower {
 
     /// Returns whether the last map is the monitors' newest. Nobody may act on an older one.
     pub(crate) fn has_caught_up(&self) -> bool {
-        self.map.epoch() >= self.monitors_have.1.max(1)
+        (1..=self.map.epoch()).contains(&self.monitors_have.1)
     }
 
     /// Tells the monitor client that the last map is in effect.

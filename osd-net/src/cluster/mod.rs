@@ -34,6 +34,6 @@ pub(crate) use self::mon_client::MonClient;
 pub(crate) use self::mon_session::Purpose;
 pub use self::monitor::Monitor;
 pub use crate::rados::{
-    ClusterError, ClusterErrorKind, EncodedMap, MonRequest, OsdAddrs, OsdInfo, OsdMap, PgId,
-    PgMapping, Pool, Uuid,
+    ClusterError, ClusterErrorKind, EncodedMap, LastMerge, MonRequest, OsdAddrs, OsdInfo, OsdMap,
+    PgId, PgMapping, Pool, PoolOption, Stretch, Uuid,
 };

@@ -71,6 +71,7 @@ impl MonClient {
             let (session, before) = (self.session.clone(), next_epoch());
             let is_ready = async move {
                 let outcome_in = |state: &MonState| match &state.last_error {
+                    _ if state.refusal.is_some() => state.refusal.clone().map(Err),
                     Some(error) if state.auth_refused => {
                         Some(Err(ClusterErrorKind::Auth.because(format!("the monitor at {error}"))))
                     }

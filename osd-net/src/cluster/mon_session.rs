@@ -24,7 +24,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::process::config::{LiveConfig, short_hostname};
 use crate::process::network::Network;
 use crate::rados::mon::{self, Extent, MonMessage};
-use crate::rados::{ClusterError, ClusterErrorKind, EncodedOsdMaps, Errno, MonMap, Uuid};
+use crate::rados::{ClusterError, ClusterErrorKind, EncodedOsdMaps, Errno, MonMap, OsdMap, Uuid};
 use crate::{Connection, EntityAddr, EntityType, Error, Event, Handler, Message, Messenger};
 
 /// The delay after every monitor has been tried. It is also the shortest time between two renewals
@@ -45,9 +45,17 @@ pub(crate) enum Purpose {
         id: u32,
         /// A monitor takes a booting OSD's public addresses from its session.
         public_addrs: AddrVec,
+        /// The map after which to begin. It is empty unless the embedder has stored one.
+        first_map: Arc<OsdMap>,
         /// This gets the sessions' events, and the messages that the monitor client has no use for.
         handler: Box<dyn Handler>,
     },
+}
+
+impl Purpose {
+    pub(super) fn first_map(&self) -> Option<&Arc<OsdMap>> {
+        if let Self::Osd { first_map, .. } = self { Some(first_map) } else { None }
+    }
 }
 
 /// What the monitor client knows at present.
@@ -69,6 +77,8 @@ pub(crate) struct MonState {
     pub(super) last_error: Option<String>,
     /// Whether every monitor refused our key in the latest round of hunting.
     pub(super) auth_refused: bool,
+    /// Why these monitors are of no use, if that is certain.
+    pub(super) refusal: Option<ClusterError>,
 }
 
 /// One message of maps, with the session of the monitor that has sent it. A peer's maps have none.
@@ -76,7 +86,7 @@ pub(super) type ReceivedMaps = (Option<Connection>, EncodedOsdMaps);
 
 /// The state of a monitor client. It is also the handler of its own messenger.
 pub(super) struct MonSession {
-    purpose: Purpose,
+    pub(super) purpose: Purpose,
     pub(super) state: Watched<MonState>,
     /// The commands that wait for an `MMonCommandAck`, by transaction id.
     pub(super) pending_commands: Mutex<HashMap<u64, oneshot::Sender<Result<Bytes, ClusterError>>>>,
@@ -97,7 +107,8 @@ impl MonSession {
             state: Watched::default(),
             pending_commands: Mutex::default(),
             credentials: network.auth.connect_with.clone(),
-            next_epoch: u32::from(matches!(purpose, Purpose::Osd { .. })).into(),
+            // A monitor does not answer if asked for an epoch that is still to come, so a stored map is asked for again.
+            next_epoch: purpose.first_map().map_or(0, |map| map.epoch().max(1)).into(),
             purpose,
             map_queue,
             config: network.live_config.clone(),
@@ -220,6 +231,18 @@ impl MonSession {
     fn handle_message(&self, connection: &Connection, message: Message) -> Result<(), Error> {
         match MonMessage::decode(message)? {
             MonMessage::MonMap(map) => {
+                if let Some(stored) =
+                    self.purpose.first_map().filter(|it| it.epoch() > 0 && it.fsid() != map.fsid)
+                {
+                    let (ours, theirs) = (stored.fsid(), map.fsid);
+                    let why = format!(
+                        "the stored OSD map is of cluster {ours}, and the monitors are of {theirs}: check mon_host"
+                    );
+                    self.state.update(|state| {
+                        state.refusal = Some(ClusterErrorKind::Config.because(why))
+                    });
+                    return Ok(());
+                }
                 // A monmap arrives in every new session, and also when an operator wipes the
                 // rotating keys, so this is the moment to fetch them.
                 if self.needs_rotating_keys() {

@@ -1,11 +1,12 @@
 //! [`OsdBuilder`], which assembles an OSD from its parts and starts it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io;
 use std::sync::Arc;
 
 use super::commands;
-use super::dispatch::{FromClients, FromMonitors, FromOsds};
+use super::dispatch::{FromClients, FromCluster, FromOsds};
 use super::epochs::{Epochs, MapCallback, PgInputs};
 use super::handle::{OsdHandle, Running};
 use super::health::Guarded;
@@ -14,6 +15,7 @@ use super::listening::{self, Listening, listen};
 use super::membership::{Member, Membership, StoreUsage};
 use super::network::OsdNetwork;
 use super::ops::OpTracker;
+use super::peering::{PgEvent, PgEventCallback, PgGate};
 use super::peers::{Peer, PeerEventCallback, PeerTable};
 use super::pgs::PgTracker;
 use super::refusal::Refusals;
@@ -23,7 +25,7 @@ use crate::process::admin::AdminSocket;
 use crate::process::config::{ConfigError, NoAddress};
 use crate::process::network::Network;
 use crate::rados::osd_state::{OsdIdentity, StoreKind};
-use crate::rados::{ClusterError, EncodedMap, OsdMap, Uuid};
+use crate::rados::{ClusterError, EncodedMap, OsdMap, PgId, Uuid};
 use crate::{Error, Handler};
 
 /// Builds an [`OsdNetwork`]. The OSD is standalone unless [`join`](Self::join) is called.
@@ -38,7 +40,10 @@ pub struct OsdBuilder {
     store: StoreKind,
     usage: Option<StoreUsage>,
     has_own_peering: bool,
+    /// The map from which to go on, and the PGs that the store has.
+    stored: (Arc<OsdMap>, BTreeSet<PgId>),
     on_osd_map: MapCallback,
+    on_pg_event: Option<PgEventCallback>,
     on_monitor: Box<dyn Handler>,
     on_manager: Box<dyn Handler>,
     on_peer_event: PeerEventCallback,
@@ -75,7 +80,9 @@ impl Network {
             store: StoreKind::Kept,
             usage: None,
             has_own_peering: false,
+            stored: Default::default(),
             on_osd_map: Box::new(|_, _| ()),
+            on_pg_event: None,
             on_monitor: Box::new(()),
             on_manager: Box::new(()),
             on_peer_event: Box::new(|_, _| ()),
@@ -146,6 +153,31 @@ impl OsdBuilder {
     /// [`MonRequest`](crate::cluster::MonRequest), and call [`OsdHandle::report_pg`].
     pub fn with_own_peering(self) -> Self {
         Self { has_own_peering: true, ..self }
+    }
+
+    /// Sets the function that hears what happens to this OSD's PGs, and gets each message about them. It implies
+    /// [`with_own_peering`](Self::with_own_peering), and those messages then reach no other handler.
+    ///
+    /// It runs on workers, so it must not block. One sender's messages come in order, and different senders' may come at
+    /// the same time. Any other event has the function to itself, and comes before the first request that its map admits.
+    pub fn on_pg_event(self, on_event: impl Fn(PgEvent) + Send + Sync + 'static) -> Self {
+        Self { on_pg_event: Some(Box::new(on_event)), ..self.with_own_peering() }
+    }
+
+    /// Goes on from a map that the embedder has stored, instead of the oldest that the monitors have. The callbacks begin
+    /// with the next epoch. `pgs` are those of which the store has a copy as of that map. It implies
+    /// [`with_own_peering`](Self::with_own_peering).
+    pub fn resume_from(self, map: OsdMap, pgs: impl IntoIterator<Item = PgId>) -> Self {
+        Self { stored: (map.into(), pgs.into_iter().collect()), ..self.with_own_peering() }
+    }
+
+    /// Claims none of these feature bits, such as [`SERVER_TENTACLE`](crate::codec::SERVER_TENTACLE). Other OSDs then
+    /// send what an older Ceph would. It is for an embedder that decodes the messages of erasure-coded pools by itself.
+    ///
+    /// The monitors refuse an OSD that lacks the bit of the cluster's `require_osd_release`.
+    pub fn without_features(mut self, bits: u64) -> Self {
+        self.network.features &= !bits;
+        self
     }
 
     /// Sets the function that gets every OSD map in order, from the oldest that the monitors have. It
@@ -221,9 +253,19 @@ impl OsdBuilder {
             tell_queue: admin.as_ref().filter(|_| is_in_cluster).map(|it| it.tell_queue.clone()),
         };
         let embedder = guarded("the handler for OSDs", Box::new(osds));
-        let from_osds = FromOsds { osd: osd.clone(), pg_inputs: pg_inputs.clone(), embedder };
+        let gate = self
+            .on_pg_event
+            .filter(|_| is_in_cluster)
+            .map(|it| Arc::new(PgGate::new(osd.clone(), it)));
+        let from_osds = FromOsds {
+            osd: osd.clone(),
+            pg_inputs: pg_inputs.clone(),
+            gate: gate.clone(),
+            embedder,
+        };
         let listening = listen(network, &plans, (from_clients, from_osds), self.on_peer_event);
-        let Listening { public, table, addr_vecs } = listening.await.map_err(StartError::Bind)?;
+        let Listening { public, table, addr_vecs, map_sharing } =
+            listening.await.map_err(StartError::Bind)?;
         network.perf.add_source(Arc::<PeerTable>::downgrade(&table));
         network.perf.add_source(Arc::<Refusals>::downgrade(&osd.0.refusals));
         network.perf.add_source(Arc::<OpTracker>::downgrade(&ops));
@@ -232,7 +274,8 @@ impl OsdBuilder {
             commands::register_op_commands(admin, &ops, &public);
         }
         let Some(uuid) = self.uuid else {
-            let running = osd.set_running(Running { table, monitor: None, manager: None });
+            let running =
+                osd.set_running(Running { table, map_sharing, monitor: None, manager: None });
             return Ok(OsdNetwork {
                 handle: osd,
                 admin,
@@ -243,27 +286,33 @@ impl OsdBuilder {
             });
         };
 
-        let (store, has_own_peering) = (self.store, self.has_own_peering);
-        let identity = OsdIdentity { id: osd.id(), uuid, addr_vecs, store, has_own_peering };
-        let embedder = guarded("the handler of on_monitor", self.on_monitor);
+        let (store, has_own_peering, features) =
+            (self.store, self.has_own_peering, network.features);
+        let identity =
+            OsdIdentity { id: osd.id(), uuid, addr_vecs, features, store, has_own_peering };
+        let from_cluster = |name, handler| {
+            let (osd, pg_inputs, gate) = (osd.clone(), pg_inputs.clone(), gate.clone());
+            Box::new(FromCluster { osd, pg_inputs, gate, embedder: guarded(name, handler) })
+        };
+        let (first_map, stored_pgs) = self.stored;
         let purpose = Purpose::Osd {
             id: identity.id,
             public_addrs: identity.addr_vecs[0].clone(),
-            handler: Box::new(FromMonitors {
-                osd: osd.clone(),
-                pg_inputs: pg_inputs.clone(),
-                embedder,
-            }),
+            first_map,
+            handler: from_cluster("the handler of on_monitor", self.on_monitor),
         };
         let (monitor, follower) = MonClient::start(network, monitors, purpose);
-        let manager =
-            MgrClient::new(Box::new(guarded("the handler of on_manager", self.on_manager)));
+        let manager = MgrClient::new(from_cluster("the handler of on_manager", self.on_manager));
         let tracker = PgTracker::new(identity.clone(), support);
-        let epochs = Epochs::new((&osd, &table), follower, tracker, self.on_osd_map);
-        let running =
-            Running { table, monitor: Some(monitor.clone()), manager: Some(manager.clone()) };
+        let epochs = Epochs::new((&osd, &table), follower, tracker, (self.on_osd_map, gate));
+        let running = Running {
+            table,
+            map_sharing,
+            monitor: Some(monitor.clone()),
+            manager: Some(manager.clone()),
+        };
         let running = osd.set_running(running);
-        let _epochs_task = Some(network.spawn(epochs.run(queued_inputs)));
+        let _epochs_task = Some(network.spawn(epochs.run(queued_inputs, stored_pgs)));
 
         let member =
             Member::new((osd.clone(), identity), (support, self.usage), monitor, (pg_inputs, ops));

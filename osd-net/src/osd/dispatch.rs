@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
-use super::epochs::{Input, PgInputs};
+use super::epochs::{Input, Peering, PgInputs};
 use super::handle::OsdHandle;
 use super::health::Guarded;
+use super::peering::PgGate;
 use super::peers::answer_addr_request;
 use super::pgs::News;
 use super::refusal::Refusal;
 use super::requests::Rules;
 use crate::process::admin::{MAX_REQUEST_BYTES, TellQueue};
-use crate::rados::mon::{self, MSG_OSD_PG_CREATE2};
-use crate::rados::{
-    CEPH_MSG_OSD_MAP, Command, Errno, ExtensionMessage, MSG_OSD_PG_NOTIFY2, MSG_OSD_PG_QUERY2,
-    OsdOp, PeeringMessage,
-};
+use crate::rados::pg::{Create, Notify, PgMessage, Query};
+use crate::rados::{CEPH_MSG_OSD_MAP, Command, Errno, ExtensionMessage, OsdOp};
 use crate::{Connection, EntityType, Event, Handler, Message};
 
 /// The handler of the public messenger.
@@ -78,6 +76,7 @@ fn tell_addrs(osd: &OsdHandle, connection: &Connection, request: Message) {
 pub(super) struct FromOsds {
     pub(super) osd: OsdHandle,
     pub(super) pg_inputs: PgInputs,
+    pub(super) gate: Option<Arc<PgGate>>,
     pub(super) embedder: Guarded,
 }
 
@@ -92,17 +91,22 @@ impl Handler for FromOsds {
                 let monitor = osd.running().and_then(|running| running.monitor.clone());
                 monitor.into_iter().for_each(|monitor| monitor.handle_peers_maps(&message));
             }
-            MSG_OSD_PG_NOTIFY2 | MSG_OSD_PG_QUERY2 => {
-                if let Ok(Some(peering)) = PeeringMessage::decode(&message)
-                    && !self.pg_inputs.push(Input::Peering(connection.clone(), peering))
+            Notify::KIND | Query::KIND if self.gate.is_none() => {
+                if let Ok(decoded) = PgMessage::decode(message.clone())
+                    && let (epoch, Some(peering)) = (decoded.map_epoch(), Peering::of(decoded))
+                    && !self.pg_inputs.push(Input::Peering(connection.clone(), epoch, peering))
                 {
                     osd.0.refusals.disconnect(Refusal::PeeringBacklog, connection);
                 }
             }
             _ => {}
         }
-        if let Some(message) = osd.0.questions.take_answer(connection, message) {
-            self.embedder.message(connection, message);
+        match (osd.0.questions.take_answer(connection, message), &self.gate) {
+            (Some(message), Some(gate)) if PgMessage::is_kind(message.kind) => {
+                gate.handle_message(connection, message)
+            }
+            (Some(message), _) => self.embedder.message(connection, message),
+            (None, _) => {}
         }
     }
 
@@ -139,25 +143,32 @@ impl FromOsds {
     }
 }
 
-/// The handler of those messages from the monitors that the monitor client has no use for.
-pub(super) struct FromMonitors {
+/// The handler of the manager's messages, and of those from the monitors that the monitor client has no use for.
+pub(super) struct FromCluster {
     pub(super) osd: OsdHandle,
     pub(super) pg_inputs: PgInputs,
+    pub(super) gate: Option<Arc<PgGate>>,
     pub(super) embedder: Guarded,
 }
 
-impl Handler for FromMonitors {
+impl Handler for FromCluster {
     fn message(&self, connection: &Connection, message: Message) {
         let refusals = &self.osd.0.refusals;
-        match (message.kind == MSG_OSD_PG_CREATE2).then(|| mon::pgs_to_create(&message)) {
-            Some(Ok((epoch, pgs))) => {
-                let created = News::Created(pgs.into_iter().map(|pg| (pg, epoch)).collect());
-                if !self.pg_inputs.push(Input::News(epoch, created)) {
+        match (&self.gate, message.kind) {
+            (Some(gate), kind) if PgMessage::is_kind(kind) => {
+                return gate.handle_message(connection, message);
+            }
+            (None, Create::KIND) if connection.peer_type() == EntityType::MON => {
+                let Ok(PgMessage::Create(create)) = PgMessage::decode(message.clone()) else {
+                    return refusals.disconnect(Refusal::Malformed, connection);
+                };
+                let created =
+                    News::Created(create.pgs.keys().map(|it| (it.pg, create.map_epoch)).collect());
+                if !self.pg_inputs.push(Input::News(create.map_epoch, created)) {
                     refusals.disconnect(Refusal::PeeringBacklog, connection);
                 }
             }
-            Some(Err(_)) => return refusals.disconnect(Refusal::Malformed, connection),
-            None => {}
+            _ => {}
         }
         self.embedder.message(connection, message);
     }

@@ -10,7 +10,7 @@ use osd_net_msgr::clock;
 use tokio::sync::futures::Notified;
 
 use super::health::Health;
-use super::heartbeat::Liveness;
+use super::heartbeat::{Liveness, MapSharing};
 use super::peers::{Peer, PeerTable};
 use super::pgs::CurrentView;
 use super::questions::{Answer, AskError, Questions};
@@ -19,6 +19,7 @@ use super::store::{Overflow, StoreStatus};
 use crate::client::Client;
 use crate::cluster::{MapSource, MgrClient, MonClient};
 use crate::process::network::Network;
+use crate::rados::pg::{PgStat, PgState};
 use crate::rados::{ClusterError, ClusterErrorKind, OsdMap, PgId};
 use crate::{Connection, EntityName, Error, Message};
 
@@ -47,6 +48,7 @@ pub(super) struct Shared {
 /// The parts of an OSD that need its addresses, and end with it.
 pub(super) struct Running {
     pub(super) table: Arc<PeerTable>,
+    pub(super) map_sharing: Arc<MapSharing>,
     /// A standalone OSD has neither of these.
     pub(super) monitor: Option<MonClient>,
     pub(super) manager: Option<Arc<MgrClient>>,
@@ -159,8 +161,12 @@ impl OsdHandle {
     /// # Errors
     /// Fails as that does, and if the OSD is not running in a cluster.
     pub async fn monitor_command(&self, json: &str) -> Result<Bytes, ClusterError> {
-        let not_joined = || ClusterErrorKind::Config.because("the OSD is not running in a cluster");
-        self.mon_client().ok_or_else(not_joined)?.command(json).await
+        self.joined_mon_client()?.command(json).await
+    }
+
+    pub(super) fn joined_mon_client(&self) -> Result<MonClient, ClusterError> {
+        self.mon_client()
+            .ok_or_else(|| ClusterErrorKind::Config.because("the OSD is not running in a cluster"))
     }
 
     /// Makes a client that sends requests under this OSD's name and key, as for a copy from another pool. It follows
@@ -176,12 +182,21 @@ impl OsdHandle {
         self.running()?.manager.as_ref()?.session()
     }
 
-    /// Gives the state of a PG whose primary this OSD is, as Ceph's `PG_STATE_*` bits. The monitors
-    /// keep every map from `last_epoch_clean` on, so call this again as that advances.
+    /// Gives the state of a PG whose primary this OSD is. The monitors keep every map from `last_epoch_clean` on, so
+    /// call this again as that advances.
     ///
     /// Only an OSD [with its own peering](crate::OsdBuilder::with_own_peering) needs this.
-    pub fn report_pg(&self, pg: PgId, state: u32, last_epoch_clean: u32) {
-        self.0.store.report(pg, |report| report.state = Some((state, last_epoch_clean)));
+    pub fn report_pg(&self, pg: PgId, state: impl Into<PgState>, last_epoch_clean: u32) {
+        self.0.store.report(pg, |report| {
+            (report.state, report.whole) = (Some((state.into(), last_epoch_clean)), None)
+        });
+    }
+
+    /// Gives all statistics of a PG whose primary this OSD is, in place of [`report_pg`](Self::report_pg), the two calls
+    /// after this one and the service's counts. The OSD fills in the PG's OSDs, and the epoch, number and time of each report.
+    pub fn report_pg_stat(&self, pg: PgId, stat: PgStat) {
+        let state = Some((stat.state, stat.last_epoch_clean));
+        self.0.store.report(pg, |report| (report.state, report.whole) = (state, Some(stat.into())));
     }
 
     /// Names the OSDs that lack no object of a PG. While the PG is degraded, `ceph osd ok-to-stop` counts

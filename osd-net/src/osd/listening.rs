@@ -23,6 +23,7 @@ pub(super) struct Listening {
     pub(super) table: Arc<PeerTable>,
     /// Each messenger's addresses, in the order of the fields of [`OsdAddrs`].
     pub(super) addr_vecs: [AddrVec; 4],
+    pub(super) map_sharing: Arc<MapSharing>,
 }
 
 /// Chooses the addresses. An OSD of a cluster waits up to `client_mount_timeout` for a network that is not up yet.
@@ -97,5 +98,5 @@ pub(super) async fn listen(
     let context = PeerContext::new((network, for_heartbeats), name, [front, back], on_event);
     let addrs = OsdAddrs::first_of(&addr_vecs).expect("each plan has a msgr2 address");
     let table = Arc::new(PeerTable::new(context, cluster, addrs, osd.0.view.clone()));
-    Ok(Listening { public, table, addr_vecs })
+    Ok(Listening { public, table, addr_vecs, map_sharing })
 }

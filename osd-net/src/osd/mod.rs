@@ -30,6 +30,8 @@ pub(crate) mod handle;
 
 pub(crate) mod requests;
 
+pub(crate) mod peering;
+
 mod epochs;
 
 mod membership;

@@ -35,9 +35,10 @@ impl OsdNetwork {
         self.handle.clone()
     }
 
-    /// Returns the msgr2 addresses that peers are given. Of two families, it is the preferred one.
+    /// Returns the msgr2 addresses that peers are given. Of two families, it is the preferred one. The cluster
+    /// address gets a new nonce each time that the OSD is marked down.
     pub fn addrs(&self) -> OsdAddrs {
-        self.running.table.my_addrs
+        self.running.table.my_addrs()
     }
 
     /// Returns the admin socket, if the option `admin_socket` is set. An OSD in a cluster always has

@@ -88,6 +88,10 @@ refusals! {
     MapBacklog: "map_backlog", WARN, Disconnect, "Too many requests wait for an OSD map: check the path to the monitors.";
     PeeringBacklog: "peering_backlog", WARN, Disconnect, "Too many messages of peering wait for an OSD map.";
 
+    Stale: "stale", INFO, Nothing, "A message about a PG is from before the PG's interval, or from before one of the two OSDs was down.";
+    FalseEpoch: "false_epoch", WARN, Nothing, "A message about a PG names an OSD map that the monitors do not have.";
+    WrongSender: "wrong_sender", WARN, Nothing, "A message about a PG is of a type that such a daemon does not send to an OSD.";
+
     Disconnected: "disconnected", INFO, Nothing, "The client's connection has ended while a request was queued.";
     Void: "void", INFO, Disconnect, "A request was void for a while, so later ones must not overtake it.";
     Discarded: "discarded", INFO, AwaitPgs, "The service has discarded a request.";

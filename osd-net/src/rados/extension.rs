@@ -3,10 +3,10 @@
 
 use bytes::Bytes;
 use osd_net_msgr::auth::datagram::Nonce;
-use osd_net_msgr::wire::codec::{Decoder, Encoder};
+use osd_net_msgr::wire::codec::{AnyAddr, Decoder, Encoder};
 
 use super::maps::OsdAddrs;
-use crate::{EntityAddr, Message, Priority};
+use crate::{Message, Priority};
 
 const MAGIC: [u8; 7] = *b"osd-net";
 
@@ -70,7 +70,7 @@ impl ExtensionMessage {
             TAG_ADDR_REQUEST => Self::AddrRequest,
             TAG_ADDR_REPLY => {
                 let osd = input.get().ok()?;
-                let mut addr = || input.get::<Option<EntityAddr>>().ok()?;
+                let mut addr = || input.get::<AnyAddr>().ok()?.to_msgr2();
                 let addrs = OsdAddrs::from_array([addr()?, addr()?, addr()?, addr()?]);
                 Self::AddrReply { osd, addrs }
             }

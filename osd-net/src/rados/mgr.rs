@@ -3,31 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use osd_net_msgr::wire::codec::{Decoder, Encode, Encoder, UTime};
+use osd_net_msgr::wire::codec::{Decoder, Encode, Encoder};
 
 use super::header::{message, paxos_header};
-use super::maps::{OsdMap, PgMapping, SnapIntervals};
+use super::maps::OsdMap;
+use super::pg::PgStat;
 use super::pg_id::PgId;
 use crate::Message;
 
 const MSG_PGSTATS: u16 = 87;
 const MSG_MGR_OPEN: u16 = 0x700;
 const MSG_MGR_CONFIGURE: u16 = 0x701;
-
-// These are Ceph's `PG_STATE_*`.
-pub(crate) const PG_ACTIVE: u32 = 1 << 1;
-pub(crate) const PG_CLEAN: u32 = 1 << 2;
-const PG_DEGRADED: u32 = 1 << 10;
-pub(crate) const PG_PEERING: u32 = 1 << 12;
-pub(crate) const PG_INCOMPLETE: u32 = 1 << 16;
-pub(crate) const PG_REMAPPED: u32 = 1 << 18;
-pub(crate) const PG_UNDERSIZED: u32 = 1 << 23;
-
-/// This marks a shard without an OSD.
-const CRUSH_ITEM_NONE: u32 = i32::MAX as u32;
-
-/// The length of version 20 of `object_stat_sum_t`, a PG's counts of objects and operations.
-const STAT_SUM_LEN: usize = 304;
 
 /// An option for the manager to show.
 pub(crate) struct ShownOption {
@@ -148,29 +134,11 @@ impl Encode for PingTimes {
     }
 }
 
-/// The fields of a `pg_stat_t` that are not zero.
-pub(crate) struct PgStat<'a> {
-    pub(crate) state: u32,
-    pub(crate) mapping: &'a PgMapping,
-    /// The epoch and the number of this report.
-    pub(crate) reported: (u32, u32),
-    /// The epoch and the time at which the PG entered this state.
-    pub(crate) since: (u32, SystemTime),
-    pub(crate) now: SystemTime,
-    /// The time from which the manager counts until it warns that the PG has not been scrubbed.
-    pub(crate) scrubbed: SystemTime,
-    /// This is `None` if the objects have not been counted.
-    pub(crate) usage: Option<Usage>,
-    pub(crate) purged_snaps: Option<&'a SnapIntervals>,
-    /// The OSDs that lack no object, which `ceph osd ok-to-stop` counts while the PG is degraded.
-    pub(crate) complete_copies: &'a [u32],
-}
-
 /// Encodes an `MPGStats`, with the PGs whose primary the OSD is, and the bytes that it holds of each pool.
 pub(crate) fn pg_stats(
     map: &OsdMap,
     osd: OsdStat,
-    pgs: Vec<(PgId, PgStat<'_>)>,
+    pgs: Vec<(PgId, PgStat)>,
     pools: &BTreeMap<i64, u64>,
 ) -> Message {
     let pools: Vec<_> =
@@ -199,66 +167,6 @@ impl Encode for OsdStat {
             // There are no alerts or repairs. If one OSD did not say that it counts by pool, `ceph df`
             // would change its method for the whole cluster.
             out.put([0; 12]).put(1u32).put(1u32).put(1u32).put(Vec::from_iter(&self.ping_times));
-        });
-    }
-}
-
-impl Encode for PgStat<'_> {
-    fn encode(&self, out: &mut Encoder) {
-        let Self {
-            state,
-            mapping,
-            reported: (epoch, sequence),
-            since: (since_epoch, since),
-            now,
-            ..
-        } = *self;
-        let osds = |osds: &[Option<u32>]| {
-            osds.iter().map(|osd| osd.unwrap_or(CRUSH_ITEM_NONE)).collect::<Vec<_>>()
-        };
-        let primary = |osd: Option<u32>| osd.map_or(-1, |id| id as i32);
-        let (since, now) = (&UTime(since), &UTime(now));
-        let (scrubbed, Usage { objects, bytes }) =
-            (&UTime(self.scrubbed), self.usage.unwrap_or_default());
-        // The manager calls a PG stuck if it has not been active, or clean, for too long.
-        let is_clean = state & PG_CLEAN != 0;
-        let (last_clean, last_epoch_clean) = if is_clean { (now, epoch) } else { (since, 0) };
-        // A PG has no log, so each of its versions is zero.
-        const NO_VERSION: [u8; 12] = [0; 12];
-        out.versioned(26, 22, |out| {
-            out.put(NO_VERSION).put(u64::from(sequence)).put(epoch).put(state);
-            out.put(NO_VERSION).put(NO_VERSION).put(since_epoch).put(last_epoch_clean);
-            // The parent's id and bits are unused.
-            out.put(PgId::new(0, 0)).put(0u32).put(NO_VERSION).put(scrubbed);
-            out.versioned(2, 2, |out| {
-                let copies = objects.saturating_mul(mapping.acting.len() as u64);
-                out.versioned(20, 14, |out| {
-                    out.put(bytes).put(objects).put(0u64).put(copies).put([0; STAT_SUM_LEN - 32]);
-                });
-                out.put(0u32);
-            });
-            out.put([0; 16]).put(osds(&mapping.up)).put(osds(&mapping.acting));
-            // These are `last_fresh`, `last_change`, `last_active`, `last_clean` and `last_unstale`.
-            out.put(now).put(since).put(last_clean).put(last_clean).put(now).put(since_epoch);
-            let stats_invalid = self.usage.is_none();
-            out.put(NO_VERSION)
-                .put(scrubbed)
-                .put(stats_invalid)
-                .put(scrubbed)
-                .put(since)
-                .put(false);
-            out.put(primary(mapping.up_primary)).put(primary(mapping.acting_primary)).put([0; 6]);
-            // These are `last_undegraded`, `last_fullsized`, `last_peered` and `last_became_peered`.
-            out.put(last_clean).put(last_clean).put(false).put(last_clean).put(since);
-            // No statistics of a cache tier are invalid, no snapshot waits, and the state has 32 bits.
-            out.put([0; 9]).put(self.purged_snaps.unwrap_or(&SnapIntervals::default())).put(false);
-            let complete = if state & PG_DEGRADED != 0 { self.complete_copies } else { &[] };
-            out.put(complete.len() as u32);
-            for osd in complete {
-                // In an erasure-coded pool this should be the OSD's shard, but the manager ignores it.
-                out.versioned(1, 1, |out| _ = out.put(osd).put(-1i8));
-            }
-            out.put(0u32);
         });
     }
 }

@@ -9,7 +9,6 @@ use osd_net_msgr::wire::codec::{AddrVec, Decoder, Encoder};
 use super::header::{PAXOS_HEADER_LEN, message, paxos_header};
 use super::maps::MonMap;
 use super::osd_maps::{CEPH_MSG_OSD_MAP, EncodedOsdMaps};
-use super::pg_id::PgId;
 use crate::rados::Uuid;
 use crate::{DecodeError, Message};
 
@@ -22,7 +21,6 @@ pub(crate) const CEPH_MSG_MON_GET_VERSION_REPLY: u16 = 20;
 pub(crate) const MSG_MON_COMMAND: u16 = 50;
 pub(crate) const MSG_MON_COMMAND_ACK: u16 = 51;
 pub(crate) const MSG_CONFIG: u16 = 62;
-pub(crate) const MSG_OSD_PG_CREATE2: u16 = 120;
 const MSG_MGR_MAP: u16 = 0x704;
 
 const CEPH_AUTH_CEPHX: u32 = 2;
@@ -58,18 +56,6 @@ pub(crate) fn command(fsid: Uuid, json: &str) -> Message {
 /// Encodes an `MMonGetVersion` that asks for the epoch of the newest OSD map. The reply repeats `handle`.
 pub(crate) fn newest_epoch_request(handle: u64) -> Message {
     message(CEPH_MSG_MON_GET_VERSION, (1, 1), Encoder::default().put(handle).put("osdmap"))
-}
-
-/// Decodes an `MOSDPGCreate2`, and returns the monitor's epoch and the PGs.
-pub(crate) fn pgs_to_create(message: &Message) -> Result<(u32, Vec<PgId>), DecodeError> {
-    let mut front = Decoder::new(&message.front);
-    let (epoch, count): (u32, u32) = front.get()?;
-    let pgs = (0..count).map(|_| {
-        let pg = front.versioned("a placement group", 1)?.1.get()?;
-        let _first_asked_for: [u8; 12] = front.get()?;
-        Ok(pg)
-    });
-    Ok((epoch, pgs.collect::<Result<_, DecodeError>>()?))
 }
 
 /// A message from a monitor.

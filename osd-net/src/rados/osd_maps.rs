@@ -32,6 +32,31 @@ pub enum EncodedMap {
     Incremental(Bytes),
 }
 
+impl OsdMap {
+    /// Returns the map that follows this one. To restore a stored map, begin with the default, and apply the latest
+    /// full one and each incremental one since.
+    ///
+    /// # Errors
+    /// Fails if the encoding is malformed, or is of another cluster, or does not follow this map.
+    pub fn apply(&self, next: &EncodedMap) -> Result<Self, DecodeError> {
+        let map = match next {
+            EncodedMap::Full(bytes) => Self::decode(bytes)?,
+            EncodedMap::Incremental(bytes) => {
+                let mut map = self.clone();
+                map.apply_incremental(bytes).map(|()| map)?
+            }
+        };
+        if self.epoch() > 0 && map.fsid() != self.fsid() {
+            return Err(DecodeError::Invalid(
+                "an OSD map is of another cluster than the one before it",
+            ));
+        } else if map.epoch() <= self.epoch() {
+            return Err(DecodeError::Invalid("an OSD map is no newer than the one before it"));
+        }
+        Ok(map)
+    }
+}
+
 /// The maps of an `MOSDMap`, by their epochs.
 pub(crate) struct EncodedOsdMaps {
     incremental: BTreeMap<u32, Bytes>,
@@ -69,19 +94,12 @@ impl EncodedOsdMaps {
         current: &OsdMap,
     ) -> Result<Option<(OsdMap, EncodedMap)>, DecodeError> {
         let Some(next_epoch) = current.epoch().checked_add(1) else { return Ok(None) };
-        let (map, encoded) =
+        let encoded =
             match (self.incremental.get(&next_epoch), self.full.range(next_epoch..).next()) {
-                (Some(incremental), _) if self.has_incremental_after(current) => {
-                    let mut map = current.clone();
-                    map.apply_incremental(incremental)?;
-                    (map, EncodedMap::Incremental(incremental.clone()))
-                }
-                (_, Some((_, full))) => (OsdMap::decode(full)?, EncodedMap::Full(full.clone())),
+                (Some(incremental), _) => EncodedMap::Incremental(incremental.clone()),
+                (_, Some((_, full))) => EncodedMap::Full(full.clone()),
                 _ => return Ok(None),
             };
-        if map.epoch() < next_epoch {
-            return Err(DecodeError::Invalid("an OSD map is older than its message says"));
-        }
-        Ok(Some((map, encoded)))
+        Ok(Some((current.apply(&encoded)?, encoded)))
     }
 }

@@ -28,6 +28,8 @@ const NANOS_PER_SECOND: i64 = 1_000_000_000;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ClockBounds {
     pub(crate) lower: i64,
+    /// The epoch in which the process that has this clock was marked up.
+    pub(crate) up_from: u32,
     /// The peer can give this only once it has had a ping or a reply from us.
     pub(crate) upper: Option<i64>,
 }
@@ -80,11 +82,14 @@ impl OsdPing {
         let mut front = Decoder::new(front);
         let ((fsid, map_epoch), op): (_, u8) = front.get()?;
         let (ping_stamp, padding): (_, u32) = front.get()?;
-        let (_up_from, mono_ping_stamp): (u32, (u32, u32)) = front.get()?;
+        let (up_from, mono_ping_stamp): (u32, (u32, u32)) = front.get()?;
         let (sent_at, has_upper): (_, bool) = front.get()?;
         let upper = has_upper.then(|| front.get().map(to_nanos)).transpose()?;
-        let bounds =
-            ClockBounds { lower: to_nanos(sent_at) - clock::uptime().as_nanos() as i64, upper };
+        let bounds = ClockBounds {
+            lower: to_nanos(sent_at) - clock::uptime().as_nanos() as i64,
+            upper,
+            up_from,
+        };
         // A peer must not get a large reply by claiming padding that it did not send.
         let padding = front.remaining().min(padding as usize);
         let (seconds, nanos) = mono_ping_stamp;
@@ -112,7 +117,7 @@ impl Ping {
             ping_stamp: std::array::from_fn(|index| now[index]),
             mono_ping_stamp: mono_stamp(),
             padding: len.saturating_sub(FIXED_LEN + if sender.bounds.is_some() { 8 } else { 0 }),
-            bounds: ClockBounds { lower: 0, upper: None },
+            bounds: ClockBounds { lower: 0, upper: None, up_from: 0 },
         };
         ping.encode(PING, sender)
     }

@@ -3,17 +3,16 @@
 use std::time::Duration;
 
 use osd_net_msgr::clock;
-use osd_net_msgr::proto::FEATURES;
 use osd_net_msgr::wire::codec::{AddrVec, UTime};
 
 use super::header::{message, paxos_header};
 use super::maps::OsdMap;
 use super::mon::{self, Extent};
+use super::pg::{ClusterLog, ClusterLogLine, PgMessage};
 use super::pg_id::PgId;
 use crate::rados::Uuid;
 use crate::{EntityName, Message};
 
-pub(crate) const MSG_LOG: u16 = 52;
 pub(crate) const MSG_OSD_BOOT: u16 = 71;
 pub(crate) const MSG_OSD_FAILURE: u16 = 72;
 pub(crate) const MSG_OSD_ALIVE: u16 = 73;
@@ -43,6 +42,7 @@ pub(crate) struct OsdIdentity {
     pub(crate) uuid: Uuid,
     /// All addresses of its messengers, in the order of the fields of `OsdAddrs`.
     pub(crate) addr_vecs: [AddrVec; 4],
+    pub(crate) features: u64,
     pub(crate) store: StoreKind,
     /// Whether the embedder peers, and so decides which PGs it serves.
     pub(crate) has_own_peering: bool,
@@ -96,7 +96,7 @@ impl OsdIdentity {
         });
         let [_, cluster, front, back] = &self.addr_vecs;
         out.put(back).put(cluster).put(history.boot_epoch).put(front);
-        message(MSG_OSD_BOOT, (7, 7), out.put(metadata).put(FEATURES))
+        message(MSG_OSD_BOOT, (7, 7), out.put(metadata).put(self.features))
     }
 
     /// Encodes an `MOSDMarkMeDown` that also says that the OSD is dead, so that no peer waits for its
@@ -110,13 +110,19 @@ impl OsdIdentity {
     /// Encodes an `MLog` with a warning for the cluster's log. The monitors drop one whose time and
     /// `sequence` they have seen.
     pub(crate) fn warning(&self, map: &OsdMap, sequence: u64, text: &str) -> Message {
-        let (name, mut out) = (EntityName::osd(self.id), paxos_header(0));
-        out.put(map.fsid()).put(1u32).versioned(5, 5, |out| {
-            out.put(u32::from(name.kind().code())).put(self.id.to_string()).put(name);
-            out.put(&self.addr_vecs[0]).put(UTime(clock::system_time())).put(sequence);
-            out.put(CLOG_WARN).put(text).put("cluster");
-        });
-        message(MSG_LOG, (1, 1), &mut out)
+        let rank = EntityName::osd(self.id);
+        let line = ClusterLogLine {
+            name: (rank.kind().code().into(), self.id.to_string().into()),
+            rank,
+            addrs: self.addr_vecs[0].clone(),
+            stamp: UTime(clock::system_time()),
+            sequence,
+            level: CLOG_WARN,
+            text: text.to_owned().into(),
+            ..ClusterLogLine::default()
+        };
+        PgMessage::from(ClusterLog { fsid: map.fsid(), lines: vec![line], ..ClusterLog::default() })
+            .encode(self.features)
     }
 
     /// Encodes an `MOSDMarkMeDead`, which says that the OSD knows that it is down, and serves nothing.

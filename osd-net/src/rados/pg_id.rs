@@ -7,7 +7,7 @@ use osd_net_msgr::wire::codec::{Decode, Decoder, Encode, Encoder};
 use crate::DecodeError;
 
 /// The id of a placement group (PG). It is shown as Ceph shows it, such as `3.1f`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct PgId {
     /// The id of the PG's pool.
@@ -29,7 +29,6 @@ impl fmt::Display for PgId {
     }
 }
 
-#[doc(hidden)]
 impl Encode for PgId {
     #[inline]
     fn encode(&self, out: &mut Encoder) {
@@ -38,7 +37,6 @@ impl Encode for PgId {
     }
 }
 
-#[doc(hidden)]
 impl Decode for PgId {
     #[inline]
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {

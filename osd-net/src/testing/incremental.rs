@@ -12,11 +12,11 @@ use super::map_draft::{MapDraft, OsdDraft, PoolDraft, uuid_of};
 use crate::EntityAddr;
 use crate::rados::crush::map::MAGIC;
 use crate::rados::crush::rule::{CHOOSE_FIRSTN, EMIT, TAKE};
-use crate::rados::maps::osd_info::UP;
+use crate::rados::maps::osd_info::{ExtraInfo, UP};
 use crate::rados::maps::osd_map::{FLAG_NOUP, FLAG_PAUSE_READS, FLAG_PAUSE_WRITES, FULL_REWEIGHT};
 use crate::rados::maps::pool::{FLAG_FULL, FLAG_FULL_QUOTA, FLAG_HASHPSPOOL};
 use crate::rados::osd_state::FULL;
-use crate::rados::{PgId, Uuid};
+use crate::rados::{LastMerge, PgId, Uuid};
 
 /// The UUID of every simulated cluster.
 pub(super) const FSID: Uuid = Uuid::from_u128(u128::MAX);
@@ -107,7 +107,12 @@ impl Change<'_> {
         out.put(Vec::from_iter(new.blocklist.iter().map(|host| (whole(host), u64::MAX))));
         out.put(Vec::from_iter(old.blocklist.difference(&new.blocklist).map(whole)));
         out.put(self.booted(1)).put(EMPTY);
-        out.put(Vec::from_iter(self.new_osds().map(|id| (id, uuid_of(id))))).put(EMPTY);
+        out.put(Vec::from_iter(self.new_osds().map(|id| (id, uuid_of(id)))));
+        out.put(
+            self.by_osd(|_, new| {
+                Some(ExtraInfo { features: new.features, ..ExtraInfo::default() })
+            }),
+        );
         // A peer needs no features to decode this.
         out.put(self.booted(2)).put(0u64);
         FULL_RATIOS.iter().for_each(|ratio| _ = out.put(ratio.to_bits()));
@@ -146,8 +151,9 @@ fn encode_pool(out: &mut Encoder, (id, pool): (i64, &PoolDraft), map: &MapDraft)
             .put(no_tier)
             .put(EMPTY)
             .versioned(1, 1, |_| ());
-        out.put([0; 44]).put(EMPTY).put([0; 34]).versioned(1, 1, |_| ());
-        out.put([0; 4]).put(EMPTY).put([0; 28]).put(resend_epoch);
+        out.put([0; 44]).put(EMPTY).put([0; 34]).versioned(2, 1, |out| _ = out.put(EMPTY));
+        out.put([0; 4]).put(EMPTY).put([0; 16]).put(pool.pg_num).put([0; 8]).put(resend_epoch);
+        out.put(0u8).put(LastMerge::default());
     });
 }
 

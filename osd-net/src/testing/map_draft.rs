@@ -30,6 +30,7 @@ pub(super) struct OsdDraft {
     pub(super) addrs: Option<[AddrVec; 4]>,
     pub(super) up_thru: u32,
     pub(super) lost_at: u32,
+    pub(super) features: u64,
     /// The bits of the OSD's state that say how full it is.
     pub(super) fullness: u32,
 }

@@ -13,6 +13,7 @@ use super::map_draft::MapDraft;
 use crate::rados::header::{PAXOS_HEADER_LEN, message, paxos_header};
 use crate::rados::mon::*;
 use crate::rados::osd_state::*;
+use crate::rados::pg::{ClusterLog, ClusterLogLine};
 use crate::rados::{CEPH_MSG_OSD_MAP, Errno, OsdMap, PgId, Uuid};
 use crate::{Connection, DecodeError, EntityName, Event, Handler, Message};
 
@@ -101,7 +102,7 @@ impl State {
             self.draft.osds.get(&sender).and_then(|it| it.addrs.as_ref()).is_some_and(is_up_here);
         match request.kind {
             MSG_MON_COMMAND => self.run_command(session, request.tid, front)?,
-            MSG_LOG => self.append_to_log(front)?,
+            ClusterLog::KIND => self.append_to_log(front)?,
             MSG_OSD_BOOT if !is_up && !self.draft.has_noup => self.boot(session, front)?,
             // Ceph ignores the rest from an OSD that is down.
             _ if !is_up => {}
@@ -158,12 +159,14 @@ impl State {
             front.versioned("a superblock", 9)?.1.get()?;
         let ((back, cluster), (_boot_epoch, heartbeat)): (_, (u32, _)) = front.get()?;
         self.metadata.insert(id, front.get()?);
+        let features = front.get()?;
         self.propose(|map| map.mark_down(id));
         let (epoch, has_been_up) =
             (self.map.epoch(), self.map.osd(id).is_some_and(|it| it.up_from > 0));
         self.commit(|map| {
             let osd = map.osds.entry(id).or_default();
             osd.addrs = Some([session.peer_addr().into(), cluster, heartbeat, back]);
+            osd.features = features;
             if stored_epoch == 0 && has_been_up {
                 osd.lost_at = epoch;
             }
@@ -197,13 +200,8 @@ impl State {
     }
 
     fn append_to_log(&mut self, front: &mut Decoder<'_>) -> Result<(), DecodeError> {
-        let (_fsid, count): (Uuid, u32) = front.get()?;
-        for _ in 0..count {
-            let (_, mut entry) = front.versioned("a line of the log", 5)?;
-            let _sender: ((u32, Bytes), (EntityName, AddrVec)) = entry.get()?;
-            let (_time_sequence_and_level, text): ([u8; 18], String) = entry.get()?;
-            self.log.push(text);
-        }
+        let (_fsid, lines): (Uuid, Vec<ClusterLogLine>) = front.get()?;
+        self.log.extend(lines.iter().map(|line| String::from_utf8_lossy(&line.text).into()));
         Ok(())
     }
 
@@ -268,7 +266,7 @@ fn raise_up_thru(map: &mut MapDraft, osd: u32, epoch: u32) {
 /// Encodes a `MonMap` without monitors, so that its reader stays with the address in `mon_host`.
 fn empty_mon_map() -> Bytes {
     let fields = |out: &mut Encoder| {
-        out.put([0; 36]).versioned(1, 1, |_| ()).versioned(1, 1, |_| ()).put(0u32);
+        out.put(FSID).put([0; 20]).versioned(1, 1, |_| ()).versioned(1, 1, |_| ()).put(0u32);
     };
     Encoder::default().versioned(1, 1, fields).finish()
 }

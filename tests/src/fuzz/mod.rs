@@ -2,6 +2,7 @@
 //! a bug. `tests/fuzz` runs them under libFuzzer, and the `fuzzed` suite runs them on seeded input.
 
 mod msgr1;
+mod pg;
 #[allow(unsafe_code)]
 mod rdma;
 mod session;
@@ -13,7 +14,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use osd_net::cluster::OsdMap;
-use osd_net::internals::{apply_incremental, decode_osd_map};
+use osd_net::internals::apply_incremental;
 use osd_net::osd::{OsdOp, OsdOpReply, Output, Stat};
 use osd_net::{AdminSocket, Config, EntityAddr, Message, Network};
 use osd_net_msgr::auth::Credentials;
@@ -24,6 +25,7 @@ use osd_net_msgr::wire::control::ControlFrame;
 use osd_net_msgr::wire::frame::{Preamble, Revision};
 
 pub use self::msgr1::msgr1;
+pub use self::pg::{pack_pg_message, pg_messages};
 pub use self::rdma::{rdma_peer, run_rdma_peer};
 pub use self::session::session;
 use crate::keys::{self, AES_KEY, AES256K_KEY};
@@ -161,7 +163,7 @@ pub fn osd_maps(bytes: &[u8]) -> Option<OsdMap> {
         let len = Input(input.0.get(2..).unwrap_or_default()).word();
         Bytes::copy_from_slice(input.take(6 + len as usize))
     };
-    let mut map = decode_osd_map(&next_map()).ok()?;
+    let mut map = OsdMap::decode(&next_map()).ok()?;
     while let Ok(next) = apply_incremental(map.clone(), &next_map()) {
         map = next;
     }

@@ -108,7 +108,7 @@ impl Target {
             }
             2 => self.control(ControlFrame::ClientIdent {
                 addrs,
-                target: Some(socket.local.into()),
+                target: osd_net::EntityAddr::from(socket.local).into(),
                 ident: ident(),
             }),
             3 => self.control(ControlFrame::ServerIdent { addrs, ident: ident() }),
@@ -158,7 +158,10 @@ impl Target {
 
     fn send_handshake(&mut self, auth: ControlFrame) {
         self.feed(BANNER.to_bytes());
-        let hello = ControlFrame::Hello { entity_type: EntityType::OSD.code(), peer_addr: None };
+        let hello = ControlFrame::Hello {
+            entity_type: EntityType::OSD.code(),
+            peer_addr: Default::default(),
+        };
         [hello, auth, ControlFrame::AuthSignature { signature: [0; 32] }]
             .into_iter()
             .for_each(|it| self.control(it));

@@ -27,7 +27,7 @@ pub(super) fn intrude(world: &mut World, node: usize, mode: Mode) {
     world.trace(format_args!("FAULT an intruder with {what} claims to be {name}"));
     let (target, claimed_addr) = (&world.nodes[node], world.nodes[1 - node].addr);
     let mut local = LocalEntity::new(name, Settings { auth, ..Settings::default() }, 0, 1);
-    local.my_addr.set(claimed_addr).unwrap();
+    assert!(local.set_addrs(claimed_addr.into()));
     local.enable_rdma();
     let registry = Registry::new(Arc::new(local), Policies::new(Policy::lossy_client()));
     let mut intruder = registry.connect((EntityType::OSD, target.addr), 1, now);

@@ -111,7 +111,7 @@ impl Setup {
             ..Settings::default()
         };
         let mut local = LocalEntity::new(name, settings, 0, 1);
-        local.my_addr.set(addr).unwrap();
+        assert!(local.set_addrs(addr.into()));
         if rng.u8(..5) == 0 && !self.is_secure() {
             local.banner.supported = 0;
         }

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use fastrand::Rng;
 use osd_net::Bytes;
-use osd_net::cluster::PgId;
-use osd_net::internals::decode_osd_map;
+use osd_net::cluster::{OsdMap, PgId};
+
 use osd_net_tests::lab::{ceph_program, succeed};
 
 use crate::{compare, osdmaptool};
@@ -165,7 +165,7 @@ fn maps_of_up_to_a_thousand_osds_are_placed_as_osdmaptool_places_them() {
         for _ in 0..2 {
             osdmaptool(&file, &format!("--mark-out {} {import}", rng.usize(..osds)));
         }
-        let map = decode_osd_map(&std::fs::read(&file).unwrap().into()).unwrap();
+        let map = OsdMap::decode(&std::fs::read(&file).unwrap().into()).unwrap();
         assert_eq!(map.up_osds().count(), osds);
         assert!(compare(&map, &file, &format!("seed {seed}")) >= 256);
     }
@@ -182,7 +182,7 @@ fn a_rule_with_an_unknown_step_is_an_error() {
     let at = bytes.windows(16).position(|window| window == take_and_choose).unwrap();
     bytes[at + 12] = 99;
     let error =
-        decode_osd_map(&Bytes::from(bytes)).unwrap().pg_mapping(PgId::new(1, 0)).unwrap_err();
+        OsdMap::decode(&Bytes::from(bytes)).unwrap().pg_mapping(PgId::new(1, 0)).unwrap_err();
     assert!(
         error.to_string().contains("PG 1.0 cannot be placed") && error.to_string().contains("99"),
         "{error}"

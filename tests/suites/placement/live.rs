@@ -2,8 +2,8 @@
 //! cannot generate: erasure coding, a pool in mid-split, upmaps, temporary mappings and primary affinity.
 
 use osd_net::Network;
-use osd_net::cluster::Monitor;
-use osd_net::internals::decode_osd_map;
+use osd_net::cluster::{Monitor, OsdMap};
+
 use osd_net_tests::cluster::{Cluster, UUID, loopback_ip};
 use osd_net_tests::osd::start_without_store;
 use osd_net_tests::wait::{block_on, until};
@@ -67,7 +67,7 @@ async fn follow_changes() {
         let (map, file) = (monitor.osd_map(), cluster.file("osdmap"));
         cluster.ceph(&format!("osd getmap {} -o {}", map.epoch(), file.display()));
         compare(&map, &file, change);
-        compare(&decode_osd_map(&std::fs::read(&file).unwrap().into()).unwrap(), &file, change);
+        compare(&OsdMap::decode(&std::fs::read(&file).unwrap().into()).unwrap(), &file, change);
     };
     let (before_the_losses, losses) = CHANGES.split_at(CHANGES.len() - 4);
     before_the_losses.iter().copied().for_each(change);

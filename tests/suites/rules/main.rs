@@ -9,6 +9,7 @@ mod maps;
 mod new_primaries;
 mod panics;
 mod peers;
+mod pg_events;
 mod pgs;
 mod raw_client;
 mod resends;

@@ -68,7 +68,7 @@ impl Session {
             None => {
                 cookies.sent_client_ident = true;
                 let ident = local.ident(self.policy.lossy, cookies.client);
-                ControlFrame::ClientIdent { addrs, target: Some(self.peer_addr), ident }
+                ControlFrame::ClientIdent { addrs, target: self.peer_addr.into(), ident }
             }
             Some(server_cookie) => {
                 self.connect_seq = self.connect_seq.saturating_add(1);

@@ -11,7 +11,7 @@ use crate::proto::handshake::Handshake;
 use crate::proto::out_queue::OutQueue;
 use crate::proto::ready::Ready;
 use crate::proto::upgrade::UpgradeDelay;
-use crate::proto::{FEATURES, Link, LocalEntity};
+use crate::proto::{Link, LocalEntity};
 use crate::wire::compression::Algorithm;
 use crate::wire::control::Ident;
 use crate::{EntityAddr, EntityName, EntityType, Error, Event, Mode, Policy};
@@ -323,7 +323,7 @@ impl Session {
     pub(super) fn set_peer(&mut self, ident: &Ident, lossy: bool) {
         self.peer = Some(PeerInfo {
             name: EntityName::new(self.peer_type, ident.gid),
-            features: FEATURES & ident.supported,
+            features: self.local.settings.features & ident.supported,
             lossy,
             principal: self.peer.take().and_then(|known| known.principal),
             mode: Mode::Crc,

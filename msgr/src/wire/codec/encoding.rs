@@ -1,12 +1,11 @@
-//! The encoder, the decoder, and the encodings of the basic types.
-
-use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
+//! The encoder and the decoder.
 
 use bytes::Bytes;
-use uuid::Uuid;
 
 use crate::Error;
+
+/// A longer list is refused. That is four times the PGs of the largest pool, and the omap keys of the largest request.
+const MAX_LIST_LEN: u32 = 1 << 22;
 
 /// The reason why some bytes cannot be decoded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,13 +41,34 @@ pub trait Decode: Sized {
 }
 
 /// Builds an encoding.
-#[derive(Default)]
-pub struct Encoder(Vec<u8>);
+#[derive(Debug)]
+pub struct Encoder {
+    bytes: Vec<u8>,
+    features: u64,
+}
+
+/// The default gives each structure its newest version.
+impl Default for Encoder {
+    fn default() -> Self {
+        Self::with_capacity(0)
+    }
+}
 
 impl Encoder {
     /// Creates an encoder with capacity for `bytes`.
+    #[inline]
     pub fn with_capacity(bytes: usize) -> Self {
-        Self(Vec::with_capacity(bytes))
+        Self { bytes: Vec::with_capacity(bytes), features: u64::MAX }
+    }
+
+    /// Creates an encoder that gives each structure the version which a peer with these feature bits would send.
+    pub fn for_features(features: u64) -> Self {
+        Self { features, ..Self::default() }
+    }
+
+    /// Returns the feature bits of the reader.
+    pub fn features(&self) -> u64 {
+        self.features
     }
 
     /// Appends a value.
@@ -61,7 +81,7 @@ impl Encoder {
     /// Appends bytes with no length before them.
     #[inline]
     pub fn raw(&mut self, bytes: &[u8]) -> &mut Self {
-        self.0.extend_from_slice(bytes);
+        self.bytes.extend_from_slice(bytes);
         self
     }
 
@@ -81,29 +101,62 @@ impl Encoder {
         body: impl FnOnce(&mut Self),
     ) -> &mut Self {
         self.put(version).put(compat).put(0u32);
-        let start = self.0.len();
+        let start = self.bytes.len();
         body(self);
-        let len = (self.0.len() - start) as u32;
-        self.0[start - 4..start].copy_from_slice(&len.to_le_bytes());
+        let len = (self.bytes.len() - start) as u32;
+        self.bytes[start - 4..start].copy_from_slice(&len.to_le_bytes());
         self
     }
 
     /// Returns the encoding, and leaves the encoder empty.
     pub fn finish(&mut self) -> Bytes {
-        std::mem::take(&mut self.0).into()
+        std::mem::take(&mut self.bytes).into()
     }
 }
 
 /// Reads an encoding. Each length is checked against the bytes that are left before it is used.
+#[derive(Debug)]
 pub struct Decoder<'a> {
     whole: &'a Bytes,
     rest: &'a [u8],
+    copies_below: usize,
 }
 
 impl<'a> Decoder<'a> {
-    /// Creates a decoder at the start of `bytes`.
+    /// Creates a decoder at the start of `bytes`. Each `Bytes` that it reads shares their memory.
     pub fn new(bytes: &'a Bytes) -> Self {
-        Self { whole: bytes, rest: bytes }
+        Self { whole: bytes, rest: bytes, copies_below: 0 }
+    }
+
+    /// Makes the decoder copy each buffer under this length. A name that is kept then keeps no whole message alive.
+    #[must_use]
+    pub fn copying_below(self, len: usize) -> Self {
+        Self { copies_below: len, ..self }
+    }
+
+    /// Returns a part of the input as a buffer that can outlive the decoder.
+    #[inline]
+    pub(super) fn keep(&self, part: &[u8]) -> Bytes {
+        if part.len() < self.copies_below {
+            Bytes::copy_from_slice(part)
+        } else {
+            self.whole.slice_ref(part)
+        }
+    }
+
+    /// Reads the count of a list whose items have at least one byte each. It may be up to 4,194,304.
+    pub fn count(&mut self) -> Result<u32, DecodeError> {
+        Self::check_count(self.get()?, self.remaining())
+    }
+
+    /// Returns a list's count, if it is within that limit and `remaining` bytes can hold its items.
+    #[doc(hidden)]
+    pub fn check_count(count: u32, remaining: usize) -> Result<u32, DecodeError> {
+        match count {
+            _ if count as usize > remaining => Err(DecodeError::Truncated),
+            0..=MAX_LIST_LEN => Ok(count),
+            _ => Err(DecodeError::Invalid("a list has over 4,194,304 items")),
+        }
     }
 
     /// Reads a value.
@@ -148,8 +201,8 @@ impl<'a> Decoder<'a> {
 
     /// Reads a buffer, and returns a decoder for its content.
     #[inline]
-    pub(super) fn nested(&mut self) -> Result<Self, DecodeError> {
-        Ok(Self { whole: self.whole, rest: self.blob()? })
+    pub fn nested(&mut self) -> Result<Self, DecodeError> {
+        Ok(Self { rest: self.blob()?, ..*self })
     }
 
     /// Returns the bytes that are left.
@@ -162,26 +215,6 @@ impl<'a> Decoder<'a> {
         self.rest.len()
     }
 }
-
-macro_rules! integers {
-    ($($int:ty),+) => {$(
-        impl Encode for $int {
-            #[inline]
-            fn encode(&self, out: &mut Encoder) {
-                out.raw(&self.to_le_bytes());
-            }
-        }
-
-        impl Decode for $int {
-            #[inline]
-            fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-                input.get().map(Self::from_le_bytes)
-            }
-        }
-    )+};
-}
-
-integers!(u8, i8, u16, u32, i32, u64, i64);
 
 /// Implements [`Encode`] and [`Decode`] for a struct, as its fields in the given order.
 #[macro_export]
@@ -203,135 +236,6 @@ macro_rules! encoded_as_fields {
     };
 }
 
-impl<T: Encode + ?Sized> Encode for &T {
-    #[inline]
-    fn encode(&self, out: &mut Encoder) {
-        (**self).encode(out);
-    }
-}
-
-impl Encode for bool {
-    fn encode(&self, out: &mut Encoder) {
-        out.put(u8::from(*self));
-    }
-}
-
-impl Decode for bool {
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        Ok(input.get::<u8>()? != 0)
-    }
-}
-
-impl<const N: usize> Encode for [u8; N] {
-    #[inline]
-    fn encode(&self, out: &mut Encoder) {
-        out.raw(self);
-    }
-}
-
-impl<const N: usize> Decode for [u8; N] {
-    #[inline]
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        input.raw(N)?.try_into().map_err(|_| DecodeError::Truncated)
-    }
-}
-
-impl Encode for Uuid {
-    fn encode(&self, out: &mut Encoder) {
-        out.put(self.as_bytes());
-    }
-}
-
-impl Decode for Uuid {
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        input.get().map(Self::from_bytes)
-    }
-}
-
-impl Encode for Bytes {
-    #[inline]
-    fn encode(&self, out: &mut Encoder) {
-        out.blob(self);
-    }
-}
-
-impl Decode for Bytes {
-    #[inline]
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        Ok(input.whole.slice_ref(input.blob()?))
-    }
-}
-
-impl<A: Encode, B: Encode> Encode for (A, B) {
-    #[inline]
-    fn encode(&self, out: &mut Encoder) {
-        out.put(&self.0).put(&self.1);
-    }
-}
-
-impl<A: Decode, B: Decode> Decode for (A, B) {
-    #[inline]
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        Ok((input.get()?, input.get()?))
-    }
-}
-
-impl<T: Encode> Encode for Vec<T> {
-    fn encode(&self, out: &mut Encoder) {
-        out.put(self.len() as u32);
-        self.iter().for_each(|item| item.encode(out));
-    }
-}
-
-impl<T: Decode> Decode for Vec<T> {
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        let count: u32 = input.get()?;
-        input.get_many(count as usize)
-    }
-}
-
-impl Encode for str {
-    fn encode(&self, out: &mut Encoder) {
-        out.blob(self.as_bytes());
-    }
-}
-
-impl Encode for String {
-    fn encode(&self, out: &mut Encoder) {
-        out.blob(self.as_bytes());
-    }
-}
-
-/// Ceph's strings are any bytes. Those that are not UTF-8 are replaced.
-impl Decode for String {
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        Ok(Self::from_utf8_lossy(input.blob()?).into())
-    }
-}
-
-impl<K: Decode + Ord, V: Decode> Decode for BTreeMap<K, V> {
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        (0..input.get::<u32>()?).map(|_| input.get()).collect()
-    }
-}
-
-/// Ceph's `utime_t`.
-pub struct UTime(pub SystemTime);
-
-impl Encode for UTime {
-    fn encode(&self, out: &mut Encoder) {
-        let since = self.0.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        out.put(since.as_secs() as u32).put(since.subsec_nanos());
-    }
-}
-
-impl Decode for UTime {
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        let (seconds, nanos): (u32, u32) = input.get()?;
-        Ok(Self(SystemTime::UNIX_EPOCH + Duration::new(seconds.into(), nanos)))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -341,6 +245,14 @@ mod tests {
         let bytes = Encoder::default().put(u32::MAX).put(1u64).finish();
         assert_eq!(Decoder::new(&bytes).get::<Vec<u64>>(), Err(DecodeError::Truncated));
         assert_eq!(Decoder::new(&bytes).get::<Bytes>(), Err(DecodeError::Truncated));
+    }
+
+    #[test]
+    fn a_list_over_the_limit_is_refused_before_it_is_read() {
+        let list = |len| Encoder::default().blob(&vec![0; len as usize]).finish();
+        assert!(Decoder::new(&list(MAX_LIST_LEN)).get::<Vec<u8>>().is_ok());
+        let error = Decoder::new(&list(MAX_LIST_LEN + 1)).get::<Vec<u8>>().unwrap_err();
+        assert!(error.to_string().contains("4,194,304"), "{error}");
     }
 
     #[test]

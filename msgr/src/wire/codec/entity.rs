@@ -6,14 +6,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use super::{Decode, DecodeError, Decoder, Encode, Encoder};
 use crate::{EntityAddr, EntityName, EntityType};
 
-#[doc(hidden)]
 impl Encode for EntityName {
     fn encode(&self, out: &mut Encoder) {
         out.put(self.kind().code()).put(self.id());
     }
 }
 
-#[doc(hidden)]
 impl Decode for EntityName {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         Ok(Self::new(EntityType::from_code(input.get()?), input.get()?))
@@ -44,7 +42,8 @@ impl AnyAddr {
         Some(EntityAddr::new(without_scope(self.socket?), self.nonce))
     }
 
-    fn to_msgr2(self) -> Option<EntityAddr> {
+    /// Returns the address, unless it is blank or is for msgr1.
+    pub fn to_msgr2(self) -> Option<EntityAddr> {
         self.untyped().filter(|_| matches!(self.kind, ADDR_MSGR2 | ADDR_ANY))
     }
 }
@@ -104,23 +103,9 @@ impl Decode for AnyAddr {
     }
 }
 
-#[doc(hidden)]
 impl Encode for EntityAddr {
     fn encode(&self, out: &mut Encoder) {
         out.put(AnyAddr::from(*self));
-    }
-}
-
-impl Encode for Option<EntityAddr> {
-    fn encode(&self, out: &mut Encoder) {
-        out.put(self.map(AnyAddr::from).unwrap_or_default());
-    }
-}
-
-/// `None` stands for an address that msgr2 cannot use: a blank one, or one for msgr1.
-impl Decode for Option<EntityAddr> {
-    fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
-        input.get().map(AnyAddr::to_msgr2)
     }
 }
 
@@ -148,6 +133,13 @@ impl AddrVec {
 
     pub(crate) fn push_msgr2(&mut self, addr: EntityAddr) {
         self.0.push(addr.into());
+    }
+
+    /// Returns the same addresses with `step` added to each nonce.
+    pub(crate) fn with_nonces_raised(&self, step: u32) -> Self {
+        Self(
+            self.0.iter().map(|it| AnyAddr { nonce: it.nonce.wrapping_add(step), ..*it }).collect(),
+        )
     }
 
     /// Adds an address for msgr1.

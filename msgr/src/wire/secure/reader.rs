@@ -159,8 +159,10 @@ impl PartialFrame {
             cipher.begin();
             cipher.gcm.update(&ciphertext, &mut head);
             let placement = Some(placement).filter(|_| !self.discards_data);
-            let data = LongData::new(&self.preamble, &self.first, placement, false);
-            self.long = Some((head.freeze(), data));
+            let head = head.freeze();
+            let middle = head.slice(padded(front)..padded(front) + middle as usize);
+            let data = LongData::new(&self.preamble, (&self.first, &middle), placement, false);
+            self.long = Some((head, data));
         }
         let Some((_, data)) = &mut self.long else { return Ok(None) };
         data.decrypt(&input.take_up_to(data.missing()), |from, to| {

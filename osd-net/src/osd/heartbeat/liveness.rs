@@ -22,8 +22,8 @@ pub(crate) struct Liveness {
     whoami: u32,
     pub(super) view: Arc<CurrentView>,
     health: Arc<Health>,
-    /// The bounds of each OSD of the map, with the `up_from` of the process that they hold for.
-    clocks: DashMap<u32, (u32, ClockBounds)>,
+    /// The bounds of each OSD of the map.
+    clocks: DashMap<u32, ClockBounds>,
     /// The epoch of the latest `YOU_DIED`, and when that came.
     died_at: AtomicU32,
     told_at: Mutex<Instant>,
@@ -59,8 +59,7 @@ impl Liveness {
     }
 
     pub(crate) fn clock_of(&self, osd: u32) -> Option<ClockBounds> {
-        let (up_from, bounds) = *self.clocks.get(&osd)?;
-        (up_from == self.up_from(osd)).then_some(bounds)
+        Some(*self.clocks.get(&osd)?).filter(|bounds| bounds.up_from == self.up_from(osd))
     }
 
     fn up_from(&self, osd: u32) -> u32 {
@@ -86,8 +85,16 @@ impl Liveness {
 
     pub(super) fn record_clock(&self, session: &Connection, bounds: ClockBounds) {
         if let Some(osd) = osd_of(session).filter(|osd| self.view.map().is_up(*osd)) {
-            let upper = bounds.upper.or(self.clock_of(osd).and_then(|known| known.upper));
-            self.clocks.insert(osd, (self.up_from(osd), ClockBounds { upper, ..bounds }));
+            self.update_clock(osd, bounds);
+        }
+    }
+
+    /// Each process has a clock of its own, so a late ping of an earlier one says nothing.
+    fn update_clock(&self, osd: u32, bounds: ClockBounds) {
+        let mut known = self.clocks.entry(osd).or_insert(bounds);
+        if bounds.up_from >= known.up_from {
+            let upper = bounds.upper.or(known.upper.filter(|_| bounds.up_from == known.up_from));
+            *known = ClockBounds { upper, ..bounds };
         }
     }
 }
@@ -99,6 +106,19 @@ pub(super) fn osd_of(session: &Connection) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_clock_is_only_that_of_the_newest_process() {
+        let liveness = Liveness::new(1, Arc::default(), Arc::default());
+        let after = |up_from, lower, upper| {
+            liveness.update_clock(2, ClockBounds { lower, upper, up_from });
+            liveness.clocks.get(&2).map(|it| (it.lower, it.upper)).unwrap()
+        };
+        assert_eq!(after(5, 10, Some(11)), (10, Some(11)));
+        assert_eq!(after(5, 9, None), (9, Some(11)));
+        assert_eq!(after(8, -70, None), (-70, None));
+        assert_eq!(after(5, 10, Some(11)), (-70, None));
+    }
 
     #[test]
     fn only_the_monitors_can_show_that_a_peers_word_of_our_death_is_false() {

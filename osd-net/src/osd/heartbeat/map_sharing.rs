@@ -1,4 +1,4 @@
-//! Passes new OSD maps on to the OSDs whose pings show that they lack them.
+//! Passes new OSD maps on to the OSDs whose pings or messages show that they lack them.
 //!
 //! The monitors give each new map to only one OSD, and count on the heartbeats to spread it. A Ceph
 //! OSD takes maps only on its cluster messenger.
@@ -13,15 +13,15 @@ use crate::{Connection, EntityType, Messenger};
 
 pub(crate) struct MapSharing {
     cluster_messenger: Weak<dyn Messenger>,
-    /// The newest epoch that each OSD has been sent.
-    sent: DashMap<u32, u32>,
+    /// The newest epoch that each OSD has shown or has been sent.
+    known: DashMap<u32, u32>,
 }
 
 impl MapSharing {
     pub(crate) fn new(cluster_messenger: &Arc<dyn Messenger>) -> Arc<Self> {
         Arc::new(Self {
             cluster_messenger: Arc::downgrade(cluster_messenger),
-            sent: DashMap::new(),
+            known: DashMap::new(),
         })
     }
 
@@ -30,18 +30,27 @@ impl MapSharing {
         let Some(sender) = osd_of(heartbeats) else { return };
         match ping.encode_you_died(sender, map) {
             Some(you_died) => _ = heartbeats.reply(OsdPing::message(you_died)),
-            None => _ = self.share(map, sender, ping.map_epoch, heartbeats),
+            None => _ = self.share(map, sender, ping.map_epoch, heartbeats.features()),
         }
     }
 
     /// Sends `osd` the maps after `its_epoch`, unless they have been sent or either of us is down.
-    fn share(&self, map: &OsdMap, osd: u32, its_epoch: u32, heartbeats: &Connection) -> Option<()> {
-        let info = map.osd(osd).filter(|info| info.up && its_epoch < map.epoch())?;
+    pub(crate) fn share(
+        &self,
+        map: &OsdMap,
+        osd: u32,
+        its_epoch: u32,
+        features: Option<u64>,
+    ) -> Option<()> {
+        let info = map.osd(osd).filter(|info| info.up)?;
         let messenger =
             self.cluster_messenger.upgrade().filter(|it| map.is_up(it.name().id() as u32))?;
+        // The entry stays locked until the maps are queued, so that no message of another thread gets ahead of them.
+        let mut known = self.known.entry(osd).or_default();
+        let has = its_epoch.min(map.epoch()).max(*known).max(info.up_from.saturating_sub(1));
+        *known = has.max(map.epoch());
+        let maps = (has < map.epoch()).then(|| maps_after(map, has, features?))??;
         let addr = info.cluster_addr_vec().msgr2_towards(messenger.local_addr()?.socket())?;
-        let already_sent = self.sent.insert(osd, map.epoch()).unwrap_or(0);
-        let maps = maps_after(map, its_epoch.max(already_sent), heartbeats.features()?)?;
         messenger.connection(EntityType::OSD, addr).try_send(maps).ok()
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::cluster::MonClient;
+use crate::osd::handle::OsdHandle;
 use crate::process::config::short_hostname;
 use crate::rados::osd_state::OsdIdentity;
 use crate::rados::{ClusterError, ClusterErrorKind, OsdMap};
@@ -35,6 +36,16 @@ pub(super) async fn kind_of(monitor: &MonClient, osd: u32) -> Result<OsdKind, Cl
     } else {
         OsdKind::WithoutPeering
     })
+}
+
+impl OsdHandle {
+    /// Asks the monitors whether the process that last booted under this id is Ceph's own OSD.
+    ///
+    /// # Errors
+    /// Fails as [`monitor_command`](Self::monitor_command) does, and if no process has booted under that id.
+    pub async fn is_stock(&self, osd: u32) -> Result<bool, ClusterError> {
+        Ok(kind_of(&self.joined_mon_client()?, osd).await? == OsdKind::Stock)
+    }
 }
 
 /// Fails if the id is a stock OSD's. Its PGs would take this OSD's store for theirs, and the monitors

@@ -10,10 +10,12 @@ use osd_net_msgr::clock;
 
 use super::member::Member;
 use super::mgr_figures::{Figures, ping_times};
+use super::pg_stat::Place;
 use crate::Message;
 use crate::osd::pgs::{OwnPg, OwnPgs, View};
 use crate::osd::store::PgReport;
-use crate::rados::mgr::{self, MgrWishes, OsdStat, PG_REMAPPED, PgStat};
+use crate::rados::mgr::{self, MgrWishes, OsdStat};
+use crate::rados::pg::PgStat;
 use crate::rados::{OsdMap, PgId};
 
 pub(super) struct MgrReporter {
@@ -67,34 +69,11 @@ impl MgrReporter {
             *bytes = bytes.saturating_add(usage.bytes);
         }
 
-        let (reported, only_ours) = ((map.epoch(), sequence), [whoami]);
-        let pg_stats =
-            self.unchanged_since.iter().filter_map(|(id, (OwnPg { role, mapping, .. }, since))| {
-                let report = reports.get(id).unwrap_or(&no_report);
-                let of_embedder = report.state.filter(|_| mapping.acting_primary == Some(whoami));
-                let remapped = if mapping.up == mapping.acting { 0 } else { PG_REMAPPED };
-                // Purged snapshots are reported only while they match the map's. If a PG reports one that the
-                // monitors have already pruned, they stop pruning for its whole pool.
-                let purged = report
-                    .purged_snaps
-                    .as_ref()
-                    .filter(|it| Some(*it) == map.removed_snaps(id.pool));
-                let stat = PgStat {
-                    state: role
-                        .state()
-                        .map(|state| state | remapped)
-                        .or(of_embedder.map(|(state, _)| state))?,
-                    mapping,
-                    reported,
-                    since: *since,
-                    now,
-                    scrubbed: report.scrubbed.unwrap_or(map.pool(id.pool)?.created),
-                    usage: report.usage,
-                    purged_snaps: purged.map(Arc::as_ref),
-                    complete_copies: report.complete_copies.as_deref().unwrap_or(&only_ours),
-                };
-                Some((*id, stat))
-            });
+        let pg_stats = self.unchanged_since.iter().filter_map(|(id, (pg, since))| {
+            let report = reports.get(id).unwrap_or(&no_report);
+            let place = Place { whoami, map, pool: map.pool(id.pool)?, pg, since: *since, now };
+            Some((*id, PgStat { reported_seq: sequence.into(), ..place.stat(report)? }))
+        });
         let (total_bytes, used_bytes) = member.total_and_used().unwrap_or_default();
         // A store whose count has panicked must not pass for an empty one.
         if member.osd.0.health.has_panicked() {

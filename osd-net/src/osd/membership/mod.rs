@@ -8,7 +8,7 @@
 //! | `mon_reports` | Sends the monitors what that state calls for. |
 //! | `failure_reporter` | Reports failed peers to the monitors. |
 //! | `complaints` | Tells the log and the cluster's log why PGs are not served. |
-//! | `mgr_reports` | Gives the manager the state of the OSD's store and PGs. |
+//! | `mgr_reports`, `mgr_figures`, `pg_stat` | Give the manager the state of the OSD's store and PGs. |
 //! | `neighbours` | Asks what other OSDs are, and what they hold. |
 //! | `given_up` | Remembers which losses an operator has accepted. |
 //! | `census` | Has the store count its PGs, and remove what the cluster has deleted. |
@@ -25,6 +25,7 @@ mod mgr_figures;
 mod mgr_reports;
 mod mon_reports;
 mod neighbours;
+mod pg_stat;
 mod tasks;
 
 pub(super) use self::member::{Member, StoreUsage};

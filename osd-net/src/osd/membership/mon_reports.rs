@@ -104,18 +104,35 @@ impl MonReporter {
     }
 
     fn next_state(&mut self, view: &View) -> OsdState {
-        let (osd, config) = (&self.member.osd, self.member.monitor.network.live_config.current());
+        let (osd, config) =
+            (self.member.osd.clone(), self.member.monitor.network.live_config.current());
         if let Some(why) = osd.0.health.reason_to_stop() {
             return OsdState::Stopping(why.to_string());
         }
         // An OSD that has never been up boots whatever its peers do, since they may all be dead.
         let has_peers = self.lifecycle.history.boot_epoch == 0
             || osd.running().is_some_and(|running| running.table.is_healthy());
+        let was_up = self.lifecycle.was_up;
         let state = self.lifecycle.advance(view, &config, osd.0.health.is_healthy() && has_peers);
+        if was_up && !self.lifecycle.was_up {
+            self.rebind();
+        }
         if let OsdState::Stopping(why) = &state {
             osd.0.health.stop(ClusterErrorKind::Dismissed.because(why));
         }
         state
+    }
+
+    /// Takes a new cluster address for the next boot. Each peer ends its session with the old one when it sees the OSD
+    /// down, which may be long after we are up again. If the address stayed, that would end a new session, and lose its messages.
+    fn rebind(&mut self) {
+        let Some(running) = self.member.osd.running() else { return };
+        let cluster = running.table.cluster_messenger.rebind();
+        self.metadata
+            .iter_mut()
+            .filter(|it| it.0 == "back_addr")
+            .for_each(|it| it.1 = cluster.to_string());
+        self.lifecycle.osd.addr_vecs[1] = cluster;
     }
 
     /// Measures the store, and lets the writes that have not fit go on accordingly. Returns the bits that

@@ -10,7 +10,8 @@ use super::member::Member;
 use super::metadata::{self, OsdKind};
 use crate::EntityType;
 use crate::osd::pgs::{News, View};
-use crate::rados::{OsdMap, PgId, PgQuery};
+use crate::rados::pg::{PgMessage, PgQuery, Query};
+use crate::rados::{OsdMap, PgId};
 
 /// How soon a question is asked again. A stock OSD drops a query if the PG has changed since.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
@@ -63,8 +64,15 @@ async fn query(member: &Member) {
     }
 }
 
+/// Only a replicated PG's primary may send a query, because a stock primary aborts on one.
 fn send_query(member: &Member, map: &OsdMap, osd: u32, pg: PgId) -> Option<()> {
     let messenger = &member.osd.running()?.table.cluster_messenger;
-    let addr = map.osd(osd)?.cluster_addr_vec().msgr2_towards(messenger.local_addr()?.socket())?;
-    messenger.connection(EntityType::OSD, addr).try_send(PgQuery::encode(pg, map.epoch())).ok()
+    let info = map.osd(osd)?;
+    let addr = info.cluster_addr_vec().msgr2_towards(messenger.local_addr()?.socket())?;
+    let query =
+        Query { pgid: pg.into(), query: PgQuery { epoch_sent: map.epoch(), ..PgQuery::default() } };
+    messenger
+        .connection(EntityType::OSD, addr)
+        .try_send(PgMessage::from(query).encode(info.features))
+        .ok()
 }

@@ -110,7 +110,7 @@ fn apply_result(context: &PeerContext, peer: &Peer, lookup_addr: EntityAddr, res
 
 /// Answers an `AddrRequest`, from a standalone peer or from `osd-netctl doctor`.
 pub(crate) fn answer_addr_request(table: &PeerTable, connection: &Connection, request: Message) {
-    let reply = ExtensionMessage::AddrReply { osd: table.whoami(), addrs: table.my_addrs };
+    let reply = ExtensionMessage::AddrReply { osd: table.whoami(), addrs: table.my_addrs() };
     let _ = connection.reply(reply.encode().with_data(request.data));
 
     // A peer that asks has probably just started, so its own addresses are looked up now.

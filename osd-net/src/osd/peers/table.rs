@@ -23,7 +23,8 @@ use crate::{Connection, EntityAddr, EntityName, Messenger};
 pub(crate) struct PeerTable {
     pub(crate) context: Arc<PeerContext>,
     pub(crate) cluster_messenger: Arc<dyn Messenger>,
-    pub(crate) my_addrs: OsdAddrs,
+    /// The addresses with which the OSD has started.
+    my_addrs: OsdAddrs,
     view: Arc<CurrentView>,
     /// This is held while peers get addresses from the map, so that an older map's addresses can
     /// never overwrite a newer one's.
@@ -74,6 +75,14 @@ impl PeerTable {
             map_update: Mutex::default(),
             entries: Mutex::default(),
             exported_peers: Mutex::default(),
+        }
+    }
+
+    /// Returns this OSD's addresses. The one for the cluster changes each time that the OSD is marked down.
+    pub(crate) fn my_addrs(&self) -> OsdAddrs {
+        OsdAddrs {
+            cluster: self.cluster_messenger.local_addr().unwrap_or(self.my_addrs.cluster),
+            ..self.my_addrs
         }
     }
 

@@ -34,7 +34,7 @@ impl PgTracker {
     fn is_consistent(&self, id: PgId, pg: &OwnPg, map: &OsdMap) -> bool {
         let (whoami, history) = (self.osd.id, &self.pools[&id.pool][&id]);
         let is_primary = self.osd.is_up_in(map) && pg.mapping.acting_primary == Some(whoami);
-        let is_member = pg.mapping.members().any(|osd| osd == whoami);
+        let is_member = pg.mapping.has(whoami);
         let fits_role = match pg.role {
             PgRole::Sole | PgRole::Peering => {
                 let is_whole = history.lost.is_none() || self.osd.store == StoreKind::Null;
@@ -77,7 +77,7 @@ impl Assessment<'_> {
         for (pool, histories) in self.tracker.pools(&booted) {
             for (pg, mapping) in booted.pg_mappings(pool) {
                 if let (Ok(mapping), Some(history)) = (mapping, histories.get(&pg))
-                    && mapping.members().any(|osd| osd == whoami)
+                    && mapping.has(whoami)
                     && let Some(osd) = self.blocked_osd(&mapping, history)
                 {
                     own.insert(pg, own_pg(PgRole::Misplaced(osd), mapping, history));
@@ -124,7 +124,7 @@ impl Assessment<'_> {
         history: &History,
     ) -> Option<PgRole> {
         let PgTracker { osd, support, .. } = self.tracker;
-        let is_member = mapping.members().any(|it| it == osd.id);
+        let is_member = mapping.has(osd.id);
         let is_primary = mapping.acting_primary == Some(osd.id);
         let lack = support.lacks_for(pool).filter(|_| is_primary);
         if osd.has_own_peering {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::rados::osd_state::{OsdIdentity, StoreKind};
-use crate::rados::{OsdMap, PgMapping, PgNotify, Pool};
+use crate::rados::{OsdMap, PgMapping, Pool};
 
 #[derive(Clone, Default)]
 pub(super) struct History {
@@ -130,12 +130,12 @@ impl History {
         }
     }
 
-    /// Takes in what another OSD says about its copy. Our map must be as new as the sender's.
-    pub(super) fn handle_notify(&mut self, osd: u32, notify: &PgNotify) {
-        if !notify.is_empty {
+    /// Takes in what another OSD says about its copy at `epoch`. Our map must be as new.
+    pub(super) fn handle_notify(&mut self, osd: u32, epoch: u32, is_empty: bool) {
+        if !is_empty {
             self.holders.entry(osd).or_default().has_objects = true;
         } else if !self.is_acting(osd)
-            && self.holders.get(&osd).is_some_and(|holder| holder.epoch < notify.epoch)
+            && self.holders.get(&osd).is_some_and(|holder| holder.epoch < epoch)
         {
             self.holders.remove(&osd);
             // No other OSD has objects, so any that the PG has are ours.

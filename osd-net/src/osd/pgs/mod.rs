@@ -23,5 +23,5 @@ mod waiters;
 pub(crate) use self::own::{OwnPg, OwnPgs, PgRole};
 pub(crate) use self::support::Need;
 pub use self::support::Support;
-pub(crate) use self::tracker::{News, PgTracker};
+pub(crate) use self::tracker::{News, PgTracker, Turns};
 pub(crate) use self::view::{CurrentView, View};

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::support::{Need, Support};
 use super::waiters::Waiters;
 use crate::osd::refusal::Refusals;
-use crate::rados::mgr::{PG_ACTIVE, PG_CLEAN, PG_INCOMPLETE, PG_PEERING, PG_UNDERSIZED};
+use crate::rados::pg::PgState;
 use crate::rados::{PgId, PgMapping, Pool};
 
 /// What this OSD is to a PG, which decides whether it serves the PG.
@@ -48,12 +48,12 @@ impl PgRole {
     }
 
     /// Returns the state to report to the manager. Only a PG's primary reports one.
-    pub(crate) fn state(self) -> Option<u32> {
+    pub(crate) fn state(self) -> Option<PgState> {
         match self {
-            Self::Sole => Some(PG_ACTIVE | PG_CLEAN),
-            Self::Declined(Need::Replicas) => Some(PG_UNDERSIZED | PG_INCOMPLETE),
-            Self::Declined(_) | Self::SharedWith(_) | Self::Lost(_) => Some(PG_INCOMPLETE),
-            Self::Peering => Some(PG_PEERING),
+            Self::Sole => Some(PgState::ACTIVE | PgState::CLEAN),
+            Self::Declined(Need::Replicas) => Some(PgState::UNDERSIZED | PgState::INCOMPLETE),
+            Self::Declined(_) | Self::SharedWith(_) | Self::Lost(_) => Some(PgState::INCOMPLETE),
+            Self::Peering => Some(PgState::PEERING),
             Self::Peered | Self::Replica | Self::Stray | Self::Misplaced(_) => None,
         }
     }

@@ -16,9 +16,15 @@ pub struct Support {
     pub(crate) cephfs: bool,
     tiering: bool,
     pub(crate) growth_check: bool,
+    /// There is no service at all, as with `Requests::none`.
+    is_replica_only: bool,
 }
 
 impl Support {
+    pub(crate) fn replica_only() -> Self {
+        Self { is_replica_only: true, ..Self::default().with_cephfs() }
+    }
+
     /// The service keeps an object's old state for each snapshot of a write's
     /// [`snap_context`](crate::osd::Request::snap_context), reads from snapshots, and
     /// [trims](crate::osd::Service::trim_snapshots) them.
@@ -52,6 +58,7 @@ impl Support {
     /// Returns a feature that the pool needs and the service lacks.
     pub(super) fn lacks_for(self, pool: &Pool) -> Option<Need> {
         let needs = [
+            (self.is_replica_only, Need::Primary),
             (pool.is_tiered && !self.tiering, Need::Tiering),
             (!pool.snap_context.snapshots.is_empty() && !self.snapshots, Need::Snapshots),
         ];
@@ -74,6 +81,7 @@ impl Support {
 /// The reason why a pool is declined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Need {
+    Primary,
     Replicas,
     Tiering,
     /// Only writes need this, so the heads of the objects can still be read.
@@ -83,6 +91,7 @@ pub(crate) enum Need {
 impl fmt::Display for Need {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            Self::Primary => "this OSD can only be a replica: give it a primary affinity of 0",
             Self::Replicas => "its pool calls for replicas: use a replicated pool of size 1",
             Self::Tiering => {
                 "its pool is a cache tier or has one, which this OSD does not support: undo that with `ceph osd tier`"

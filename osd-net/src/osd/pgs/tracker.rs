@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::history::History;
 use super::support::Support;
 use crate::rados::osd_state::{OsdIdentity, StoreKind};
-use crate::rados::{OsdMap, PgId, PgNotify, Pool};
+use crate::rados::{OsdMap, PgId, PgMapping, Pool};
 
 /// Placing PGs yields after this long, since it shares a worker with connections. A count of PGs would
 /// not do, because a rule's tries decide how long each takes.
@@ -41,6 +41,28 @@ impl PgTracker {
 
     pub(crate) fn osd(&self) -> &OsdIdentity {
         &self.osd
+    }
+
+    /// Returns the ids of the pools that could be placed on this OSD.
+    pub(crate) fn tracked_pools(&self) -> impl Iterator<Item = i64> {
+        self.pools.keys().copied()
+    }
+
+    /// Returns a PG's OSDs in the last map. It has none if its pool is not tracked, or if it cannot be placed.
+    pub(crate) fn mapping(&self, pg: PgId) -> &PgMapping {
+        static NONE: PgMapping = PgMapping {
+            up: Vec::new(),
+            up_primary: None,
+            acting: Vec::new(),
+            acting_primary: None,
+        };
+        self.pools.get(&pg.pool).and_then(|pgs| pgs.get(&pg)?.mapping.as_ref()).unwrap_or(&NONE)
+    }
+
+    /// Takes in a stored map as the first. The pools of the stored PGs are tracked, wherever they are placed now.
+    pub(crate) async fn resume(&mut self, map: &OsdMap, stored: &BTreeSet<PgId>) {
+        self.pools.extend(stored.iter().map(|pg| (pg.pool, BTreeMap::new())));
+        self.advance(&OsdMap::default(), map).await;
     }
 
     /// Takes in the map that follows `old`.
@@ -89,8 +111,8 @@ impl PgTracker {
     }
 
     /// Takes in what another OSD says about its copy. The last map must be as new as the sender's.
-    pub(crate) fn handle_notify(&mut self, osd: u32, notify: &PgNotify) {
-        self.history_mut(notify.pg).into_iter().for_each(|it| it.handle_notify(osd, notify));
+    pub(crate) fn handle_notify(&mut self, osd: u32, pg: PgId, epoch: u32, is_empty: bool) {
+        self.history_mut(pg).into_iter().for_each(|it| it.handle_notify(osd, epoch, is_empty));
     }
 
     /// Takes in news. `map` must be the last one that was taken in.
@@ -135,14 +157,14 @@ fn stores_gone(old: &OsdMap, new: &OsdMap) -> Vec<u32> {
 }
 
 /// Makes a long loop yield to the connections on its worker, once in each [`TURN`].
-pub(super) struct Turns(Instant);
+pub(crate) struct Turns(Instant);
 
 impl Turns {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(Instant::now())
     }
 
-    pub(super) async fn yield_if_due(&mut self) {
+    pub(crate) async fn yield_if_due(&mut self) {
         if self.0.elapsed() >= TURN {
             tokio::task::yield_now().await;
             *self = Self::new();

@@ -23,6 +23,12 @@ impl Requests {
     pub fn new(osd: &OsdHandle, service: impl Service) -> Self {
         Self { osd: osd.clone(), service: Arc::new(service) }
     }
+
+    /// Serves no client, for an OSD that is only a replica. If the map makes it a PG's primary, that PG's requests wait
+    /// for the next one.
+    pub fn none(osd: &OsdHandle) -> Self {
+        Self::new(osd, NoService)
+    }
 }
 
 impl fmt::Debug for Requests {
@@ -105,6 +111,18 @@ pub trait Service: Send + Sync + 'static {
     /// Takes a change in a client's connection, which its watches depend on.
     fn event(&self, connection: &Connection, event: Event) {
         let _ = (connection, event);
+    }
+}
+
+struct NoService;
+
+impl Service for NoService {
+    fn request(&self, request: Request) {
+        request.discard();
+    }
+
+    fn support(&self) -> Support {
+        Support::replica_only()
     }
 }
 

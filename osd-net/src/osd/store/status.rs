@@ -6,7 +6,8 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use crate::rados::{PgId, SnapIntervals, Usage};
+use crate::rados::pg::{IntervalSet, PgStat, PgState};
+use crate::rados::{PgId, Usage};
 
 #[derive(Default)]
 pub(crate) struct StoreStatus {
@@ -19,12 +20,14 @@ pub(crate) struct StoreStatus {
 #[derive(Clone, Default)]
 pub(crate) struct PgReport {
     /// For an embedder that peers, the state bits and the last epoch at which the PG was clean.
-    pub(crate) state: Option<(u32, u32)>,
+    pub(crate) state: Option<(PgState, u32)>,
+    /// Such an embedder may have given all statistics too.
+    pub(crate) whole: Option<Arc<PgStat>>,
     pub(crate) complete_copies: Option<Vec<u32>>,
     pub(crate) scrubbed: Option<SystemTime>,
     pub(crate) usage: Option<Usage>,
     /// The removed snapshots that the store has finished trimming from this PG.
-    pub(crate) purged_snaps: Option<Arc<SnapIntervals>>,
+    pub(crate) purged_snaps: Option<Arc<IntervalSet>>,
 }
 
 impl StoreStatus {

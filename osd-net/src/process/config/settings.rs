@@ -76,6 +76,7 @@ impl Config {
                 priority: options.ms_tcp_priority.0 as u8,
             },
             loopback_only: !self.may_be_exposed(),
+            features: osd_net_msgr::proto::FEATURES,
             placement: Default::default(),
             spins: options.ms_async_spin,
             offers_upgrade: true,

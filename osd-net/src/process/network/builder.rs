@@ -35,6 +35,7 @@ impl Network {
             stack: self.config().public_stack(),
             settings: Settings {
                 placement: self.placement.clone(),
+                features: self.features,
                 ..self.config().messenger_settings(self.auth.clone())
             },
             my_addrs: None,

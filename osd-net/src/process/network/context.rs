@@ -27,8 +27,9 @@ pub struct Network {
     config: Arc<Config>,
     pub(crate) live_config: Arc<LiveConfig>,
     pub(crate) auth: AuthConfig,
-    /// An OSD sets this for the messengers that it builds.
+    /// An OSD sets these two for the messengers that it builds.
     pub(crate) placement: Placement,
+    pub(crate) features: u64,
     pub(crate) perf: Arc<PerfCollection>,
     pub(crate) messengers: Arc<MessengerRegistry>,
     // Fields are dropped in order, and the workers' connections must release their queue pairs
@@ -77,11 +78,14 @@ impl Network {
         let workers = start()?.with_memory_budget(budget);
         #[cfg(feature = "rdma")]
         let dispatcher = Dispatcher::new(verbs::Libibverbs, config.rdma_settings())?;
+        let mut placement = Placement::default();
+        placement.locator = Some(crate::rados::pg::locate_write);
         Ok(Self {
             config: Arc::new(config.clone()),
             live_config: Arc::new(LiveConfig::new(config)),
             auth,
-            placement: Placement::default(),
+            placement,
+            features: osd_net_msgr::proto::FEATURES,
             perf: Arc::new(PerfCollection::new(
                 &workers,
                 #[cfg(feature = "rdma")]

@@ -25,8 +25,8 @@ pub(crate) struct CrushMap {
     /// Every OSD of the hierarchy has a lower id than this.
     pub(super) max_devices: i32,
     pub(super) tunables: Tunables,
-    /// The level of the hierarchy that is named `host`.
-    host_kind: Option<i32>,
+    /// The name of each level of the hierarchy, such as `host`.
+    kind_names: BTreeMap<i32, String>,
     pub(crate) bucket_names: BTreeMap<i32, String>,
     /// The device class of each OSD that has one.
     pub(crate) classes: BTreeMap<i32, i32>,
@@ -78,19 +78,47 @@ impl CrushMap {
 
     /// Returns the OSDs among these items and below them.
     pub(crate) fn osds_below(&self, items: impl Iterator<Item = i32>) -> Vec<u32> {
+        self.items_below(items).range(0..).map(|osd| *osd as u32).collect()
+    }
+
+    /// Returns these items, with the buckets and the OSDs below them.
+    pub(super) fn items_below(&self, items: impl Iterator<Item = i32>) -> BTreeSet<i32> {
         let (mut to_visit, mut seen) = (Vec::from_iter(items), BTreeSet::new());
         while let Some(item) = to_visit.pop() {
             if seen.insert(item) {
                 to_visit.extend(self.bucket(item).into_iter().flat_map(|bucket| &bucket.items));
             }
         }
-        seen.range(0..).map(|osd| *osd as u32).collect()
+        seen
+    }
+
+    fn kind_name(&self, bucket: &Bucket) -> &str {
+        self.kind_names.get(&bucket.kind).map_or("", String::as_str)
+    }
+
+    /// Returns the type and the name of each bucket above an OSD, the nearest first.
+    pub(crate) fn location_of(&self, osd: u32) -> Vec<(&str, &str)> {
+        let (mut location, mut seen, mut item) = (Vec::new(), BTreeSet::new(), osd as i32);
+        // The hierarchy of a device class has a tilde in each name.
+        let named = self
+            .buckets
+            .iter()
+            .flatten()
+            .filter_map(|it| Some((it, self.bucket_names.get(&it.id)?)));
+        let real: Vec<_> = named.filter(|(_, name)| !name.contains('~')).collect();
+        while let Some((parent, name)) =
+            real.iter().find(|it| it.0.items.contains(&item)).filter(|_| seen.insert(item))
+        {
+            location.push((self.kind_name(parent), name.as_str()));
+            item = parent.id;
+        }
+        location
     }
 
     /// Returns the host bucket that holds this OSD. The monitors count one reporter of a failure for each.
     pub(crate) fn host_of(&self, osd: u32) -> Option<i32> {
         // The hierarchy of a device class has its own copy of each host, with a lower id.
-        let mut hosts = self.buckets.iter().flatten().filter(|it| Some(it.kind) == self.host_kind);
+        let mut hosts = self.buckets.iter().flatten().filter(|it| self.kind_name(it) == "host");
         hosts.find(|host| host.items.contains(&(osd as i32))).map(|host| host.id)
     }
 
@@ -108,8 +136,7 @@ impl Decode for CrushMap {
         let ((max_buckets, max_rules), max_devices) = input.get()?;
         let buckets = sparse_list(input, max_buckets)?;
         let rules = sparse_list(input, max_rules)?;
-        let type_names: Vec<(i32, Bytes)> = input.get()?;
-        let host_kind = type_names.iter().find(|(_, name)| name == "host").map(|(kind, _)| *kind);
+        let kind_names = input.get()?;
         let item_names: Vec<(i32, Bytes)> = input.get()?;
         let _rule_names: Vec<(i32, Bytes)> = input.get()?;
         let of_buckets = item_names.iter().filter(|(id, _)| *id < 0);
@@ -150,7 +177,7 @@ impl Decode for CrushMap {
             rules,
             max_devices,
             tunables,
-            host_kind,
+            kind_names,
             bucket_names,
             classes,
             choose_args,

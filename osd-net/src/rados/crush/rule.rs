@@ -34,9 +34,21 @@ type Items = Vec<Option<i32>>;
 impl CrushMap {
     /// Returns the OSDs below the items that a rule takes.
     pub(crate) fn osds_of_rule(&self, rule: u8) -> Vec<u32> {
+        self.osds_below(self.roots_of_rule(rule))
+    }
+
+    /// Returns the bucket of this kind that has an OSD, among those that a rule can choose.
+    pub(crate) fn ancestor_of(&self, osd: u32, kind: i32, rule: u8) -> Option<i32> {
+        let items = self.items_below(self.roots_of_rule(rule)).into_iter();
+        let mut of_kind =
+            items.filter(|id| self.bucket(*id).is_some_and(|bucket| bucket.kind == kind));
+        of_kind.find(|id| self.osds_below([*id].into_iter()).contains(&osd))
+    }
+
+    fn roots_of_rule(&self, rule: u8) -> impl Iterator<Item = i32> {
         let steps =
             self.rules.get(usize::from(rule)).into_iter().flatten().flat_map(|rule| &rule.steps);
-        self.osds_below(steps.filter(|step| step.op == TAKE).map(|step| step.arg1))
+        steps.filter(|step| step.op == TAKE).map(|step| step.arg1)
     }
 }
 

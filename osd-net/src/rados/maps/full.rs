@@ -6,19 +6,23 @@ use std::sync::Arc;
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{AddrVec, Decoder};
 
-use super::osd_info::OsdInfo;
+use super::osd_info::{ExtraInfo, OsdInfo};
 use super::osd_map::OsdMap;
 use super::pool::{UnnamedPool, pool_name};
-use super::skip::{ANY_VERSION, Profiles, Skipped, SnapshotChanges, enter_part};
-use super::snap_intervals::SnapIntervals;
+use super::skip::{ANY_VERSION, Profiles, SnapshotChanges, enter_part};
 use crate::DecodeError;
 use crate::rados::Uuid;
+use crate::rados::interval_set::IntervalSet;
 
 /// An `osd_info_t`: its version and last clean interval, `up_from`, `up_thru`, `down_at` and `lost_at`.
 type OsdEpochs = ([u8; 9], ((u32, u32), (u32, u32)));
 
 impl OsdMap {
-    pub(crate) fn decode(bytes: &Bytes) -> Result<Self, DecodeError> {
+    /// Decodes a whole map: an [`EncodedMap::Full`](crate::cluster::EncodedMap::Full), or the output of `ceph osd getmap`.
+    ///
+    /// # Errors
+    /// Fails if the bytes are no such map, or one from before Ceph 14.
+    pub fn decode(bytes: &Bytes) -> Result<Self, DecodeError> {
         let (_, mut input) = Decoder::new(bytes).versioned("the OSD map", ANY_VERSION)?;
         let mut map = Self::default();
         let public = map.decode_client_part(&mut input)?;
@@ -73,11 +77,11 @@ impl OsdMap {
         self.blocklist.addrs.add(&mut part)?;
         let cluster: Vec<AddrVec> = part.get()?;
         let (_cluster_snapshot, uuids): ((u32, Bytes), Vec<Uuid>) = part.get()?;
-        let (_osd_xinfo, front): (Vec<Skipped>, Vec<AddrVec>) = part.get()?;
+        let (extras, front): (Vec<ExtraInfo>, Vec<AddrVec>) = part.get()?;
         self.set_full_ratios(&mut part)?;
         let _client_release: u8 = part.get()?;
         self.require_osd_release = part.get()?;
-        let removed_snaps: Vec<(i64, SnapIntervals)> = part.get()?;
+        let removed_snaps: Vec<(i64, IntervalSet)> = part.get()?;
         self.removed_snaps = removed_snaps.into_iter().map(|(id, it)| (id, it.into())).collect();
         (self.bucket_flags, self.class_flags) = part.get()?;
         if version >= 11 {
@@ -87,8 +91,9 @@ impl OsdMap {
         for (id, osd) in self.osds_mut().enumerate() {
             let lists = [public, &cluster, &front, &back];
             osd.set_addrs(lists.map(|by_osd| by_osd.get(id).cloned().unwrap_or_default()));
+            extras.get(id).into_iter().for_each(|extra| osd.set_extra(extra));
             osd.uuid = uuids.get(id).copied().unwrap_or_default();
-            ((osd.up_from, osd.up_thru), (_, osd.lost_at)) =
+            ((osd.up_from, osd.up_thru), (osd.down_at, osd.lost_at)) =
                 epochs.get(id).map(|(_, epochs)| *epochs).unwrap_or_default();
         }
         Ok(())

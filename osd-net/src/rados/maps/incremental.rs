@@ -6,10 +6,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{AddrVec, Decode, Decoder};
 
-use super::osd_info::{AUTOOUT, EXISTS, NEW, OsdInfo, STOP, UP};
+use super::osd_info::{AUTOOUT, EXISTS, ExtraInfo, NEW, OsdInfo, STOP, UP};
 use super::osd_map::OsdMap;
 use super::pool::{UnnamedPool, pool_name};
-use super::skip::{ANY_VERSION, Profiles, Skipped, SnapshotChanges, enter_part};
+use super::skip::{ANY_VERSION, Profiles, SnapshotChanges, enter_part};
 use crate::DecodeError;
 use crate::rados::Uuid;
 use crate::rados::pg_id::PgId;
@@ -126,11 +126,15 @@ impl OsdMap {
     /// Each entry has the bits of the state that flip. One without any flips `UP`.
     fn apply_states(&mut self, states: ByOsd<u32>) -> Result<(), DecodeError> {
         for (id, flipped) in states {
+            let (epoch, flipped) = (self.epoch, if flipped == 0 { UP } else { flipped });
             let osd = self.osd_mut(id)?;
+            if osd.state() & flipped & UP != 0 {
+                osd.down_at = epoch;
+            }
             if osd.state() & flipped & EXISTS != 0 {
                 *osd = OsdInfo::unused();
             } else {
-                osd.set_state(osd.state() ^ if flipped == 0 { UP } else { flipped });
+                osd.set_state(osd.state() ^ flipped);
             }
         }
         Ok(())
@@ -155,7 +159,10 @@ impl OsdMap {
         self.blocklist.addrs.change(&mut part)?;
         let mut cluster: ByOsd<AddrVec> = part.get()?;
         let (_cluster_snapshot, uuids): (Bytes, ByOsd<Uuid>) = part.get()?;
-        let (_osd_xinfo, mut front): (ByOsd<Skipped>, ByOsd<AddrVec>) = part.get()?;
+        let (extras, mut front): (ByOsd<ExtraInfo>, ByOsd<AddrVec>) = part.get()?;
+        for (id, extra) in extras {
+            self.osd_mut(id)?.set_extra(&extra);
+        }
         let features = part.get()?;
         self.set_full_ratios(&mut part)?;
         let (_client_release, release): (i8, i8) = part.get()?;

@@ -7,7 +7,7 @@
 //! | `full`, `incremental` | `OSDMap::decode`, `OSDMap::apply_incremental` |
 //! | `placement` | `OSDMap::pg_to_up_acting_osds` |
 //! | `blocklist` | `OSDMap::is_blocklisted` |
-//! | `snap_intervals` | `snap_interval_set_t` |
+//! | `pool_settings` | `pool_opts_t`, `pg_merge_meta_t`, and a pool's `peering_crush_*` |
 //! | `recent` | An OSD's cache of incremental maps |
 
 mod blocklist;
@@ -18,13 +18,13 @@ pub(crate) mod osd_info;
 pub(crate) mod osd_map;
 mod placement;
 pub(crate) mod pool;
+mod pool_settings;
 mod recent;
 mod skip;
-mod snap_intervals;
 
 pub(crate) use self::mon_map::MonMap;
 pub use self::osd_info::{OsdAddrs, OsdInfo};
 pub use self::osd_map::OsdMap;
 pub use self::placement::PgMapping;
 pub use self::pool::Pool;
-pub(crate) use self::snap_intervals::SnapIntervals;
+pub use self::pool_settings::{LastMerge, PoolOption, Stretch};

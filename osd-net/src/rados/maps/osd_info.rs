@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use osd_net_msgr::wire::codec::AddrVec;
 
-use crate::EntityAddr;
 use crate::rados::Uuid;
+use crate::{EntityAddr, encoded};
 
 // These are the bits of an OSD's state, Ceph's `CEPH_OSD_*`.
 pub(super) const EXISTS: u32 = 1;
@@ -33,15 +33,36 @@ pub struct OsdInfo {
     pub up_from: u32,
     /// The latest epoch at which the OSD has told the monitors that it was up.
     pub up_thru: u32,
+    /// The epoch in which the OSD was last marked down.
+    pub down_at: u32,
     /// This rises when the OSD's store is given up, by `ceph osd lost` or by a boot with an empty one.
-    pub(crate) lost_at: u32,
+    pub lost_at: u32,
+    /// The latest epoch at which the OSD is known to have served nothing. Its read leases from before have ended.
+    pub dead_epoch: u32,
+    /// The feature bits with which the OSD last booted.
+    pub features: u64,
     pub(super) primary_affinity: u32,
     state: u32,
     /// The whole lists that `addrs` are taken from, in the order of its fields.
     addr_vecs: Arc<[AddrVec; 4]>,
 }
 
+encoded! {
+    /// `osd_xinfo_t`, with what the monitors have learnt about an OSD.
+    pub(crate) struct ExtraInfo [version 3, compat 1, 0 => 4] {
+        down_stamp_and_lagginess: [u8; 16],
+        features: u64,
+        _: u32 = |_| 0,
+        _: u64 [since 4] = |_| 0,
+        dead_epoch: u32 [since 4],
+    }
+}
+
 impl OsdInfo {
+    pub(super) fn set_extra(&mut self, extra: &ExtraInfo) {
+        (self.features, self.dead_epoch) = (extra.features, extra.dead_epoch);
+    }
+
     /// Returns the entry of an id that no OSD has.
     pub(super) fn unused() -> Self {
         let (uuid, addr_vecs) = Default::default();
@@ -51,7 +72,10 @@ impl OsdInfo {
             addrs: None,
             up_from: 0,
             up_thru: 0,
+            down_at: 0,
             lost_at: 0,
+            dead_epoch: 0,
+            features: 0,
             primary_affinity: FULL_AFFINITY,
             state: 0,
             addr_vecs,
@@ -89,7 +113,7 @@ impl OsdInfo {
     }
 
     /// Returns whether no process has booted since `ceph osd new` made this OSD.
-    pub(crate) fn is_new(&self) -> bool {
+    pub fn is_new(&self) -> bool {
         self.up_from == 0 || self.state & NEW != 0
     }
 

@@ -10,9 +10,9 @@ use super::blocklist::Blocklist;
 use super::osd_info::{AUTOOUT, EXISTS, NEW, NOUP, OsdInfo, UP};
 use super::pool::Pool;
 use super::recent::RecentIncrementals;
-use super::snap_intervals::SnapIntervals;
 use crate::rados::Uuid;
 use crate::rados::crush::CrushMap;
+use crate::rados::interval_set::IntervalSet;
 use crate::rados::pg_id::PgId;
 use crate::{DecodeError, EntityAddr};
 
@@ -26,6 +26,8 @@ pub(crate) const FULL_REWEIGHT: u32 = 0x1_0000;
 pub(crate) const FLAG_PAUSE_READS: u32 = 1 << 2;
 pub(crate) const FLAG_PAUSE_WRITES: u32 = 1 << 3;
 pub(crate) const FLAG_NOUP: u32 = 1 << 5;
+pub(crate) const FLAG_SORTBITWISE: u32 = 1 << 15;
+pub(crate) const FLAG_RECOVERY_DELETES: u32 = 1 << 19;
 
 /// The cluster's OSDs, pools and placement at one epoch: the part of Ceph's `OSDMap` that a network
 /// needs. The default value is an empty map at epoch 0.
@@ -42,7 +44,7 @@ pub struct OsdMap {
     /// The highest id that a pool has had. No id is given twice.
     pub(crate) pool_max: i64,
     /// Each pool's snapshots that are removed, and that some PG has yet to purge.
-    pub(super) removed_snaps: BTreeMap<i64, Arc<SnapIntervals>>,
+    pub(super) removed_snaps: BTreeMap<i64, Arc<IntervalSet>>,
     /// This has an entry for each id, whether or not an OSD has it. Unused ids share one entry, so that
     /// a few bytes which raise `max_osd` cost little memory. Epochs share the entries that stay the same.
     pub(super) osds: Vec<Arc<OsdInfo>>,
@@ -112,8 +114,9 @@ impl OsdMap {
         self.pools.iter().find(|pool| pool.name == name)
     }
 
-    /// Returns a pool's entry in Ceph's `removed_snaps_queue`, unless that is empty.
-    pub(crate) fn removed_snaps(&self, pool: i64) -> Option<&Arc<SnapIntervals>> {
+    /// Returns a pool's snapshots that are removed and that some PG has yet to purge, unless there are none. This is
+    /// Ceph's `removed_snaps_queue`.
+    pub fn removed_snaps(&self, pool: i64) -> Option<&Arc<IntervalSet>> {
         self.removed_snaps.get(&pool)
     }
 
@@ -141,7 +144,8 @@ impl OsdMap {
         self.overrides.pg_temp.contains_key(&pg)
     }
 
-    pub(crate) fn is_up(&self, id: u32) -> bool {
+    /// Returns whether the map has this OSD, and shows it up.
+    pub fn is_up(&self, id: u32) -> bool {
         self.osd(id).is_some_and(|osd| osd.up)
     }
 
@@ -154,6 +158,18 @@ impl OsdMap {
     pub fn host_of(&self, osd: u32) -> Option<&str> {
         let crush = self.crush().ok()?;
         crush.bucket_names.get(&crush.host_of(osd)?).map(String::as_str)
+    }
+
+    /// Returns the CRUSH buckets above an OSD from its host upwards, each as its type and its name. This is what
+    /// `ceph osd find` shows.
+    pub fn location_of(&self, osd: u32) -> Vec<(&str, &str)> {
+        self.crush().map(|crush| crush.location_of(osd)).unwrap_or_default()
+    }
+
+    /// Returns the id of the bucket of this type that has an OSD, among those that the pool's rule chooses from. A
+    /// [stretched](Pool::stretch) pool tells its sites apart by that.
+    pub fn ancestor_of(&self, osd: u32, bucket_type: i32, pool: &Pool) -> Option<i32> {
+        self.crush().ok()?.ancestor_of(osd, bucket_type, pool.crush_rule)
     }
 
     /// Returns whether `noup` is set for the cluster, this OSD, a bucket above it, or its class.

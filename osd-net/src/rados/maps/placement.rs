@@ -23,7 +23,7 @@ const CRUSH_ITEM_NONE: i32 = i32::MAX;
 ///
 /// In an erasure-coded pool each position is a shard, and is `None` if no OSD that is up has it. The
 /// lists of a replicated pool have no such gaps.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PgMapping {
     /// The OSDs that should hold the PG.
@@ -37,6 +37,11 @@ pub struct PgMapping {
 }
 
 impl PgMapping {
+    /// Returns whether an OSD is a member: in the up set, or in the acting set.
+    pub fn has(&self, osd: u32) -> bool {
+        self.members().any(|member| member == osd)
+    }
+
     /// Returns the OSDs of the up set and of the acting set. One that is in both comes twice.
     pub(crate) fn members(&self) -> impl Iterator<Item = u32> {
         self.up.iter().flatten().copied().chain(self.acting_members())

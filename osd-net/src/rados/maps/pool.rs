@@ -7,17 +7,22 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decode, Decoder, UTime};
 
+use super::pool_settings::{LastMerge, PoolOption, Stretch, decode_options};
 use super::skip::{ANY_VERSION, Skipped};
-use super::snap_intervals::SnapIntervals;
 use crate::DecodeError;
 use crate::rados::crush::{hash_name, hash2};
+use crate::rados::interval_set::IntervalSet;
 use crate::rados::osd_op::{Errno, ObjectId, SnapContext};
+use crate::rados::pg::ShardSet;
 use crate::rados::pg_id::PgId;
 
 /// A pool with more PGs is refused. Ceph's own default limit is 65,536.
 const MAX_PGS: u32 = 1 << 20;
 
 const TYPE_ERASURE: u8 = 3;
+
+/// In this version only a stretched pool is encoded. Later ones say whether a pool is.
+const STRETCHED_VERSION: u8 = 30;
 
 /// Ceph 20 has added `nonprimary_shards` in this version of a pool.
 const NONPRIMARY_SHARDS_VERSION: u8 = 32;
@@ -47,6 +52,8 @@ pub struct Pool {
     pub size: u8,
     /// How many placement groups the pool has.
     pub pg_num: u32,
+    /// While the last PG prepares to merge, this is one less.
+    pub pg_num_pending: u32,
     /// How many of them CRUSH tells apart. While a pool splits, a new PG lies where its parent does.
     pgp_num: u32,
     pub(super) crush_rule: u8,
@@ -66,6 +73,12 @@ pub struct Pool {
     pub read_tier: Option<i64>,
     /// The cache tier to which clients send this pool's writes.
     pub write_tier: Option<i64>,
+    /// The options that are set, by the names of `ceph osd pool set`.
+    pub options: BTreeMap<&'static str, PoolOption>,
+    /// How a stretched pool's PGs must be spread.
+    pub stretch: Option<Stretch>,
+    /// The pool's latest merge of two PGs.
+    pub last_merge: Option<LastMerge>,
     /// A bit for each shard that cannot be the primary, in a pool with Ceph 20's optimised erasure coding.
     nonprimary_shards: u128,
     /// The snapshots of the whole pool. There are none if its clients manage their own.
@@ -100,19 +113,26 @@ impl Decode for UnnamedPool {
         }
         let (_localized_pgs_and_last_change, (sequence, _epoch)): ([u8; 12], (_, u32)) =
             pool.get()?;
-        let (snapshots, _removed): (BTreeMap<u64, Skipped>, SnapIntervals) = pool.get()?;
+        let (snapshots, _removed): (BTreeMap<u64, Skipped>, IntervalSet) = pool.get()?;
         let snap_context =
             SnapContext { sequence, snapshots: snapshots.into_keys().rev().collect() };
         let ((_owner, flags), (_replay_interval, min_size)): ((u64, _), (u32, _)) = pool.get()?;
         let ((quota_max_bytes, quota_max_objects), (tiers, tier_of)): (_, (Vec<u64>, i64)) =
             pool.get()?;
         let (_cache_mode, (read_tier, write_tier)): (u8, (i64, i64)) = pool.get()?;
-        skip_cache_settings_and_options(&mut pool)?;
-        let (applications, (UTime(created), _pg_targets)): (_, (_, [u8; 20])) = pool.get()?;
-        let resend_epoch = pool.get()?;
+        skip_cache_settings(&mut pool)?;
+        let (options, _old_resend_epoch) = (decode_options(&mut pool)?, pool.get::<u32>()?);
+        let (applications, (UTime(created), _pg_targets)): (_, (_, u64)) = pool.get()?;
+        let ((pg_num_pending, _unused), resend_epoch): ((u32, u64), _) = pool.get()?;
+        let (_autoscale_mode, last_merge): (u8, LastMerge) = pool.get()?;
+        let stretch = match version {
+            ..STRETCHED_VERSION => None,
+            STRETCHED_VERSION => Some(pool.get()?),
+            _ => pool.get()?,
+        };
         let is_optimized =
             flags & FLAG_EC_OPTIMIZATIONS != 0 && version >= NONPRIMARY_SHARDS_VERSION;
-        let nonprimary_shards = if is_optimized { decode_nonprimary_shards(&mut pool)? } else { 0 };
+        let ShardSet(nonprimary_shards) = if is_optimized { pool.get()? } else { ShardSet(0) };
         let (id, name, is_erasure_coded) = (0, String::new(), kind == TYPE_ERASURE);
         Ok(Self(Pool {
             id,
@@ -129,6 +149,10 @@ impl Decode for UnnamedPool {
             quota_max_objects,
             read_tier: (read_tier >= 0).then_some(read_tier),
             write_tier: (write_tier >= 0).then_some(write_tier),
+            pg_num_pending: pg_num_pending.min(MAX_PGS),
+            options,
+            stretch: stretch.filter(|it: &Stretch| it.bucket_count > 0),
+            last_merge: Some(last_merge).filter(|it| it.source != PgId::default()),
             nonprimary_shards,
             snap_context,
             applications,
@@ -140,29 +164,11 @@ impl Decode for UnnamedPool {
     }
 }
 
-fn skip_cache_settings_and_options(pool: &mut Decoder<'_>) -> Result<(), DecodeError> {
+fn skip_cache_settings(pool: &mut Decoder<'_>) -> Result<(), DecodeError> {
     let _properties: Vec<(Bytes, Bytes)> = pool.get()?;
     let (_hit_set, _cache_limits): (Skipped, [u8; 44]) = pool.get()?;
     let (_erasure_code_profile, _recencies): (Bytes, [u8; 34]) = pool.get()?;
-    let (_options, _old_resend_epoch): (Skipped, u32) = pool.get()?;
     Ok(())
-}
-
-/// Reads on from `last_force_op_resend` to `nonprimary_shards`, which is two words of 7 bits to a byte.
-fn decode_nonprimary_shards(pool: &mut Decoder<'_>) -> Result<u128, DecodeError> {
-    let (_autoscale_mode, (_last_merge, is_stretched)): (u8, (Skipped, bool)) = pool.get()?;
-    let _stretch_settings = pool.raw(if is_stretched { 16 } else { 0 })?;
-    let mut shards = 0;
-    for word in [0, 64] {
-        for shift in (0..64).step_by(7) {
-            let byte: u8 = pool.get()?;
-            shards |= u128::from(u64::from(byte & 0x7f) << shift) << word;
-            if byte < 0x80 {
-                break;
-            }
-        }
-    }
-    Ok(shards)
 }
 
 pub(super) fn pool_name(encoded: &Bytes) -> String {
@@ -193,17 +199,36 @@ impl Pool {
         PgId::new(self.id, stable_mod(hash, self.pg_num))
     }
 
+    /// Returns the seed of the PG that has this one's objects in a pool of so many PGs.
+    pub(crate) fn seed_among(seed: u32, pg_num: u32) -> u32 {
+        stable_mod(seed, pg_num)
+    }
+
+    pub(crate) fn has_ec_optimizations(&self) -> bool {
+        self.flags & FLAG_EC_OPTIMIZATIONS != 0
+    }
+
     /// Returns the objects that belong to the PG with this seed.
     pub fn objects_of(&self, seed: u32) -> Range<ObjectId> {
+        self.range_of(self.id, seed)
+    }
+
+    /// Returns the temporary objects of the PG with this seed, in which copies and recoveries are built. No listing or
+    /// scrub has them, and a store removes them when the PG begins an interval.
+    pub fn temporary_objects_of(&self, seed: u32) -> Range<ObjectId> {
+        self.range_of(ObjectId::temporary_pool(self.id), seed)
+    }
+
+    fn range_of(&self, pool: i64, seed: u32) -> Range<ObjectId> {
         // Of a pool whose count is no power of two, the PGs that have not split yet have one bit less.
         let bits = self.pg_num.next_power_of_two().trailing_zeros();
         let half = 1 << bits >> 1;
         let has_split = seed >= half || seed + half < self.pg_num;
         let last = seed.reverse_bits() | u32::MAX >> (bits - u32::from(!has_split));
         let end =
-            last.checked_add(1).map(|end| ObjectId::first_at(self.id, end.reverse_bits(), false));
-        ObjectId::first_at(self.id, seed, false)
-            ..end.unwrap_or(ObjectId::first_at(self.id.saturating_add(1), 0, false))
+            last.checked_add(1).map(|end| ObjectId::first_at(pool, end.reverse_bits(), false));
+        ObjectId::first_at(pool, seed, false)
+            ..end.unwrap_or(ObjectId::first_at(pool.saturating_add(1), 0, false))
     }
 
     /// Returns whether the pool is full or has reached its quota, so that clients hold their writes back.
@@ -295,6 +320,10 @@ impl Pool {
             quota_max_objects: 0,
             read_tier: None,
             write_tier: None,
+            pg_num_pending: 1,
+            options: BTreeMap::new(),
+            stretch: None,
+            last_merge: None,
             nonprimary_shards: 0,
             snap_context: SnapContext::default(),
             applications: BTreeMap::new(),

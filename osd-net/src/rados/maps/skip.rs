@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use osd_net_msgr::wire::codec::{Decode, Decoder};
 
-use super::snap_intervals::SnapIntervals;
 use crate::DecodeError;
+use crate::rados::interval_set::IntervalSet;
 
 /// Any version of a structure is accepted, because only its leading fields are read, and later
 /// versions have always kept those.
@@ -23,7 +23,7 @@ impl Decode for Skipped {
 pub(super) type Profiles = Vec<(Bytes, Vec<(Bytes, Bytes)>)>;
 
 /// The snapshots that an epoch has removed, and those that it has purged, by pool.
-pub(super) type SnapshotChanges = (Vec<(i64, SnapIntervals)>, Vec<(i64, SnapIntervals)>);
+pub(super) type SnapshotChanges = (Vec<(i64, IntervalSet)>, Vec<(i64, IntervalSet)>);
 
 /// Enters one of the two parts of a whole or an incremental map, and returns its version too.
 /// Versions before `oldest` are from before Ceph 14, and have other address encodings.

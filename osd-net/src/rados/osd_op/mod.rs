@@ -37,6 +37,7 @@ mod validity;
 
 pub(crate) use self::admission::{Admission, Gate};
 pub use self::errno::Errno;
+pub(crate) use self::object_id::CEPH_NOSNAP;
 pub use self::object_id::ObjectId;
 pub use self::operation::{ChecksumKind, Comparison, Operation, Truncation, WatchAction};
 pub use self::output::{CloneInfo, ListedObject, Listing, Output, Stat};

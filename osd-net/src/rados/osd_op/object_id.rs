@@ -9,7 +9,7 @@ use osd_net_msgr::wire::codec::{Decode, Decoder, Encode, Encoder};
 use crate::DecodeError;
 
 /// The snapshot id of an object's current state, its head.
-pub(super) const CEPH_NOSNAP: u64 = u64::MAX - 1;
+pub(crate) const CEPH_NOSNAP: u64 = u64::MAX - 1;
 /// The snapshot id that stands for an object with all its snapshots.
 pub(super) const CEPH_SNAPDIR: u64 = u64::MAX;
 
@@ -38,12 +38,40 @@ impl ObjectId {
     /// This comes after every object.
     pub const MAX: Self = Self::first_at(i64::MIN, 0, true);
 
-    /// The position before every object.
-    pub(crate) const MIN: Self = Self::first_at(i64::MIN, 0, false);
+    /// This comes before every object. It is also the default.
+    pub const MIN: Self = Self::first_at(i64::MIN, 0, false);
 
     /// Names the head of an object in the default namespace.
     pub fn new(pool: i64, hash: u32, name: impl Into<Bytes>) -> Self {
         Self { name: name.into(), snapshot: CEPH_NOSNAP, ..Self::first_at(pool, hash, false) }
+    }
+
+    /// Names the clone that keeps the object's state for the snapshots up to this one.
+    #[must_use]
+    pub fn at_snapshot(self, snapshot: u64) -> Self {
+        Self { snapshot, ..self }
+    }
+
+    /// Returns the newest snapshot that a clone is for. A head has `u64::MAX - 1`.
+    pub fn snapshot(&self) -> u64 {
+        self.snapshot
+    }
+
+    /// Returns whether this is an object's current state, and no clone.
+    pub fn is_head(&self) -> bool {
+        self.snapshot == CEPH_NOSNAP
+    }
+
+    /// Returns the name under which this version of the object is built while it is recovered.
+    #[must_use]
+    pub fn temporary(&self, version: impl std::fmt::Display) -> Self {
+        let name = [format!("temp_recovering_{version}_").as_bytes(), &self.name].concat();
+        Self { name: name.into(), pool: Self::temporary_pool(self.pool), ..self.clone() }
+    }
+
+    /// Returns the id of the pool that has a pool's temporary objects.
+    pub(crate) fn temporary_pool(pool: i64) -> i64 {
+        (-2i64).wrapping_sub(pool)
     }
 
     /// Returns the range that has all objects of a pool.
@@ -82,6 +110,12 @@ impl ObjectId {
     }
 }
 
+impl Default for ObjectId {
+    fn default() -> Self {
+        Self::MIN
+    }
+}
+
 impl Ord for ObjectId {
     fn cmp(&self, other: &Self) -> Ordering {
         self.place().cmp(&other.place()).then_with(|| {
@@ -100,7 +134,6 @@ impl PartialOrd for ObjectId {
     }
 }
 
-#[doc(hidden)]
 impl Encode for ObjectId {
     fn encode(&self, out: &mut Encoder) {
         out.versioned(4, 3, |out| {
@@ -110,12 +143,15 @@ impl Encode for ObjectId {
     }
 }
 
-#[doc(hidden)]
 impl Decode for ObjectId {
     fn decode(input: &mut Decoder<'_>) -> Result<Self, DecodeError> {
         let (_, mut id) = input.versioned("an object's id", 4)?;
         let ((key, name), (snapshot, hash)) = id.get()?;
         let (is_max, (namespace, pool)) = id.get()?;
-        Ok(Self { pool, hash, namespace, key, name, snapshot, is_max })
+        Ok(if is_max {
+            Self::MAX
+        } else {
+            Self { pool, hash, namespace, key, name, snapshot, is_max }
+        })
     }
 }

@@ -84,15 +84,17 @@ static USUAL_FIELDS: RareFields = RareFields {
     snap_context: SnapContext { sequence: 0, snapshots: Vec::new() },
 };
 
-/// Ceph's `osd_reqid_t`. A request that is sent again keeps it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RequestId {
-    /// The client.
-    pub client: EntityName,
-    /// The client's incarnation.
-    pub incarnation: u32,
-    /// The client's transaction id.
-    pub tid: u64,
+crate::encoded! {
+    /// Ceph's `osd_reqid_t`. A request that is sent again keeps it.
+    #[derive(Copy, Eq, Hash)]
+    pub struct RequestId [version 2, compat 2] {
+        /// The client.
+        client: EntityName,
+        /// The client's transaction id.
+        tid: u64,
+        /// The client's incarnation.
+        incarnation: u32,
+    }
 }
 
 /// This is the form in Ceph's logs, such as `client.4123.0:17`.

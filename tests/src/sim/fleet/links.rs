@@ -48,7 +48,7 @@ impl Messenger {
     pub(super) fn new(id: usize) -> Self {
         let local =
             Arc::new(LocalEntity::new(EntityName::osd(id as u32), Settings::default(), 0, 1));
-        local.my_addr.set(addr(id)).unwrap();
+        assert!(local.set_addrs(addr(id).into()));
         let registry = Registry::new(local.clone(), Policies::new(Policy::lossless_peer()));
         Self { local, registry }
     }
