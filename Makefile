@@ -100,6 +100,7 @@ soak: lab
 	SOAK_RUNS=10 cargo test --locked $(ALL) --test pool -- --nocapture
 	SOAK_SECONDS=600 SOAK_SEED=random cargo test --locked $(ALL) --test cluster -- --nocapture a_verified_run
 	SOAK_OPS=100000 cargo test --locked $(ALL) --test cluster -- --nocapture model_checker
+	SOAK_SECONDS=900 SOAK_SEED=random cargo test --locked $(ALL) --test replica -- --nocapture model_checker
 	SOAK_REQUESTS=200000 SOAK_SEED=random cargo test --locked $(ALL) --test cluster -- --nocapture random_requests
 
 ## Run each fuzz target in turn. This needs cargo-fuzz and a nightly toolchain.

@@ -6,6 +6,9 @@ mod readme {}
 #[doc = include_str!("../../docs/embedding.md")]
 mod embedding {}
 
+#[doc = include_str!("../../docs/peering.md")]
+mod peering {}
+
 #[doc = include_str!("../../docs/serving.md")]
 mod serving {}
 

@@ -138,10 +138,10 @@ impl Replica {
         ranges.into_iter().flatten().for_each(|range| self.store.remove_all(range));
     }
 
-    fn send(&self, osd: u32, message: PgMessage) -> Result<(), NotSent> {
-        self.osd
-            .reply_to(osd, message)
-            .or_else(|why| if why == NotSent::Stale { Ok(()) } else { Err(why) })
+    /// A message that is refused for its epoch is no loss, since a later map has the PG peer again.
+    fn send(&self, osd: u32, message: PgMessage) -> anyhow::Result<()> {
+        ensure!(self.osd.reply_to(osd, message) != Err(NotSent::TooLarge), NotSent::TooLarge);
+        Ok(())
     }
 
     /// Does what a primary asks, and only then returns the answer.

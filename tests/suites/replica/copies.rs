@@ -15,11 +15,7 @@ use crate::rig::{
     set_pg_num, stock_cluster, until_clean, until_pgs, while_down,
 };
 
-fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
-    std::env::var(name).ok()?.parse().ok()
-}
-
-/// `SOAK_OPS` makes the run longer, and `SOAK_SEED` gives other faults.
+/// `SOAK_SECONDS` makes the run longer, and `SOAK_SEED` gives other faults.
 pub(crate) fn the_model_checker_passes_while_the_replica_is_killed(release: &'static str) {
     let chunks = [
         "osd recovery max chunk = 150000",
@@ -31,28 +27,30 @@ pub(crate) fn the_model_checker_passes_while_the_replica_is_killed(release: &'st
     until_clean(&cluster);
     let seed = std::env::var("SOAK_SEED").map_or(1, |it| it.parse().unwrap_or(fastrand::u64(..)));
     println!("the seed is {seed}");
-    let (mut rng, ops) = (fastrand::Rng::with_seed(seed), setting("SOAK_OPS").unwrap_or(2000));
-    let (mut checker, mut faults) = (Process::spawn(&mut model_checker(&cluster, ops)), 0);
+    let (mut rng, mut faults) = (fastrand::Rng::with_seed(seed), 0);
+    let seconds: u32 = std::env::var("SOAK_SECONDS").map_or(60, |it| it.parse().unwrap());
+    let limits = format!("--max-ops 100000000 --max-seconds {seconds}");
+    let mut checker = Process::spawn(&mut model_checker(&cluster, &limits));
     // These are the lengths of the faults and of the calm between them. Nothing waits for them to be over.
     let linger =
         |rng: &mut fastrand::Rng| std::thread::sleep(Duration::from_millis(rng.u64(..3000)));
     while checker.0.try_wait().unwrap().is_none() {
-        assert!(faults < ops / 10, "the checker makes no progress");
+        assert!(faults < seconds + 30, "the checker makes no progress");
         assert_no_abort(&cluster);
         replica.assert_running();
         linger(&mut rng);
         match if faults % 2 == 0 { 0 } else { rng.u8(1..6) } {
             0 => {
-                // The next kill must find whole copies on the stock OSDs, since this store is lost with its process.
-                until_pgs(&cluster, "active", |state| {
-                    state.contains("active") && !state.contains("recover")
-                });
                 drop(replica);
                 linger(&mut rng);
                 replica = Replica::start(&cluster, 3);
             }
             1 | 2 => while_down(&cluster, 3, || linger(&mut rng)),
-            3 => while_down(&cluster, rng.u32(..3), || linger(&mut rng)),
+            3 => {
+                // A write that only this OSD and the example have must reach another before the example is killed again.
+                while_down(&cluster, rng.u32(..3), || linger(&mut rng));
+                until_pgs(&cluster, "active", |state| state.contains("active"));
+            }
             4 => {
                 _ = cluster.ceph(&format!(
                     "osd reweight {} {}",
@@ -64,7 +62,7 @@ pub(crate) fn the_model_checker_passes_while_the_replica_is_killed(release: &'st
         }
         faults += 1;
     }
-    println!("{ops} operations have run through {faults} faults");
+    println!("the checker has run through {faults} faults");
     assert!(
         checker.wait().success(),
         "{}",

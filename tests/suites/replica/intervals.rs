@@ -59,6 +59,7 @@ pub(crate) fn our_intervals_are_cephs_through_splits_and_merges(release: &'stati
         assert!(!undersized.is_empty());
         replica.process.signal(Signal::STOP);
         cluster.ceph(&format!("osd pool set {POOL} min_size 2"));
+        let changed = cluster.ceph_json("osd pool ls detail")[0]["last_change"].as_str().unwrap().parse().unwrap();
         let theirs = undersized.iter().map(|pg| {
             let (pg, mut past) = (pg["pgid"].as_str().unwrap(), None);
             until("the PG peers", || {
@@ -69,7 +70,11 @@ pub(crate) fn our_intervals_are_cephs_through_splits_and_merges(release: &'stati
         });
         let theirs = Vec::from_iter(theirs);
         replica.process.signal(Signal::CONT);
-        until_pgs(&cluster, "active", |state| state.contains("active"));
+        until("the example is active again", || {
+            let copies = replica.copies();
+            let is_active = |copy: &Value| copy["active"] == true && copy["same_interval_since"].as_u64() >= Some(changed);
+            theirs.iter().all(|(pg, _)| is_active(&copies[*pg]))
+        });
         let copies = replica.copies();
         theirs
             .iter()

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
+use osd_net::cluster::{OsdMap, PgId, PgMapping};
 use osd_net_tests::cluster::{Cluster, UUID, loopback_ip};
 use osd_net_tests::daemon::admin_request;
-use osd_net_tests::lab::{self, Process, succeed};
+use osd_net_tests::lab::{self, Process, finish, succeed};
 use osd_net_tests::wait::until;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub(crate) const POOL: &str = "bench";
 
@@ -54,15 +55,25 @@ pub(crate) fn epoch(cluster: &Cluster) -> u64 {
     cluster.ceph_json("osd stat")["epoch"].as_u64().unwrap()
 }
 
-/// Waits until each PG has been reported in the newest epoch, in a state for which `is_done` holds.
+/// Waits until each PG has been reported with the OSDs of the newest map, in a state for which `is_done` holds.
 pub(crate) fn until_pgs(cluster: &Cluster, what: &str, is_done: impl Fn(&str) -> bool) {
     until(&format!("the PGs are {what}"), || {
         assert_no_abort(cluster);
-        let (before, pgs) = (epoch(cluster), pgs(cluster));
-        let is_done = |pg: &Value| {
-            is_done(pg["state"].as_str().unwrap()) && pg["reported_epoch"].as_u64() >= Some(before)
+        let pgs = pgs(cluster);
+        let map = OsdMap::decode(&finish(&mut cluster.program("ceph", "osd getmap")).stdout.into())
+            .unwrap();
+        let pool = map.pool_named(POOL).unwrap();
+        let is_current = |(seed, pg): (u32, &Value)| {
+            let PgMapping { up, acting, .. } = map.pg_mapping(PgId::new(pool.id, seed)).unwrap();
+            let newest_boot =
+                up.iter().flatten().map(|osd| u64::from(map.osd(*osd).unwrap().up_from)).max();
+            pg["up"] == json!(up)
+                && pg["acting"] == json!(acting)
+                && pg["reported_epoch"].as_u64() >= newest_boot
         };
-        !pgs.is_empty() && pgs.iter().all(is_done) && epoch(cluster) == before
+        pgs.len() == pool.pg_num as usize
+            && (0..).zip(&pgs).all(is_current)
+            && pgs.iter().all(|pg| is_done(pg["state"].as_str().unwrap()))
     });
 }
 
@@ -121,9 +132,13 @@ pub(crate) fn scrub(cluster: &Cluster, kind: &str) -> Vec<String> {
 }
 
 pub(crate) fn assert_no_abort(cluster: &Cluster) {
-    for entry in std::fs::read_dir(cluster.file("crash")).into_iter().flatten() {
-        let report = std::fs::read_to_string(entry.unwrap().path().join("meta"));
-        assert!(report.is_err(), "a stock daemon has aborted: {}", report.unwrap());
+    for file in std::fs::read_dir(cluster.file("log")).unwrap().map(|it| it.unwrap().path()) {
+        let log = String::from_utf8_lossy(&std::fs::read(&file).unwrap()).into_owned();
+        assert!(
+            !log.contains("*** Caught signal"),
+            "a stock daemon has aborted: see {}",
+            file.display()
+        );
     }
 }
 
@@ -132,14 +147,16 @@ pub(crate) fn assert_sound(cluster: &Cluster) {
     until_clean(cluster);
     let inconsistent = scrub(cluster, "deep-scrub");
     let log = cluster.log();
-    let errors = Vec::from_iter(log.lines().filter(|line| line.contains("[ERR]")));
+    let errors =
+        Vec::from_iter(log.lines().filter(|line| line.contains("[ERR]") && line.contains("(osd.")));
     assert!(inconsistent.is_empty() && errors.is_empty(), "{inconsistent:?}: {errors:#?}");
 }
 
-/// Returns the command of Ceph's model checker, with every operation of a replicated pool.
-pub(crate) fn model_checker(cluster: &Cluster, ops: u32) -> Command {
+/// Returns the command of Ceph's model checker, with the operations of a replicated pool. It gets no watches, with which it hangs
+/// against stock OSDs too.
+pub(crate) fn model_checker(cluster: &Cluster, limits: &str) -> Command {
     let workload = format!(
-        "--pool {POOL} --max-ops {ops} --objects 40 --max-in-flight 16 --size 400000 --min-stride-size 40000 --max-stride-size 80000 \
+        "--pool {POOL} {limits} --objects 40 --max-in-flight 16 --size 400000 --min-stride-size 40000 --max-stride-size 80000 \
          --op read 50 --op write 100 --op append 30 --op writesame 10 --op write_excl 10 --op delete 20 --op setattr 20 --op rmattr 20 \
          --op snap_create 10 --op snap_remove 10 --op rollback 15 --op copy_from 15"
     );

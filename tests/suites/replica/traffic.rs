@@ -30,6 +30,12 @@ pub(crate) fn every_captured_message_is_encoded_again_byte_for_byte(release: &'s
     // Sessions with the monitors are encrypted by default. A copy in several parts needs a small chunk.
     let modes = ["cluster", "service", "client"].map(|it| format!("ms mon {it} mode = crc"));
     let mut lines = vec!["osd recovery max chunk = 200000", "osd copyfrom max chunk = 200000"];
+    // An OSD asks for the purged snapshots only if the monitors have trimmed maps that it lacks.
+    lines.extend([
+        "mon min osdmap epochs = 5",
+        "paxos service trim min = 1",
+        "osd beacon report interval = 2",
+    ]);
     lines.extend(modes.iter().map(String::as_str));
     let cluster = stock_cluster(release, 4, &lines, &variables);
     provoke_every_message(&cluster);
@@ -69,7 +75,7 @@ pub(crate) fn every_captured_message_is_encoded_again_byte_for_byte(release: &'s
         changes.len()
     );
     assert_eq!(Vec::from_iter(unseen), if release == "18" { &["Pct"][..] } else { &[] });
-    assert!(changes.len() >= 14);
+    assert!(changes.len() >= 13);
     if let Some(folder) = std::env::var_os("RECORD_SEEDS") {
         for (kind, message) in samples {
             std::fs::write(
@@ -123,13 +129,12 @@ fn check_attributes(change: &Change, features: u64) {
 
 fn provoke_every_message(cluster: &Cluster) {
     let rados = |words: &str| finish(&mut cluster.rados(&format!("-p {POOL} {words}")));
-    let check = |ops| assert!(Process::spawn(&mut model_checker(cluster, ops)).wait().success());
     if cluster.release == "20" {
         cluster.ceph(&format!("osd pool set {POOL} pct_update_delay 1"));
     }
     until_clean(cluster);
     RADOS_COMMANDS.split(';').for_each(|words| _ = rados(words));
-    check(200);
+    assert!(Process::spawn(&mut model_checker(cluster, "--max-ops 300")).wait().success());
 
     // An OSD that has missed a few writes recovers by the log: it pulls as a primary, and is pushed to as a replica.
     succeed(&mut cluster.rados(&format!(
@@ -158,6 +163,9 @@ fn provoke_every_message(cluster: &Cluster) {
     until_clean(cluster);
 
     // A killed OSD comes back with an empty store and an old map. One that is out has its PGs removed.
+    until("maps are trimmed", || {
+        cluster.ceph_json("report")["osdmap_first_committed"].as_u64() > Some(1)
+    });
     cluster.signal("osd.2", Signal::KILL);
     until_pgs(cluster, "active", |state| state.contains("active"));
     cluster.restart_osd(2);

@@ -7,7 +7,9 @@ use std::time::Duration;
 use osd_net::cluster::{ClusterErrorKind, EncodedMap, OsdMap, PgId};
 use osd_net::codec::SERVER_TENTACLE;
 use osd_net::osd::{ObjectId, Requests};
-use osd_net::pg::{Change, Create, Lease, NotSent, PgEvent, PgMessage, Remove, RepOp, Transaction};
+use osd_net::pg::{
+    Change, Create, Lease, NotSent, PgEvent, PgMessage, PgMeta, Remove, RepOp, Transaction,
+};
 use osd_net::testing::{Host, Simulation};
 use osd_net::{Message, OsdBuilder, OsdHandle, OsdNetwork, StartError};
 use parking_lot::Mutex;
@@ -233,6 +235,26 @@ fn an_osd_that_was_marked_down_has_a_new_cluster_address_and_its_old_messages_ar
         primary.osd.send_to(1, write(3, map.epoch())).await.unwrap();
         sim.settle().await;
         assert_eq!(replica.writes(), [3]);
+    });
+}
+
+#[test]
+fn a_pg_is_not_spoken_of_in_the_epoch_in_which_it_has_split_off() {
+    Simulation::run(1, async |sim| {
+        let [_primary, replica] = pair(sim).await;
+        let mut splits = Vec::new();
+        for pg_num in [2, 3] {
+            sim.change_map(|map| map.set_pg_num(1, pg_num));
+            splits.push(sim.osd_map().epoch());
+        }
+        sim.settle().await;
+        let notify =
+            |seed, epoch| replica.osd.reply_to(0, PgMeta::new(PgId::new(1, seed)).notify(epoch));
+        assert_eq!([notify(0, splits[0]), notify(1, splits[1])], [Ok(()), Ok(())]);
+        assert_eq!(
+            [notify(1, splits[0]), notify(2, splits[1])],
+            [Err(NotSent::JustSplit), Err(NotSent::JustSplit)]
+        );
     });
 }
 

@@ -1,6 +1,7 @@
 //! Sends a [`PgMessage`] to another OSD, as Ceph's `send_message_osd_cluster` does.
 
 use crate::osd::handle::OsdHandle;
+use crate::rados::PgId;
 use crate::rados::pg::PgMessage;
 use crate::{Connection, Message, SendError};
 
@@ -11,6 +12,9 @@ pub enum NotSent {
     /// One of the two OSDs is down, or has been since the message's epoch. The PG then peers again, so nothing is lost.
     #[error("the message is out of date, since one of the two OSDs has been down")]
     Stale,
+    /// The PG has split off in the message's epoch. A stock OSD would abort on that, so send it again for the next map.
+    #[error("the PG has only just split off: wait for the next map")]
+    JustSplit,
     /// The message is larger than `ms_max_message_size`.
     #[error("the message is too large: split it, or raise ms_max_message_size")]
     TooLarge,
@@ -29,7 +33,7 @@ impl OsdHandle {
     /// # Errors
     /// [`NotSent`] lists the causes.
     pub async fn send_to(&self, osd: u32, message: impl Into<PgMessage>) -> Result<(), NotSent> {
-        let (session, message) = self.prepare(osd, &message.into()).ok_or(NotSent::Stale)?;
+        let (session, message) = self.prepare(osd, &message.into())?;
         Ok(session.send(message).await?)
     }
 
@@ -39,18 +43,23 @@ impl OsdHandle {
     /// # Errors
     /// [`NotSent`] lists the causes.
     pub fn reply_to(&self, osd: u32, message: impl Into<PgMessage>) -> Result<(), NotSent> {
-        let (session, message) = self.prepare(osd, &message.into()).ok_or(NotSent::Stale)?;
+        let (session, message) = self.prepare(osd, &message.into())?;
         Ok(session.reply(message)?)
     }
 
-    fn prepare(&self, osd: u32, message: &PgMessage) -> Option<(Connection, Message)> {
-        let (running, map) = (self.running()?, self.osd_map());
+    fn prepare(&self, osd: u32, message: &PgMessage) -> Result<(Connection, Message), NotSent> {
+        let (map, epoch) = (self.osd_map(), message.map_epoch());
+        let has_just_split =
+            |pg: PgId| map.pool(pg.pool).is_some_and(|it| it.has_split_off_at(pg, epoch));
+        if message.may_begin_peering() && message.pg().is_some_and(has_just_split) {
+            return Err(NotSent::JustSplit);
+        }
         let has_stayed_up =
-            |id| map.osd(id).filter(|it| it.up && it.up_from <= message.map_epoch());
+            |id| map.osd(id).filter(|it| it.up && it.up_from <= epoch).ok_or(NotSent::Stale);
         let (theirs, ours) = (has_stayed_up(osd)?, has_stayed_up(self.id())?);
-        let session = self.peer(osd)?.connection()?;
+        let session = self.peer(osd).and_then(|peer| peer.connection()).ok_or(NotSent::Stale)?;
         let features = session.features().unwrap_or(theirs.features & ours.features);
-        running.map_sharing.share(&map, osd, 0, Some(features));
-        Some((session, message.encode(features)))
+        self.running().inspect(|it| _ = it.map_sharing.share(&map, osd, 0, Some(features)));
+        Ok((session, message.encode(features)))
     }
 }

@@ -197,7 +197,8 @@ impl Assessment<'_> {
             if self.map.is_up(*osd)
                 && !(holder.has_objects || history.is_acting(*osd) || pool.is_erasure_coded)
             {
-                self.duties.queries.push((*osd, pg));
+                let may_ask = !pool.has_split_off_at(pg, self.map.epoch());
+                self.duties.queries.extend(may_ask.then_some((*osd, pg)));
                 self.duties.is_contested |= self.peers(*osd) != Some(false) && !history.is_ours();
             }
         }

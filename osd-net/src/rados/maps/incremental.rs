@@ -88,7 +88,9 @@ impl OsdMap {
             let old = pools.remove(&id);
             let (was_full, full_epoch) =
                 old.as_ref().map_or((false, 0), |it| (it.fullness().is_some(), it.full_epoch));
-            let mut pool = changed.named(id, old.map(|pool| pool.name).unwrap_or_default());
+            let mut pool =
+                changed.named(id, old.as_ref().map(|it| it.name.clone()).unwrap_or_default());
+            pool.continue_splits(old.as_ref(), self.epoch);
             pool.full_epoch =
                 if !was_full && pool.fullness().is_some() { self.epoch } else { full_epoch };
             pools.insert(id, pool);

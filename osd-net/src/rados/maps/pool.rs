@@ -19,6 +19,9 @@ use crate::rados::pg_id::PgId;
 /// A pool with more PGs is refused. Ceph's own default limit is 65,536.
 const MAX_PGS: u32 = 1 << 20;
 
+/// So many splits of a pool are remembered. A message from before them all would be minutes old.
+const KEPT_SPLITS: usize = 32;
+
 const TYPE_ERASURE: u8 = 3;
 
 /// In this version only a stretched pool is encoded. Later ones say whether a pool is.
@@ -92,6 +95,8 @@ pub struct Pool {
     pub(crate) resend_epoch: u32,
     /// The latest epoch at which the pool was seen to become full. Clients send their earlier writes again.
     pub(crate) full_epoch: u32,
+    /// The latest epochs in which PGs may have split off, each with the seeds of those.
+    pub(super) splits: Vec<(u32, Range<u32>)>,
 }
 
 /// A `pg_pool_t`. The map has its id and its name in other places.
@@ -111,7 +116,7 @@ impl Decode for UnnamedPool {
         if pg_num > MAX_PGS {
             return Err(DecodeError::Invalid("a pool has more than 1,048,576 PGs"));
         }
-        let (_localized_pgs_and_last_change, (sequence, _epoch)): ([u8; 12], (_, u32)) =
+        let ((_localized_pgs, last_change), (sequence, _epoch)): ((u64, _), (_, u32)) =
             pool.get()?;
         let (snapshots, _removed): (BTreeMap<u64, Skipped>, IntervalSet) = pool.get()?;
         let snap_context =
@@ -160,6 +165,8 @@ impl Decode for UnnamedPool {
             is_tiered: tier_of >= 0 || !tiers.is_empty(),
             resend_epoch,
             full_epoch: 0,
+            // A whole map does not say what the pool's last change was.
+            splits: vec![(last_change, 1..pg_num)],
         }))
     }
 }
@@ -202,6 +209,20 @@ impl Pool {
     /// Returns the seed of the PG that has this one's objects in a pool of so many PGs.
     pub(crate) fn seed_among(seed: u32, pg_num: u32) -> u32 {
         stable_mod(seed, pg_num)
+    }
+
+    /// Returns whether a PG may have split off in this very epoch. A stock OSD starts such a PG only with its next map, and
+    /// aborts if a message about it comes before that.
+    pub(crate) fn has_split_off_at(&self, pg: PgId, epoch: u32) -> bool {
+        self.splits.iter().any(|(at, seeds)| *at == epoch && seeds.contains(&pg.seed))
+    }
+
+    /// Takes over the splits of the pool as it was before `epoch`, and adds that epoch's.
+    pub(super) fn continue_splits(&mut self, old: Option<&Self>, epoch: u32) {
+        self.splits = old.map(|it| it.splits.clone()).unwrap_or_default();
+        self.splits
+            .extend(old.map(|it| (epoch, it.pg_num..self.pg_num)).filter(|it| !it.1.is_empty()));
+        self.splits.drain(..self.splits.len().saturating_sub(KEPT_SPLITS));
     }
 
     pub(crate) fn has_ec_optimizations(&self) -> bool {
@@ -331,6 +352,7 @@ impl Pool {
             is_tiered: false,
             resend_epoch: 0,
             full_epoch: 0,
+            splits: Vec::new(),
         }
     }
 }

@@ -66,6 +66,11 @@ impl PgMessage {
         self.route().1
     }
 
+    /// Returns whether the message can be the first about its PG in an interval.
+    pub(crate) fn may_begin_peering(&self) -> bool {
+        matches!(self, Self::Query(_) | Self::Notify(_))
+    }
+
     /// Returns whether an OSD takes this message from a daemon of this type.
     pub(crate) fn may_come_from(&self, sender: EntityType) -> bool {
         match self {
