@@ -7,22 +7,25 @@ use osd_net_tests::cluster::Cluster;
 use osd_net_tests::lab::{Process, finish, succeed};
 use osd_net_tests::wait::until;
 use procfs::process::MMPermissions;
-use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::rig::{
     POOL, Replica, assert_no_abort, assert_sound, epoch, model_checker, pgs, put, scrub,
-    set_pg_num, stock_cluster, until_clean, until_pgs, while_down,
+    set_pg_num, stock_cluster, until_clean, until_pgs, while_down, write_ranges,
 };
 
 /// `SOAK_SECONDS` makes the run longer, and `SOAK_SEED` gives other faults.
 pub(crate) fn the_model_checker_passes_while_the_replica_is_killed(release: &'static str) {
-    let chunks = [
+    let lines = [
+        // Ceph's memstore cuts a recovered clone short, with no help from us.
+        "osd objectstore = bluestore",
+        "bluestore block size = 8G",
+        // Objects are then copied and pushed in several parts, and recovered while they are written to.
         "osd recovery max chunk = 150000",
         "osd copyfrom max chunk = 150000",
         "osd async recovery min cost = 10",
     ];
-    let cluster = stock_cluster(release, 3, &chunks, &[]);
+    let cluster = stock_cluster(release, 3, &lines, &[]);
     let mut replica = Replica::create(&cluster, 3);
     until_clean(&cluster);
     let seed = std::env::var("SOAK_SEED").map_or(1, |it| it.parse().unwrap_or(fastrand::u64(..)));
@@ -98,6 +101,7 @@ pub(crate) fn a_changed_byte_is_found_and_repaired(release: &'static str) {
     let cluster = stock_cluster(release, 2, &[], &[]);
     let mut replica = Replica::create(&cluster, 2);
     until_clean(&cluster);
+    write_ranges(&cluster);
     put(&cluster, "data", &[&[7; 100_000][..], b"a marker in the data"].concat());
     succeed(cluster.rados(&format!("-p {POOL} setomapval omap key")).arg("a marker in the omap"));
     assert!(
@@ -196,27 +200,26 @@ pub(crate) fn a_primary_recovers_from_the_replica_and_overrules_its_log(release:
     });
     until_clean(&cluster);
 
-    // Only the example and the primary get this write. The other OSD then goes on alone, so the write is divergent.
-    let before = replica.copies()[&pg]["last_update"].clone();
+    // The second OSD misses two writes, and then goes on alone, with the others declared lost. So both writes are divergent.
     cluster.ceph(&format!("osd pool set {POOL} min_size 1"));
-    until_clean(&cluster);
-    cluster.signal(&format!("osd.{second}"), Signal::STOP);
-    let writer = Process::spawn(&mut cluster.rados(&format!("-p {POOL} append large /etc/passwd")));
-    until("the example has the write", || replica.copies()[&pg]["last_update"] != before);
-    drop(writer);
-    cluster.ceph(&format!("osd add-noup {first} {second} 2"));
-    cluster.ceph(&format!("osd down {first} {second} 2 --definitely-dead"));
-    cluster.signal(&format!("osd.{second}"), Signal::CONT);
-    cluster.ceph(&format!("osd rm-noup {second}"));
-    let survivor = read();
-    cluster.ceph("osd rm-noup 2");
-    until_pgs(&cluster, "recovered", |state| {
-        state == "active+undersized+degraded" || state == "active+undersized"
+    let objects = replica.copies()[&pg]["num_objects"].clone();
+    while_down(&cluster, second, || {
+        succeed(&mut cluster.rados(&format!("-p {POOL} append large /etc/passwd")));
+        succeed(
+            &mut cluster.rados(&format!("-p {POOL} --object-locator large put new /etc/passwd")),
+        );
+        assert_ne!(replica.copies()[&pg]["num_objects"], objects);
+        cluster.ceph(&format!("osd add-noup {first} 2"));
+        cluster.ceph(&format!("osd down {first} 2 --definitely-dead"));
+        [first, 2]
+            .iter()
+            .for_each(|osd| _ = cluster.ceph(&format!("osd lost {osd} --yes-i-really-mean-it")));
     });
-    cluster.ceph(&format!("osd rm-noup {first}"));
+    assert!(read() == contents(1));
+    cluster.ceph(&format!("osd rm-noup {first} 2"));
     cluster.until_osds_are_up(3);
     assert_sound(&cluster);
-    println!("the write was {}", if survivor == contents(1) { "divergent" } else { "kept" });
-    assert!(read() == survivor);
+    assert!(read() == contents(1));
+    assert_eq!(replica.copies()[&pg]["num_objects"], objects);
     replica.assert_has_its_pgs();
 }

@@ -48,10 +48,12 @@ pub(crate) fn our_intervals_are_cephs_through_splits_and_merges(release: &'stati
     // With an OSD down, PGs are not clean, and keep their past. With another frozen, they peer for as long as we look.
     cluster.ceph("osd set nodown");
     while_down(&cluster, 0, || {
-        for setting in ["min_size 1", "pg_num_actual 9"] {
+        for setting in ["min_size 1", "pg_num 9"] {
             cluster.ceph(&format!("osd pool set {POOL} {setting}"));
             until_pgs(&cluster, "active", |state| state.contains("active"));
         }
+        until("the PGs have split", || pgs(&cluster).len() == 9);
+        until_pgs(&cluster, "active", |state| state.contains("active"));
         let is_held = |pg: &Value| {
             pg["acting"] == serde_json::json!([1, 3]) || pg["acting"] == serde_json::json!([2, 3])
         };
@@ -59,7 +61,11 @@ pub(crate) fn our_intervals_are_cephs_through_splits_and_merges(release: &'stati
         assert!(!undersized.is_empty());
         replica.process.signal(Signal::STOP);
         cluster.ceph(&format!("osd pool set {POOL} min_size 2"));
-        let changed = cluster.ceph_json("osd pool ls detail")[0]["last_change"].as_str().unwrap().parse().unwrap();
+        let changed = cluster.ceph_json("osd pool ls detail")[0]["last_change"]
+            .as_str()
+            .unwrap()
+            .parse()
+            .unwrap();
         let theirs = undersized.iter().map(|pg| {
             let (pg, mut past) = (pg["pgid"].as_str().unwrap(), None);
             until("the PG peers", || {
@@ -72,7 +78,9 @@ pub(crate) fn our_intervals_are_cephs_through_splits_and_merges(release: &'stati
         replica.process.signal(Signal::CONT);
         until("the example is active again", || {
             let copies = replica.copies();
-            let is_active = |copy: &Value| copy["active"] == true && copy["same_interval_since"].as_u64() >= Some(changed);
+            let is_active = |copy: &Value| {
+                copy["active"] == true && copy["same_interval_since"].as_u64() >= Some(changed)
+            };
             theirs.iter().all(|(pg, _)| is_active(&copies[*pg]))
         });
         let copies = replica.copies();

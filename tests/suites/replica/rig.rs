@@ -4,17 +4,20 @@ use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use osd_net::cluster::{OsdMap, PgId, PgMapping};
+use osd_net::Network;
+use osd_net::client::Client;
+use osd_net::cluster::{Monitor, OsdMap, PgId, PgMapping};
+use osd_net::osd::{Operation, OsdOp};
 use osd_net_tests::cluster::{Cluster, UUID, loopback_ip};
 use osd_net_tests::daemon::admin_request;
 use osd_net_tests::lab::{self, Process, finish, succeed};
-use osd_net_tests::wait::until;
+use osd_net_tests::wait::{block_on, until};
 use serde_json::{Value, json};
 
 pub(crate) const POOL: &str = "bench";
 
 /// These only shorten Ceph's waits. Its log is short too, so that backfill happens.
-const QUICK: [&str; 12] = [
+const QUICK: [&str; 14] = [
     "paxos propose interval = 0.1",
     "mgr stats period = 1",
     "mgr tick period = 1",
@@ -25,6 +28,8 @@ const QUICK: [&str; 12] = [
     "osd max backfills = 8",
     "osd max scrubs = 8",
     "osd recovery sleep hdd = 0",
+    "osd snap trim sleep hdd = 0",
+    "osd delete sleep hdd = 0",
     "osd max markdown count = 1000",
     "target max misplaced ratio = 1",
 ];
@@ -173,6 +178,27 @@ pub(crate) fn put(cluster: &Cluster, name: &str, data: &[u8]) {
     succeed(
         &mut cluster.rados(&format!("-p {POOL} put {name} {}", cluster.file("object").display())),
     );
+}
+
+/// Makes the changes that neither `rados` nor the model checker has a way to.
+pub(crate) fn write_ranges(cluster: &Cluster) {
+    let entries = Vec::from_iter(["a", "b", "c", "d"].map(|key| (key.into(), "value".into())));
+    let writes = [
+        Operation::write(100, vec![1; 9000]),
+        Operation::Zero { offset: 4000, len: 300 },
+        Operation::OmapSet { entries },
+        Operation::OmapRemoveRange { start: "b".into(), end: "d".into() },
+    ];
+    block_on(async {
+        let monitor = Monitor::connect(&Network::new(&cluster.config("client.admin")).unwrap())
+            .await
+            .unwrap();
+        let (client, pool) =
+            (Client::new(&monitor), monitor.osd_map().pool_named(POOL).unwrap().id);
+        for write in writes {
+            client.submit(OsdOp::with_operations(pool, "ranges", [write])).await.result().unwrap();
+        }
+    });
 }
 
 /// The example, running as one OSD.

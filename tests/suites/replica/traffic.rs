@@ -16,7 +16,7 @@ use rustix::process::Signal;
 use crate::capture;
 use crate::rig::{
     POOL, model_checker, pgs, put, scrub, set_pg_num, stock_cluster, until_clean, until_pgs,
-    while_down,
+    while_down, write_ranges,
 };
 
 const RADOS_COMMANDS: &str = "rm missing;create a;watch a;setomapheader a h;setomapval a k v;rmomapkey a k;clearomap a;truncate a 5;\
@@ -75,7 +75,7 @@ pub(crate) fn every_captured_message_is_encoded_again_byte_for_byte(release: &'s
         changes.len()
     );
     assert_eq!(Vec::from_iter(unseen), if release == "18" { &["Pct"][..] } else { &[] });
-    assert!(changes.len() >= 13);
+    assert!(changes.len() >= 15);
     if let Some(folder) = std::env::var_os("RECORD_SEEDS") {
         for (kind, message) in samples {
             std::fs::write(
@@ -134,6 +134,7 @@ fn provoke_every_message(cluster: &Cluster) {
     }
     until_clean(cluster);
     RADOS_COMMANDS.split(';').for_each(|words| _ = rados(words));
+    write_ranges(cluster);
     assert!(Process::spawn(&mut model_checker(cluster, "--max-ops 300")).wait().success());
 
     // An OSD that has missed a few writes recovers by the log: it pulls as a primary, and is pushed to as a replica.
