@@ -38,6 +38,7 @@ test: packages lab
 	cargo build --locked $(ALL) --bins --examples
 	cargo test --locked $(ALL) --no-run
 	$(MAKE) --no-print-directory --keep-going --jobs --output-sync test-guest test-cluster test-rest
+	cargo test --locked $(ALL) --test replica -- --test-threads 5
 	cargo test --locked $(ALL) --test mesh --test pool
 
 # These three mostly wait, or use one core, so they run side by side. A mesh and a search for suspects need the machine to themselves.

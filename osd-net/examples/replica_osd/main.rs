@@ -4,6 +4,7 @@
 //! CEPH_CONF=ceph.conf CEPH_KEYRING=keyring cargo run -p osd-net --example replica_osd -- ID UUID
 //! ```
 
+mod forgotten;
 mod hand_over;
 mod replica;
 mod store;
@@ -48,10 +49,15 @@ async fn main() -> anyhow::Result<()> {
     tokio::spawn(hand_over::run(osd.handle(), unwanted));
     let replica = Arc::new(Mutex::new(Replica::new(osd.handle(), store, to_hand_over)));
     if let Some(admin) = osd.admin_socket() {
-        let replica = replica.clone();
+        let (copies, queries) = (replica.clone(), replica.clone());
         admin.register("dump_replicas", "show each copy of a PG", move |_| {
-            Ok(replica.lock().unwrap().dump())
+            Ok(copies.lock().unwrap().dump())
         });
+        admin.register(
+            "dump_held_queries",
+            "show the PGs that wait for another member",
+            move |_| Ok(queries.lock().unwrap().dump_held_queries()),
+        );
     }
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);

@@ -2,18 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use osd_net::OsdHandle;
 use osd_net::cluster::{OsdMap, PgId, PgMapping};
 use osd_net::osd::ObjectId;
 use osd_net::pg::{
-    BackfillOp, BackfillReserveOp, Interval, NotSent, PgEvent, PgMessage, PgMeta,
+    BackfillOp, BackfillReserveOp, Interval, NotSent, PgEvent, PgMessage, PgMeta, Query,
     RecoveryReserveOp, Replier, ScanOp, ScrubMap, ScrubReserveOp, StoredObject,
 };
 use osd_net::serde_json::{Value, json};
 use tokio::sync::watch;
 
+use crate::forgotten::Forgotten;
+use crate::hand_over::Unwanted;
 use crate::store::Store;
 
 /// These are the defaults of Ceph's `osd_backfill_scan_max` and `osd_recovery_max_chunk`.
@@ -22,17 +25,22 @@ const PUSH_MAX_BYTES: u64 = 8 << 20;
 
 pub(crate) struct Replica {
     osd: OsdHandle,
-    /// The epoch of the last active map.
-    epoch: u32,
+    /// The last active map. There is none while the maps from before the boot come.
+    map: Option<Arc<OsdMap>>,
     store: Store,
     pgs: BTreeMap<PgId, Pg>,
-    to_hand_over: watch::Sender<Vec<(PgId, PgMapping)>>,
+    forgotten: Forgotten,
+    /// The queries of this interval that cannot be answered yet, each with its sender.
+    held_queries: BTreeMap<PgId, (u32, Box<Query>)>,
+    to_hand_over: watch::Sender<Vec<Unwanted>>,
 }
 
 #[derive(Default)]
 struct Pg {
     meta: PgMeta,
     mapping: PgMapping,
+    /// Whether the PG has been handed over, and has not been active here since.
+    was_handed_over: bool,
     objects: Range<ObjectId>,
     temporary_objects: Range<ObjectId>,
 }
@@ -41,9 +49,14 @@ impl Replica {
     pub(crate) fn new(
         osd: OsdHandle,
         store: Store,
-        to_hand_over: watch::Sender<Vec<(PgId, PgMapping)>>,
+        to_hand_over: watch::Sender<Vec<Unwanted>>,
     ) -> Self {
-        Self { osd, epoch: 0, store, pgs: BTreeMap::new(), to_hand_over }
+        let (pgs, forgotten, held_queries) = Default::default();
+        Self { osd, map: None, store, pgs, forgotten, held_queries, to_hand_over }
+    }
+
+    fn epoch(&self) -> u32 {
+        self.map.as_ref().map_or(0, |map| map.epoch())
     }
 
     pub(crate) fn handle(&mut self, event: PgEvent) -> anyhow::Result<()> {
@@ -52,6 +65,7 @@ impl Replica {
             PgEvent::Split { parent, children, map } => {
                 let pool = map.pool(parent.pool).context("a PG has no pool")?;
                 for child in children {
+                    self.forgotten.split(parent, child);
                     let meta = self.pgs.get_mut(&parent).filter(|it| it.meta.info.exists());
                     let meta = meta.map_or(PgMeta::new(child), |it| {
                         it.meta.split_off(child, pool, map.epoch())
@@ -76,9 +90,12 @@ impl Replica {
                 }
             }
             PgEvent::Deleted(pg) => self.remove(pg),
-            PgEvent::MapActive(map) => self.activate_map(&map)?,
+            PgEvent::MapActive(map) => self.activate_map(map)?,
             PgEvent::Message { message: PgMessage::Remove(it), .. } => {
                 it.pgs.iter().for_each(|it| self.remove(it.pg))
+            }
+            PgEvent::Message { from, message: PgMessage::Query(query) } => {
+                self.answer_query(from.id() as u32, query)?
             }
             PgEvent::Message { from, message } => {
                 if let Some(answer) =
@@ -97,43 +114,75 @@ impl Replica {
         interval @ Interval { pg, map, mapping, .. }: &Interval,
     ) -> anyhow::Result<()> {
         let (pool, whoami) = (map.pool(pg.pool).context("a PG has no pool")?, self.osd.id());
-        ensure!(
-            !pool.is_erasure_coded,
-            "pool {} is erasure-coded: keep its CRUSH rule off this OSD",
-            pool.name
-        );
-        let mut meta = self.pgs.remove(pg).map_or(PgMeta::new(*pg), |it| it.meta);
+        if self.map.is_none() {
+            self.forgotten.record(interval, whoami);
+        }
+        self.held_queries.remove(pg);
+        let Pg { mut meta, mapping: last, was_handed_over, .. } =
+            self.pgs.remove(pg).unwrap_or(Pg { meta: PgMeta::new(*pg), ..Pg::default() });
+        let is_primary = mapping.acting_primary == Some(whoami);
+        let was_handed_over = !meta.is_active
+            && (was_handed_over || (last.acting_primary == Some(whoami) && !is_primary));
         meta.begin_interval(interval);
-        // A stock primary gives the PG to a whole copy that the map prefers, and would so undo each hand-over.
-        let is_preferred = [mapping.up_primary, mapping.acting_primary].contains(&Some(whoami));
-        if is_preferred && mapping.up.iter().chain(&mapping.acting).any(|osd| *osd != Some(whoami))
+        // A stock primary gives the PG back to a whole copy that the map prefers, or that is better than its own.
+        let would_come_back = mapping.up_primary == Some(whoami) || (is_primary && was_handed_over);
+        if would_come_back
+            && mapping.up.iter().chain(&mapping.acting).any(|osd| *osd != Some(whoami))
         {
             meta.restart_backfill();
         }
         let (objects, temporary_objects) =
             (pool.objects_of(pg.seed), pool.temporary_objects_of(pg.seed));
         self.store.remove_all(temporary_objects.clone());
-        self.pgs.insert(*pg, Pg { meta, mapping: mapping.clone(), objects, temporary_objects });
+        self.pgs.insert(
+            *pg,
+            Pg { meta, mapping: mapping.clone(), was_handed_over, objects, temporary_objects },
+        );
         Ok(())
     }
 
-    fn activate_map(&mut self, map: &OsdMap) -> anyhow::Result<()> {
-        self.epoch = map.epoch();
+    fn activate_map(&mut self, map: Arc<OsdMap>) -> anyhow::Result<()> {
         let mut unwanted = Vec::new();
         for (id, Pg { meta, mapping, .. }) in self.pgs.iter().filter(|(_, pg)| !pg.meta.is_active) {
+            let pool = map.pool(id.pool).context("a PG has no pool")?;
+            ensure!(
+                !pool.is_erasure_coded || !mapping.has(self.osd.id()),
+                "pool {} is erasure-coded: keep its CRUSH rule off this OSD",
+                pool.name
+            );
+            let has_copy = meta.info.exists();
             match mapping.acting_primary {
-                Some(primary) if primary == self.osd.id() => unwanted.push((*id, mapping.clone())),
-                Some(primary) if meta.info.exists() => {
-                    self.send(primary, meta.notify(self.epoch).into())?
+                Some(primary) if primary == self.osd.id() => {
+                    unwanted.push(Unwanted { pg: *id, mapping: mapping.clone(), has_copy })
                 }
+                Some(primary) if has_copy => self.send(primary, meta.notify(map.epoch()).into())?,
                 _ => {}
             }
         }
         self.to_hand_over.send_replace(unwanted);
-        Ok(())
+        self.map = Some(map);
+        std::mem::take(&mut self.held_queries)
+            .into_values()
+            .try_for_each(|(from, query)| self.answer_query(from, query))
+    }
+
+    fn answer_query(&mut self, from: u32, query: Box<Query>) -> anyhow::Result<()> {
+        let (id, epoch, started) =
+            (query.pgid.pg, self.epoch(), query.query.history.last_epoch_started);
+        let mut unknown = PgMeta::new(id);
+        let meta = self.pgs.get_mut(&id).map_or(&mut unknown, |pg| &mut pg.meta);
+        if !meta.info.exists()
+            && self.map.iter().any(|map| self.forgotten.hides_writes(id, started, map))
+        {
+            self.held_queries.insert(id, (from, query));
+            return Ok(());
+        }
+        let answer = meta.answer(&query, epoch);
+        self.send(from, answer)
     }
 
     fn remove(&mut self, pg: PgId) {
+        self.held_queries.remove(&pg);
         let ranges = self.pgs.remove(&pg).map(|it| [it.objects, it.temporary_objects]);
         ranges.into_iter().flatten().for_each(|range| self.store.remove_all(range));
     }
@@ -146,10 +195,9 @@ impl Replica {
 
     /// Does what a primary asks, and only then returns the answer.
     fn answer(&mut self, id: PgId, message: PgMessage) -> anyhow::Result<Option<PgMessage>> {
-        let (by, store) = (Replier { osd: self.osd.id(), epoch: self.epoch }, &mut self.store);
+        let (by, store) = (Replier { osd: self.osd.id(), epoch: self.epoch() }, &mut self.store);
         let Some(Pg { meta, mapping, objects, .. }) = self.pgs.get_mut(&id) else {
-            let PgMessage::Query(query) = message else { return Ok(None) };
-            return Ok(Some(PgMeta::new(id).answer(&query, by.epoch)));
+            return Ok(None);
         };
         let (is_acting, is_preferred) =
             (mapping.acting.contains(&Some(by.osd)), mapping.up_primary == Some(by.osd));
@@ -159,7 +207,6 @@ impl Replica {
         Ok(match message {
             // The other members notify us while the map makes us the primary.
             _ if mapping.acting_primary == Some(by.osd) => None,
-            PgMessage::Query(query) => Some(meta.answer(&query, by.epoch)),
             PgMessage::Log(log) => {
                 let started = log.info.last_epoch_started;
                 meta.take_log(*log)?.iter().for_each(|divergent| store.remove(divergent));
@@ -260,6 +307,10 @@ impl Replica {
             }
             _ => None,
         })
+    }
+
+    pub(crate) fn dump_held_queries(&self) -> Value {
+        self.held_queries.keys().map(PgId::to_string).collect()
     }
 
     /// Describes each copy, with the names that `ceph pg query` has.

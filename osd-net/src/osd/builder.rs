@@ -183,7 +183,7 @@ impl OsdBuilder {
     /// Sets the function that gets every OSD map in order, from the oldest that the monitors have. It
     /// has returned before any request is admitted by that map. It runs on a worker, so it must not block.
     ///
-    /// Epochs are skipped only where the monitors have trimmed them. The next map is then a full one.
+    /// Epochs are skipped only where the monitors have trimmed them, or one cannot be read. The next map is then a full one.
     pub fn on_osd_map(
         self,
         on_map: impl Fn(&Arc<OsdMap>, &EncodedMap) + Send + Sync + 'static,

@@ -175,10 +175,7 @@ impl Epochs {
             self.tracker.advance(&old, &map).await;
             self.osd.0.health.guard("on_osd_map", || (self.on_osd_map)(&map, &encoded));
             if let Some(gate) = &self.gate {
-                let whoami = self.osd.id();
-                gate.take_removed()
-                    .into_iter()
-                    .for_each(|(pg, epoch)| self.intervals.forget(pg, epoch, whoami));
+                gate.close().into_iter().for_each(|pg| self.intervals.forget(pg, self.osd.id()));
                 gate.announce(&map, self.intervals.advance(&old, &map, &self.tracker).await);
             }
             old = map;

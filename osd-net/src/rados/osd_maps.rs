@@ -40,7 +40,7 @@ impl OsdMap {
     /// Fails if the encoding is malformed, or is of another cluster, or does not follow this map.
     pub fn apply(&self, next: &EncodedMap) -> Result<Self, DecodeError> {
         let map = match next {
-            EncodedMap::Full(bytes) => Self::decode(bytes)?,
+            EncodedMap::Full(bytes) => Self::decode(bytes)?.with_splits_of(self),
             EncodedMap::Incremental(bytes) => {
                 let mut map = self.clone();
                 map.apply_incremental(bytes).map(|()| map)?

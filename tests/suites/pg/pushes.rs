@@ -70,7 +70,11 @@ fn an_object_arrives_whole_in_parts_of_any_size_over_any_older_version() {
             &mut source,
             [
                 Change::Write { offset, data: data.into() },
-                set_info(ObjectInfo { version: VERSION, ..Default::default() }),
+                set_info(ObjectInfo {
+                    version: VERSION,
+                    flags: ObjectInfo::OMAP,
+                    ..Default::default()
+                }),
             ],
         );
         if !is_omap_clean {
@@ -113,4 +117,19 @@ fn an_object_of_another_version_or_with_a_wrong_digest_is_not_pushed() {
     assert_eq!(pushed(VERSION, 0), VERSION);
     assert_eq!(pushed(EVersion { version: 8, ..VERSION }, 0), EVersion::ZERO);
     assert_eq!(pushed(VERSION, ObjectInfo::DATA_DIGEST), EVersion::ZERO);
+}
+
+#[test]
+fn an_omap_that_a_copy_has_dropped_is_gone_though_the_push_calls_it_clean() {
+    let (mut source, mut target) = (Store::default(), Store::default());
+    let write = Change::Write { offset: 0, data: "data".into() };
+    change(
+        &mut source,
+        [write.clone(), set_info(ObjectInfo { version: VERSION, ..Default::default() })],
+    );
+    change(&mut target, [write, Change::OmapSet(vec![("key".into(), "value".into())])]);
+    let push = first_pull((0..4).into(), true, true).answer(source.get(&object()), 100);
+    target.apply(push.changes().unwrap()).unwrap();
+    let [theirs, ours] = [&source, &target].map(|it| it.get(&object()).unwrap().scrub(true));
+    assert_eq!(ours, theirs);
 }

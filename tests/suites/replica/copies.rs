@@ -102,6 +102,11 @@ pub(crate) fn a_changed_byte_is_found_and_repaired(release: &'static str) {
     let mut replica = Replica::create(&cluster, 2);
     until_clean(&cluster);
     write_ranges(&cluster);
+    assert!(
+        Process::spawn(&mut model_checker(&cluster, "--max-ops 150 --op copy_from 60"))
+            .wait()
+            .success()
+    );
     put(&cluster, "data", &[&[7; 100_000][..], b"a marker in the data"].concat());
     succeed(cluster.rados(&format!("-p {POOL} setomapval omap key")).arg("a marker in the omap"));
     assert!(
@@ -222,4 +227,38 @@ pub(crate) fn a_primary_recovers_from_the_replica_and_overrules_its_log(release:
     assert!(read() == contents(1));
     assert_eq!(replica.copies()[&pg]["num_objects"], objects);
     replica.assert_has_its_pgs();
+}
+
+pub(crate) fn a_restarted_replica_does_not_vouch_for_writes_that_it_has_lost(
+    release: &'static str,
+) {
+    let cluster = stock_cluster(release, 2, &["osd pool default read lease ratio = 0.1"], &[]);
+    let replica = Replica::create(&cluster, 2);
+    until_clean(&cluster);
+    put(&cluster, "kept", b"old");
+    let ([first, second], pg) = place_of(&cluster, "kept");
+    let mut restarted = None;
+    while_down(&cluster, second, || {
+        put(&cluster, "kept", b"new");
+        cluster.ceph(&format!("osd add-noup {first}"));
+        cluster.ceph(&format!("osd down {first} --definitely-dead"));
+        drop(replica);
+        restarted = Some(Replica::start(&cluster, 2));
+    });
+    // Once the primary's query has come, the PG either waits for the answer or goes on.
+    until("the example holds the query", || {
+        restarted
+            .as_ref()
+            .unwrap()
+            .admin("dump_held_queries")
+            .as_array()
+            .unwrap()
+            .contains(&pg.as_str().into())
+    });
+    assert_eq!(cluster.ceph_json(&format!("pg {pg} query"))["state"], "peering");
+
+    cluster.ceph(&format!("osd rm-noup {first}"));
+    assert_sound(&cluster);
+    assert_eq!(finish(&mut cluster.rados(&format!("-p {POOL} get kept -"))).stdout, b"new");
+    restarted.unwrap().assert_has_its_pgs();
 }

@@ -29,6 +29,7 @@ mod ceph_20 {
     cases!("20":
         traffic::every_captured_message_is_encoded_again_byte_for_byte,
         copies::the_model_checker_passes_while_the_replica_is_killed,
+        copies::a_restarted_replica_does_not_vouch_for_writes_that_it_has_lost,
         copies::a_primary_recovers_from_the_replica_and_overrules_its_log,
         intervals::our_intervals_are_cephs_through_splits_and_merges,
     );

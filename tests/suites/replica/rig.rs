@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 pub(crate) const POOL: &str = "bench";
 
 /// These only shorten Ceph's waits. Its log is short too, so that backfill happens.
-const QUICK: [&str; 14] = [
+const QUICK: [&str; 15] = [
     "paxos propose interval = 0.1",
     "mgr stats period = 1",
     "mgr tick period = 1",
@@ -28,6 +28,7 @@ const QUICK: [&str; 14] = [
     "osd max backfills = 8",
     "osd max scrubs = 8",
     "osd recovery sleep hdd = 0",
+    "osd recovery sleep degraded hdd = 0",
     "osd snap trim sleep hdd = 0",
     "osd delete sleep hdd = 0",
     "osd max markdown count = 1000",
@@ -158,12 +159,12 @@ pub(crate) fn assert_sound(cluster: &Cluster) {
 }
 
 /// Returns the command of Ceph's model checker, with the operations of a replicated pool. It gets no watches, with which it hangs
-/// against stock OSDs too.
+/// against stock OSDs too. `copy_from` is left to the caller, since Ceph recovers such an object with its old omap.
 pub(crate) fn model_checker(cluster: &Cluster, limits: &str) -> Command {
     let workload = format!(
         "--pool {POOL} {limits} --objects 40 --max-in-flight 16 --size 400000 --min-stride-size 40000 --max-stride-size 80000 \
          --op read 50 --op write 100 --op append 30 --op writesame 10 --op write_excl 10 --op delete 20 --op setattr 20 --op rmattr 20 \
-         --op snap_create 10 --op snap_remove 10 --op rollback 15 --op copy_from 15"
+         --op snap_create 10 --op snap_remove 12 --op rollback 15"
     );
     let mut checker = lab::ceph_program(cluster.release, "ceph_test_rados");
     checker.args(workload.split_whitespace()).env("CEPH_CONF", cluster.file("ceph.conf"));
@@ -232,8 +233,12 @@ impl<'a> Replica<'a> {
 
     /// Returns the example's copies, by their PGs.
     pub(crate) fn copies(&self) -> serde_json::Map<String, Value> {
+        self.admin("dump_replicas").as_object().unwrap().clone()
+    }
+
+    pub(crate) fn admin(&self, prefix: &str) -> Value {
         let socket = self.cluster.file(&format!("run/osd.{}.asok", self.id));
-        admin_request(&socket, b"{\"prefix\": \"dump_replicas\"}\0").as_object().unwrap().clone()
+        admin_request(&socket, format!("{}\0", json!({ "prefix": prefix })).as_bytes())
     }
 
     pub(crate) fn assert_running(&mut self) {

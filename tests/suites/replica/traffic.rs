@@ -135,7 +135,11 @@ fn provoke_every_message(cluster: &Cluster) {
     until_clean(cluster);
     RADOS_COMMANDS.split(';').for_each(|words| _ = rados(words));
     write_ranges(cluster);
-    assert!(Process::spawn(&mut model_checker(cluster, "--max-ops 300")).wait().success());
+    assert!(
+        Process::spawn(&mut model_checker(cluster, "--max-ops 300 --op copy_from 15"))
+            .wait()
+            .success()
+    );
 
     // An OSD that has missed a few writes recovers by the log: it pulls as a primary, and is pushed to as a replica.
     succeed(&mut cluster.rados(&format!(

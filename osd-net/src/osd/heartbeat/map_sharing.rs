@@ -48,9 +48,13 @@ impl MapSharing {
         // The entry stays locked until the maps are queued, so that no message of another thread gets ahead of them.
         let mut known = self.known.entry(osd).or_default();
         let has = its_epoch.min(map.epoch()).max(*known).max(info.up_from.saturating_sub(1));
+        if has < map.epoch() {
+            let maps = maps_after(map, has, features?)?;
+            let addr = info.cluster_addr_vec().msgr2_towards(messenger.local_addr()?.socket())?;
+            // A full queue must not refuse the maps, since the messages that follow would wait for them.
+            messenger.connection(EntityType::OSD, addr).reply(maps).ok()?;
+        }
         *known = has.max(map.epoch());
-        let maps = (has < map.epoch()).then(|| maps_after(map, has, features?))??;
-        let addr = info.cluster_addr_vec().msgr2_towards(messenger.local_addr()?.socket())?;
-        messenger.connection(EntityType::OSD, addr).try_send(maps).ok()
+        Some(())
     }
 }

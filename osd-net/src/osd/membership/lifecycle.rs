@@ -64,7 +64,7 @@ impl OsdState {
 pub(super) struct Lifecycle {
     pub(super) osd: OsdIdentity,
     pub(super) history: BootHistory,
-    pub(super) was_up: bool,
+    was_up: bool,
     /// Whether the OSD has asked to be marked down, which then does not count against it.
     is_withdrawing: bool,
     /// When the OSD was marked down, within `osd_max_markdown_period`.

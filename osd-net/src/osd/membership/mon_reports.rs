@@ -27,7 +27,7 @@ use super::metadata::Metadata;
 use crate::Connection;
 use crate::osd::pgs::{PgRole, View};
 use crate::rados::osd_state::{self, BACKFILL_FULL, FULL, NEAR_FULL};
-use crate::rados::{ClusterErrorKind, MonRequest, OsdMap, PgId, Pool};
+use crate::rados::{ClusterErrorKind, MonRequest, OsdInfo, OsdMap, PgId, Pool};
 
 /// The state is also checked this often, since the peers' health changes without notice.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -112,9 +112,10 @@ impl MonReporter {
         // An OSD that has never been up boots whatever its peers do, since they may all be dead.
         let has_peers = self.lifecycle.history.boot_epoch == 0
             || osd.running().is_some_and(|running| running.table.is_healthy());
-        let was_up = self.lifecycle.was_up;
         let state = self.lifecycle.advance(view, &config, osd.0.health.is_healthy() && has_peers);
-        if was_up && !self.lifecycle.was_up {
+        // The maps that showed the OSD up may have passed unseen, so its address tells.
+        let is_ours = |info: &OsdInfo| *info.cluster_addr_vec() == self.lifecycle.osd.addr_vecs[1];
+        if view.map.osd(osd.id()).is_some_and(|info| !info.up && is_ours(info)) {
             self.rebind();
         }
         if let OsdState::Stopping(why) = &state {

@@ -20,7 +20,7 @@ use crate::rados::pg::PgMessage;
 use crate::rados::{OsdMap, PgId};
 use crate::{Connection, EntityName, EntityType, Message};
 
-/// While the held messages are larger than this, each connection that adds one is paused. A map takes milliseconds to come,
+/// While the held messages are larger than this, each OSD that adds one is paused. A map takes milliseconds to come,
 /// and this is what a link of 25 Gbit/s brings in 20.
 const MAX_HELD_BYTES: usize = 64 << 20;
 
@@ -38,8 +38,8 @@ pub(crate) struct PgGate {
     /// This is locked before `held`.
     current: RwLock<Current>,
     held: Mutex<Held>,
-    /// The strays that their primaries have had removed, each with the epoch of that.
-    removed: Mutex<Vec<(PgId, u32)>>,
+    /// The strays that their primaries have had removed under the active map.
+    removed: Mutex<Vec<PgId>>,
 }
 
 #[derive(Default)]
@@ -78,7 +78,8 @@ impl Held {
     fn push(&mut self, received: Received) {
         self.bytes += received.bytes;
         self.senders.insert(received.from);
-        if self.bytes > MAX_HELD_BYTES {
+        // The maps come from a monitor, and would wait behind its messages.
+        if self.bytes > MAX_HELD_BYTES && received.from.kind() == EntityType::OSD {
             received.connection.pause();
             self.paused.insert(received.connection.id(), received.connection.clone());
         }
@@ -122,10 +123,16 @@ impl PgGate {
         self.deliver(&current, received);
     }
 
-    /// Gives the events of one epoch, and holds all messages until a map is active again.
+    /// Holds all messages until a map is active again. Returns the strays that have been removed under the last one.
+    pub(crate) fn close(&self) -> Vec<PgId> {
+        self.current.write().map = None;
+        std::mem::take(&mut self.removed.lock())
+    }
+
+    /// Gives the events of one epoch.
     pub(crate) fn announce(&self, map: &OsdMap, Changes { events, restarted }: Changes) {
         let mut current = self.current.write();
-        current.map = None;
+        debug_assert!(current.map.is_none(), "the gate is closed while a map is announced");
         if !events.is_empty() || !restarted.is_empty() {
             current
                 .intervals
@@ -143,11 +150,6 @@ impl PgGate {
             current.up_from.inspect(|_| self.tell(PgEvent::MapActive(map.clone())));
             self.release(&current, |_| true);
         }
-    }
-
-    /// Returns the strays that have been removed since the last call.
-    pub(crate) fn take_removed(&self) -> Vec<(PgId, u32)> {
-        std::mem::take(&mut self.removed.lock())
     }
 
     /// Drops the messages whose maps do not exist, which would hold up their senders for ever. It runs until it is aborted.
@@ -202,7 +204,7 @@ impl PgGate {
                 return self.osd.0.refusals.record(Refusal::Stale, &connection);
             }
             if let PgMessage::Remove(remove) = &message {
-                self.removed.lock().extend(remove.pgs.iter().map(|it| (it.pg, map.epoch())));
+                self.removed.lock().extend(remove.pgs.iter().map(|it| it.pg));
             }
         }
         self.tell(PgEvent::Message { from, message });

@@ -2,11 +2,11 @@
 //! [`PgTracker`], so CRUSH runs only for pools within the OSD's reach, and only when a map may have moved them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::event::PgEvent;
 use crate::osd::pgs::{PgTracker, Turns};
-use crate::rados::osd_state::StoreKind;
 use crate::rados::pg::{Interval, Restarts};
 use crate::rados::{OsdMap, PgId, PgMapping, Pool};
 
@@ -14,8 +14,8 @@ use crate::rados::{OsdMap, PgId, PgMapping, Pool};
 pub(crate) struct Intervals {
     /// The OSDs of each PG in its present interval.
     mappings: BTreeMap<PgId, PgMapping>,
-    /// The PGs that the embedder hears of, each with the epoch of the latest interval that it was told of.
-    own: BTreeMap<PgId, u32>,
+    /// The PGs that the embedder hears of.
+    own: BTreeSet<PgId>,
 }
 
 /// What one epoch has done.
@@ -42,13 +42,12 @@ impl Intervals {
         let is_own = |(pg, mapping): &(&PgId, &PgMapping)| {
             stored.contains(pg) || mapping.has(tracker.osd().id)
         };
-        Self { own: mappings.iter().filter(is_own).map(|(pg, _)| (*pg, 0)).collect(), mappings }
+        Self { own: mappings.iter().filter(is_own).map(|(pg, _)| *pg).collect(), mappings }
     }
 
-    /// Takes in that a primary has had a stray removed at `epoch`.
-    pub(crate) fn forget(&mut self, pg: PgId, epoch: u32, whoami: u32) {
-        let is_member = self.mappings.get(&pg).is_some_and(|mapping| mapping.has(whoami));
-        if !is_member && self.own.get(&pg).is_some_and(|since| *since <= epoch) {
+    /// Takes in that a primary has had a stray removed.
+    pub(crate) fn forget(&mut self, pg: PgId, whoami: u32) {
+        if !self.mappings.get(&pg).is_some_and(|mapping| mapping.has(whoami)) {
             self.own.remove(&pg);
         }
     }
@@ -62,10 +61,8 @@ impl Intervals {
     ) -> Changes {
         let mut step = Step { old, new, tracker, changes: Changes::default() };
         for pool in old.pools().iter().filter(|pool| new.pool(pool.id).is_none()) {
-            take_from(&mut self.mappings, pool.id, 0);
-            step.changes
-                .events
-                .extend(take_from(&mut self.own, pool.id, 0).into_keys().map(PgEvent::Deleted));
+            let (_, own) = self.take_from(pool.id, 0);
+            step.changes.events.extend(own.into_iter().map(PgEvent::Deleted));
         }
         for pool in tracker.tracked_pools().filter_map(|id| new.pool(id)) {
             self.advance_pool(pool, &mut step).await;
@@ -74,11 +71,7 @@ impl Intervals {
     }
 
     async fn advance_pool(&mut self, pool: &Pool, step: &mut Step<'_>) {
-        let is_known = self
-            .mappings
-            .range(PgId::new(pool.id, 0)..=PgId::new(pool.id, u32::MAX))
-            .next()
-            .is_some();
+        let is_known = self.mappings.range(from_seed(pool.id, 0)).next().is_some();
         let old_pool = step.old.pool(pool.id).filter(|_| is_known);
         let restarts = old_pool
             .map_or(Restarts::AllPgs, |it| Restarts::between((step.old, it), (step.new, pool)));
@@ -107,17 +100,23 @@ impl Intervals {
         }
     }
 
+    /// Removes a pool's PGs from this seed on. Returns them all, and those that were the embedder's.
+    fn take_from(&mut self, pool: i64, seed: u32) -> (Vec<PgId>, BTreeSet<PgId>) {
+        let all = Vec::from_iter(self.mappings.range(from_seed(pool, seed)).map(|(pg, _)| *pg));
+        all.iter().for_each(|pg| _ = self.mappings.remove(pg));
+        let own = all.iter().filter_map(|pg| self.own.take(pg)).collect();
+        (all, own)
+    }
+
     fn merge(&mut self, pool: &Pool, step: &mut Step<'_>) {
-        let own_sources = take_from(&mut self.own, pool.id, pool.pg_num);
+        let (all_sources, own_sources) = self.take_from(pool.id, pool.pg_num);
         let mut by_target = BTreeMap::<_, Vec<_>>::new();
-        for source in take_from(&mut self.mappings, pool.id, pool.pg_num).into_keys() {
+        for source in all_sources {
             by_target.entry(pool.pg_of(source.seed)).or_default().push(source);
         }
         for (target, sources) in by_target {
-            if self.own.contains_key(&target)
-                || sources.iter().any(|it| own_sources.contains_key(it))
-            {
-                self.own.insert(target, step.new.epoch());
+            if self.own.contains(&target) || sources.iter().any(|it| own_sources.contains(it)) {
+                self.own.insert(target);
                 step.changes.events.push(PgEvent::Merge { target, sources, map: step.new.clone() });
             }
         }
@@ -125,11 +124,11 @@ impl Intervals {
 
     fn split(&mut self, children: &[(PgId, PgId)], step: &mut Step<'_>) {
         let mut by_parent = BTreeMap::<_, Vec<_>>::new();
-        for (child, parent) in children.iter().filter(|(_, parent)| self.own.contains_key(parent)) {
+        for (child, parent) in children.iter().filter(|(_, parent)| self.own.contains(parent)) {
             by_parent.entry(*parent).or_default().push(*child);
         }
         for (parent, children) in by_parent {
-            self.own.extend(children.iter().map(|child| (*child, step.new.epoch())));
+            self.own.extend(&children);
             step.changes.events.push(PgEvent::Split { parent, children, map: step.new.clone() });
         }
     }
@@ -149,9 +148,8 @@ impl Intervals {
         if last.is_some() || mapping.has(osd.id) {
             changes.restarted.push(pg);
         }
-        // A new store has nothing of the PGs that the OSD's earlier processes had.
-        let is_member = mapping.has(osd.id) && (osd.store != StoreKind::New || osd.is_up_in(new));
-        if is_member || self.own.contains_key(&pg) {
+        let is_member = mapping.has(osd.id);
+        if is_member || self.own.contains(&pg) {
             let has_left = !is_member && last.as_ref().is_some_and(|last| last.has(osd.id));
             let last = last.map(|last| (Arc::clone(old), last));
             changes.events.push(PgEvent::Interval(Interval {
@@ -161,14 +159,12 @@ impl Intervals {
                 last,
             }));
             changes.events.extend(has_left.then_some(PgEvent::Left(pg)));
-            self.own.insert(pg, new.epoch());
+            self.own.insert(pg);
         }
     }
 }
 
-/// Removes and returns the entries of a pool's PGs from this seed on.
-fn take_from<T>(table: &mut BTreeMap<PgId, T>, pool: i64, seed: u32) -> BTreeMap<PgId, T> {
-    let pgs: Vec<_> =
-        table.range(PgId::new(pool, seed)..=PgId::new(pool, u32::MAX)).map(|(pg, _)| *pg).collect();
-    pgs.iter().filter_map(|pg| table.remove_entry(pg)).collect()
+/// Returns a pool's PGs from this seed on.
+fn from_seed(pool: i64, seed: u32) -> RangeInclusive<PgId> {
+    PgId::new(pool, seed)..=PgId::new(pool, u32::MAX)
 }

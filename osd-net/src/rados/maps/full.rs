@@ -30,6 +30,16 @@ impl OsdMap {
         Ok(map)
     }
 
+    /// Adds the splits that an older map remembers, of which a whole map tells only the latest.
+    pub(crate) fn with_splits_of(mut self, older: &Self) -> Self {
+        for (pool, old) in
+            self.pools.iter_mut().filter_map(|it| older.pool(it.id).map(|old| (it, old)))
+        {
+            pool.add_older_splits(old);
+        }
+        self
+    }
+
     fn osds_mut(&mut self) -> impl Iterator<Item = &mut OsdInfo> {
         self.osds.iter_mut().map(Arc::make_mut)
     }

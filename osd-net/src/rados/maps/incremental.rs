@@ -38,7 +38,7 @@ impl OsdMap {
         self.pool_max = self.pool_max.max(pool_max);
         let (full_map, crush): (Bytes, Bytes) = part.get()?;
         if !full_map.is_empty() {
-            return Self::decode(&full_map).map(|map| *self = map);
+            return Self::decode(&full_map).map(|map| *self = map.with_splits_of(self));
         }
         if !crush.is_empty() {
             self.set_crush(&crush);

@@ -219,9 +219,14 @@ impl Pool {
 
     /// Takes over the splits of the pool as it was before `epoch`, and adds that epoch's.
     pub(super) fn continue_splits(&mut self, old: Option<&Self>, epoch: u32) {
-        self.splits = old.map(|it| it.splits.clone()).unwrap_or_default();
-        self.splits
-            .extend(old.map(|it| (epoch, it.pg_num..self.pg_num)).filter(|it| !it.1.is_empty()));
+        self.splits = Vec::from_iter(
+            old.map(|it| (epoch, it.pg_num..self.pg_num)).filter(|it| !it.1.is_empty()),
+        );
+        old.inspect(|old| self.add_older_splits(old));
+    }
+
+    pub(super) fn add_older_splits(&mut self, old: &Self) {
+        self.splits.splice(..0, old.splits.iter().cloned());
         self.splits.drain(..self.splits.len().saturating_sub(KEPT_SPLITS));
     }
 

@@ -46,11 +46,6 @@ impl Interval {
         }
         let first = std::mem::replace(&mut history.same_interval_since, epoch);
         let Some(pool) = last_map.pool(self.pg.pool).filter(|_| first < epoch) else { return };
-        if last_map.epoch() + 1 < epoch {
-            // The monitors trim maps only up to an epoch in which every PG was clean.
-            *past = PastIntervals::default();
-            return;
-        }
         let copy = |(shard, osd): (usize, &Option<u32>)| {
             Some(PgShard {
                 osd: (*osd)? as i32,
@@ -62,7 +57,9 @@ impl Interval {
         let primary = last.acting_primary.and_then(|id| last_map.osd(id));
         let has_begun = primary.is_some_and(|it| (it.up_from..=it.up_thru).contains(&first))
             || (primary.is_some() && (first..epoch).contains(&history.last_epoch_clean));
-        let maybe_went_rw = has_begun && last_map.may_be_written(pool, &last.acting);
+        // Nothing is known of the epochs whose maps were skipped, so there may have been writes in them.
+        let has_gap = last_map.epoch() + 1 < epoch && !acting.is_empty();
+        let maybe_went_rw = has_gap || (has_begun && last_map.may_be_written(pool, &last.acting));
         past.push(PastInterval { first, last: epoch - 1, acting }, maybe_went_rw);
     }
 }

@@ -9,7 +9,7 @@ use super::object::{ObjectInfo, SnapSet};
 use super::transaction::Change;
 use crate::rados::interval_set::IntervalSet;
 use crate::rados::osd_op::ObjectId;
-use crate::{DecodeError, encoded};
+use crate::{DecodeError, codec, encoded};
 
 encoded! {
     /// `ObjectRecoveryInfo`: which version of an object is recovered, and where its bytes come from.
@@ -119,7 +119,15 @@ impl PushOp {
                 all.push((object.clone(), Change::Clone { to: target.clone() }));
             }
             changes.extend([Change::RemoveAttrs, Change::Truncate { len: info.size }]);
-            changes.extend((!before.omap_complete).then_some(Change::OmapClear));
+            // A copy from an object without an omap drops the old one, and Ceph does not call that a change of the omap.
+            let pushed = self
+                .attrs
+                .get(ObjectInfo::ATTR)
+                .and_then(|it| codec::decode::<ObjectInfo>(it).ok());
+            let has_no_omap = pushed.is_some_and(|it| it.flags & ObjectInfo::OMAP == 0);
+            // An object of several parts comes with its whole omap.
+            let keeps_omap = before.omap_complete && is_whole && !has_no_omap;
+            changes.extend((!keeps_omap).then_some(Change::OmapClear));
             changes.extend(
                 (!self.omap_header.is_empty())
                     .then(|| Change::OmapSetHeader(self.omap_header.clone())),
