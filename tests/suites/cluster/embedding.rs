@@ -10,6 +10,7 @@ use osd_net::osd::{
     Backoff, BackoffAction, Errno, Operation, OsdOpReply, Output, Request, Requests, Service,
     WatchEvent,
 };
+use osd_net::pg::{PgStat, PgState};
 use osd_net::{AskError, Connection, Event, Inbox, Message, Network, Received};
 use osd_net_msgr::wire::codec::Encoder;
 use osd_net_tests::cluster::{Cluster, UUID};
@@ -164,6 +165,16 @@ pub(crate) async fn an_osd_that_peers_gets_maps_sessions_and_a_say_in_heartbeats
     assert!(!may_stop());
     (0..4).for_each(|seed| osd.report_complete_copies(PgId::new(2, seed), vec![0, 1]));
     until("another OSD has good copies", may_stop);
+    let state = PgState::ACTIVE | PgState::RECOVERING | PgState::LAGGY;
+    let mut stat = PgStat { state, log_size: 77, ..PgStat::default() };
+    stat.stats.sum.num_objects = 5;
+    osd.report_pg_stat(PgId::new(2, 1), stat);
+    until("the manager has the whole statistics", || {
+        let pg = cluster.ceph_json("pg ls-by-pool ours")["pg_stats"][1].take();
+        pg["state"] == state.to_string()
+            && pg["log_size"] == 77
+            && pg["stat_sum"]["num_objects"] == 5
+    });
 
     // An async admin command asks the stock OSD something.
     let (asker, peer) = (osd.clone(), osd.peer(0).unwrap().connection().unwrap());

@@ -4,6 +4,7 @@ mod capture;
 mod copies;
 mod intervals;
 mod rig;
+mod settings;
 mod traffic;
 
 macro_rules! cases {
@@ -31,6 +32,7 @@ mod ceph_20 {
         copies::the_model_checker_passes_while_the_replica_is_killed,
         copies::a_restarted_replica_does_not_vouch_for_writes_that_it_has_lost,
         copies::a_primary_recovers_from_the_replica_and_overrules_its_log,
+        settings::the_map_has_a_pools_options_and_each_osds_place,
         intervals::our_intervals_are_cephs_through_splits_and_merges,
     );
 }

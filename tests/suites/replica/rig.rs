@@ -57,6 +57,10 @@ pub(crate) fn pgs(cluster: &Cluster) -> Vec<Value> {
         .unwrap_or_default()
 }
 
+pub(crate) fn osd_map(cluster: &Cluster) -> OsdMap {
+    OsdMap::decode(&finish(&mut cluster.program("ceph", "osd getmap")).stdout.into()).unwrap()
+}
+
 pub(crate) fn epoch(cluster: &Cluster) -> u64 {
     cluster.ceph_json("osd stat")["epoch"].as_u64().unwrap()
 }
@@ -66,8 +70,7 @@ pub(crate) fn until_pgs(cluster: &Cluster, what: &str, is_done: impl Fn(&str) ->
     until(&format!("the PGs are {what}"), || {
         assert_no_abort(cluster);
         let pgs = pgs(cluster);
-        let map = OsdMap::decode(&finish(&mut cluster.program("ceph", "osd getmap")).stdout.into())
-            .unwrap();
+        let map = osd_map(cluster);
         let pool = map.pool_named(POOL).unwrap();
         let is_current = |(seed, pg): (u32, &Value)| {
             let PgMapping { up, acting, .. } = map.pg_mapping(PgId::new(pool.id, seed)).unwrap();
