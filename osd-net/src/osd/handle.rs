@@ -192,8 +192,8 @@ impl OsdHandle {
         });
     }
 
-    /// Gives all statistics of a PG whose primary this OSD is, in place of [`report_pg`](Self::report_pg), the two calls
-    /// after this one and the service's counts. The OSD fills in the PG's OSDs, and the epoch, number and time of each report.
+    /// Gives all statistics of a PG whose primary this OSD is. They replace the service's counts, and what the other
+    /// `report_` calls have given. The OSD fills in the PG's OSDs, and the epoch, number and time of each report.
     pub fn report_pg_stat(&self, pg: PgId, stat: PgStat) {
         let state = Some((stat.state, stat.last_epoch_clean));
         self.0.store.report(pg, |report| (report.state, report.whole) = (state, Some(stat.into())));

@@ -93,7 +93,7 @@ macro_rules! messages {
                 matches!(kind, $($kind)|+) || ErasureCoded::KINDS.contains(&kind)
             }
 
-            /// Decodes what Ceph 16 to 20 send. The result keeps the message's memory alive only where it has a
+            /// Decodes what Ceph 18 and 20 send. The result keeps the message's memory alive only where it has a
             /// buffer of 32 KiB or more.
             ///
             /// # Errors
