@@ -138,13 +138,15 @@ async fn a_worker_that_is_blocked_in_a_handler_is_flagged_and_every_dump_answers
     let client = Rig::posix("127.0.0.1").client().start();
     client.connection(EntityType::OSD, addr).send(Message::new(1)).await.unwrap();
 
-    until("the worker is flagged", || admin("dump_threads")["stuck"] != json!([]));
-    let dump = admin("dump_threads");
-    let stuck = dump["threads"].as_array().unwrap().iter().find(|it| it["stuck"] == true).unwrap();
-    assert_eq!(
-        [&stuck["role"], &stuck["activity"], &stuck["state"]],
-        ["worker", "handler", "sleeping"]
-    );
+    // The dump has the other tests' threads too, which a busy machine can hold up.
+    let flagged = || {
+        let mut threads = admin("dump_threads")["threads"].as_array().unwrap().clone().into_iter();
+        threads.find(|it| it["stuck"] == true && it["activity"] == "handler")
+    };
+    until("the worker is flagged", || flagged().is_some());
+    let stuck = flagged().unwrap();
+    assert_eq!([&stuck["role"], &stuck["state"]], ["worker", "sleeping"]);
+    assert!(admin("dump_threads")["stuck"].as_array().unwrap().contains(&stuck["name"]));
     assert!(
         stuck["activity_seconds"].as_f64() >= Some(1.0) && stuck["busy_share"].as_f64() > Some(0.0)
     );
@@ -154,12 +156,10 @@ async fn a_worker_that_is_blocked_in_a_handler_is_flagged_and_every_dump_answers
         admin("messenger dump")["messengers"][0]["connections"][0]["id"]
     );
     assert_eq!(total(&admin("perf dump"), "msgr_recv_messages"), 1);
-    assert!(
-        succeed(command("osd-netctl", "dump_threads -s").arg(&socket))
-            .contains("STUCK: msgr-worker-")
-    );
+    let text = succeed(command("osd-netctl", "dump_threads -s").arg(&socket));
+    assert!(text.lines().any(|it| it.starts_with("STUCK: ") && it.contains("msgr-worker-")));
     drop(release);
-    until("the worker is no longer stuck", || admin("dump_threads")["stuck"] == json!([]));
+    until("the worker is no longer stuck", || flagged().is_none());
 }
 
 #[test]

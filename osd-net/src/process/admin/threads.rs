@@ -6,9 +6,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use osd_net_msgr::perf::activity::ThreadState;
+use osd_net_msgr::perf::activity::{Snapshot, ThreadState};
 use osd_net_msgr::thread;
 use procfs::process::{Process, Task};
+use rustix::thread::gettid;
 use serde_json::{Value, json};
 
 /// A thread that has been busy with one step for this long is flagged as stuck.
@@ -66,6 +67,24 @@ fn describe(task: &Task) -> Option<Value> {
         "connection": snapshot.and_then(|it| it.connection),
         "busy_seconds": snapshot.map(|it| it.busy.as_secs_f64()),
         "busy_share": snapshot.map(|it| it.busy.div_duration_f64(it.age).min(1.0)),
-        "stuck": snapshot.is_some_and(|it| it.state.is_busy() && it.lasted >= STUCK_AFTER),
+        "stuck": snapshot.is_some_and(|it| is_stuck(stat.pid, it)),
     }))
+}
+
+/// The calling thread is never stuck, however long its dump takes on a busy host.
+fn is_stuck(tid: i32, Snapshot { state, lasted, .. }: Snapshot) -> bool {
+    state.is_busy() && lasted >= STUCK_AFTER && tid != gettid().as_raw_pid()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_dump_does_not_flag_its_own_thread() {
+        let (lasted, own) = (STUCK_AFTER, gettid().as_raw_pid());
+        let state = ThreadState::Command;
+        let snapshot = Snapshot { state, lasted, connection: None, busy: lasted, age: lasted };
+        assert_eq!([own, own + 1].map(|tid| is_stuck(tid, snapshot)), [false, true]);
+    }
 }
