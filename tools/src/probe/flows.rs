@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::figures::{FlowReport, Loss};
+use super::figures::{FlowReport, Latency, Loss};
 use super::prober::{Prober, Route, SOURCE_PORTS};
 use super::verdict::{Fault, Verdict};
 use crate::content::random_bytes;
@@ -139,6 +139,13 @@ impl Flows {
     /// Returns the flow that has lost the fewest packets.
     pub(crate) fn best(&mut self) -> &mut Prober {
         &mut self.probers[0].0
+    }
+
+    /// Returns `latency` with the shortest round trip of any flow so far. A busy host can be late with each of the few round
+    /// trips that the latency is taken from, and would pass for a slow path. It is hardly late with every ping too.
+    pub(crate) fn with_shortest_round_trip(&self, latency: Latency) -> Latency {
+        let times = Vec::from_iter(self.probers.iter().map(|(it, _)| it.shortest_round_trip));
+        Latency { min: Latency::of(&times).min.min(latency.min), ..latency }
     }
 
     pub(crate) fn set_time_limit(&mut self, time_limit: Duration) {

@@ -54,6 +54,7 @@ pub(crate) struct Prober {
     /// The longest wait for the connection, and for any one reply.
     time_limit: Duration,
     sent_at: HashMap<u64, Instant>,
+    pub(super) shortest_round_trip: Duration,
     /// The transaction id of each reply, and when the worker got it.
     replies: mpsc::Receiver<(u64, Instant)>,
     _messenger: Arc<dyn Messenger>,
@@ -119,6 +120,7 @@ impl Prober {
             request,
             time_limit,
             sent_at: HashMap::new(),
+            shortest_round_trip: Duration::MAX,
             replies,
             _messenger: messenger,
         }
@@ -174,7 +176,9 @@ impl Prober {
                     reason = self.connection.closed() => return Err(reason.into()),
                 };
                 if let Some(sent_at) = self.sent_at.remove(&tid) {
-                    return Ok(received_at - sent_at);
+                    let time = received_at - sent_at;
+                    self.shortest_round_trip = self.shortest_round_trip.min(time);
+                    return Ok(time);
                 }
             }
         };

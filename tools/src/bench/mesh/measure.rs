@@ -47,6 +47,7 @@ pub(super) async fn measure(
         };
         flows = flows.count_losses(&load).await?;
         (sample.loss, sample.flows) = (flows.loss, flows.report);
+        sample.latency = flows.with_shortest_round_trip(sample.latency);
     }
     let prober = flows.best();
     let (before, rest) =

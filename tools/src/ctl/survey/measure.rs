@@ -29,7 +29,7 @@ const MAX_ROUNDS: usize = 3;
 const PINGS_PER_ROUND_TRIP: usize = 16;
 const LATENCY_TIME: Duration = Duration::from_millis(250);
 
-/// The shortest of this many round trips is hardly ever late by chance.
+/// A measurement with few pings still makes this many empty round trips.
 const MIN_ROUND_TRIPS: usize = 4;
 
 /// An OSD sends the replies to a burst together, and this many fill a jumbo frame.
@@ -161,6 +161,7 @@ async fn run_steps(plan: &Plan, route: &Route, figures: &mut Figures) -> Result<
         flows = flows.count_losses(&load).await?;
         (figures.loss, figures.flows, figures.retransmits) =
             (Some(flows.loss), Some(flows.report), Some(flows.lost_there));
+        figures.latency = figures.latency.map(|it| flows.with_shortest_round_trip(it));
         if !flows.loss.is_undecided() {
             break;
         }
@@ -206,4 +207,37 @@ async fn check_speed(
         Verdict::Slow,
         format!("it takes only {} MiB/s, or {:.0} Mbit/s", mib(*best), *best * 8e-6),
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use osd_net::{Config, Connection};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_osd_that_is_busy_only_while_the_latency_is_taken_is_not_slow() {
+        const BUSY: Duration = Duration::from_millis(300);
+        let [network, osd_network] = [(); 2].map(|()| Network::new(&Config::new()).unwrap());
+        let answer = |to: &Connection, ping: Message| {
+            // Only the round trips that give the latency are empty.
+            if ping.data.is_empty() {
+                std::thread::sleep(BUSY);
+            }
+            let _ = to.reply(Message::new(MSG_COMMAND + 1).with_tid(ping.tid));
+        };
+        let osd = osd_network.messenger(EntityName::osd(0)).build(answer);
+        let addr = Some(osd.bind("127.0.0.1:0".parse().unwrap()).await.unwrap());
+        let plan = Plan {
+            network,
+            client_name: EntityName::client(1),
+            effort: Effort { flows: 4, pings: 100, is_thorough: false },
+            slots: Slots::default(),
+            deadline: Instant::now() + Duration::from_secs(60),
+        };
+        let target = Target { osd: 0, network: NetworkKind::Public, host: None, addr, is_up: true };
+
+        let Latency { min, p50, .. } = measure(&plan, &target).await.0.latency.unwrap();
+        assert!(min < BUSY.as_micros() as f64 && p50 >= BUSY.as_micros() as f64, "{min}, {p50}");
+    }
 }
