@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use osd_net::osd::Errno;
+use osd_net::osd::{Backoff, Errno, OsdOp, Request, Requests, Service};
 use osd_net::testing::{Host, Simulation};
+use osd_net::{Connection, Message};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
 use crate::raw_client::{RawClient, placed, placed_at};
@@ -33,12 +35,42 @@ fn a_request_waits_for_its_map_and_later_ones_wait_behind_it() {
 }
 
 #[test]
+fn the_answer_to_a_backoff_does_not_pass_a_request_that_waits_for_its_map() {
+    struct Kinds(UnboundedSender<u16>);
+    impl Service for Kinds {
+        fn request(&self, request: Request) {
+            self.0.send(OsdOp::KIND).unwrap();
+            request.fail(Errno::IO);
+        }
+
+        fn message(&self, _: &Connection, message: Message) {
+            self.0.send(message.kind).unwrap();
+        }
+    }
+    Simulation::run(1, async |sim| {
+        let (pool, builder) = (sim.create_pool("data", 1, &[0]), sim.osd(0));
+        let (sender, mut kinds) = unbounded_channel();
+        let clients = Requests::new(&builder.handle(), Kinds(sender));
+        let osd = builder.start(clients, ()).await.unwrap();
+        sim.settle().await;
+        let (client, epoch) = (RawClient::new(sim, 1, &osd), sim.osd_map().epoch());
+        client.send(placed_at(sim, epoch + 1, 1, append(pool, "log", "a"))).await;
+        client.connection.send(Message::new(Backoff::KIND)).await.unwrap();
+        sim.settle().await;
+        sim.change_map(|_| ());
+        assert_eq!(
+            [kinds.recv().await, kinds.recv().await],
+            [OsdOp::KIND, Backoff::KIND].map(Some)
+        );
+    });
+}
+
+#[test]
 fn a_request_knows_that_it_has_arrived_before_its_map() {
     Simulation::run(1, async |sim| {
         let (pool, builder) = (sim.create_pool("data", 1, &[0]), sim.osd(0));
-        let (sender, mut requests) = tokio::sync::mpsc::unbounded_channel();
-        let clients =
-            osd_net::osd::Requests::new(&builder.handle(), move |request| _ = sender.send(request));
+        let (sender, mut requests) = unbounded_channel();
+        let clients = Requests::new(&builder.handle(), move |request| _ = sender.send(request));
         let osd = builder.start(clients, ()).await.unwrap();
         sim.settle().await;
         let (client, epoch) = (RawClient::new(sim, 1, &osd), sim.osd_map().epoch());

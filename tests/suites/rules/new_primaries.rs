@@ -182,10 +182,9 @@ impl Model<'_> {
     }
 }
 
-/// `RULES_SEEDS` sets the number of seeds.
 #[test]
 fn appends_run_once_and_in_order_while_primaries_change() {
-    for seed in 0..std::env::var("RULES_SEEDS").map_or(100, |it| it.parse().unwrap()) {
+    for seed in crate::seeds() {
         Simulation::run(seed, async |sim| {
             let (pool, (sender, inputs), mut osds) =
                 (sim.create_pool("data", 2, &OSDS), unbounded_channel(), Vec::new());

@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use osd_net::osd::{Errno, Service};
 use osd_net::testing::{Host, Simulation};
-use osd_net_msgr::clock;
 use tokio::time::sleep;
-use tracing::Level;
-use tracing_subscriber::fmt::format::Writer;
 
 use crate::raw_client::{RawClient, placed};
 use crate::store::{Store, append, delete, refusals, start_queued};
@@ -175,15 +172,7 @@ pub(crate) fn append_through_faults(seed: u64) -> (Vec<String>, Duration) {
     })
 }
 
-/// `RULES_SEEDS` sets the number of seeds. `RULES_TRACE` names the one seed to run, with its log.
 #[test]
 fn appends_run_once_and_in_order_through_random_faults() {
-    let number = |name| std::env::var(name).ok().map(|it| it.parse().unwrap());
-    if let Some(seed) = number("RULES_TRACE") {
-        let virtual_time: fn(&mut Writer<'_>) -> _ = |out| write!(out, "{:?}", clock::uptime());
-        tracing_subscriber::fmt().with_max_level(Level::DEBUG).with_timer(virtual_time).init();
-        append_through_faults(seed);
-        return;
-    }
-    (0..number("RULES_SEEDS").unwrap_or(100)).for_each(|seed| _ = append_through_faults(seed));
+    crate::seeds().for_each(|seed| _ = append_through_faults(seed));
 }

@@ -1,4 +1,4 @@
-//! Holds the requests of clients whose OSD map is newer than ours, each connection's in order.
+//! Holds the requests of clients whose OSD map is newer than ours, and what they send after those, each connection's in order.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,10 +7,10 @@ use std::time::Duration;
 use dashmap::{DashMap, Entry};
 
 use super::session::Session;
-use crate::Connection;
 use crate::osd::ops::TrackedOp;
 use crate::osd::refusal::Refusal;
 use crate::rados::OsdOp;
+use crate::{Connection, Message};
 
 /// A waiting request holds a share of the clients' throttle, so one that claims a false epoch could keep other
 /// clients out. The wait is therefore limited to Ceph's time for a slow request, and the bytes to a quarter of
@@ -24,82 +24,100 @@ const REQUEST_OVERHEAD: usize = 4096;
 /// A request that has not been admitted, and its entry in the tracker.
 pub(super) type Incoming = (OsdOp, TrackedOp);
 
+/// What a client has sent.
+#[expect(clippy::large_enum_variant, reason = "nearly all are requests")]
+pub(super) enum Waiting {
+    Request(Incoming),
+    /// This needs no map, but must not pass a request. The answer to a backoff would otherwise end that too soon,
+    /// and a request that the backoff should have dropped would run before earlier ones.
+    Other(Message),
+}
+
+impl Waiting {
+    fn cost(&self) -> usize {
+        REQUEST_OVERHEAD
+            + match self {
+                Self::Request((request, _)) => request.data_len(),
+                Self::Other(message) => message.size(),
+            }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct MapWaiters {
-    /// Each connection's requests, with the epoch that each waits for. A connection has an entry for as long
+    /// Each connection's messages, with the epoch that each waits for. A connection has an entry for as long
     /// as its [`pass_on`](Self::pass_on) runs.
-    queues: DashMap<u64, VecDeque<(u32, Incoming)>>,
+    queues: DashMap<u64, VecDeque<(u32, Waiting)>>,
     /// The bytes of all waiting requests. A request counts until it has been admitted, so while this is 0,
     /// a new request cannot overtake any.
     bytes: AtomicUsize,
 }
 
-/// What [`MapWaiters::enqueue`] has done with a request.
-#[expect(clippy::large_enum_variant, reason = "a box would cost every request an allocation")]
-pub(super) enum Queued {
-    /// The request need not wait.
-    No(Incoming),
+/// What [`MapWaiters::enqueue`] has done with a message.
+pub(super) enum Queued<T> {
+    /// The message need not wait.
+    No(T),
     /// It is its connection's first, so [`MapWaiters::pass_on`] must be started.
     First,
     /// It waits behind others, or has been dropped with its connection.
     Later,
 }
 
-fn cost((request, _): &Incoming) -> usize {
-    request.data_len() + REQUEST_OVERHEAD
-}
-
 impl MapWaiters {
-    pub(super) fn enqueue(
+    /// `as_waiting` is the variant for `message`.
+    pub(super) fn enqueue<T>(
         &self,
         Session { connection, osd, .. }: &Session,
-        request: Incoming,
+        (message, as_waiting): (T, impl FnOnce(T) -> Waiting),
         (epoch, our_epoch): (u32, u32),
-    ) -> Queued {
+    ) -> Queued<T> {
         let has_map = epoch <= our_epoch;
         if has_map && self.bytes.load(Ordering::Acquire) == 0 {
-            return Queued::No(request);
+            return Queued::No(message);
         }
         let entry = self.queues.entry(connection.id());
         let is_first = matches!(entry, Entry::Vacant(_));
         if is_first && has_map {
-            return Queued::No(request);
+            return Queued::No(message);
         }
         if self.bytes.load(Ordering::Acquire) >= MAX_BYTES {
             osd.0.refusals.disconnect(Refusal::MapBacklog, connection);
             return Queued::Later;
         }
-        self.bytes.fetch_add(cost(&request), Ordering::AcqRel);
-        request.1.wait_for_map();
-        entry.or_default().push_back((epoch, request));
+        let waiting = as_waiting(message);
+        self.bytes.fetch_add(waiting.cost(), Ordering::AcqRel);
+        if let Waiting::Request((_, tracked)) = &waiting {
+            tracked.wait_for_map();
+        }
+        entry.or_default().push_back((epoch, waiting));
         if is_first { Queued::First } else { Queued::Later }
     }
 
-    /// Gives each of the connection's requests to `admit` once its map is here, until none is left.
+    /// Gives each of the connection's messages to `admit` once its map is here, until none is left.
     pub(super) async fn pass_on(
         &self,
         Session { connection, osd, .. }: &Session,
-        admit: impl Fn(Incoming),
+        admit: impl Fn(Waiting),
     ) {
-        while let Some((epoch, mut request)) = self.next(connection) {
-            let bytes = cost(&request);
+        while let Some((epoch, mut waiting)) = self.next(connection) {
+            let bytes = waiting.cost();
             tokio::select! {
-                           biased;
-                           _ = connection.closed() => {}
-                           _ = osd.0.view.wait_for_epoch(epoch) => {
-            request.1.start();
-            admit(request);
+                biased;
+                _ = connection.closed() => {}
+                _ = osd.0.view.wait_for_epoch(epoch) => {
+                    if let Waiting::Request((_, tracked)) = &mut waiting {
+                        tracked.start();
+                    }
+                    admit(waiting);
+                }
+                () = tokio::time::sleep(MAX_WAIT) => osd.0.refusals.disconnect(Refusal::MapTimeout, connection),
             }
-                           () = tokio::time::sleep(MAX_WAIT) => {
-                               osd.0.refusals.disconnect(Refusal::MapTimeout, connection)
-                           }
-                       }
             let before = self.bytes.fetch_sub(bytes, Ordering::AcqRel);
             debug_assert!(before >= bytes);
         }
     }
 
-    fn next(&self, connection: &Connection) -> Option<(u32, Incoming)> {
+    fn next(&self, connection: &Connection) -> Option<(u32, Waiting)> {
         let Entry::Occupied(mut queue) = self.queues.entry(connection.id()) else { return None };
         let next = queue.get_mut().pop_front();
         if next.is_none() {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::caps::Needs;
 use super::client_log::WriteId;
 use super::decide::{self, Decision, check_client, decide};
-use super::map_waiters::{Incoming, MapWaiters, Queued};
+use super::map_waiters::{Incoming, MapWaiters, Queued, Waiting};
 use super::request::Request;
 use super::service::{Requests, Service};
 use super::session::{Session, fingerprint};
@@ -120,15 +120,19 @@ impl Rules {
             return session.refuse(Refusal::NotBooted, &op.0, view.serial);
         }
         let epoch = op.0.epoch().max(self.handle.died_after(our_epoch).unwrap_or(0));
-        match self.map_waiters.enqueue(&session, op, (epoch, our_epoch)) {
+        match self.map_waiters.enqueue(&session, (op, Waiting::Request), (epoch, our_epoch)) {
             Queued::No(op) => self.admit(Some(view), session, op),
             Queued::Later => {}
             Queued::First => {
                 let rules = self.clone();
                 // This runs on the connection's worker, and ends with the connection.
                 tokio::spawn(async move {
-                    let admit =
-                        |op| rules.admit(Some(session.osd.0.view.get()), session.clone(), op);
+                    let admit = |waiting| match waiting {
+                        Waiting::Request(op) => {
+                            rules.admit(Some(session.osd.0.view.get()), session.clone(), op)
+                        }
+                        Waiting::Other(message) => rules.admit_other(&session, message),
+                    };
                     rules.map_waiters.pass_on(&session, admit).await;
                 });
             }
@@ -244,9 +248,20 @@ impl Rules {
         )
     }
 
-    /// Takes a message that is no request. In a cluster, that of a fenced client is dropped.
+    /// Takes a message that is no request.
     pub(crate) fn handle_other(&self, connection: &Connection, message: Message) {
-        let (client, osd) = (&self.session(connection).client, &self.handle.0);
+        let session = self.session(connection);
+        match self.map_waiters.enqueue(&session, (message, Waiting::Other), (0, 0)) {
+            Queued::No(message) => self.admit_other(&session, message),
+            queued => {
+                debug_assert!(matches!(queued, Queued::Later), "it waits only behind a request")
+            }
+        }
+    }
+
+    /// In a cluster, the message of a fenced client is dropped.
+    fn admit_other(&self, Session { connection, client, .. }: &Session, message: Message) {
+        let osd = &self.handle.0;
         match self.is_in_cluster.then(|| check_client(&osd.view.map(), client)) {
             Some(Err(refusal)) => osd.refusals.record(refusal, connection),
             _ => {

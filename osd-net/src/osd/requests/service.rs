@@ -103,7 +103,7 @@ pub trait Service: Send + Sync + 'static {
     }
 
     /// Takes a client's message that is no request, such as its answer to a backoff. No capability has been
-    /// checked for it, but a fenced client's messages never get here.
+    /// checked for it, but a fenced client's messages never get here. It comes in order with that connection's requests.
     fn message(&self, connection: &Connection, message: Message) {
         let _ = (connection, message);
     }
