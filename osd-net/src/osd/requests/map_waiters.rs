@@ -25,7 +25,6 @@ const REQUEST_OVERHEAD: usize = 4096;
 pub(super) type Incoming = (OsdOp, TrackedOp);
 
 /// What a client has sent.
-#[expect(clippy::large_enum_variant, reason = "nearly all are requests")]
 pub(super) enum Waiting {
     Request(Incoming),
     /// This needs no map, but must not pass a request. The answer to a backoff would otherwise end that too soon,
