@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = osd_net_tests::fuzz::pg_messages(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    osd_net_tests::fuzz::pg_messages(bytes);
+});
