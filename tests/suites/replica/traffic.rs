@@ -15,8 +15,8 @@ use rustix::process::Signal;
 
 use crate::capture;
 use crate::rig::{
-    POOL, model_checker, pgs, put, scrub, set_pg_num, stock_cluster, until_clean, until_pgs,
-    while_down, write_ranges,
+    POOL, model_checker, pgs, put, scrub, set_pg_num, stock_cluster, until_pgs, while_down,
+    write_ranges,
 };
 
 const RADOS_COMMANDS: &str = "rm missing;create a;watch a;setomapheader a h;setomapval a k v;rmomapkey a k;clearomap a;truncate a 5;\
@@ -127,12 +127,17 @@ fn check_attributes(change: &Change, features: u64) {
     }
 }
 
+/// Ceph's memstore can cut a recovered clone short, and a scrub then finds that. Only the messages matter here.
+fn until_recovered(cluster: &Cluster) {
+    until_pgs(cluster, "recovered", |state| state.replace("+inconsistent", "") == "active+clean");
+}
+
 fn provoke_every_message(cluster: &Cluster) {
     let rados = |words: &str| finish(&mut cluster.rados(&format!("-p {POOL} {words}")));
     if cluster.release == "20" {
         cluster.ceph(&format!("osd pool set {POOL} pct_update_delay 1"));
     }
-    until_clean(cluster);
+    until_recovered(cluster);
     RADOS_COMMANDS.split(';').for_each(|words| _ = rados(words));
     write_ranges(cluster);
     assert!(
@@ -158,14 +163,14 @@ fn provoke_every_message(cluster: &Cluster) {
         pgs.iter().any(|pg| pg["state"].as_str().unwrap().contains("forced_recovery"))
     });
     cluster.ceph("osd unset norecover");
-    until_clean(cluster);
+    until_recovered(cluster);
 
     // One that has missed more than the log has is backfilled, and loses the objects that were removed.
     succeed(&mut cluster.rados(&format!(
         "-p {POOL} bench 60 write -b 1000 --max-objects 500 --no-cleanup --run-name many"
     )));
     while_down(cluster, 1, || _ = rados("cleanup --run-name many"));
-    until_clean(cluster);
+    until_recovered(cluster);
 
     // A killed OSD comes back with an empty store and an old map. One that is out has its PGs removed.
     until("maps are trimmed", || {
@@ -176,9 +181,8 @@ fn provoke_every_message(cluster: &Cluster) {
     cluster.restart_osd(2);
     cluster.ceph("osd out 3");
     cluster.until_osds_are_up(4);
-    until_clean(cluster);
+    until_recovered(cluster);
     [10, 9].into_iter().for_each(|count| set_pg_num(cluster, count));
-    until_clean(cluster);
-    // Only the scrub's messages matter. It may well find a fault, since Ceph's memstore can cut a recovered clone short.
+    until_recovered(cluster);
     scrub(cluster, "deep-scrub");
 }
