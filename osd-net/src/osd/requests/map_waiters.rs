@@ -32,6 +32,18 @@ pub(super) enum Waiting {
     Other(Message),
 }
 
+impl From<Incoming> for Waiting {
+    fn from(request: Incoming) -> Self {
+        Self::Request(request)
+    }
+}
+
+impl From<Message> for Waiting {
+    fn from(message: Message) -> Self {
+        Self::Other(message)
+    }
+}
+
 impl Waiting {
     fn cost(&self) -> usize {
         REQUEST_OVERHEAD
@@ -63,14 +75,14 @@ pub(super) enum Queued<T> {
 }
 
 impl MapWaiters {
-    /// `as_waiting` is the variant for `message`.
-    pub(super) fn enqueue<T>(
+    /// Holds `message` if it needs an epoch that we lack, or if an earlier one of its connection waits.
+    pub(super) fn enqueue<T: Into<Waiting>>(
         &self,
         Session { connection, osd, .. }: &Session,
-        (message, as_waiting): (T, impl FnOnce(T) -> Waiting),
-        (epoch, our_epoch): (u32, u32),
+        message: T,
+        missing_epoch: Option<u32>,
     ) -> Queued<T> {
-        let has_map = epoch <= our_epoch;
+        let has_map = missing_epoch.is_none();
         if has_map && self.bytes.load(Ordering::Acquire) == 0 {
             return Queued::No(message);
         }
@@ -83,12 +95,12 @@ impl MapWaiters {
             osd.0.refusals.disconnect(Refusal::MapBacklog, connection);
             return Queued::Later;
         }
-        let waiting = as_waiting(message);
+        let waiting: Waiting = message.into();
         self.bytes.fetch_add(waiting.cost(), Ordering::AcqRel);
         if let Waiting::Request((_, tracked)) = &waiting {
             tracked.wait_for_map();
         }
-        entry.or_default().push_back((epoch, waiting));
+        entry.or_default().push_back((missing_epoch.unwrap_or(0), waiting));
         if is_first { Queued::First } else { Queued::Later }
     }
 

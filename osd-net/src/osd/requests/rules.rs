@@ -120,7 +120,7 @@ impl Rules {
             return session.refuse(Refusal::NotBooted, &op.0, view.serial);
         }
         let epoch = op.0.epoch().max(self.handle.died_after(our_epoch).unwrap_or(0));
-        match self.map_waiters.enqueue(&session, (op, Waiting::Request), (epoch, our_epoch)) {
+        match self.map_waiters.enqueue(&session, op, (epoch > our_epoch).then_some(epoch)) {
             Queued::No(op) => self.admit(Some(view), session, op),
             Queued::Later => {}
             Queued::First => {
@@ -251,7 +251,7 @@ impl Rules {
     /// Takes a message that is no request.
     pub(crate) fn handle_other(&self, connection: &Connection, message: Message) {
         let session = self.session(connection);
-        match self.map_waiters.enqueue(&session, (message, Waiting::Other), (0, 0)) {
+        match self.map_waiters.enqueue(&session, message, None) {
             Queued::No(message) => self.admit_other(&session, message),
             queued => {
                 debug_assert!(matches!(queued, Queued::Later), "it waits only behind a request")
