@@ -48,7 +48,7 @@ pub use self::osd_op::{
     ObjectId, Operation, OsdOp, OsdOpReply, Output, RequestId, SnapContext, Stat, TraceContext,
     Truncation, WatchAction, WatchEvent, Watcher,
 };
-pub(crate) use self::osd_ping::{ClockBounds, OsdPing, Ping, Sender};
+pub(crate) use self::osd_ping::{ClockBounds, OsdPing, Ping, PingReply, Sender};
 pub use self::osd_state::MonRequest;
 pub use self::pg_id::PgId;
 pub use uuid::Uuid;

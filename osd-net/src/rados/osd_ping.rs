@@ -45,12 +45,19 @@ pub(crate) struct Sender {
 /// A received `MOSDPing`, by its `op`.
 pub(crate) enum OsdPing {
     Ping(Ping),
-    /// A reply, with the round-trip time. That is `None` if the echoed stamp lies in the future.
-    Reply(Option<Duration>, ClockBounds),
+    Reply(PingReply),
     /// A `YOU_DIED`: the sender's map of this epoch shows the receiver down.
     YouDied(u32),
     /// Any other `op`.
     Other,
+}
+
+/// What a `PING_REPLY` tells about its sender.
+pub(crate) struct PingReply {
+    /// This is `None` if the echoed stamp lies in the future.
+    pub(crate) round_trip: Option<Duration>,
+    pub(crate) map_epoch: u32,
+    pub(crate) bounds: ClockBounds,
 }
 
 /// The fields of a ping that its reply echoes.
@@ -97,10 +104,11 @@ impl OsdPing {
             PING => {
                 Self::Ping(Ping { fsid, map_epoch, ping_stamp, mono_ping_stamp, padding, bounds })
             }
-            PING_REPLY => Self::Reply(
-                clock::uptime().checked_sub(Duration::new(seconds.into(), nanos)),
+            PING_REPLY => Self::Reply(PingReply {
+                round_trip: clock::uptime().checked_sub(Duration::new(seconds.into(), nanos)),
+                map_epoch,
                 bounds,
-            ),
+            }),
             YOU_DIED => Self::YouDied(map_epoch),
             _ => Self::Other,
         })

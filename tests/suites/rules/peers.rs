@@ -27,6 +27,18 @@ fn a_session_that_a_peer_has_opened_ends_when_the_map_shows_that_peer_down() {
     });
 }
 
+/// The monitors give a new map to only one OSD, which may be the one that has just booted.
+#[test]
+fn a_peer_that_does_not_know_of_our_boot_is_sent_the_map() {
+    Simulation::run(1, async |sim| {
+        let peer = Store::default().start(sim.osd(0)).await;
+        sim.cut(Host::Osd(0), Host::Monitor);
+        let _booted = Store::default().start(sim.osd(1)).await;
+        sim.settle().await;
+        assert!(peer.handle().osd_map().is_up(1));
+    });
+}
+
 #[test]
 fn a_late_answer_is_not_taken_for_a_question() {
     Simulation::run(1, async |sim| {

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep_until};
 use super::liveness::{Liveness, osd_of};
 use super::map_sharing::MapSharing;
 use super::ud::{self, UdChannel, UdSetup, UdSource};
-use crate::rados::{ExtensionMessage, OsdPing, Ping, UdParams};
+use crate::rados::{ExtensionMessage, OsdPing, Ping, PingReply, UdParams};
 use crate::{Connection, Error, Event, Handler, Message};
 
 /// Each offer costs an address handle, so one session's offers are accepted no faster than this.
@@ -64,9 +64,9 @@ impl HeartbeatHandler {
     fn handle_osd_ping(&self, connection: &Connection, front: &Bytes) {
         match OsdPing::decode(front) {
             Ok(OsdPing::Ping(ping)) => self.answer_ping(connection, ping),
-            Ok(OsdPing::Reply(round_trip, bounds)) => {
-                self.liveness.record_clock(connection, bounds);
-                self.forward_to_pinger(connection, Response::PingReply(round_trip));
+            Ok(OsdPing::Reply(reply)) => {
+                self.take_reply(connection, &reply);
+                self.forward_to_pinger(connection, Response::PingReply(reply.round_trip));
             }
             Ok(OsdPing::YouDied(epoch)) if self.pingers.contains_key(&connection.id()) => {
                 self.liveness.record_you_died(epoch);
@@ -95,6 +95,20 @@ impl HeartbeatHandler {
         self.map_sharing.answer(&map, connection, ping);
         if let Some(sender) = osd_of(connection).filter(|id| map.is_up(*id)) {
             self.last_pings.insert(sender, Instant::now());
+        }
+    }
+
+    /// Notes the peer's clock, and sends it the maps that it lacks. A peer whose map still shows us down sends no ping, so
+    /// only its replies show that it is behind.
+    pub(super) fn take_reply(&self, connection: &Connection, reply: &PingReply) {
+        self.liveness.record_clock(connection, reply.bounds);
+        if let Some(sender) = osd_of(connection) {
+            self.map_sharing.share(
+                &self.liveness.view.map(),
+                sender,
+                reply.map_epoch,
+                connection.features(),
+            );
         }
     }
 

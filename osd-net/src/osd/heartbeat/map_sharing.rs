@@ -1,4 +1,4 @@
-//! Passes new OSD maps on to the OSDs whose pings or messages show that they lack them.
+//! Passes new OSD maps on to the OSDs whose heartbeats or messages show that they lack them.
 //!
 //! The monitors give each new map to only one OSD, and count on the heartbeats to spread it. A Ceph
 //! OSD takes maps only on its cluster messenger.

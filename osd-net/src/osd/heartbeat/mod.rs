@@ -10,7 +10,7 @@
 //! | `handler` | Receives for a heartbeat messenger: it answers pings, and routes replies to pingers. |
 //! | `ud` | Carries pings as RDMA unreliable datagrams (UD), beside the session. |
 //! | `liveness` | Holds what pings say about this OSD, and about its peers' clocks. |
-//! | `map_sharing` | Sends new OSD maps to the OSDs whose pings show an older one. |
+//! | `map_sharing` | Sends new OSD maps to the OSDs whose pings or replies show an older one. |
 //! | `messenger`, `config` | Hold one heartbeat messenger, and its options. |
 //! | `event`, `round_trips` | Define what is reported: a peer's events, and its ping times. |
 //!

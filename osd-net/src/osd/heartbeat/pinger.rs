@@ -147,9 +147,9 @@ impl<F: Fn(PingerEvent) + Sync> Pinger<'_, F> {
                 },
 
                 front = ud::recv_if_open(&mut channel) => {
-                    if let Ok(OsdPing::Reply(round_trip, bounds)) = OsdPing::decode(&front) {
-                        liveness.record_clock(connection, bounds);
-                        on_event(PingerEvent::Reply(PingTransport::Datagram, round_trip));
+                    if let Ok(OsdPing::Reply(reply)) = OsdPing::decode(&front) {
+                        messenger.handler.take_reply(connection, &reply);
+                        on_event(PingerEvent::Reply(PingTransport::Datagram, reply.round_trip));
                         (next_offer_at, offer_backoff) = (Instant::now() + offer_interval, offer_interval);
                     }
                 }
