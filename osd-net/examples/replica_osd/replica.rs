@@ -64,13 +64,11 @@ impl Replica {
             PgEvent::Interval(interval) => self.begin_interval(&interval)?,
             PgEvent::Split { parent, children, map } => {
                 let pool = map.pool(parent.pool).context("a PG has no pool")?;
-                for child in children {
-                    self.forgotten.split(parent, child);
-                    let meta = self.pgs.get_mut(&parent).filter(|it| it.meta.info.exists());
-                    let meta = meta.map_or(PgMeta::new(child), |it| {
-                        it.meta.split_off(child, pool, map.epoch())
-                    });
-                    self.pgs.insert(child, Pg { meta, ..Pg::default() });
+                let mut unknown = PgMeta::new(parent);
+                let whole = self.pgs.get_mut(&parent).map_or(&mut unknown, |pg| &mut pg.meta);
+                for meta in whole.split(&children, pool, map.epoch()) {
+                    self.forgotten.split(parent, meta.info.pg);
+                    self.pgs.insert(meta.info.pg, Pg { meta, ..Pg::default() });
                 }
             }
             PgEvent::Merge { target, sources, map } => {

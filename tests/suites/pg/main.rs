@@ -2,6 +2,7 @@
 
 mod logs;
 mod pushes;
+mod stats;
 #[path = "../../../osd-net/examples/replica_osd/store.rs"]
 #[allow(dead_code, reason = "the example uses the rest")]
 mod store;

@@ -262,3 +262,37 @@ pub(crate) fn a_restarted_replica_does_not_vouch_for_writes_that_it_has_lost(
     assert_eq!(finish(&mut cluster.rados(&format!("-p {POOL} get kept -"))).stdout, b"new");
     restarted.unwrap().assert_has_its_pgs();
 }
+
+pub(crate) fn a_primary_that_takes_the_replicas_log_reports_its_pg_truly(release: &'static str) {
+    let cluster = stock_cluster(release, 2, &["osd pool default read lease ratio = 0.1"], &[]);
+    let mut replica = Replica::create(&cluster, 2);
+    until_clean(&cluster);
+    // This also waits until each PG is reported with the OSDs that the map gives it.
+    let object_counts = || {
+        until_pgs(&cluster, "active", |state| state.contains("active"));
+        Vec::from_iter(
+            pgs(&cluster).iter().map(|pg| pg["stat_sum"]["num_objects"].as_u64().unwrap()),
+        )
+    };
+
+    let mut of_stock = Vec::new();
+    while_down(&cluster, 0, || {
+        succeed(
+            &mut cluster
+                .rados(&format!("-p {POOL} bench 60 write -b 1000 --max-objects 60 --no-cleanup")),
+        );
+        cluster.ceph(&format!("osd pool set {POOL} pg_num 20"));
+        until("the PGs have split", || pgs(&cluster).len() == 20);
+        of_stock = object_counts();
+        cluster.ceph("osd add-noup 1");
+        cluster.ceph("osd down 1 --definitely-dead");
+    });
+    // The first OSD has missed the writes, and only the example can tell it of them.
+    assert!(of_stock.iter().sum::<u64>() >= 60);
+    assert_eq!(object_counts(), of_stock);
+
+    cluster.ceph("osd rm-noup 1");
+    set_pg_num(&cluster, 20);
+    assert_sound(&cluster);
+    replica.assert_has_its_pgs();
+}

@@ -23,6 +23,7 @@ mod ceph_18 {
         copies::the_model_checker_passes_while_the_replica_is_killed,
         copies::a_changed_byte_is_found_and_repaired,
         copies::a_pg_goes_on_when_the_map_makes_the_replica_its_primary,
+        copies::a_primary_that_takes_the_replicas_log_reports_its_pg_truly,
     );
 }
 

@@ -8,9 +8,6 @@ use crate::rados::codec::UTime;
 use crate::rados::pg::{PgStat, PgState};
 use crate::rados::{OsdMap, Pool};
 
-/// This marks a shard without an OSD.
-const CRUSH_ITEM_NONE: i32 = i32::MAX;
-
 /// A PG, as the OSD `whoami` has it at one time.
 pub(super) struct Place<'a> {
     pub(super) whoami: u32,
@@ -29,21 +26,14 @@ impl Place<'_> {
         let remapped =
             if mapping.up == mapping.acting { PgState::default() } else { PgState::REMAPPED };
         let of_embedder = report.state.filter(|_| mapping.acting_primary == Some(self.whoami));
-        let stat = match (role.state(), &report.whole) {
+        let mut stat = match (role.state(), &report.whole) {
             (Some(state), _) => self.inferred(state | remapped, report),
             (None, Some(whole)) => of_embedder.map(|_| PgStat::clone(whole))?,
             (None, None) => self.inferred(of_embedder?.0, report),
         };
-        let ids = |osds: &[Option<u32>]| {
-            osds.iter().map(|osd| osd.map_or(CRUSH_ITEM_NONE, |id| id as i32)).collect()
-        };
-        let primary = |osd: Option<u32>| osd.map_or(-1, |id| id as i32);
+        stat.set_mapping(mapping);
         Some(PgStat {
             reported_epoch: self.map.epoch(),
-            up: ids(&mapping.up),
-            acting: ids(&mapping.acting),
-            up_primary: primary(mapping.up_primary),
-            acting_primary: primary(mapping.acting_primary),
             last_fresh: UTime(self.now),
             last_unstale: UTime(self.now),
             ..stat

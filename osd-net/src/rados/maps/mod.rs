@@ -25,6 +25,7 @@ mod skip;
 pub(crate) use self::mon_map::MonMap;
 pub use self::osd_info::{OsdAddrs, OsdInfo};
 pub use self::osd_map::OsdMap;
+pub(crate) use self::placement::CRUSH_ITEM_NONE;
 pub use self::placement::PgMapping;
 pub use self::pool::Pool;
 pub use self::pool_settings::{LastMerge, PoolOption, Stretch};

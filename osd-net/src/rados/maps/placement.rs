@@ -17,7 +17,7 @@ use crate::rados::error::{ClusterError, ClusterErrorKind};
 use crate::rados::pg_id::PgId;
 
 /// This marks a position without an OSD.
-const CRUSH_ITEM_NONE: i32 = i32::MAX;
+pub(crate) const CRUSH_ITEM_NONE: i32 = i32::MAX;
 
 /// The OSDs of a placement group at one epoch.
 ///

@@ -2,6 +2,9 @@
 //!
 //! A primary keeps a model of each replica's books, and sends only what that model lacks. So the way in which a message
 //! changes them is a part of the protocol, and no choice of the replica's.
+//!
+//! That holds for the statistics too. A primary that fetches a copy's log takes its statistics with it, and reports them to
+//! the manager as its own.
 
 use std::time::Duration;
 
@@ -10,7 +13,7 @@ use osd_net_msgr::clock;
 use super::ids::EVersion;
 use super::info::{PgHistory, PgInfo, PgLease, PgLeaseAck, PgNotify, QueryKind};
 use super::interval::Interval;
-use super::log::{LogEntry, PgLog};
+use super::log::{LogEntry, LogOp, PgLog};
 use super::messages::{
     Info, Lease, LeaseAck, Log, Notify, PgMessage, Query, RepOp, UpdateLogMissing,
 };
@@ -77,6 +80,10 @@ impl PgMeta {
             Leases { prior: self.leases.prior.max(self.leases.present), ..Leases::default() };
         if self.info.exists() {
             interval.record(&mut self.info.history, &mut self.past_intervals);
+            self.info.stats.set_mapping(&interval.mapping);
+            if interval.last.as_ref().is_none_or(|(_, last)| *last != interval.mapping) {
+                self.info.stats.mapping_epoch = interval.map.epoch();
+            }
         }
     }
 
@@ -169,6 +176,12 @@ impl PgMeta {
         if self.is_active {
             self.merge_history(&info.history);
             self.info.purged_snaps = info.purged_snaps;
+            // Such news follows each scrub, so the errors that came with an earlier write may have been repaired.
+            if !self.info.stats.stats_invalid {
+                let sum = &mut self.info.stats.stats.sum;
+                (sum.num_scrub_errors, sum.num_shallow_scrub_errors, sum.num_deep_scrub_errors) =
+                    (0, 0, 0);
+            }
         } else if !self.info.exists()
             || !(self.log.tail..=self.log.head).contains(&info.last_update)
         {
@@ -242,7 +255,10 @@ impl PgMeta {
     /// # Errors
     /// Fails if they are not newer than the log's.
     pub fn take_entries(&mut self, update: &UpdateLogMissing) -> Result<(), LogGap> {
-        self.append(&update.entries, false, update.pg_trim_to)
+        self.append(&update.entries, false, update.pg_trim_to)?;
+        self.info.stats.stats_invalid |=
+            update.entries.iter().any(|entry| entry.op != LogOp::Error);
+        Ok(())
     }
 
     /// Drops the log's entries up to this version.
@@ -261,22 +277,18 @@ impl PgMeta {
         }
     }
 
-    /// Returns the books of a PG that has split off this one at `epoch`. `pool` is the pool as it is after the split.
-    pub fn split_off(&mut self, child: PgId, pool: &Pool, epoch: u32) -> Self {
-        let (entries, missing) =
-            (std::mem::take(&mut self.log.entries), std::mem::take(&mut self.missing.objects));
-        self.info.stats.stats_invalid = true;
-        self.info.history.last_epoch_split = epoch;
-        let mut new = self.clone();
-        (new.info.pg, new.info.history.epoch_created) = (child, epoch);
-        let moves = |object: &ObjectId| pool.pg_of(object.hash) == child;
-        (new.log.entries, self.log.entries) =
-            entries.into_iter().partition(|entry| moves(&entry.object));
-        (new.missing.objects, self.missing.objects) =
-            missing.into_iter().partition(|(object, _)| moves(object));
-        for part in [self, &mut new] {
-            // Ceph begins an unfinished backfill anew in both parts.
-            if part.info.is_incomplete() { part.restart_backfill() } else { part.update_summary() }
+    /// Returns the books of each PG that has split off this one at `epoch`. `pool` is the pool as it is after the split.
+    ///
+    /// All parts get even shares of the counts of objects, as in Ceph, until a scrub counts them anew.
+    pub fn split(&mut self, children: &[PgId], pool: &Pool, epoch: u32) -> Vec<Self> {
+        if !self.info.exists() {
+            return children.iter().copied().map(Self::new).collect();
+        }
+        let mut new =
+            Vec::from_iter(children.iter().map(|child| self.split_off(*child, pool, epoch)));
+        let shares = children.len() as i64 + 1;
+        for (share, part) in (0..).zip(new.iter_mut().chain([self])) {
+            part.info.stats.stats.sum.keep_share(share, shares);
         }
         new
     }
@@ -301,11 +313,32 @@ impl PgMeta {
         self.log.set_head(self.log.head.max(source.log.head));
         self.log.trim(self.log.head);
         self.info.stats.stats.sum.add(&source.info.stats.stats.sum);
+        self.info.stats.stats_invalid |= source.info.stats.stats_invalid;
         self.info.last_user_version =
             self.info.last_user_version.max(source.info.last_user_version);
         self.leases.prior = self.leases.prior.max(source.leases.prior).max(source.leases.present);
         self.update_summary();
         true
+    }
+
+    fn split_off(&mut self, child: PgId, pool: &Pool, epoch: u32) -> Self {
+        let (entries, missing) =
+            (std::mem::take(&mut self.log.entries), std::mem::take(&mut self.missing.objects));
+        self.info.stats.stats_invalid = true;
+        self.info.history.last_epoch_split = epoch;
+        let mut new = self.clone();
+        (new.info.pg, new.info.history.epoch_created) = (child, epoch);
+        new.info.stats.mapping_epoch = epoch;
+        let moves = |object: &ObjectId| pool.pg_of(object.hash) == child;
+        (new.log.entries, self.log.entries) =
+            entries.into_iter().partition(|entry| moves(&entry.object));
+        (new.missing.objects, self.missing.objects) =
+            missing.into_iter().partition(|(object, _)| moves(object));
+        for part in [self, &mut new] {
+            // Ceph begins an unfinished backfill anew in both parts.
+            if part.info.is_incomplete() { part.restart_backfill() } else { part.update_summary() }
+        }
+        new
     }
 
     fn append(

@@ -7,6 +7,7 @@ use super::state::PgState;
 use crate::encoded;
 use crate::rados::codec::{SERVER_QUINCY, SERVER_TENTACLE, UTime};
 use crate::rados::interval_set::IntervalSet;
+use crate::rados::maps::{CRUSH_ITEM_NONE, PgMapping};
 use crate::rados::pg_id::PgId;
 
 encoded! {
@@ -136,27 +137,50 @@ encoded! {
     }
 }
 
+impl PgStat {
+    /// Names the OSDs of this mapping as the PG's.
+    pub(crate) fn set_mapping(&mut self, mapping: &PgMapping) {
+        let ids = |osds: &[Option<u32>]| {
+            osds.iter().map(|osd| osd.map_or(CRUSH_ITEM_NONE, |id| id as i32)).collect()
+        };
+        let primary = |osd: Option<u32>| osd.map_or(-1, |id| id as i32);
+        (self.up, self.up_primary) = (ids(&mapping.up), primary(mapping.up_primary));
+        (self.acting, self.acting_primary) =
+            (ids(&mapping.acting), primary(mapping.acting_primary));
+    }
+}
+
 impl StatSum {
     /// Adds the counts of another PG's objects, as when two merge. The counts of operations and faults stay.
     pub fn add(&mut self, other: &Self) {
-        macro_rules! add {
-            ($($count:ident),+) => { $(self.$count = self.$count.saturating_add(other.$count);)+ };
+        for (ours, theirs) in self.object_counts().into_iter().zip(other.clone().object_counts()) {
+            *ours = ours.saturating_add(*theirs);
         }
-        add!(
-            num_bytes,
-            num_objects,
-            num_object_clones,
-            num_object_copies,
-            num_whiteouts,
-            num_objects_dirty
-        );
-        add!(
-            num_objects_omap,
-            num_omap_bytes,
-            num_omap_keys,
-            num_objects_pinned,
-            num_objects_manifest
-        );
-        add!(num_objects_hit_set_archive, num_bytes_hit_set_archive);
+    }
+
+    /// Keeps one of so many even shares of the objects, as when a PG splits. The first shares get the remainder.
+    pub(super) fn keep_share(&mut self, share: i64, shares: i64) {
+        debug_assert!((0..shares).contains(&share));
+        for count in self.object_counts() {
+            *count = *count / shares + i64::from(share < *count % shares);
+        }
+    }
+
+    fn object_counts(&mut self) -> [&mut i64; 13] {
+        [
+            &mut self.num_bytes,
+            &mut self.num_objects,
+            &mut self.num_object_clones,
+            &mut self.num_object_copies,
+            &mut self.num_whiteouts,
+            &mut self.num_objects_dirty,
+            &mut self.num_objects_omap,
+            &mut self.num_omap_bytes,
+            &mut self.num_omap_keys,
+            &mut self.num_objects_pinned,
+            &mut self.num_objects_manifest,
+            &mut self.num_objects_hit_set_archive,
+            &mut self.num_bytes_hit_set_archive,
+        ]
     }
 }
