@@ -268,28 +268,29 @@ pub(crate) fn a_primary_that_takes_the_replicas_log_reports_its_pg_truly(release
     let mut replica = Replica::create(&cluster, 2);
     until_clean(&cluster);
     // This also waits until each PG is reported with the OSDs that the map gives it.
-    let object_counts = || {
+    let until_counted = |objects| {
         until_pgs(&cluster, "active", |state| state.contains("active"));
-        Vec::from_iter(
-            pgs(&cluster).iter().map(|pg| pg["stat_sum"]["num_objects"].as_u64().unwrap()),
-        )
+        until(&format!("the PGs count {objects} objects"), || {
+            let count = |pg: &Value| pg["stat_sum"]["num_objects"].as_u64().unwrap() as usize;
+            pgs(&cluster).iter().map(count).sum::<usize>() == objects
+        });
     };
 
-    let mut of_stock = Vec::new();
+    let mut objects = 0;
     while_down(&cluster, 0, || {
         succeed(
             &mut cluster
                 .rados(&format!("-p {POOL} bench 60 write -b 1000 --max-objects 60 --no-cleanup")),
         );
+        objects = succeed(&mut cluster.rados(&format!("-p {POOL} ls"))).lines().count();
         cluster.ceph(&format!("osd pool set {POOL} pg_num 20"));
         until("the PGs have split", || pgs(&cluster).len() == 20);
-        of_stock = object_counts();
+        until_counted(objects);
         cluster.ceph("osd add-noup 1");
         cluster.ceph("osd down 1 --definitely-dead");
     });
     // The first OSD has missed the writes, and only the example can tell it of them.
-    assert!(of_stock.iter().sum::<u64>() >= 60);
-    assert_eq!(object_counts(), of_stock);
+    until_counted(objects);
 
     cluster.ceph("osd rm-noup 1");
     set_pg_num(&cluster, 20);
