@@ -145,6 +145,15 @@ impl PgLog {
         self.tail = self.tail.max(to.min(self.head));
     }
 
+    /// Takes in the log of a PG that has merged into this one. Their versions do not form one history, so only `dups` are kept.
+    pub(super) fn unite(&mut self, other: Self) {
+        let entries = self.entries.drain(..).chain(other.entries);
+        self.dups.extend(entries.flat_map(LogEntry::into_dups).chain(other.dups));
+        self.dups.make_contiguous().sort_by_key(|dup| dup.version);
+        self.set_head(self.head.max(other.head));
+        self.trim(self.head);
+    }
+
     /// Returns the part of the log that an OSD needs which has the writes up to `since`.
     #[must_use]
     pub fn after(&self, since: EVersion) -> Self {

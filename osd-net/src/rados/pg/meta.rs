@@ -11,7 +11,7 @@ use std::time::Duration;
 use osd_net_msgr::clock;
 
 use super::ids::EVersion;
-use super::info::{PgHistory, PgInfo, PgLease, PgLeaseAck, PgNotify, QueryKind};
+use super::info::{HitSetHistory, PgHistory, PgInfo, PgLease, PgLeaseAck, PgNotify, QueryKind};
 use super::interval::Interval;
 use super::log::{LogEntry, LogOp, PgLog};
 use super::messages::{
@@ -178,9 +178,7 @@ impl PgMeta {
             self.info.purged_snaps = info.purged_snaps;
             // Such news follows each scrub, so the errors that came with an earlier write may have been repaired.
             if !self.info.stats.stats_invalid {
-                let sum = &mut self.info.stats.stats.sum;
-                (sum.num_scrub_errors, sum.num_shallow_scrub_errors, sum.num_deep_scrub_errors) =
-                    (0, 0, 0);
+                self.info.stats.stats.sum.scrub_errors().for_each(|count| *count = 0);
             }
         } else if !self.info.exists()
             || !(self.log.tail..=self.log.head).contains(&info.last_update)
@@ -279,7 +277,7 @@ impl PgMeta {
 
     /// Returns the books of each PG that has split off this one at `epoch`. `pool` is the pool as it is after the split.
     ///
-    /// All parts get even shares of the counts of objects, as in Ceph, until a scrub counts them anew.
+    /// All parts get even shares of the counts, as in Ceph, until a scrub counts them anew.
     pub fn split(&mut self, children: &[PgId], pool: &Pool, epoch: u32) -> Vec<Self> {
         if !self.info.exists() {
             return children.iter().copied().map(Self::new).collect();
@@ -293,7 +291,7 @@ impl PgMeta {
         new
     }
 
-    /// Takes in the books of a PG that has merged into this one, and forgets the entries of both logs. `pool` is the pool as
+    /// Takes in the books of a PG that has merged into this one, and keeps only the results of both logs' writes. `pool` is the pool as
     /// it is after the merge.
     ///
     /// Returns `false` unless both copies are whole, and are as the primary had them. The two are then of no use, and
@@ -310,10 +308,8 @@ impl PgMeta {
         if !(is_whole(self) && is_whole(&source) && as_agreed) {
             return false;
         }
-        self.log.set_head(self.log.head.max(source.log.head));
-        self.log.trim(self.log.head);
-        self.info.stats.stats.sum.add(&source.info.stats.stats.sum);
-        self.info.stats.stats_invalid |= source.info.stats.stats_invalid;
+        self.log.unite(source.log);
+        self.info.stats.add(&source.info.stats);
         self.info.last_user_version =
             self.info.last_user_version.max(source.info.last_user_version);
         self.leases.prior = self.leases.prior.max(source.leases.prior).max(source.leases.present);
@@ -329,6 +325,8 @@ impl PgMeta {
         let mut new = self.clone();
         (new.info.pg, new.info.history.epoch_created) = (child, epoch);
         new.info.stats.mapping_epoch = epoch;
+        // The hit sets are objects of the parent. A stock primary aborts if it cannot find one that the history names.
+        new.info.hit_set = HitSetHistory::default();
         let moves = |object: &ObjectId| pool.pg_of(object.hash) == child;
         (new.log.entries, self.log.entries) =
             entries.into_iter().partition(|entry| moves(&entry.object));

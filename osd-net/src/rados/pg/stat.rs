@@ -148,39 +148,59 @@ impl PgStat {
         (self.acting, self.acting_primary) =
             (ids(&mapping.acting), primary(mapping.acting_primary));
     }
+
+    /// Takes in the statistics of a PG that has merged into this one. A sum is invalid if either of its parts is.
+    pub(super) fn add(&mut self, other: &Self) {
+        self.stats.sum.add(&other.stats.sum);
+        self.stats_invalid |= other.stats_invalid;
+        self.dirty_stats_invalid |= other.dirty_stats_invalid;
+        self.omap_stats_invalid |= other.omap_stats_invalid;
+        self.hitset_stats_invalid |= other.hitset_stats_invalid;
+        self.hitset_bytes_stats_invalid |= other.hitset_bytes_stats_invalid;
+        self.pin_stats_invalid |= other.pin_stats_invalid;
+        self.manifest_stats_invalid |= other.manifest_stats_invalid;
+    }
 }
 
 impl StatSum {
-    /// Adds the counts of another PG's objects, as when two merge. The counts of operations and faults stay.
+    /// Adds the counts of another PG, as when two merge. Those that a primary works out anew, such as the degraded objects, stay.
     pub fn add(&mut self, other: &Self) {
-        for (ours, theirs) in self.object_counts().into_iter().zip(other.clone().object_counts()) {
-            *ours = ours.saturating_add(*theirs);
-        }
+        let mut other = other.clone();
+        let add = |(ours, theirs): (&mut i64, &mut i64)| *ours = ours.saturating_add(*theirs);
+        self.totals().zip(other.totals()).for_each(add);
+        self.scrub_errors().zip(other.scrub_errors()).for_each(add);
     }
 
-    /// Keeps one of so many even shares of the objects, as when a PG splits. The first shares get the remainder.
+    /// Keeps one of so many even shares, as when a PG splits. The first shares get the remainder. Each share keeps the scrub
+    /// errors, since any may have the damaged objects.
     pub(super) fn keep_share(&mut self, share: i64, shares: i64) {
         debug_assert!((0..shares).contains(&share));
-        for count in self.object_counts() {
+        for count in self.totals() {
             *count = *count / shares + i64::from(share < *count % shares);
         }
     }
 
-    fn object_counts(&mut self) -> [&mut i64; 13] {
+    pub(super) fn scrub_errors(&mut self) -> impl Iterator<Item = &mut i64> {
         [
-            &mut self.num_bytes,
-            &mut self.num_objects,
-            &mut self.num_object_clones,
-            &mut self.num_object_copies,
-            &mut self.num_whiteouts,
-            &mut self.num_objects_dirty,
-            &mut self.num_objects_omap,
-            &mut self.num_omap_bytes,
-            &mut self.num_omap_keys,
-            &mut self.num_objects_pinned,
-            &mut self.num_objects_manifest,
-            &mut self.num_objects_hit_set_archive,
-            &mut self.num_bytes_hit_set_archive,
+            &mut self.num_scrub_errors,
+            &mut self.num_shallow_scrub_errors,
+            &mut self.num_deep_scrub_errors,
         ]
+        .into_iter()
+    }
+
+    /// Returns the counts of objects and of operations, whose sums over a pool no split or merge may change.
+    fn totals(&mut self) -> impl Iterator<Item = &mut i64> {
+        macro_rules! counts {
+            ($($count:ident)+) => { [$(&mut self.$count),+].into_iter() };
+        }
+        counts! {
+            num_bytes num_objects num_object_clones num_object_copies num_whiteouts num_objects_dirty
+            num_objects_omap num_omap_bytes num_omap_keys num_large_omap_objects
+            num_objects_pinned num_objects_manifest num_objects_hit_set_archive num_bytes_hit_set_archive
+            num_rd num_rd_kb num_wr num_wr_kb
+            num_objects_recovered num_bytes_recovered num_keys_recovered num_objects_repaired
+            num_flush num_flush_kb num_evict num_evict_kb num_promote
+        }
     }
 }
