@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 /// Starts a run that lasts until it is stopped.
 fn start(cluster: &Cluster, flags: &str) -> Member {
     Member::bench(
-        "exec",
+        "exec env --default-signal=HUP",
         &format!("{} --json --seconds 3000 --interval 0.5 {flags}", cluster.conf_flag()),
     )
 }

@@ -1,5 +1,6 @@
 //! How our OSD boots, and when it stops.
 
+use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use osd_net_tests::cluster::Cluster;
@@ -47,7 +48,7 @@ pub(crate) async fn the_daemon_obeys_noup_stop_and_destroy(release: &'static str
     let socket = cluster.file("run/osd.1.asok");
     let mut waiting = Process::spawn(command("osd-netd", &flags).stderr(Stdio::null()));
     until("the daemon waits", || {
-        socket.exists()
+        UnixStream::connect(&socket).is_ok()
             && admin_request(&socket, b"{\"prefix\": \"status\"}\0")["state"] == "preboot"
     });
     cluster.ceph("osd destroy 1 --yes-i-really-mean-it");

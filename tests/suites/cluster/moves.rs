@@ -1,5 +1,6 @@
 //! What becomes of a PG when CRUSH moves it, or when the store that held it is gone.
 
+use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use osd_net_tests::cluster::{Cluster, UUID};
@@ -52,7 +53,7 @@ pub(crate) async fn a_misplaced_osd_stays_down_and_returns_with_its_store(releas
     let mut waiting = command("osd-netd", &cluster.join_flags(&cluster.file("osd.1")));
     let _waiting = Process::spawn(waiting.stdout(Stdio::null()).stderr(Stdio::null()));
     until("the new process stays down", || {
-        socket.exists()
+        UnixStream::connect(&socket).is_ok()
             && admin_request(&socket, b"{\"prefix\": \"status\"}\0")
                 .to_string()
                 .contains("stays down")

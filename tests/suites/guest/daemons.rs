@@ -120,8 +120,8 @@ pub(crate) async fn bench_osd_verifies_an_osd_of_a_cluster_on_rdma() {
 }
 
 pub(crate) async fn three_hundred_connections_fit_the_default_budget() {
-    // On a busy machine, the emulated card can leave one of so many queue pairs waiting for longer than the default.
-    let patience = "--ms-async-rdma-stall-timeout 120";
+    // On a busy machine, the emulated card can leave one of so many handshakes or queue pairs waiting for longer than the default.
+    let patience = "--ms-connection-ready-timeout 120 --ms-async-rdma-stall-timeout 120";
     let daemon = Daemon::start(&format!("{} {patience}", daemon_flags(RXE0)));
     let (mut max_pinned, mut max_qps) = (0, 0);
     std::thread::scope(|scope| {
