@@ -277,7 +277,7 @@ impl PgMeta {
 
     /// Returns the books of each PG that has split off this one at `epoch`. `pool` is the pool as it is after the split.
     ///
-    /// All parts get even shares of the counts, as in Ceph, until a scrub counts them anew.
+    /// All parts get even shares of the counts, as in Ceph, and mark them as invalid until the next scrub.
     pub fn split(&mut self, children: &[PgId], pool: &Pool, epoch: u32) -> Vec<Self> {
         if !self.info.exists() {
             return children.iter().copied().map(Self::new).collect();
@@ -291,8 +291,8 @@ impl PgMeta {
         new
     }
 
-    /// Takes in the books of a PG that has merged into this one, and keeps only the results of both logs' writes. `pool` is the pool as
-    /// it is after the merge.
+    /// Takes in the books of a PG that has merged into this one, and keeps only the results of both logs' writes.
+    /// `pool` is the pool as it is after the merge.
     ///
     /// Returns `false` unless both copies are whole, and are as the primary had them. The two are then of no use, and
     /// the OSD must drop them with their objects.
