@@ -5,7 +5,7 @@ use super::node::Node;
 use super::paths::{Attempt, Measurements, PathId, Paths, Usual};
 use super::protocol::{MAX_ATTEMPTS, Measurement, Outcome, Purpose, Transport};
 use super::report::{AllToOne, Report};
-use super::rounds::{all_pairs, pack};
+use super::rounds::{all_pairs, pack, pack_beside};
 use super::suspects::{self, Subject, Suspect};
 use crate::bench::progress::StepProgress;
 use crate::bench::stop::StopFlag;
@@ -126,7 +126,7 @@ impl Leader<'_> {
         }
     }
 
-    /// Measures doubtful paths again, beside a usual path that shows whether the hosts have become busy.
+    /// Measures doubtful paths again, beside a control: a usual path that shows whether the hosts have become busy.
     async fn retest(&mut self, doubtful: Vec<PathId>, paths: &Paths) {
         let transport = doubtful[0].transport;
         let usual = Usual::of(paths, transport).bytes_per_sec;
@@ -136,22 +136,29 @@ impl Leader<'_> {
                 && !path.needs_retest
                 && self.is_between_live_hosts(**id)
         });
-        let as_fast: Vec<_> =
-            good.filter(|(_, it)| it.sample.is_some_and(|it| it.bytes_per_sec >= usual)).collect();
-        let control = fastrand::choice(as_fast).map(|(id, _)| *id);
-
-        let same_transport = doubtful.into_iter().filter(|id| id.transport == transport);
-        let (rounds, mut outcomes) =
-            (pack(same_transport.chain(control), self.node.hosts.len()), Vec::new());
+        let as_fast = good.filter(|(_, it)| it.sample.is_some_and(|it| it.bytes_per_sec >= usual));
+        let controls = Vec::from_iter(as_fast.map(|(id, _)| *id));
+        // A control takes the place of a path, so only an attempt that can decide on `slow` gets one.
+        let needs_control = |id: &PathId| {
+            Fault::verdict_of(paths[id].fault.as_ref()) == Verdict::Slow
+                || paths[id].attempts + 1 == MAX_ATTEMPTS
+        };
+        let (controlled, others): (Vec<_>, Vec<_>) =
+            doubtful.into_iter().filter(|id| id.transport == transport).partition(needs_control);
+        let hosts = self.node.hosts.len();
+        let rounds = [pack(others, hosts), pack_beside(controlled, &controls, hosts)].concat();
+        let mut allowance = 1.0;
         for (index, round) in rounds.iter().enumerate() {
             self.progress.show(index, rounds.len(), "rounds that look at doubtful paths again");
-            outcomes.extend(self.measure_live(round, Purpose::Retest).await);
+            // A round's control comes first, so its allowance holds for the rest of the round.
+            for (path, outcome) in self.measure_live(round, Purpose::Retest).await {
+                if controls.contains(&path) {
+                    allowance = outcome.map_or(1.0, |it| (it.bytes_per_sec / usual).min(1.0));
+                } else {
+                    self.record(path, outcome, allowance);
+                }
+            }
         }
-        let control = outcomes.extract_if(.., |(id, _)| Some(*id) == control).next();
-        let allowance = control
-            .and_then(|(_, it)| it.ok())
-            .map_or(1.0, |it| (it.bytes_per_sec / usual).min(1.0));
-        outcomes.into_iter().for_each(|(path, outcome)| self.record(path, outcome, allowance));
     }
 
     fn record(&mut self, path: PathId, outcome: Outcome, allowance: f64) {

@@ -22,16 +22,52 @@ pub(super) fn all_pairs(hosts: &[usize]) -> Vec<(usize, usize)> {
 pub(super) fn pack(paths: impl IntoIterator<Item = PathId>, hosts: usize) -> Vec<Vec<PathId>> {
     let mut rounds: Vec<(Vec<bool>, Vec<PathId>)> = Vec::new();
     for path in paths {
-        let free = rounds.iter().position(|(is_busy, _)| !is_busy[path.from] && !is_busy[path.to]);
-        let index = free.unwrap_or_else(|| {
-            rounds.push((vec![false; hosts], Vec::new()));
-            rounds.len() - 1
-        });
-        let (is_busy, round) = &mut rounds[index];
-        (is_busy[path.from], is_busy[path.to]) = (true, true);
-        round.push(path);
+        let free = rounds.iter_mut().position(|(is_busy, _)| take_hosts(is_busy, path));
+        match free {
+            Some(index) => rounds[index].1.push(path),
+            None => rounds.push((hosts_of(path, hosts), vec![path])),
+        }
     }
     rounds.into_iter().map(|(_, round)| round).collect()
+}
+
+/// Puts paths into rounds that each begin with one of `controls`, since paths that run together may slow each other.
+/// A path that shares a host with every control runs alone, just after a control that has run alone too.
+pub(super) fn pack_beside(
+    mut paths: Vec<PathId>,
+    controls: &[PathId],
+    hosts: usize,
+) -> Vec<Vec<PathId>> {
+    if controls.is_empty() {
+        return pack(paths, hosts);
+    }
+    let mut rounds = Vec::new();
+    while let Some(&first) = paths.first() {
+        let apart = controls.iter().filter(|it| !it.touches(first.from) && !it.touches(first.to));
+        if let Some(control) = fastrand::choice(Vec::from_iter(apart)) {
+            let (mut is_busy, mut round) = (hosts_of(*control, hosts), vec![*control]);
+            round.extend(paths.extract_if(.., |path| take_hosts(&mut is_busy, *path)));
+            rounds.push(round);
+        } else {
+            rounds
+                .extend([vec![controls[fastrand::usize(..controls.len())]], vec![paths.remove(0)]]);
+        }
+    }
+    rounds
+}
+
+/// Returns, for each host, whether it is an end of the path.
+fn hosts_of(path: PathId, hosts: usize) -> Vec<bool> {
+    (0..hosts).map(|host| path.touches(host)).collect()
+}
+
+/// Marks both hosts of a path as busy, if both are free. Returns whether they were.
+fn take_hosts(is_busy: &mut [bool], path: PathId) -> bool {
+    let are_free = !is_busy[path.from] && !is_busy[path.to];
+    if are_free {
+        (is_busy[path.from], is_busy[path.to]) = (true, true);
+    }
+    are_free
 }
 
 #[cfg(test)]
@@ -57,6 +93,32 @@ mod tests {
                 [paths.len(), BTreeSet::from_iter(paths).len()],
                 [count * count.saturating_sub(1); 2]
             );
+        }
+    }
+
+    #[test]
+    fn no_path_runs_in_a_fuller_round_than_its_control() {
+        let path = |(from, to)| PathId { transport: Transport::Tcp, from, to };
+        for (count, seed) in (2..12).flat_map(|count| (0..20).map(move |seed| (count, seed))) {
+            fastrand::seed(seed);
+            let mut paths =
+                Vec::from_iter(all_pairs(&Vec::from_iter(0..count)).into_iter().map(path));
+            fastrand::shuffle(&mut paths);
+            let controls = paths.split_off(paths.len() - paths.len().div_ceil(6));
+            let rounds = pack_beside(paths.clone(), &controls, count);
+            for (index, round) in rounds.iter().enumerate() {
+                let hosts: BTreeSet<_> = round.iter().flat_map(|it| [it.from, it.to]).collect();
+                assert_eq!(hosts.len(), 2 * round.len());
+                if !controls.contains(&round[0]) {
+                    let before = &rounds[index - 1];
+                    assert!(round.len() == 1 && before.len() == 1 && controls.contains(&before[0]));
+                }
+            }
+            let mut measured = rounds.concat();
+            measured.retain(|it| !controls.contains(it));
+            measured.sort();
+            paths.sort();
+            assert_eq!(measured, paths);
         }
     }
 }
