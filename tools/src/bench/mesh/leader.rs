@@ -5,7 +5,7 @@ use super::node::Node;
 use super::paths::{Attempt, Measurements, PathId, Paths, Usual};
 use super::protocol::{MAX_ATTEMPTS, Measurement, Outcome, Purpose, Transport};
 use super::report::{AllToOne, Report};
-use super::rounds::{all_pairs, pack, pack_beside};
+use super::rounds::{ControlledRound, all_pairs, pack, pack_beside};
 use super::suspects::{self, Subject, Suspect};
 use crate::bench::progress::StepProgress;
 use crate::bench::stop::StopFlag;
@@ -120,9 +120,8 @@ impl Leader<'_> {
         let rounds = pack(paths, self.node.hosts.len());
         for (index, round) in rounds.iter().enumerate() {
             self.progress.show(index, rounds.len(), &what);
-            for (path, outcome) in self.measure_live(round, Purpose::First).await {
-                self.record(path, outcome, 1.0);
-            }
+            let outcomes = self.measure_live(round, Purpose::First).await;
+            self.record(outcomes, 1.0);
         }
     }
 
@@ -130,40 +129,51 @@ impl Leader<'_> {
     async fn retest(&mut self, doubtful: Vec<PathId>, paths: &Paths) {
         let transport = doubtful[0].transport;
         let usual = Usual::of(paths, transport).bytes_per_sec;
-        let good = paths.iter().filter(|(id, path)| {
+        let as_fast = paths.iter().filter(|(id, path)| {
             id.transport == transport
                 && path.fault.is_none()
-                && !path.needs_retest
+                && path.sample.is_some_and(|it| it.bytes_per_sec >= usual)
                 && self.is_between_live_hosts(**id)
         });
-        let as_fast = good.filter(|(_, it)| it.sample.is_some_and(|it| it.bytes_per_sec >= usual));
         let controls = Vec::from_iter(as_fast.map(|(id, _)| *id));
         // A control takes the place of a path, so only an attempt that can decide on `slow` gets one.
         let needs_control = |id: &PathId| {
-            Fault::verdict_of(paths[id].fault.as_ref()) == Verdict::Slow
-                || paths[id].attempts + 1 == MAX_ATTEMPTS
+            let is_slow = Fault::verdict_of(paths[id].fault.as_ref()) == Verdict::Slow;
+            !controls.is_empty() && (is_slow || paths[id].attempts + 1 == MAX_ATTEMPTS)
         };
         let (controlled, others): (Vec<_>, Vec<_>) =
             doubtful.into_iter().filter(|id| id.transport == transport).partition(needs_control);
         let hosts = self.node.hosts.len();
-        let rounds = [pack(others, hosts), pack_beside(controlled, &controls, hosts)].concat();
-        let mut allowance = 1.0;
-        for (index, round) in rounds.iter().enumerate() {
-            self.progress.show(index, rounds.len(), "rounds that look at doubtful paths again");
-            // A round's control comes first, so its allowance holds for the rest of the round.
-            for (path, outcome) in self.measure_live(round, Purpose::Retest).await {
-                if controls.contains(&path) {
-                    allowance = outcome.map_or(1.0, |it| (it.bytes_per_sec / usual).min(1.0));
-                } else {
-                    self.record(path, outcome, allowance);
-                }
-            }
+        let (plain, controlled) = (pack(others, hosts), pack_beside(controlled, &controls, hosts));
+        let count = plain.len() + controlled.len();
+        let what = "rounds that look at doubtful paths again";
+        for (index, round) in plain.iter().enumerate() {
+            self.progress.show(index, count, what);
+            let outcomes = self.measure_live(round, Purpose::Retest).await;
+            self.record(outcomes, 1.0);
+        }
+        for (index, round) in controlled.iter().enumerate() {
+            self.progress.show(plain.len() + index, count, what);
+            self.measure_with_control(round, usual).await;
         }
     }
 
-    fn record(&mut self, path: PathId, outcome: Outcome, allowance: f64) {
-        let link_rate = self.dispatcher.link_rate([path.from, path.to]);
-        self.measurements.add(path, Attempt { outcome, allowance, link_rate });
+    /// Measures a round, and lowers its bar by as much as its control falls short of the `usual` throughput.
+    async fn measure_with_control(&mut self, round: &ControlledRound, usual: f64) {
+        let mut outcomes = Vec::new();
+        for turn in round.turns() {
+            outcomes.extend(self.measure_live(&turn, Purpose::Retest).await);
+        }
+        let control = outcomes.iter().position(|(path, _)| *path == round.control);
+        let sample = control.and_then(|index| outcomes.remove(index).1.ok());
+        self.record(outcomes, sample.map_or(1.0, |it| (it.bytes_per_sec / usual).min(1.0)));
+    }
+
+    fn record(&mut self, outcomes: Vec<(PathId, Outcome)>, allowance: f64) {
+        for (path, outcome) in outcomes {
+            let link_rate = self.dispatcher.link_rate([path.from, path.to]);
+            self.measurements.add(path, Attempt { outcome, allowance, link_rate });
+        }
     }
 
     /// Measures those paths of a round whose hosts are still alive.

@@ -31,6 +31,10 @@ impl PathId {
         self.from == host || self.to == host
     }
 
+    pub(super) fn shares_a_host_with(self, other: Self) -> bool {
+        self.touches(other.from) || self.touches(other.to)
+    }
+
     fn reversed(self) -> Self {
         Self { from: self.to, to: self.from, ..self }
     }

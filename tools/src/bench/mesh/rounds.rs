@@ -31,27 +31,40 @@ pub(super) fn pack(paths: impl IntoIterator<Item = PathId>, hosts: usize) -> Vec
     rounds.into_iter().map(|(_, round)| round).collect()
 }
 
-/// Puts paths into rounds that each begin with one of `controls`, since paths that run together may slow each other.
-/// A path that shares a host with every control runs alone, just after a control that has run alone too.
+/// Paths that are judged against a good one, since paths that run together may slow each other.
+pub(super) struct ControlledRound {
+    pub(super) control: PathId,
+    paths: Vec<PathId>,
+}
+
+impl ControlledRound {
+    /// Returns what runs at a time: everything, or first the control and then a path that shares a host with it.
+    pub(super) fn turns(&self) -> Vec<Vec<PathId>> {
+        let turns = [vec![self.control], self.paths.clone()];
+        let must_take_turns = self.paths.iter().any(|it| it.shares_a_host_with(self.control));
+        debug_assert!(!must_take_turns || self.paths.len() == 1);
+        if must_take_turns { turns.into() } else { vec![turns.concat()] }
+    }
+}
+
+/// Puts paths into rounds that each have one of `controls`. A path that shares a host with them all has a round to itself.
 pub(super) fn pack_beside(
     mut paths: Vec<PathId>,
     controls: &[PathId],
     hosts: usize,
-) -> Vec<Vec<PathId>> {
-    if controls.is_empty() {
-        return pack(paths, hosts);
-    }
+) -> Vec<ControlledRound> {
+    debug_assert!(paths.is_empty() || !controls.is_empty());
     let mut rounds = Vec::new();
     while let Some(&first) = paths.first() {
-        let apart = controls.iter().filter(|it| !it.touches(first.from) && !it.touches(first.to));
-        if let Some(control) = fastrand::choice(Vec::from_iter(apart)) {
-            let (mut is_busy, mut round) = (hosts_of(*control, hosts), vec![*control]);
-            round.extend(paths.extract_if(.., |path| take_hosts(&mut is_busy, *path)));
-            rounds.push(round);
+        let apart = controls.iter().filter(|it| !it.shares_a_host_with(first));
+        rounds.push(if let Some(&control) = fastrand::choice(Vec::from_iter(apart)) {
+            let mut is_busy = hosts_of(control, hosts);
+            let beside = paths.extract_if(.., |path| take_hosts(&mut is_busy, *path));
+            ControlledRound { control, paths: beside.collect() }
         } else {
-            rounds
-                .extend([vec![controls[fastrand::usize(..controls.len())]], vec![paths.remove(0)]]);
-        }
+            let control = controls[fastrand::usize(..controls.len())];
+            ControlledRound { control, paths: vec![paths.remove(0)] }
+        });
     }
     rounds
 }
@@ -99,23 +112,26 @@ mod tests {
     #[test]
     fn no_path_runs_in_a_fuller_round_than_its_control() {
         let path = |(from, to)| PathId { transport: Transport::Tcp, from, to };
-        for (count, seed) in (2..12).flat_map(|count| (0..20).map(move |seed| (count, seed))) {
+        let counts = (2..12).chain([64]);
+        for (count, seed) in counts.flat_map(|count| (0..20).map(move |seed| (count, seed))) {
             fastrand::seed(seed);
             let mut paths =
                 Vec::from_iter(all_pairs(&Vec::from_iter(0..count)).into_iter().map(path));
             fastrand::shuffle(&mut paths);
             let controls = paths.split_off(paths.len() - paths.len().div_ceil(6));
             let rounds = pack_beside(paths.clone(), &controls, count);
-            for (index, round) in rounds.iter().enumerate() {
-                let hosts: BTreeSet<_> = round.iter().flat_map(|it| [it.from, it.to]).collect();
-                assert_eq!(hosts.len(), 2 * round.len());
-                if !controls.contains(&round[0]) {
-                    let before = &rounds[index - 1];
-                    assert!(round.len() == 1 && before.len() == 1 && controls.contains(&before[0]));
+            for round in &rounds {
+                let turns = round.turns();
+                assert!(controls.contains(&round.control) && turns[0].contains(&round.control));
+                for turn in &turns {
+                    let hosts: BTreeSet<_> = turn.iter().flat_map(|it| [it.from, it.to]).collect();
+                    assert_eq!((hosts.len(), turn.len()), (2 * turn.len(), turns[0].len()));
                 }
             }
-            let mut measured = rounds.concat();
-            measured.retain(|it| !controls.contains(it));
+            // Even if all but the controls are slow, the turns grow with the hosts. Among few hosts, a control leaves room for one path.
+            let turns: usize = rounds.iter().map(|it| it.turns().len()).sum();
+            assert!(turns <= 4 * count.max(8), "{turns} turns among {count} hosts");
+            let mut measured = Vec::from_iter(rounds.into_iter().flat_map(|it| it.paths));
             measured.sort();
             paths.sort();
             assert_eq!(measured, paths);
