@@ -126,7 +126,15 @@ impl Daemon {
 
 /// Sends `request` to an admin socket exactly as it is, and returns the reply.
 pub fn admin_request(socket: &Path, request: &[u8]) -> Value {
-    let mut stream = UnixStream::connect(socket).unwrap();
+    exchange(UnixStream::connect(socket).unwrap(), request)
+}
+
+/// Returns the status of a daemon that is starting, or `None` if it does not listen yet.
+pub fn status_at(socket: &Path) -> Option<Value> {
+    Some(exchange(UnixStream::connect(socket).ok()?, b"{\"prefix\": \"status\"}\0"))
+}
+
+fn exchange(mut stream: UnixStream, request: &[u8]) -> Value {
     stream.write_all(request).unwrap();
     let mut len = [0; 4];
     stream.read_exact(&mut len).unwrap();

@@ -1,10 +1,9 @@
 //! How our OSD boots, and when it stops.
 
-use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use osd_net_tests::cluster::Cluster;
-use osd_net_tests::daemon::{Daemon, admin_request, command, fails};
+use osd_net_tests::daemon::{Daemon, command, fails, status_at};
 use osd_net_tests::lab::{Process, succeed};
 use osd_net_tests::wait::until;
 
@@ -47,10 +46,7 @@ pub(crate) async fn the_daemon_obeys_noup_stop_and_destroy(release: &'static str
     cluster.ceph("osd set noup");
     let socket = cluster.file("run/osd.1.asok");
     let mut waiting = Process::spawn(command("osd-netd", &flags).stderr(Stdio::null()));
-    until("the daemon waits", || {
-        UnixStream::connect(&socket).is_ok()
-            && admin_request(&socket, b"{\"prefix\": \"status\"}\0")["state"] == "preboot"
-    });
+    until("the daemon waits", || status_at(&socket).is_some_and(|it| it["state"] == "preboot"));
     cluster.ceph("osd destroy 1 --yes-i-really-mean-it");
     assert_eq!(waiting.wait().code(), Some(1));
     fails("osd-netd", &flags, 1, "refuses our key");

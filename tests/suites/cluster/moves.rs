@@ -1,10 +1,9 @@
 //! What becomes of a PG when CRUSH moves it, or when the store that held it is gone.
 
-use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use osd_net_tests::cluster::{Cluster, UUID};
-use osd_net_tests::daemon::{Daemon, admin_request, command, fails};
+use osd_net_tests::daemon::{Daemon, command, fails, status_at};
 use osd_net_tests::lab::{Process, succeed};
 use osd_net_tests::wait::until;
 use rustix::process::Signal;
@@ -53,10 +52,7 @@ pub(crate) async fn a_misplaced_osd_stays_down_and_returns_with_its_store(releas
     let mut waiting = command("osd-netd", &cluster.join_flags(&cluster.file("osd.1")));
     let _waiting = Process::spawn(waiting.stdout(Stdio::null()).stderr(Stdio::null()));
     until("the new process stays down", || {
-        UnixStream::connect(&socket).is_ok()
-            && admin_request(&socket, b"{\"prefix\": \"status\"}\0")
-                .to_string()
-                .contains("stays down")
+        status_at(&socket).is_some_and(|it| it.to_string().contains("stays down"))
     });
     assert_eq!(cluster.osd(1)["up_from"], up_from);
     cluster.ceph("osd crush set osd.1 1 root=apart");
