@@ -23,6 +23,29 @@ fn the_ceph_benchmark_client_completes_against_osd_netd() {
     }
 }
 
+/// The client is a script here, because the real one crashes only when its threads race.
+#[test]
+fn a_crash_of_the_ceph_benchmark_client_fails_a_run_only_before_its_total() {
+    let folder = tempfile::tempdir().unwrap();
+    let client = folder.path().join("ceph_perf_msgr_client");
+    std::os::unix::fs::symlink("/bin/sh", client).unwrap();
+    let path = format!("{}:{}", folder.path().display(), std::env::var("PATH").unwrap());
+    let run = |script: String| {
+        // The shell takes the first argument, which is the server's address, as its script's name.
+        std::fs::write(folder.path().join("v2:server"), format!("ulimit -c 0; {script}")).unwrap();
+        let mut command = lab::script("ceph-msgr");
+        // The lab looks for the programs of Ceph 16 on the path.
+        command.env("CEPH_RELEASE", "16").env("PATH", &path).current_dir(folder.path());
+        let output = lab::finish(command.args(["client", "server", "4096", "4", "20"]));
+        output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
+    };
+    for end in ["exit 0", "kill -SEGV $$", "kill -ABRT $$"] {
+        let total = "echo ' Total op 20 run time 500000us.' >&2";
+        assert_eq!(run(format!("{total}; {end}")).as_deref(), Some("40.0\n"), "{end}");
+        assert_eq!(run(end.to_owned()), None, "{end}");
+    }
+}
+
 #[test]
 #[cfg_attr(not(feature = "lab"), ignore = "it needs the lab")]
 fn bench_osd_completes_against_the_ceph_benchmark_server() {
