@@ -72,11 +72,13 @@ record-release: released lab
 	cargo test --locked $(ALL) --test release
 
 ## Check formatting, clippy, the docs, and the build without RDMA.
-lint: packages
+lint: packages tests/fuzz/Cargo.lock
 	cargo fmt --all --check
+	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --workspace --test compat -- -D warnings
 	cargo clippy --locked -p osd-net -p osd-net-tools --no-default-features -- -D warnings
+	cargo clippy --manifest-path tests/fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --workspace --lib
 	cargo check --locked -p osd-net -p osd-net-tools --no-default-features
 
@@ -105,7 +107,7 @@ soak: lab
 	SOAK_REQUESTS=200000 SOAK_SEED=random cargo test --locked $(ALL) --test cluster -- --nocapture random_requests
 
 ## Run each fuzz target in turn. This needs cargo-fuzz and a nightly toolchain.
-fuzz: packages
+fuzz: packages tests/fuzz/Cargo.lock
 	mkdir -p tests/fuzz/corpus
 	cp -r tests/fuzz/seeds/. tests/fuzz/corpus
 	for target in $$(cargo +nightly fuzz list --fuzz-dir tests/fuzz); do \
@@ -121,6 +123,10 @@ deb: release
 ## Install from git, from packaged crates and from the Debian package, and run each result.
 installs: deb
 	tests/installs $$(ls -t $(RELEASE)/../debian/*.deb | head -n 1)
+
+# The fuzz targets are a workspace of their own. This gives them the versions that the product is built with.
+tests/fuzz/Cargo.lock: Cargo.lock
+	cp $< $@
 
 benchmark-programs: packages
 	cargo build --locked --release -p osd-net-tools --bin osd-netd --bin bench-osd
