@@ -21,8 +21,10 @@
 //!
 //! With the feature `testing`, the module `testing` runs several OSDs and clients in one test.
 
-// Some items are `pub` only for the module `internals`.
-#![cfg_attr(not(feature = "internals"), allow(unreachable_pub))]
+#![cfg_attr(
+    not(feature = "internals"),
+    allow(unreachable_pub, reason = "some items are `pub` only for the module `internals`")
+)]
 
 // These are the layers. Each one uses only those above it. The blank lines keep rustfmt from
 // sorting them.

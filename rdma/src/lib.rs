@@ -32,11 +32,11 @@
 
 mod device;
 mod dispatcher;
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "a device reads and writes this memory")]
 pub mod memory;
 mod stack;
 mod transport;
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "it calls libibverbs")]
 pub mod verbs;
 
 pub use device::{AMPLE_MEMORY, DeviceStatus, PortGid, Settings, Stat};

@@ -5,9 +5,9 @@
 pub mod cluster;
 pub mod conformance;
 pub mod daemon;
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "a device reads and writes memory by its address")]
 pub mod fake;
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "it passes on the unsafe calls of verbs")]
 pub mod faulty_verbs;
 pub mod fuzz;
 pub mod keys;

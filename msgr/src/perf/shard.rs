@@ -44,7 +44,7 @@ impl Count {
 
 /// The number of values and their sum, as in Ceph's `avgcount` and `sum`.
 #[derive(Default)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "the names say it all")]
 pub struct AvgCount {
     pub count: Count,
     pub sum: Count,
@@ -59,7 +59,7 @@ impl AvgCount {
 
 /// The direction of a message.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "the names say it all")]
 pub enum Direction {
     In,
     Out,

@@ -18,9 +18,9 @@ mod qp_setup;
 mod rail_status;
 mod simulated;
 mod tcp;
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "no safe call gives all of TCP_INFO")]
 mod tcp_info;
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "no safe call sets these options")]
 mod tcp_options;
 mod traits;
 mod ud;

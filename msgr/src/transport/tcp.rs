@@ -96,7 +96,7 @@ impl TcpTransport {
 
     /// Returns a way for other threads to read the socket's `TCP_INFO`.
     pub(super) fn watch(&mut self) -> WatchedSocket {
-        #[allow(unsafe_code)]
+        #[allow(unsafe_code, reason = "a duplicate would cost each connection a second descriptor")]
         // SAFETY: Dropping the transport drops the guard first, and so does `into_std`.
         let (watched, guard) = unsafe { WatchedSocket::new(&self.stream) };
         self.watch = Some(guard);
@@ -175,7 +175,7 @@ impl TcpTransport {
         let received = rustix::net::recv(&self.stream, spare, RecvFlags::empty())?.0.0.len();
         // Each of tokio's safe reads waits for its reactor, which costs a fifth of the round trips at 4 KiB and
         // depth 1.
-        #[allow(unsafe_code)]
+        #[allow(unsafe_code, reason = "the bytes arrive in memory that was not cleared")]
         // SAFETY: `recv` has initialised this many bytes of the spare capacity.
         unsafe {
             chunk.advance_mut(received)

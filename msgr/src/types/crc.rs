@@ -119,7 +119,7 @@ pub fn crc32c(seed: u32, bytes: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
     if bytes.len() <= 256 && is_x86_feature_detected!("sse4.2") {
         // Four of a frame's five checksums are short, and the library takes 28 ns for each.
-        #[allow(unsafe_code)]
+        #[allow(unsafe_code, reason = "the instruction is chosen at run time")]
         // SAFETY: this processor has the instructions.
         return unsafe { by_words(seed, bytes) };
     }

@@ -13,7 +13,7 @@ const MAX_RATIO: usize = 255;
 
 /// A compression algorithm, with its number on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "the names say it all")]
 pub enum Algorithm {
     Snappy = 1,
     Zlib = 2,

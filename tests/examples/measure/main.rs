@@ -3,7 +3,7 @@
 //! It needs a release build and an idle machine. The environment variable `ROUNDS` sets how many
 //! runs each median is taken from.
 
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "it is an allocator")]
 mod allocations;
 mod ceilings;
 mod depths;

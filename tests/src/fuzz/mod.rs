@@ -3,7 +3,7 @@
 
 mod msgr1;
 mod pg;
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "the peer posts work requests itself")]
 mod rdma;
 mod session;
 

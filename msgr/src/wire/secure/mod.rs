@@ -8,7 +8,7 @@
 mod cipher;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "only the C functions encrypt a stream")]
 mod gcm;
 mod reader;
 mod sink;

@@ -75,7 +75,7 @@ fn resident_bytes() -> Option<u64> {
 /// Releases every whole page that is free. Without this, 146 MiB of objects have kept 3,760 MiB resident.
 fn trim() {
     #[cfg(target_env = "gnu")]
-    #[allow(unsafe_code)]
+    #[allow(unsafe_code, reason = "only the C library has this call")]
     // SAFETY: `malloc_trim` has no preconditions, and takes the allocator's own locks.
     unsafe {
         libc::malloc_trim(0)

@@ -7,7 +7,7 @@
 //! 2. Its operations run, and note what they change.
 //! 3. The changes are written. If that fails, the object stays as it was.
 
-#[allow(unsafe_code)]
+#[allow(unsafe_code, reason = "the kernel uses the buffers after the call has returned")]
 mod aio;
 mod file;
 mod table;
