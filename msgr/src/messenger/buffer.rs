@@ -95,7 +95,7 @@ impl Buffer {
     ///
     /// # Panics
     /// Panics if the buffer has no room for so many.
-    #[allow(unsafe_code, reason = "clearing a buffer first costs as much as a copy")]
+    #[allow(unsafe_code, reason = "on a Zen 5, clearing first costs a quarter to half of a copy")]
     pub unsafe fn assume_written(&mut self, count: usize) {
         self.len += self.spare()[..count].len();
     }
